@@ -1,0 +1,215 @@
+"""Captures a function of tensors as a graph, and compiles it with Inductor."""
+
+import logging
+import os
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import platformdirs
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from treadle.engine.kernels import DECOMPOSITIONS
+
+log = logging.getLogger("treadle")
+
+MAX_GRAPHS = 4
+"""Compilations of one function. Data whose shape keeps changing would otherwise compile for ever."""
+
+
+@dataclass
+class Compiler:
+    """Whether a trainer's captured functions compile. After a failure none does, so one line is logged."""
+
+    wanted: bool = False
+    failed: bool = False
+    busy: bool = False
+    pause_others: Callable[[], None] = lambda: None
+    """Waits until no other thread of the run is working, so that what a trace sees happen is its own doing."""
+
+    @property
+    def active(self) -> bool:
+        return self.wanted and not self.failed
+
+
+class Captured:
+    """A function that runs compiled while its compiler is active, and as it is otherwise.
+
+    Arguments and results are nests of tensors and plain values. Each combination of tensor shapes, plain
+    values and `settings` gets a graph of its own.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        description: str,
+        compiler: Compiler,
+        tracing: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._function = function
+        self._description = description
+        self._compiler = compiler
+        self._tracing = tracing
+        self._graphs: list[tuple[object, Callable[[list[Tensor]], Any]]] = []
+        self._open = True
+
+    def __call__(self, *arguments: Any, settings: object = None) -> Any:
+        if not self._compiler.wanted:
+            return self._function(*arguments)
+        leaves, structure = pytree.tree_flatten(arguments)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        signature = (structure, [_describe(leaf) for leaf in leaves], settings)
+        graph = next((graph for known, graph in self._graphs if known == signature), None)
+        if graph is None and self._open and self._compiler.active:
+            graph = self._try_to_compile(leaves, structure)
+            if graph is not None:
+                self._graphs.append((signature, graph))
+        return self._function(*arguments) if graph is None else graph(tensors)
+
+    def _try_to_compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any] | None:
+        if len(self._graphs) == MAX_GRAPHS:
+            log.warning("%s has %d compiled forms; other shapes run uncompiled", self._description, MAX_GRAPHS)
+            self._open = False
+            return None
+        log.info("compiling %s", self._description)
+        try:
+            self._compiler.busy = True
+            with _quiet():
+                return self._compile(leaves, structure)
+        except Exception as error:
+            # If the fault is the model's, running it as it is raises the real error.
+            log.warning("%s runs uncompiled: %s", self._description, _reason(error))
+            log.debug("the compiler's error", exc_info=True)
+            self._compiler.failed = True
+            return None
+        finally:
+            self._compiler.busy = False
+
+    def _compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any]:
+        from torch._inductor import standalone_compile
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        result_shape: list[Any] = []
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            result = self._function(*structure.unflatten(_refill(leaves, tensors)))
+            result_shape[:] = pytree.tree_flatten(result)
+            return [leaf for leaf in result_shape[0] if isinstance(leaf, Tensor)]
+
+        # Fake tensors have no values, so code that branches on one raises instead of being traced one way.
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        fakes = [mode.from_tensor(_stand_in(tensor)) for tensor in tensors]
+        self._compiler.pause_others()
+        with self._tracing(), _no_host_randomness(), mode:
+            module = make_fx(flat, DECOMPOSITIONS)(*fakes)
+        outside = _lift_outside_tensors(module)
+        _use_lasting_cache()
+        with torch.no_grad():
+            examples: list[Any] = [_stand_in(tensor).detach() for tensor in (*tensors, *outside)]
+            compiled = standalone_compile(
+                module,
+                examples,
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": {"layout_optimization": False}},
+            )
+        result_leaves, result_structure = result_shape
+
+        def run(tensors: list[Tensor]) -> Any:
+            with torch.no_grad():
+                return result_structure.unflatten(_refill(result_leaves, compiled(*tensors, *outside)))
+
+        return run
+
+
+def _describe(leaf: Any) -> object:
+    return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """Return a tensor of the same form that shares memory with no other, so no graph relies on sharing."""
+    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return blank.requires_grad_(tensor.requires_grad)
+
+
+def _refill(leaves: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    remaining = iter(tensors)
+    return [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
+def _lift_outside_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
+    """Turn the tensors that the function reached by itself, such as class weights, into inputs.
+
+    As constants they would be copied into the compiled code, and a later change to them would be missed.
+    """
+    graph = module.graph
+    last = graph.find_nodes(op="placeholder")[-1]
+    inputs: dict[int, tuple[Tensor, torch.fx.Node]] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        value = getattr(module, str(node.target))
+        if isinstance(value, torch.Generator):
+            raise RuntimeError("it draws from a torch.Generator of its own")
+        literal = any(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if literal or not isinstance(value, Tensor):
+            continue
+        if value.requires_grad:
+            raise RuntimeError("it uses a weight through a reference kept outside the model")
+        if id(value) not in inputs:
+            with graph.inserting_after(last):
+                last = graph.placeholder(f"outside_{len(inputs)}")
+            last.meta = node.meta
+            inputs[id(value)] = value, last
+        node.replace_all_uses_with(inputs[id(value)][1])
+        graph.erase_node(node)
+    module.recompile()
+    return [tensor for tensor, _ in inputs.values()]
+
+
+@contextmanager
+def _no_host_randomness() -> Iterator[None]:
+    """Raise if the block draws from the global generator of Python or NumPy: a graph would repeat the draw."""
+
+    def states() -> object:
+        return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
+
+    before = states()
+    yield
+    if states() != before:
+        raise RuntimeError("it draws random numbers from Python or NumPy")
+
+
+def _use_lasting_cache() -> None:
+    """Keep Inductor's output in the user's cache folder. Its own default is a temporary one."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch writes its default into this variable on import, so being set does not mean being chosen.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("treadle") / "inductor")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the warnings and the logged tracebacks of torch's internals."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = disabled
+
+
+def _reason(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}"
+    if "DataDependent" in text or "DynamicOutputShape" in text or "_local_scalar_dense" in text:
+        return "its control flow or shapes depend on the values of tensors"
+    if "InvalidCxxCompiler" in text:
+        return "no C++ compiler was found; install g++, or set CXX"
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

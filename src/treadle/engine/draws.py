@@ -1,0 +1,134 @@
+"""Random draws as a function of a key.
+
+While a pass runs, torch's random operations are answered from a counter-based hash of the pass's key,
+the number of draws before them, and each element's index. So a dropout mask is the same compiled or not
+and on any device, and the global generator, which the user's data pipeline may be using on another
+thread, is never touched.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_WORD = 0xFFFFFFFF
+
+
+def make_key(seed: int, *position: object) -> Tensor:
+    """Return two 32-bit words, as int64, for a position in a run."""
+    digest = hashlib.blake2b(repr((seed, *position)).encode(), digest_size=8).digest()
+    return torch.tensor(struct.unpack("<2I", digest))
+
+
+def _mix(words: Tensor, salt: Tensor | int) -> Tensor:
+    # Both multipliers are below 2**31, so that no product overflows an int64.
+    words = ((words ^ (words >> 16)) * 0x21F0AAAD & _WORD) ^ salt
+    words = (words ^ (words >> 15)) * 0x735A2D97 & _WORD
+    return words ^ (words >> 15)
+
+
+class Draws(TorchDispatchMode):
+    """Answers the random operations in its block from `key`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, key: Tensor) -> None:
+        super().__init__()
+        self.key = key
+        self.count = 0
+        self.closed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or kwargs.get("generator"):
+            return func(*args, **kwargs)
+        operation = func.overloadpacket
+        if operation in _FORMULAS:
+            return _FORMULAS[operation](self, *args, **kwargs)
+        if any("generator" in str(getattr(operation, name)._schema) for name in operation.overloads()):
+            # Reading the key is data-dependent, so a model with one of these rarer draws is not compiled.
+            first, second = self._next_key().tolist()
+            generator = torch.Generator(_device_of(args, kwargs)).manual_seed(first << 32 | second)
+            return operation(*args, **kwargs | {"generator": generator})
+        return func(*args, **kwargs)
+
+    def uniform(self, shape: Sequence[int], device: torch.device | None) -> Tensor:
+        """Return float32 values strictly between 0 and 1."""
+        key = self._next_key()
+        index = torch.arange(math.prod(shape), device=key.device).view(tuple(shape))
+        words = _mix((index + key[0]) & _WORD, key[1])
+        return (((words >> 9).float() + 0.5) * 2.0**-23).to(device or "cpu")
+
+    def _next_key(self) -> Tensor:
+        if self.closed:
+            raise NotImplementedError(
+                "the model draws random numbers during the backward pass, where they would differ from the "
+                "forward pass's; move dropout out of the blocks under torch.utils.checkpoint"
+            )
+        self.count += 1
+        return _mix(self.key, self.count * 0x9E3779B9 & _WORD)
+
+
+def _device_of(args: Any, kwargs: Any) -> torch.device:
+    default = args[0].device if isinstance(args[0], Tensor) else torch.device("cpu")
+    return kwargs.get("device") or default
+
+
+def _rand(draws: Draws, shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    return draws.uniform(shape, device).to(dtype).clamp(max=1 - torch.finfo(dtype).eps / 2)
+
+
+def _randn(draws: Draws, shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    uniform = draws.uniform(shape, device).to(torch.promote_types(dtype, torch.float32))
+    return (torch.erfinv(2 * uniform - 1) * math.sqrt(2)).to(dtype)
+
+
+def _like(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def like(draws: Draws, x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+        return formula(draws, x.shape, dtype=dtype or x.dtype, device=device or x.device)
+
+    return like
+
+
+def _bernoulli(draws: Draws, x: Tensor, p: Tensor | float | None = None, **_: Any) -> Tensor:
+    return (draws.uniform(x.shape, x.device) < (x if p is None else p)).to(x.dtype)
+
+
+def _fill_bernoulli(draws: Draws, x: Tensor, p: Tensor | float = 0.5, **_: Any) -> Tensor:
+    return x.copy_(_bernoulli(draws, x, p))
+
+
+def _fill_uniform(draws: Draws, x: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
+    return x.copy_(_like(_rand)(draws, x) * (high - low) + low)
+
+
+def _fill_normal(draws: Draws, x: Tensor, mean: float = 0, std: float = 1, **_: Any) -> Tensor:
+    return x.copy_(_like(_randn)(draws, x) * std + mean)
+
+
+def _dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = draws.uniform(x.shape, x.device) < 1 - p
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+
+
+_FORMULAS: dict[object, Callable[..., Any]] = {
+    aten.rand: _rand,
+    aten.randn: _randn,
+    aten.rand_like: _like(_rand),
+    aten.randn_like: _like(_randn),
+    aten.bernoulli: _bernoulli,
+    aten.bernoulli_: _fill_bernoulli,
+    aten.uniform_: _fill_uniform,
+    aten.normal_: _fill_normal,
+    aten.native_dropout: _dropout,
+}

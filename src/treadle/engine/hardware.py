@@ -1,0 +1,47 @@
+"""What the machine offers, and the number types of a precision."""
+
+import ctypes
+import platform
+from typing import NamedTuple
+
+import torch
+
+from treadle.engine.plan import PRECISIONS
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+class Dtypes(NamedTuple):
+    compute: torch.dtype
+    weights: torch.dtype
+
+
+def dtypes(precision: str) -> Dtypes:
+    return Dtypes(*(getattr(torch, name) for name in PRECISIONS[precision]))
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def fastest_precision(device: torch.device) -> str:
+    """Return "bf16.32" where the hardware has bfloat16 arithmetic. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16.32" if native else "32.32"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing freed blocks back to the kernel, for the rest of the process.
+
+    Each step frees and allocates the same large activations, and the kernel zeroes every page that it
+    gives out again. The setting is process-wide, so the engine never applies it by itself.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)

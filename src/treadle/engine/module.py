@@ -1,0 +1,138 @@
+"""A torch module as a program."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.engine.attributes import Attributes
+from treadle.engine.program import Frame, Program, Tensors
+from treadle.errors import InputError
+
+# Where a tensor is kept: a module's table of parameters or buffers, and the key. Tied tensors have several.
+_Slot = tuple[dict[str, Any], str]
+# Recurrent layers refresh their flat lists whenever their weights are swapped.
+_BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {"_flat_weights", "_flat_weight_refs"}
+
+
+class ModuleProgram(Program):
+    """Runs a module's own `forward` with a frame's tensors swapped in.
+
+    A loss that is a module is included under `loss_fn`, so that its parameters train and are saved.
+    Each submodule's output is a named tensor.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: object) -> None:
+        if hasattr(model, "stateless_call"):
+            raise TypeError("this is a Keras model; pass treadle.keras.lower(model) instead")
+        self._roots = {"": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, nn.Module) else {})
+        self._modules = {
+            path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
+        }
+        self._attributes = Attributes(self._modules, _BOOKKEEPING.__contains__)
+        self._weight_slots = self._find_slots("_parameters")
+        self._state_slots = self._find_slots("_buffers")
+        self._channels_last: list[str] = []
+        self.stages = [self._forward]
+        self.names = [path for path, _ in model.named_modules() if path]
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        for name, weight in self.weights().items():
+            if isinstance(weight, nn.UninitializedParameter):
+                raise InputError(f"{name} has no shape yet; call the model once before training it")
+            if weight.dtype == torch.float64 != dtype:
+                raise InputError(f"{name} is float64; use precision='64.64', or call model.float() first")
+        for root in self._roots.values():
+            root._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+        kernels = {f"{path}.weight".lstrip(".") for path, m in self._modules.items() if type(m) is nn.Conv2d}
+        self._channels_last = [name for name in self._weight_slots if name in kernels]
+
+    def weights(self) -> Tensors:
+        return _read(self._weight_slots)
+
+    def state(self) -> Tensors:
+        return _read(self._state_slots)
+
+    def settings(self) -> object:
+        return self._attributes.settings()
+
+    def tracing(self) -> AbstractContextManager[None]:
+        return self._attributes.unchanged()
+
+    @contextmanager
+    def bind(self, frame: Frame) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._mode(frame.training))
+            stack.callback(_write, self._weight_slots, self.weights())
+            stack.callback(_write, self._state_slots, self.state())
+            for name in frame.wanted:
+                stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
+            yield
+            frame.new_state = self.state()
+
+    def _forward(self, inputs: Any, frame: Frame) -> Any:
+        try:
+            return self._call(inputs, frame)
+        except (RuntimeError, ValueError) as error:
+            # `x.view(n, -1)` after a convolution only works in torch's default layout.
+            if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
+                raise
+            self._channels_last = []
+            return self._call(inputs, frame)
+
+    def _call(self, inputs: Any, frame: Frame) -> Any:
+        # A channels-last kernel makes all that follows channels-last. The model's own weights keep their
+        # layout, so that it behaves outside the engine as it did before.
+        weights = dict(frame.weights)
+        for name in self._channels_last:
+            weights[name] = weights[name].to(memory_format=torch.channels_last)
+        _write(self._weight_slots, weights)
+        _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
+        model = self._roots[""]
+        if isinstance(inputs, Mapping):
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
+
+    @contextmanager
+    def _mode(self, training: bool) -> Iterator[None]:
+        if training and self._roots[""].training:
+            yield  # Submodules that the user has put in eval mode, such as a frozen batch norm, stay in it.
+            return
+        flags = [(module, module.training) for module in self._modules.values()]
+        for root in self._roots.values():
+            root.train(training)
+        try:
+            yield
+        finally:
+            for module, flag in flags:
+                module.training = flag
+
+    def _find_slots(self, table_name: str) -> dict[str, list[_Slot]]:
+        names: dict[int, str] = {}
+        slots: dict[str, list[_Slot]] = {}
+        for path, module in self._modules.items():
+            table = getattr(module, table_name)
+            for key, tensor in table.items():
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
+                    slots.setdefault(name, []).append((table, key))
+        return slots
+
+
+def _read(slots: Mapping[str, list[_Slot]]) -> Tensors:
+    return {name: table[key] for name, ((table, key), *_) in slots.items()}
+
+
+def _write(slots: Mapping[str, list[_Slot]], tensors: Tensors) -> None:
+    for name, places in slots.items():
+        for table, key in places:
+            table[key] = tensors[name]
+
+
+def _keep(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:
+    if not isinstance(output, Tensor):
+        raise InputError(f"the outfeed takes tensors, but {name} returns a {type(output).__name__}")
+    frame.named[name] = output.clone()  # The next layer may work in place.

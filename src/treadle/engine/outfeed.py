@@ -1,0 +1,96 @@
+"""The outfeed: keeps named tensors on the device during an execution, and hands them over at its end."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from treadle.engine.program import Tensors
+from treadle.errors import InputError, nearest
+
+Mode = str | int
+"""Which micro-steps to return: "all", "last", their "sum", or N for every Nth."""
+
+
+def check_modes(request: Mapping[str, Mode] | Iterable[str], known: Collection[str]) -> dict[str, Mode]:
+    """Return the mode of each requested name. Names given without a mode get "all"."""
+    names = [request] if isinstance(request, str) else request
+    modes: dict[str, Mode] = dict(request) if isinstance(request, Mapping) else dict.fromkeys(names, "all")
+    for name, mode in modes.items():
+        if name not in known:
+            raise InputError(f"the outfeed has no tensor named {name!r}{nearest(name, known)}")
+        if mode not in ("all", "last", "sum") and not (type(mode) is int and mode > 0):
+            raise InputError(
+                f"outfeed mode {mode!r} of {name!r} is not valid; use 'all', 'last', 'sum' or N for every Nth"
+            )
+    return modes
+
+
+class Outfeed:
+    """Collects one row for each micro-step, with one entry for each replica."""
+
+    def __init__(self, modes: Mapping[str, Mode], replicas: int) -> None:
+        self._modes = modes
+        self._replicas = replicas
+        self._steps = 0
+        self._parts: dict[str, list[Tensor]] = {name: [] for name in modes}
+
+    def add_step(self, named: Mapping[str, Sequence[Tensor]]) -> None:
+        """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out."""
+        self._steps += 1
+        for name, mode in self._modes.items():
+            row = _join([tensor[None] for tensor in named[name]], _filler(mode))
+            row = _pad(row, (self._replicas, *row.shape[1:]), _filler(mode))
+            if isinstance(mode, int):
+                self._add(name, row[None][: int(self._steps % mode == 0)])
+            else:
+                self._add(name, row[None] if mode == "all" else row)
+
+    def add_execution(self, drained: Tensors) -> None:
+        """Take what another outfeed with the same modes has drained."""
+        for name, part in drained.items():
+            self._add(name, part)
+
+    def drain(self) -> Tensors:
+        """Return, on the host, all that came in since the last drain.
+
+        Shapes are [micro-steps, replicas, ...], or [replicas, ...] for "last" and "sum".
+        """
+        drained = {}
+        for name, parts in self._parts.items():
+            drained[name] = _join(parts, math.nan).cpu() if parts else torch.empty(0, self._replicas)
+            parts.clear()
+        return drained
+
+    def _add(self, name: str, part: Tensor) -> None:
+        parts, mode = self._parts[name], self._modes[name]
+        if mode == "sum":
+            terms = _join([term[None] for term in (*parts, part)], 0)
+            # bfloat16 stops counting at 256.
+            parts[:] = [(terms.float() if terms.dtype == torch.bfloat16 else terms).sum(0)]
+        elif mode == "last":
+            parts[:] = [part]
+        elif len(part):
+            parts.append(part)
+        elif not parts:
+            parts.append(part.clone())  # It carries the shape, should no Nth micro-step come.
+
+
+def _filler(mode: Mode) -> float:
+    return 0 if mode == "sum" else math.nan
+
+
+def _join(parts: Sequence[Tensor], filler: float) -> Tensor:
+    """Concatenate, after padding the other axes to their longest."""
+    longest = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]
+    return torch.cat([_pad(part, (len(part), *longest), filler) for part in parts])
+
+
+def _pad(tensor: Tensor, shape: tuple[int, ...], filler: float) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    dtype = torch.float64 if math.isnan(filler) and not tensor.is_floating_point() else tensor.dtype
+    padded = torch.full(shape, filler, dtype=dtype, device=tensor.device)
+    padded[tuple(map(slice, tensor.shape))] = tensor
+    return padded

@@ -1,0 +1,56 @@
+"""When `compile="auto"` compiles.
+
+The choice rests on counts, never on a clock or on what is in the cache. So two runs of one plan start
+compiling at the same update, and end with the same bits.
+"""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+UNKNOWN_LENGTH_UPDATES = 500
+"""A run of unknown length compiles after this many updates."""
+
+# Rough costs in seconds. Compiling saves the overhead of each operation and most trips to memory, but
+# does not speed up convolutions or matrix products.
+_SAVED_PER_OPERATION = 5e-6
+_SAVED_PER_ELEMENT = {"cpu": 5e-10, "cuda": 2e-12}
+_COMPILE_FIXED = 15.0
+_COMPILE_PER_OPERATION = 0.06
+
+
+class Meter(TorchDispatchMode):
+    """Measures the work in its block, which is one uncompiled update."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._operations = 0
+        self._saved = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not getattr(func, "is_view", False):
+            self._operations += 1
+            for tensor in result if isinstance(result, tuple) else (result,):
+                if isinstance(tensor, Tensor):
+                    self._saved += tensor.numel() * _SAVED_PER_ELEMENT.get(tensor.device.type, 0)
+        return result
+
+    def updates_to_repay(self, passes: int) -> int:
+        """Return how many such updates repay one compilation, given the passes in each."""
+        cost = _COMPILE_FIXED + _COMPILE_PER_OPERATION * self._operations / passes
+        return math.ceil(cost / (self._saved + _SAVED_PER_OPERATION * self._operations))
+
+
+def repays(updates_to_repay: int | None, done: int, planned: int | None) -> bool:
+    """Decide after `done` updates, in a run that will end at update `planned`.
+
+    Earlier runs of the trainer count, so that a loop of short epochs is compiled in the end.
+    """
+    if planned is None:
+        return done >= UNKNOWN_LENGTH_UPDATES
+    return updates_to_repay is not None and planned >= updates_to_repay

@@ -1,0 +1,66 @@
+"""Moving statistics: one copy, whatever the number of norm groups."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from treadle.engine.program import Moments, PooledNorm, Tensors
+
+
+class Statistics:
+    """The program's state during one update. The model sees none of it before `commit`.
+
+    Every group of a micro-step starts from the same state and moves it by its own framework's formula.
+    Those formulas are linear, so the mean of the results is one move by the mean of the groups'
+    statistics. State that is not floating point, such as a count of batches, follows the first group.
+
+    A `PooledNorm` follows Graphcore's `custom_batch_norm` instead: each micro-step's moments are pooled
+    over all replicas with Bessel's correction, and their mean moves the statistics once per update.
+    """
+
+    def __init__(self, state: Tensors, pooled_norms: Mapping[str, PooledNorm]) -> None:
+        self.state = dict(state)
+        self._own = state
+        self._pooled_norms = pooled_norms
+        self._groups = 0
+        self._moved: Tensors = {}
+        self._moments: dict[str, list[Moments]] = {}
+        self._pooled: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def add_group(self, new_state: Tensors, moments: Mapping[str, Moments]) -> None:
+        self._groups += 1
+        for name, value in new_state.items():
+            mean = self._moved.setdefault(name, value)
+            if mean is not value and value.is_floating_point():
+                # The test keeps a constant buffer exact, even if it holds infinities.
+                self._moved[name] = torch.where(mean == value, mean, mean.lerp(value, 1 / self._groups))
+        for name, measured in moments.items():
+            self._moments.setdefault(name, []).append(measured)
+
+    def end_step(self) -> None:
+        self.state |= self._moved
+        for name, groups in self._moments.items():
+            self._pooled.setdefault(name, []).append(_pool(groups))
+        self._groups, self._moved, self._moments = 0, {}, {}
+
+    def commit(self) -> None:
+        for name, steps in self._pooled.items():
+            norm = self._pooled_norms[name]
+            for key, values in zip((norm.mean, norm.variance), zip(*steps, strict=True), strict=True):
+                mean = values[0] if len(values) == 1 else torch.stack(values).mean(0)
+                self.state[key] = self.state[key].lerp(mean, 1 - norm.momentum)
+        if moved := [name for name, value in self.state.items() if value is not self._own[name]]:
+            with torch.no_grad():
+                torch._foreach_copy_([self._own[name] for name in moved], [self.state[name] for name in moved])
+
+
+def _pool(groups: Sequence[Moments]) -> tuple[Tensor, Tensor]:
+    """Return the mean and the unbiased variance of all the groups' values together."""
+    mean, variance, count = groups[0]
+    for other in groups[1:]:
+        count += other.values
+        share = other.values / count
+        variance = variance.lerp(other.variance, share) + (other.mean - mean) ** 2 * (share * (1 - share))
+        mean = mean.lerp(other.mean, share)
+    return mean, variance * (count / max(count - 1, 1))

@@ -1,0 +1,24 @@
+"""The errors that treadle raises on purpose, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """An option, file or folder cannot be used. The message is one line that names the cause."""
+
+
+class DimensionError(InputError):
+    """Sizes or counts do not fit together."""
+
+
+def either(choices: Iterable[object]) -> str:
+    """Return `1, 2 or 4`."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return a clause that suggests the known name most like `name`, or nothing if none is close."""
+    matches = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {matches[0]}?" if matches else ""
