@@ -1,0 +1,218 @@
+"""Keras layers on torch's own kernels.
+
+Tensors keep Keras's shapes. A channels-last image only needs its axes permuted, with no copy, to be what
+torch's fastest kernels take.
+
+A lowering takes (layer, inputs, context). It is registered for an exact class, as a subclass may do more,
+with a test of the options that it covers. Every other layer runs through its own `call`.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import torch
+import torch.nn.functional as F
+from keras import activations, layers
+from torch import Tensor
+
+from treadle.engine.norms import batch_norm
+from treadle.keras.context import Context
+
+
+class Lowering(NamedTuple):
+    run: Callable[[Any, Any, Context], Tensor]
+    covers: Callable[[Any], bool]
+
+
+LOWERINGS: dict[type, Lowering] = {}
+
+
+def find(layer: Any) -> Callable[[Any, Any, Context], Tensor] | None:
+    lowering = LOWERINGS.get(type(layer))
+    if lowering is None or layer.activity_regularizer is not None or layer.quantization_mode is not None:
+        return None
+    return lowering.run if not getattr(layer, "lora_enabled", False) and lowering.covers(layer) else None
+
+
+def _is_usual(layer: Any) -> bool:
+    """Channels come last, and the activation is not a layer, which might have weights of its own."""
+    channels_last = getattr(layer, "data_format", "channels_last") == "channels_last"
+    return channels_last and not isinstance(getattr(layer, "activation", None), keras.Layer)
+
+
+def _lowers(*classes: type, covers: Callable[[Any], bool] = _is_usual) -> Callable[[Any], Any]:
+    def register(run: Any) -> Any:
+        LOWERINGS.update(dict.fromkeys(classes, Lowering(run, covers)))
+        return run
+
+    return register
+
+
+_ACTIVATIONS: dict[object, Callable[[Tensor], Tensor]] = {
+    activations.linear: lambda x: x,
+    activations.relu: F.relu,
+    activations.relu6: F.relu6,
+    activations.gelu: F.gelu,
+    activations.silu: F.silu,
+    activations.sigmoid: torch.sigmoid,
+    activations.tanh: torch.tanh,
+}
+
+
+def ends_in_softmax(layer: Any) -> bool:
+    """Whether the layer is one that leaves out its softmax when the context asks for logits."""
+    if type(layer) is layers.Softmax:
+        return layer.axis == -1 and find(layer) is not None
+    return getattr(layer, "activation", None) is activations.softmax and find(layer) is not None
+
+
+def _softmax(x: Tensor, context: Context) -> Tensor:
+    return x if context.logits else torch.softmax(x, -1, dtype=context.dtype)
+
+
+def _activate(layer: Any, x: Tensor, context: Context) -> Tensor:
+    if layer.activation is activations.softmax:
+        return _softmax(x, context)
+    return _ACTIVATIONS.get(layer.activation, layer.activation)(x)
+
+
+def _same_padding(x: Tensor, window: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Return TensorFlow's SAME padding of the height and width. An odd pixel goes at the end."""
+    totals = [
+        max((math.ceil(size / stride) - 1) * stride + extent - size, 0)
+        for size, extent, stride in zip(x.shape[1:3], window, strides, strict=True)
+    ]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def _pad(x: Tensor, padding: Sequence[Sequence[int]], value: float = 0) -> Tensor:
+    return F.pad(x, (0, 0, *padding[1], *padding[0]), value=value)
+
+
+def _convolve(layer: Any, x: Tensor, kernel: Tensor, groups: int, context: Context) -> Tensor:
+    padding = [0, 0]
+    if layer.padding == "same":
+        window = [(size - 1) * rate + 1 for size, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
+        sides = _same_padding(x, window, layer.strides)
+        if all(before == after for before, after in sides):
+            padding = [before for before, _ in sides]
+        else:
+            x = _pad(x, sides)
+    bias = context.value(layer.bias) if layer.use_bias else None
+    x, kernel = x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1)
+    x = F.conv2d(x, kernel, bias, layer.strides, padding, layer.dilation_rate, groups)
+    return _activate(layer, x.permute(0, 2, 3, 1), context)
+
+
+@_lowers(layers.Conv2D)
+def _conv(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return _convolve(layer, x, context.value(layer.kernel), layer.groups, context)
+
+
+@_lowers(layers.DepthwiseConv2D)
+def _depthwise_conv(layer: Any, x: Tensor, context: Context) -> Tensor:
+    kernel = context.value(layer.kernel).flatten(2).unsqueeze(2)
+    return _convolve(layer, x, kernel, x.shape[-1], context)
+
+
+@_lowers(layers.Dense)
+def _dense(layer: Any, x: Tensor, context: Context) -> Tensor:
+    bias = context.value(layer.bias) if layer.use_bias else None
+    return _activate(layer, F.linear(x, context.value(layer.kernel).T, bias), context)
+
+
+@_lowers(layers.BatchNormalization, covers=lambda layer: not getattr(layer, "renorm", False))
+def _batch_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
+    mean, variance = context.value(layer.moving_mean), context.value(layer.moving_variance)
+    gamma = context.value(layer.gamma) if layer.scale else torch.ones_like(mean)
+    beta = context.value(layer.beta) if layer.center else torch.zeros_like(mean)
+    x = x.movedim(layer.axis, 1)
+    if not (context.training and layer.trainable):
+        return F.batch_norm(x, mean, variance, gamma, beta, eps=layer.epsilon).movedim(1, layer.axis)
+    x, moments = batch_norm(x, gamma, beta, layer.epsilon)
+    if not context.pool(layer, moments):
+        context.assign(layer.moving_mean, mean.lerp(moments.mean, 1 - layer.momentum))
+        context.assign(layer.moving_variance, variance.lerp(moments.variance, 1 - layer.momentum))
+    return x.movedim(1, layer.axis)
+
+
+@_lowers(layers.LayerNormalization, covers=lambda layer: list(layer.axis) == [-1] and not layer.rms_scaling)
+def _layer_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
+    gamma = context.value(layer.gamma) if layer.scale else None
+    beta = context.value(layer.beta) if layer.center else None
+    return F.layer_norm(x, x.shape[-1:], gamma, beta, layer.epsilon)
+
+
+@_lowers(layers.MaxPooling2D)
+def _max_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
+    if tuple(layer.pool_size) == (1, 1):
+        return x[:, :: layer.strides[0], :: layer.strides[1]]
+    if layer.padding == "same":
+        x = _pad(x, _same_padding(x, layer.pool_size, layer.strides), -math.inf)
+    return F.max_pool2d(x.permute(0, 3, 1, 2), layer.pool_size, layer.strides).permute(0, 2, 3, 1)
+
+
+@_lowers(layers.AveragePooling2D, covers=lambda layer: _is_usual(layer) and layer.padding == "valid")
+def _average_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return F.avg_pool2d(x.permute(0, 3, 1, 2), layer.pool_size, layer.strides).permute(0, 2, 3, 1)
+
+
+@_lowers(layers.GlobalAveragePooling2D)
+def _global_average_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return x.mean((1, 2), keepdim=layer.keepdims)
+
+
+@_lowers(layers.Rescaling, covers=lambda layer: keras.config.image_data_format() == "channels_last")
+def _rescaling(layer: Any, x: Tensor, context: Context) -> Tensor:
+    scale, offset = (torch.tensor(v, dtype=context.dtype, device=x.device) for v in (layer.scale, layer.offset))
+    return x * scale + offset
+
+
+@_lowers(layers.ZeroPadding2D, covers=lambda layer: True)
+def _zero_padding(layer: Any, x: Tensor, context: Context) -> Tensor:
+    if layer.data_format == "channels_first":
+        return F.pad(x, (*layer.padding[1], *layer.padding[0]))
+    return _pad(x, layer.padding)
+
+
+@_lowers(layers.Flatten)
+def _flatten(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return x.reshape(len(x), -1)
+
+
+@_lowers(layers.Activation)
+def _activation(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return _activate(layer, x, context)
+
+
+@_lowers(layers.Softmax, covers=lambda layer: layer.axis == -1)
+def _softmax_layer(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return _softmax(x, context)
+
+
+@_lowers(layers.ReLU, covers=lambda layer: not (layer.negative_slope or layer.threshold))
+def _relu(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return F.relu(x) if layer.max_value is None else F.relu(x).clamp(max=layer.max_value)
+
+
+# Keras broadcasts inputs of different ranks by a rule of its own.
+@_lowers(layers.Add, covers=lambda layer: not layer._reshape_required)
+def _add(layer: Any, terms: Sequence[Tensor], context: Context) -> Tensor:
+    return functools.reduce(operator.add, terms)
+
+
+@_lowers(layers.Concatenate)
+def _concatenate(layer: Any, parts: Sequence[Tensor], context: Context) -> Tensor:
+    return torch.cat(list(parts), layer.axis)
+
+
+@_lowers(layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
+def _dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
+    if not context.training or layer.rate == 0:
+        return x
+    shape = [size or x.shape[axis] for axis, size in enumerate(layer.noise_shape or x.shape)]
+    return x * F.dropout(x.new_ones(shape), layer.rate)
