@@ -1,0 +1,1 @@
+"""The image trainer: recipes, data, models and the run directory."""

@@ -1,0 +1,1 @@
+"""Finds labelled images, and turns them into augmented uint8 micro-batches. Nothing here loads torch."""

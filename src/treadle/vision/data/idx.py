@@ -1,0 +1,77 @@
+"""IDX files, the format of MNIST: plain or gzipped unsigned bytes."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import InputError
+from treadle.vision.data.dataset import Dataset, Images
+
+MAX_BYTES = 1 << 32
+_NAME = re.compile(r"(?!\.).*?(train|t10k|test|val)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I)
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def recognises(folder: Path) -> bool:
+    return any(_NAME.fullmatch(path.name) and path.is_file() for path in folder.iterdir())
+
+
+def load(folder: Path) -> Dataset:
+    files: dict[tuple[str, str], Path] = {}
+    for path in sorted(folder.iterdir()):
+        if (match := _NAME.fullmatch(path.name)) and path.is_file():
+            first = files.setdefault((match[1].lower(), match[2].lower()), path)
+            if first.name not in (path.name, path.stem):  # A file beside its own archive is no rival.
+                raise InputError(f"{folder} holds both {first.name} and {path.name}; keep one set in a folder")
+
+    parts = {part for part, _ in files}
+    training = _read_pair(folder, files, "train")
+    validation = next((_read_pair(folder, files, part) for part in ("val", "t10k", "test") if part in parts), None)
+    classes = int(training.labels.max()) + 1
+    if validation is not None:
+        if validation.items.shape[1:] != training.items.shape[1:]:
+            raise InputError(f"the training and validation images in {folder} differ in size")
+        if validation.labels.max() >= classes:
+            raise InputError(f"{folder} has validation label {validation.labels.max()}, but no such training image")
+    _, height, width, channels = training.items.shape
+    names = tuple(map(str, range(classes)))
+    return Dataset(f"IDX files in {folder}", names, (height, width, channels), training, validation)
+
+
+def read(path: Path) -> NDArray[np.uint8]:
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            magic = file.read(4)
+            if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or not 1 <= magic[3] <= 4:
+                raise InputError(f"{path} is not an IDX file of unsigned bytes")
+            shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
+            size = math.prod(shape)
+            if not 0 < size <= MAX_BYTES:
+                raise InputError(f"{path} declares {size:,} values; treadle reads from 1 to {MAX_BYTES:,}")
+            data = file.read(size + 1)
+    except (gzip.BadGzipFile, zlib.error, EOFError, struct.error) as error:
+        raise InputError(f"{path} is damaged or cut short: {error}") from None
+    if len(data) != size:
+        raise InputError(f"{path} declares {size:,} values, but holds {'more' if len(data) > size else 'fewer'}")
+    return np.frombuffer(data, np.uint8).reshape(shape)
+
+
+def _read_pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Images:
+    for kind, rank in (("images", 3), ("labels", 1)):
+        if (part, kind) not in files:
+            raise InputError(f"{folder} has IDX files, but no {part}-{kind}-idx{rank}-ubyte")
+    image_file, label_file = files[part, "images"], files[part, "labels"]
+    pixels, labels = read(image_file), read(label_file)
+    if pixels.ndim == 3:
+        pixels = pixels[..., None]
+    if pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
+        raise InputError(f"{image_file} has shape {pixels.shape}, which is not grey or RGB images")
+    if labels.shape != (len(pixels),):
+        raise InputError(f"{image_file} has {len(pixels):,} images, but {label_file.name} has shape {labels.shape}")
+    return Images(pixels, labels.astype(np.int64))

@@ -1,0 +1,43 @@
+"""The training rate that a run reports."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Throughput:
+    """Images per second of wall clock, with loading included and validation left out.
+
+    The first epoch pays for compiling and for filling caches, so the count restarts at its end. A run
+    that ends there is counted from the end of its first execution, and failing that from its start.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock
+        self._paused = 0.0
+        self._images = 0
+        self._warm = False
+        self._latest = (self._now(), 0)
+        self._starts = [self._latest]
+
+    def add(self, images: int, *, ends_epoch: bool) -> None:
+        self._images += images
+        self._latest = (self._now(), self._images)
+        if not self._warm and (ends_epoch or len(self._starts) == 1):
+            self._starts.append(self._latest)
+            self._warm = ends_epoch
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = self._clock()
+        yield
+        self._paused += self._clock() - start
+
+    @property
+    def images_per_second(self) -> float | None:
+        now, images = self._latest
+        rates = [(images - before) / (now - then) for then, before in self._starts if images > before]
+        return rates[-1] if rates else None
+
+    def _now(self) -> float:
+        return self._clock() - self._paused
