@@ -1,0 +1,112 @@
+"""The contenders. Each builds a function that trains for a number of updates on one repeated uint8 batch.
+
+All of them normalise the pixels, and use cross-entropy and SGD with momentum and L2 regularization.
+Imports are local, so that a contender's memory holds only what it uses.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+Train = Callable[[int], object]
+
+
+class Work(NamedTuple):
+    model: str
+    dataset: str
+    side: int
+    classes: int
+    batch: int
+    updates_per_round: int
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        pixels = np.random.default_rng(0).integers(0, 256, (self.batch, self.side, self.side, 3), np.uint8)
+        return pixels, np.arange(self.batch) % self.classes
+
+
+def treadle_engine(work: Work, *, keep_memory: bool) -> Train:
+    """The model and trainer that `treadle train --compile on` builds."""
+    from treadle import SyntheticData
+    from treadle.engine import hardware
+    from treadle.vision import classifier
+    from treadle.vision.job import prepare
+
+    if keep_memory:
+        hardware.keep_freed_memory()
+    options = {"model-name": work.model, "dataset": work.dataset, "micro-batch-size": work.batch}
+    job = prepare(
+        options | {"synthetic-data": "host", "compile": "on", "learning-rate": 0.01, "lr-warmup-params": None},
+        lambda: hardware.fastest_precision(hardware.default_device()),
+    )
+    trainer, batch = classifier.build_trainer(job, classifier.build_model(job)), work.data()
+
+    def train(updates: int) -> None:
+        trainer.run(SyntheticData(batch, updates))
+        if not trainer.compiled:
+            raise RuntimeError("treadle did not compile, so this would not measure the tuned path")
+
+    return train
+
+
+def tuned_pytorch(work: Work, *, keep_memory: bool) -> Train:
+    """Channels-last, bf16 autocast where it is fast, `torch.compile` over model and loss, and fused SGD."""
+    import torch
+    import torch.nn.functional as F
+
+    from benchmarks import native
+    from treadle.engine import hardware
+
+    if keep_memory:
+        hardware.keep_freed_memory()
+    torch.backends.cudnn.benchmark = True
+    device = hardware.default_device()
+    bf16 = hardware.fastest_precision(device) == "bf16.32"
+    model = getattr(native, work.model)().to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=1e-4, fused=True)
+    batch = [torch.from_numpy(array) for array in work.data()]
+
+    @torch.compile
+    def loss(pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            return F.cross_entropy(model(pixels.permute(0, 3, 1, 2) / 64 - 2), labels)
+
+    def train(updates: int) -> float:
+        for _ in range(updates):
+            value = loss(*(tensor.to(device, non_blocking=True) for tensor in batch))
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return value.item()
+
+    return train
+
+
+def stock_keras(work: Work) -> Train:
+    """`fit` on the torch backend, with Keras's defaults: float32, not compiled."""
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    from treadle.vision.models import ModelFactory
+
+    model = ModelFactory.create_model(work.model, preprocessing=keras.layers.Rescaling(1 / 64, -2))
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.9, weight_decay=1e-4), "sparse_categorical_crossentropy")
+    pixels, labels = work.data()
+
+    def train(updates: int) -> None:
+        data = np.concatenate([pixels] * updates), np.tile(labels, updates)
+        model.fit(*data, batch_size=work.batch, shuffle=False, verbose=0)
+
+    return train
+
+
+PEER = "tuned PyTorch"
+CONTENDERS: dict[str, Callable[[Work], Train]] = {
+    "treadle": partial(treadle_engine, keep_memory=True),
+    PEER: partial(tuned_pytorch, keep_memory=False),
+    "treadle, default allocator": partial(treadle_engine, keep_memory=False),
+    "tuned PyTorch, our allocator": partial(tuned_pytorch, keep_memory=True),
+    "Keras fit": stock_keras,
+}
