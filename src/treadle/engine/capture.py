@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from treadle.engine.kernels import DECOMPOSITIONS
+from treadle.engine.program import Restart
 
 log = logging.getLogger("treadle")
 
@@ -77,11 +78,13 @@ class Captured:
             log.warning("%s has %d compiled forms; other shapes run uncompiled", self._description, MAX_GRAPHS)
             self._open = False
             return None
-        log.info("compiling %s", self._description)
         try:
             self._compiler.busy = True
+            log.info("compiling %s", self._description)
             with _quiet():
                 return self._compile(leaves, structure)
+        except Restart:
+            raise
         except Exception as error:
             # If the fault is the model's, running it as it is raises the real error.
             log.warning("%s runs uncompiled: %s", self._description, _reason(error))

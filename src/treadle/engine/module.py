@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.attributes import Attributes
-from treadle.engine.program import Frame, Program, Tensors
+from treadle.engine.program import Frame, Program, Restart, Tensors
 from treadle.errors import InputError
 
 # Where a tensor is kept: a module's table of parameters or buffers, and the key. Tied tensors have several.
@@ -81,7 +81,7 @@ class ModuleProgram(Program):
             if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
                 raise
             self._channels_last = []
-            return self._call(inputs, frame)
+            raise Restart from error
 
     def _call(self, inputs: Any, frame: Frame) -> Any:
         # A channels-last kernel makes all that follows channels-last. The model's own weights keep their

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,16 @@ class Frame:
 
 
 Stage = Callable[[Any, Frame], Any]
+
+
+class Restart(Exception):
+    """A stage has given up a shortcut that the model cannot take. The pass is to be run again from its start."""
+
+
+def restarting(run_pass: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with suppress(Restart):
+        return run_pass(*arguments, **options)
+    return run_pass(*arguments, **options)
 
 
 class Program(ABC):

@@ -22,7 +22,7 @@ from treadle.engine.infeed import Infeed, MicroBatch, Transfer, count_samples
 from treadle.engine.module import ModuleProgram
 from treadle.engine.outfeed import Mode, Outfeed, check_modes
 from treadle.engine.plan import Plan
-from treadle.engine.program import Program, Tensors
+from treadle.engine.program import Program, Tensors, restarting
 from treadle.engine.statistics import Statistics
 from treadle.engine.step import Pass, Score, Step
 from treadle.engine.update import Updater, accumulate
@@ -234,8 +234,8 @@ class Trainer:
         def run_pass(state: Tensors, group: Sequence[MicroBatch], key: Tensor) -> Pass:
             arguments = (weights, state, group, key, self._scale, trained, wanted)
             if sum(batch.samples for batch in group) < plan.micro_batch * plan.norm_group:
-                return self._step.train(*arguments)  # Short batches are too rare to repay a compilation.
-            return self._train(*arguments, settings=settings)
+                return restarting(self._step.train, *arguments)  # Short batches are too rare to repay compiling.
+            return restarting(self._train, *arguments, settings=settings)
 
         total = 0
         for _ in range(plan.updates_per_execution - position.updates % plan.updates_per_execution):
@@ -288,7 +288,8 @@ class Trainer:
         weights, state = self._program.weights(), self._program.state()
         with self._infeed(batches, None) as infeed:
             for index, batch in enumerate(infeed):
-                yield batch, function(weights, state, batch, self._key("inference", self.updates, index))
+                key = self._key("inference", self.updates, index)
+                yield batch, restarting(function, weights, state, batch, key)
 
     def _infeed(self, batches: Iterable[Any], max_samples: int | None) -> Infeed:
         transfer = Transfer(self._device, self._dtypes.weights, max_samples)

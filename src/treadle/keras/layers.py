@@ -140,11 +140,13 @@ def _batch_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
     return x.movedim(1, layer.axis)
 
 
-@_lowers(layers.LayerNormalization, covers=lambda layer: list(layer.axis) == [-1] and not layer.rms_scaling)
+@_lowers(layers.LayerNormalization, covers=lambda layer: not layer.rms_scaling)
 def _layer_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
     gamma = context.value(layer.gamma) if layer.scale else None
     beta = context.value(layer.beta) if layer.center else None
-    return F.layer_norm(x, x.shape[-1:], gamma, beta, layer.epsilon)
+    axes, last = tuple(layer.axis), tuple(range(-len(layer.axis), 0))
+    x = x.movedim(axes, last)
+    return F.layer_norm(x, x.shape[last[0] :], gamma, beta, layer.epsilon).movedim(last, axes)
 
 
 @_lowers(layers.MaxPooling2D)
@@ -210,9 +212,15 @@ def _concatenate(layer: Any, parts: Sequence[Tensor], context: Context) -> Tenso
     return torch.cat(list(parts), layer.axis)
 
 
-@_lowers(layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
+def _drop(layer: Any, x: Tensor, mask_shape: Sequence[int], context: Context) -> Tensor:
+    return x * F.dropout(x.new_ones(tuple(mask_shape)), layer.rate) if context.training and layer.rate else x
+
+
+@_lowers(layers.Dropout)
 def _dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
-    if not context.training or layer.rate == 0:
-        return x
-    shape = [size or x.shape[axis] for axis, size in enumerate(layer.noise_shape or x.shape)]
-    return x * F.dropout(x.new_ones(shape), layer.rate)
+    return _drop(layer, x, [size or x.shape[axis] for axis, size in enumerate(layer.noise_shape or x.shape)], context)
+
+
+@_lowers(layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
+def _spatial_dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
+    return _drop(layer, x, [len(x), *[1] * (x.ndim - 2), x.shape[-1]], context)

@@ -160,9 +160,10 @@ def _call_in_keras(operation: Any, args: Any, kwargs: dict[str, Any], context: C
     """Run an operation's own `call` on the frame's tensors, and pass on the state and losses that it leaves."""
     if not isinstance(operation, keras.Layer):
         return operation(*args, **kwargs)
-    variables = [(variable, context.value(variable)) for variable in operation.weights]
+    variables = [(v, context.value(v)) for v in operation.weights if id(v) in context.names]
     # Keras's seed generators restart from the frame's key, at a different point for each of them.
-    generators = [v for v in operation.variables if id(v) not in context.names] + [global_seed_generator().state]
+    weights = set(map(id, operation.weights))
+    generators = [v for v in operation.variables if id(v) not in weights] + [global_seed_generator().state]
     seeds = [
         (state, ((context.frame.key + (index << 20) + (number << 10)) % 2**30).int())
         for number, state in enumerate(generators)
@@ -170,6 +171,8 @@ def _call_in_keras(operation: Any, args: Any, kwargs: dict[str, Any], context: C
     with keras.StatelessScope(variables + seeds, collect_losses=True) as scope:
         before = dict(scope.state_mapping)
         output = operation(*args, **kwargs | {"training": context.training})
+    if len(operation.weights) != len(variables):
+        raise InputError(f"{operation.name} made weights on its first call; call the model once before lowering it")
     for variable, _ in variables:
         if (value := scope.get_current_value(variable)) is not before[id(variable)]:
             context.assign(variable, value)

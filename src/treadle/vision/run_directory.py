@@ -66,11 +66,13 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder, and keep other runs out of it. The lock ends with the process."""
-        self.path.mkdir(parents=True, exist_ok=True)
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(f"another run is writing to {self.path}") from None
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be used as a run directory: {error.strerror}") from None
         with lock:
             yield
 

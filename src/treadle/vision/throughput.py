@@ -8,8 +8,8 @@ from contextlib import contextmanager
 class Throughput:
     """Images per second of wall clock, with loading included and validation left out.
 
-    The first epoch pays for compiling and for filling caches, so the count restarts at its end. A run
-    that ends there is counted from the end of its first execution, and failing that from its start.
+    The first epoch pays for compiling and for filling caches, so the count restarts at its end. Until
+    then it runs from the end of the first execution, or of the one that compiled.
     """
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -17,15 +17,16 @@ class Throughput:
         self._paused = 0.0
         self._images = 0
         self._warm = False
+        self._compiled: bool | None = None
         self._latest = (self._now(), 0)
         self._starts = [self._latest]
 
-    def add(self, images: int, *, ends_epoch: bool) -> None:
+    def add(self, images: int, *, ends_epoch: bool, compiled: bool = False) -> None:
         self._images += images
         self._latest = (self._now(), self._images)
-        if not self._warm and (ends_epoch or len(self._starts) == 1):
+        if not self._warm and (ends_epoch or compiled != self._compiled):
             self._starts.append(self._latest)
-            self._warm = ends_epoch
+            self._warm, self._compiled = ends_epoch, compiled
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -93,11 +93,12 @@ class Training:
             for execution in executions:
                 updates = execution.updates
                 loss = self._tally(execution)
-                throughput.add(execution.samples, ends_epoch=updates % job.updates_per_epoch == 0)
+                ends_epoch = updates % job.updates_per_epoch == 0
+                throughput.add(execution.samples, ends_epoch=ends_epoch, compiled=self._trainer.compiled)
                 watcher.advanced(updates, loss, throughput.images_per_second or 0)
                 if updates % job.log_period == 0:
                     record = self._close_period(throughput)
-                    if validation and updates % job.updates_per_epoch == 0:
+                    if validation and ends_epoch:
                         with throughput.paused():
                             record |= self._validate(validation)
                     self._log = _Log(size=self._directory.append_metrics(record), latest=record)
