@@ -1,0 +1,24 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+os.environ["KERAS_BACKEND"] = "torch"
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def warned(caplog):
+    """Returns the warnings that treadle has logged so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "treadle" and r.levelno >= logging.WARNING]

@@ -1,0 +1,199 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.datasets import write_folders, write_idx
+from treadle import Plan
+from treadle.errors import InputError
+from treadle.vision.data import decode, idx, loader, sources
+from treadle.vision.data.augment import DRAWS, Augmentation
+from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.loader import Reader, TrainingBatches
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ThreadPoolExecutor(2) as executor:
+        yield executor
+
+
+def test_the_sample_is_balanced():
+    data = sources.sample()
+    assert data.shape == (28, 28, 1)
+    assert np.bincount(data.training.labels).tolist() == [600] * 10
+    assert np.bincount(data.validation.labels).tolist() == [100] * 10
+
+
+@pytest.mark.parametrize(("train", "val"), [("train", "val"), ("Train", "TEST"), ("training", "validation")])
+def test_class_numbers_come_from_the_training_set(train, val, tmp_path):
+    write_folders(tmp_path, {f"{train}/ant": 2, f"{train}/bee": 1, f"{train}/猫": 1, f"{val}/BEE": 1, f"{val}/猫": 2})
+    data = sources.find(tmp_path, None)
+    assert data.class_names == ("ant", "bee", "猫")
+    assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 0, 1, 2], [1, 2, 2])
+
+
+def test_stray_files_are_left_out_and_nested_images_are_found(tmp_path):
+    write_folders(tmp_path, {"a": 1, "a/more": 2, "train": 1, ".cache": 1, "__MACOSX": 1}, suffix=".JPG")
+    for name in ("._000.JPG", "Thumbs.db", "notes.txt"):
+        (tmp_path / "a" / name).write_text("not an image")
+    (tmp_path / "a" / "loop").symlink_to(tmp_path / "a")
+    data = sources.find(tmp_path, None)
+    assert (data.class_names, data.training.labels.tolist()) == (("a", "train"), [0, 0, 0, 1])
+    assert data.notes == (f"files that are not named as images are left out: 1, such as {tmp_path}/a/notes.txt",)
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "shape"),
+    [((20, 30), "L", (20, 30, 1)), ((32, 32), "P", (32, 32, 3)), ((65, 9), "L", (224, 224, 3))],
+)
+def test_small_images_keep_their_shape(size, mode, shape, tmp_path):
+    assert sources.find(write_folders(tmp_path, {"a": 1, "b": 1}, size, mode), None).shape == shape
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ({}, "has no class folders or IDX files"),
+        ({"a": 2}, "only the class 'a'"),
+        ({"a": 2, "b": 0}, "b has no images"),
+        ({"train": 0, "val/a": 1}, "train has no class folders"),
+        ({"train/a": 1, "train/b": 1, "val": 0}, "val has no images"),
+        ({"train/cat": 1, "train/dog": 1, "val/cats": 1}, "not a class of the training set; did you mean cat"),
+    ],
+)
+def test_an_unusable_folder_is_refused(counts, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        sources.find(write_folders(tmp_path, counts), None)
+
+
+@given(counts=st.lists(st.integers(1, 30), min_size=1, max_size=5), share=st.floats(0.01, 0.99), seed=st.integers(0, 9))
+def test_the_split_is_a_seeded_stratified_partition(counts, share, seed):
+    counts = [40, *counts]
+    labels = np.repeat(np.arange(len(counts)), counts)
+    data = Dataset("", (), (1, 1, 1), Images(np.arange(len(labels)), labels), None)
+    split = data.hold_out(share, seed)
+
+    assert sorted([*split.training.items, *split.validation.items]) == list(range(len(labels)))
+    held = Counter(split.validation.labels.tolist())
+    for label, count in enumerate(counts):
+        assert abs(held[label] - share * count) <= 1
+        assert min(1, count - 1) <= held[label] < count
+    assert np.array_equal(split.validation.items, data.hold_out(share, seed).validation.items)
+    assert not np.array_equal(data.hold_out(0.5, seed).validation.items, data.hold_out(0.5, seed + 1).validation.items)
+
+
+@pytest.mark.parametrize("pattern", ["{}-{}-idx{}-ubyte", "{}-{}.idx{}-ubyte.gz", "emnist-digits-{}-{}-IDX{}-ubyte"])
+def test_idx_files_are_read_under_their_usual_names(pattern, tmp_path):
+    pixels, labels = np.arange(4 * 6).reshape(4, 2, 3), np.array([2, 0, 1, 2])
+    for part, count in (("train", 4), ("t10k", 2)):
+        write_idx(tmp_path / pattern.format(part, "images", 3), pixels[:count])
+        write_idx(tmp_path / pattern.format(part, "labels", 1), labels[:count])
+    data = sources.find(tmp_path, None)
+    assert (data.shape, data.class_names, len(data.validation)) == ((2, 3, 1), ("0", "1", "2"), 2)
+    np.testing.assert_equal((data.training.items[..., 0], data.training.labels), (pixels, labels))
+
+
+@given(cut=st.integers(0, 100), suffix=st.sampled_from(["", ".gz"]))
+def test_an_idx_file_cut_anywhere_is_refused(cut, suffix, tmp_path):
+    path = tmp_path / f"file{suffix}"
+    write_idx(path, np.arange(24).reshape(2, 3, 4))
+    whole = path.read_bytes()
+    path.write_bytes(whole[: cut % len(whole)])
+    with pytest.raises(InputError, match="file"):
+        idx.read(path)
+
+
+def test_idx_files_that_do_not_fit_are_refused(tmp_path):
+    write_idx(tmp_path / "train-images-idx3-ubyte", np.zeros((3, 2, 2)))
+    with pytest.raises(InputError, match="no train-labels-idx1-ubyte"):
+        sources.find(tmp_path, None)
+    write_idx(tmp_path / "train-labels-idx1-ubyte", np.arange(2))
+    with pytest.raises(InputError, match="has 3 images, but"):
+        sources.find(tmp_path, None)
+    (tmp_path / "huge").write_bytes(b"\0\0\x08\x03" + b"\xff" * 12)
+    with pytest.raises(InputError, match="treadle reads from 1 to"):
+        idx.read(tmp_path / "huge")
+
+
+def test_ways_of_saving_an_image_give_the_same_pixels(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 8), np.uint8)
+    image, turned = Image.fromarray(pixels), Image.Exif()
+    turned[0x0112] = 6
+    image.convert("P").save(tmp_path / "palette.png")
+    image.convert("RGBA").save(tmp_path / "alpha.png")
+    image.convert("CMYK").save(tmp_path / "cmyk.tif")
+    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=turned)
+    Image.fromarray(pixels.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(decode.centre(str(path), (6, 8, 3), 1), np.dstack([pixels] * 3), path.name)
+
+
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_an_unreadable_image_is_named(keep, tmp_path):
+    path = Path(write_folders(tmp_path, {"a": 1}, suffix=".jpg"), "a/000.jpg")
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * keep)])
+    with pytest.raises(InputError, match=r"a/000\.jpg"):
+        decode.centre(str(path), (8, 8, 3), 1)
+
+
+@given(height=st.integers(60, 250), width=st.integers(60, 250), draws=st.lists(st.floats(0, 1), min_size=4, max_size=4))
+def test_a_random_crop_has_the_drawn_area_and_a_mild_aspect(height, width, draws):
+    # Each pixel holds its own coordinates, so the crop's corners show where it was taken.
+    rows, columns = np.mgrid[:height, :width].astype(np.uint8)
+    crop = decode.random_crop(np.dstack([rows, columns, rows]), (250, 250, 3), 0.4, draws).astype(int)
+    tall, wide = crop[-1, -1, :2] - crop[0, 0, :2] + 1
+    assert 0.7 < wide / tall < 1.4
+    area = height * width * (0.4 + 0.6 * draws[0])
+    assert tall * wide == pytest.approx(area, rel=0.06) or (
+        tall * wide < area and (tall >= height - 1 or wide >= width - 1)
+    )
+
+
+@given(shift=st.integers(0, 3), flip=st.booleans(), seed=st.integers(0, 99))
+def test_batch_augmentation_equals_a_loop_over_images(shift, flip, seed):
+    generator = np.random.default_rng(seed)
+    pixels, draws = generator.integers(1, 256, (6, 5, 4, 3), np.uint8), generator.random((6, DRAWS))
+    original = pixels.copy()
+    for image, row, result in zip(original, draws, Augmentation(flip, shift).apply(pixels, draws), strict=True):
+        top, left = (int(draw * (2 * shift + 1)) - shift for draw in row[4:6])
+        expected = Image.fromarray(image).crop((left, top, left + 4, top + 5))
+        if flip and row[6] < 0.5:
+            expected = expected.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        np.testing.assert_array_equal(result, expected)
+    np.testing.assert_array_equal(pixels, original)
+
+
+def stream(reader, plan, updates, seed=0):
+    batches = TrainingBatches(reader, plan, updates, seed, shuffle=True)
+    assert len(list(batches)) == len(batches)
+    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+
+
+@given(start=st.integers(0, 11), micro=st.sampled_from([1, 2, 3, 6]), area=st.sampled_from([1, 0.5]))
+def test_an_update_depends_on_its_number_alone(start, micro, area, pool):
+    images = Images(np.random.default_rng(0).integers(0, 256, (20, 5, 5, 1), np.uint8), np.arange(20))
+    reader = Reader(images, (5, 5, 1), Augmentation(True, 1, area), pool)
+    pixels, labels = stream(reader, Plan(6), range(12))
+
+    resumed = stream(reader, Plan(micro, replicas=6 // micro), range(start, 12))
+    np.testing.assert_equal(resumed, [pixels[6 * start :], labels[6 * start :]])
+    sweeps = labels.reshape(4, 18)
+    assert all(len(set(sweep)) == 18 for sweep in sweeps)
+    assert len(np.unique(sweeps, axis=0)) == 4
+    assert not np.array_equal(labels, stream(reader, Plan(6), range(12), seed=1)[1])
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+def test_files_read_the_same_with_and_without_the_cache(cache_bytes, tmp_path, pool, monkeypatch):
+    monkeypatch.setattr(loader, "CACHE_BYTES", cache_bytes)
+    data = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None)
+    reader = Reader(data.training, data.shape, Augmentation(flip=True), pool)
+    expected = [np.asarray(Image.open(path))[..., None] for path in sorted(tmp_path.glob("*/*"))]
+    for _ in range(2):
+        np.testing.assert_array_equal(np.concatenate([pixels for pixels, _ in reader.in_order(3)]), expected)
