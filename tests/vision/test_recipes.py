@@ -51,6 +51,8 @@ def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
         ("precision: 16.16", "precision=16.16 is not valid; use auto, 32.32, bf16.32 or 64.64"),
         ("optimizer-params: {momentun: 1}", "'momentun' is unknown; use momentum"),
         ("epochs: 3\n\tlr: 1", "not valid YAML: line 2"),
+        ("epochs:\N{NO-BREAK SPACE}3\nlr: 1", "no-break spaces"),
+        ("# nothing", "has no options"),
         ("epochs = 3", "one set of `option: value` lines"),
         (b"dataset-path: caf\xe9", "save the file as UTF-8"),
         pytest.param("#" * 300_000, "larger than the 256 KiB", id="large"),

@@ -1,5 +1,6 @@
 """Captures a function of tensors as a graph, and compiles it with Inductor."""
 
+import gc
 import logging
 import os
 import random
@@ -71,6 +72,7 @@ class Captured:
             graph = self._try_to_compile(leaves, structure)
             if graph is not None:
                 self._graphs.append((signature, graph))
+                gc.collect()  # The compiler leaves large cycles, and the step is about to need the memory.
         return self._function(*arguments) if graph is None else graph(tensors)
 
     def _try_to_compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any] | None:

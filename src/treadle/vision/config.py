@@ -31,9 +31,11 @@ def read(name_or_file: str | Path) -> Options:
         documents = [document for document in yaml.safe_load_all(data) if document is not None]
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
-    if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
+    if not documents:
+        raise InputError(f"{path} has no options in it")
+    if len(documents) > 1 or not isinstance(documents[0], dict):
         raise InputError(f"{path} must hold one set of `option: value` lines")
-    options = {_flag_name(key): value for document in documents for key, value in document.items()}
+    options = {_flag_name(key): value for key, value in documents[0].items()}
     try:
         Recipe.from_options(options)
     except InputError as error:
@@ -61,7 +63,9 @@ def _flag_name(key: object) -> str:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
+        problem = f"line {error.problem_mark.line + 1}: {error.problem}"
+        pasted = "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or "")
+        return problem + ("; replace its no-break spaces with plain ones" if pasted else "")
     if isinstance(error, yaml.reader.ReaderError):
         return f"byte {error.position} is not text; save the file as UTF-8"
     return str(error)

@@ -1,0 +1,52 @@
+"""The docs' tables that come from registries. `python -m tests.doc_tables` rewrites them."""
+
+import re
+from pathlib import Path
+
+from treadle.keras.layers import LOWERINGS
+from treadle.vision import config
+from treadle.vision.recipe import ALIASES, OPTIONS, Recipe
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def flags():
+    def row(name, field):
+        spellings = ", ".join(f"`--{word}`" for word in (name, *(a for a, full in ALIASES.items() if full == name)))
+        by_recipe = any(name in config.read(recipe) for recipe in config.BUILT_IN)
+        default = "by recipe" if by_recipe else "" if field.default is None else f"`{str(field.default).lower()}`"
+        return spellings, default, re.sub(r"\{.*\}", r"`\g<0>`", field.description)
+
+    return table(["Flag", "Default", "Meaning"], [row(*option) for option in OPTIONS.items()])
+
+
+def recipes():
+    def row(name, path):
+        recipe = Recipe.from_options(config.read(name))
+        rate = recipe.lr_schedule_params.initial_learning_rate * recipe.micro_batch_size
+        purpose = path.read_text().splitlines()[0].removeprefix("# ")
+        return f"`{name}`", purpose, recipe.model_name, recipe.num_epochs, recipe.micro_batch_size, f"{rate:g}"
+
+    header = ["Recipe", "For", "Model", "Epochs", "Batch", "Peak rate"]
+    return table(header, [row(*recipe) for recipe in config.BUILT_IN.items()])
+
+
+def lowerings():
+    return ", ".join(sorted(f"`{layer.__name__}`" for layer in LOWERINGS)) + "."
+
+
+def refreshed(text):
+    makers = {make.__name__: make for make in (flags, recipes, lowerings)}
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S
+    )
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(refreshed(page.read_text(encoding="utf-8")), encoding="utf-8")
