@@ -1,4 +1,4 @@
-"""Atomic file writes."""
+"""Paths that users type, and atomic file writes."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_PREFIX = ".partial-"
+
+
+def absolute(path: str | Path) -> Path:
+    """Expand `~` as a shell does: an unknown user's is left as it is."""
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
 
 
 @contextmanager

@@ -23,9 +23,9 @@ FLAGS = shlex.split(
 
 
 @contextlib.contextmanager
-def running(command, until):
+def running(command, until, **options):
     """Yield the process once it has printed a line that holds `until`."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             assert any(until in line for line in process.stdout)
             yield process
@@ -72,6 +72,16 @@ def test_a_signal_does_not_wait_for_the_compiler(tmp_path):
         assert "--resume" in process.stdout.read()
         assert process.wait() == 143
     assert checkpoint.read(RunDirectory(tmp_path).newest_checkpoint())["position"]["updates"] == 0
+
+
+def test_ctrl_c_still_saves_when_it_also_ends_the_reader_of_a_pipe(tmp_path):
+    command = [*TREADLE, *FLAGS, "--logs-per-epoch", "120", "--ckpts-per-epoch", "0", "--run-dir", tmp_path]
+    with running(command, until="update 2/", stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+        assert "--resume" in process.stderr.read()
+        assert process.wait() == 130
+    assert RunDirectory(tmp_path).newest_checkpoint()
 
 
 def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -126,6 +127,7 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--dataset-path .", "has no class folders or IDX files"),
         ("--config absent.yaml", "neither a file nor a built-in recipe"),
         ("--resume", "needs the run's folder"),
+        ("--dataset-path ~nobody-at-all/x", "does not exist"),
         ("--resume absent", "no run to resume"),
         ("--run-dir /dev/null/run", "cannot be used"),
         ("photos", "use --dataset-path"),
@@ -138,6 +140,27 @@ def test_bad_input_gets_one_line_and_status_2_and_writes_nothing(flags, cause, t
     assert cause in line
     assert not shown.out
     assert not list(tmp_path.iterdir())
+
+
+def test_training_twice_from_inside_the_dataset(tmp_path):
+    write_folders(tmp_path, {"a": 9, "b": 9})
+    for flags in ([], ["--run-dir", "mine"], ["--run-dir", "last"]):
+        assert train(*BRIEF, "--dataset-path", ".", *flags) == 0
+    assert summary(tmp_path / "last")["class_names"] == ["a", "b"]
+
+
+def test_a_damaged_image_is_named_and_the_advice_works(tmp_path, capsys):
+    image = write_folders(tmp_path / "data", {"train/a": 8, "train/b": 8, "val/a": 1}) / "val/a/000.png"
+    whole, flags = image.read_bytes(), [*BRIEF, "--dataset-path", "data", "--run-dir", "run"]
+    image.write_bytes(b"")
+    assert train(*flags) == 2
+    assert not (tmp_path / "run").exists()
+    image.write_bytes(whole[:200])
+    assert train(*flags) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert all(str(image) in line for line in (first, second))
+    image.write_bytes(whole)
+    assert main(shlex.split(second.split("`")[1])[1:]) == 0
 
 
 def test_a_run_is_never_overwritten(tmp_path, capsys):

@@ -1,8 +1,10 @@
 import copy
+import functools
 import os
 import random
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine import kernels, payback
+from treadle.engine import kernels, payback, watch
 
 aten = torch.ops.aten
 
@@ -36,6 +38,11 @@ def count_calls(self, x):
     return self.calls / 2
 
 
+def limit_norm(self, x):
+    self.linear.bias.data = self.linear.bias.data.clamp(-0.1, 0.1)
+    return 1
+
+
 def keep_history(self, x):
     self.seen.append(x.mean())
     return sum(self.seen)
@@ -49,8 +56,9 @@ def keep_history(self, x):
         (lambda self, x: float(x.numpy().max()), "numpy"),
         (lambda self, x: random.choice([1, 1]), "random numbers from Python or NumPy"),
         (lambda self, x: np.random.uniform(1, 1), "random numbers from Python or NumPy"),
-        (count_calls, "Python attribute calls"),
-        (keep_history, "Python attribute seen"),
+        (count_calls, "Python value calls"),
+        (keep_history, "Python value seen"),
+        (limit_norm, "assigns to the .data"),
     ],
 )
 def test_a_model_that_a_graph_would_get_wrong_runs_uncompiled_after_one_line(quirk, reason, warned):
@@ -108,6 +116,63 @@ def test_changes_between_runs_reach_the_compiled_step():
 
     batches = micro_batches([4] * 2, shape=(5,))
     assert_match(train("on"), train("off"))
+
+
+def test_hooks_keep_working(warned):
+    def train(hook):
+        model = nn.Linear(5, 3).double()
+        trainer = trainer_for(model)
+        trainer.run(batches)
+        hook(model)
+        trainer.run(batches)
+
+    batches, outputs, gradients = micro_batches([4] * 3, shape=(5,)), [], []
+    train(lambda model: model.weight.register_hook(gradients.append))
+    train(lambda model: model.register_forward_hook(lambda module, x, y: outputs.append(y.detach())))
+    assert [type(tensor) for tensor in outputs + gradients] == [torch.Tensor] * 6
+    assert len(warned()) == 2
+
+
+def test_a_convolution_may_constrain_its_weight_in_forward():
+    def build():
+        model = small_cnn()
+        model[0].register_forward_pre_hook(lambda conv, x: setattr(conv.weight, "data", conv.weight.data.clamp(0, 0.1)))
+        return model
+
+    batches, model, expected = micro_batches([4] * 3), build(), build()
+    trainer_for(model, compile="off").run(batches)
+    plain_loop(expected, sgd(expected), batches)
+    assert_match(model, expected)
+
+
+class Settings:
+    def __init__(self):
+        self.values = {"gains": [1.0]}
+
+    def loss(self, output, target):
+        return output * self.values["gains"][0] * GLOBAL_GAIN
+
+
+GLOBAL_GAIN = 1.0
+
+
+def test_python_values_are_watched_wherever_a_pass_can_reach_them(monkeypatch):
+    config, closed_over, model = Settings(), 1.0, nn.Linear(1, 1)
+    model.options = types.SimpleNamespace(gain=1.0)
+    scores = {"loss": functools.partial(config.loss), "metric": lambda output, target: output * closed_over}
+    roots = [watch.Watched("", model), watch.Watched("", scores)]
+    seen = [watch.settings(roots)]
+    assert watch.settings(roots) == seen[0]
+
+    closed_over = 2.0
+    seen.append(watch.settings(roots))
+    monkeypatch.setitem(globals(), "GLOBAL_GAIN", 2.0)
+    seen.append(watch.settings(roots))
+    config.values["gains"][0] = 2.0
+    seen.append(watch.settings(roots))
+    model.options.gain = 2.0
+    seen.append(watch.settings(roots))
+    assert len(set(map(repr, seen))) == 5
 
 
 def test_without_a_cpp_compiler_training_goes_on_after_one_line(tmp_path):

@@ -1,4 +1,5 @@
 import copy
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -175,7 +176,7 @@ def test_an_awkward_module_matches_a_plain_loop(compile):
     assert model.conv.weight.is_contiguous()
 
 
-@pytest.mark.parametrize("pack", [lambda a, b: (a, b), lambda a, b: {"input2": b, "input1": a}])
+@pytest.mark.parametrize("pack", [lambda a, b: (a, b), lambda a, b: UserDict(input2=b, input1=a)])
 def test_several_inputs_are_positional_or_keyword_arguments(pack):
     a, b, y = torch.randn(8, 2).double(), torch.randn(8, 5).double(), torch.arange(8) % 3
     model = nn.Bilinear(2, 5, 3).double()
@@ -231,5 +232,7 @@ def test_misuse_is_refused_by_name():
         Trainer(model, F.cross_entropy, torch.optim.LBFGS(model.parameters()), plan)
     with pytest.raises(ValueError, match="not a parameter of the model"):
         Trainer(model, F.cross_entropy, sgd(small_cnn()), plan).run(micro_batches([4]))
+    with pytest.raises(DimensionError, match="samples along their first axis"):
+        trainer_for(nn.Sequential(nn.Linear(2, 3), nn.Flatten(0))).predict(torch.zeros(4, 2))
     with pytest.raises(DimensionError, match="no data to evaluate"):
         trainer_for(model).evaluate([])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from keras import layers, ops
 
 from treadle import Plan, Trainer
+from treadle.engine import watch
 from treadle.keras import lower
 from treadle.keras.context import POOLED
 from treadle.keras.layers import LOWERINGS, find
@@ -241,6 +242,30 @@ def test_dropout_follows_the_plans_seed_and_position(layer, shape, shared_axes):
     assert all(first.diff(dim=axis + 1).abs().max() == 0 for axis in shared_axes)
 
 
+def test_a_checkpoint_loads_into_the_model_built_again(tmp_path):
+    def build():
+        model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.Dense(2)])
+        return model, Trainer(lower(model), wavy, torch.optim.SGD(model.parameters()), Plan(4))
+
+    (saved, saver), (model, loader) = build(), build()
+    saver.save(tmp_path)
+    loader.load(tmp_path)
+    np.testing.assert_equal(model.get_weights(), saved.get_weights())
+
+
+def test_a_custom_layers_private_values_and_frozen_flags_are_watched():
+    model = around(Gate())
+    model.layers[1]._sharpness = 1
+    program = lower(model)
+    seen = [watch.settings(program.layers())]
+    model(torch.ones(1, *IMAGE))
+    assert watch.settings(program.layers()) == seen[0]
+    model.layers[1]._sharpness = 2
+    seen.append(watch.settings(program.layers()))
+    model.layers[0].trainable = False
+    assert watch.settings(program.layers()) != seen[1] != seen[0]
+
+
 def test_what_cannot_be_lowered_is_refused_by_name():
     model = around(layers.Dense(2, name="head"))
     optimizer = torch.optim.SGD(model.parameters())
@@ -252,6 +277,9 @@ def test_what_cannot_be_lowered_is_refused_by_name():
         lower(Subclassed())
     with pytest.raises(ValueError, match="matching Keras dtype policy"):
         Trainer(lower(model), wavy, optimizer, Plan(4, precision="64.64"))
+    stateful = keras.Sequential([keras.Input(batch_shape=(4, 2, 2)), layers.GRU(2, stateful=True)])
+    with pytest.raises(NotImplementedError, match="state outside its weights"):
+        Trainer(lower(stateful), wavy, optimizer, Plan(4)).predict(torch.ones(4, 2, 2))
     lazy = lower(around(layers.Dense(2, activation=layers.PReLU())))
     with pytest.raises(ValueError, match="call the model once"):
         Trainer(lazy, wavy, optimizer, Plan(4)).predict(torch.ones(1, *IMAGE))

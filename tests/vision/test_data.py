@@ -30,12 +30,22 @@ def test_the_sample_is_balanced():
     assert np.bincount(data.validation.labels).tolist() == [100] * 10
 
 
-@pytest.mark.parametrize(("train", "val"), [("train", "val"), ("Train", "TEST"), ("training", "validation")])
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("train", "val"), ("Train", "TEST"), ("training_set", "test_set"), ("seg_train", "seg_test"), (".", "test")],
+)
 def test_class_numbers_come_from_the_training_set(train, val, tmp_path):
     write_folders(tmp_path, {f"{train}/ant": 2, f"{train}/bee": 1, f"{train}/猫": 1, f"{val}/BEE": 1, f"{val}/猫": 2})
     data = sources.find(tmp_path, None)
     assert data.class_names == ("ant", "bee", "猫")
     assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 0, 1, 2], [1, 2, 2])
+
+
+@pytest.mark.parametrize(
+    "names", [("bus", "train"), ("flask", "test_tube"), ("bullet_train", "test_tube"), ("a", "runs")]
+)
+def test_a_class_may_be_named_like_a_set(names, tmp_path):
+    assert sources.find(write_folders(tmp_path, dict.fromkeys(names, 1)), None).class_names == names
 
 
 def test_stray_files_are_left_out_and_nested_images_are_found(tmp_path):
@@ -53,7 +63,8 @@ def test_stray_files_are_left_out_and_nested_images_are_found(tmp_path):
     [((20, 30), "L", (20, 30, 1)), ((32, 32), "P", (32, 32, 3)), ((65, 9), "L", (224, 224, 3))],
 )
 def test_small_images_keep_their_shape(size, mode, shape, tmp_path):
-    assert sources.find(write_folders(tmp_path, {"a": 1, "b": 1}, size, mode), None).shape == shape
+    write_folders(tmp_path, {"a": 1, "b": 1}, size, mode)
+    assert sources.find(tmp_path, None).shape == sources.peek_shape(tmp_path) == shape
 
 
 @pytest.mark.parametrize(
@@ -95,6 +106,7 @@ def test_idx_files_are_read_under_their_usual_names(pattern, tmp_path):
         write_idx(tmp_path / pattern.format(part, "images", 3), pixels[:count])
         write_idx(tmp_path / pattern.format(part, "labels", 1), labels[:count])
     data = sources.find(tmp_path, None)
+    assert sources.peek_shape(tmp_path) == data.shape
     assert (data.shape, data.class_names, len(data.validation)) == ((2, 3, 1), ("0", "1", "2"), 2)
     np.testing.assert_equal((data.training.items[..., 0], data.training.labels), (pixels, labels))
 

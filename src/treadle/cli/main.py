@@ -1,5 +1,6 @@
 """The entry point, and its exit codes."""
 
+import io
 import sys
 
 from treadle.cli import flags, train
@@ -9,6 +10,8 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
     try:
         return train.run(flags.parse(argv))
     except InputError as error:

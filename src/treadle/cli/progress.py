@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -14,6 +15,19 @@ from treadle.vision.job import Job
 from treadle.vision.run_directory import RunDirectory
 
 _SECONDS_BETWEEN_LINES = 15
+_CLASSES_SHOWN = 10
+
+
+def say(line: str) -> None:
+    """Print a line. Ctrl-C also ends the reader in `treadle train | tee log`, and the run must still save."""
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            try:
+                return print(line, file=stream, flush=True)
+            except BrokenPipeError:
+                with suppress(BrokenPipeError):
+                    stream.close()  # Or Python would flush it again as it exits, and fail.
+    return None
 
 
 class Display(logging.Handler):
@@ -54,6 +68,8 @@ class Display(logging.Handler):
             f"        {len(data.training):,} training and {len(data.validation or ()):,} validation images, "
             f"{len(data.class_names):,} classes, {'x'.join(map(str, data.shape))}"
         )
+        more = ", ..." if len(data.class_names) > _CLASSES_SHOWN else ""
+        self._say(f"        {', '.join(data.class_names[:_CLASSES_SHOWN])}{more}")
         for note in data.notes:
             self._say(f"        {note}")
         self._say(f"model   {job.recipe.model_name} on {self._device}, precision {plan.precision}")
@@ -62,6 +78,8 @@ class Display(logging.Handler):
             f"{plan.global_batch:,} images (micro-batch {plan.micro_batch}, replicas {plan.replicas}, "
             f"accumulation {plan.accumulation})"
         )
+        saving = f"every {job.checkpoint_period:,}" if job.recipe.ckpts_per_epoch else "only if interrupted"
+        self._say(f"        a log line every {job.log_period:,} updates, a checkpoint {saving}")
         self._say(f"run     {self._directory.path}" + (f", resumed after update {updates:,}" if updates else ""))
         if self._terminal:
             self._bar.update(self._task, completed=updates)
@@ -91,5 +109,7 @@ class Display(logging.Handler):
 
     def _say(self, line: str) -> None:
         self._last_line = time.monotonic()
-        # A file name need not be valid in the terminal's encoding.
-        self._console.print(line.encode(self._console.encoding, "backslashreplace").decode(self._console.encoding))
+        if self._terminal:
+            self._console.print(line)
+        else:
+            say(line)

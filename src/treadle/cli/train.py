@@ -1,13 +1,13 @@
 """`treadle train`."""
 
 import argparse
-import shlex
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from treadle.cli.progress import Display
+from treadle import files
+from treadle.cli.progress import Display, say
 from treadle.errors import InputError
 from treadle.vision import config
 from treadle.vision.job import Job, prepare, preview
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if resume:
         directory.check_same_recipe(job)
         if directory.finished:
-            print(f"the run in {directory.path} has already finished")
+            say(f"the run in {directory.path} has already finished")
             return 0
     return _train(job, directory, resume)
 
@@ -50,17 +50,16 @@ def _train(job: Job, directory: RunDirectory, resume: bool) -> int:
     with Display(job, directory, hardware.default_device().type) as display, _stopping(training.stop) as caught:
         summary = training.run(display, resume=resume)
     if summary is None:
-        command = shlex.join(["treadle", "train", "--resume", str(directory.path)])
-        print(f"stopped, with a checkpoint saved. To go on:\n{command}")
+        say(f"stopped, with a checkpoint saved. To go on:\n{directory.resume_command}")
         return 128 + caught[0]
     if summary["validation_samples"]:
-        print(f"validation accuracy {summary['validation_accuracy']:.2%} on {summary['validation_samples']:,} images")
-    print(f"the model is in {directory.model}")
+        say(f"validation accuracy {summary['validation_accuracy']:.2%} on {summary['validation_samples']:,} images")
+    say(f"the model is in {directory.model}")
     return 0
 
 
 def _run_to_resume(flag: str | bool, run_dir: Path | None) -> Path:
-    named = Path(flag).expanduser().resolve() if isinstance(flag, str) else run_dir
+    named = files.absolute(flag) if isinstance(flag, str) else run_dir
     if named is None:
         raise InputError("--resume needs the run's folder: --resume DIR")
     if run_dir not in (None, named):

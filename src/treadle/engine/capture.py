@@ -5,8 +5,8 @@ import logging
 import os
 import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +16,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from treadle.engine import watch
 from treadle.engine.kernels import DECOMPOSITIONS
 from treadle.engine.program import Restart
+from treadle.engine.watch import Watched
 
 log = logging.getLogger("treadle")
 
 MAX_GRAPHS = 4
 """Compilations of one function. Data whose shape keeps changing would otherwise compile for ever."""
+
+# Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
+_INDUCTOR_OPTIONS = {"layout_optimization": False}
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Captured:
     """A function that runs compiled while its compiler is active, and as it is otherwise.
 
     Arguments and results are nests of tensors and plain values. Each combination of tensor shapes, plain
-    values and `settings` gets a graph of its own.
+    values and `watched` values gets a graph of its own.
     """
 
     def __init__(
@@ -52,23 +57,34 @@ class Captured:
         function: Callable[..., Any],
         description: str,
         compiler: Compiler,
-        tracing: Callable[[], AbstractContextManager[None]] = nullcontext,
+        watched: Callable[[], Iterable[Watched]] = list,
     ) -> None:
         self._function = function
         self._description = description
         self._compiler = compiler
-        self._tracing = tracing
+        self._watched = watched
+        self._settings: object = None
         self._graphs: list[tuple[object, Callable[[list[Tensor]], Any]]] = []
         self._open = True
 
-    def __call__(self, *arguments: Any, settings: object = None) -> Any:
-        if not self._compiler.wanted:
+    @property
+    def has_graph(self) -> bool:
+        return bool(self._graphs)
+
+    def look_again(self) -> None:
+        """Note that the user's code has run, and may have changed a watched value."""
+        self._settings = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._compiler.active:
             return self._function(*arguments)
+        if self._settings is None:
+            self._settings = watch.settings(self._watched())
         leaves, structure = pytree.tree_flatten(arguments)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        signature = (structure, [_describe(leaf) for leaf in leaves], settings)
+        signature = (structure, [_describe(leaf) for leaf in leaves], self._settings)
         graph = next((graph for known, graph in self._graphs if known == signature), None)
-        if graph is None and self._open and self._compiler.active:
+        if graph is None and self._open:
             graph = self._try_to_compile(leaves, structure)
             if graph is not None:
                 self._graphs.append((signature, graph))
@@ -77,7 +93,11 @@ class Captured:
 
     def _try_to_compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any] | None:
         if len(self._graphs) == MAX_GRAPHS:
-            log.warning("%s has %d compiled forms; other shapes run uncompiled", self._description, MAX_GRAPHS)
+            log.warning(
+                "%s has %d compiled forms; with other shapes or Python values it runs uncompiled",
+                self._description,
+                MAX_GRAPHS,
+            )
             self._open = False
             return None
         try:
@@ -111,9 +131,11 @@ class Captured:
         # Fake tensors have no values, so code that branches on one raises instead of being traced one way.
         mode = FakeTensorMode(allow_non_fake_inputs=True)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if any(tensor._backward_hooks for tensor in tensors):
+            raise RuntimeError("a weight has a gradient hook")
         fakes = [mode.from_tensor(_stand_in(tensor)) for tensor in tensors]
         self._compiler.pause_others()
-        with self._tracing(), _no_host_randomness(), mode:
+        with watch.unchanged(self._watched()), _no_host_randomness(), _same_storage(fakes), mode:
             module = make_fx(flat, DECOMPOSITIONS)(*fakes)
         outside = _lift_outside_tensors(module)
         _use_lasting_cache()
@@ -123,7 +145,7 @@ class Captured:
                 module,
                 examples,
                 dynamic_shapes="from_example_inputs",
-                options={"config_patches": {"layout_optimization": False}},
+                options={"config_patches": _INDUCTOR_OPTIONS},
             )
         result_leaves, result_structure = result_shape
 
@@ -135,7 +157,7 @@ class Captured:
 
 
 def _describe(leaf: Any) -> object:
-    return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+    return (leaf.shape, leaf.stride(), leaf.dtype, not leaf._backward_hooks) if isinstance(leaf, Tensor) else leaf
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -175,6 +197,15 @@ def _lift_outside_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
         graph.erase_node(node)
     module.recompile()
     return [tensor for tensor, _ in inputs.values()]
+
+
+@contextmanager
+def _same_storage(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Raise if the block assigns to a tensor's `data`, which a trace does not see."""
+    before = [tensor.untyped_storage() for tensor in tensors]
+    yield
+    if any(tensor.untyped_storage() is not storage for tensor, storage in zip(tensors, before, strict=True)):
+        raise RuntimeError("it assigns to the .data of a weight or buffer")
 
 
 @contextmanager

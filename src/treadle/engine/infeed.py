@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,7 +56,8 @@ class Transfer:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
             found = f"{len(batch)} items" if isinstance(batch, (tuple, list)) else type(batch).__name__
             raise InputError(f"a micro-batch must be an (inputs, target) pair; found {found}")
-        inputs, target = pytree.tree_map_only((Tensor, np.ndarray), self._copy, tuple(batch))
+        parts = tuple(dict(part) if isinstance(part, Mapping) else part for part in batch)
+        inputs, target = pytree.tree_map_only((Tensor, np.ndarray), self._copy, parts)
         samples = count_samples(inputs)
         if self.max_samples is not None and samples > self.max_samples:
             raise DimensionError(

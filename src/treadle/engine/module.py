@@ -1,21 +1,21 @@
 """A torch module as a program."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.attributes import Attributes
 from treadle.engine.program import Frame, Program, Restart, Tensors
+from treadle.engine.watch import Watched
 from treadle.errors import InputError
 
 # Where a tensor is kept: a module's table of parameters or buffers, and the key. Tied tensors have several.
 _Slot = tuple[dict[str, Any], str]
 # Recurrent layers refresh their flat lists whenever their weights are swapped.
-_BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {"_flat_weights", "_flat_weight_refs"}
+_BOOKKEEPING = {"_flat_weights", "_flat_weight_refs"}
 
 
 class ModuleProgram(Program):
@@ -32,10 +32,9 @@ class ModuleProgram(Program):
         self._modules = {
             path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
         }
-        self._attributes = Attributes(self._modules, _BOOKKEEPING.__contains__)
         self._weight_slots = self._find_slots("_parameters")
         self._state_slots = self._find_slots("_buffers")
-        self._channels_last: list[str] = []
+        self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
         self.stages = [self._forward]
         self.names = [path for path, _ in model.named_modules() if path]
 
@@ -47,8 +46,6 @@ class ModuleProgram(Program):
                 raise InputError(f"{name} is float64; use precision='64.64', or call model.float() first")
         for root in self._roots.values():
             root._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
-        kernels = {f"{path}.weight".lstrip(".") for path, m in self._modules.items() if type(m) is nn.Conv2d}
-        self._channels_last = [name for name in self._weight_slots if name in kernels]
 
     def weights(self) -> Tensors:
         return _read(self._weight_slots)
@@ -56,11 +53,8 @@ class ModuleProgram(Program):
     def state(self) -> Tensors:
         return _read(self._state_slots)
 
-    def settings(self) -> object:
-        return self._attributes.settings()
-
-    def tracing(self) -> AbstractContextManager[None]:
-        return self._attributes.unchanged()
+    def layers(self) -> list[Watched]:
+        return [Watched(path, module, _BOOKKEEPING.__contains__) for path, module in self._modules.items()]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -68,33 +62,27 @@ class ModuleProgram(Program):
             stack.enter_context(self._mode(frame.training))
             stack.callback(_write, self._weight_slots, self.weights())
             stack.callback(_write, self._state_slots, self.state())
+            _write(self._weight_slots, frame.weights)
+            _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
+            for convolution in self._channels_last:
+                stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
             for name in frame.wanted:
                 stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
             yield
             frame.new_state = self.state()
 
     def _forward(self, inputs: Any, frame: Frame) -> Any:
+        model = self._roots[""]
         try:
-            return self._call(inputs, frame)
+            if isinstance(inputs, Mapping):
+                return model(**inputs)
+            return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
         except (RuntimeError, ValueError) as error:
             # `x.view(n, -1)` after a convolution only works in torch's default layout.
             if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
                 raise
             self._channels_last = []
             raise Restart from error
-
-    def _call(self, inputs: Any, frame: Frame) -> Any:
-        # A channels-last kernel makes all that follows channels-last. The model's own weights keep their
-        # layout, so that it behaves outside the engine as it did before.
-        weights = dict(frame.weights)
-        for name in self._channels_last:
-            weights[name] = weights[name].to(memory_format=torch.channels_last)
-        _write(self._weight_slots, weights)
-        _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
-        model = self._roots[""]
-        if isinstance(inputs, Mapping):
-            return model(**inputs)
-        return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
@@ -130,6 +118,13 @@ def _write(slots: Mapping[str, list[_Slot]], tensors: Tensors) -> None:
     for name, places in slots.items():
         for table, key in places:
             table[key] = tensors[name]
+
+
+def _to_channels_last(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The weights keep their layout, so that outside the engine the model behaves as it did before."""
+    return tuple(
+        x.to(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x for x in inputs
+    )
 
 
 def _keep(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:

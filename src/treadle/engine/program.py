@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.engine.watch import Watched
+
 Tensors = dict[str, Tensor]
 
 
@@ -58,10 +60,10 @@ class Restart(Exception):
     """A stage has given up a shortcut that the model cannot take. The pass is to be run again from its start."""
 
 
-def restarting(run_pass: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def restarting(run_pass: Callable[..., Any], *arguments: Any) -> Any:
     with suppress(Restart):
-        return run_pass(*arguments, **options)
-    return run_pass(*arguments, **options)
+        return run_pass(*arguments)
+    return run_pass(*arguments)
 
 
 class Program(ABC):
@@ -89,13 +91,9 @@ class Program(ABC):
         """Return the model's own tensors that passes change without gradients, such as moving statistics."""
 
     @abstractmethod
-    def settings(self) -> object:
-        """Return the Python values that steer the stages. A graph is reused while these compare equal."""
+    def layers(self) -> list[Watched]:
+        """Return the objects whose Python values steer the stages. A graph is reused while those stay the same."""
 
     def bind(self, frame: Frame) -> AbstractContextManager[None]:
         """Return a context that spans a whole pass: the stages, the loss and the gradients."""
-        return nullcontext()
-
-    def tracing(self) -> AbstractContextManager[None]:
-        """Return a context that spans a trace. It raises if a graph would miss an effect of the pass."""
         return nullcontext()

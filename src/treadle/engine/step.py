@@ -18,6 +18,7 @@ from treadle.engine.draws import Draws
 from treadle.engine.hardware import Dtypes
 from treadle.engine.infeed import MicroBatch
 from treadle.engine.program import Frame, Moments, Program, Tensors
+from treadle.engine.watch import Watched
 from treadle.errors import DimensionError
 
 Score = Callable[[Any, Any], Tensor]
@@ -41,6 +42,9 @@ class Step:
     scores: Mapping[str, Score]
     """The loss, under "loss", and the metrics."""
     dtypes: Dtypes
+
+    def watched(self) -> list[Watched]:
+        return [*self.program.layers(), Watched("", dict(self.scores))]
 
     def train(
         self,

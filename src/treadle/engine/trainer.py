@@ -99,7 +99,7 @@ class Trainer:
         self._compiler = Compiler()
         self._updater = Updater(optimizer, scheduler, clip_norm, self._compiler)
         self._step = Step(self._program, {"loss": loss_fn, **self._metrics}, self._dtypes)
-        self._train = Captured(self._step.train, "the training step", self._compiler, self._program.tracing)
+        self._train = Captured(self._step.train, "the training step", self._compiler, self._step.watched)
         self._scale = torch.tensor(1 / plan.global_batch, dtype=self._dtypes.weights, device=self._device)
 
     @property
@@ -110,7 +110,7 @@ class Trainer:
     @property
     def compiled(self) -> bool:
         """Whether training has come to run compiled."""
-        return self._compiler.active
+        return self._compiler.active and self._train.has_graph
 
     @property
     def compiling(self) -> bool:
@@ -187,10 +187,15 @@ class Trainer:
         """
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
             inputs = _cut(inputs, self._plan.micro_batch)
-        outputs = [
-            pytree.tree_map_only(Tensor, Tensor.cpu, output)
-            for _, output in self._infer(self._step.predict, ((part, None) for part in inputs))
-        ]
+        outputs = []
+        for batch, output in self._infer(self._step.predict, ((part, None) for part in inputs)):
+            first = pytree.tree_leaves(output)[0]
+            if first.ndim and len(first) != batch.samples:
+                raise DimensionError(
+                    f"the output has shape {tuple(first.shape)} for {batch.samples} samples; "
+                    "inputs and outputs need the samples along their first axis"
+                )
+            outputs.append(pytree.tree_map_only(Tensor, Tensor.cpu, output))
         if not outputs:
             raise DimensionError("the inputs have no samples")
         return pytree.tree_map(_join_outputs, *outputs)
@@ -229,13 +234,13 @@ class Trainer:
         plan, position = self._plan, self._position
         weights = self._program.weights()
         trained = self._updater.trained(weights)
-        settings = self._program.settings() if plan.compile != "off" else None
+        self._train.look_again()
 
         def run_pass(state: Tensors, group: Sequence[MicroBatch], key: Tensor) -> Pass:
             arguments = (weights, state, group, key, self._scale, trained, wanted)
             if sum(batch.samples for batch in group) < plan.micro_batch * plan.norm_group:
                 return restarting(self._step.train, *arguments)  # Short batches are too rare to repay compiling.
-            return restarting(self._train, *arguments, settings=settings)
+            return restarting(self._train, *arguments)
 
         total = 0
         for _ in range(plan.updates_per_execution - position.updates % plan.updates_per_execution):
@@ -316,6 +321,7 @@ def _chunks(batches: Iterator[MicroBatch], size: int) -> Iterator[list[MicroBatc
 
 
 def _cut(inputs: Any, size: int) -> Iterator[Any]:
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
     leaves, structure = pytree.tree_flatten(inputs)
     for start in range(0, count_samples(inputs), size):
         yield structure.unflatten(x[start : start + size] if getattr(x, "ndim", 0) else x for x in leaves)

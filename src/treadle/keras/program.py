@@ -1,7 +1,10 @@
 """A Keras model as an engine program."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -10,12 +13,14 @@ from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
-from treadle.engine.attributes import Attributes
 from treadle.engine.program import Frame, PooledNorm, Program, Tensors
+from treadle.engine.watch import Watched
 from treadle.errors import InputError
 from treadle.keras import layers
 from treadle.keras.context import POOLED, Context
 from treadle.keras.graph import Call, Graph, Ref, fill, functional_of, refs_in
+
+_BASE_ATTRIBUTES = {*vars(keras.Model(name="blank")), "_torch_params"}
 
 
 def lower(model: keras.Model, *, logits: bool = False) -> Program:
@@ -47,12 +52,10 @@ class KerasProgram(Program):
         self._model = model
         self._variables = _named(model.weights)
         self._names = {id(variable): name for name, variable in self._variables.items()}
-        all_layers = {layer.path or layer.name: layer for layer in model._flatten_layers()}
         for name, variable in self._variables.items():
             if variable.constraint is not None:
                 raise InputError(f"{name} has a constraint, which a torch optimizer would not apply")
         self._layers = list(model._flatten_layers())
-        self._attributes = Attributes(all_layers, lambda name: name.startswith("_"))
         self._dtype = torch.float32
         global_seed_generator()  # Making it draws from Python's generator, which a trace must not do.
 
@@ -92,11 +95,8 @@ class KerasProgram(Program):
     def state(self) -> Tensors:
         return {name: variable.value for name, variable in self._variables.items() if not variable.trainable}
 
-    def settings(self) -> object:
-        return self._attributes.settings(), [layer.trainable for layer in self._layers]
-
-    def tracing(self) -> AbstractContextManager[None]:
-        return self._attributes.unchanged()
+    def layers(self) -> list[Watched]:
+        return [Watched(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers]
 
     def bind(self, frame: Frame) -> AbstractContextManager[None]:
         return keras.device(str(frame.key.device))
@@ -127,14 +127,21 @@ class KerasProgram(Program):
         return fill(self._graph.outputs, values)
 
 
+def _is_bookkeeping(layer: Any, name: str) -> bool:
+    stock = type(layer).__module__.startswith("keras.")
+    return name.startswith("_") and name != "_trainable" and (stock or name in _BASE_ATTRIBUTES)
+
+
 def _named(variables: list[Any]) -> dict[str, Any]:
-    """Name each variable by its path. Layers of different nested models may share one."""
-    named: dict[str, Any] = {}
+    """Name each variable by its path, in a way that is the same each time the model is built.
+
+    The number in `dense_35` counts the layers that the process has made, so the order stands in for it.
+    """
+    named, seen = {}, Counter[str]()
     for variable in variables:
-        name = variable.path
-        while name in named:
-            name += "'"
-        named[name] = variable
+        name = re.sub(r"_\d+(?=/|$)", "", variable.path)
+        named[f"{name}#{seen[name]}" if seen[name] else name] = variable
+        seen[name] += 1
     return named
 
 
@@ -173,6 +180,8 @@ def _call_in_keras(operation: Any, args: Any, kwargs: dict[str, Any], context: C
         output = operation(*args, **kwargs | {"training": context.training})
     if len(operation.weights) != len(variables):
         raise InputError(f"{operation.name} made weights on its first call; call the model once before lowering it")
+    if scope.state_mapping.keys() != before.keys():
+        raise NotImplementedError(f"{operation.name} keeps state outside its weights, as stateful RNNs and metrics do")
     for variable, _ in variables:
         if (value := scope.get_current_value(variable)) is not before[id(variable)]:
             context.assign(variable, value)

@@ -20,7 +20,7 @@ _RIVALS = {"gradient-accumulation-count": "global-batch-size", "global-batch-siz
 
 def read(name_or_file: str | Path) -> Options:
     """Return the checked options of a built-in recipe or a YAML file, keyed by flag name."""
-    path = BUILT_IN.get(str(name_or_file), Path(name_or_file).expanduser())
+    path = BUILT_IN.get(str(name_or_file)) or Path(name_or_file)
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is neither a file nor a built-in recipe ({either(BUILT_IN)})")
     with path.open("rb") as file:

@@ -97,13 +97,11 @@ def complete(options: Mapping[str, Any], shape: Shape, fastest_precision: Callab
 
 
 def preview(options: Mapping[str, Any], fastest_precision: Callable[[], str]) -> tuple[str, Recipe]:
-    """Return the recipe for `--dry-run`, which must also work where the data is not."""
+    """Return the recipe for `--dry-run`, which reads no images and also works where the data is not."""
     given = Recipe.from_options(options)
-    if given.dataset_path is not None and given.dataset_path.exists():
-        job = prepare(options, fastest_precision)
-        return job.built_in, job.recipe
+    shape = sources.peek_shape(given.dataset_path) if given.dataset_path and not given.synthetic_data else None
     default = "cifar10" if given.synthetic_data else "imagenet"
-    return complete(options, DATASETS[given.dataset or default].shape, fastest_precision)
+    return complete(options, shape or DATASETS[given.dataset or default].shape, fastest_precision)
 
 
 def plan_of(recipe: Recipe) -> Plan:
@@ -136,7 +134,8 @@ def plan_of(recipe: Recipe) -> Plan:
 
 def _find_data(given: Recipe) -> Dataset:
     if given.synthetic_data is not None:
-        return sources.synthetic(given.dataset or "cifar10")
+        notes = (f"{given.dataset_path} is not read",) if given.dataset_path else ()
+        return replace(sources.synthetic(given.dataset or "cifar10"), notes=notes)
     if given.dataset_path is not None:
         return sources.find(given.dataset_path, given.dataset)
     if given.dataset is not None:

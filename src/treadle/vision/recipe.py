@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from treadle import files
 from treadle.engine.plan import COMPILE_MODES, PRECISIONS
 from treadle.errors import InputError, either, nearest
 from treadle.vision.data.known import DATASETS
@@ -69,7 +70,7 @@ Count = Annotated[Whole, Field(ge=1, le=10**9)]
 Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e30)]
 Share = Annotated[Amount, Field(lt=1)]
 Frequency = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_ratio)]
-Folder = Annotated[Path, BeforeValidator(_path), AfterValidator(lambda path: path.expanduser().resolve())]
+Folder = Annotated[Path, BeforeValidator(_path), AfterValidator(files.absolute)]
 
 
 class _Options(BaseModel):
@@ -90,8 +91,8 @@ class _Params(_Options):
         if not isinstance(value, Mapping):
             raise ValueError(f"use a mapping, such as '{{{next(iter(cls.model_fields))}: ...}}'")
         value = {str(key).strip().lower().replace("-", "_"): item for key, item in value.items()}
-        for key in value.keys() - cls.model_fields.keys():
-            raise ValueError(f"{key!r} is unknown; use {either(cls.model_fields)}")
+        if unknown := value.keys() - cls.model_fields.keys():
+            raise ValueError(f"{min(unknown)!r} is unknown; use {either(cls.model_fields)}")
         return value
 
 
@@ -150,7 +151,7 @@ class Recipe(_Options):
     run_dir: Folder | None = _option(COMMON, None, "Where results go. Without it, a new folder in runs/.", "DIR")
 
     dataset: Annotated[str, _one_of(*DATASETS)] | None = _option(
-        DATA, None, f"{either(DATASETS)}: picks the built-in recipe, and the shape of synthetic data.", "NAME"
+        DATA, None, f"{either(DATASETS)}: the shape and classes of synthetic data.", "NAME"
     )
     synthetic_data: Annotated[str, _one_of("host", "device", ipu="device", on="host")] | None = _option(
         DATA, None, "Train on one repeated image, fed from the host or kept on the device (or ipu).", "WHERE"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -45,6 +46,10 @@ class RunDirectory:
     @property
     def model(self) -> Path:
         return self.path / "model.keras"
+
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["treadle", "train", "--resume", str(self.path)])
 
     def check_unused(self) -> None:
         if self.config_file.exists():

@@ -16,6 +16,7 @@ from treadle.errors import InputError
 from treadle.vision import classifier
 from treadle.vision.data.augment import Augmentation
 from treadle.vision.data.dataset import Images
+from treadle.vision.data.decode import UnreadableImage
 from treadle.vision.data.loader import Reader, TrainingBatches
 from treadle.vision.job import Job
 from treadle.vision.run_directory import RunDirectory
@@ -84,6 +85,9 @@ class Training:
                 self._train(watcher, throughput, pool)
             except _Abandoned:
                 self._save()
+            except UnreadableImage as error:
+                advice = f"replace it and run `{directory.resume_command}`, or delete it and start a new run"
+                raise InputError(f"{error}; {advice}") from None
             return self._finish(throughput) if self._trainer.updates == job.updates else None
 
     def _train(self, watcher: Watcher, throughput: Throughput, pool: Executor) -> None:
@@ -173,7 +177,7 @@ class Training:
     def _diverged(self, what: str, update: int) -> FloatingPointError:
         newest = self._directory.newest_checkpoint()
         kept = f"the last good checkpoint is {newest}" if newest else "no checkpoint had been saved"
-        return FloatingPointError(f"{what} at update {update}; {kept}; try a lower --learning-rate")
+        return FloatingPointError(f"{what} at update {update}; {kept}; start a new run with a lower --learning-rate")
 
     def _finish(self, throughput: Throughput) -> Record:
         job, latest = self._job, self._log.latest

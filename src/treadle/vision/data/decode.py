@@ -18,6 +18,10 @@ Box = tuple[float, float, float, float]
 _MAX_ASPECT = 4 / 3
 
 
+class UnreadableImage(InputError):
+    pass
+
+
 def read_shape(name: str) -> Shape:
     with _opened(name) as image:
         return image.height, image.width, 1 if Image.getmodebase(image.mode) == "L" else 3
@@ -46,9 +50,9 @@ def _opened(name: str) -> Iterator[Image.Image]:
         with Image.open(name) as image:
             yield image
     except UnidentifiedImageError:
-        raise InputError(f"{name} is not an image that can be read") from None
+        raise UnreadableImage(f"{name} is not an image that can be read") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{name} cannot be read: {error}") from None
+        raise UnreadableImage(f"{name} cannot be read: {error}") from None
 
 
 def _load(item: Any, shape: Shape, least_side: float) -> Image.Image:

@@ -1,6 +1,8 @@
 """Class folders: one folder of images for each class, at the top or under train/."""
 
+import itertools
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,22 +14,21 @@ from treadle.vision.data import decode
 from treadle.vision.data.dataset import PHOTO_SHAPE, SMALL, Dataset, Images
 from treadle.vision.data.known import Shape
 
+# Whole words of a folder's name, as in `train`, `training_set` and `seg_test`. Earlier ones are preferred.
 _TRAINING = ("train", "training")
 _VALIDATION = ("val", "valid", "validation", "test", "testing")
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
-_PROBES = 256
+_PROBES = 10_000
+"""Headers read from each set before training. A damaged file in a larger set is found when its turn comes."""
 
 
 def load(root: Path) -> Dataset:
-    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
-    training_root = next((parts[name] for name in _TRAINING if name in parts), root)
-    candidates = [parts[name] for name in _VALIDATION if name in parts]
-    if training_root is not root and not _subfolders(training_root) and not candidates:
-        training_root = root  # `train` is a class, beside `bus` and `car`.
+    training_root, validation_root = _find_sets(root)
     skipped: list[str] = []
-
-    classes = {folder.name: _list(folder, skipped) for folder in _subfolders(training_root)}
+    classes = {
+        folder.name: _list(folder, skipped) for folder in _subfolders(training_root) if folder != validation_root
+    }
     if not classes:
         raise InputError(f"{training_root} has no class folders or IDX files; put each class's images in a folder")
     for name, files in classes.items():
@@ -36,15 +37,55 @@ def load(root: Path) -> Dataset:
     training = _labelled(list(enumerate(classes.values())))
 
     validation, notes = None, []
-    if training_root is not root and candidates:
-        folder = candidates[0]
-        if _subfolders(folder) or not folder.name.lower().startswith("test"):
-            validation = _load_validation(folder, list(classes), skipped)
+    if validation_root is not None:
+        if not _subfolders(validation_root) and _list(validation_root, []):
+            notes.append(f"{validation_root} has no class folders, so it is not used")
         else:
-            notes.append(f"{folder} has no class folders, so it is not used")
+            validation = _load_validation(validation_root, list(classes), skipped)
+            _probe(validation)
     if skipped:
         notes.append(f"files that are not named as images are left out: {len(skipped):,}, such as {skipped[0]}")
-    return Dataset(f"class folders in {root}", tuple(classes), _shape(training), training, validation, tuple(notes))
+    return Dataset(
+        f"class folders in {root}",
+        tuple(classes),
+        _suitable_shape(_probe(training)),
+        training,
+        validation,
+        tuple(notes),
+    )
+
+
+def peek_shape(root: Path) -> Shape:
+    """Judge the input shape from a few headers, without listing the whole set."""
+    names = (name for name in _walk(_find_sets(root)[0], frozenset()) if name.lower().endswith(_SUFFIXES))
+    shapes = [decode.read_shape(name) for name in itertools.islice(names, 16)]
+    return _suitable_shape(shapes) if shapes else PHOTO_SHAPE
+
+
+def _find_sets(root: Path) -> tuple[Path, Path | None]:
+    """Return the folders that hold the training classes and the validation classes.
+
+    A name alone does not decide: `train` may be a class beside `bus`, and `test_tube` one beside `flask`.
+    """
+    folders = _subfolders(root)
+    trainings, validations = _named(folders, _TRAINING), _named(folders, _VALIDATION)
+    for training in trainings:
+        others = [folder for folder in validations if folder != training]
+        exact = training.name.lower() in _TRAINING
+        if (exact and others) or (_subfolders(training) and (exact or others or len(folders) == 1)):
+            return training, next(iter(others), None)
+    classes = {_fold(folder.name) for folder in folders}
+    mirrors = (
+        folder
+        for folder in validations
+        if classes & {_fold(sub.name) for sub in _subfolders(folder)} - {_fold(folder.name)}
+    )
+    return root, next(mirrors, None)
+
+
+def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
+    exact = [folder for word in words for folder in folders if folder.name.lower() == word]
+    return exact + [folder for word in words for folder in folders if word in re.findall("[a-z]+", folder.name.lower())]
 
 
 def _load_validation(root: Path, class_names: list[str], skipped: list[str]) -> Images:
@@ -70,7 +111,13 @@ def _is_visible(name: str) -> bool:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(Path(entry) for entry in list(os.scandir(folder)) if entry.is_dir() and _is_visible(entry.name))
+    folders = (Path(entry) for entry in list(os.scandir(folder)) if entry.is_dir() and _is_visible(entry.name))
+    return sorted(path for path in folders if not _holds_runs(path))
+
+
+def _holds_runs(folder: Path) -> bool:
+    """Training from inside a dataset's folder leaves its results there."""
+    return (folder / "metrics.jsonl").exists() or (folder.name == "runs" and any(folder.glob("*/metrics.jsonl")))
 
 
 def _list(folder: Path, skipped: list[str]) -> list[str]:
@@ -94,9 +141,13 @@ def _labelled(classes: list[tuple[int, list[str]]]) -> Images:
     return Images(names, np.repeat(numbers, [len(files) for _, files in classes]))
 
 
-def _shape(images: Images) -> Shape:
-    """Judge from the headers of files spread over the whole set."""
-    probes = np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int))
-    heights, widths, channels = zip(*(decode.read_shape(name) for name in images.items[probes]), strict=True)
+def _probe(images: Images) -> list[Shape]:
+    """Read the headers of files spread over the whole set."""
+    chosen = np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int))
+    return [decode.read_shape(name) for name in images.items[chosen]]
+
+
+def _suitable_shape(shapes: list[Shape]) -> Shape:
+    heights, widths, channels = zip(*shapes, strict=True)
     height, width = int(np.median(heights)), int(np.median(widths))
     return (height, width, max(channels)) if max(height, width) <= SMALL else PHOTO_SHAPE

@@ -5,13 +5,17 @@ import math
 import re
 import struct
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.known import Shape
 
 MAX_BYTES = 1 << 32
 _NAME = re.compile(r"(?!\.).*?(train|t10k|test|val)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I)
@@ -44,22 +48,37 @@ def load(folder: Path) -> Dataset:
     return Dataset(f"IDX files in {folder}", names, (height, width, channels), training, validation)
 
 
+def peek_shape(folder: Path) -> Shape | None:
+    for path in folder.iterdir():
+        if (match := _NAME.fullmatch(path.name)) and match[2].lower() == "images":
+            with _opened(path) as (_, shape):
+                height, width, channels = (*shape[1:], 1, 1, 1)[:3]
+                return height, width, channels
+    return None
+
+
 def read(path: Path) -> NDArray[np.uint8]:
+    with _opened(path) as (file, shape):
+        size = math.prod(shape)
+        if not 0 < size <= MAX_BYTES:
+            raise InputError(f"{path} declares {size:,} values; treadle reads from 1 to {MAX_BYTES:,}")
+        data = file.read(size + 1)
+    if len(data) != size:
+        raise InputError(f"{path} declares {size:,} values, but holds {'more' if len(data) > size else 'fewer'}")
+    return np.frombuffer(data, np.uint8).reshape(shape)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """Yield the file, at its first value, and the shape that it declares."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             magic = file.read(4)
             if len(magic) < 4 or magic[:3] != _UNSIGNED_BYTES or not 1 <= magic[3] <= 4:
                 raise InputError(f"{path} is not an IDX file of unsigned bytes")
-            shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
-            size = math.prod(shape)
-            if not 0 < size <= MAX_BYTES:
-                raise InputError(f"{path} declares {size:,} values; treadle reads from 1 to {MAX_BYTES:,}")
-            data = file.read(size + 1)
+            yield file, struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
     except (gzip.BadGzipFile, zlib.error, EOFError, struct.error) as error:
         raise InputError(f"{path} is damaged or cut short: {error}") from None
-    if len(data) != size:
-        raise InputError(f"{path} declares {size:,} values, but holds {'more' if len(data) > size else 'fewer'}")
-    return np.frombuffer(data, np.uint8).reshape(shape)
 
 
 def _read_pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Images:

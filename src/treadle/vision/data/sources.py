@@ -8,7 +8,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.vision.data import folders, idx
 from treadle.vision.data.dataset import Dataset, Images
-from treadle.vision.data.known import DATASETS
+from treadle.vision.data.known import DATASETS, Shape
 
 
 def find(path: Path, name: str | None) -> Dataset:
@@ -22,8 +22,16 @@ def find(path: Path, name: str | None) -> Dataset:
     else:
         data = folders.load(path)
     if len(data.class_names) < 2:
-        raise InputError(f"{path} has only the class {data.class_names[0]!r}; a classifier needs two or more")
+        raise InputError(f"{path} has only the class {data.class_names[0]!r}; give the folder that holds two or more")
     return data
+
+
+def peek_shape(path: Path) -> Shape | None:
+    """Return the input shape that the headers in a folder suggest, or None if there are none to read."""
+    try:
+        return idx.peek_shape(path) if idx.recognises(path) else folders.peek_shape(path)
+    except (InputError, OSError):
+        return None
 
 
 def sample() -> Dataset:
