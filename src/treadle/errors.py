@@ -12,6 +12,10 @@ class DimensionError(InputError):
     """Sizes or counts do not fit together."""
 
 
+class UnsupportedError(InputError, NotImplementedError):
+    """An option or a kind of model is refused, because it cannot be honoured."""
+
+
 def either(choices: Iterable[object]) -> str:
     """Return `1, 2 or 4`."""
     *others, last = map(str, choices)

@@ -211,7 +211,7 @@ def test_the_parameters_of_a_loss_module_train():
         ({"accumulation": 0}, DimensionError, "accumulation=0"),
         ({"replicas": 2.0}, DimensionError, "replicas=2.0"),
         ({"replicas": True}, DimensionError, "replicas=True"),
-        ({"precision": "16.16"}, ValueError, "precision='16.16' is not supported"),
+        ({"precision": "32.16"}, ValueError, "precision='32.16' is not supported"),
         ({"compile": True}, ValueError, "compile=True"),
     ],
 )

@@ -48,7 +48,7 @@ def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
         ("lr: 0,1", "learning-rate='0,1' is not valid"),
         ("lr: .nan", "learning-rate=nan is not valid"),
         ("epochs: yes", "num-epochs=True is not valid"),
-        ("precision: 16.16", "precision=16.16 is not valid; use auto, 32.32, bf16.32 or 64.64"),
+        ("precision: 32.16", "precision=32.16 is not valid; use auto, 32.32, bf16.32, 16.32, 16.16 or 64.64"),
         ("optimizer-params: {momentun: 1}", "'momentun' is unknown; use momentum"),
         ("epochs: 3\n\tlr: 1", "not valid YAML: line 2"),
         ("epochs:\N{NO-BREAK SPACE}3\nlr: 1", "no-break spaces"),

@@ -32,7 +32,7 @@ _INDUCTOR_OPTIONS = {"layout_optimization": False}
 
 @dataclass
 class Compiler:
-    """Whether a trainer's captured functions compile. After a failure none does, so one line is logged."""
+    """Whether a loop's captured functions compile. After a failure none does, so one line is logged."""
 
     wanted: bool = False
     failed: bool = False
@@ -49,7 +49,8 @@ class Captured:
     """A function that runs compiled while its compiler is active, and as it is otherwise.
 
     Arguments and results are nests of tensors and plain values. Each combination of tensor shapes, plain
-    values and `watched` values gets a graph of its own.
+    values and `watched` values gets a graph of its own. If it cannot be compiled, neither are the
+    compiler's other functions, unless this one is `optional`.
     """
 
     def __init__(
@@ -58,11 +59,14 @@ class Captured:
         description: str,
         compiler: Compiler,
         watched: Callable[[], Iterable[Watched]] = list,
+        *,
+        optional: bool = False,
     ) -> None:
         self._function = function
         self._description = description
         self._compiler = compiler
         self._watched = watched
+        self._optional = optional
         self._settings: object = None
         self._graphs: list[tuple[object, Callable[[list[Tensor]], Any]]] = []
         self._open = True
@@ -76,7 +80,7 @@ class Captured:
         self._settings = None
 
     def __call__(self, *arguments: Any) -> Any:
-        if not self._compiler.active:
+        if not (self._compiler.active and (self._open or self._graphs)):
             return self._function(*arguments)
         if self._settings is None:
             self._settings = watch.settings(self._watched())
@@ -111,7 +115,8 @@ class Captured:
             # If the fault is the model's, running it as it is raises the real error.
             log.warning("%s runs uncompiled: %s", self._description, _reason(error))
             log.debug("the compiler's error", exc_info=True)
-            self._compiler.failed = True
+            self._open = False
+            self._compiler.failed = not self._optional
             return None
         finally:
             self._compiler.busy = False

@@ -38,10 +38,11 @@ class Draws(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, count: int = 0) -> None:
         super().__init__()
         self.key = key
-        self.count = 0
+        self.count = count
+        self.used = False
         self.closed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,9 +70,10 @@ class Draws(TorchDispatchMode):
         if self.closed:
             raise NotImplementedError(
                 "the model draws random numbers during the backward pass, where they would differ from the "
-                "forward pass's; move dropout out of the blocks under torch.utils.checkpoint"
+                "forward pass's; use Plan(splits=..., recompute=True) in place of torch.utils.checkpoint"
             )
         self.count += 1
+        self.used = True
         return _mix(self.key, self.count * 0x9E3779B9 & _WORD)
 
 

@@ -1,6 +1,8 @@
 """What the machine offers, and the number types of a precision."""
 
 import ctypes
+import functools
+import logging
 import platform
 from typing import NamedTuple
 
@@ -14,10 +16,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 class Dtypes(NamedTuple):
     compute: torch.dtype
     weights: torch.dtype
+    data: torch.dtype
+    """The type of the data, the outputs and the loss, which is never narrower than float32."""
 
 
 def dtypes(precision: str) -> Dtypes:
-    return Dtypes(*(getattr(torch, name) for name in PRECISIONS[precision]))
+    compute, weights = (getattr(torch, name) for name in PRECISIONS[precision])
+    return Dtypes(compute, weights, torch.promote_types(weights, torch.float32))
 
 
 def default_device() -> torch.device:
@@ -33,6 +38,15 @@ def fastest_precision(device: torch.device) -> str:
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return "bf16.32" if native else "32.32"
+
+
+@functools.cache
+def warn_if_slow(compute: torch.dtype, device: torch.device) -> None:
+    """Warn once if the device has to emulate `compute`."""
+    if compute == torch.float16 and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
+        logging.getLogger("treadle").warning(
+            "this CPU has no float16 arithmetic, so training is about 10 times slower; consider precision bf16.32"
+        )
 
 
 def keep_freed_memory() -> None:

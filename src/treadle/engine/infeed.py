@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,6 +86,13 @@ def count_samples(inputs: Any) -> int:
     raise InputError("the inputs hold no tensor or array with an axis of samples")
 
 
+def length_of(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # A DataLoader over a stream has `__len__`, but no length.
+        return None
+
+
 class Infeed:
     """Iterates over micro-batches in order, reading up to `depth` ahead on a thread of its own.
 
@@ -98,6 +105,7 @@ class Infeed:
         self._batches: Iterator[MicroBatch] = map(transfer, self.source)
         self._depth = depth
         self._queue: deque[Future[MicroBatch | None]] = deque()
+        self._next: MicroBatch | None = None
         if isinstance(batches, SyntheticData) and batches.on == "device":
             self._batches, self._depth = itertools.repeat(transfer(batches.batch), batches.count), 0
 
@@ -113,18 +121,25 @@ class Infeed:
         return self
 
     def __next__(self) -> MicroBatch:
-        if not self._depth:
-            return next(self._batches)
-        while len(self._queue) <= self._depth:
-            self._queue.append(self._reader.submit(self._read))
-        batch = self._queue.popleft().result()
+        batch, self._next = self._next or self._take(), None
         if batch is None:
             raise StopIteration
         return batch
 
+    def has_next(self) -> bool:
+        self._next = self._next or self._take()
+        return self._next is not None
+
     def wait_until_full(self) -> None:
         """Return when the thread is idle, or when its source seems to be waiting for the caller."""
         wait(self._queue, timeout=10)
+
+    def _take(self) -> MicroBatch | None:
+        if not self._depth:
+            return self._read()
+        while len(self._queue) <= self._depth:
+            self._queue.append(self._reader.submit(self._read))
+        return self._queue.popleft().result()
 
     def _read(self) -> MicroBatch | None:
         return next(self._batches, None)

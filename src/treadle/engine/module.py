@@ -1,14 +1,17 @@
 """A torch module as a program."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from treadle.engine.program import Frame, Program, Restart, Tensors
+from treadle.engine.frame import Frame, Tensors
+from treadle.engine.program import Program, Restart, Stage
+from treadle.engine.split_module import Carried, SplitModule
 from treadle.engine.watch import Watched
 from treadle.errors import InputError
 
@@ -27,7 +30,7 @@ class ModuleProgram(Program):
 
     def __init__(self, model: nn.Module, loss_fn: object) -> None:
         if hasattr(model, "stateless_call"):
-            raise TypeError("this is a Keras model; pass treadle.keras.lower(model) instead")
+            raise TypeError("this is a Keras model; use treadle.keras.accelerate, or pass treadle.keras.lower(model)")
         self._roots = {"": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, nn.Module) else {})
         self._modules = {
             path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
@@ -35,8 +38,15 @@ class ModuleProgram(Program):
         self._weight_slots = self._find_slots("_parameters")
         self._state_slots = self._find_slots("_buffers")
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
-        self.stages = [self._forward]
+        self._dtype = torch.float32
         self.names = [path for path, _ in model.named_modules() if path]
+
+    def cut(self, splits: Sequence[str]) -> list[Stage]:
+        if not splits:
+            return [self._run_whole]
+        split = SplitModule(self._roots[""], splits, _call)
+        self.names = [name for name in self.names if name not in split.opened]
+        return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         for name, weight in self.weights().items():
@@ -44,8 +54,10 @@ class ModuleProgram(Program):
                 raise InputError(f"{name} has no shape yet; call the model once before training it")
             if weight.dtype == torch.float64 != dtype:
                 raise InputError(f"{name} is float64; use precision='64.64', or call model.float() first")
-        for root in self._roots.values():
-            root._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+        self._dtype = dtype
+        _move(self._roots[""], device, dtype)
+        if "loss_fn" in self._roots:
+            _move(self._roots["loss_fn"], device, torch.promote_types(dtype, torch.float32))
 
     def weights(self) -> Tensors:
         return _read(self._weight_slots)
@@ -68,15 +80,38 @@ class ModuleProgram(Program):
                 stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
             for name in frame.wanted:
                 stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
+            if frame.checks:
+                names = {self._modules[name]: name for name in self.names}
+                stack.enter_context(frame.checks.on_modules(names))
             yield
             frame.new_state = self.state()
 
-    def _forward(self, inputs: Any, frame: Frame) -> Any:
-        model = self._roots[""]
+    def _run_whole(self, inputs: Any, frame: Frame) -> Any:
+        with self._layout_fallback():
+            return _checked(_call(self._roots[""], self._cast(inputs)), frame)
+
+    def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
+        """Each stage moves its own copy of the buffers, so that a recomputed one starts where it did before."""
+        before = self.state()
+        _write(self._state_slots, {name: tensor.clone() for name, tensor in (frame.state | frame.new_state).items()})
         try:
-            if isinstance(inputs, Mapping):
-                return model(**inputs)
-            return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
+            with self._layout_fallback():
+                values = split.run(stage, values if stage else self._cast(values), frame)
+            frame.new_state = self.state()
+            return values if isinstance(values, Carried) else _checked(values, frame)
+        finally:
+            if frame.replay:
+                _write(self._state_slots, before)
+
+    def _cast(self, inputs: Any) -> Any:
+        if self._dtype != torch.float16:
+            return inputs
+        return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
+
+    @contextmanager
+    def _layout_fallback(self) -> Iterator[None]:
+        try:
+            yield
         except (RuntimeError, ValueError) as error:
             # `x.view(n, -1)` after a convolution only works in torch's default layout.
             if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
@@ -108,6 +143,22 @@ class ModuleProgram(Program):
                     name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
                     slots.setdefault(name, []).append((table, key))
         return slots
+
+
+def _call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
+
+
+def _checked(output: Any, frame: Frame) -> Any:
+    if frame.checks:
+        frame.checks.after("the model", output)
+    return output
+
+
+def _move(root: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    root._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
 
 def _read(slots: Mapping[str, list[_Slot]]) -> Tensors:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from treadle.engine.program import Moments
+from treadle.engine.frame import Moments
 
 
 def batch_norm(x: Tensor, scale: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Moments]:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from treadle.engine.program import Tensors
+from treadle.engine.frame import Tensors
+from treadle.engine.rounding import NARROW
 from treadle.errors import InputError, nearest
 
 Mode = str | int
@@ -31,6 +32,7 @@ class Outfeed:
     """Collects one row for each micro-step, with one entry for each replica."""
 
     def __init__(self, modes: Mapping[str, Mode], replicas: int) -> None:
+        self.names = list(modes)
         self._modes = modes
         self._replicas = replicas
         self._steps = 0
@@ -40,8 +42,7 @@ class Outfeed:
         """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out."""
         self._steps += 1
         for name, mode in self._modes.items():
-            row = _join([tensor[None] for tensor in named[name]], _filler(mode))
-            row = _pad(row, (self._replicas, *row.shape[1:]), _filler(mode))
+            row = stack(named[name], _filler(mode), self._replicas)
             if isinstance(mode, int):
                 self._add(name, row[None][: int(self._steps % mode == 0)])
             else:
@@ -66,15 +67,21 @@ class Outfeed:
     def _add(self, name: str, part: Tensor) -> None:
         parts, mode = self._parts[name], self._modes[name]
         if mode == "sum":
-            terms = _join([term[None] for term in (*parts, part)], 0)
-            # bfloat16 stops counting at 256.
-            parts[:] = [(terms.float() if terms.dtype == torch.bfloat16 else terms).sum(0)]
+            terms = stack([*parts, part], 0)
+            # bfloat16 stops counting at 256, and float16 at 2,048.
+            parts[:] = [(terms.float() if terms.dtype in NARROW else terms).sum(0)]
         elif mode == "last":
             parts[:] = [part]
         elif len(part):
             parts.append(part)
         elif not parts:
             parts.append(part.clone())  # It carries the shape, should no Nth micro-step come.
+
+
+def stack(tensors: Sequence[Tensor], filler: float = math.nan, length: int | None = None) -> Tensor:
+    """Stack along a new first axis of `length`, padding all that is short with `filler`."""
+    stacked = _join([tensor[None] for tensor in tensors], filler)
+    return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), filler)
 
 
 def _filler(mode: Mode) -> float:

@@ -1,14 +1,23 @@
 """The batch plan: all that the user states about how a run is carried out."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 from treadle.errors import DimensionError, InputError, either
 
 # Each precision's compute and weight types, by name, so that a plan is checked without loading torch.
-PRECISIONS = {"32.32": ("float32", "float32"), "bf16.32": ("bfloat16", "float32"), "64.64": ("float64", "float64")}
+PRECISIONS = {
+    "32.32": ("float32", "float32"),
+    "bf16.32": ("bfloat16", "float32"),
+    "16.32": ("float16", "float32"),
+    "16.16": ("float16", "float16"),
+    "64.64": ("float64", "float64"),
+}
 COMPILE_MODES = ("auto", "on", "off")
+REDUCTIONS = ("mean", "sum", "sum_replicas")
+SCHEDULES = ("grouped", "interleaved", "sequential")
 MAX_REPLICAS = 1 << 20
 
 
@@ -17,24 +26,33 @@ class Plan:
     """How micro-batches become updates.
 
     A micro-step gives each replica one micro-batch. An update is `accumulation` micro-steps and one
-    optimizer step, on gradients averaged over all their samples.
+    optimizer step.
 
     Attributes:
         micro_batch: Samples in one replica's micro-batch.
         accumulation: Micro-steps in an update.
         replicas: Logical replicas. One process runs them in turn.
         norm_group: Consecutive replicas that share batch-norm statistics. It must divide `replicas`.
-        precision: `compute.weights`: "32.32", "bf16.32" or "64.64".
+        reduction: "mean" averages the gradients over all samples of an update. "sum" adds those of its
+            micro-batches. "sum_replicas" adds over the replicas, and averages over the micro-steps.
+        precision: `compute.weights`: "32.32", "bf16.32", "16.32", "16.16" or "64.64".
+        loss_scale: A factor for the loss, or "dynamic". With either, a non-finite update is skipped.
+        stochastic_rounding: Round the updates of 16-bit weights up or down at random, without bias.
+        check_numerics: Raise `FloatingPointError` at the layer where a NaN or an infinity begins.
         seed: The source of the model's random draws. None takes the seed of `torch.manual_seed`.
+        splits: The submodules or Keras layers that start a pipeline stage, in the order that they run.
+        recompute: Keep only the inputs of each stage, and run it again for the backward pass.
+        schedule: "grouped", "interleaved" or "sequential". In one process all three run the stages in turn.
+        device_mapping: A device number for each stage. The default gives each stage its own.
         compile: "on", "off", or "auto" to compile when the run is long enough to repay it.
         updates_per_execution: Updates between two returns to the caller.
         prefetch: Micro-steps that the infeed reads ahead on its own thread. 0 reads on the caller's.
 
-    The last three change the result by float rounding only.
+    `splits` and all after it change the result by float rounding only.
 
     Raises:
         DimensionError: A count is out of range, or `norm_group` does not divide `replicas`.
-        ValueError: The precision or the compile mode is unknown.
+        ValueError: Another value is not one of those above.
     """
 
     micro_batch: int
@@ -42,8 +60,16 @@ class Plan:
     accumulation: int = 1
     replicas: int = 1
     norm_group: int = 1
+    reduction: str = "mean"
     precision: str = "32.32"
+    loss_scale: float | str | None = None
+    stochastic_rounding: bool = False
+    check_numerics: bool = False
     seed: int | None = None
+    splits: Sequence[str] = ()
+    recompute: bool = False
+    schedule: str = "grouped"
+    device_mapping: Sequence[int] = ()
     compile: str = "auto"
     updates_per_execution: int = 32
     prefetch: int = 2
@@ -61,9 +87,18 @@ class Plan:
                 f"norm_group={self.norm_group} does not divide replicas={self.replicas}; "
                 f"use {either(divisors(self.replicas))}"
             )
-        for name, choices in (("precision", PRECISIONS), ("compile", COMPILE_MODES)):
-            if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name}={value!r} is not supported; use {either(map(repr, choices))}")
+        if isinstance(self.schedule, str):
+            object.__setattr__(self, "schedule", self.schedule.lower())
+        self._check_choice("precision", list(PRECISIONS))
+        self._check_choice("compile", COMPILE_MODES)
+        self._check_choice("reduction", REDUCTIONS)
+        self._check_choice("schedule", SCHEDULES)
+        for name in ("stochastic_rounding", "check_numerics", "recompute"):
+            self._check_choice(name, (False, True))
+        scale = self.loss_scale
+        if scale not in (None, "dynamic") and (scale is True or not (isinstance(scale, Real) and 0 < scale < math.inf)):
+            raise InputError(f"loss_scale={scale!r} is not valid; use a positive number, 'dynamic' or None")
+        self._check_pipeline()
 
     @property
     def global_batch(self) -> int:
@@ -75,6 +110,28 @@ class Plan:
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
             raise DimensionError(f"{name}={value!r} is not valid; use a whole number, {least} or more")
         object.__setattr__(self, name, int(value))
+
+    def _check_choice(self, name: str, choices: Sequence[object]) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise InputError(f"{name}={value!r} is not supported; use {either(map(repr, choices))}")
+
+    def _check_pipeline(self) -> None:
+        for name, kind, items in (("splits", str, "names"), ("device_mapping", Integral, "whole numbers")):
+            value = getattr(self, name)
+            if isinstance(value, str) or not isinstance(value, Sequence) or not all(isinstance(v, kind) for v in value):
+                raise InputError(f"{name}={value!r} is not valid; use a list of {items}")
+            object.__setattr__(self, name, tuple(value))
+        if len(set(self.splits)) < len(self.splits):
+            raise InputError(f"splits={list(self.splits)} names a layer twice")
+        # With no splits here, the stages may come from the front end, and are counted when the run starts.
+        check_device_mapping(self.device_mapping, len(self.splits) + 1 if self.splits else len(self.device_mapping))
+
+
+def check_device_mapping(mapping: Sequence[int], stages: int) -> None:
+    if mapping and len(mapping) != stages:
+        raise DimensionError(f"device_mapping={list(mapping)} has {len(mapping)} entries for {stages} stages")
+    if set(mapping) != set(range(len(set(mapping)))):
+        raise DimensionError(f"device_mapping={list(mapping)} must number its devices from 0, with no gap")
 
 
 def divisors(number: int) -> list[int]:

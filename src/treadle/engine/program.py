@@ -3,23 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from treadle.engine.frame import Frame, Tensors
 from treadle.engine.watch import Watched
 
-Tensors = dict[str, Tensor]
-
-
-class Moments(NamedTuple):
-    """The per-channel mean and biased variance that a batch norm measured over `values` values each."""
-
-    mean: Tensor
-    variance: Tensor
-    values: int
+Stage = Callable[[Any, Frame], Any]
 
 
 class PooledNorm(NamedTuple):
@@ -30,53 +21,30 @@ class PooledNorm(NamedTuple):
     momentum: float
 
 
-@dataclass
-class Frame:
-    """One pass through a program: what its stages read, and what they leave besides their outputs.
-
-    Stages take weights and state from here and never write to those tensors. That keeps a pass free of
-    side effects, so that it can be traced, repeated or thrown away.
-    """
-
-    weights: Tensors
-    state: Tensors
-    training: bool
-    key: Tensor
-    wanted: Collection[str]
-    """The named tensors that the outfeed asks for."""
-
-    named: Tensors = field(default_factory=dict)
-    new_state: Tensors = field(default_factory=dict)
-    moments: dict[str, Moments] = field(default_factory=dict)
-    """By the names in `Program.pooled_norms`."""
-    penalties: list[Tensor] = field(default_factory=list)
-    """Scalars to add to the loss."""
-
-
-Stage = Callable[[Any, Frame], Any]
-
-
 class Restart(Exception):
-    """A stage has given up a shortcut that the model cannot take. The pass is to be run again from its start."""
+    """A shortcut that the model cannot take has been given up for good. The pass is to be run again."""
 
 
 def restarting(run_pass: Callable[..., Any], *arguments: Any) -> Any:
-    with suppress(Restart):
-        return run_pass(*arguments)
-    return run_pass(*arguments)
+    while True:
+        with suppress(Restart):
+            return run_pass(*arguments)
 
 
 class Program(ABC):
-    """A list of differentiable stages, and the tensors that they work on.
+    """A model as differentiable stages, and the tensors that they work on."""
 
-    The first stage takes the inputs, each later one takes what the one before returned, and the last
-    returns the model's output. Samples lie along the first axis.
-    """
-
-    stages: Sequence[Stage]
     names: Collection[str]
     """The named tensors that a frame may ask for."""
     pooled_norms: Mapping[str, PooledNorm] = {}
+
+    @abstractmethod
+    def cut(self, splits: Sequence[str]) -> Sequence[Stage]:
+        """Return the stages, of which all but the first begin at one of the named layers.
+
+        The first takes the inputs, and the last returns the model's output. Each other hands the next all
+        that later stages need, so a tensor may skip stages. Samples lie along the first axis.
+        """
 
     @abstractmethod
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -89,6 +57,13 @@ class Program(ABC):
     @abstractmethod
     def state(self) -> Tensors:
         """Return the model's own tensors that passes change without gradients, such as moving statistics."""
+
+    def tallies(self) -> Tensors:
+        """Return the model's own tensors that each pass takes over from the one before, in inference too.
+
+        Those of a metric are the usual case. Unlike state, they are never averaged over the norm groups.
+        """
+        return {}
 
     @abstractmethod
     def layers(self) -> list[Watched]:

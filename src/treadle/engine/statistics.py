@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from treadle.engine.program import Moments, PooledNorm, Tensors
+from treadle.engine.frame import Moments, Tensors
+from treadle.engine.program import PooledNorm
 
 
 class Statistics:
@@ -49,10 +50,15 @@ class Statistics:
             norm = self._pooled_norms[name]
             for key, values in zip((norm.mean, norm.variance), zip(*steps, strict=True), strict=True):
                 mean = values[0] if len(values) == 1 else torch.stack(values).mean(0)
-                self.state[key] = self.state[key].lerp(mean, 1 - norm.momentum)
-        if moved := [name for name, value in self.state.items() if value is not self._own[name]]:
-            with torch.no_grad():
-                torch._foreach_copy_([self._own[name] for name in moved], [self.state[name] for name in moved])
+                self.state[key] = self.state[key].to(mean.dtype).lerp(mean, 1 - norm.momentum)
+        store(self._own, self.state)
+
+
+def store(own: Tensors, values: Tensors) -> None:
+    """Copy the values that are new into the model's own tensors."""
+    if moved := [name for name, value in values.items() if value is not own[name]]:
+        with torch.no_grad():
+            torch._foreach_copy_([own[name] for name in moved], [values[name] for name in moved])
 
 
 def _pool(groups: Sequence[Moments]) -> tuple[Tensor, Tensor]:

@@ -1,28 +1,47 @@
-"""A pass: the micro-batches of one norm group go through the program, the loss and the gradients.
+"""A pass: the micro-batches of one norm group go through the stages, the loss and the gradients.
 
 The group's micro-batches go through the stages as one batch, which is what makes a batch norm span
-them. The loss and the metrics see each replica's part alone. Nothing here has side effects, so these
-same functions run directly and are traced for the compiler.
+them. The objective sees each replica's part alone. Nothing here has side effects, so these same
+functions run directly and are traced for the compiler.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from treadle.engine import hardware
 from treadle.engine.draws import Draws
-from treadle.engine.hardware import Dtypes
+from treadle.engine.frame import Frame, Message, Moments, Tensors
 from treadle.engine.infeed import MicroBatch
-from treadle.engine.program import Frame, Moments, Program, Tensors
+from treadle.engine.numerics import Checks
+from treadle.engine.objective import Objective
+from treadle.engine.plan import Plan, check_device_mapping
+from treadle.engine.program import Program
+from treadle.engine.recompute import recomputed
+from treadle.engine.rounding import NARROW
 from treadle.engine.watch import Watched
-from treadle.errors import DimensionError
+from treadle.errors import DimensionError, InputError
 
-Score = Callable[[Any, Any], Tensor]
-"""A loss or metric: takes (output, target), and returns the mean over the samples or a value for each."""
+
+class Held(NamedTuple):
+    """The program's tensors, as a pass is to see them."""
+
+    weights: Tensors
+    state: Tensors
+    tallies: Tensors
+
+
+class Request(NamedTuple):
+    """What a training pass is to work out."""
+
+    trained: Sequence[str]
+    wanted: Sequence[str]
+    overflow_expected: bool
+    """A dynamic loss scale is found by letting gradients overflow, so those are not checked."""
 
 
 class Pass(NamedTuple):
@@ -31,90 +50,87 @@ class Pass(NamedTuple):
     gradients: Tensors
     """Weights that the loss does not depend on are left out."""
     new_state: Tensors
+    new_tallies: Tensors
     moments: dict[str, Moments]
     named: dict[str, list[Tensor]]
     """One tensor for each replica of the group."""
+    messages: list[Message]
 
 
-@dataclass(frozen=True)
 class Step:
-    program: Program
-    scores: Mapping[str, Score]
-    """The loss, under "loss", and the metrics."""
-    dtypes: Dtypes
+    def __init__(self, program: Program, objective: Objective, plan: Plan) -> None:
+        self._program = program
+        self._objective = objective
+        self._plan = plan
+        self._dtypes = hardware.dtypes(plan.precision)
+        self._stages = program.cut(plan.splits)
+        check_device_mapping(plan.device_mapping, len(self._stages))
+        if plan.recompute and len(self._stages) == 1:
+            raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
 
     def watched(self) -> list[Watched]:
-        return [*self.program.layers(), Watched("", dict(self.scores))]
+        return [*self._program.layers(), *self._objective.watched()]
 
-    def train(
-        self,
-        weights: Tensors,
-        state: Tensors,
-        group: Sequence[MicroBatch],
-        key: Tensor,
-        scale: Tensor,
-        trained: Sequence[str],
-        wanted: Sequence[str],
-    ) -> Pass:
-        """Differentiate `scale` times the sum of the samples' losses with respect to the `trained` weights."""
-        frame = Frame(weights, state, True, key, [name for name in wanted if self._is_inner(name)])
+    def train(self, held: Held, group: Sequence[MicroBatch], key: Tensor, scale: Tensor, request: Request) -> Pass:
+        """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples."""
+        inner = [name for name in request.wanted if name != "output" and name not in self._objective.names]
+        checks = Checks(backward=not request.overflow_expected) if self._plan.check_numerics else None
+        frame = Frame(*held, True, Draws(key), inner, checks)
         sizes = [batch.samples for batch in group]
-        draws = Draws(key)
-        with torch.enable_grad(), self.program.bind(frame):
-            with draws:
+        with torch.enable_grad(), frame.active(), self._program.bind(frame):
+            with frame.draws:
                 output = self._forward(_concatenate([batch.inputs for batch in group]), frame)
                 outputs = _split(output, sizes, "the model's output")
-                scored = [
-                    self._score(part, batch.target, frame, ["loss", *wanted])
-                    for part, batch in zip(outputs, group, strict=True)
-                ]
-            total = sum(scores["loss"] * size for scores, size in zip(scored, sizes, strict=True)) * scale
-            draws.closed = True
-            with draws if draws.count else nullcontext():
-                gradients = torch.autograd.grad(total, [weights[name] for name in trained], allow_unused=True)
+                scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
+            shares = sizes if self._plan.reduction == "mean" else [1] * len(sizes)
+            total = sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)) * scale
+            frame.draws.closed = True
+            with frame.draws if frame.draws.used else nullcontext():
+                gradients = _gradients(total, {name: held.weights[name] for name in request.trained})
 
-        named = {name: [scores[name] for scores in scored] for name in scored[0]}
-        named |= {name: _split(_recorded(frame, name), sizes, name) for name in frame.wanted}
-        if "output" in wanted:
+        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
+        named |= {name: _split(_recorded(frame, name), sizes, name) for name in inner}
+        if "output" in request.wanted:
             named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
-        found = {
-            name: _laid_out_like(weights[name], gradient)
-            for name, gradient in zip(trained, gradients, strict=True)
-            if gradient is not None
-        }
-        return pytree.tree_map_only(Tensor, Tensor.detach, Pass(found, frame.new_state, frame.moments, named))
+        messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
+        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
+        return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
-    def evaluate(self, weights: Tensors, state: Tensors, batch: MicroBatch, key: Tensor) -> Tensors:
-        """Return the mean of each score over the batch."""
-        frame = Frame(weights, state, False, key, ())
-        with torch.no_grad(), self.program.bind(frame), Draws(key):
-            return self._score(self._forward(batch.inputs, frame), batch.target, frame, list(self.scores))
-
-    def predict(self, weights: Tensors, state: Tensors, batch: MicroBatch, key: Tensor) -> Any:
-        frame = Frame(weights, state, False, key, ())
-        with torch.no_grad(), self.program.bind(frame), Draws(key):
-            return self._forward(batch.inputs, frame)
+    def infer(self, held: Held, batch: MicroBatch, key: Tensor, scored: bool) -> tuple[Any, Frame]:
+        """Return the output or, if `scored`, its scores."""
+        frame = Frame(*held, False, Draws(key), (), Checks(backward=False) if self._plan.check_numerics else None)
+        with torch.no_grad(), frame.active(), self._program.bind(frame), frame.draws:
+            output = self._forward(batch.inputs, frame)
+            return self._score(0, batch, output, frame) if scored else output, frame
 
     def _forward(self, values: Any, frame: Frame) -> Any:
-        compute, weights = self.dtypes
+        compute, weights, data = self._dtypes
         mixed = compute != weights
+        if frame.checks:
+            frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
         # Autocast's cache of cast weights would outlive a trace.
-        with torch.autocast(frame.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
-            for stage in self.program.stages:
-                values = stage(values, frame)
-        return pytree.tree_map_only(Tensor, lambda x: x.to(weights) if x.is_floating_point() else x, values)
+        with torch.autocast(frame.draws.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
+            for stage in self._stages[:-1]:
+                again = self._plan.recompute and frame.training
+                values = recomputed(stage, values, frame) if again else stage(values, frame)
+            values = self._stages[-1](values, frame)  # Its backward pass comes next, so recomputing saves nothing.
+        return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
 
-    def _score(self, output: Any, target: Any, frame: Frame, names: Sequence[str]) -> Tensors:
-        scores = {
-            name: score(output, target).to(self.dtypes.weights).mean()
-            for name, score in self.scores.items()
-            if name in names
-        }
-        scores["loss"] = sum(frame.penalties, scores["loss"])
+    def _score(self, replica: int, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
+        frame.replica = replica
+        scores = self._objective.score(batch, output, frame)
+        if frame.checks:
+            frame.checks.after("the loss", scores["loss"])
         return scores
 
-    def _is_inner(self, name: str) -> bool:
-        return name != "output" and name not in self.scores
+
+def _gradients(loss: Tensor, weights: Tensors) -> Tensors:
+    found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if weights else ()
+    return {
+        name: _laid_out_like(weight, gradient.float() if gradient.dtype in NARROW else gradient)
+        for (name, weight), gradient in zip(weights.items(), found, strict=True)
+        if gradient is not None
+    }
 
 
 def _recorded(frame: Frame, name: str) -> Tensor:
@@ -127,7 +143,7 @@ def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     """Fused optimizers walk a weight and its gradient in memory order, so the two must agree."""
     if gradient.is_sparse or gradient.stride() == weight.stride():
         return gradient
-    return torch.empty_like(weight).copy_(gradient)
+    return torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
 
 
 def _concatenate(inputs: Sequence[Any]) -> Any:
@@ -143,20 +159,30 @@ def _concatenate(inputs: Sequence[Any]) -> Any:
     return inputs[0] if len(inputs) == 1 else pytree.tree_map(join, *inputs)
 
 
-def _split(values: Any, sizes: Sequence[int], what: str) -> list[Any]:
-    """Give each replica its samples. A scalar, such as an auxiliary loss, goes to all of them."""
+def _split(values: Any, sizes: Sequence[int], what: str | None) -> list[Any]:
+    """Give each replica its samples. A scalar, such as an auxiliary loss, goes to all of them.
+
+    So does any tensor without an axis of samples, unless there is a `what` to name in an error.
+    """
     if len(sizes) == 1:
         return [values]
 
     def parts(leaf: Any) -> Sequence[Any]:
-        if not (isinstance(leaf, Tensor) and leaf.ndim):
-            return [leaf] * len(sizes)
-        if len(leaf) != sum(sizes):
-            raise DimensionError(
-                f"{what} has shape {tuple(leaf.shape)} for {sum(sizes)} samples; "
-                "norm groups need the samples along its first axis"
-            )
-        return leaf.split(list(sizes))
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            if len(leaf) == sum(sizes):
+                return leaf.split(list(sizes))
+            if what is not None:
+                raise DimensionError(
+                    f"{what} has shape {tuple(leaf.shape)} for {sum(sizes)} samples; "
+                    "norm groups need the samples along its first axis"
+                )
+        return [leaf] * len(sizes)
 
     leaves, structure = pytree.tree_flatten(values)
     return [structure.unflatten(replica) for replica in zip(*map(parts, leaves), strict=True)]
+
+
+def _by_replica(message: Message, sizes: Sequence[int]) -> list[Message]:
+    if message.replica is not None:
+        return [message]
+    return [Message(message.sink, replica, part) for replica, part in enumerate(_split(message.content, sizes, None))]

@@ -1,10 +1,8 @@
-"""The one training loop."""
+"""Trains a torch module with a torch optimizer, on the engine's loop."""
 
-import itertools
-import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,17 +13,18 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree as pytree
 
-from treadle.engine import checkpoint, hardware, payback
-from treadle.engine.capture import Captured, Compiler
-from treadle.engine.draws import make_key
-from treadle.engine.infeed import Infeed, MicroBatch, Transfer, count_samples
+from treadle.engine import checkpoint, hardware
+from treadle.engine.frame import Tensors
+from treadle.engine.infeed import Infeed, MicroBatch, count_samples, length_of
+from treadle.engine.loop import Loop, Position
 from treadle.engine.module import ModuleProgram
+from treadle.engine.objective import Score, Scores
 from treadle.engine.outfeed import Mode, Outfeed, check_modes
 from treadle.engine.plan import Plan
-from treadle.engine.program import Program, Tensors, restarting
-from treadle.engine.statistics import Statistics
-from treadle.engine.step import Pass, Score, Step
-from treadle.engine.update import Updater, accumulate
+from treadle.engine.program import Program
+from treadle.engine.scaling import LossScale
+from treadle.engine.torch_optimizer import TorchOptimizer
+from treadle.engine.update import Updater
 from treadle.errors import DimensionError, InputError
 
 OutfeedRequest = Mapping[str, Mode] | Iterable[str]
@@ -41,17 +40,6 @@ class Execution:
     """Samples in this execution."""
     outfeed: Tensors
     """This execution's part of what `Trainer.run` returns."""
-
-
-@dataclass
-class _Position:
-    """Where the trainer stands. With the tensors, this is all that a resumed run needs."""
-
-    seed: int
-    updates: int = 0
-    micro_steps: int = 0
-    updates_to_repay: int | None = None
-    auto_compiled: bool = False
 
 
 class Trainer:
@@ -84,38 +72,41 @@ class Trainer:
         callback: Callable[[Execution], object] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        self._metrics = dict(metrics or {})
-        if taken := self._metrics.keys() & {"loss", "output", "samples"}:
+        if taken := (metrics or {}).keys() & {"loss", "output", "samples"}:
             raise InputError(f"a metric cannot be named {min(taken)!r}")
         self._plan = plan
-        self._device = hardware.default_device() if device is None else torch.device(device)
-        self._dtypes = hardware.dtypes(plan.precision)
         self._callback = callback
         self._program = model if isinstance(model, Program) else ModuleProgram(model, loss_fn)
-        self._program.place(self._device, self._dtypes.weights)
-        self._position = _Position(torch.initial_seed() if plan.seed is None else plan.seed)
+        self._objective = Scores({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
+        self._loop = Loop(self._program, self._objective, plan, device)
+        self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
+        self._updater = Updater(self._optimizer, None if plan.loss_scale is None else LossScale.of(plan.loss_scale))
         self._interrupted: Infeed | None = None
-
-        self._compiler = Compiler()
-        self._updater = Updater(optimizer, scheduler, clip_norm, self._compiler)
-        self._step = Step(self._program, {"loss": loss_fn, **self._metrics}, self._dtypes)
-        self._train = Captured(self._step.train, "the training step", self._compiler, self._step.watched)
-        self._scale = torch.tensor(1 / plan.global_batch, dtype=self._dtypes.weights, device=self._device)
 
     @property
     def updates(self) -> int:
-        """Updates so far, including those of a loaded checkpoint."""
-        return self._position.updates
+        """Updates so far, including skipped ones and those of a loaded checkpoint."""
+        return self._loop.position.updates
+
+    @property
+    def skipped_updates(self) -> int:
+        """Updates that loss scaling has left out, because their gradients were not finite."""
+        return self._loop.position.skipped
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor on the loss in the next update."""
+        return self._updater.scale
 
     @property
     def compiled(self) -> bool:
         """Whether training has come to run compiled."""
-        return self._compiler.active and self._train.has_graph
+        return self._loop.compiled
 
     @property
     def compiling(self) -> bool:
         """Whether a compilation is under way. The update that waits for it has not moved any weight."""
-        return self._compiler.busy
+        return self._loop.compiler.busy
 
     def run(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Tensors:
         """Train on all of `batches`, and return the outfeed.
@@ -148,19 +139,19 @@ class Trainer:
         Executions end where `updates` is a multiple of the plan's `updates_per_execution`. If `batches`
         is an iterator and is passed again, training goes on at its first unused micro-batch.
         """
-        plan, position = self._plan, self._position
-        modes = self._modes(outfeed)
-        collected = Outfeed(modes, plan.replicas)
-        planned = None
-        if (count := _length(batches)) is not None:
-            planned = position.updates + math.ceil(count / (plan.replicas * plan.accumulation))
+        collected = Outfeed(self._modes(outfeed), self._plan.replicas)
+        count = length_of(batches)
+        planned = None if count is None else self.updates + self._loop.updates_in(count)
         infeed = self._interrupted
         if infeed is None or infeed.source is not batches:
-            infeed = self._infeed(batches, plan.micro_batch)
+            infeed = self._loop.infeed(batches, training=True)
         self._interrupted = infeed
-        self._compiler.pause_others = infeed.wait_until_full
+
+        def ends() -> bool:
+            return self.updates % self._plan.updates_per_execution == 0
+
         with infeed:
-            while samples := self._execute(infeed, collected, list(modes), planned):
+            while samples := self._loop.execute(infeed, collected, self._updater, planned, ends):
                 yield Execution(self.updates, samples, collected.drain())
         self._interrupted = None
 
@@ -171,7 +162,7 @@ class Trainer:
         """
         sums: Tensors = {}
         samples = 0
-        for batch, scores in self._infer(self._step.evaluate, batches):
+        for batch, scores in self._infer(batches, scored=True):
             samples += batch.samples
             for name, mean in scores.items():
                 sums[name] = sums.get(name, 0) + mean.double() * batch.samples
@@ -188,7 +179,7 @@ class Trainer:
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
             inputs = _cut(inputs, self._plan.micro_batch)
         outputs = []
-        for batch, output in self._infer(self._step.predict, ((part, None) for part in inputs)):
+        for batch, output in self._infer(((part, None) for part in inputs), scored=False):
             first = pytree.tree_leaves(output)[0]
             if first.ndim and len(first) != batch.samples:
                 raise DimensionError(
@@ -202,10 +193,12 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Write a checkpoint folder atomically. `extra` is any nest of plain values and tensors."""
+        scale = self._updater.loss_scale
         content = {
-            "position": asdict(self._position),
+            "position": asdict(self._loop.position),
             "model": self._program.weights() | self._program.state(),
-            **self._updater.state_dict(),
+            **self._optimizer.state_dict(),
+            "loss_scale": {"value": scale.value, "streak": scale.streak} if scale and scale.period else None,
             "extra": extra,
         }
         checkpoint.write(Path(path), content)
@@ -222,102 +215,24 @@ class Trainer:
             here, there = (tuple(side[name].shape) if name in side else "missing" for side in (own, saved))
             if here != there:
                 raise DimensionError(f"{name} is {here} in the model, but {there} in {path}")
-        self._updater.load_state_dict(content)
+        self._optimizer.load_state_dict(content)
         with torch.no_grad():
             for name, tensor in own.items():
                 tensor.copy_(saved[name])
-        self._position = _Position(**content["position"])
+        if (scale := self._updater.loss_scale) and scale.period and content["loss_scale"]:
+            scale.value.copy_(content["loss_scale"]["value"])
+            scale.streak.copy_(content["loss_scale"]["streak"])
+        self._loop.position = Position(**content["position"])
         return content["extra"]
 
-    def _execute(self, infeed: Infeed, outfeed: Outfeed, wanted: list[str], planned: int | None) -> int:
-        """Run one execution, and return its number of samples."""
-        plan, position = self._plan, self._position
-        weights = self._program.weights()
-        trained = self._updater.trained(weights)
-        self._train.look_again()
-
-        def run_pass(state: Tensors, group: Sequence[MicroBatch], key: Tensor) -> Pass:
-            arguments = (weights, state, group, key, self._scale, trained, wanted)
-            if sum(batch.samples for batch in group) < plan.micro_batch * plan.norm_group:
-                return restarting(self._step.train, *arguments)  # Short batches are too rare to repay compiling.
-            return restarting(self._train, *arguments)
-
-        total = 0
-        for _ in range(plan.updates_per_execution - position.updates % plan.updates_per_execution):
-            steps = itertools.islice(_chunks(infeed, plan.replicas), plan.accumulation)
-            if (first := next(steps, None)) is None:
-                break
-            if plan.compile == "auto" and not position.auto_compiled:
-                position.auto_compiled = payback.repays(position.updates_to_repay, position.updates, planned)
-            self._compiler.wanted = position.auto_compiled if plan.compile == "auto" else plan.compile == "on"
-            unmeasured = plan.compile == "auto" and position.updates_to_repay is None
-            with payback.Meter() if unmeasured and not self._compiler.wanted else nullcontext() as meter:
-                total += self._update(itertools.chain([first], steps), run_pass, weights, outfeed)
-            if meter is not None:
-                passes = plan.accumulation * plan.replicas // plan.norm_group
-                position.updates_to_repay = meter.updates_to_repay(passes)
-        return total
-
-    def _update(
-        self,
-        steps: Iterable[list[MicroBatch]],
-        run_pass: Callable[[Tensors, Sequence[MicroBatch], Tensor], Pass],
-        weights: Tensors,
-        outfeed: Outfeed,
-    ) -> int:
-        """Run one update, and return its number of samples. If a pass fails, the model is left as it was."""
-        plan, position = self._plan, self._position
-        statistics = Statistics(self._program.state(), self._program.pooled_norms)
-        gradients: Tensors = {}
-        samples, micro_step = 0, position.micro_steps
-        for batches in steps:
-            named: dict[str, list[Tensor]] = {}
-            for index, group in enumerate(_chunks(iter(batches), plan.norm_group)):
-                result = run_pass(statistics.state, group, self._key(micro_step, index * plan.norm_group))
-                accumulate(gradients, result.gradients)
-                statistics.add_group(result.new_state, result.moments)
-                for name, tensors in result.named.items():
-                    named.setdefault(name, []).extend(tensors)
-            statistics.end_step()
-            outfeed.add_step(named)
-            samples += sum(batch.samples for batch in batches)
-            micro_step += 1
-        # Each pass was scaled for a full update. A short one averages over the samples that it has.
-        self._updater.step(weights, gradients, unscale=plan.global_batch / samples)
-        statistics.commit()
-        position.updates += 1
-        position.micro_steps = micro_step
-        return samples
-
-    def _infer(self, function: Callable[..., Any], batches: Iterable[Any]) -> Iterator[tuple[MicroBatch, Any]]:
-        weights, state = self._program.weights(), self._program.state()
-        with self._infeed(batches, None) as infeed:
-            for index, batch in enumerate(infeed):
-                key = self._key("inference", self.updates, index)
-                yield batch, restarting(function, weights, state, batch, key)
-
-    def _infeed(self, batches: Iterable[Any], max_samples: int | None) -> Infeed:
-        transfer = Transfer(self._device, self._dtypes.weights, max_samples)
-        return Infeed(batches, transfer, self._plan.prefetch * self._plan.replicas)
-
-    def _key(self, *position: object) -> Tensor:
-        return make_key(self._position.seed, *position).to(self._device, non_blocking=True)
+    def _infer(self, batches: Iterable[Any], *, scored: bool) -> Iterator[tuple[MicroBatch, Any]]:
+        with self._loop.infeed(batches, training=False) as infeed:
+            for index, step in enumerate(self._loop.micro_steps(infeed)):
+                yield from zip(step, self._loop.infer(step, index, scored=scored), strict=True)
 
     def _modes(self, request: OutfeedRequest) -> dict[str, Mode]:
-        always: dict[str, Mode] = dict.fromkeys(["loss", *self._metrics], "all")
+        always: dict[str, Mode] = dict.fromkeys(self._objective.names, "all")
         return always | check_modes(request, [*always, "output", *self._program.names])
-
-
-def _length(batches: Iterable[Any]) -> int | None:
-    try:
-        return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:  # A DataLoader over a stream has `__len__`, but no length.
-        return None
-
-
-def _chunks(batches: Iterator[MicroBatch], size: int) -> Iterator[list[MicroBatch]]:
-    while chunk := list(itertools.islice(batches, size)):
-        yield chunk
 
 
 def _cut(inputs: Any, size: int) -> Iterator[Any]:

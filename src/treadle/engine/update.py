@@ -1,17 +1,15 @@
-"""The end of an update: the summed gradients are unscaled and clipped, and the optimizer steps once."""
+"""The end of an update: the summed gradients are unscaled, and the optimizer steps once or not at all."""
 
-import inspect
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from treadle.engine.capture import Captured, Compiler
-from treadle.engine.program import Tensors
-from treadle.engine.rules import RULES
-from treadle.errors import InputError
+from treadle.engine.draws import Draws
+from treadle.engine.frame import Tensors
+from treadle.engine.rounding import NARROW, widened
+from treadle.engine.scaling import LossScale
 
 
 def accumulate(total: Tensors, gradients: Tensors) -> None:
@@ -21,134 +19,49 @@ def accumulate(total: Tensors, gradients: Tensors) -> None:
         total[name] = total[name] + gradient if name in total else gradient
 
 
-class Updater:
-    """Steps a torch optimizer and its scheduler.
+class Optimizer(ABC):
+    """A front end's optimizer, with its schedule and clipping."""
 
-    When the run is compiled and the optimizer has a rule, the whole step is one graph. Otherwise the
-    optimizer's own `step` runs.
-    """
+    @abstractmethod
+    def begin_execution(self, weights: Tensors) -> list[str]:
+        """Return the names of the weights to train. The user's code has run, and may have changed anything."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
-        clip_norm: float | None,
-        compiler: Compiler,
-    ) -> None:
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            raise InputError(f"{type(optimizer).__name__} is not supported: it needs several passes per update")
-        if isinstance(scheduler, ReduceLROnPlateau):
-            raise InputError("ReduceLROnPlateau needs a metric; leave it out, and step it after `evaluate`")
-        if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
-            raise InputError("the scheduler belongs to another optimizer")
-        if clip_norm is not None and not clip_norm > 0:
-            raise InputError(f"clip_norm={clip_norm!r} is not valid; use a positive number or None")
-        self._optimizer = optimizer
-        self._scheduler = scheduler
-        self._clip_norm = clip_norm
-        self._compiler = compiler
-        self._fused = Captured(self._apply_rule, "the optimizer step", compiler)
-        if optimizer.state:
-            # Loading casts the state to the weights' device and type, which may just have changed.
-            optimizer.load_state_dict(optimizer.state_dict())
-
-    def trained(self, weights: Tensors) -> list[str]:
-        """Return the names of the weights that the optimizer holds and that are not frozen."""
-        names = {id(weight): name for name, weight in weights.items()}
-        held = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
-        for weight in held:
-            if id(weight) not in names:
-                raise InputError(
-                    f"the optimizer holds a tensor of shape {tuple(weight.shape)} that is not a parameter "
-                    "of the model or of a loss module"
-                )
-        if not held:
-            raise InputError("there is nothing to train: none of the optimizer's weights requires gradients")
-        return [names[id(weight)] for weight in held]
-
+    @abstractmethod
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
-        """Move the weights by `gradients` times `unscale`."""
-        moved = [weights[name] for name in gradients]
-        if self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
-            self._step_fused(moved, list(gradients.values()), unscale)
+        """Move the weights by `gradients` times `unscale`. None of these tensors is narrower than float32."""
+
+    def skip(self) -> None:  # noqa: B027
+        """Take note of an update that is left out."""
+
+
+@dataclass(frozen=True)
+class Updater:
+    optimizer: Optimizer
+    loss_scale: LossScale | None = None
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.loss_scale is None else self.loss_scale.value.item()
+
+    def apply(self, weights: Tensors, gradients: Tensors, unscale: float, rounding: Callable[[], Draws | None]) -> bool:
+        """Step on the gradients of the scaled loss, and return False if the update had to be skipped."""
+        unscale /= self.scale
+        if self.loss_scale is not None:
+            finite = _all_finite(gradients)
+            self.loss_scale.record(finite)
+            if not finite:
+                self.optimizer.skip()
+                return False
+        if any(weights[name].dtype in NARROW for name in gradients):
+            with widened((weights[name] for name in gradients), rounding()):
+                self.optimizer.step(weights, gradients, unscale)
         else:
-            self._step_plain(moved, list(gradients.values()), unscale)
-        if self._scheduler is not None:
-            self._scheduler.step()
+            self.optimizer.step(weights, gradients, unscale)
+        return True
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer_class": type(self._optimizer).__name__,
-            "optimizer": self._optimizer.state_dict(),
-            "scheduler_class": self._scheduler and type(self._scheduler).__name__,
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
-        }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Restore the optimizer and the scheduler or, if they are not the ones that were saved, neither."""
-        own = self.state_dict()
-        for part in ("optimizer", "scheduler"):
-            if saved[f"{part}_class"] != own[f"{part}_class"]:
-                raise InputError(
-                    f"the checkpoint's {part} is {saved[f'{part}_class']}, but this trainer's is {own[f'{part}_class']}"
-                )
-        self._optimizer.load_state_dict(saved["optimizer"])
-        # Slots are stored in C order, and fused optimizers need them in the order of their weight.
-        for weight, state in self._optimizer.state.items():
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
-                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(saved["scheduler"])
-
-    def _has_rule(self) -> bool:
-        optimizer = self._optimizer
-        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        return type(optimizer) in RULES and not hooked
-
-    def _step_plain(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
-        if unscale != 1:
-            gradients = [gradient * unscale for gradient in gradients]
-        self._optimizer.zero_grad()
-        seen = set()
-        for weight, gradient in zip(weights, self._clip(gradients), strict=True):
-            # An optimizer may write to a gradient, so no two weights can share one.
-            weight.grad = gradient.clone() if id(gradient) in seen else gradient
-            seen.add(id(gradient))
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-
-    def _step_fused(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
-        optimizer = self._optimizer
-        groups = {id(weight): group for group in optimizer.param_groups for weight in group["params"]}
-        prepare = RULES[type(optimizer)].prepare
-        slots, scalars, switches = zip(
-            *(prepare(groups[id(weight)], weight, optimizer.state[weight]) for weight in weights), strict=True
-        )
-        table = torch.tensor([[unscale, *row] for row in scalars], dtype=weights[0].dtype)
-        table = table.to(weights[0].device, non_blocking=True)
-        self._fused([weight.detach() for weight in weights], gradients, slots, table, switches)
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers warn without it.
-
-    def _apply_rule(
-        self,
-        weights: Sequence[Tensor],
-        gradients: Sequence[Tensor],
-        slots: Sequence[list[Tensor]],
-        table: Tensor,
-        switches: Sequence[list[bool]],
-    ) -> None:
-        apply = RULES[type(self._optimizer)].apply
-        gradients = self._clip([gradient * table[0, 0] for gradient in gradients])
-        for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
-            apply(weight, gradient, slots[index], table[index, 1:], *switches[index])
-
-    def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
-        """Limit the joint L2 norm, by the formula of `torch.nn.utils.clip_grad_norm_`."""
-        if self._clip_norm is None:
-            return gradients
-        values = (gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients)
-        norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(value) for value in values]))
-        factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
-        return [gradient * factor for gradient in gradients]
+def _all_finite(gradients: Tensors) -> bool:
+    flags = [
+        (gradient._values() if gradient.is_sparse else gradient).isfinite().all() for gradient in gradients.values()
+    ]
+    return not flags or bool(torch.stack(flags).all())

@@ -31,7 +31,7 @@ class Watched:
     name: str
     holder: Any
     skip: Callable[[str], bool] = lambda name: False
-    """Picks out a layer's attributes that are its framework's own bookkeeping."""
+    """Picks out the attributes that are its framework's own bookkeeping."""
 
     def read(self) -> dict[Any, Any]:
         holder = self.holder
@@ -48,7 +48,7 @@ class Watched:
             if len(holder) > _MAX_ITEMS:
                 return {"length": len(holder)}
             return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
-        return dict(vars(holder))
+        return {key: value for key, value in vars(holder).items() if not self.skip(key)}
 
     def restore(self, old: dict[Any, Any], key: Any) -> None:
         """Put back the value that `read` gave for `key`, or take the key away if it gave none."""

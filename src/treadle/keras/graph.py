@@ -1,8 +1,9 @@
 """A Keras model as a flat list of layer calls. This is the one file that reads Keras's graph internals."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import tree
@@ -16,13 +17,35 @@ class Ref:
     index: int
 
 
+class Site(NamedTuple):
+    """One use of an operation in a model."""
+
+    node: Any
+    number: int
+    """Tells apart the uses of a shared layer, in the order that they were written."""
+
+    @property
+    def operation(self) -> Any:
+        return self.node.operation
+
+    @property
+    def sources(self) -> list[Any]:
+        """The operations that make its inputs."""
+        return [parent.operation for parent in self.node.parent_nodes]
+
+
 @dataclass(frozen=True)
 class Call:
-    operation: Any
-    """A layer, or a `keras.ops` operation that was applied to symbolic tensors."""
+    path: tuple[Site, ...]
+    """The nested models that the call is in, from the outside in, and then the call itself."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: list[Ref]
+
+    @property
+    def operation(self) -> Any:
+        """A layer, or a `keras.ops` operation that was applied to symbolic tensors."""
+        return self.path[-1].operation
 
     @property
     def inputs(self) -> list[Ref]:
@@ -34,6 +57,8 @@ def refs_in(nest: Any) -> list[Ref]:
 
 
 def fill(nest: Any, values: Mapping[Ref, Any]) -> Any:
+    if isinstance(nest, Ref):
+        return values[nest]
     return tree.map_structure(lambda leaf: values[leaf] if isinstance(leaf, Ref) else leaf, nest)
 
 
@@ -52,44 +77,51 @@ class Graph:
         self._count = 0
         self.inputs = self._new_refs(len(model.inputs))
         self.calls: list[Call] = []
-        outputs = tree.pack_sequence_as(model._outputs_struct, self._add(model, self.inputs, {}))
+        outputs = tree.pack_sequence_as(model._outputs_struct, self._add(model, self.inputs, {}, ()))
         self.outputs = outputs[0] if isinstance(outputs, (list, tuple)) and len(outputs) == 1 else outputs
 
     def feed(self, inputs: Any) -> dict[Ref, Any]:
         """Match the data with the model's inputs, and convert it, as Keras does."""
         return dict(zip(self.inputs, self._model._standardize_inputs(inputs), strict=True))
 
-    def last_uses(self) -> Iterator[list[Ref]]:
-        """Yield, for each call, the tensors that nothing after it needs."""
-        last = {ref: index for index, call in enumerate(self.calls) for ref in call.inputs}
-        kept = refs_in(self.outputs)
-        for index, call in enumerate(self.calls):
-            yield [ref for ref in set(call.inputs) if last[ref] == index and ref not in kept]
-
-    def _add(self, model: Functional, inputs: list[Ref], inherited: dict[str, Any]) -> list[Ref]:
+    def _add(
+        self, model: Functional, inputs: list[Ref], inherited: dict[str, Any], path: tuple[Site, ...]
+    ) -> list[Ref]:
         refs = {id(tensor): ref for tensor, ref in zip(model.inputs, inputs, strict=True)}
-        for depth in sorted(model._nodes_by_depth, reverse=True):
-            for node in model._nodes_by_depth[depth]:
-                if node.is_input:
-                    continue
-                args, kwargs = node.arguments.fill_in(refs)
-                call = Call(node.operation, tuple(args), dict(kwargs), [])
-                if isinstance(call.operation, keras.Layer) and call.kwargs.get("training") is None:
-                    call.kwargs.pop("training", None)
-                    call.kwargs.update(inherited)
-                refs |= zip(map(id, node.outputs), self._add_call(call, len(node.outputs)), strict=True)
+        for site in _sites(model):
+            args, kwargs = site.node.arguments.fill_in(refs)
+            call = Call((*path, site), tuple(args), dict(kwargs), [])
+            if isinstance(call.operation, keras.Layer) and call.kwargs.get("training") is None:
+                call.kwargs.pop("training", None)
+                call.kwargs.update(inherited)
+            refs |= zip(map(id, site.node.outputs), self._add_call(call, len(site.node.outputs)), strict=True)
         return [refs[id(tensor)] for tensor in model.outputs]
 
     def _add_call(self, call: Call, outputs: int) -> list[Ref]:
         inner = functional_of(call.operation)
         if inner is not None and call.operation.activity_regularizer is None and _feeds_plainly(call, inner):
-            return self._add(inner, call.inputs, call.kwargs)
+            return self._add(inner, call.inputs, call.kwargs, call.path)
         self.calls.append(replace(call, outputs=self._new_refs(outputs)))
         return self.calls[-1].outputs
 
     def _new_refs(self, count: int) -> list[Ref]:
         self._count += count
         return [Ref(index) for index in range(self._count - count, self._count)]
+
+
+def _sites(model: Functional) -> Iterator[Site]:
+    """Yield a model's own calls by decreasing depth, which is the longest path to an output."""
+    by_depth = model._nodes_by_depth
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
+    uses = defaultdict(set)
+    for node in nodes:
+        uses[node.operation].add(node)
+    numbers = {
+        node: number
+        for operation, own in uses.items()
+        for number, node in enumerate(node for node in operation._inbound_nodes if node in own)
+    }
+    return (Site(node, numbers[node]) for node in nodes)
 
 
 def _feeds_plainly(call: Call, inner: Functional) -> bool:

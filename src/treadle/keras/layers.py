@@ -145,8 +145,8 @@ def _layer_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
     gamma = context.value(layer.gamma) if layer.scale else None
     beta = context.value(layer.beta) if layer.center else None
     axes, last = tuple(layer.axis), tuple(range(-len(layer.axis), 0))
-    x = x.movedim(axes, last)
-    return F.layer_norm(x, x.shape[last[0] :], gamma, beta, layer.epsilon).movedim(last, axes)
+    wide = x.movedim(axes, last).to(getattr(torch, layer.variable_dtype))
+    return F.layer_norm(wide, wide.shape[last[0] :], gamma, beta, layer.epsilon).movedim(last, axes).to(x.dtype)
 
 
 @_lowers(layers.MaxPooling2D)

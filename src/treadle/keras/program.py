@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +13,18 @@ from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
-from treadle.engine.program import Frame, PooledNorm, Program, Tensors
+from treadle.engine.frame import Frame, Tensors
+from treadle.engine.program import PooledNorm, Program, Stage
+from treadle.engine.rounding import NARROW
 from treadle.engine.watch import Watched
-from treadle.errors import InputError
-from treadle.keras import layers
+from treadle.errors import InputError, UnsupportedError
+from treadle.keras import layers, precision
 from treadle.keras.context import POOLED, Context
 from treadle.keras.graph import Call, Graph, Ref, fill, functional_of, refs_in
+from treadle.keras.stages import check_stages, stages_from_splits
 
 _BASE_ATTRIBUTES = {*vars(keras.Model(name="blank")), "_torch_params"}
+_FIT_ATTRIBUTES = {"history", "loss", "optimizer", "stop_evaluating", "stop_predicting", "stop_training"}
 
 
 def lower(model: keras.Model, *, logits: bool = False) -> Program:
@@ -33,29 +37,45 @@ def lower(model: keras.Model, *, logits: bool = False) -> Program:
         model: A Sequential, functional or subclassed model.
         logits: Leave out the softmax that ends each output, for a loss that takes logits.
     """
-    return KerasProgram(model, logits)
+    program = KerasProgram(model, logits=logits)
+    for name, variable in program.variables.items():
+        if variable.constraint is not None:
+            raise InputError(f"{name} has a constraint, which a torch optimizer would not apply")
+    return program
 
 
 class _Instruction(NamedTuple):
     call: Call
+    position: int
+    """The call's place in the uncut graph. It picks the random draws, so that stages do not change them."""
+    inputs: list[Ref]
     lowering: Callable[[Any, Any, Context], Tensor] | None
     logits: bool
-    finished: list[Ref]
 
 
 class KerasProgram(Program):
-    """Walks the model's graph. Each layer's output is a named tensor."""
+    """Walks the model's graph. Each layer's output is a named tensor.
 
-    def __init__(self, model: keras.Model, logits: bool) -> None:
+    Args:
+        logits: As for `lower`.
+        stages: The stage of each of the graph's calls, in place of a plan's splits.
+        masks: Return (output, the Keras mask of each of its tensors). A mask is only an attribute of its
+            tensor, and would be lost when the engine casts or splits that.
+    """
+
+    def __init__(
+        self, model: keras.Model, *, logits: bool = False, stages: Sequence[int] = (), masks: bool = False
+    ) -> None:
         if not model.built:
             raise InputError(f"{model.name} is not built; give it an Input, or call it once")
         self._model = model
-        self._variables = _named(model.weights)
-        self._names = {id(variable): name for name, variable in self._variables.items()}
-        for name, variable in self._variables.items():
-            if variable.constraint is not None:
-                raise InputError(f"{name} has a constraint, which a torch optimizer would not apply")
+        self._stages = stages
+        self._masks = masks
         self._layers = list(model._flatten_layers())
+        self.variables = _named(model.weights)
+        self.carried_states = [state for layer in self._layers for state in _carried_states(layer)]
+        self._tallies = {f"tally {n}": v for n, v in enumerate([*self.carried_states, *model.metrics_variables])}
+        self._names = {id(variable): name for name, variable in (self.variables | self._tallies).items()}
         self._dtype = torch.float32
         global_seed_generator()  # Making it draws from Python's generator, which a trace must not do.
 
@@ -64,7 +84,6 @@ class KerasProgram(Program):
         if logits and not self._graph:
             raise InputError(f"logits=True needs a functional or Sequential model, and {model.name} is neither")
         self._instructions = _instructions(self._graph, logits) if self._graph else []
-        self.stages = [self._forward]
         self.names = [step.call.operation.name for step in self._instructions if len(step.call.outputs) == 1]
         self.pooled_norms = {}
         for layer in self._layers:
@@ -72,15 +91,30 @@ class KerasProgram(Program):
                 mean, variance = self._names[id(layer.moving_mean)], self._names[id(layer.moving_variance)]
                 self.pooled_norms[mean] = PooledNorm(mean, variance, layer.momentum)
 
-    def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        for name, variable in self._variables.items():
-            if variable.value.is_floating_point() and variable.value.dtype != dtype:
-                raise InputError(
-                    f"{name} is {variable.dtype}, but the plan's weights are {dtype}; "
-                    "build the model under the matching Keras dtype policy"
+    def cut(self, splits: Sequence[str]) -> list[Stage]:
+        if self._graph is None:
+            if splits:
+                raise UnsupportedError(
+                    f"splits need a functional or Sequential model, and {self._model.name} has a `call` of its own"
                 )
+            return [self._run_whole]
+        numbers = self._stages or stages_from_splits(self._graph.calls, splits)
+        check_stages(self._graph.calls, numbers)
+        ordered = sorted(self._instructions, key=lambda step: numbers[step.position])
+        last_use = {ref: step.position for step in ordered for ref in step.inputs}
+        kept = set(refs_in(self._graph.outputs))
+        stages: list[list[tuple[_Instruction, list[Ref]]]] = [[] for _ in range(max(numbers, default=0) + 1)]
+        for step in ordered:
+            finished = [ref for ref in set(step.inputs) - kept if last_use[ref] == step.position]
+            stages[numbers[step.position]].append((step, finished))
+        return [
+            partial(self._run_stage, self._graph, steps, steps is stages[0], steps is stages[-1]) for steps in stages
+        ]
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        precision.check_weights(self.variables, dtype)
         self._dtype = dtype
-        for variable in self._variables.values():
+        for variable in (self.variables | self._tallies).values():
             variable.value.data = variable.value.data.to(device)
         for step in self._instructions:
             if step.lowering and type(step.call.operation) is keras.layers.Conv2D:
@@ -90,46 +124,93 @@ class KerasProgram(Program):
                 kernel.data = kernel.data.permute(3, 0, 1, 2).contiguous().permute(1, 2, 3, 0)
 
     def weights(self) -> Tensors:
-        return {name: variable.value for name, variable in self._variables.items() if variable.trainable}
+        return {name: variable._value for name, variable in self.variables.items() if variable.trainable}
 
     def state(self) -> Tensors:
-        return {name: variable.value for name, variable in self._variables.items() if not variable.trainable}
+        return {name: variable._value for name, variable in self.variables.items() if not variable.trainable}
+
+    def tallies(self) -> Tensors:
+        return {name: variable._value for name, variable in self._tallies.items()}
 
     def layers(self) -> list[Watched]:
         return [Watched(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers]
 
-    def bind(self, frame: Frame) -> AbstractContextManager[None]:
-        return keras.device(str(frame.key.device))
+    @contextmanager
+    def bind(self, frame: Frame) -> Iterator[None]:
+        with keras.device(str(frame.draws.key.device)), precision.allowing(self._dtype):
+            yield
 
-    def _forward(self, inputs: Any, frame: Frame) -> Any:
-        context = Context(frame, self._names, self._dtype, frame.training, logits=False)
-        for variable in self._variables.values():
-            if variable.regularizer is not None and variable.trainable:
-                frame.penalties.append(variable.regularizer(context.value(variable)))
-        if self._graph is None:
-            return _call_in_keras(self._model, (inputs,), {}, context, index=0)
+    def stateless(self, user: str, frame: Frame) -> Any:
+        """Return a context in which Keras code outside the layers, such as a loss, works on the frame."""
+        context = Context(frame, self._names, self._dtype, frame.training)
+        stream = len(self._instructions) + 1 + (frame.replica or 0)
+        return context.stateless(user, (self.variables | self._tallies).values(), stream)
 
-        values = self._graph.feed(inputs)
-        for index, (call, lowering, logits, finished) in enumerate(self._instructions):
-            args, kwargs = fill((call.args, call.kwargs), values)
-            context = Context(frame, self._names, self._dtype, kwargs.get("training", frame.training), logits)
-            if lowering and all(_is_plain(values[ref]) for ref in call.inputs):
-                output = lowering(call.operation, args[0], context)
-            elif logits:
-                raise InputError(f"logits=True does not work with the masked input of {call.operation.name}")
-            else:
-                output = _call_in_keras(call.operation, args, kwargs, context, index)
+    def _run_whole(self, inputs: Any, frame: Frame) -> Any:
+        context = Context(frame, self._names, self._dtype, frame.training)
+        return self._finish(_call_in_keras(self._model, (inputs,), {}, context, stream=0), frame)
+
+    def _run_stage(
+        self,
+        graph: Graph,
+        steps: list[tuple[_Instruction, list[Ref]]],
+        first: bool,
+        last: bool,
+        given: Any,
+        frame: Frame,
+    ) -> Any:
+        """Between two stages go all tensors that a later one reads."""
+        values = graph.feed(given) if first else dict(given)
+        autocast = torch.is_autocast_enabled(frame.draws.key.device.type)
+        for step, finished in steps:
+            call, name = step.call, step.call.operation.name
+            frame.draws.count = step.position << 16
+            output = self._run_call(step, values, frame, autocast)
             values.update(zip(call.outputs, tree.flatten(output), strict=True))
-            if call.operation.name in frame.wanted:
-                frame.named[call.operation.name] = values[call.outputs[0]]
+            if frame.checks:
+                frame.checks.after(name, output)
+            if name in frame.wanted:
+                frame.named[name] = values[call.outputs[0]]
             for ref in finished:
                 del values[ref]
-        return fill(self._graph.outputs, values)
+        frame.draws.count = len(self._instructions) << 16
+        return self._finish(fill(graph.outputs, values), frame) if last else values
+
+    def _run_call(self, step: _Instruction, values: dict[Ref, Any], frame: Frame, autocast: bool) -> Any:
+        operation = step.call.operation
+        training = step.call.kwargs.get("training", frame.training)
+        if step.lowering and all(_is_plain(values[ref]) for ref in step.inputs):
+            dtype = getattr(torch, operation.compute_dtype)
+            # Under a plan's mixed precision, a float32 layer takes the narrow tensors as they come.
+            if dtype in NARROW or not autocast:
+                values = {ref: values[ref].to(dtype) for ref in step.inputs}
+            context = Context(frame, self._names, dtype, training, step.logits)
+            return step.lowering(operation, fill(step.call.args[0], values), context)
+        if step.logits:
+            raise InputError(f"logits=True does not work with the masked input of {operation.name}")
+        args, kwargs = fill((step.call.args, step.call.kwargs), values)
+        return _call_in_keras(
+            operation, args, kwargs, Context(frame, self._names, self._dtype, training), step.position
+        )
+
+    def _finish(self, output: Any, frame: Frame) -> Any:
+        for name, variable in self.variables.items():
+            if variable.regularizer is not None and variable.trainable:
+                weight = frame.weights[name]
+                frame.penalties.append(variable.regularizer(weight.float() if weight.dtype in NARROW else weight))
+        return (output, [_mask_of(tensor) for tensor in tree.flatten(output)]) if self._masks else output
 
 
 def _is_bookkeeping(layer: Any, name: str) -> bool:
+    if name in _FIT_ATTRIBUTES:
+        return isinstance(layer, keras.Model)
     stock = type(layer).__module__.startswith("keras.")
     return name.startswith("_") and name != "_trainable" and (stock or name in _BASE_ATTRIBUTES)
+
+
+def _carried_states(layer: Any) -> list[Any]:
+    """Return what a stateful RNN hands from one batch to the next. Keras keeps it apart from the weights."""
+    return tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) and layer.stateful else []
 
 
 def _named(variables: list[Any]) -> dict[str, Any]:
@@ -149,41 +230,40 @@ def _instructions(graph: Graph, logits: bool) -> list[_Instruction]:
     outputs = set(refs_in(graph.outputs))
     read = {ref for call in graph.calls for ref in call.inputs}
     instructions = []
-    for call, finished in zip(graph.calls, graph.last_uses(), strict=True):
+    for position, call in enumerate(graph.calls):
         simple = len(call.args) == 1 and not call.kwargs.keys() - {"training"}
         final = logits and not outputs.isdisjoint(call.outputs)
         if final and not (simple and layers.ends_in_softmax(call.operation) and read.isdisjoint(call.outputs)):
             raise InputError(f"logits=True needs outputs that end in a softmax; {call.operation.name} does not")
-        instructions.append(_Instruction(call, layers.find(call.operation) if simple else None, final, finished))
+        lowering = layers.find(call.operation) if simple else None
+        instructions.append(_Instruction(call, position, call.inputs, lowering, final))
     return instructions
+
+
+def _mask_of(value: Any) -> Tensor | None:
+    return getattr(value, "_keras_mask", None)
 
 
 def _is_plain(value: Any) -> bool:
     """Masks, and the cast of integers to floats, are Keras's business."""
-    return isinstance(value, Tensor) and value.is_floating_point() and getattr(value, "_keras_mask", None) is None
+    return isinstance(value, Tensor) and value.is_floating_point() and _mask_of(value) is None
 
 
-def _call_in_keras(operation: Any, args: Any, kwargs: dict[str, Any], context: Context, index: int) -> Any:
+def _call_in_keras(operation: Any, args: Any, kwargs: dict[str, Any], context: Context, stream: int) -> Any:
     """Run an operation's own `call` on the frame's tensors, and pass on the state and losses that it leaves."""
     if not isinstance(operation, keras.Layer):
-        return operation(*args, **kwargs)
-    variables = [(v, context.value(v)) for v in operation.weights if id(v) in context.names]
-    # Keras's seed generators restart from the frame's key, at a different point for each of them.
-    weights = set(map(id, operation.weights))
-    generators = [v for v in operation.variables if id(v) not in weights] + [global_seed_generator().state]
-    seeds = [
-        (state, ((context.frame.key + (index << 20) + (number << 10)) % 2**30).int())
-        for number, state in enumerate(generators)
-    ]
-    with keras.StatelessScope(variables + seeds, collect_losses=True) as scope:
-        before = dict(scope.state_mapping)
+        variables = [leaf for leaf in tree.flatten((args, kwargs)) if isinstance(leaf, keras.Variable)]
+        with context.stateless(operation.name, [v for v in variables if id(v) in context.names], stream):
+            return operation(*args, **kwargs)
+    inner, weights, checks = operation._flatten_layers(), len(operation.weights), context.frame.checks
+    carried = [state for layer in inner for state in _carried_states(layer)]
+    metered = [variable for variable in operation.metrics_variables if id(variable) in context.names]
+    with (
+        checks.on_modules({layer: layer.path or layer.name for layer in inner[1:]}) if checks else nullcontext(),
+        context.stateless(operation.name, [*operation.variables, *carried, *metered], stream) as losses,
+    ):
         output = operation(*args, **kwargs | {"training": context.training})
-    if len(operation.weights) != len(variables):
-        raise InputError(f"{operation.name} made weights on its first call; call the model once before lowering it")
-    if scope.state_mapping.keys() != before.keys():
-        raise NotImplementedError(f"{operation.name} keeps state outside its weights, as stateful RNNs and metrics do")
-    for variable, _ in variables:
-        if (value := scope.get_current_value(variable)) is not before[id(variable)]:
-            context.assign(variable, value)
-    context.frame.penalties.extend(loss.sum() for loss in scope.losses)
+        if len(operation.weights) != weights:
+            raise InputError(f"{operation.name} made weights on its first call; call the model once before lowering it")
+    context.frame.penalties.extend(loss.sum() for loss in losses)
     return output

@@ -127,6 +127,7 @@ def plan_of(recipe: Recipe) -> Plan:
         replicas=replicas,
         norm_group=group,
         precision=recipe.precision,
+        loss_scale="dynamic" if recipe.precision.startswith("16.") else None,
         seed=recipe.seed,
         compile=recipe.compile,
     )

@@ -12,6 +12,7 @@ import keras  # isort: skip
 
 from treadle.errors import either
 from treadle.vision.models.architectures import Norm, basic_block, bottleneck, cifar_resnet, resnet, toy
+from treadle.vision.models.pipeline import configure_model
 from treadle.vision.recipe import NormLayer
 
 _IMAGENET = (224, 224, 3), 1000
@@ -68,6 +69,8 @@ ARCHITECTURES = {value.name: value for value in list(globals().values()) if isin
 
 
 class ModelFactory:
+    configure_model = staticmethod(configure_model)
+
     @staticmethod
     def create_model(
         model_name: str,

@@ -1,0 +1,94 @@
+"""One pass through a program: what its stages read, and what they leave besides their outputs."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+
+from treadle.engine.draws import Draws
+from treadle.engine.numerics import Checks
+
+Tensors = dict[str, Tensor]
+Sink = Callable[[dict[int, Any], int], None]
+"""Takes what the replicas sent it in one micro-step, by replica, and the plan's number of replicas."""
+
+
+class Moments(NamedTuple):
+    """The per-channel mean and biased variance that a batch norm measured over `values` values each."""
+
+    mean: Tensor
+    variance: Tensor
+    values: int
+
+
+class Message(NamedTuple):
+    sink: Sink
+    replica: int | None
+    """The sender's place in its norm group. None is a layer, which works on the whole group at once."""
+    content: Any
+
+
+@dataclass
+class Frame:
+    """Stages take their tensors from here and never write to them.
+
+    That keeps a pass free of side effects, so that it can be traced, repeated or thrown away.
+    """
+
+    weights: Tensors
+    state: Tensors
+    tallies: Tensors
+    training: bool
+    draws: Draws
+    wanted: Collection[str] = ()
+    """The named tensors that the outfeed asks for."""
+    checks: Checks | None = None
+    replica: int | None = None
+    """While the objective runs, the place in the norm group of the replica that it scores."""
+    replay: bool = False
+    """Whether a stage is being recomputed. Such a frame is thrown away."""
+
+    named: Tensors = field(default_factory=dict)
+    new_state: Tensors = field(default_factory=dict)
+    new_tallies: Tensors = field(default_factory=dict)
+    moments: dict[str, Moments] = field(default_factory=dict)
+    """By the names in `Program.pooled_norms`."""
+    penalties: list[Tensor] = field(default_factory=list)
+    """Scalars to add to the loss."""
+    messages: list[Message] = field(default_factory=list)
+
+    @property
+    def tracing(self) -> bool:
+        return isinstance(self.draws.key, FakeTensor)
+
+    def send(self, sink: Sink, content: Any) -> None:
+        """Have the loop hand a nest of tensors to `sink` once the update is done, compiled or not."""
+        copied = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), content)
+        self.messages.append(Message(sink, self.replica, copied))
+
+    def for_replay(self) -> "Frame":
+        """Return a frame in which the next stage does again what it is about to do in this one."""
+        state, tallies = self.state | self.new_state, self.tallies | self.new_tallies
+        draws = Draws(self.draws.key, self.draws.count)
+        return Frame(self.weights, state, tallies, self.training, draws, replay=True)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            _ACTIVE.reset(token)
+
+
+_ACTIVE: ContextVar[Frame | None] = ContextVar("frame", default=None)
+
+
+def active_frame() -> Frame | None:
+    """Return the frame of the pass that the caller is running in."""
+    return _ACTIVE.get()

@@ -1,0 +1,42 @@
+"""Loss scaling, which keeps small float16 gradients from underflowing."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """The factor on the loss, in tensors that a front end may share with its own optimizer.
+
+    A dynamic scale is divided by `factor` after a non-finite update, and multiplied by it after `period`
+    finite ones in a row. The defaults are those of Keras and torch.
+    """
+
+    value: Tensor
+    streak: Tensor
+    period: int | None = None
+    """None keeps the scale static."""
+    factor: float = 2.0
+    maximum: float = math.inf
+
+    @classmethod
+    def of(cls, setting: float | str) -> "LossScale":
+        """Start from a plan's `loss_scale`."""
+        value, period = (2.0**15, 2000) if setting == "dynamic" else (setting, None)
+        return cls(torch.tensor(value, dtype=torch.float64), torch.tensor(0), period)
+
+    def record(self, finite: bool) -> None:
+        if self.period is None:
+            return
+        value, streak = self.value.item(), self.streak.item() + 1
+        if not finite:
+            # At zero it would never recover.
+            value, streak = max(value / self.factor, torch.finfo(torch.float32).tiny), 0
+        elif streak >= self.period:
+            value, streak = min(value * self.factor, self.maximum, torch.finfo(torch.float32).max), 0
+        with torch.no_grad():
+            self.value.fill_(value)
+            self.streak.fill_(streak)

@@ -1,0 +1,156 @@
+"""A torch optimizer, with its scheduler and clipping, on the engine."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from treadle.engine.capture import Captured, Compiler
+from treadle.engine.frame import Tensors
+from treadle.engine.rounding import widened
+from treadle.engine.rules import RULES
+from treadle.engine.update import Optimizer
+from treadle.errors import InputError
+
+
+class TorchOptimizer(Optimizer):
+    """When the run is compiled and the optimizer has a rule, the whole step is one graph. Otherwise the
+    optimizer's own `step` runs.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler | None,
+        clip_norm: float | None,
+        compiler: Compiler,
+    ) -> None:
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise InputError(f"{type(optimizer).__name__} is not supported: it needs several passes per update")
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise InputError("ReduceLROnPlateau needs a metric; leave it out, and step it after `evaluate`")
+        if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise InputError("the scheduler belongs to another optimizer")
+        if clip_norm is not None and not clip_norm > 0:
+            raise InputError(f"clip_norm={clip_norm!r} is not valid; use a positive number or None")
+        self._optimizer = optimizer
+        self._scheduler = scheduler
+        self._clip_norm = clip_norm
+        self._compiler = compiler
+        self._fused = Captured(self._apply_rule, "the optimizer step", compiler)
+        if optimizer.state:
+            # Loading casts the state to the weights' device and type, which may just have changed.
+            self._load(optimizer.state_dict())
+
+    def begin_execution(self, weights: Tensors) -> list[str]:
+        names = {id(weight): name for name, weight in weights.items()}
+        held = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
+        for weight in held:
+            if id(weight) not in names:
+                raise InputError(
+                    f"the optimizer holds a tensor of shape {tuple(weight.shape)} that is not a parameter "
+                    "of the model or of a loss module"
+                )
+        if not held:
+            raise InputError("there is nothing to train: none of the optimizer's weights requires gradients")
+        return [names[id(weight)] for weight in held]
+
+    def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
+        moved = [weights[name] for name in gradients]
+        if self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
+            self._step_fused(moved, list(gradients.values()), unscale)
+        else:
+            self._step_plain(moved, list(gradients.values()), unscale)
+        self._advance_schedule()
+
+    def skip(self) -> None:
+        self._advance_schedule()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer_class": type(self._optimizer).__name__,
+            "optimizer": self._optimizer.state_dict(),
+            "scheduler_class": self._scheduler and type(self._scheduler).__name__,
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Restore the optimizer and the scheduler or, if they are not the ones that were saved, neither."""
+        own = self.state_dict()
+        for part in ("optimizer", "scheduler"):
+            if saved[f"{part}_class"] != own[f"{part}_class"]:
+                raise InputError(
+                    f"the checkpoint's {part} is {saved[f'{part}_class']}, but this trainer's is {own[f'{part}_class']}"
+                )
+        self._load(saved["optimizer"])
+        # Slots are stored in C order, and fused optimizers need them in the order of their weight.
+        for weight, state in self._optimizer.state.items():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
+                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(saved["scheduler"])
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        # The state of 16-bit weights is float32, and loading casts it to their type.
+        with widened(weight for group in self._optimizer.param_groups for weight in group["params"]):
+            self._optimizer.load_state_dict(saved)
+
+    def _advance_schedule(self) -> None:
+        if self._scheduler is not None:
+            self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers warn without it.
+            self._scheduler.step()
+
+    def _has_rule(self) -> bool:
+        optimizer = self._optimizer
+        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return type(optimizer) in RULES and not hooked
+
+    def _step_plain(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+        if unscale != 1:
+            gradients = [gradient * unscale for gradient in gradients]
+        self._optimizer.zero_grad()
+        seen = set()
+        for weight, gradient in zip(weights, self._clip(gradients), strict=True):
+            # An optimizer may write to a gradient, so no two weights can share one.
+            weight.grad = gradient.clone() if id(gradient) in seen else gradient
+            seen.add(id(gradient))
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _step_fused(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+        optimizer = self._optimizer
+        groups = {id(weight): group for group in optimizer.param_groups for weight in group["params"]}
+        prepare = RULES[type(optimizer)].prepare
+        slots, scalars, switches = zip(
+            *(prepare(groups[id(weight)], weight, optimizer.state[weight]) for weight in weights), strict=True
+        )
+        table = torch.tensor([[unscale, *row] for row in scalars], dtype=weights[0].dtype)
+        table = table.to(weights[0].device, non_blocking=True)
+        self._fused([weight.detach() for weight in weights], gradients, slots, table, switches)
+
+    def _apply_rule(
+        self,
+        weights: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        slots: Sequence[list[Tensor]],
+        table: Tensor,
+        switches: Sequence[list[bool]],
+    ) -> None:
+        apply = RULES[type(self._optimizer)].apply
+        gradients = self._clip([gradient * table[0, 0] for gradient in gradients])
+        for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+            apply(weight, gradient, slots[index], table[index, 1:], *switches[index])
+
+    def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Limit the joint L2 norm, by the formula of `torch.nn.utils.clip_grad_norm_`."""
+        if self._clip_norm is None:
+            return gradients
+        values = (gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients)
+        norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(value) for value in values]))
+        factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
+        return [gradient * factor for gradient in gradients]

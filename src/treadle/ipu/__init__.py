@@ -1,0 +1,25 @@
+"""Graphcore's IPU Keras API on ordinary hardware. It only translates: `treadle.keras` does the work."""
+
+import treadle.keras  # noqa: F401  # Before Keras itself, so that a wrong backend is reported.
+from treadle.ipu import config, ipu_outfeed_queue, ipu_strategy, utils
+from treadle.ipu.optimizers import ALSOptimizer
+from treadle.ipu.options import (
+    GradientAccumulationReductionMethod,
+    PipelineSchedule,
+    RecomputationMode,
+    ReplicatedMetricReductionMethod,
+)
+from treadle.ipu.tags import PipelineStage
+
+__all__ = [
+    "ALSOptimizer",
+    "GradientAccumulationReductionMethod",
+    "PipelineSchedule",
+    "PipelineStage",
+    "RecomputationMode",
+    "ReplicatedMetricReductionMethod",
+    "config",
+    "ipu_outfeed_queue",
+    "ipu_strategy",
+    "utils",
+]

@@ -1,0 +1,132 @@
+"""`IPUConfig`: the number of logical devices, and what applies to every model of the process."""
+
+import copy
+from dataclasses import dataclass, replace
+from enum import Enum
+from numbers import Integral
+from typing import Any
+
+from treadle.errors import InputError, UnsupportedError, nearest
+from treadle.ipu.hints import CONFIG_HINTS
+from treadle.ipu.options import member
+
+__all__ = [
+    "DeviceConnectionType",
+    "IPUConfig",
+    "MergeRemoteBuffersBehaviour",
+    "SchedulingAlgorithm",
+    "SelectionOrder",
+    "StochasticRoundingBehaviour",
+]
+
+DeviceConnectionType = Enum("DeviceConnectionType", "ALWAYS ON_DEMAND PRE_COMPILE NEVER")
+MergeRemoteBuffersBehaviour = Enum("MergeRemoteBuffersBehaviour", "MERGE NO_MERGING IF_BENEFICIAL")
+SchedulingAlgorithm = Enum("SchedulingAlgorithm", "CHOOSE_BEST CLUSTERING POST_ORDER LOOK_AHEAD SHORTEST_PATH")
+SelectionOrder = Enum("SelectionOrder", "AUTO ZIGZAG SNAKE HOOF")
+
+
+class StochasticRoundingBehaviour(Enum):
+    """Only weight updates are rounded at random. Those are the same on all replicas, so the last two agree."""
+
+    OFF = 0
+    ON = 1
+    REPLICA_IDENTICAL_ONLY = 2
+
+    @staticmethod
+    def from_bool(value: bool) -> "StochasticRoundingBehaviour":
+        return StochasticRoundingBehaviour(int(bool(value)))
+
+
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "": {"allow_recompute": False, "auto_select_ipus": [], "select_ipus": []},
+    "device_connection": {"type": DeviceConnectionType.ALWAYS},
+    "floating_point_behaviour": {
+        **dict.fromkeys(("inv", "div0", "oflo", "set_all"), False),
+        "esr": StochasticRoundingBehaviour.OFF,
+    },
+    "norms.experimental": {"distributed_batch_norm_replica_group_size": 1},
+}
+
+
+@dataclass(frozen=True)
+class System:
+    """What has been configured. Without a number of devices, a model gets those that one replica needs."""
+
+    devices: int | None = None
+    norm_group: int = 1
+    recompute: bool = False
+    stochastic_rounding: bool = False
+    check_numerics: bool = False
+    seed: int | None = None
+
+
+_system = System()
+
+
+def system() -> System:
+    return _system
+
+
+def change_system(**changes: Any) -> None:
+    global _system
+    _system = replace(_system, **changes)
+
+
+class _UnknownField(InputError, AttributeError):
+    pass
+
+
+class _Section:
+    """A fixed set of fields, some of which are sections."""
+
+    def __init__(self, path: str = "") -> None:
+        fields = copy.deepcopy(CONFIG_HINTS.get(path, {}) | _SETTINGS.get(path, {}))
+        for inner in CONFIG_HINTS | _SETTINGS:
+            parent, _, name = inner.rpartition(".")
+            if inner and parent == path:
+                fields[name] = _Section(inner)
+        vars(self).update(fields, _prefix=f"{path}." if path else "")
+
+    def __getattr__(self, name: str) -> Any:
+        prefix = vars(self).get("_prefix", "")
+        raise _UnknownField(f"IPUConfig has no field {prefix}{name}{nearest(name, vars(self))}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(getattr(self, name), _Section):
+            raise InputError(f"{self._prefix}{name} is a section of IPUConfig; set its fields")
+        vars(self)[name] = value
+
+
+class IPUConfig(_Section):
+    """Set its fields, then call `configure_ipu_system`. A misspelt field raises `ValueError`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def configure_ipu_system(self, device: str = "cpu") -> None:
+        """Apply these settings to every later `fit`, `evaluate` and `predict`. It may be called again."""
+        if self.select_ipus != []:
+            raise UnsupportedError("select_ipus names physical IPUs; give their number in auto_select_ipus")
+        connection = member(DeviceConnectionType, self.device_connection.type, "device_connection.type")
+        if connection in (DeviceConnectionType.PRE_COMPILE, DeviceConnectionType.NEVER):
+            raise UnsupportedError(f"device_connection.type={connection.name} compiles for an IPU without running")
+        counts = self.auto_select_ipus if isinstance(self.auto_select_ipus, (list, tuple)) else [self.auto_select_ipus]
+        if len(counts) > 1:
+            raise UnsupportedError(f"auto_select_ipus={counts} asks for several TensorFlow devices; give one number")
+        group = self.norms.experimental.distributed_batch_norm_replica_group_size
+        floats = self.floating_point_behaviour
+        rounding = floats.esr if not isinstance(floats.esr, bool) else StochasticRoundingBehaviour.from_bool(floats.esr)
+        rounding = member(StochasticRoundingBehaviour, rounding, "floating_point_behaviour.esr")
+        change_system(
+            devices=_count(counts[0], "auto_select_ipus") if counts else None,
+            norm_group=_count(group, "distributed_batch_norm_replica_group_size"),
+            recompute=bool(self.allow_recompute),
+            stochastic_rounding=bool(floats.set_all or rounding is not StochasticRoundingBehaviour.OFF),
+            check_numerics=bool(floats.set_all or floats.inv or floats.div0 or floats.oflo),
+        )
+
+
+def _count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{name}={value!r} is not valid; use a whole number, 1 or more")
+    return int(value)

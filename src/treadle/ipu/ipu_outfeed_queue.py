@@ -1,0 +1,25 @@
+"""Graphcore's names for `treadle.keras.OutfeedQueue`."""
+
+from enum import Enum
+from typing import Any
+
+from treadle.ipu.options import check_hints, member
+from treadle.keras.outfeed import OutfeedQueue
+
+__all__ = ["IPUOutfeedMode", "IPUOutfeedQueue"]
+
+
+class IPUOutfeedMode(Enum):
+    ALL = "all"
+    LAST = "get_last"
+
+
+class IPUOutfeedQueue(OutfeedQueue):
+    def __init__(self, outfeed_mode: IPUOutfeedMode | str | None = None, **hints: Any) -> None:
+        check_hints("IPUOutfeedQueue", hints)
+        mode = member(IPUOutfeedMode, outfeed_mode or IPUOutfeedMode.ALL, "outfeed_mode")
+        super().__init__(last=mode is IPUOutfeedMode.LAST)
+
+    def dequeue(self, wait_for_completion: bool = False) -> Any:
+        """There is never anything to wait for: an update's tensors are in the queue as soon as it ends."""
+        return super().dequeue()

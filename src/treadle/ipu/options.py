@@ -1,0 +1,60 @@
+"""The options that a model's `set_…_options` methods take, and their enums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any, TypeVar
+
+import keras
+
+from treadle.engine.plan import Plan
+from treadle.errors import InputError, UnsupportedError, either, nearest
+from treadle.ipu.hints import KEYWORD_HINTS
+
+GradientAccumulationReductionMethod = IntEnum("GradientAccumulationReductionMethod", "SUM MEAN RUNNING_MEAN", start=0)
+PipelineSchedule = IntEnum("PipelineSchedule", "Grouped Interleaved Sequential", start=0)
+RecomputationMode = IntEnum(
+    "RecomputationMode", "Auto RecomputeThenBackpropagate RecomputeAndBackpropagateInterleaved", start=0
+)
+ReplicatedMetricReductionMethod = IntEnum("ReplicatedMetricReductionMethod", "NONE LIST SUM MEAN", start=0)
+
+_Member = TypeVar("_Member", bound=Enum)
+
+
+def member(enum: type[_Member], value: Any, name: str) -> _Member:
+    """Take a member, or its name in any case."""
+    for candidate in enum:
+        if value is candidate or (isinstance(value, str) and value.lower() == candidate.name.lower()):
+            return candidate
+    raise InputError(f"{name}={value!r} is not valid; use {either(enum.__members__)}")
+
+
+def check_hints(method: str, given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in KEYWORD_HINTS[method]:
+            raise UnsupportedError(f"{method} does not support {name}{nearest(name, KEYWORD_HINTS[method])}")
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """How a model's micro-steps become an update. A model has one for when it is a pipeline, and one for when not."""
+
+    steps: int | None = None
+    averaged: bool = False
+    device_mapping: Sequence[int] = ()
+    schedule: str = "grouped"
+
+    def changed(
+        self, steps: int | None, method: Any, dtype: Any, mapping: Any = None, schedule: Any = None
+    ) -> "Accumulation":
+        """The count and the mapping stay unless they are given. The rest starts afresh."""
+        if dtype is not None and keras.backend.standardize_dtype(dtype) != "float32":
+            raise UnsupportedError(f"gradients are accumulated in float32, so the dtype cannot be {dtype}")
+        method = member(GradientAccumulationReductionMethod, method, "gradient_accumulation_reduction_method")
+        schedule = member(PipelineSchedule, schedule or "Grouped", "pipeline_schedule").name
+        steps = self.steps if steps is None else steps
+        mapping = self.device_mapping if mapping is None else mapping
+        checked = Plan(1, accumulation=1 if steps is None else steps, device_mapping=mapping, schedule=schedule)
+        averaged = method is not GradientAccumulationReductionMethod.SUM
+        devices = [int(device) for device in checked.device_mapping]
+        return Accumulation(steps and checked.accumulation, averaged, devices, checked.schedule)

@@ -1,0 +1,157 @@
+"""The data that `fit`, `evaluate` and `predict` take, as epochs of engine micro-batches."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter, can_convert_arrays
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
+from torch import Tensor
+
+from treadle.engine.infeed import length_of
+from treadle.errors import DimensionError, InputError
+
+Batch = tuple[Any, tuple[Any, Any]]
+"""(inputs, (target, sample weight))"""
+
+
+class Feed:
+    """Arrays are cut into batches of `batch_size`, and shuffled as Keras would. Any other data brings its own.
+
+    Args:
+        steps: Batches in an epoch. The next epoch then goes on where this one stopped.
+        adapt: Applied to each batch.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int,
+        steps: int | None,
+        shuffle: bool | str = False,
+        class_weight: Mapping[int, float] | None = None,
+        adapt: Callable[[Batch], Batch] = lambda batch: batch,
+    ) -> None:
+        if steps is not None and steps < 1:
+            raise DimensionError(f"the number of steps is {steps}; use 1 or more, or None for all the data")
+        self._steps = steps
+        self._adapt = adapt
+        self._class_weight = None
+        self._current: Iterator[Any] | None = None
+        self._taken = 0
+        self._hooks = DataAdapter()
+        self._open: Callable[[], Iterable[Any]]
+        if can_convert_arrays((x, y, sample_weight)):
+            arrays = ArrayDataAdapter(x, y, sample_weight, batch_size, shuffle=shuffle, class_weight=class_weight)
+            self._hooks, self._open = _array_batches(arrays, batch_size, shuffle)
+            self._length = arrays.num_batches
+            return
+        if y is not None or sample_weight is not None:
+            raise InputError(f"a {type(x).__name__} must yield its own targets and sample weights; leave out y")
+        self._class_weight = class_weight
+        if isinstance(x, keras.utils.PyDataset) or data_adapters.is_tf_dataset(x) or not isinstance(x, Iterable):
+            shuffled = shuffle and isinstance(x, keras.utils.PyDataset) and x.num_batches is not None
+            self._hooks = data_adapters.get_data_adapter(x, shuffle=shuffled)
+            self._open, self._length = self._hooks.get_numpy_iterator, self._hooks.num_batches
+        elif isinstance(x, (str, list, tuple, Mapping)):
+            raise InputError(f"x is a {type(x).__name__} that holds something other than arrays; convert it to NumPy")
+        else:
+            self._open, self._length = lambda: x, length_of(x)
+
+    @property
+    def batches(self) -> int | None:
+        """Batches in an epoch, if that is known."""
+        return self._steps or self._length
+
+    @cached_property
+    def first(self) -> Batch:
+        """A batch to take the shapes from. The first epoch still yields it."""
+        source = self._open()
+        for batch in itertools.islice(source, 1):
+            if isinstance(source, Iterator) and source is self._open():
+                self._current = itertools.chain([batch], source)
+            self._hooks.on_epoch_end()  # Keras does so too before its first epoch, and it moves the shuffle on.
+            return self._standard(batch)
+        raise DimensionError("the data is empty")
+
+    @contextmanager
+    def epoch(self) -> Iterator[Iterator[Batch]]:
+        self._hooks.on_epoch_begin()
+        try:
+            yield map(self._standard, self._read_epoch())
+        finally:
+            self._hooks.on_epoch_end()
+            if self._steps is None or self._taken == self._length:
+                self.rewind()
+
+    def rewind(self) -> None:
+        """Have the next epoch start at the beginning, if the data can."""
+        if self._taken:
+            self._current, self._taken = None, 0
+
+    def _read_epoch(self) -> Iterator[Any]:
+        self._current = self._current or iter(self._open())
+        count = 0
+        for batch in itertools.islice(self._current, self._steps):
+            count += 1
+            self._taken += 1
+            yield batch
+        if count < (self._steps or 1):
+            self._current, self._taken = None, 0
+            warnings.warn(f"Your input ran out of data after {count} batches of this epoch.", stacklevel=1)
+
+    def _standard(self, batch: Any) -> Batch:
+        if not isinstance(batch, _Sliced):
+            batch = tree.map_structure(_as_array, dict(batch) if isinstance(batch, Mapping) else batch)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+        if self._class_weight is not None:
+            if sample_weight is not None or tree.is_nested(y):
+                raise InputError("class_weight needs batches with one target and no sample weights")
+            sample_weight = class_weight_to_sample_weights(y, self._class_weight)
+        return self._adapt((x, (y, sample_weight)))
+
+
+class _Sliced(tuple[Any, ...]):
+    """A batch that is known to hold nothing but arrays."""
+
+
+def _as_array(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, Tensor) or not hasattr(leaf, "__array__") else np.asarray(leaf)
+
+
+def _array_batches(arrays: Any, size: int, shuffle: bool | str) -> tuple[Any, Callable[[], Iterable[Any]]]:
+    """Return the adapter that counts the epochs, and a function that opens one."""
+    leaves = tree.flatten(arrays._inputs)
+    if not all(leaf is None or isinstance(leaf, (np.ndarray, Tensor)) for leaf in leaves):
+        return arrays, arrays.get_torch_dataloader
+    # Only the order is left to Keras. Its loader costs as much as a small model's step, and narrows float64.
+    order = ArrayDataAdapter(np.empty((arrays._num_samples, 0), "float32"), batch_size=size, shuffle=shuffle)
+    parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)
+
+    def take(part: Any, rows: Any) -> Any:
+        if isinstance(part, (np.ndarray, Tensor)):
+            return part[rows]
+        return part and tree.map_structure(lambda leaf: take(leaf, rows), part)
+
+    def batches() -> Iterator[Any]:
+        for indices in order.get_torch_dataloader().batch_sampler:
+            rows = np.array(indices)
+            yield _Sliced(take(part, rows) for part in parts)
+
+    return order, batches
+
+
+def micro_steps(batches: int | None, replicas: int) -> int | None:
+    return None if batches is None else math.ceil(batches / replicas)

@@ -1,0 +1,87 @@
+"""A compiled Keras model's loss and metrics, inside the engine's pass."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import torch
+from keras import tree
+
+from treadle.engine.frame import Frame, Tensors
+from treadle.engine.infeed import MicroBatch
+from treadle.engine.objective import Objective
+from treadle.engine.watch import Watched
+from treadle.keras.program import KerasProgram
+
+
+class KerasObjective(Objective):
+    """Does what Keras's own `train_step` does between the forward and the backward pass.
+
+    The metrics' variables are the program's tallies, so they cover all replicas.
+    """
+
+    names = ("loss",)
+
+    def __init__(self, model: keras.Model, program: KerasProgram, dtype: torch.dtype) -> None:
+        self._model = model
+        self._program = program
+        self._own_logs: dict[str, Any] = {}
+        if dtype == torch.float64:
+            for loss in self._losses():
+                loss._dtype = "float64"
+
+    def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
+        model, (target, sample_weight), (predicted, masks) = self._model, batch.target, output
+        for tensor, mask in zip(tree.flatten(predicted), masks, strict=True):
+            if mask is not None:
+                tensor._keras_mask = mask
+        with self._program.stateless("the loss or a metric", frame):
+            vars(model)["_losses_override"] = frame.penalties  # What `model.losses` returns.
+            try:
+                loss = model._compute_loss(batch.inputs, target, predicted, sample_weight, training=frame.training)
+            finally:
+                vars(model)["_losses_override"] = []
+            with torch.no_grad():
+                model._loss_tracker.update_state(loss.detach(), sample_weight=batch.samples)
+                self._update_metrics(batch.inputs, target, tree.map_structure(_detach, predicted), sample_weight, frame)
+        return {"loss": loss.sum() if loss.ndim else loss}
+
+    def logs(self) -> dict[str, Any]:
+        """Return the metrics' results. Like Keras, prefer the last result of a `compute_metrics` with other keys."""
+        with torch.no_grad():
+            results = self._model.get_metrics_result()
+        return dict(self._own_logs) if self._own_logs and self._own_logs.keys() != results.keys() else results
+
+    def watched(self) -> list[Watched]:
+        metrics = list(_all_metrics(self._model.metrics))
+        code = [type(metric).update_state for metric in metrics]
+        code += [type(self._model).compute_loss, type(self._model).compute_metrics]
+        return [*(Watched(part.name, part) for part in (*self._losses(), *metrics)), Watched("", code)]
+
+    def _update_metrics(self, inputs: Any, target: Any, predicted: Any, sample_weight: Any, frame: Frame) -> None:
+        model = self._model
+        if type(model).compute_metrics is not keras.Model.compute_metrics:
+            frame.send(self._keep_logs, model.compute_metrics(inputs, target, predicted, sample_weight))
+        elif model._compile_metrics is not None:
+            model._compile_metrics.update_state(target, predicted, sample_weight)
+
+    def _keep_logs(self, by_replica: dict[int, Any], replicas: int) -> None:
+        self._own_logs = by_replica[max(by_replica)]
+
+    def _losses(self) -> list[Any]:
+        whole = self._model._compile_loss
+        return [] if whole is None else [whole, *(part.loss for part in whole._flat_losses or ())]
+
+
+def _detach(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    detached = tensor.detach()
+    vars(detached).update(vars(tensor))  # Its mask.
+    return detached
+
+
+def _all_metrics(metrics: list[Any]) -> Iterator[Any]:
+    for metric in metrics:
+        yield metric
+        yield from _all_metrics(getattr(metric, "metrics", []))

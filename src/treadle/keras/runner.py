@@ -1,0 +1,213 @@
+"""`fit`, `evaluate` and `predict` on the engine. Their arguments and results are Keras's."""
+
+from typing import Any
+
+import keras
+from keras import tree
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.utils.python_utils import pythonify_logs
+
+from treadle.engine.infeed import count_samples
+from treadle.engine.plan import Plan
+from treadle.errors import DimensionError, InputError, UnsupportedError
+from treadle.keras import epochs as epoch_loops
+from treadle.keras.data import Batch, Feed, micro_steps
+from treadle.keras.session import Session, Setup, build, fingerprint
+
+
+def accelerate(model: keras.Model, plan: Plan) -> keras.Model:
+    """Make the model's `fit`, `evaluate` and `predict` run on the engine, by `plan`, and return the model.
+
+    Its class stays the same, so it saves as a plain Keras model. It may be compiled before or after.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"accelerate takes a Keras model, not a {type(model).__name__}; see treadle.Trainer")
+    if not isinstance(plan, Plan):
+        raise TypeError(f"accelerate takes a treadle.Plan, not a {type(plan).__name__}")
+    _PlanRunner(model, plan).attach()
+    return model
+
+
+class Runner:
+    """A subclass says where the plan comes from."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self._sessions: dict[bool, tuple[object, Session]] = {}
+
+    def attach(self) -> None:
+        vars(self.model).update(fit=self.fit, evaluate=self.evaluate, predict=self.predict)
+
+    def batch_size(self, given: int | None, *, training: bool) -> int:
+        """Return the size of the batches that arrays are cut into."""
+        raise NotImplementedError
+
+    def setup(self, micro_batch: int, *, training: bool) -> Setup:
+        """Return how to run the built model on data whose first batch has `micro_batch` samples."""
+        raise NotImplementedError
+
+    def period(self) -> int:
+        """Return the micro-steps between batch callbacks."""
+        return self.model.steps_per_execution
+
+    def adapt(self, batch: Batch) -> Batch:
+        return batch
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+    ) -> keras.callbacks.History:
+        """As Keras's `fit`. A batch is one replica's micro-batch, and `steps_per_epoch` counts those."""
+        model = self.model
+        self._check("fit", "train_step")
+        if model.optimizer is None:
+            raise InputError("fit needs an optimizer; pass one to `compile`")
+        if validation_split and validation_data is None:
+            (x, y, sample_weight), validation_data = train_validation_split((x, y, sample_weight), validation_split)
+        size = self.batch_size(batch_size, training=True)
+        options: dict[str, Any] = {"shuffle": shuffle, "class_weight": class_weight, "adapt": self.adapt}
+        feed = Feed(x, y, sample_weight, batch_size=size, steps=steps_per_epoch, **options)
+        session = self._session(feed, training=True, scored=True)
+        if validation_data is not None:
+            self._check("evaluate", "test_step")
+            held_out = keras.utils.unpack_x_y_sample_weight(validation_data)
+            size = validation_batch_size or size
+            validation = Feed(*held_out, batch_size=size, steps=validation_steps, adapt=self.adapt)
+
+        callbacks = self._callbacks(callbacks, session, feed, verbose, epochs, add_history=True)
+        skipped, logs = session.loop.position.skipped, {}
+        model.stop_training = False
+        callbacks.on_train_begin()
+        for epoch in range(model._initial_epoch or initial_epoch, epochs):
+            model.reset_metrics()
+            callbacks.on_epoch_begin(epoch)
+            model.train()
+            session = self._session(feed, training=True, scored=True)  # A callback may have compiled the model anew.
+            epoch_loops.train(model, session, feed, callbacks, self.period(), epochs - epoch)
+            logs = session.objective.logs()
+            model.eval()
+            if validation_data is not None and model._should_eval(epoch, validation_freq):
+                logs |= {f"val_{name}": value for name, value in self._evaluate(validation, callbacks).items()}
+            model.history.skipped_updates = max(session.loop.position.skipped - skipped, 0)
+            callbacks.on_epoch_end(epoch, logs)
+            if model.stop_training:
+                break
+        if epochs > 0:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        callbacks.on_train_end(logs=logs)
+        return model.history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """As Keras's `evaluate`. Each sample counts once, whatever the plan."""
+        self._check("evaluate", "test_step")
+        size = self.batch_size(batch_size, training=False)
+        feed = Feed(x, y, sample_weight, batch_size=size, steps=steps, adapt=self.adapt)
+        session = self._session(feed, training=False, scored=True)
+        logs = self._evaluate(feed, self._callbacks(callbacks, session, feed, verbose))
+        return logs if return_dict else self.model._flatten_metrics_in_order(logs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """As Keras's `predict`."""
+        model = self.model
+        self._check("predict", "predict_step")
+        feed = Feed(x, batch_size=self.batch_size(batch_size, training=False), steps=steps)
+        session = self._session(feed, training=False, scored=False)
+        callbacks = self._callbacks(callbacks, session, feed, verbose)
+        model.eval()
+        model.stop_predicting = False
+        callbacks.on_predict_begin()
+        outputs = epoch_loops.predict(model, session, feed, callbacks, self.period())
+        callbacks.on_predict_end()
+        return outputs
+
+    def _evaluate(self, feed: Feed, callbacks: Any) -> dict[str, Any]:
+        model, session = self.model, self._session(feed, training=False, scored=True)
+        model.eval()
+        model.stop_evaluating = False
+        callbacks.on_test_begin()
+        model.reset_metrics()
+        epoch_loops.evaluate(model, session, feed, callbacks, self.period())
+        logs = pythonify_logs(session.objective.logs())
+        callbacks.on_test_end(logs)
+        return logs
+
+    def _check(self, method: str, step: str) -> None:
+        for name in (method, step):
+            if getattr(type(self.model), name) is not getattr(keras.Model, name):
+                raise UnsupportedError(
+                    f"{type(self.model).__name__} overrides {name}, which the engine would not run; "
+                    "move that code into `call`, `compute_loss`, `compute_metrics` or a callback"
+                )
+        if method != "predict":
+            self.model._assert_compile_called(method)
+
+    def _session(self, feed: Feed, *, training: bool, scored: bool) -> Session:
+        build(self.model, feed.first, scored=scored)
+        setup = self.setup(count_samples(feed.first[0]), training=training)
+        key = fingerprint(self.model, setup)
+        if training not in self._sessions or self._sessions[training][0] != key:
+            self._sessions[training] = key, Session(self.model, setup)
+        return self._sessions[training][1]
+
+    def _callbacks(
+        self, given: Any, session: Session, feed: Feed, verbose: int | str, epochs: int = 1, add_history: bool = False
+    ) -> Any:
+        if isinstance(given, keras.callbacks.CallbackList):
+            return given
+        return keras.callbacks.CallbackList(
+            tree.flatten(given or []),
+            add_history=add_history,
+            add_progbar=verbose != 0,
+            model=self.model,
+            verbose=verbose,
+            epochs=epochs,
+            steps=micro_steps(feed.batches, session.loop.plan.replicas),
+        )
+
+
+class _PlanRunner(Runner):
+    def __init__(self, model: keras.Model, plan: Plan) -> None:
+        super().__init__(model)
+        self._plan = plan
+
+    def batch_size(self, given: int | None, *, training: bool) -> int:
+        if training and given not in (None, self._plan.micro_batch):
+            raise DimensionError(
+                f"batch_size={given} differs from the plan's micro_batch={self._plan.micro_batch}; leave it out"
+            )
+        return given or self._plan.micro_batch
+
+    def setup(self, micro_batch: int, *, training: bool) -> Setup:
+        return Setup(self._plan)

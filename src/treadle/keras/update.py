@@ -1,0 +1,139 @@
+"""A Keras optimizer on the engine."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import torch
+from torch import Tensor
+
+from treadle.engine.capture import Captured, Compiler
+from treadle.engine.frame import Tensors
+from treadle.engine.plan import Plan
+from treadle.engine.scaling import LossScale
+from treadle.engine.update import Optimizer, Updater
+from treadle.engine.watch import Watched
+from treadle.errors import InputError
+from treadle.keras import precision
+from treadle.keras.program import KerasProgram
+
+
+def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Compiler) -> Updater:
+    """The engine takes over a built optimizer's loss scaling, and keeps a dynamic scale in its variables."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        if plan.loss_scale not in (None, "dynamic"):
+            raise InputError(
+                f"the plan has loss_scale={plan.loss_scale}, but the optimizer is a LossScaleOptimizer; "
+                "`compile` adds one to a mixed_float16 model unless auto_scale_loss=False"
+            )
+        variables = optimizer.dynamic_scale.value, optimizer.step_counter.value
+        growth = getattr(optimizer, "scale_growth", {})
+        scale = LossScale(*variables, optimizer.dynamic_growth_steps, **growth)
+        return Updater(KerasOptimizer(optimizer.inner_optimizer, program, compiler), scale)
+    own = optimizer.loss_scale_factor
+    if None not in (own, plan.loss_scale) and own != plan.loss_scale:
+        raise InputError(f"the plan has loss_scale={plan.loss_scale!r}, but the optimizer loss_scale_factor={own}")
+    setting = plan.loss_scale if own is None else own
+    return Updater(KerasOptimizer(optimizer, program, compiler), None if setting is None else LossScale.of(setting))
+
+
+class KerasOptimizer(Optimizer):
+    """Runs the optimizer's own `apply`, with its clipping, decay and constraints, as a graph where it can."""
+
+    def __init__(self, optimizer: Any, program: KerasProgram, compiler: Compiler) -> None:
+        self._optimizer = optimizer
+        self._program = program
+        self._compiler = compiler
+        self._trained: dict[str, Any] = {}
+        self._apply_captured = Captured(self._apply_to, "the optimizer step", compiler, self._watched, optional=True)
+        self._widest = torch.float32
+        self._fit_slots()
+
+    def begin_execution(self, weights: Tensors) -> list[str]:
+        self._trained = {name: self._program.variables[name] for name in weights}
+        self._optimizer._check_variables_are_known(self._trained.values())
+        self._apply_captured.look_again()
+        if not weights:
+            warnings.warn("The model does not have any trainable weights.", stacklevel=1)
+        return list(weights)
+
+    def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
+        if not self._trained:
+            return
+        optimizer = self._optimizer
+        found = [gradients.get(name) for name in self._trained]
+        if unscale != 1:
+            found = [None if gradient is None else gradient * unscale for gradient in found]
+        if not self._compiler.active:
+            self._apply(found)
+            return
+        # A schedule runs on the host, so that it may branch, and reaches the graph as a tensor.
+        scheduled = not isinstance(optimizer._learning_rate, keras.Variable)
+        rate = keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None
+        self._apply_captured([variable._value.detach() for variable in self._variables()], found, rate)
+
+    def _apply(self, gradients: Sequence[Tensor | None]) -> None:
+        optimizer, variables = self._optimizer, list(self._trained.values())
+        unscaled = _setting(optimizer, "loss_scale_factor", None)
+        with torch.no_grad(), precision.allowing(self._widest), _as_stored(variables), unscaled:
+            optimizer.apply(gradients, variables)
+
+    def _apply_to(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: Tensor | None) -> None:
+        """Change `tensors` in place, as `apply` would change the variables."""
+        optimizer, variables, scope = self._optimizer, self._variables(), keras.StatelessScope()
+        scope.state_mapping = dict(zip(map(id, variables), tensors, strict=True))
+        with scope, _setting(optimizer, "_learning_rate", optimizer._learning_rate if rate is None else rate):
+            self._apply(gradients)
+        for variable, tensor in zip(variables, tensors, strict=True):
+            if (value := scope.state_mapping.pop(id(variable))) is not tensor:
+                tensor.copy_(value)
+        if scope.state_mapping:
+            raise RuntimeError("the optimizer assigns to a variable that is not one of its own")
+
+    def _variables(self) -> list[Any]:
+        return [*self._optimizer._trainable_variables, *self._optimizer.variables]
+
+    def _watched(self) -> list[Watched]:
+        optimizer = self._optimizer
+        settings = [(name, variable.constraint) for name, variable in self._trained.items()]
+        constraints = [Watched(name, rule) for name, rule in settings if rule is not None]
+        own = Watched(optimizer.name, optimizer, {"_learning_rate"}.__contains__)
+        return [own, Watched("", dict(settings)), Watched("", [type(optimizer).update_step]), *constraints]
+
+    def _fit_slots(self) -> None:
+        """Give each slot the device and memory order of its weights, and at least float32."""
+        weights = {variable.shape: variable.value for variable in self._optimizer._trainable_variables}
+        for weight in weights.values():
+            self._widest = torch.promote_types(self._widest, weight.dtype)
+        for slot in self._optimizer.variables:
+            value = slot.value
+            if value.is_floating_point() and (value.ndim or value.itemsize < 4):
+                precision.cast_variable(slot, precision.name_of(self._widest))
+            if value.ndim and slot.shape in weights:
+                value.data = torch.empty_like(weights[slot.shape], dtype=value.dtype).copy_(value.data)
+            elif weights:
+                value.data = value.data.to(next(iter(weights.values())).device)
+
+
+@contextmanager
+def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
+    before, vars(holder)[name] = vars(holder)[name], value
+    try:
+        yield
+    finally:
+        vars(holder)[name] = before
+
+
+@contextmanager
+def _as_stored(variables: Sequence[Any]) -> Iterator[None]:
+    """The engine widens 16-bit weights for the step, and rounds them afterwards. Keras must not round first."""
+    narrow = [(variable, variable._dtype) for variable in variables if variable._dtype in ("float16", "bfloat16")]
+    for variable, _ in narrow:
+        variable._dtype = precision.name_of(variable._value.dtype)
+    try:
+        yield
+    finally:
+        for variable, dtype in narrow:
+            variable._dtype = dtype

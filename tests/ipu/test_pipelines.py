@@ -1,0 +1,179 @@
+from contextlib import nullcontext
+
+import keras
+import pytest
+from keras import layers
+
+from tests.keras_models import CASES, assert_same_weights, compiled, floats, labels, mlp
+from treadle import DimensionError, Plan
+from treadle.ipu import PipelineSchedule, PipelineStage
+from treadle.ipu.ipu_strategy import IPUStrategy
+from treadle.keras import accelerate
+from treadle.vision.models import ModelFactory
+
+X, Y = floats(16, 8, 8, 3), labels(16)
+
+
+def diamond(*stages):
+    first, second, third = map(PipelineStage, stages) if stages else [nullcontext()] * 3
+    inputs = keras.Input((8, 8, 3))
+    with first:
+        pooled = layers.MaxPooling2D(name="pool")(inputs)
+        left = layers.Conv2D(3, 4, name="left")(pooled)
+    with second:
+        added = layers.Add(name="add")([left, layers.Conv2D(3, 4, name="right")(pooled)])
+    with third:
+        return keras.Model(inputs, layers.Softmax(name="end")(layers.Flatten(name="flat")(added)))
+
+
+def stages_in(model):
+    return {item.layer.name: item.pipeline_stage for item in model.get_pipeline_stage_assignment()}
+
+
+def test_splits_give_the_stages_that_blocks_give(scope):
+    model = ModelFactory.configure_model(diamond(), 1, ["right", "flat"], [], "Grouped", [])
+    expected = [("pool", 0), ("left", 0), ("right", 1), ("add", 1), ("flat", 2), ("end", 2)]
+    assert list(stages_in(model).items()) == list(stages_in(diamond(0, 1, 2)).items()) == expected
+    model.reset_pipeline_stage_assignment()
+    assert set(stages_in(model).values()) == {None}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"pipeline_splits": ["foo"]}, NameError, "'foo', which is not a layer"),
+        ({"pipeline_splits": ["conv2d_1", "conv2d"]}, NameError, "'conv2d', which is not a layer"),
+        ({"pipeline_splits": ["flatten", "conv2d_1"]}, NameError, "'conv2d_1' is not after 'flatten'"),
+        ({"device_mapping": [0, 1]}, DimensionError, "2 entries for 3 stages"),
+        ({"device_mapping": [1, 2, 3]}, DimensionError, "must number its devices from 0"),
+        ({"available_memory_proportion": [60, 30]}, DimensionError, "give 1 or 6"),
+        ({"pipeline_schedule": "Fast"}, ValueError, "use Grouped, Interleaved or Sequential"),
+    ],
+)
+def test_configure_model_refuses(options, error, message):
+    with IPUStrategy().scope():
+        model = ModelFactory.create_model("toy_model", (28, 28, 1), 10)
+    with pytest.raises(error, match=message):
+        ModelFactory.configure_model(model, 1, **{"pipeline_splits": ["conv2d_1", "flatten"]} | options)
+
+
+@pytest.mark.parametrize(
+    ("ipus", "mapping", "schedule", "replicas"),
+    [(4, None, "grouped", 1), (8, None, PipelineSchedule.Interleaved, 2), (4, [0, 1, 0], "Sequential", 2)],
+)
+def test_a_pipeline_ends_with_the_weights_of_the_unsplit_model(configure, ipus, mapping, schedule, replicas):
+    expected = accelerate(compiled(diamond), Plan(2, replicas=replicas, accumulation=2, reduction="sum"))
+    configure(ipus, allow_recompute=True)
+    with IPUStrategy().scope():
+        model = compiled(lambda: diamond(0, 1, 2))
+    model.set_pipelining_options(2, mapping, pipeline_schedule=schedule)
+    for one in (model, expected):
+        one.fit(X, Y, batch_size=2, verbose=0)
+    assert_same_weights(model, expected)
+    assert model.optimizer.iterations.numpy() == 4 // replicas
+
+
+def test_stages_need_not_follow_the_graphs_order(scope):
+    model = compiled(diamond)
+    assignment = model.get_pipeline_stage_assignment()
+    for item, stage in zip(assignment, [0, 1, 0, 1, 1, 1], strict=True):
+        item.pipeline_stage = stage
+    model.set_pipeline_stage_assignment(assignment)
+    model.set_pipelining_options(1)
+    expected = compiled(diamond)
+    for one in (model, expected):
+        one.fit(X, Y, batch_size=4, verbose=0)
+    assert_same_weights(model, expected)
+
+
+def test_nested_and_shared_models_are_listed_by_call_and_saved(scope, tmp_path):
+    model = CASES["two_headed"][0]()
+    first, second, *rest = assignment = model.get_pipeline_stage_assignment()
+    assert [(item.nested_model.name, item.node_index) for item in (first, second)] == [("encoder", 0), ("encoder", 1)]
+    assert [layer.name for layer in rest[0].inbound_layers] == ["encoder", "encoder"]
+    for stage, items in enumerate([first.pipeline_stage_assignments, second.pipeline_stage_assignments, rest]):
+        for item in items:
+            item.pipeline_stage = stage
+    model.set_pipeline_stage_assignment(assignment)
+    model.save(tmp_path / "model.keras")
+
+    lines = []
+    keras.saving.load_model(tmp_path / "model.keras").print_pipeline_stage_assignment_summary(print_fn=lines.append)
+    assert [line.split()[-1] for line in lines[3:-1]] == list("0011222")
+    assert lines[7].split() == ["both", "(Concatenate)", "(0)", "encoder,", "encoder", "2"]
+
+
+def test_options_and_blocks_are_saved_for_a_scope_and_ignored_outside(tmp_path):
+    with IPUStrategy().scope():
+        model = compiled(lambda: diamond(0, 1, 2))
+        model.set_pipelining_options(4)
+        model.save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    plain = keras.saving.load_model(tmp_path / "model.keras")
+    for one in (loaded, plain):
+        one.fit(X, Y, batch_size=2, verbose=0)
+    assert stages_in(loaded) == stages_in(model)
+    assert (loaded.optimizer.iterations.numpy(), plain.optimizer.iterations.numpy()) == (2, 8)
+
+
+def test_a_sequential_model_takes_blocks_or_numbers(scope):
+    model = keras.Sequential([keras.Input((4,))])
+    for stage, name in enumerate("ab"):
+        with PipelineStage(stage):
+            model.add(layers.Dense(2, name=name))
+    assert stages_in(model) == {"a": 0, "b": 1}
+    model.set_pipeline_stage_assignment([0, 0])
+    assert stages_in(model) == {"a": 0, "b": 0}
+    with pytest.raises(ValueError, match="rise by 0 or 1"):
+        model.set_pipeline_stage_assignment([0, 2])
+
+
+def test_the_call_wins_over_where_a_layer_was_made(scope):
+    with PipelineStage(0):
+        first, second = layers.Dense(2, name="a"), layers.Dense(2, name="b")
+    inputs = keras.Input((4,))
+    x = first(inputs)
+    with PipelineStage(1):
+        assert stages_in(keras.Model(inputs, second(x))) == {"a": 0, "b": 1}
+
+
+@pytest.mark.parametrize(
+    ("stages", "reorder", "message"),
+    [
+        ([0, 0, 0, 0, 0, 0], lambda items: items[1:], "covers 5 layer calls, but the model has 6"),
+        ([0, 0, 0, 0, 0, 0], lambda items: items[::-1], "has end where pool belongs"),
+        ([0, 0, 0, 0, 0, 0], lambda items: [0] * 6, "not one of the objects"),
+        ([0, 0, None, 0, 0, 0], list, "right has no pipeline stage"),
+        ([0, 1, 0, 0, 1, 1], list, "add is in stage 0, but takes an input from left in the later stage 1"),
+        ([0, 0, 0, 0, 2, 2], list, "no gap"),
+    ],
+)
+def test_a_bad_assignment_is_named(scope, stages, reorder, message):
+    model = diamond()
+    assignment = model.get_pipeline_stage_assignment()
+    for item, stage in zip(assignment, stages, strict=True):
+        item.pipeline_stage = stage
+    with pytest.raises(ValueError, match=message):
+        model.set_pipeline_stage_assignment(reorder(assignment))
+
+
+def test_a_pipeline_that_cannot_run_is_refused(configure, scope):
+    model = compiled(lambda: diamond(0, 1, 2))
+    with pytest.raises(ValueError, match="needs set_pipelining_options"):
+        model.fit(X, Y)
+    configure(2)
+    with pytest.raises(DimensionError, match="needs 3 devices, but auto_select_ipus=2"):
+        model.predict(X)
+    with PipelineStage(0):
+        tagged = layers.Dense(4)
+    with pytest.raises(ValueError, match="hidden has no pipeline stage"):
+        keras.Sequential([tagged, *mlp().layers]).predict(floats(2, 4))
+
+
+def test_a_misplaced_block_is_refused():
+    with pytest.raises(RuntimeError, match="only works inside"), PipelineStage(0):
+        pass
+    with IPUStrategy().scope(), PipelineStage(0), pytest.raises(RuntimeError, match="nested"), PipelineStage(1):
+        pass
+    with pytest.raises(ValueError, match="stage -1"):
+        PipelineStage(-1)

@@ -1,0 +1,124 @@
+"""Every kind of data gives the weights that the same arrays give in stock Keras."""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.keras_models import CASES, assert_same_weights, compiled, floats, labels, mlp
+from treadle import DimensionError, Plan
+from treadle.keras import accelerate
+from treadle.keras.data import Feed
+
+X, Y = floats(22, 4), labels(22)
+BATCHES = [(X[start : start + 4], Y[start : start + 4]) for start in range(0, 22, 4)]
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.ended = 0
+
+    def __len__(self):
+        return len(BATCHES)
+
+    def __getitem__(self, index):
+        return BATCHES[index]
+
+    def on_epoch_end(self):
+        self.ended += 1
+
+
+def tf_dataset():
+    tf = pytest.importorskip("tensorflow")
+    return {"x": tf.data.Dataset.from_tensor_slices((X, Y)).batch(4)}
+
+
+SOURCES = {
+    "tensors": lambda: {"x": torch.tensor(X), "y": torch.tensor(Y)},
+    "float64": lambda: {"x": X.astype("float64"), "y": Y},
+    "py_dataset": lambda: {"x": Batches()},
+    "py_dataset_with_workers": lambda: {"x": Batches(workers=2)},
+    "data_loader": lambda: {"x": DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 4)},
+    "generator": lambda: {"x": (batch for batch in itertools.cycle(BATCHES)), "steps_per_epoch": 6},
+    "tf_data": tf_dataset,
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_source_trains_like_arrays(source):
+    options = {"epochs": 2, "shuffle": False, "verbose": 0, "class_weight": {1: 2.0}}
+    stock, model = compiled(mlp), accelerate(compiled(mlp), Plan(4, replicas=2))
+    stock.fit(X, Y, batch_size=8, **options)
+    model.fit(**SOURCES[source](), **options)
+    assert_same_weights(model, stock)
+
+
+def test_a_py_dataset_is_shuffled_and_told_of_epochs_as_in_stock_keras():
+    stock, model, data = compiled(mlp), accelerate(compiled(mlp), Plan(4)), [Batches(), Batches()]
+    for one, batches in zip((stock, model), data, strict=True):
+        one.fit(batches, epochs=3, verbose=0)
+    assert_same_weights(model, stock)
+    assert data[0].ended == data[1].ended
+
+
+def test_inputs_and_targets_go_by_name():
+    build, options, x, y = CASES["two_headed"]
+    stock, model = compiled(build, **options), accelerate(compiled(build, **options), Plan(4))
+    stock.fit(x, y, batch_size=4, verbose=0)
+    model.fit({"right": x[1], "left": x[0]}, {"size": y[1], "kind": y[0]}, verbose=0)
+    assert_same_weights(model, stock)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 9), st.integers(1, 9), st.booleans())
+def test_epochs_of_a_given_length_never_drop_or_repeat_a_batch(count, steps, one_shot):
+    rows = np.arange(count * steps)[:, None]
+    feed = Feed((row for row in rows) if one_shot else rows, batch_size=1, steps=steps)
+    assert feed.first[0].item() == 0
+    seen = []
+    for _ in range(count):
+        with feed.epoch() as batches:
+            seen.append([x.item() for x, _ in batches])
+    assert seen == rows.reshape(count, steps).tolist()
+
+
+def test_a_generator_is_predicted_once_and_in_order():
+    model = accelerate(mlp(), Plan(4, replicas=4))
+    np.testing.assert_array_equal(model.predict((x for x, _ in BATCHES), verbose=0), model.predict(X, verbose=0))
+
+
+def test_data_that_runs_out_warns():
+    with pytest.warns(UserWarning, match="ran out of data after 6 batches"):
+        accelerate(compiled(mlp), Plan(4)).fit(iter(BATCHES), steps_per_epoch=7, verbose=0)
+
+
+def test_an_error_in_the_data_reaches_the_caller():
+    def failing():
+        yield from BATCHES[:3]
+        raise OSError("the disk is gone")
+
+    model = accelerate(compiled(mlp), Plan(4))
+    with pytest.raises(OSError, match="the disk is gone"):
+        model.fit(failing(), verbose=0)
+    assert model.optimizer.iterations.numpy() == 3
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        ({"x": X[:0], "y": Y[:0]}, DimensionError, "the data is empty"),
+        ({"x": X, "y": Y[:5]}, ValueError, "cardinality"),
+        ({"x": Batches(), "y": Y}, ValueError, "leave out y"),
+        ({"x": iter([(X, Y)])}, DimensionError, "22 samples, but micro_batch=4"),
+        ({"x": X, "y": Y, "steps_per_epoch": 0}, DimensionError, "the number of steps is 0"),
+    ],
+)
+def test_bad_data_is_named(data, error, message):
+    with pytest.raises(error, match=message):
+        accelerate(compiled(mlp), Plan(4)).fit(**data, verbose=0)

@@ -1,0 +1,72 @@
+import keras
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+
+from tests.keras_models import CASES, assert_same_logs, assert_same_weights, compiled, floats, labels
+from treadle import Plan, Trainer
+from treadle.keras import accelerate, lower
+
+X, Y = floats(16, 4), labels(16)
+ORDER = ["norm", "drop", "inner", "skip", "head"]
+
+
+def skipping():
+    """The inputs skip every stage but the last, and one layer is used at both ends."""
+    inputs, shared = keras.Input((4,)), layers.Dense(4, "tanh", kernel_regularizer="l2", name="shared")
+    x = layers.BatchNormalization(momentum=0.5, name="norm")(shared(inputs))
+    x = layers.GaussianNoise(0.1)(layers.Dropout(0.3, name="drop")(x))
+    x = keras.Sequential([layers.Dense(4, activity_regularizer="l2"), layers.Activation("tanh")], name="inner")(x)
+    x = layers.Add(name="skip")([shared(x), inputs])
+    return keras.Model(inputs, layers.Dense(3, "softmax", name="head")(x))
+
+
+def trained(**plan):
+    model = accelerate(compiled(skipping), Plan(4, replicas=2, norm_group=2, precision="64.64", **plan))
+    return model, model.fit(X, Y, epochs=2, verbose=0, validation_data=(X, Y)).history
+
+
+@pytest.fixture(scope="module")
+def unsplit():
+    return trained()
+
+
+@settings(max_examples=8)
+@given(splits=st.sets(st.sampled_from(ORDER), min_size=1), recompute=st.booleans())
+def test_split_and_unsplit_models_end_the_same(unsplit, splits, recompute):
+    model, history = trained(splits=sorted(splits, key=ORDER.index), recompute=recompute)
+    assert_same_weights(model, unsplit[0], 1e-9)
+    assert_same_logs(history, unsplit[1], 1e-6)
+
+
+def test_a_stage_hands_on_only_what_later_ones_read():
+    model, handed = skipping(), []
+    program = lower(model)
+    stages = program.cut(["drop", "head"])
+
+    def spy(stage):
+        return lambda values, frame: handed.append(stage(values, frame)) or handed[-1]
+
+    program.cut = lambda splits: list(map(spy, stages))
+    Trainer(program, None, torch.optim.SGD(model.parameters(), 0.1), Plan(16)).predict(X)
+    assert [len(values) for values in handed[:2]] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        (["skip", "norm"], "'norm' is not after 'skip'"),
+        (["shared"], "'shared' is not after the start"),
+        (["nrom"], "'nrom', which is not a layer of the model's graph; did you mean norm"),
+    ],
+)
+def test_bad_splits_are_named(splits, message):
+    with pytest.raises(ValueError, match=message):
+        trained(splits=splits)
+
+
+def test_a_subclassed_model_has_no_graph_to_split():
+    with pytest.raises(ValueError, match="splits need a functional or Sequential model"):
+        accelerate(compiled(CASES["subclassed"][0]), Plan(4, splits=["dense_1"])).fit(X, Y)
