@@ -107,6 +107,7 @@ def test_options_and_blocks_are_saved_for_a_scope_and_ignored_outside(tmp_path):
     with IPUStrategy().scope():
         model = compiled(lambda: diamond(0, 1, 2))
         model.set_pipelining_options(4)
+        model.optimizer.build(model.trainable_weights)
         model.save(tmp_path / "model.keras")
         loaded = keras.saving.load_model(tmp_path / "model.keras")
     plain = keras.saving.load_model(tmp_path / "model.keras")

@@ -277,9 +277,8 @@ def test_what_cannot_be_lowered_is_refused_by_name():
         lower(Subclassed())
     with pytest.raises(ValueError, match="matching Keras dtype policy"):
         Trainer(lower(model), wavy, optimizer, Plan(4, precision="64.64"))
-    stateful = keras.Sequential([keras.Input(batch_shape=(4, 2, 2)), layers.GRU(2, stateful=True)])
-    with pytest.raises(NotImplementedError, match="state outside its weights"):
-        Trainer(lower(stateful), wavy, optimizer, Plan(4)).predict(torch.ones(4, 2, 2))
+    with pytest.raises(ValueError, match="stateful RNN"):
+        lower(keras.Sequential([keras.Input(batch_shape=(4, 2, 2)), layers.GRU(2, stateful=True)]))
     lazy = lower(around(layers.Dense(2, activation=layers.PReLU())))
     with pytest.raises(ValueError, match="call the model once"):
         Trainer(lazy, wavy, optimizer, Plan(4)).predict(torch.ones(1, *IMAGE))

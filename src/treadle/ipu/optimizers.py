@@ -41,4 +41,4 @@ class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ALSOptimizer":
         inner = keras.saving.deserialize_keras_object(config["inner_optimizer"], custom_objects)
-        return cls(inner, *map(config.get, ("initial_scale", "dynamic_growth_steps", "factor", "maximum", "name")))
+        return cls(inner, *(config[k] for k in ("initial_scale", "dynamic_growth_steps", "factor", "maximum", "name")))

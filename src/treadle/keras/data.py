@@ -52,6 +52,7 @@ class Feed:
         self._current: Iterator[Any] | None = None
         self._taken = 0
         self._hooks = DataAdapter()
+        self._indexed = x if isinstance(x, keras.utils.PyDataset) else None
         self._open: Callable[[], Iterable[Any]]
         if can_convert_arrays((x, y, sample_weight)):
             arrays = ArrayDataAdapter(x, y, sample_weight, batch_size, shuffle=shuffle, class_weight=class_weight)
@@ -61,8 +62,8 @@ class Feed:
         if y is not None or sample_weight is not None:
             raise InputError(f"a {type(x).__name__} must yield its own targets and sample weights; leave out y")
         self._class_weight = class_weight
-        if isinstance(x, keras.utils.PyDataset) or data_adapters.is_tf_dataset(x) or not isinstance(x, Iterable):
-            shuffled = shuffle and isinstance(x, keras.utils.PyDataset) and x.num_batches is not None
+        if self._indexed is not None or data_adapters.is_tf_dataset(x) or not isinstance(x, Iterable):
+            shuffled = shuffle and self._indexed is not None and x.num_batches is not None
             self._hooks = data_adapters.get_data_adapter(x, shuffle=shuffled)
             self._open, self._length = self._hooks.get_numpy_iterator, self._hooks.num_batches
         elif isinstance(x, (str, list, tuple, Mapping)):
@@ -78,9 +79,10 @@ class Feed:
     @cached_property
     def first(self) -> Batch:
         """A batch to take the shapes from. The first epoch still yields it."""
-        source = self._open()
+        # A PyDataset's workers would keep what they read ahead, and start the first epoch with it.
+        source = self._open() if self._indexed is None else map(self._indexed.__getitem__, range(self._length != 0))
         for batch in itertools.islice(source, 1):
-            if isinstance(source, Iterator) and source is self._open():
+            if self._indexed is None and isinstance(source, Iterator) and source is self._open():
                 self._current = itertools.chain([batch], source)
             self._hooks.on_epoch_end()  # Keras does so too before its first epoch, and it moves the shuffle on.
             return self._standard(batch)

@@ -29,7 +29,7 @@ def wrap_loss_in_enqueuer(loss_class: type, keys: Sequence[str] | OutfeedQueue) 
     if not isinstance(keys, OutfeedQueue) and (isinstance(keys, str) or not keys or len(set(keys)) < len(keys)):
         raise InputError(f"keys={keys!r} is not valid; use a list of different names, or an outfeed queue")
 
-    class Enqueuing(loss_class):  # type: ignore[misc,valid-type]
+    class Enqueuing(loss_class):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self.outfeed_queue = keys if isinstance(keys, OutfeedQueue) else OutfeedQueue()
@@ -55,13 +55,16 @@ class _Collector:
 
     def add(self, values: Any) -> None:
         frame = active_frame()
-        replica = frame and frame.replica
-        if self._values and frame is not self._place[0]:
-            self._values = []  # That pass failed half way.
-        if self._values and replica != self._place[1]:
-            raise InputError(f"the loss has {len(self._keys)} keys, but is called {len(self._values)} times in a step")
-        self._place = frame, replica
+        replica = None if frame is None else frame.replica
+        if frame is not self._place[0] or replica != self._place[1]:
+            self._values, self._place = [], (frame, replica)
         self._values.append(values)
+        if frame is not None:
+            frame.send(self._check_calls, len(self._values))
         if len(self._values) == len(self._keys):
             content, self._values, self._place = dict(zip(self._keys, self._values, strict=True)), [], (None, None)
             self._queue.enqueue(content)
+
+    def _check_calls(self, last_counts: dict[int, int], replicas: int) -> None:
+        if (calls := min(last_counts.values())) < len(self._keys):
+            raise InputError(f"the loss has {len(self._keys)} keys, but is called {calls} times in a step")

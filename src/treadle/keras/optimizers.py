@@ -5,12 +5,13 @@ Import this module before loading a model that was compiled with one.
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
+from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
 from treadle.errors import InputError
 
@@ -116,7 +117,7 @@ def add_l2_regularization(optimizer_class: type, l2_regularization: float) -> ty
         raise InputError("add the regularization to the optimizer inside the LossScaleOptimizer")
     if issubclass(optimizer_class, L2Regularized):
         return _regularized(optimizer_class.plain, optimizer_class.l2_regularization + l2_regularization)
-    return _regularized(optimizer_class, float(l2_regularization))
+    return _regularized(cast(Hashable, optimizer_class), float(l2_regularization))
 
 
 @keras.saving.register_keras_serializable("treadle")
@@ -152,7 +153,9 @@ class L2Regularized:
 @functools.cache
 def _regularized(plain: type, strength: float) -> type:
     fields = {"plain": plain, "l2_regularization": strength, "__module__": __name__}
-    return type(L2Regularized.__name__, (L2Regularized, plain), fields)
+    made = type(L2Regularized.__name__, (L2Regularized, plain), fields)
+    GLOBAL_CUSTOM_NAMES[made] = keras.saving.get_registered_name(L2Regularized)
+    return made
 
 
 def _as_rate(rate: Any) -> Any:

@@ -41,6 +41,8 @@ def lower(model: keras.Model, *, logits: bool = False) -> Program:
     for name, variable in program.variables.items():
         if variable.constraint is not None:
             raise InputError(f"{name} has a constraint, which a torch optimizer would not apply")
+    if program.carried_states:
+        raise InputError(f"{model.name} has a stateful RNN, whose state a checkpoint would not hold; use accelerate")
     return program
 
 
