@@ -14,7 +14,7 @@ import numpy as np
 import platformdirs
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine import watch
 from treadle.engine.kernels import DECOMPOSITIONS

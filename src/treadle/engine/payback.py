@@ -15,9 +15,9 @@ UNKNOWN_LENGTH_UPDATES = 500
 
 # Rough costs in seconds. Compiling saves the overhead of each operation and most trips to memory, but
 # does not speed up convolutions or matrix products.
-_SAVED_PER_OPERATION = 5e-6
+_SAVED_PER_OPERATION = 2e-5
 _SAVED_PER_ELEMENT = {"cpu": 5e-10, "cuda": 2e-12}
-_COMPILE_FIXED = 15.0
+_COMPILE_FIXED = 8.0
 _COMPILE_PER_OPERATION = 0.06
 
 
