@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-Train = Callable[[int], object]
+from benchmarks.turns import Train
 
 
 class Work(NamedTuple):
