@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
 from treadle.keras.layers import LOWERINGS
 from treadle.vision import config
 from treadle.vision.recipe import ALIASES, OPTIONS, Recipe
@@ -40,8 +41,14 @@ def lowerings():
     return ", ".join(sorted(f"`{layer.__name__}`" for layer in LOWERINGS)) + "."
 
 
+def hints():
+    places = {f"IPUConfig.{section}".rstrip("."): fields for section, fields in CONFIG_HINTS.items()} | KEYWORD_HINTS
+    rows = [(f"`{place}`", ", ".join(f"`{name}`" for name in names)) for place, names in places.items()]
+    return table(["In", "Hints"], rows)
+
+
 def refreshed(text):
-    makers = {make.__name__: make for make in (flags, recipes, lowerings)}
+    makers = {make.__name__: make for make in (flags, recipes, lowerings, hints)}
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S
     )
