@@ -43,6 +43,7 @@ def lowerings():
 
 def hints():
     places = {f"IPUConfig.{section}".rstrip("."): fields for section, fields in CONFIG_HINTS.items()} | KEYWORD_HINTS
+    places["ModelFactory.configure_model"] = ("available_memory_proportion", "optimizer_state_offloading")
     rows = [(f"`{place}`", ", ".join(f"`{name}`" for name in names)) for place, names in places.items()]
     return table(["In", "Hints"], rows)
 
