@@ -1,6 +1,7 @@
 """Sees the Keras objects that are made in a block. Keras has no hook for that."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ def on_creation(cls: Any, note: Callable[[Any], None]) -> Iterator[None]:
         if is_open and threading.get_ident() == thread:
             note(self)
 
+    # Keras makes an operation's config with `getfullargspec`, which does not look through `functools.wraps`.
+    vars(initialise)["__signature__"] = inspect.signature(original)
     cls.__init__ = initialise
     try:
         yield
