@@ -68,7 +68,7 @@ def test_missing_replicas_and_samples_read_nan(configure, scope):
 
 
 def test_the_queue_drains_and_iterates(scope):
-    queue = IPUOutfeedQueue(buffer_depth=3)
+    queue = IPUOutfeedQueue(None, 0, 3)
     model = heads(1, first=Tap(queue))
     assert not queue.enqueued
     with pytest.raises(ValueError, match="nothing has been enqueued"):

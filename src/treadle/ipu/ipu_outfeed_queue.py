@@ -15,7 +15,13 @@ class IPUOutfeedMode(Enum):
 
 
 class IPUOutfeedQueue(OutfeedQueue):
-    def __init__(self, outfeed_mode: IPUOutfeedMode | str | None = None, **hints: Any) -> None:
+    def __init__(
+        self,
+        outfeed_mode: IPUOutfeedMode | str | None = None,
+        device_ordinal: int = 0,
+        buffer_depth: int | None = None,
+        **hints: Any,
+    ) -> None:
         check_hints("IPUOutfeedQueue", hints)
         mode = member(IPUOutfeedMode, outfeed_mode or IPUOutfeedMode.ALL, "outfeed_mode")
         super().__init__(last=mode is IPUOutfeedMode.LAST)

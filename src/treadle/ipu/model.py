@@ -1,6 +1,7 @@
 """The methods that a model gains inside an `IPUStrategy` scope, and the plan that they add up to."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -17,11 +18,14 @@ from treadle.keras.data import Batch
 from treadle.keras.runner import Runner
 from treadle.keras.session import Setup
 
+log = logging.getLogger("treadle")
+
 _FILE, _FORMAT_VERSION = "treadle_ipu.json", 1
 _METHODS = (
     "get_pipeline_stage_assignment",
     "load_assets",
     "print_pipeline_stage_assignment_summary",
+    "reset_accumulation_options",
     "reset_pipeline_stage_assignment",
     "save_assets",
     "set_asynchronous_callbacks",
@@ -40,6 +44,7 @@ class IPURunner(Runner):
         self._plain = self._pipelined = Accumulation()
         self._table: assignment.Table = {}
         self._every_update = False
+        self._warned_of: Accumulation | None = None
 
     def attach(self) -> None:
         super().attach()
@@ -62,8 +67,6 @@ class IPURunner(Runner):
     def setup(self, micro_batch: int, *, training: bool) -> Setup:
         system, stages = config.system(), assignment.stages_of(self.model, self._table)
         count, options = max(stages, default=0) + 1, self._pipelined if stages else self._plain
-        if not stages and self._plain.steps is None and self._pipelined.steps is not None and training:
-            raise InputError("set_pipelining_options was called, but the model has no pipeline stages")
         check_device_mapping(options.device_mapping, count)
         needed = max(options.device_mapping, default=count - 1) + 1
         if system.devices is not None and needed > system.devices:
@@ -72,6 +75,7 @@ class IPURunner(Runner):
         replicas = max((system.devices or 1) >> (needed - 1).bit_length(), 1)
         if training:
             self._check_steps(options.steps, pipelined=bool(stages))
+            self._report_unused(pipelined=bool(stages))
         plan = Plan(
             micro_batch,
             accumulation=options.steps or 1,
@@ -91,6 +95,7 @@ class IPURunner(Runner):
         self,
         gradient_accumulation_steps_per_replica: int | None = None,
         gradient_accumulation_reduction_method: Any = "sum",
+        use_v2_gradient_accumulation_optimizer: bool = False,
         *,
         dtype: Any = None,
         **hints: Any,
@@ -117,6 +122,10 @@ class IPURunner(Runner):
         steps, method = gradient_accumulation_steps_per_replica, gradient_accumulation_reduction_method
         dtype = gradient_accumulation_dtype
         self._pipelined = self._pipelined.changed(steps, method, dtype, device_mapping, pipeline_schedule)
+
+    def reset_accumulation_options(self) -> None:
+        """Undo `set_gradient_accumulation_options` and `set_pipelining_options`. Graphcore has no such method."""
+        self._plain = self._pipelined = Accumulation()
 
     def set_replication_options(self, replicated_metric_reduction_method: Any = "NONE") -> None:
         name = "replicated_metric_reduction_method"
@@ -172,6 +181,17 @@ class IPURunner(Runner):
     def _inherited(self, method: str, folder: str | None) -> None:
         if hasattr(type(self.model), method):
             getattr(type(self.model), method)(self.model, folder)
+
+    def _report_unused(self, *, pipelined: bool) -> None:
+        if not pipelined and self._plain.steps is None and self._pipelined.steps is not None:
+            raise InputError("set_pipelining_options was called, but the model has no pipeline stages")
+        unused = self._plain if pipelined else self._pipelined
+        if unused not in (Accumulation(), self._warned_of):
+            self._warned_of = unused  # Each epoch asks for the plan again.
+            methods = "set_gradient_accumulation_options", "set_pipelining_options"
+            ignored, used = methods if pipelined else methods[::-1]
+            has = "has" if pipelined else "has no"
+            log.warning("%s has no effect: %s %s pipeline stages, so %s applies", ignored, self.model.name, has, used)
 
     def _check_steps(self, accumulation: int | None, *, pipelined: bool) -> None:
         if pipelined and accumulation is None:

@@ -1,7 +1,7 @@
 """The options that a model's `set_…_options` methods take, and their enums."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, TypeVar
 
@@ -41,7 +41,7 @@ class Accumulation:
 
     steps: int | None = None
     averaged: bool = False
-    device_mapping: Sequence[int] = ()
+    device_mapping: list[int] = field(default_factory=list)
     schedule: str = "grouped"
 
     def changed(
