@@ -48,7 +48,7 @@ def test_replicas_are_summed_and_micro_steps_follow_the_method(configure, scope,
     """Each micro-batch has the gradient -2."""
     configure(replicas)
     model, count = scalar(), replicas * steps
-    model.set_gradient_accumulation_options(steps, method, offload_weight_update_variables=False)
+    model.set_gradient_accumulation_options(steps, method, False, offload_weight_update_variables=False)
     model.compile(keras.optimizers.SGD(1.0), "mse", steps_per_execution=steps)
     model.fit(np.ones((count, 1)), np.full((count, 1), 2), batch_size=1, **QUIET)
     assert model.weights[0].numpy().item() == pytest.approx(expected)
@@ -119,6 +119,33 @@ def test_floating_point_behaviour_reaches_the_engine(configure, scope):
     assert 980 < model.weights[0].numpy().item() < 998
     with pytest.raises(FloatingPointError, match=r"float16 overflow.* in dense"):
         model.predict(np.full((1, 1), 100), verbose=0)
+
+
+@pytest.mark.parametrize("stateless", [False, True])
+def test_automatic_loss_scaling_keeps_its_factor_and_maximum_outside_fit(stateless):
+    weight, optimizer, scales = keras.Variable([0.0]), ipu.ALSOptimizer(keras.optimizers.SGD(1.0), 1, 2, 4, 8), []
+    if stateless:
+        optimizer.build([weight])
+    for gradient in [1, 1, 1, 1, 1, np.inf, 1, 1]:
+        gradients = [optimizer.scale_loss(torch.full((1,), float(gradient)))]
+        if stateless:
+            values = [variable.value for variable in optimizer.variables]
+            weights, state = optimizer.stateless_apply(values, gradients, [weight.value])
+            for variable, value in zip([weight, *optimizer.variables], [*weights, *state], strict=True):
+                variable.assign(value)
+        else:
+            optimizer.apply_gradients(zip(gradients, [weight], strict=True))
+        scales.append(optimizer.dynamic_scale.numpy())
+    assert (scales, weight.numpy()) == ([1, 4, 4, 8, 8, 2, 2, 8], -7)
+
+
+def test_automatic_loss_scaling_refuses_histogram_arguments_by_name_and_keeps_the_rest():
+    with pytest.raises(ValueError, match="does not support accumulate_statistics_over_update_period"):
+        ipu.ALSOptimizer("sgd", 1, 8, 2, 32768, True)
+    with pytest.raises(ValueError, match="does not support lpf_alpha"):
+        ipu.ALSOptimizer("sgd", lpf_alpha=0.5)
+    config = ipu.ALSOptimizer("sgd", 2, 3, 4, 5, name="scaled").get_config()
+    assert ipu.ALSOptimizer.from_config(config).get_config() == config
 
 
 def test_a_misspelt_field_is_an_error():

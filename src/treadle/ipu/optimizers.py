@@ -3,13 +3,15 @@
 from typing import Any
 
 import keras
+from torch import Tensor
 
+from treadle.engine.scaling import LossScale
 from treadle.errors import InputError, UnsupportedError
 
 
 @keras.saving.register_keras_serializable("treadle")
 class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
-    """In `fit`, the scale grows by `increase_factor` after `update_frequency` finite updates in a row.
+    """The scale grows by `increase_factor` after `update_frequency` finite updates in a row.
 
     Graphcore lowers it when many gradients come close to overflowing. Here it falls when one does, and that
     update is skipped. So the arguments that tune Graphcore's histogram are refused.
@@ -22,11 +24,13 @@ class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
         update_frequency: int = 8,
         increase_factor: float = 2,
         max_loss_scaling_factor: float = 32768,
+        *histogram_in_order: Any,
         name: str | None = None,
         **histogram: Any,
     ) -> None:
-        if histogram:
-            raise UnsupportedError(f"ALSOptimizer does not support {min(histogram)}: its scale follows overflows")
+        if histogram_in_order or histogram:
+            refused = "accumulate_statistics_over_update_period" if histogram_in_order else min(histogram)
+            raise UnsupportedError(f"ALSOptimizer does not support {refused}: its scale follows overflows")
         if not (0 < initial_loss_scaling_factor <= max_loss_scaling_factor and update_frequency >= 1 < increase_factor):
             raise InputError(
                 "ALSOptimizer needs 0 < initial_loss_scaling_factor <= max_loss_scaling_factor, "
@@ -35,10 +39,33 @@ class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(keras.optimizers.get(opt), float(initial_loss_scaling_factor), update_frequency, name)
         self.scale_growth = {"factor": increase_factor, "maximum": max_loss_scaling_factor}
 
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        if not self.built:
+            with keras.name_scope(self.name, caller=self):
+                self.build(trainable_variables)
+        scale, streak = self._after(grads, self.dynamic_scale, self.step_counter)
+        super().apply(grads, trainable_variables)
+        self.dynamic_scale.assign(scale)
+        self.step_counter.assign(streak)
+
+    def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> tuple[Any, Any]:
+        weights, state = super().stateless_apply(optimizer_variables, grads, trainable_variables)
+        places = {id(variable): place for place, variable in enumerate(self.variables)}
+        scale, streak = places[id(self.dynamic_scale)], places[id(self.step_counter)]
+        state[scale], state[streak] = self._after(grads, optimizer_variables[scale], optimizer_variables[streak])
+        return weights, state
+
+    def _after(self, grads: Any, value: Any, streak: Any) -> tuple[Tensor, Tensor]:
+        """Return the next scale and streak by the rule of `fit`. Keras's own has a factor of 2 and no maximum."""
+        value, streak = (keras.ops.convert_to_tensor(part).detach().clone() for part in (value, streak))
+        LossScale(value, streak, self.dynamic_growth_steps, **self.scale_growth).record(bool(self.check_finite(grads)))
+        return value, streak
+
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | dict(self.scale_growth)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ALSOptimizer":
         inner = keras.saving.deserialize_keras_object(config["inner_optimizer"], custom_objects)
-        return cls(inner, *(config[k] for k in ("initial_scale", "dynamic_growth_steps", "factor", "maximum", "name")))
+        settings = (config[key] for key in ("initial_scale", "dynamic_growth_steps", "factor", "maximum"))
+        return cls(inner, *settings, name=config["name"])
