@@ -1,6 +1,7 @@
 from contextlib import nullcontext
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 
@@ -30,6 +31,10 @@ def stages_in(model):
     return {item.layer.name: item.pipeline_stage for item in model.get_pipeline_stage_assignment()}
 
 
+def plan_of(model):
+    return model.fit.__self__.setup(2, training=True).plan
+
+
 def test_splits_give_the_stages_that_blocks_give(scope):
     model = ModelFactory.configure_model(diamond(), 1, ["right", "flat"], [], "Grouped", [])
     expected = [("pool", 0), ("left", 0), ("right", 1), ("add", 1), ("flat", 2), ("end", 2)]
@@ -48,6 +53,9 @@ def test_splits_give_the_stages_that_blocks_give(scope):
         ({"device_mapping": [1, 2, 3]}, DimensionError, "must number its devices from 0"),
         ({"available_memory_proportion": [60, 30]}, DimensionError, "give 1 or 6"),
         ({"pipeline_schedule": "Fast"}, ValueError, "use Grouped, Interleaved or Sequential"),
+        ({"pipeline_splits": [], "pipeline_schedule": "Fast"}, ValueError, "pipeline_schedule='Fast'"),
+        ({"pipeline_splits": [], "device_mapping": [0, 1]}, DimensionError, "2 entries for 1 stages"),
+        ({"pipeline_splits": "flatten"}, ValueError, "use a list of names"),
     ],
 )
 def test_configure_model_refuses(options, error, message):
@@ -55,6 +63,75 @@ def test_configure_model_refuses(options, error, message):
         model = ModelFactory.create_model("toy_model", (28, 28, 1), 10)
     with pytest.raises(error, match=message):
         ModelFactory.configure_model(model, 1, **{"pipeline_splits": ["conv2d_1", "flatten"]} | options)
+
+
+def test_configure_model_keeps_nothing_of_the_call_before(configure, scope, warned):
+    configure(4)
+    model = compiled(diamond)
+    for count, splits, mapping, replicas in [
+        (2, ["right"], [0, 0], 4),
+        (3, ["right"], [], 2),
+        (4, None, None, 4),
+        (5, ["right", "flat"], None, 1),
+    ]:
+        plan = plan_of(ModelFactory.configure_model(model, count, splits, mapping, "Grouped", None))
+        assert (plan.accumulation, plan.replicas) == (count, replicas)
+    assert not warned()
+
+
+def test_configure_model_without_splits_keeps_the_stages_of_blocks(configure, scope):
+    configure(4)
+    model = ModelFactory.configure_model(compiled(lambda: diamond(0, 1, 2)), 1, ["flat"])
+    plan = plan_of(ModelFactory.configure_model(model, 2, [], [0, 1, 0], PipelineSchedule.Sequential))
+    assert stages_in(model) == stages_in(diamond(0, 1, 2))
+    assert (plan.accumulation, plan.replicas, plan.schedule) == (2, 2, "sequential")
+
+
+def test_configure_model_takes_a_subclassed_model_only_without_splits(scope):
+    class Doubler(keras.Model):
+        def call(self, x):
+            return 2 * x
+
+    assert plan_of(ModelFactory.configure_model(compiled(Doubler), 3, [])).accumulation == 3
+    with pytest.raises(ValueError, match="has a `call` of its own"):
+        ModelFactory.configure_model(Doubler(), 3, ["dense"])
+
+
+@pytest.mark.parametrize(
+    ("stages", "unused", "updates"),
+    [((0, 1, 2), "set_gradient_accumulation_options", 4), ((), "set_pipelining_options", 2)],
+)
+def test_options_that_do_not_apply_are_reported_once_in_training(scope, warned, stages, unused, updates):
+    model = compiled(lambda: diamond(*stages))
+    model.set_pipelining_options(2)
+    model.set_gradient_accumulation_options(4)
+    model.predict(X, verbose=0)
+    assert not warned()
+    model.fit(X, Y, batch_size=4, epochs=2, verbose=0)
+    assert [message.split(":")[0] for message in warned()] == [f"{unused} has no effect"]
+    assert model.optimizer.iterations.numpy() == updates
+
+
+def test_operations_in_a_block_join_its_stage_and_are_saved(scope, tmp_path, warned):
+    inputs = keras.Input((4,))
+    with PipelineStage(0):
+        h = layers.Dense(4)(inputs)
+        h = (h + h) * 2
+    with PipelineStage(1):
+        model = keras.Model(inputs, keras.ops.mean(-keras.ops.tanh(h[:, :2]), axis=-1))
+    model.set_pipelining_options(2)
+    model.compile("sgd", "mse")
+    x = floats(8, 4)
+    model.fit(x, x[:, 0], batch_size=2, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for one in (model, loaded):
+        assert list(stages_in(one).values()) == [0, 0, 0, 1, 1, 1, 1]
+        one.fit(x, x[:, 0], batch_size=2, shuffle=False, verbose=0)
+    kernel, bias = model.get_weights()
+    expected = -np.tanh(4 * (x @ kernel + bias)[:, :2]).mean(-1)
+    np.testing.assert_allclose(loaded.predict(x, verbose=0), expected, atol=1e-5)
+    assert not warned()
 
 
 @pytest.mark.parametrize(

@@ -3,23 +3,26 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from treadle.engine.plan import check_device_mapping
-from treadle.errors import DimensionError, InputError, nearest
+from treadle.engine.plan import SCHEDULES, Plan, check_device_mapping
+from treadle.errors import DimensionError, InputError, UnsupportedError, either, nearest
 
 
 def configure_model(
     model: Any,
     gradient_accumulation_count: int,
-    pipeline_splits: Sequence[str] = (),
+    pipeline_splits: Sequence[str] | None = None,
     device_mapping: Sequence[int] | None = None,
     pipeline_schedule: Any = "Grouped",
-    available_memory_proportion: Sequence[float] = (),
+    available_memory_proportion: Sequence[float] | None = None,
     optimizer_state_offloading: bool = True,
 ) -> Any:
     """Configure and return a model that was built in an `IPUStrategy` scope. Accumulated gradients are averaged.
 
+    Each call replaces the options of the one before.
+
     Args:
-        pipeline_splits: The layers that start a stage, in the order that they run.
+        pipeline_splits: The layers that start a stage, in the order that they run. With none, the model keeps
+            the stages of its `PipelineStage` blocks, if it has any.
         device_mapping: A device for each stage. An empty one gives each stage its own.
         available_memory_proportion: A hardware hint: one value, or two for each stage.
         optimizer_state_offloading: A hardware hint.
@@ -32,27 +35,45 @@ def configure_model(
         raise InputError(
             f"{model.name} was not built in an IPUStrategy scope; outside one, use accelerate with Plan(splits=...)"
         )
-    assignments = model.get_pipeline_stage_assignment()
-    _assign(assignments, pipeline_splits)
-    stages = len(pipeline_splits) + 1
-    check_device_mapping(device_mapping or (), stages)
-    if len(available_memory_proportion) not in (0, 1, 2 * stages):
+    if isinstance(pipeline_splits, str):
+        raise InputError(f"pipeline_splits={pipeline_splits!r} is not valid; use a list of names")
+    schedule = getattr(pipeline_schedule, "name", pipeline_schedule or "Grouped")
+    if str(schedule).lower() not in SCHEDULES:
+        raise InputError(f"pipeline_schedule={schedule!r} is not valid; use {either(map(str.title, SCHEDULES))}")
+    plan = Plan(1, accumulation=gradient_accumulation_count, device_mapping=device_mapping or ())
+    if pipeline_splits:
+        assignments = model.get_pipeline_stage_assignment()
+        _assign(assignments, pipeline_splits)
+    else:
+        model.reset_pipeline_stage_assignment()
+        assignments = _assignments_of_blocks(model)
+    numbers = {assignment.pipeline_stage for _, assignment in _layer_calls(assignments)} - {None}
+    stages, proportions = max(numbers, default=0) + 1, len(available_memory_proportion or ())
+    check_device_mapping(plan.device_mapping, stages)
+    if proportions not in (0, 1, 2 * stages):
         raise DimensionError(
-            f"available_memory_proportion has {len(available_memory_proportion)} values for {stages} stages; "
-            f"give 1 or {2 * stages}"
+            f"available_memory_proportion has {proportions} values for {stages} stages; give 1 or {2 * stages}"
         )
     if pipeline_splits:
-        model.set_pipelining_options(
-            gradient_accumulation_count,
-            list(device_mapping) if device_mapping else None,
-            gradient_accumulation_reduction_method="running_mean",
-            pipeline_schedule=pipeline_schedule,
-        )
         model.set_pipeline_stage_assignment(assignments)
+    model.reset_accumulation_options()
+    if numbers:
+        model.set_pipelining_options(
+            plan.accumulation,
+            plan.device_mapping,
+            gradient_accumulation_reduction_method="running_mean",
+            pipeline_schedule=schedule,
+        )
     else:
-        model.set_gradient_accumulation_options(gradient_accumulation_count, "running_mean")
-        model.reset_pipeline_stage_assignment()
+        model.set_gradient_accumulation_options(plan.accumulation, "running_mean")
     return model
+
+
+def _assignments_of_blocks(model: Any) -> list[Any]:
+    try:
+        return list(model.get_pipeline_stage_assignment())
+    except UnsupportedError:  # A subclassed model has no graph, and so no stages.
+        return []
 
 
 def _assign(assignments: list[Any], splits: Sequence[str]) -> None:
