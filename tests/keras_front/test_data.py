@@ -42,6 +42,7 @@ def tf_dataset():
 SOURCES = {
     "tensors": lambda: {"x": torch.tensor(X), "y": torch.tensor(Y)},
     "float64": lambda: {"x": X.astype("float64"), "y": Y},
+    "all_steps": lambda: {"x": X, "y": Y, "steps_per_epoch": -1},
     "py_dataset": lambda: {"x": Batches()},
     "py_dataset_with_workers": lambda: {"x": Batches(workers=2)},
     "data_loader": lambda: {"x": DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 4)},
@@ -115,6 +116,8 @@ def test_an_error_in_the_data_reaches_the_caller():
         ({"x": X[:0], "y": Y[:0]}, DimensionError, "the data is empty"),
         ({"x": X, "y": Y[:5]}, ValueError, "cardinality"),
         ({"x": Batches(), "y": Y}, ValueError, "leave out y"),
+        ({"x": X.tolist(), "y": Y}, ValueError, "convert it to NumPy"),
+        ({"x": X, "y": Y.tolist()}, ValueError, "convert it to NumPy"),
         ({"x": iter([(X, Y)])}, DimensionError, "22 samples, but micro_batch=4"),
         ({"x": X, "y": Y, "steps_per_epoch": 0}, DimensionError, "the number of steps is 0"),
     ],

@@ -265,6 +265,91 @@ def test_an_unbuilt_uncompiled_model_predicts():
         np.testing.assert_allclose(model.predict(X, verbose=0), model(X), atol=1e-6)
 
 
+class Penalised(layers.Dense):
+    def call(self, x):
+        output = super().call(x)
+        self.add_loss(ops.square(output)[:, 0])
+        return output
+
+
+@pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize("way", ["reads a layer's losses", "adds a loss", "runs a layer again"])
+def test_compute_loss_sees_the_losses_that_it_sees_in_stock_keras(way, graph):
+    class Own(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            first = self.layers[0]
+            if way == "reads a layer's losses":
+                return ops.mean(y_pred[:, 0]) + sum(map(ops.mean, first.losses))
+            self.add_loss(ops.sum(y_pred[:, 0])) if way == "adds a loss" else first(2 * x)
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    class Whole(Own):
+        def call(self, inputs, training=None):
+            return self.layers[1](self.layers[0](inputs))
+
+    def build():
+        parts = [keras.Input((4,)), Penalised(5, "tanh", kernel_regularizer="l2"), layers.Dense(3, "softmax")]
+        return (Own if graph else Whole)(parts)
+
+    fit_both(lambda: compiled(build))
+
+
+def test_a_call_without_a_training_argument_trains_as_in_stock_keras():
+    class Quiet(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.body = layers.BatchNormalization(), mlp()
+            self(X)
+
+        def call(self, x):
+            return self.body(self.norm(x))
+
+    fit_both(lambda: compiled(Quiet))
+
+
+def test_a_compiled_run_follows_a_regularizer_and_an_optimizer_that_reads_before_it_assigns(warned):
+    def make():
+        return compiled(lambda: mlp(kernel_regularizer="l2"), lambda: optimizers.ScheduleFreeAdamW(0.05))
+
+    class Stronger(callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.model.layers[0].kernel_regularizer.l2 = 0.5
+
+    fit_both(make, plan=Plan(4, compile="on"), extra=lambda: {"callbacks": [Stronger()]})
+    assert not warned()
+
+
+def test_inputs_of_the_wrong_shape_are_refused_as_in_stock_keras():
+    inputs = [keras.Input((3,)), keras.Input((1,))]
+    model = accelerate(keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(inputs))), Plan(4))
+    with pytest.raises(ValueError, match=r"expected shape=\(None, 3\)"):
+        model.predict([X[:, :1], X[:, 1:]], verbose=0)
+    with pytest.raises(ValueError, match=r"hidden|sequential"):
+        accelerate(mlp(), Plan(4)).predict(X[:, 1:], verbose=0)
+
+
+def test_layers_with_one_seed_draw_alike_and_a_shared_layer_draws_anew():
+    image = keras.Input((1, 2, 1))
+    first, twin, other = (layers.RandomFlip("horizontal", seed=seed) for seed in (7, 7, 8))
+    outputs = [first(image, training=True), twin(image, training=True), other(image, training=True)]
+    shared = layers.RandomFlip("horizontal", seed=9)
+    outputs += [shared(image, training=True), shared(image, training=True)]
+    a, b, c, d, e = accelerate(keras.Model(image, outputs), Plan(32)).predict(floats(64, 1, 2, 1), verbose=0)
+
+    assert np.array_equal(a, b)
+    assert not np.array_equal(a, c)
+    assert not np.array_equal(d, e)
+
+
+def test_no_dropout_mask_comes_twice():
+    model = accelerate(keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), mlp()]), Plan(22))
+    losses = []
+    for _ in range(2):
+        model.compile(optimizers.SGD(0.0, gradient_accumulation_steps=8), "sparse_categorical_crossentropy")
+        losses += model.fit(X, Y, epochs=3, shuffle=False, verbose=0).history["loss"]
+    assert len(set(losses)) == 6
+
+
 def test_what_cannot_be_honoured_is_refused():
     class OwnStep(keras.Sequential):
         def train_step(self, data):
@@ -272,6 +357,10 @@ def test_what_cannot_be_honoured_is_refused():
 
     with pytest.raises(ValueError, match="OwnStep overrides train_step"):
         accelerate(compiled(lambda: OwnStep(mlp().layers)), Plan(4)).fit(X, Y)
+    patched = accelerate(compiled(mlp), Plan(4))
+    patched.test_step = lambda data: {}
+    with pytest.raises(ValueError, match="overrides test_step"):
+        patched.evaluate(X, Y)
     with pytest.raises(DimensionError, match="batch_size=8 differs from the plan's micro_batch=4"):
         accelerate(compiled(mlp), Plan(4)).fit(X, Y, batch_size=8)
     with pytest.raises(ValueError, match="compile"):

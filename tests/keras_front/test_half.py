@@ -119,3 +119,24 @@ def test_settings_that_contradict_each_other_are_refused():
         scalar(0, "sgd", "mixed_float16", precision="bf16.32").fit(ONE, ONE)
     with pytest.raises(ValueError, match="loss_scale=8, but the optimizer loss_scale_factor=4"):
         scalar(0, optimizers.SGD(loss_scale_factor=4.0), loss_scale=8).fit(ONE, ONE, verbose=0)
+
+
+def test_moving_statistics_of_a_float16_model_reach_their_target():
+    model = keras.Sequential([keras.Input((1,)), layers.BatchNormalization(momentum=0.98)])
+    model.compile(optimizers.SGD(0.0), "mse")
+    x = np.tile(np.float32([[-390], [410]]), (400, 1))
+    accelerate(model, Plan(2, precision="16.16")).fit(x, x * 0, shuffle=False, verbose=0)
+
+    np.testing.assert_allclose([w.item() for w in model.get_weights()[2:]], [10, 160_000], rtol=1e-3)
+    for output in (model.predict(x[:2], verbose=0), model(x[:2]).detach()):
+        np.testing.assert_allclose(output, [[-1], [1]], rtol=1e-2)
+
+
+def test_optimizer_state_that_was_loaded_in_float16_is_reported(tmp_path, warned):
+    model = scalar(1, optimizers.Adam(), "float16")
+    model.fit(ONE, ONE * 2, verbose=0)
+    model.save(tmp_path / "half.keras")
+    assert not any("state is 16-bit" in line for line in warned())
+
+    accelerate(keras.saving.load_model(tmp_path / "half.keras"), Plan(1)).fit(ONE, ONE * 2, verbose=0)
+    assert any("state is 16-bit" in line for line in warned())

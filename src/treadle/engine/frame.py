@@ -60,6 +60,8 @@ class Frame:
     """By the names in `Program.pooled_norms`."""
     penalties: list[Tensor] = field(default_factory=list)
     """Scalars to add to the loss."""
+    layer_losses: list[tuple[Any, Tensor]] = field(default_factory=list)
+    """Terms that layers have added, each with its layer, for a front end whose loss collects them itself."""
     messages: list[Message] = field(default_factory=list)
 
     @property

@@ -1,18 +1,21 @@
 """What Keras code sees of an engine frame."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
+from zlib import crc32
 
 import keras
 import torch
+from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
 from treadle.engine.frame import Frame, Moments
 from treadle.engine.rounding import NARROW
-from treadle.errors import UnsupportedError
+from treadle.errors import InputError, UnsupportedError
 
 POOLED = "pools_statistics"
 """Set this attribute on a stock BatchNormalization to make it Graphcore's `custom_batch_norm`."""
@@ -28,6 +31,8 @@ class Context:
     training: bool
     logits: bool = False
     """Whether this call is to leave out its softmax."""
+    seeded: Mapping[int, int] = field(default_factory=dict)
+    """Where the seed generators that were given a seed restart in this call, by the `id` of their state."""
 
     def value(self, variable: Any) -> Tensor:
         """Return a variable as its layer reads it, which under a mixed policy is in the narrow type."""
@@ -47,8 +52,8 @@ class Context:
         return pooled
 
     @contextmanager
-    def stateless(self, user: str, variables: Iterable[Any], stream: int) -> Iterator[list[Tensor]]:
-        """Run Keras code on the frame's tensors, pass on what it assigns, and yield the losses that it adds.
+    def stateless(self, user: str, variables: Iterable[Any], stream: int) -> Iterator[None]:
+        """Run Keras code on the frame's tensors, and pass on what it assigns.
 
         Args:
             user: The code's name, for an error.
@@ -61,18 +66,59 @@ class Context:
                 own.append(variable)
                 value = self._stored(variable)
             else:
-                value = ((self.frame.draws.key + ((stream << 20) + (number << 10))) % 2**30).int()
+                start = self.seeded.get(id(variable), (stream << 20) + (number << 10))
+                value = ((self.frame.draws.key + start) % 2**30).int()
             scope.state_mapping[id(variable)] = value
         before = dict(scope.state_mapping)
         with scope:
-            yield scope.losses
+            yield
         if len(scope.state_mapping) != len(before):
             raise UnsupportedError(f"{user} assigns to a variable that is not one of its own weights or metrics")
         for variable in own:
             if (value := scope.state_mapping[id(variable)]) is not before[id(variable)]:
                 self.assign(variable, value)
 
+    def call(self, operation: Any, args: Any, kwargs: dict[str, Any], stream: int) -> Any:
+        """Run an operation's own `call` on the frame's tensors, and pass on the state and losses that it leaves."""
+        if not isinstance(operation, keras.Layer):
+            variables = [leaf for leaf in tree.flatten((args, kwargs)) if isinstance(leaf, keras.Variable)]
+            with self.stateless(operation.name, [v for v in variables if id(v) in self.names], stream):
+                return operation(*args, **kwargs)
+        inner, weights, checks = operation._flatten_layers(), len(operation.weights), self.frame.checks
+        carried = [state for layer in inner for state in carried_states(layer)]
+        metered = [variable for variable in operation.metrics_variables if id(variable) in self.names]
+        with (
+            checks.on_modules({layer: layer.path or layer.name for layer in inner[1:]}) if checks else nullcontext(),
+            self.stateless(operation.name, [*operation.variables, *carried, *metered], stream),
+        ):
+            output = operation(*args, **{"training": self.training} | kwargs)
+            if len(operation.weights) != weights:
+                raise InputError(
+                    f"{operation.name} made weights on its first call; call the model once before lowering it"
+                )
+            self.frame.layer_losses += [(layer, term) for layer in inner for term in layer._get_own_losses()]
+        return output
+
     def _stored(self, variable: Any) -> Tensor:
         name, frame = self.names[id(variable)], self.frame
         tables = frame.weights, frame.new_state, frame.state, frame.new_tallies, frame.tallies
         return next(table[name] for table in tables if name in table)
+
+
+def carried_states(layer: Any) -> list[Any]:
+    """Return what a stateful RNN hands from one batch to the next. Keras keeps it apart from the weights."""
+    return tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) and layer.stateful else []
+
+
+def seeded_starts(operations: Iterable[Any]) -> Iterator[dict[int, int]]:
+    """Yield `Context.seeded` for each call in turn.
+
+    Layers with the same seed draw alike, which is how an image and its mask are augmented together. A
+    shared layer draws anew at each use.
+    """
+    uses = Counter[int]()
+    for operation in operations:
+        inner = operation._flatten_layers() if isinstance(operation, keras.Layer) else []
+        seeds = {id(made.state): made._initial_seed for layer in inner for made in layer._seed_generators}
+        uses.update(seeds.keys())
+        yield {state: crc32(f"{seed} {uses[state]}".encode()) for state, seed in seeds.items() if seed is not None}

@@ -44,6 +44,7 @@ class Feed:
         class_weight: Mapping[int, float] | None = None,
         adapt: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> None:
+        steps = None if steps == -1 else steps  # Keras takes either for all the data.
         if steps is not None and steps < 1:
             raise DimensionError(f"the number of steps is {steps}; use 1 or more, or None for all the data")
         self._steps = steps
@@ -59,6 +60,8 @@ class Feed:
             self._hooks, self._open = _array_batches(arrays, batch_size, shuffle)
             self._length = arrays.num_batches
             return
+        if isinstance(x, (str, list, tuple, Mapping)) or can_convert_arrays(x):
+            raise InputError("x, y or sample_weight holds something other than arrays; convert it to NumPy")
         if y is not None or sample_weight is not None:
             raise InputError(f"a {type(x).__name__} must yield its own targets and sample weights; leave out y")
         self._class_weight = class_weight
@@ -66,8 +69,6 @@ class Feed:
             shuffled = shuffle and self._indexed is not None and x.num_batches is not None
             self._hooks = data_adapters.get_data_adapter(x, shuffle=shuffled)
             self._open, self._length = self._hooks.get_numpy_iterator, self._hooks.num_batches
-        elif isinstance(x, (str, list, tuple, Mapping)):
-            raise InputError(f"x is a {type(x).__name__} that holds something other than arrays; convert it to NumPy")
         else:
             self._open, self._length = lambda: x, length_of(x)
 

@@ -16,8 +16,9 @@ def wrap_loss_in_enqueuer(loss_class: type, keys: Sequence[str] | OutfeedQueue) 
     """Return a subclass of a Keras loss whose instances enqueue the unreduced, unweighted loss of each sample.
 
     Each instance has an `outfeed_queue`. Each call fills the next of `keys`, and the dict is enqueued when
-    it is full. So one instance on two heads needs two keys, which follow the order of the outputs. Given a
-    queue in place of keys, all instances enqueue a bare tensor there.
+    it is full. So one instance on two heads needs two keys, which follow the order of Keras's calls: that
+    of a list of outputs, or the sorted names of a dict. Given a queue in place of keys, all instances
+    enqueue a bare tensor there.
 
     A saved model holds the plain loss.
 

@@ -30,7 +30,8 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
     length = math.ceil(period / plan.accumulation) if chosen else plan.updates_per_execution
     planned = None if feed.batches is None else position.updates + loop.updates_in(feed.batches) * epochs_left
     # Random draws follow the optimizer's count, so that they go on where a saved model left off.
-    start = position.micro_steps = int(keras.ops.convert_to_numpy(model.optimizer.iterations)) * plan.accumulation
+    applied = getattr(model.optimizer, "inner_optimizer", model.optimizer)._iterations
+    start = position.micro_steps = max(position.micro_steps, int(applied.value) * plan.accumulation)
     outfeed = Outfeed({}, plan.replicas)
     end, deadline = 0, math.inf
 

@@ -128,8 +128,8 @@ def _dense(layer: Any, x: Tensor, context: Context) -> Tensor:
 @_lowers(layers.BatchNormalization, covers=lambda layer: not getattr(layer, "renorm", False))
 def _batch_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
     mean, variance = context.value(layer.moving_mean), context.value(layer.moving_variance)
-    gamma = context.value(layer.gamma) if layer.scale else torch.ones_like(mean)
-    beta = context.value(layer.beta) if layer.center else torch.zeros_like(mean)
+    gamma = context.value(layer.gamma).to(mean.dtype) if layer.scale else torch.ones_like(mean)
+    beta = context.value(layer.beta).to(mean.dtype) if layer.center else torch.zeros_like(mean)
     x = x.movedim(layer.axis, 1)
     if not (context.training and layer.trainable):
         return F.batch_norm(x, mean, variance, gamma, beta, eps=layer.epsilon).movedim(1, layer.axis)

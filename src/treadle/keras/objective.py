@@ -36,11 +36,11 @@ class KerasObjective(Objective):
             if mask is not None:
                 tensor._keras_mask = mask
         with self._program.stateless("the loss or a metric", frame):
-            vars(model)["_losses_override"] = frame.penalties  # What `model.losses` returns.
-            try:
-                loss = model._compute_loss(batch.inputs, target, predicted, sample_weight, training=frame.training)
-            finally:
-                vars(model)["_losses_override"] = []
+            # Each layer's `losses` becomes what it would be after a stock forward pass.
+            model._clear_losses()
+            for layer, term in frame.layer_losses:
+                layer.add_loss(term)
+            loss = model._compute_loss(batch.inputs, target, predicted, sample_weight, training=frame.training)
             with torch.no_grad():
                 model._loss_tracker.update_state(loss.detach(), sample_weight=batch.samples)
                 self._update_metrics(batch.inputs, target, tree.map_structure(_detach, predicted), sample_weight, frame)

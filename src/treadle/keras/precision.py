@@ -1,6 +1,6 @@
 """How a plan's precision and Keras's dtype policies go together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ import keras
 import torch
 
 from treadle.engine.plan import PRECISIONS, Plan
+from treadle.engine.rounding import NARROW
 from treadle.errors import InputError
 
 
@@ -45,6 +46,15 @@ def check_weights(variables: Mapping[str, Any], dtype: torch.dtype) -> None:
                 f"{name} is {name_of(own)}, but the plan's weights are {dtype}; "
                 "build the model under the matching Keras dtype policy"
             )
+
+
+def widen_statistics(layers: Iterable[Any]) -> None:
+    """In 16 bits a moving mean stalls short of its target, and a moving variance overflows."""
+    for layer in layers:
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
+            for variable in (layer.moving_mean, layer.moving_variance):
+                if variable.value.dtype in NARROW:
+                    cast_variable(variable, "float32")
 
 
 def cast_variable(variable: Any, dtype: str) -> None:

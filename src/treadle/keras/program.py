@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from treadle.engine.rounding import NARROW
 from treadle.engine.watch import Watched
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras import layers, precision
-from treadle.keras.context import POOLED, Context
+from treadle.keras.context import POOLED, Context, carried_states, seeded_starts
 from treadle.keras.graph import Call, Graph, Ref, fill, functional_of, refs_in
 from treadle.keras.stages import check_stages, stages_from_splits
 
@@ -53,6 +53,7 @@ class _Instruction(NamedTuple):
     inputs: list[Ref]
     lowering: Callable[[Any, Any, Context], Tensor] | None
     logits: bool
+    seeded: dict[int, int]
 
 
 class KerasProgram(Program):
@@ -61,21 +62,22 @@ class KerasProgram(Program):
     Args:
         logits: As for `lower`.
         stages: The stage of each of the graph's calls, in place of a plan's splits.
-        masks: Return (output, the Keras mask of each of its tensors). A mask is only an attribute of its
-            tensor, and would be lost when the engine casts or splits that.
+        for_fit: Run as in Keras's own `fit`, and leave the penalties to `compute_loss`. Return (output, the
+            Keras mask of each of its tensors): a mask is only an attribute of its tensor, and would be
+            lost when the engine casts or splits that.
     """
 
     def __init__(
-        self, model: keras.Model, *, logits: bool = False, stages: Sequence[int] = (), masks: bool = False
+        self, model: keras.Model, *, logits: bool = False, stages: Sequence[int] = (), for_fit: bool = False
     ) -> None:
         if not model.built:
             raise InputError(f"{model.name} is not built; give it an Input, or call it once")
         self._model = model
         self._stages = stages
-        self._masks = masks
+        self._for_fit = for_fit
         self._layers = list(model._flatten_layers())
         self.variables = _named(model.weights)
-        self.carried_states = [state for layer in self._layers for state in _carried_states(layer)]
+        self.carried_states = [state for layer in self._layers for state in carried_states(layer)]
         self._tallies = {f"tally {n}": v for n, v in enumerate([*self.carried_states, *model.metrics_variables])}
         self._names = {id(variable): name for name, variable in (self.variables | self._tallies).items()}
         self._dtype = torch.float32
@@ -116,6 +118,7 @@ class KerasProgram(Program):
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         precision.check_weights(self.variables, dtype)
         self._dtype = dtype
+        precision.widen_statistics(self._layers)
         for variable in (self.variables | self._tallies).values():
             variable.value.data = variable.value.data.to(device)
         for step in self._instructions:
@@ -135,7 +138,12 @@ class KerasProgram(Program):
         return {name: variable._value for name, variable in self._tallies.items()}
 
     def layers(self) -> list[Watched]:
-        return [Watched(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers]
+        rules = {name: variable.regularizer for name, variable in self.variables.items()}
+        rules |= {layer.name: layer.activity_regularizer for layer in self._layers}
+        return [
+            *(Watched(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers),
+            *(Watched(name, rule) for name, rule in rules.items() if hasattr(rule, "__dict__")),
+        ]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -149,8 +157,10 @@ class KerasProgram(Program):
         return context.stateless(user, (self.variables | self._tallies).values(), stream)
 
     def _run_whole(self, inputs: Any, frame: Frame) -> Any:
-        context = Context(frame, self._names, self._dtype, frame.training)
-        return self._finish(_call_in_keras(self._model, (inputs,), {}, context, stream=0), frame)
+        context = Context(frame, self._names, self._dtype, frame.training, seeded=next(seeded_starts([self._model])))
+        # Keras's `fit` tells a model that it is training only if its `call` asks.
+        kwargs = {"training": None} if self._for_fit and not self._model._call_has_training_arg else {}
+        return self._finish(context.call(self._model, (inputs,), kwargs, stream=0), frame)
 
     def _run_stage(
         self,
@@ -162,6 +172,8 @@ class KerasProgram(Program):
         frame: Frame,
     ) -> Any:
         """Between two stages go all tensors that a later one reads."""
+        if first:
+            self._model._assert_input_compatibility(given)
         values = graph.feed(given) if first else dict(given)
         autocast = torch.is_autocast_enabled(frame.draws.key.device.type)
         for step, finished in steps:
@@ -187,20 +199,27 @@ class KerasProgram(Program):
             if dtype in NARROW or not autocast:
                 values = {ref: values[ref].to(dtype) for ref in step.inputs}
             context = Context(frame, self._names, dtype, training, step.logits)
-            return step.lowering(operation, fill(step.call.args[0], values), context)
+            inputs = fill(step.call.args[0], values)
+            try:
+                return step.lowering(operation, inputs, context)
+            except RuntimeError:
+                operation._assert_input_compatibility(inputs)  # If a shape is the cause, Keras names the layer.
+                raise
         if step.logits:
             raise InputError(f"logits=True does not work with the masked input of {operation.name}")
         args, kwargs = fill((step.call.args, step.call.kwargs), values)
-        return _call_in_keras(
-            operation, args, kwargs, Context(frame, self._names, self._dtype, training), step.position
-        )
+        context = Context(frame, self._names, self._dtype, training, seeded=step.seeded)
+        return context.call(operation, args, kwargs, step.position)
 
     def _finish(self, output: Any, frame: Frame) -> Any:
+        if self._for_fit:
+            return output, [_mask_of(tensor) for tensor in tree.flatten(output)]
+        frame.penalties += [term.sum() for _, term in frame.layer_losses]
         for name, variable in self.variables.items():
             if variable.regularizer is not None and variable.trainable:
                 weight = frame.weights[name]
                 frame.penalties.append(variable.regularizer(weight.float() if weight.dtype in NARROW else weight))
-        return (output, [_mask_of(tensor) for tensor in tree.flatten(output)]) if self._masks else output
+        return output
 
 
 def _is_bookkeeping(layer: Any, name: str) -> bool:
@@ -208,11 +227,6 @@ def _is_bookkeeping(layer: Any, name: str) -> bool:
         return isinstance(layer, keras.Model)
     stock = type(layer).__module__.startswith("keras.")
     return name.startswith("_") and name != "_trainable" and (stock or name in _BASE_ATTRIBUTES)
-
-
-def _carried_states(layer: Any) -> list[Any]:
-    """Return what a stateful RNN hands from one batch to the next. Keras keeps it apart from the weights."""
-    return tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) and layer.stateful else []
 
 
 def _named(variables: list[Any]) -> dict[str, Any]:
@@ -231,14 +245,14 @@ def _named(variables: list[Any]) -> dict[str, Any]:
 def _instructions(graph: Graph, logits: bool) -> list[_Instruction]:
     outputs = set(refs_in(graph.outputs))
     read = {ref for call in graph.calls for ref in call.inputs}
-    instructions = []
+    instructions, starts = [], seeded_starts(call.operation for call in graph.calls)
     for position, call in enumerate(graph.calls):
         simple = len(call.args) == 1 and not call.kwargs.keys() - {"training"}
         final = logits and not outputs.isdisjoint(call.outputs)
         if final and not (simple and layers.ends_in_softmax(call.operation) and read.isdisjoint(call.outputs)):
             raise InputError(f"logits=True needs outputs that end in a softmax; {call.operation.name} does not")
         lowering = layers.find(call.operation) if simple else None
-        instructions.append(_Instruction(call, position, call.inputs, lowering, final))
+        instructions.append(_Instruction(call, position, call.inputs, lowering, final, next(starts)))
     return instructions
 
 
@@ -249,23 +263,3 @@ def _mask_of(value: Any) -> Tensor | None:
 def _is_plain(value: Any) -> bool:
     """Masks, and the cast of integers to floats, are Keras's business."""
     return isinstance(value, Tensor) and value.is_floating_point() and _mask_of(value) is None
-
-
-def _call_in_keras(operation: Any, args: Any, kwargs: dict[str, Any], context: Context, stream: int) -> Any:
-    """Run an operation's own `call` on the frame's tensors, and pass on the state and losses that it leaves."""
-    if not isinstance(operation, keras.Layer):
-        variables = [leaf for leaf in tree.flatten((args, kwargs)) if isinstance(leaf, keras.Variable)]
-        with context.stateless(operation.name, [v for v in variables if id(v) in context.names], stream):
-            return operation(*args, **kwargs)
-    inner, weights, checks = operation._flatten_layers(), len(operation.weights), context.frame.checks
-    carried = [state for layer in inner for state in _carried_states(layer)]
-    metered = [variable for variable in operation.metrics_variables if id(variable) in context.names]
-    with (
-        checks.on_modules({layer: layer.path or layer.name for layer in inner[1:]}) if checks else nullcontext(),
-        context.stateless(operation.name, [*operation.variables, *carried, *metered], stream) as losses,
-    ):
-        output = operation(*args, **kwargs | {"training": context.training})
-        if len(operation.weights) != weights:
-            raise InputError(f"{operation.name} made weights on its first call; call the model once before lowering it")
-    context.frame.penalties.extend(loss.sum() for loss in losses)
-    return output

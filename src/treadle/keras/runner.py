@@ -164,8 +164,8 @@ class Runner:
         return logs
 
     def _check(self, method: str, step: str) -> None:
-        for name in (method, step):
-            if getattr(type(self.model), name) is not getattr(keras.Model, name):
+        for name in (step, method):
+            if getattr(type(self.model), name) is not getattr(keras.Model, name) or step in vars(self.model):
                 raise UnsupportedError(
                     f"{type(self.model).__name__} overrides {name}, which the engine would not run; "
                     "move that code into `call`, `compute_loss`, `compute_metrics` or a callback"
@@ -177,8 +177,9 @@ class Runner:
         build(self.model, feed.first, scored=scored)
         setup = self.setup(count_samples(feed.first[0]), training=training)
         key = fingerprint(self.model, setup)
-        if training not in self._sessions or self._sessions[training][0] != key:
-            self._sessions[training] = key, Session(self.model, setup)
+        known, session = self._sessions.get(training, (None, None))
+        if known != key:
+            self._sessions[training] = key, Session(self.model, setup, session)
         return self._sessions[training][1]
 
     def _callbacks(

@@ -32,16 +32,18 @@ class Setup(NamedTuple):
 class Session:
     """It is kept from one call to the next while `fingerprint` stays the same, and so is its compiled step."""
 
-    def __init__(self, model: keras.Model, setup: Setup) -> None:
+    def __init__(self, model: keras.Model, setup: Setup, earlier: "Session | None") -> None:
         self._model = model
         plan = precision.agree(model, setup.plan)
         if model.run_eagerly or (model.jit_compile and plan.compile == "auto"):
             plan = replace(plan, compile="off" if model.run_eagerly else "on")
-        self._program = KerasProgram(model, stages=setup.stages, masks=True)
+        self._program = KerasProgram(model, stages=setup.stages, for_fit=True)
         if self._program.carried_states and plan.replicas > 1:
             raise UnsupportedError("a stateful RNN needs replicas=1: it hands one state from batch to batch")
         self.objective = KerasObjective(model, self._program, hardware.dtypes(plan.precision).data)
         self.loop = Loop(self._program, self.objective, plan, None)
+        if earlier is not None:
+            self.loop.position.micro_steps = earlier.loop.position.micro_steps  # No random draw comes twice.
         self._updater: Updater | None = None
 
     @property

@@ -1,5 +1,6 @@
 """A Keras optimizer on the engine."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +13,15 @@ from torch import Tensor
 from treadle.engine.capture import Captured, Compiler
 from treadle.engine.frame import Tensors
 from treadle.engine.plan import Plan
+from treadle.engine.rounding import NARROW
 from treadle.engine.scaling import LossScale
 from treadle.engine.update import Optimizer, Updater
 from treadle.engine.watch import Watched
 from treadle.errors import InputError
 from treadle.keras import precision
 from treadle.keras.program import KerasProgram
+
+log = logging.getLogger("treadle")
 
 
 def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Compiler) -> Updater:
@@ -82,15 +86,10 @@ class KerasOptimizer(Optimizer):
 
     def _apply_to(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: Tensor | None) -> None:
         """Change `tensors` in place, as `apply` would change the variables."""
-        optimizer, variables, scope = self._optimizer, self._variables(), keras.StatelessScope()
-        scope.state_mapping = dict(zip(map(id, variables), tensors, strict=True))
+        optimizer, scope = self._optimizer, _InPlaceScope()
+        scope.state_mapping = dict(zip(map(id, self._variables()), tensors, strict=True))
         with scope, _setting(optimizer, "_learning_rate", optimizer._learning_rate if rate is None else rate):
             self._apply(gradients)
-        for variable, tensor in zip(variables, tensors, strict=True):
-            if (value := scope.state_mapping.pop(id(variable))) is not tensor:
-                tensor.copy_(value)
-        if scope.state_mapping:
-            raise RuntimeError("the optimizer assigns to a variable that is not one of its own")
 
     def _variables(self) -> list[Any]:
         return [*self._optimizer._trainable_variables, *self._optimizer.variables]
@@ -107,6 +106,11 @@ class KerasOptimizer(Optimizer):
         weights = {variable.shape: variable.value for variable in self._optimizer._trainable_variables}
         for weight in weights.values():
             self._widest = torch.promote_types(self._widest, weight.dtype)
+        if self._optimizer._iterations.value > 0 and any(v.value.dtype in NARROW for v in self._optimizer.variables):
+            log.warning(
+                "the optimizer's state is 16-bit, as Keras loads it for 16-bit weights, so small moments are lost "
+                "and the next updates may jump; to resume exactly, keep the weights in float32"
+            )
         for slot in self._optimizer.variables:
             value = slot.value
             if value.is_floating_point() and (value.ndim or value.itemsize < 4):
@@ -115,6 +119,16 @@ class KerasOptimizer(Optimizer):
                 value.data = torch.empty_like(weights[slot.shape], dtype=value.dtype).copy_(value.data)
             elif weights:
                 value.data = value.data.to(next(iter(weights.values())).device)
+
+
+class _InPlaceScope(keras.StatelessScope):
+    """As with real variables, a `value` that was read before an assignment changes with it."""
+
+    def add_update(self, update: tuple[Any, Tensor]) -> None:
+        variable, value = update
+        if id(variable) not in self.state_mapping:
+            raise RuntimeError("the optimizer assigns to a variable that is not one of its own")
+        self.state_mapping[id(variable)].copy_(value)
 
 
 @contextmanager
