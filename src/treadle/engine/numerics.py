@@ -51,6 +51,15 @@ class Checks:
                 nodes += [earlier for earlier, _ in node.next_functions]
 
 
+def check_state(old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
+    """Check the new state in the type that will store it. An infinity that was there before is on purpose."""
+    for name, value in new.items():
+        stored = value.to(old[name].dtype)
+        if stored.shape == old[name].shape and not stored.is_sparse:
+            stored = stored[old[name].isfinite()]
+        _raise_unless_finite(stored, f"in the new value of {name}")
+
+
 def _floats(values: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 

@@ -46,12 +46,17 @@ class Statistics:
         self._groups, self._moved, self._moments = 0, {}, {}
 
     def commit(self) -> None:
+        store(self._own, self.final())
+
+    def final(self) -> Tensors:
+        """Return the state that the micro-steps so far lead to."""
+        state = dict(self.state)
         for name, steps in self._pooled.items():
             norm = self._pooled_norms[name]
             for key, values in zip((norm.mean, norm.variance), zip(*steps, strict=True), strict=True):
                 mean = values[0] if len(values) == 1 else torch.stack(values).mean(0)
-                self.state[key] = self.state[key].to(mean.dtype).lerp(mean, 1 - norm.momentum)
-        store(self._own, self.state)
+                state[key] = state[key].to(mean.dtype).lerp(mean, 1 - norm.momentum)
+        return state
 
 
 def store(own: Tensors, values: Tensors) -> None:

@@ -17,12 +17,13 @@ from treadle.engine import hardware
 from treadle.engine.draws import Draws
 from treadle.engine.frame import Frame, Message, Moments, Tensors
 from treadle.engine.infeed import MicroBatch
-from treadle.engine.numerics import Checks
+from treadle.engine.numerics import Checks, check_state
 from treadle.engine.objective import Objective
 from treadle.engine.plan import Plan, check_device_mapping
 from treadle.engine.program import Program
 from treadle.engine.recompute import recomputed
 from treadle.engine.rounding import NARROW
+from treadle.engine.statistics import Statistics
 from treadle.engine.watch import Watched
 from treadle.errors import DimensionError, InputError
 
@@ -87,6 +88,8 @@ class Step:
             frame.draws.closed = True
             with frame.draws if frame.draws.used else nullcontext():
                 gradients = _gradients(total, {name: held.weights[name] for name in request.trained})
+        if checks:
+            self._check_state(frame)
 
         named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
         named |= {name: _split(_recorded(frame, name), sizes, name) for name in inner}
@@ -115,6 +118,12 @@ class Step:
                 values = recomputed(stage, values, frame) if again else stage(values, frame)
             values = self._stages[-1](values, frame)  # Its backward pass comes next, so recomputing saves nothing.
         return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
+
+    def _check_state(self, frame: Frame) -> None:
+        statistics = Statistics(frame.state, self._program.pooled_norms)
+        statistics.add_group(frame.new_state, frame.moments)
+        statistics.end_step()
+        check_state(frame.state, statistics.final())
 
     def _score(self, replica: int, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
         frame.replica = replica
