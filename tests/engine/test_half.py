@@ -104,3 +104,25 @@ def test_a_check_names_the_layer_where_the_fault_began(function, message):
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, check_numerics=True))
     with pytest.raises(FloatingPointError, match=message):
         trainer.run(micro_batches([4], shape=(5,)))
+
+
+def test_moving_statistics_beyond_float16_stay_right():
+    model, expected = nn.Sequential(nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(16, 3)), nn.BatchNorm1d(2)
+    batches = [(x * 1000, y) for x, y in micro_batches([4] * 4, shape=(2, 8), dtype=torch.float32)]
+    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="16.16", check_numerics=True))
+    trainer.run(batches)
+    for x, _ in batches:
+        expected(x)
+    torch.testing.assert_close(model[0].running_var.cpu(), expected.running_var, rtol=1e-3, atol=0)
+    assert model[2].weight.dtype == torch.float16
+    assert len(trainer.predict(batches[0][0]).unique(dim=0)) == 4
+
+
+def test_a_check_names_state_that_overflows_but_not_an_infinite_constant():
+    model = nn.Sequential(nn.Linear(1, 1), Apply(lambda x: (model.total.add_(40000), x)[1]))
+    model.register_buffer("floor", torch.tensor(-torch.inf))
+    model.register_buffer("total", torch.zeros(()))
+    trainer = Trainer(model, F.mse_loss, sgd(model), Plan(1, precision="16.16", check_numerics=True))
+    with pytest.raises(FloatingPointError, match=r"float16 overflow.* began in the new value of total$"):
+        trainer.run([(ONE, ONE)] * 2)
+    assert model.total == 40000

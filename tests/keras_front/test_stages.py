@@ -70,3 +70,27 @@ def test_bad_splits_are_named(splits, message):
 def test_a_subclassed_model_has_no_graph_to_split():
     with pytest.raises(ValueError, match="splits need a functional or Sequential model"):
         accelerate(compiled(CASES["subclassed"][0]), Plan(4, splits=["dense_1"])).fit(X, Y)
+
+
+@pytest.mark.parametrize("recurrent", [layers.LSTM, layers.GRU])
+def test_recomputation_leaves_no_dropout_mask_in_a_recurrent_layer(recurrent):
+    def build():
+        cell = recurrent(3, dropout=0.5, recurrent_dropout=0.5)
+        head = layers.Dense(3, "softmax", name="head")
+        return keras.Sequential([keras.Input((4,)), layers.Dense(4), layers.Reshape((2, 2)), cell, head])
+
+    def fitted(**plan):
+        model = accelerate(compiled(build), Plan(4, seed=1, compile="off", **plan))
+        model.fit(X, Y, shuffle=False, verbose=0)
+        return model
+
+    assert_same_weights(fitted(splits=["head"], recompute=True), fitted(), 1e-6)
+
+
+def test_a_check_names_a_moving_statistic_that_overflows():
+    def build():
+        return keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.Dense(3, "softmax")])
+
+    model = accelerate(compiled(build), Plan(4, check_numerics=True))
+    with pytest.raises(FloatingPointError, match=r"in the new value of .*moving_variance"):
+        model.fit(X * 1e20, Y, verbose=0)

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.program import Program, Restart, Stage
+from treadle.engine.recompute import as_kept, keeping
 from treadle.engine.split_module import Carried, SplitModule
 from treadle.engine.watch import Watched
 from treadle.errors import InputError
@@ -91,17 +93,18 @@ class ModuleProgram(Program):
             return _checked(_call(self._roots[""], self._cast(inputs)), frame)
 
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
-        """Each stage moves its own copy of the buffers, so that a recomputed one starts where it did before."""
-        before = self.state()
-        _write(self._state_slots, {name: tensor.clone() for name, tensor in (frame.state | frame.new_state).items()})
-        try:
-            with self._layout_fallback():
-                values = split.run(stage, values if stage else self._cast(values), frame)
-            frame.new_state = self.state()
-            return values if isinstance(values, Carried) else _checked(values, frame)
-        finally:
+        tables = [module._buffers for module in self._modules.values()]
+        with self._layout_fallback():
             if frame.replay:
-                _write(self._state_slots, before)
+                # It starts from the first run's values and buffers, persistent or not, and leaves no trace in them.
+                values, buffers = as_kept()
+                with _holding(tables, buffers):
+                    return split.run(stage, values)
+            if stage == 0:
+                values = split.begin(self._cast(values), frame)
+            with keeping((values, tables), stage):
+                values = split.run(stage, values)
+        return values if isinstance(values, Carried) else _checked(values, frame)
 
     def _cast(self, inputs: Any) -> Any:
         if self._dtype != torch.float16:
@@ -158,7 +161,29 @@ def _checked(output: Any, frame: Frame) -> Any:
 
 
 def _move(root: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    root._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+    """A batch norm's moving statistics stay in float32, since a variance soon overflows float16.
+
+    So do its weights: torch's kernels take float16 inputs then, but need one type for the rest.
+    """
+    norms = [module for module in root.modules() if isinstance(module, _BatchNorm)]
+    own = [tensor for norm in norms for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False))]
+    wide = dict.fromkeys([*own, *(tensor.grad for tensor in own)], torch.promote_types(dtype, torch.float32))
+    root._apply(lambda tensor: tensor.to(device, wide.get(tensor, dtype) if tensor.is_floating_point() else None))
+
+
+@contextmanager
+def _holding(tables: Sequence[dict[str, Any]], contents: Sequence[dict[str, Any]]) -> Iterator[None]:
+    def fill(sources: Sequence[dict[str, Any]]) -> None:
+        for table, source in zip(tables, sources, strict=True):
+            table.clear()
+            table.update(source)
+
+    before = [dict(table) for table in tables]
+    fill(contents)
+    try:
+        yield
+    finally:
+        fill(before)
 
 
 def _read(slots: Mapping[str, list[_Slot]]) -> Tensors:

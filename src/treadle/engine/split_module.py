@@ -3,7 +3,8 @@
 Only the modules that hold a split are traced, with torch.fx. All others stay whole, and may do as they like.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from treadle.engine import watch
 from treadle.engine.frame import Frame
+from treadle.engine.split_trace import Modes, Tracer, WrongGuess
 from treadle.engine.watch import Watched
 from treadle.errors import InputError, nearest
 
@@ -21,7 +23,7 @@ class Carried(NamedTuple):
 
     cut: "_Cut"
     values: dict[str, Any]
-    """All that a later stage reads, by the name of its node."""
+    """All that a later stage reads, by the name of its node. The next stage empties it."""
 
 
 class SplitModule:
@@ -43,34 +45,46 @@ class SplitModule:
         self._call = call
         self._cuts: dict[bool, tuple[object, _Cut]] = {}
 
-    def run(self, stage: int, values: Any, frame: Frame) -> Any:
-        if stage == 0:
-            leaves, structure = pytree.tree_flatten(values)
-            tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
-            values = Carried(
-                self._cut(leaves, structure, frame), {f"input_{index}": x for index, x in enumerate(tensors)}
-            )
-        return values.cut.run(stage, values.values)
+    def begin(self, inputs: Any, frame: Frame) -> Carried:
+        """Return the model's inputs as the first stage takes them."""
+        leaves, structure = pytree.tree_flatten(inputs)
+        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        return Carried(self._cut(leaves, structure, frame), {f"input_{index}": x for index, x in enumerate(tensors)})
+
+    def run(self, stage: int, carried: Carried) -> Any:
+        try:
+            return carried.cut.run(stage, carried.values)
+        except WrongGuess as error:
+            raise self._refusal("", error) from error
 
     def _cut(self, leaves: list[Any], structure: Any, frame: Frame) -> "_Cut":
-        """A trace freezes Python values, so it is made again when one has changed."""
+        """A trace freezes Python values and hooks, so it is made again when one has changed."""
         watched = [Watched(path, module) for path, module in self.opened.items()]
-        signature = structure, [Tensor if isinstance(x, Tensor) else x for x in leaves], watch.settings(watched)
+        modes = Modes.now(frame.draws.key.device.type)
+        plain = [Tensor if isinstance(x, Tensor) else x for x in leaves]
+        signature = structure, plain, modes, watch.settings(watched), [module.code() for module in watched]
         if self._cuts.get(frame.training, [None])[0] != signature:
-            root = _Root(self.opened[""], self._call, leaves, structure)
+            root = _Root(self.opened[""], self._call, plain, structure)
+            tracer = Tracer(root, {module: path for path, module in self.opened.items()}, root.tensors, modes.device)
             draws = frame.draws.count
             try:
                 with watch.unchanged(watched):
-                    graph = _Tracer(set(root.modules()), {root, *self.opened.values()}).trace(root)
+                    graph = tracer.run()
                 if frame.draws.count != draws:
                     raise RuntimeError("it draws random numbers of a fixed shape")
             except Exception as error:
-                raise InputError(
-                    f"the model cannot be split at {', '.join(self._starts)}: the `forward` of each module that holds "
-                    f"a split must be one that torch.fx can trace ({error}); move that code into a submodule"
-                ) from error
-            self._cuts[frame.training] = signature, _Cut(root, graph, self._stages(root, graph))
+                raise self._refusal(tracer.inside, error) from error
+            self._cuts[frame.training] = signature, _Cut(root, graph, self._stages(root, graph), modes)
         return self._cuts[frame.training][1]
+
+    def _refusal(self, path: str, error: Exception) -> InputError:
+        """`path` names the submodule at fault, if that is known. Its code may not be the user's to change."""
+        holder = f"the {type(self.opened[path]).__name__}" if path else "a module"
+        advice = f"split before or after {path}, not inside it" if path else "move that code into a submodule"
+        return InputError(
+            f"the model cannot be split at {', '.join(self._starts)}: "
+            f"{holder} that holds a split cannot be traced by torch.fx ({error}); {advice}"
+        )
 
     def _stages(self, root: nn.Module, graph: fx.Graph) -> list[list[fx.Node]]:
         nodes = [node for node in graph.nodes if node.op != "placeholder"]
@@ -90,10 +104,9 @@ class SplitModule:
 class _Root(nn.Module):
     """Holds the model, and the constants that a trace finds, so that those are not set on the model."""
 
-    def __init__(self, model: nn.Module, call: Callable[..., Any], leaves: list[Any], structure: Any) -> None:
+    def __init__(self, model: nn.Module, call: Callable[..., Any], plain: list[Any], structure: Any) -> None:
         super().__init__()
         self.model = model
-        plain = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.tensors = plain.count(Tensor)
 
         def run(tensors: Any) -> Any:
@@ -105,39 +118,20 @@ class _Root(nn.Module):
         return self.run(iter(tensors))
 
 
-class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def __init__(self, known: Collection[nn.Module], opened: Collection[nn.Module]) -> None:
-        super().__init__()
-        self._known = known
-        self._opened = opened
-
-    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        count: Any = self.root.tensors
-        return root_fn, [self.root, *(self.create_proxy("placeholder", f"input_{i}", (), {}) for i in range(count))]
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return m not in self._opened
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # While it traces, fx takes over every module call in the process, those of the infeed's thread too.
-        return super().call_module(m, forward, args, kwargs) if m in self._known else forward(*args, **kwargs)
-
-
 @dataclass(frozen=True)
 class _Cut:
     root: nn.Module
     graph: fx.Graph
     stages: list[list[fx.Node]]
+    modes: Modes
+    """Those in force around the model."""
 
     def run(self, stage: int, values: dict[str, Any]) -> Any:
         interpreter = fx.Interpreter(self.root, graph=self.graph)
-        # Copies, because a layer may work in place on what recomputation needs again.
-        values = pytree.tree_map_only(Tensor, Tensor.clone, values)
         interpreter.env = {node: values.pop(node.name) for node in self.graph.nodes if node.name in values}
         for node in self.stages[stage]:
-            interpreter.env[node] = interpreter.run_node(node)
+            with nullcontext() if node.meta["modes"] == self.modes else node.meta["modes"].applied():
+                interpreter.env[node] = interpreter.run_node(node)
             if node.op == "output":
                 return interpreter.env[node]
             for finished in interpreter.user_to_last_uses.get(node, ()):

@@ -1,0 +1,192 @@
+"""Traces the `forward` of the modules that hold a split.
+
+Plain torch.fx drops what is not a call on a traced value: grad mode, autocast, a custom backward, the in-place
+part of `+=`. This tracer records those too, and raises for what a graph cannot do.
+"""
+
+import builtins
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial, partialmethod
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+_IN_PLACE = "iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor setitem"
+_METADATA = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
+_A_TENSOR = torch.empty(0)
+
+
+class Modes(NamedTuple):
+    """The settings that a `with` block in a `forward` may change. Each node has its own in `meta["modes"]`."""
+
+    inference: bool
+    grad: bool
+    device: str
+    autocast: bool
+    dtype: torch.dtype
+
+    @classmethod
+    def now(cls, device: str) -> "Modes":
+        autocast = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+        return cls(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), device, *autocast)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(self.inference),
+            torch.set_grad_enabled(self.grad),
+            torch.autocast(self.device, self.dtype, self.autocast, cache_enabled=False),
+        ):
+            yield
+
+
+class WrongGuess(Exception):
+    """A graph has met a value for which `forward` would have taken another branch."""
+
+
+class Tracer(fx.Tracer):
+    """Traces through the `opened` modules, given with their names. Any other is one node."""
+
+    proxy_buffer_attributes = True
+
+    def __init__(self, root: nn.Module, opened: Mapping[nn.Module, str], inputs: int, device: str) -> None:
+        super().__init__()
+        self.root = root
+        self.inside = ""
+        """The name of the innermost module being traced. After an error, that is the one at fault."""
+        self._known = set(root.modules())
+        self._opened = opened
+        self._inputs = inputs
+        self._device = device
+
+    def run(self) -> fx.Graph:
+        # `Function.apply` ends in its base's, so this also catches an `apply` that was looked up earlier.
+        base: Any = torch.autograd.Function.__base__
+        with ExitStack() as stack:
+            stack.enter_context(_buffers_unassigned(self.root))
+            stack.enter_context(patch.object(base, "apply", classmethod(partial(_apply, base))))
+            for question in (isinstance, hasattr):
+                stack.enter_context(patch.object(builtins, question.__name__, partial(_ask, question)))
+            stack.enter_context(_RealTensors(self))
+            return self.trace(self.root)
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        inputs = (self.create_proxy("placeholder", f"input_{index}", (), {}) for index in range(self._inputs))
+        return root_fn, [self.root, *inputs]
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super().create_node(*args, **kwargs)
+        node.meta["modes"] = Modes.now(self._device)
+        return node
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, Tensor):
+            # Under the compiler a weight is no `Parameter`, and fx would keep it as a constant.
+            for name, weight in self.root.named_parameters():
+                if weight is a:
+                    return self.create_node("get_attr", name, (), {})
+        return super().create_arg(a)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        return super().getattr(attr, attr_val, {})  # Each read is a node: a submodule may replace its buffer.
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return m not in self._opened
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # While it traces, fx takes over every module call in the process, those of the infeed's thread too.
+        if m not in self._known:
+            return forward(*args, **kwargs)
+        outer, self.inside = self.inside, self._opened.get(m, self.inside)
+        if m in self._opened and (any(m._get_backward_hooks()) or m._get_backward_pre_hooks()):
+            raise RuntimeError("it has a backward hook")
+        output = super().call_module(m, forward, args, kwargs)
+        self.inside = outer
+        return output
+
+
+class _Proxy(fx.Proxy):
+    def __getattr__(self, name: str) -> Any:
+        return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("tracer", "node", "root", "attr", "_node"):
+            raise RuntimeError(f"it assigns to a tensor's .{name}")
+        super().__setattr__(name, value)
+
+    def _record(self, function: Callable[..., Any], *args: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", function, (self, *args), {})
+
+
+for _name in _IN_PLACE.split():
+    setattr(_Proxy, f"__{_name}__", partialmethod(_Proxy._record, getattr(operator, _name)))
+
+
+class _Attribute(fx.proxy.Attribute, _Proxy):
+    pass
+
+
+class _RealTensors(TorchFunctionMode):
+    """Records the calls that make a tensor or work on real ones, which fx would run once and freeze."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = pytree.tree_leaves((args, kwargs))
+        if func.__name__ in _METADATA or not any(isinstance(leaf, (Tensor, fx.Proxy)) for leaf in leaves):
+            result = func(*args, **kwargs)
+            if not isinstance(result, Tensor):
+                return result
+        return self._tracer.create_proxy("call_function", func, args, kwargs)
+
+
+def _apply(base: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep an autograd Function whole, with its backward."""
+    for leaf in pytree.tree_leaves((args, kwargs)):
+        if isinstance(leaf, fx.Proxy):
+            return leaf.tracer.create_proxy("call_function", function.apply, args, kwargs)
+    return super(base, function).apply(*args, **kwargs)
+
+
+def _ask(question: Callable[[Any, Any], bool], value: Any, argument: Any) -> bool:
+    """Answer the model's `isinstance` or `hasattr` as for a tensor, and have the graph check that answer."""
+    if type(value) not in (_Proxy, _Attribute):
+        return question(value, argument)
+    if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "treadle.engine.")):
+        return question(value, argument)
+    answer = question(_A_TENSOR, argument)
+
+    def check(real: Any) -> None:
+        if question(real, argument) != answer:
+            raise WrongGuess(f"it calls {question.__name__} on a {type(real).__name__}, where a trace assumes a tensor")
+
+    value._record(check)
+    return answer
+
+
+@contextmanager
+def _buffers_unassigned(root: nn.Module) -> Iterator[None]:
+    """Undo any assignment to a buffer in the block, and raise if there was one."""
+    before, assigned = [(module._buffers, dict(module._buffers)) for module in root.modules()], []
+    try:
+        yield
+    finally:
+        for table, old in before:
+            assigned += [key for key in table if table[key] is not old.get(key)]
+            table.clear()
+            table.update(old)
+    if assigned:
+        raise RuntimeError(f"it assigns to the buffer {assigned[0]}, where a trace needs a method like copy_ or add_")
