@@ -13,6 +13,16 @@ def labels(count, classes=3, seed=0):
     return np.random.default_rng(seed).integers(classes, size=count)
 
 
+class Counted(layers.Layer):
+    """Counts how often it runs. Its gradient needs its output, so a recomputed stage must run it again."""
+
+    runs = 0
+
+    def call(self, x):
+        self.runs += 1
+        return keras.ops.tanh(x)
+
+
 def mlp(**options):
     hidden = layers.Dense(5, "tanh", name="hidden", **options)
     return keras.Sequential([keras.Input((4,)), hidden, layers.Dense(3, "softmax", name="head")])

@@ -111,6 +111,18 @@ def test_keras_is_untouched_outside_the_scope():
     assert (hasattr(inside, "set_pipelining_options"), hasattr(mlp(), "set_pipelining_options")) == (True, False)
 
 
+def test_the_ipu_seed_sets_the_random_draws(scope, monkeypatch):
+    monkeypatch.setattr(ipu.config, "_system", ipu.config.System())
+
+    def trained(seed):
+        ipu.utils.reset_ipu_seed(seed)
+        model = compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), layers.Dense(3, "softmax")]))
+        model.fit(floats(16, 4), labels(16), batch_size=4, **QUIET)
+        return model.get_weights()[0].tolist()
+
+    assert trained(1) == trained(1) != trained(2)
+
+
 def test_floating_point_behaviour_reaches_the_engine(configure, scope):
     configure(esr=StochasticRoundingBehaviour.from_bool(True), oflo=True)
     model = scalar(1000, "float16")

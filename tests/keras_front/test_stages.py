@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from tests.keras_models import CASES, assert_same_logs, assert_same_weights, compiled, floats, labels
+from tests.keras_models import CASES, Counted, assert_same_logs, assert_same_weights, compiled, floats, labels
 from treadle import Plan, Trainer
 from treadle.keras import accelerate, lower
 
@@ -39,6 +39,16 @@ def test_split_and_unsplit_models_end_the_same(unsplit, splits, recompute):
     model, history = trained(splits=sorted(splits, key=ORDER.index), recompute=recompute)
     assert_same_weights(model, unsplit[0], 1e-9)
     assert_same_logs(history, unsplit[1], 1e-6)
+
+
+@pytest.mark.parametrize(("recompute", "expected"), [(False, [4, 4]), (True, [8, 4])])
+def test_fit_recomputes_the_layers_before_the_last_split(recompute, expected):
+    early, late = Counted(), Counted(name="late")
+    model = compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dense(3), early, late, layers.Softmax()]))
+    accelerate(model, Plan(4, splits=["late"], recompute=recompute, compile="off")).fit(X, Y, verbose=0)
+    early.runs = late.runs = 0  # Keras has also run them to find shapes.
+    model.fit(X, Y, verbose=0)
+    assert [early.runs, late.runs] == expected
 
 
 def test_a_stage_hands_on_only_what_later_ones_read():

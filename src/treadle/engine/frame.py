@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from treadle.engine.draws import Draws
@@ -63,10 +62,6 @@ class Frame:
     layer_losses: list[tuple[Any, Tensor]] = field(default_factory=list)
     """Terms that layers have added, each with its layer, for a front end whose loss collects them itself."""
     messages: list[Message] = field(default_factory=list)
-
-    @property
-    def tracing(self) -> bool:
-        return isinstance(self.draws.key, FakeTensor)
 
     def send(self, sink: Sink, content: Any) -> None:
         """Have the loop hand a nest of tensors to `sink` once the update is done, compiled or not."""
