@@ -1,6 +1,7 @@
 """Every kind of data gives the weights that the same arrays give in stock Keras."""
 
 import itertools
+import threading
 
 import keras
 import numpy as np
@@ -125,3 +126,22 @@ def test_an_error_in_the_data_reaches_the_caller():
 def test_bad_data_is_named(data, error, message):
     with pytest.raises(error, match=message):
         accelerate(compiled(mlp), Plan(4)).fit(**data, verbose=0)
+
+
+@pytest.mark.parametrize(("width", "arrays", "ahead"), [(4, True, False), (5000, True, True), (4, False, True)])
+def test_only_small_batches_of_arrays_are_read_without_a_thread(width, arrays, ahead):
+    x, y, seen = floats(8, width), labels(8), []
+    model = accelerate(compiled(lambda: keras.Sequential([keras.layers.Dense(3, "softmax")])), Plan(4))
+    watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.extend(threading.enumerate()))
+    model.fit(*((x, y) if arrays else [iter([(x[:4], y[:4])])]), callbacks=[watch], verbose=0)
+    assert any(thread.name.startswith("treadle-infeed") for thread in seen) == ahead
+
+
+def test_stop_training_ends_an_epoch_of_arrays_that_no_callback_hears():
+    def loss(target, output):
+        model.stop_training = int(model.optimizer.iterations) == 2
+        return output.sum()
+
+    model = accelerate(compiled(mlp, loss=loss), Plan(4, compile="off"))
+    model.fit(floats(40, 4), labels(40), verbose=0)
+    assert model.optimizer.iterations.numpy() == 3

@@ -61,9 +61,9 @@ class Loop:
     def compiled(self) -> bool:
         return self.compiler.active and self._train.has_graph
 
-    def infeed(self, batches: Iterable[Any], *, training: bool) -> Infeed:
+    def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
         transfer = Transfer(self._device, self._dtypes.data, self.plan.micro_batch if training else None)
-        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas)
+        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0)
 
     def updates_in(self, micro_batches: int) -> int:
         return math.ceil(micro_batches / (self.plan.replicas * self.plan.accumulation))

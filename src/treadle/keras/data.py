@@ -23,6 +23,8 @@ from treadle.errors import DimensionError, InputError
 Batch = tuple[Any, tuple[Any, Any]]
 """(inputs, (target, sample weight))"""
 
+_LIGHT_BYTES = 2**16
+
 
 class Feed:
     """Arrays are cut into batches of `batch_size`, and shuffled as Keras would. Any other data brings its own.
@@ -30,6 +32,10 @@ class Feed:
     Args:
         steps: Batches in an epoch. The next epoch then goes on where this one stopped.
         adapt: Applied to each batch.
+
+    Attributes:
+        in_memory: Whether the data is NumPy arrays or tensors, so that reading it runs none of the user's code.
+        light: Whether cutting a batch costs less than taking it from another thread.
     """
 
     def __init__(
@@ -52,12 +58,19 @@ class Feed:
         self._class_weight = None
         self._current: Iterator[Any] | None = None
         self._taken = 0
+        self.in_memory = self.light = False
         self._hooks = DataAdapter()
         self._indexed = x if isinstance(x, keras.utils.PyDataset) else None
         self._open: Callable[[], Iterable[Any]]
         if can_convert_arrays((x, y, sample_weight)):
             arrays = ArrayDataAdapter(x, y, sample_weight, batch_size, shuffle=shuffle, class_weight=class_weight)
-            self._hooks, self._open = _array_batches(arrays, batch_size, shuffle)
+            leaves = [leaf for leaf in tree.flatten(arrays._inputs) if leaf is not None]
+            self.in_memory = all(isinstance(leaf, (np.ndarray, Tensor)) for leaf in leaves)
+            if self.in_memory:
+                self._hooks, self._open = _array_batches(arrays, batch_size, shuffle)
+                self.light = sum(leaf[:batch_size].nbytes for leaf in leaves) <= _LIGHT_BYTES
+            else:
+                self._hooks, self._open = arrays, arrays.get_torch_dataloader
             self._length = arrays.num_batches
             return
         if isinstance(x, (str, list, tuple, Mapping)) or can_convert_arrays(x):
@@ -136,9 +149,6 @@ def _as_array(leaf: Any) -> Any:
 
 def _array_batches(arrays: Any, size: int, shuffle: bool | str) -> tuple[Any, Callable[[], Iterable[Any]]]:
     """Return the adapter that counts the epochs, and a function that opens one."""
-    leaves = tree.flatten(arrays._inputs)
-    if not all(leaf is None or isinstance(leaf, (np.ndarray, Tensor)) for leaf in leaves):
-        return arrays, arrays.get_torch_dataloader
     # Only the order is left to Keras. Its loader costs as much as a small model's step, and narrows float64.
     order = ArrayDataAdapter(np.empty((arrays._num_samples, 0), "float32"), batch_size=size, shuffle=shuffle)
     parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)

@@ -27,18 +27,20 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
     plan, position = loop.plan, loop.position
     listening, drawing = _listeners(callbacks, "train")
     chosen = period > 1 or listening
-    length = math.ceil(period / plan.accumulation) if chosen else plan.updates_per_execution
+    # Each execution starts by looking for what the user's code has changed. With arrays and no hooks, none has run.
+    usual = math.inf if feed.in_memory else plan.updates_per_execution
+    length = math.ceil(period / plan.accumulation) if chosen else usual
     planned = None if feed.batches is None else position.updates + loop.updates_in(feed.batches) * epochs_left
     # Random draws follow the optimizer's count, so that they go on where a saved model left off.
     applied = getattr(model.optimizer, "inner_optimizer", model.optimizer)._iterations
     start = position.micro_steps = max(position.micro_steps, int(applied.value) * plan.accumulation)
     outfeed = Outfeed({}, plan.replicas)
-    end, deadline = 0, math.inf
+    end = deadline = math.inf
 
     def ends() -> bool:
-        return position.updates >= end or time.monotonic() > deadline
+        return position.updates >= end or time.monotonic() > deadline or (model.stop_training and not chosen)
 
-    with feed.epoch() as batches, loop.infeed(batches, training=True) as infeed:
+    with feed.epoch() as batches, loop.infeed(batches, training=True, ahead=not feed.light) as infeed:
         while infeed.has_next():
             if listening:
                 callbacks.on_train_batch_begin(position.micro_steps - start)
