@@ -22,9 +22,9 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(PARTIAL_PREFIX + path.name)
     try:
         yield scratch
-        _flush(scratch)
+        flush(scratch)
         scratch.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -34,7 +34,7 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

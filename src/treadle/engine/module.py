@@ -1,8 +1,8 @@
 """A torch module as a program."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, singledispatch
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class ModuleProgram(Program):
     def cut(self, splits: Sequence[str]) -> list[Stage]:
         if not splits:
             return [self._run_whole]
-        split = SplitModule(self._roots[""], splits, _call)
+        split = SplitModule(self._roots[""], splits, call)
         self.names = [name for name in self.names if name not in split.opened]
         return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
 
@@ -80,17 +80,20 @@ class ModuleProgram(Program):
             _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
             for convolution in self._channels_last:
                 stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
-            for name in frame.wanted:
-                stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
-            if frame.checks:
-                names = {self._modules[name]: name for name in self.names}
-                stack.enter_context(frame.checks.on_modules(names))
+            self._observe(frame, stack)
             yield
             frame.new_state = self.state()
 
+    def _observe(self, frame: Frame, stack: ExitStack) -> None:
+        """See to the frame's named tensors and checks, until `stack` is closed."""
+        for name in frame.wanted:
+            stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
+        if frame.checks:
+            stack.enter_context(frame.checks.on_modules({self._modules[name]: name for name in self.names}))
+
     def _run_whole(self, inputs: Any, frame: Frame) -> Any:
         with self._layout_fallback():
-            return _checked(_call(self._roots[""], self._cast(inputs)), frame)
+            return _checked(call(self._roots[""], self._cast(inputs)), frame)
 
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
         tables = [module._buffers for module in self._modules.values()]
@@ -148,7 +151,13 @@ class ModuleProgram(Program):
         return slots
 
 
-def _call(model: nn.Module, inputs: Any) -> Any:
+@singledispatch
+def program_for(model: nn.Module, loss_fn: object) -> Program:
+    """A front end whose models are torch modules registers its own kind of program here."""
+    return ModuleProgram(model, loss_fn)
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)

@@ -17,7 +17,7 @@ from treadle.engine import checkpoint, hardware
 from treadle.engine.frame import Tensors
 from treadle.engine.infeed import Infeed, MicroBatch, count_samples, length_of
 from treadle.engine.loop import Loop, Position
-from treadle.engine.module import ModuleProgram
+from treadle.engine.module import program_for
 from treadle.engine.objective import Score, Scores
 from treadle.engine.outfeed import Mode, Outfeed, check_modes
 from treadle.engine.plan import Plan
@@ -76,7 +76,7 @@ class Trainer:
             raise InputError(f"a metric cannot be named {min(taken)!r}")
         self._plan = plan
         self._callback = callback
-        self._program = model if isinstance(model, Program) else ModuleProgram(model, loss_fn)
+        self._program = model if isinstance(model, Program) else program_for(model, loss_fn)
         self._objective = Scores({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
         self._loop = Loop(self._program, self._objective, plan, device)
         self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)

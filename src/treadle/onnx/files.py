@@ -1,0 +1,101 @@
+"""Reading and writing ONNX files, with their external data."""
+
+import glob
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, external_data_helper
+from onnx.checker import ValidationError
+
+from treadle import files
+from treadle.errors import InputError
+
+Source = str | os.PathLike[str] | bytes | ModelProto
+MAX_FILE_BYTES = 2**31 - 1
+"""Protobuf's limit. A larger model keeps its tensors in external data."""
+
+
+@dataclass(frozen=True)
+class File:
+    model: ModelProto
+    """With all its tensors inside."""
+    external: bool
+    """Whether some were outside."""
+
+
+def read(source: Source) -> File:
+    model, folder, name = ModelProto(), None, "the model"
+    if isinstance(source, ModelProto):
+        model.CopyFrom(source)
+    elif isinstance(source, bytes):
+        _decode(model, source, name)
+    else:
+        # The data lies beside the path as it is given, even if that is a link.
+        path = Path(source).expanduser()
+        folder, name = path.parent, str(path)
+        if not path.is_file():
+            raise InputError(f"{name} is {'a folder, not an ONNX file' if path.is_dir() else 'not there'}")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{name} is not an ONNX file: those have less than 2 GiB")
+        _decode(model, path.read_bytes(), name)
+    if not (model.graph.output and model.opset_import):
+        raise InputError(f"{name} is not an ONNX model, or is cut short: it has no graph outputs or no opset")
+    outside = list(filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)))
+    for tensor in outside:
+        _read_external(tensor, folder, name)
+    return File(model, bool(outside))
+
+
+def write(file: File, path: str | os.PathLike[str]) -> None:
+    """Replace `path` atomically. The model's tensors are moved out of `file` if they are to be external.
+
+    External data gets a new name each time, so the old model is whole until the new one takes its place.
+    """
+    path = Path(path).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path} is a folder" if path.is_dir() else f"the folder {path.parent} is not there")
+    data = path.with_name(f"{path.name}.{secrets.token_hex(8)}.data")
+    try:
+        with files.replacing(path) as scratch:
+            if file.external:
+                onnx.convert_model_to_external_data(file.model, location=data.name, convert_attribute=True)
+                onnx.write_external_data_tensors(file.model, str(path.parent))
+            scratch.write_bytes(file.model.SerializeToString())
+            if data.exists():
+                data.chmod(scratch.stat().st_mode)
+                files.flush(data)
+    except Exception:
+        data.unlink(missing_ok=True)
+        raise
+    for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 16}.data"):
+        if old != data:
+            old.unlink()
+
+
+def _decode(model: ModelProto, data: bytes, name: str) -> None:
+    try:
+        model.ParseFromString(data)
+    except DecodeError as error:
+        if data.startswith(b"version https://git-lfs"):
+            raise InputError(f"{name} is a Git LFS pointer, not an ONNX file; run `git lfs pull`") from error
+        raise InputError(f"{name} is not an ONNX file, or is cut short") from error
+
+
+def _read_external(tensor: onnx.TensorProto, folder: Path | None, name: str) -> None:
+    """onnx's reader is the guard. The checks before it are there to say what is wrong."""
+    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    where = f"{name} keeps the tensor {tensor.name!r} in {location!r}"
+    if folder is None:
+        raise InputError(f"{where}; load it from its path, so that this file can be found")
+    if not files.absolute(folder / location).is_relative_to(files.absolute(folder)):
+        raise InputError(f"{where}, which leads out of the model's folder; put the file itself beside the model")
+    if not (folder / location).is_file():
+        raise InputError(f"{where}, which is missing from {folder.absolute()}")
+    try:
+        external_data_helper.load_external_data_for_tensor(tensor, str(files.absolute(folder)))
+    except (ValidationError, ValueError) as error:
+        raise InputError(f"{where}, which cannot be read: {error}") from error

@@ -1,0 +1,7 @@
+"""The operators, one module for each family. registry.py says how one is written."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,129 @@
+"""Arithmetic, comparisons and logic, element by element."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from treadle.onnx.registry import operator
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def apply(x: Tensor) -> Tensor:
+        return function(x)
+
+    return apply
+
+
+def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def apply(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+        return function(a, _lined_up(a, b, axis if broadcast else None))
+
+    return apply
+
+
+def _lined_up(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
+    """Opset 6 can line `b` up with any axis of `a`."""
+    return b if axis is None else b.reshape(b.shape + (1,) * (a.ndim - axis % a.ndim - b.ndim))
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+for _name in ("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Exp", "Expm1", "Log"):
+    operator(_name)(_unary(getattr(torch, _name.lower())))
+for _name in ("Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Sqrt", "Tan"):
+    operator(_name)(_unary(getattr(torch, _name.lower())))
+for _name in ("Ceil", "Floor", "IsNaN", "Round"):
+    operator(_name, differentiable=False)(_unary(getattr(torch, _name.lower())))
+operator("Erf")(_unary(lambda x: x.erf().to(x.dtype)))
+operator("Sign", differentiable=False)(_unary(lambda x: x.where(x.isnan(), x.sign())))
+operator("Not", "BitwiseNot", differentiable=False)(_unary(torch.bitwise_not))
+
+operator("Add")(_binary(torch.add))
+operator("Sub")(_binary(torch.sub))
+operator("Mul")(_binary(torch.mul))
+operator("Div")(_binary(_divide))
+operator("Equal", differentiable=False)(_binary(torch.eq))
+operator("Greater", differentiable=False)(_binary(torch.gt))
+operator("GreaterOrEqual", differentiable=False)(_binary(torch.ge))
+operator("Less", differentiable=False)(_binary(torch.lt))
+operator("LessOrEqual", differentiable=False)(_binary(torch.le))
+operator("And", "BitwiseAnd", differentiable=False)(_binary(torch.bitwise_and))
+operator("Or", "BitwiseOr", differentiable=False)(_binary(torch.bitwise_or))
+operator("Xor", "BitwiseXor", differentiable=False)(_binary(torch.bitwise_xor))
+
+
+@operator("Pow")
+def power(x: Tensor, exponent: Tensor | float, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+    """With a number for the exponent, a square is one multiplication."""
+    if isinstance(exponent, Tensor):
+        exponent = _lined_up(x, exponent, axis if broadcast else None)
+    return x.pow(exponent).to(x.dtype)
+
+
+@operator("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
+    if fmod:
+        return a.fmod(b)
+    return a.remainder(b).copysign(b) if a.is_floating_point() else a.remainder(b)
+
+
+@operator("Sum")
+def total(*terms: Tensor) -> Tensor:
+    return functools.reduce(torch.add, terms)
+
+
+@operator("Mean")
+def mean(*terms: Tensor) -> Tensor:
+    return total(*terms) / len(terms)
+
+
+@operator("Max")
+def maximum(*terms: Tensor) -> Tensor:
+    return functools.reduce(torch.maximum, terms)
+
+
+@operator("Min")
+def minimum(*terms: Tensor) -> Tensor:
+    return functools.reduce(torch.minimum, terms)
+
+
+@operator("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    if isinstance(min, Tensor) or isinstance(max, Tensor):
+        low, high = (b if b is None or isinstance(b, Tensor) else x.new_full((), b) for b in (min, max))
+        return x.clamp(low, high)
+    # torch refuses a bound that the type cannot hold, as with opset 6's defaults in float16.
+    limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
+    min, max = None if min is None or min < limits.min else min, None if max is None or max > limits.max else max
+    return x if min is None and max is None else x.clamp(min, max)
+
+
+@operator("Where")
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(condition, x, y)
+
+
+@operator("IsInf", differentiable=False)
+def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
+
+
+@operator("BitShift", differentiable=False)
+def shift(x: Tensor, by: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return x << by if direction == "LEFT" else x >> by
+
+
+@operator("Cast")
+def cast(x: Tensor, *, to: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The last two are for 8-bit floats, which are refused at load."""
+    return x.to(to)
+
+
+@operator("BitCast", differentiable=False)
+def reinterpret(x: Tensor, *, to: torch.dtype) -> Tensor:
+    return x.view(to)

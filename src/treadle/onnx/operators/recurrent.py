@@ -1,0 +1,163 @@
+"""RNN, GRU and LSTM. Their usual forms run on torch's kernels, and the others step by step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.onnx.operators.indexing import reverse_sequence
+from treadle.onnx.registry import operator
+
+_Activation = Callable[[Tensor], Tensor]
+_State = Sequence[Tensor]
+# Each with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (torch.relu, ()),
+    "tanh": (torch.tanh, ()),
+    "sigmoid": (torch.sigmoid, ()),
+    "softsign": (F.softsign, ()),
+    "softplus": (F.softplus, ()),
+    "elu": (F.elu, (1.0,)),
+    "leakyrelu": (F.leaky_relu, (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: x * (x >= alpha), (1.0,)),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * torch.tanh(beta * x), (1.0, 1.0)),
+    "hardsigmoid": (lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1), (0.2, 0.5)),
+}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer. Each step takes the input's share of the gates, bias included, and the state."""
+
+    r: Tensor
+    bias: Tensor
+    peepholes: Tensor | None
+    activations: Sequence[_Activation]
+    clip: float | None
+    variant: bool
+    """A GRU's `linear_before_reset`, or an LSTM's `input_forget`."""
+
+    def gate(self, activation: int, x: Tensor) -> Tensor:
+        return self.activations[activation](x if self.clip is None else x.clamp(-self.clip, self.clip))
+
+    def rnn(self, x: Tensor, state: _State) -> _State:
+        return [self.gate(0, x + F.linear(state[0], self.r, self.bias))]
+
+    def gru(self, x: Tensor, state: _State) -> _State:
+        [h], gates = state, 2 * self.r.shape[1]
+        update, reset = self.gate(0, x[:, :gates] + F.linear(h, self.r[:gates], self.bias[:gates])).chunk(2, 1)
+        linear = partial(F.linear, weight=self.r[gates:], bias=self.bias[gates:])
+        new = self.gate(1, x[:, gates:] + (reset * linear(h) if self.variant else linear(reset * h)))
+        return [(1 - update) * new + update * h]
+
+    def lstm(self, x: Tensor, state: _State) -> _State:
+        h, c = state
+        entry, output, forget, new = (x + F.linear(h, self.r, self.bias)).chunk(4, 1)
+        to_entry, to_output, to_forget = (0, 0, 0) if self.peepholes is None else self.peepholes.chunk(3)
+        entry = self.gate(0, entry + to_entry * c)
+        c = (1 - entry if self.variant else self.gate(0, forget + to_forget * c)) * c + entry * self.gate(1, new)
+        return [self.gate(0, output + to_output * c) * self.activations[2](c), c]
+
+
+def _layer(
+    name: str,
+    step: Callable[[_Cell, Tensor, _State], _State],
+    usual: list[str],
+    kernel: Callable[..., Any],
+    torch_order: list[int],
+) -> None:
+    """`usual` are the activations that `kernel` has, and `torch_order` is its order of ONNX's gates."""
+
+    @operator(name)
+    def layer(
+        x: Tensor,
+        w: Tensor,
+        r: Tensor,
+        b: Tensor | None = None,
+        lengths: Tensor | None = None,
+        h: Tensor | None = None,
+        c: Tensor | None = None,
+        peepholes: Tensor | None = None,
+        *,
+        direction: Literal["forward", "reverse", "bidirectional"],
+        hidden_size: int | None = None,
+        layout: Literal[0, 1] = 0,
+        activations: list[str] | None = None,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        clip: float | None = None,
+        linear_before_reset: int = 0,
+        input_forget: int = 0,
+        output_sequence: int = 0,
+    ) -> tuple[Tensor, ...]:
+        x, sides = x.transpose(0, 1) if layout else x, len(w)
+        given = [h, c] if name == "LSTM" else [h]
+        zeros = x.new_zeros(sides, x.shape[1], r.shape[2])
+        start = [zeros if part is None else part.transpose(0, 1) if layout else part for part in given]
+        biases = (w.new_zeros(sides, 2 * w.shape[1]) if b is None else b).chunk(2, 1)
+        names = [activation.lower() for activation in activations or usual * sides][: len(usual) * sides]
+        variant = bool(linear_before_reset or input_forget)
+        plain = lengths is None and peepholes is None and clip is None and variant == (name == "GRU")
+        if plain and names == usual * sides and direction != "reverse":
+            weights = [_reordered(part[side], torch_order) for side in range(sides) for part in (w, r, *biases)]
+            hidden = [part.contiguous() for part in start] if name == "LSTM" else start[0].contiguous()
+            y, *end = kernel(x, hidden, weights, True, 1, 0.0, torch.is_grad_enabled(), sides == 2, False)
+            y = y.unflatten(2, (sides, -1)).transpose(1, 2)
+        else:
+            functions, results = _activations(names, iter(activation_alpha), iter(activation_beta)), []
+            for side in range(sides):
+                own = [next(functions) for _ in usual]
+                cell = _Cell(
+                    r[side], biases[1][side], None if peepholes is None else peepholes[side], own, clip, variant
+                )
+                shares, backwards = F.linear(x, w[side], biases[0][side]), side == 1 or direction == "reverse"
+                results.append(_unrolled(partial(step, cell), shares, [s[side] for s in start], lengths, backwards))
+            y, *end = (torch.stack(parts) for parts in zip(*results, strict=True))
+            y = y.transpose(0, 1)
+        return (y.permute(2, 0, 1, 3), *(part.transpose(0, 1) for part in end)) if layout else (y, *end)
+
+
+def _reordered(gates: Tensor, order: list[int]) -> Tensor:
+    parts = gates.chunk(len(order))
+    return torch.cat([parts[index] for index in order])
+
+
+def _activations(names: list[str], *settings: Iterator[float]) -> Iterator[_Activation]:
+    """The alphas and betas go, in turn, to the activations that take one."""
+    for name in names:
+        function, defaults = _ACTIVATIONS[name]
+        values = [next(given, default) for given, default in zip(settings, defaults, strict=False)]
+        yield partial(lambda function, values, x: function(x, *values), function, values)
+
+
+def _unrolled(
+    step: Callable[[Tensor, _State], _State], shares: Tensor, state: _State, lengths: Tensor | None, backwards: bool
+) -> tuple[Tensor, ...]:
+    """Return every step's output, which is zero past a sample's length, and the last state."""
+
+    def turned(x: Tensor) -> Tensor:
+        if not backwards:
+            return x
+        return x.flip(0) if lengths is None else reverse_sequence(x, lengths, batch_axis=1, time_axis=0)
+
+    outputs = []
+    for time, share in enumerate(turned(shares).unbind()):
+        new = step(share, state)
+        if lengths is None:
+            state = new
+            outputs.append(new[0])
+        else:
+            going = time < lengths[:, None]
+            state = [after.where(going, before) for after, before in zip(new, state, strict=True)]
+            outputs.append(new[0] * going)
+    return turned(torch.stack(outputs)), *state
+
+
+_layer("RNN", _Cell.rnn, ["tanh"], torch.rnn_tanh, [0])
+_layer("GRU", _Cell.gru, ["sigmoid", "tanh"], torch.gru, [1, 0, 2])
+_layer("LSTM", _Cell.lstm, ["sigmoid", "tanh", "tanh"], torch.lstm, [0, 2, 3, 1])

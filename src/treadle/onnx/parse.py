@@ -1,0 +1,287 @@
+"""Turns protos into a `Graph`: inlines local functions, finds each node's operator and collects the stored tensors."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
+
+from treadle.errors import InputError, UnsupportedError, nearest
+from treadle.onnx import registry
+from treadle.onnx.graph import Graph, Node
+from treadle.onnx.tensors import CODES, Stored, decode, dtype_of
+from treadle.onnx.values import Known, Value, form_of, on_host
+
+MAX_NODES = 1_000_000
+MAX_DEPTH = 64
+"""Of subgraphs and function calls. This also stops a function that calls itself."""
+
+
+def parse(model: ModelProto, outputs: Sequence[str] | None = None) -> tuple[Graph, dict[str, Stored]]:
+    """Return the part of the graph that `outputs` need, and all stored tensors. No tensor's data is read."""
+    parser = _Parser(model.functions, untie=model.producer_name == "pytorch")
+    graph = parser.graph(model.graph, _Scope(_opsets(model.opset_import)), outputs)
+    return graph, parser.stored
+
+
+def check_supported(graph: Graph) -> None:
+    """Raise one error that lists every node that cannot run."""
+    labels: dict[str, list[str]] = {}
+    for node in graph.walk():
+        if node.refusal is not None:
+            what = f"{node.op_type} (domain {node.domain or 'ai.onnx'}, opset {node.opset}){node.refusal}"
+            labels.setdefault(what, []).append(repr(node.label))
+    if labels:
+        more = {what: f" and {len(names) - 5} more" if len(names) > 5 else "" for what, names in labels.items()}
+        listed = "; ".join(f"{what} at {', '.join(names[:5])}{more[what]}" for what, names in labels.items())
+        raise UnsupportedError(f"the model has unsupported operators: {listed}")
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opsets: Mapping[str, int]
+    names: MutableMapping[str, str] = field(default_factory=dict)
+    """From the file's names to the graph's."""
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """Those of the call, inside a function."""
+    prefix: str = ""
+    depth: int = 0
+
+    def lookup(self, name: str, reader: str) -> str:
+        if name and name not in self.names:
+            raise InputError(f"{reader} {name!r}, which is not a tensor of the graph{nearest(name, self.names)}")
+        return name and self.names[name]
+
+    def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
+        found = {a.name: self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        # ONNX leaves names that start with two underscores to tools, for their own notes.
+        return {name: value for name, value in found.items() if value is not None and not name.startswith("__")}
+
+
+class _Parser:
+    def __init__(self, functions: Iterable[FunctionProto] = (), *, untie: bool = False) -> None:
+        self.stored: dict[str, Stored] = {}
+        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._untie = untie
+        self._uses: dict[str, int] = {}
+        # By the identity of the proto, so that all calls of a function share the tensors in its body.
+        self._seen: dict[int, tuple[object, str]] = {}
+        self._sizes: dict[int, int] = {}
+
+    def graph(self, proto: GraphProto, outer: _Scope, outputs: Sequence[str] | None = None) -> Graph:
+        if outer.depth == 0 and self._size(proto.node, 0) > MAX_NODES:
+            raise InputError(f"the model has more than {MAX_NODES:,} nodes, with its functions inlined")
+        own: dict[str, str] = {}
+        scope = replace(outer, names=ChainMap(own, outer.names), depth=outer.depth + 1)
+        for tensor in proto.initializer:
+            own[tensor.name] = self._store(tensor, Stored(scope.prefix + tensor.name, tensor))
+        for sparse in proto.sparse_initializer:
+            own[sparse.values.name] = self._store(sparse, Stored(scope.prefix + sparse.values.name, sparse))
+        fed = [value.name for value in proto.input if value.name not in own]
+        own |= {name: self._fresh(scope.prefix + name) for name in fed}
+        nodes = self._nodes(proto.node, scope, own)
+        asked = "the graph returns" if outputs is None else "outputs names"
+        results = [scope.lookup(name, asked) for name in outputs or [value.name for value in proto.output]]
+        declared = {scope.names[v.name]: v for v in (*proto.input, *proto.output) if v.name in scope.names}
+        return Graph.of([own[name] for name in fed], results, nodes, declared)
+
+    def body(self, function: FunctionProto, call: Node, given: Mapping[str, AttributeProto], at: _Scope) -> list[Node]:
+        """Return the nodes that do the work of `call`."""
+        own = dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs, strict=False))
+        attributes = {default.name: default for default in function.attribute_proto} | dict(given)
+        opsets = {**at.opsets, **_opsets(function.opset_import)}
+        scope = _Scope(opsets, own, attributes, f"{call.label}/", at.depth + 1)
+        nodes, identity = self._nodes(function.node, scope, own), registry.find("", "Identity", 1)
+        for inner, outer in zip(function.output, call.outputs, strict=False):
+            if outer:
+                source = scope.lookup(inner, f"function {function.name} returns")
+                nodes.append(Node(call.name, "Identity", "", 1, [source], [outer], {}, identity))
+        return nodes
+
+    def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
+        """Count the nodes without inlining them, since nested calls can multiply past any memory."""
+        if depth > MAX_DEPTH:
+            raise InputError(f"functions and subgraphs nest more than {MAX_DEPTH} deep, or a function calls itself")
+        size = 0
+        for node in nodes:
+            size += 1 + sum(self._size(a.g.node, depth + 1) for a in node.attribute if a.type == a.GRAPH)
+            if function := self._functions.get((node.domain, node.op_type, node.overload)):
+                if id(function) not in self._sizes:
+                    self._sizes[id(function)] = self._size(function.node, depth + 1)
+                size += self._sizes[id(function)]
+        return size
+
+    def _nodes(self, protos: Sequence[NodeProto], scope: _Scope, own: dict[str, str]) -> list[Node]:
+        computed = []
+        for proto in protos:
+            stored = self._as_stored(proto, scope)
+            for name in filter(None, proto.output):
+                if name in own:
+                    raise InputError(f"the tensor {name!r} is defined twice")
+                own[name] = stored or self._fresh(scope.prefix + name)
+            computed += [] if stored else [proto]
+        return [node for proto in computed for node in self._node(proto, scope)]
+
+    def _as_stored(self, proto: NodeProto, scope: _Scope) -> str | None:
+        if _domain(proto.domain) or len(proto.output) != 1:
+            return None
+        name = scope.prefix + proto.output[0]
+        if proto.op_type == "Constant":
+            if len(values := list(scope.attributes_of(proto).values())) != 1:
+                raise InputError(f"the Constant node of {name!r} has {len(values)} values, and needs one")
+            return self._store(values[0], Stored.of_constant(name, values[0]))
+        # PyTorch's exporter keeps one of several equal weights, and makes the others Identity nodes.
+        if proto.op_type == "Identity" and self._untie and scope.depth == 1:
+            source = self.stored.get("".join(proto.input))
+            if source and source.writable and not source.in_node and not source.copied_by:
+                return self._store(proto, Stored(name, source.proto, copied_by=proto))
+        return None
+
+    def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
+        domain, name = _domain(proto.domain), proto.name and scope.prefix + proto.name
+        outputs = [output and scope.names[output] for output in proto.output]
+        while outputs and not outputs[-1]:
+            outputs.pop()
+        node = Node(name, proto.op_type, domain, scope.opsets.get(domain, 0), [], outputs)
+        node.inputs = [scope.lookup(source, f"{node} reads") for source in proto.input]
+        given = scope.attributes_of(proto)
+        if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+            return self.body(function, node, given, scope)
+        node.attributes = {key: self.graph(a.g, scope) for key, a in given.items() if a.type == a.GRAPH}
+        try:
+            _resolve(node, given)
+        except UnsupportedError as error:
+            node.refusal = f", where {error}," if error.args else ""
+        return [node]
+
+    def _store(self, holder: object, stored: Stored) -> str:
+        if id(holder) not in self._seen:
+            name = self._fresh(stored.name)
+            self._seen[id(holder)], self.stored[name] = (holder, name), replace(stored, name=name)
+        return self._seen[id(holder)][1]
+
+    def _fresh(self, name: str) -> str:
+        """The main graph asks first, so its tensors keep their names."""
+        self._uses[name] = uses = self._uses.get(name, 0) + 1
+        return name if uses == 1 else self._fresh(f"{name}#{uses}")
+
+
+def _resolve(node: Node, given: Mapping[str, AttributeProto]) -> None:
+    """Give the node an operator and its attributes, or else a way to expand it."""
+    schema = _schema(node, given)
+    defaults = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.name} if schema else {}
+    operator = registry.find(node.domain, node.op_type, node.opset)
+    if schema and (schema.has_function or schema.has_context_dependent_function):
+        node.expand = _Expansion(node, defaults | dict(given))
+    if operator is None:
+        if node.expand is None:
+            raise UnsupportedError
+        return
+    for key, attribute in (defaults | dict(given)).items():
+        if key not in operator.attributes:
+            if key not in defaults or _value(attribute) != _value(defaults[key]):
+                raise UnsupportedError(f"the attribute {key} is not supported")
+        elif torch.dtype in operator.attributes[key]:
+            node.attributes[key] = dtype_of(attribute.i) if attribute.i else None
+        elif attribute.type != attribute.GRAPH:
+            value = node.attributes[key] = _value(attribute)
+            choices = [choice for choice in operator.attributes[key] if isinstance(choice, (int, str))]
+            if choices and value not in choices:
+                raise UnsupportedError(f"{key}={value!r} is not supported")
+    node.operator = operator
+
+
+def _schema(node: Node, given: Mapping[str, AttributeProto]) -> Any:
+    """Return ONNX's definition of the node, if it has one, after checking the node against it."""
+    newest = onnx.defs.onnx_opset_version()
+    if not onnx.defs.has(node.op_type, node.opset, node.domain):
+        if node.domain:
+            return None
+        raise UnsupportedError
+    schema: Any = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
+    # An older opset will do for an operator that had not changed by the oldest.
+    oldest = schema if node.domain else onnx.defs.get_schema(node.op_type, max(node.opset, registry.OLDEST_OPSET))
+    if oldest.since_version > node.opset or (not node.domain and node.opset > newest):
+        raise UnsupportedError(f"only opsets {registry.OLDEST_OPSET} to {newest} are read")
+    if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) > schema.max_output:
+        raise InputError(f"{node} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
+    for key, attribute in schema.attributes.items():
+        if attribute.required and key not in given:
+            raise InputError(f"{node} lacks its attribute {key}")
+    for key, value in given.items():
+        if key not in schema.attributes:
+            raise UnsupportedError(f"ONNX defines no attribute {key}")
+        if value.type != int(schema.attributes[key].type):
+            raise InputError(f"the attribute {key} of {node} must be of type {schema.attributes[key].type.name}")
+    return schema
+
+
+def _value(attribute: AttributeProto) -> Any:
+    def convert(item: Any) -> Any:
+        if isinstance(item, float):
+            # The shortest decimal for the float32, so that an epsilon of 1e-5 is that in float64 too.
+            return float(str(np.float32(item)))
+        if isinstance(item, onnx.TensorProto):
+            return Known(decode(item))
+        return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+    value = helper.get_attribute_value(attribute)
+    return list(map(convert, value)) if isinstance(value, list) else convert(value)
+
+
+class _Expansion:
+    """ONNX builds some bodies for the types of the inputs, so a body is made when a node first sees those."""
+
+    def __init__(self, node: Node, attributes: Mapping[str, AttributeProto]) -> None:
+        self._node = node
+        self._attributes = attributes
+        self._bodies: dict[object, tuple[Graph, dict[str, Known]]] = {}
+
+    def __call__(self, inputs: Sequence[Value]) -> tuple[Graph, dict[str, Known]]:
+        forms = tuple(None if value is None else form_of(value) for value in inputs)
+        if forms not in self._bodies:
+            types = [helper.make_tensor_type_proto(CODES[form[1]], form[0]) if form else TypeProto() for form in forms]
+            with on_host():
+                self._bodies = {forms: self._build(types)}
+        return self._bodies[forms]
+
+    def _build(self, types: list[TypeProto]) -> tuple[Graph, dict[str, Known]]:
+        node = self._node
+        inputs = [name and f"input {index}" for index, name in enumerate(node.inputs)]
+        outputs = [name and f"output {index}" for index, name in enumerate(node.outputs)]
+        call = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+        for name, attribute in self._attributes.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        schema: Any = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
+        if schema.has_context_dependent_function:
+            opset = _best(schema.context_dependent_function_opset_versions, node.opset)
+            serialised = call.SerializeToString(), [kind.SerializeToString() for kind in types]
+            data = schema.get_context_dependent_function_with_opset_version(opset, *serialised)
+        else:
+            opset = _best(schema.function_opset_versions, node.opset)
+            data = schema.get_function_with_opset_version(opset)
+        if not data:
+            raise UnsupportedError("ONNX gives no definition for these inputs and attributes")
+        parser, inner = _Parser(), replace(node, inputs=inputs, outputs=outputs)
+        nodes = parser.body(FunctionProto.FromString(data), inner, self._attributes, _Scope({node.domain: opset}))
+        graph = Graph.of(inputs, list(filter(None, outputs)), nodes, {})
+        check_supported(graph)
+        return graph, {name: Known(stored.read()) for name, stored in parser.stored.items()}
+
+
+def _best(opsets: Sequence[int], wanted: int) -> int:
+    """A body may be written in a later opset than the operator's own."""
+    return max((opset for opset in opsets if opset <= wanted), default=min(opsets))
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name

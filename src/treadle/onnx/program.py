@@ -1,0 +1,81 @@
+"""A loaded model as the engine's program, in which stages start at nodes and any tensor can be fed out."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from treadle.engine.frame import Frame
+from treadle.engine.module import ModuleProgram, call, program_for
+from treadle.engine.program import Stage
+from treadle.engine.statistics import store
+from treadle.errors import InputError, nearest
+from treadle.onnx.graph import Node
+from treadle.onnx.module import Module
+from treadle.onnx.run import Run
+from treadle.onnx.values import Known, Stacked, Value
+
+
+@program_for.register(Module)
+class GraphProgram(ModuleProgram):
+    def __init__(self, model: Module, loss_fn: object) -> None:
+        super().__init__(model, loss_fn)
+        self._model = model
+        self._passes = model._passes
+        self.names = model.tensor_names
+
+    def cut(self, splits: Sequence[str]) -> list[Stage]:
+        """A split names a node, or a tensor that the node computes."""
+        if not splits:
+            return super().cut(splits)
+        nodes, starts = self._passes.graph.nodes, [0]
+        places = {name: place for place, node in enumerate(nodes) for name in (*node.outputs, node.name) if name}
+        for name in splits:
+            if name not in places:
+                raise InputError(f"splits names {name!r}, which is no node or tensor{nearest(name, places)}")
+            if places[name] <= starts[-1]:
+                raise InputError(f"splits must be in the order that they run, but {name!r} is not after the one before")
+            starts.append(places[name])
+        return [partial(self._stage, start, end) for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
+
+    def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
+        """Stages hand on a `Run` that holds the inputs and the live values only."""
+        passes, setting = self._passes, self._model._setting()
+        run = passes.begin(setting)
+        stored = set(run.values)
+        if start:
+            run = replace(carried, values=run.values | carried.values)
+        else:
+            call(lambda *inputs, **named: passes.interface.feed(run, inputs, named), carried)
+        run.observe = None if frame.replay else passes.observer
+        run.advance(passes.graph, passes.graph.nodes[start:end])
+        if not frame.replay:
+            store(setting.tensors, passes.moved(run, setting))
+        if end == len(passes.graph.nodes):
+            return passes.outputs(run)
+        return replace(run, values={name: value for name, value in run.values.items() if name not in stored})
+
+    def _observe(self, frame: Frame, stack: ExitStack) -> None:
+        if frame.wanted or frame.checks:
+            self._passes.observer = partial(self._after, frame)
+            stack.callback(setattr, self._passes, "observer", None)
+
+    def _after(self, frame: Frame, node: Node, run: Run) -> None:
+        for name in node.outputs:
+            if name in frame.wanted:
+                frame.named[name] = self._passes.interface.take(run, name)
+        if frame.checks:
+            inputs, outputs = (
+                _tensors([run.values[name] for name in side if name]) for side in (node.inputs, node.outputs)
+            )
+            # An infinity that a node is handed comes from a mask, since any other was caught where it began.
+            if not any(x.isinf().any() for x in inputs) or any(y.isnan().any() for y in outputs):
+                frame.checks.after(str(node), outputs)
+
+
+def _tensors(values: Sequence[Value]) -> list[Tensor]:
+    unwrapped = (value.tensor if isinstance(value, (Known, Stacked)) else value for value in values)
+    return [value for value in unwrapped if isinstance(value, Tensor)]

@@ -1,0 +1,38 @@
+"""Keeps a file's tensors in a module, at the paths that their names spell."""
+
+from torch import Tensor, nn
+
+
+class Tree:
+    """`fc.weight` becomes `root.fc.weight`, so that `state_dict` has the keys of the model that was exported.
+
+    A part of a name that torch cannot take, or that is taken, gets underscores added.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        """Add a parameter or, for any other tensor, a buffer."""
+        *path, key = name.split(".")
+        holder = self._root
+        for part in path:
+            while part not in holder._modules and (not part or hasattr(holder, part)):
+                part += "_"
+            if part not in holder._modules:
+                holder.add_module(part, nn.Module())
+            holder = getattr(holder, part)
+        while not key or hasattr(holder, key):
+            key += "_"
+        if isinstance(tensor, nn.Parameter):
+            holder.register_parameter(key, tensor)
+        else:
+            holder.register_buffer(key, tensor)
+        self._places[name] = holder, key
+
+    def __getitem__(self, name: str) -> Tensor:
+        return getattr(*self._places[name])
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        setattr(*self._places[name], tensor)
