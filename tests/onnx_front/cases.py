@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.parser import parse_graph
 
+from tests.onnx_front.models import model_of
 from treadle.onnx.parse import parse
 from treadle.onnx.run import Run
 from treadle.onnx.tensors import from_numpy
@@ -65,12 +67,20 @@ def as_function(model, inputs, dtype=torch.float32):
         if (node.operator.reads_on_host(position) if node.operator else False)
         or (not node.operator and name in given and not given[name].is_floating_point())
     }
-    operands = {name: x.to(dtype) if x.is_floating_point() else x for name, x in given.items() if name not in steering}
+    # BitCast reads the bits, so another float type would change its meaning.
+    exact = any(node.op_type == "BitCast" for node in graph.walk())
+    floats = {} if exact else dict.fromkeys([torch.float16, torch.float32, torch.float64], dtype)
+    operands = {name: x.to(floats.get(x.dtype, x.dtype)) for name, x in given.items() if name not in steering}
     known = {name: Known(x) for name, x in given.items()} | {name: Known(x.read()) for name, x in stored.items()}
-    floats = dict.fromkeys([torch.float16, torch.float32, torch.float64], dtype)
 
     def function(*values, **options):
         run = Run(known | dict(zip(operands, values, strict=True)), torch.device("cpu"), floats, **options)
         return run.operand(run.call(graph, [run.values[name] for name in graph.inputs]))
 
     return function, list(operands.values())
+
+
+def written(nodes, opset=18, outputs="y", **inputs):
+    """Return a model of nodes in ONNX's text format, and its inputs by name."""
+    inputs = {name: np.asarray(x) for name, x in inputs.items()}
+    return model_of(parse_graph(f"g () => () {{ {nodes} }}").node, inputs, outputs.split(), opset=opset), inputs
