@@ -65,7 +65,7 @@ def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 @operator("PRelu", since=7)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return torch.where(x > 0, x, x * slope)
+    return torch.where(x > 0, x, x * slope.to(x.dtype))
 
 
 @operator("PRelu")
@@ -74,7 +74,7 @@ def prelu_by_channel(x: Tensor, slope: Tensor) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
+    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1) if x.numel() else x
 
 
 def _along_axis(name: str, function: Callable[[Tensor, int], Tensor], *, differentiable: bool = True) -> None:

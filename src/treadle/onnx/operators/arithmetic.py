@@ -29,21 +29,37 @@ def _lined_up(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
     return b if axis is None else b.reshape(b.shape + (1,) * (a.ndim - axis % a.ndim - b.ndim))
 
 
+def _flat_at_zero(x: Tensor) -> Tensor:
+    """A root's slope at 0 is infinite, so one norm of zeros, as after a ReLU, would make every gradient NaN."""
+    return x.where(x != 0, x.detach())
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    """Exporters write a linear layer as MatMul and Add. As in torch's, the bias must not undo autocast."""
+    device = a.device.type
+    if a.dtype != b.dtype and torch.is_autocast_enabled(device):
+        x, bias = (a, b) if a.ndim > b.ndim else (b, a)
+        if x.dtype == torch.get_autocast_dtype(device) and x.ndim > bias.ndim == 1 and len(bias) > 1:
+            return x + bias.to(x.dtype)
+    return a + b
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
 for _name in ("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Exp", "Expm1", "Log"):
     operator(_name)(_unary(getattr(torch, _name.lower())))
-for _name in ("Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Sqrt", "Tan"):
+for _name in ("Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Tan"):
     operator(_name)(_unary(getattr(torch, _name.lower())))
 for _name in ("Ceil", "Floor", "IsNaN", "Round"):
     operator(_name, differentiable=False)(_unary(getattr(torch, _name.lower())))
+operator("Sqrt")(_unary(lambda x: _flat_at_zero(x).sqrt()))
 operator("Erf")(_unary(lambda x: x.erf().to(x.dtype)))
 operator("Sign", differentiable=False)(_unary(lambda x: x.where(x.isnan(), x.sign())))
 operator("Not", "BitwiseNot", differentiable=False)(_unary(torch.bitwise_not))
 
-operator("Add")(_binary(torch.add))
+operator("Add")(_binary(_add))
 operator("Sub")(_binary(torch.sub))
 operator("Mul")(_binary(torch.mul))
 operator("Div")(_binary(_divide))
@@ -62,6 +78,13 @@ def power(x: Tensor, exponent: Tensor | float, *, broadcast: int = 0, axis: int 
     """With a number for the exponent, a square is one multiplication."""
     if isinstance(exponent, Tensor):
         exponent = _lined_up(x, exponent, axis if broadcast else None)
+    if not x.is_floating_point():
+        # With a float for the exponent, torch would round the integers to float32.
+        return (x.double() if torch.result_type(x, exponent).is_floating_point else x).pow(exponent).to(x.dtype)
+    if isinstance(exponent, Tensor):
+        x = _flat_at_zero(x).where(exponent < 1, x)
+    elif 0 < exponent < 1:
+        x = _flat_at_zero(x)
     return x.pow(exponent).to(x.dtype)
 
 

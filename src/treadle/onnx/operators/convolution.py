@@ -69,7 +69,7 @@ def convolve_transposed(
     result = kernel(x, weight, None, window.strides, 0, 0, group, window.dilations)
     ends = [extra - after for extra, after in zip(extras, window.after, strict=True)]
     result = padded(result, [-before for before in window.before], ends)
-    return result if bias is None else result + bias.reshape(-1, *[1] * len(sizes))
+    return result if bias is None else result + bias.to(result.dtype).reshape(-1, *[1] * len(sizes))
 
 
 @operator("DeformConv")
@@ -93,13 +93,14 @@ def convolve_deformed(
     window, (samples, channels, *sizes) = Window.of(x.shape[2:], weight.shape[2:], strides, dilations, pads), x.shape
     counts, taps = window.counts(sizes), math.prod(window.kernel)
     places = _places(window, counts, x.device) - torch.tensor(window.before, device=x.device)
-    moved = places + offset.reshape(samples * offset_group, taps, 2, -1).mT
+    # 16 bits cannot tell the places in a large image apart.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    moved = places + offset.to(wide).reshape(samples * offset_group, taps, 2, -1).mT
     grid = ((2 * moved + 1) / torch.tensor(sizes, device=x.device) - 1).flip(-1)
-    sampled = F.grid_sample(x.reshape(samples * offset_group, -1, *sizes), grid.to(x.dtype), align_corners=False)
+    sampled = F.grid_sample(x.to(wide).reshape(samples * offset_group, -1, *sizes), grid, align_corners=False)
     sampled = sampled if mask is None else sampled * mask.reshape(samples * offset_group, 1, taps, -1)
-    return F.conv2d(
-        sampled.reshape(samples, channels * taps, *counts), weight.flatten(1)[..., None, None], bias, groups=group
-    )
+    columns = sampled.reshape(samples, channels * taps, *counts).to(x.dtype)
+    return F.conv2d(columns, weight.flatten(1)[..., None, None], bias, groups=group)
 
 
 @operator("Col2Im")

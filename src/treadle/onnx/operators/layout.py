@@ -120,8 +120,9 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    x = F.pixel_unshuffle(x, blocksize)
-    return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else x
+    """`F.pixel_unshuffle` leaves the shape of an empty tensor as it was."""
+    blocks = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
+    return blocks.permute(0, *((3, 5, 1) if mode == "DCR" else (1, 3, 5)), 2, 4).flatten(1, 3)
 
 
 @operator("Trilu")

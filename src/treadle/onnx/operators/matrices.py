@@ -30,7 +30,8 @@ def gemm(
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
     result = a @ b if alpha == 1 else alpha * (a @ b)
     if c is not None and beta:
-        result = result + (c if beta == 1 else beta * c)
+        # Under autocast the product is narrower than the bias.
+        result = result + (c if beta == 1 else beta * c).to(result.dtype)
     return result if a.is_floating_point() else result.to(a.dtype)
 
 

@@ -77,13 +77,15 @@ def layer_norm(
     stashed = stashed.to(torch.promote_types(stashed.dtype, torch.float32))
     variance, mean = torch.var_mean(stashed, list(range(x.ndim))[axis:], correction=0, keepdim=True)
     inverse = (variance + epsilon).rsqrt()
-    result = ((stashed - mean) * inverse).to(x.dtype) * scale
-    return result if shift is None else result + shift, mean.to(stash_type), inverse.to(stash_type)
+    result = ((stashed - mean) * inverse) * scale
+    return (result if shift is None else result + shift).to(x.dtype), mean.to(stash_type), inverse.to(stash_type)
 
 
 @operator("RMSNormalization")
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: torch.dtype) -> Tensor:
-    return F.rms_norm(_stashed(x, stash_type), x.shape[axis:], eps=epsilon).to(scale.dtype) * scale
+    """ONNX gives the result the type of `scale`, which under autocast would widen the activations."""
+    dtype = x.dtype if torch.is_autocast_enabled(x.device.type) else scale.dtype
+    return F.rms_norm(_stashed(x, stash_type), x.shape[axis:], eps=epsilon).to(dtype) * scale.to(dtype)
 
 
 @operator("LpNormalization")
@@ -96,5 +98,5 @@ def unit_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
 def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
     """For an even `size`, ONNX's window reaches further up the channels, and torch's further down."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    squares = F.pad(wide.square().reshape(len(x), 1, x.shape[1], -1), (0, 0, (size - 1) // 2, size // 2))
+    squares = F.pad(wide.square().unsqueeze(-1).flatten(2).unsqueeze(1), (0, 0, (size - 1) // 2, size // 2))
     return (wide / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta).to(x.dtype)

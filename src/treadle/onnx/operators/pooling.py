@@ -1,10 +1,12 @@
 """Pooling."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from treadle.onnx.operators.arithmetic import power
 from treadle.onnx.operators.windows import AutoPad, Window, padded, torch_kernel
 from treadle.onnx.registry import operator
 
@@ -13,10 +15,16 @@ def _torch_can_pad(window: Window) -> bool:
     return window.before == window.after and all(2 * p <= k for p, k in zip(window.before, window.kernel, strict=True))
 
 
+def _average(x: Tensor, *settings: Any) -> Tensor:
+    """torch has no 3-D kernel for 16-bit floats on the CPU."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)) if x.ndim == 5 else x
+    return torch_kernel("avg_pool", x)(wide, *settings).to(x.dtype)
+
+
 def _window_means(x: Tensor, window: Window) -> Tensor:
     """`x` has been padded already."""
     if set(window.dilations) == {1}:
-        return torch_kernel("avg_pool", x)(x, window.kernel, window.strides)
+        return _average(x, window.kernel, window.strides)
     even = x.new_full((x.shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
     return torch_kernel("conv", x)(x, even, None, window.strides, 0, window.dilations, x.shape[1])
 
@@ -67,8 +75,7 @@ def average_pool(
     window = Window.of(sizes, kernel_shape, strides, dilations, pads, auto_pad)
     fits = all(size >= kernel for size, kernel in zip(sizes, kernel_shape, strict=True))
     if fits and _torch_can_pad(window) and set(window.dilations) == {1}:
-        flags = bool(ceil_mode), bool(count_include_pad)
-        return torch_kernel("avg_pool", x)(x, window.kernel, window.strides, window.before, *flags)
+        return _average(x, window.kernel, window.strides, window.before, bool(ceil_mode), bool(count_include_pad))
     # What only `ceil_mode` adds to the padding never counts.
     after = window.covering(sizes, ceil=bool(ceil_mode))
     counted = padded(x.new_ones(1, 1, *sizes), window.before, window.after, count_include_pad)
@@ -89,10 +96,10 @@ def norm_pool(
     ceil_mode: int = 0,
 ) -> Tensor:
     window = Window.of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    powers = padded(x.abs() ** p, window.before, window.covering(x.shape[2:], ceil=bool(ceil_mode)))
+    wide = x.float() if x.dtype == torch.float16 else x
+    powers = padded(wide.abs() ** p, window.before, window.covering(x.shape[2:], ceil=bool(ceil_mode)))
     sums = _window_means(powers, window) * math.prod(kernel_shape)
-    # The root of a window of zeros, as after a ReLU, would have an infinite gradient.
-    return (sums.masked_fill(sums == 0, 1) ** (1 / p)).masked_fill(sums == 0, 0)
+    return power(sums, 1 / p).to(x.dtype)
 
 
 @operator("GlobalAveragePool")

@@ -101,11 +101,15 @@ def _layer(
         start = [zeros if part is None else part.transpose(0, 1) if layout else part for part in given]
         biases = (w.new_zeros(sides, 2 * w.shape[1]) if b is None else b).chunk(2, 1)
         names = [activation.lower() for activation in activations or usual * sides][: len(usual) * sides]
+        if len(names) < len(usual) * sides:
+            raise ValueError(f"it names {len(names)} activations, and needs {len(usual) * sides}")
         variant = bool(linear_before_reset or input_forget)
         plain = lengths is None and peepholes is None and clip is None and variant == (name == "GRU")
         if plain and names == usual * sides and direction != "reverse":
             weights = [_reordered(part[side], torch_order) for side in range(sides) for part in (w, r, *biases)]
-            hidden = [part.contiguous() for part in start] if name == "LSTM" else start[0].contiguous()
+            # Under autocast, a float32 first state would widen every step of a GRU.
+            start = [part.to(x.dtype).contiguous() for part in start]
+            hidden = start if name == "LSTM" else start[0]
             y, *end = kernel(x, hidden, weights, True, 1, 0.0, torch.is_grad_enabled(), sides == 2, False)
             y = y.unflatten(2, (sides, -1)).transpose(1, 2)
         else:
@@ -117,7 +121,7 @@ def _layer(
                 )
                 shares, backwards = F.linear(x, w[side], biases[0][side]), side == 1 or direction == "reverse"
                 results.append(_unrolled(partial(step, cell), shares, [s[side] for s in start], lengths, backwards))
-            y, *end = (torch.stack(parts) for parts in zip(*results, strict=True))
+            y, *end = (torch.stack(parts).to(shares.dtype) for parts in zip(*results, strict=True))
             y = y.transpose(0, 1)
         return (y.permute(2, 0, 1, 3), *(part.transpose(0, 1) for part in end)) if layout else (y, *end)
 
@@ -155,7 +159,8 @@ def _unrolled(
             going = time < lengths[:, None]
             state = [after.where(going, before) for after, before in zip(new, state, strict=True)]
             outputs.append(new[0] * going)
-    return turned(torch.stack(outputs)), *state
+    # As in ONNX Runtime, a sample with no steps ends in zeros, whatever its first state.
+    return turned(torch.stack(outputs)), *(part if lengths is None else part * (lengths[:, None] > 0) for part in state)
 
 
 _layer("RNN", _Cell.rnn, ["tanh"], torch.rnn_tanh, [0])

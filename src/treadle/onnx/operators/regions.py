@@ -20,7 +20,7 @@ def grid_sample(
     padding_mode: Literal["zeros", "border", "reflection"],
     align_corners: int,
 ) -> Tensor:
-    wide = torch.promote_types(x.dtype, grid.dtype)
+    wide = torch.promote_types(torch.promote_types(x.dtype, grid.dtype), torch.float32)
     name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
     return F.grid_sample(x.to(wide), grid.to(wide), name, padding_mode, bool(align_corners)).to(x.dtype)
 
