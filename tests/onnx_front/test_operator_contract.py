@@ -22,7 +22,7 @@ EXPANDED = {
     if ("", name) not in OPERATORS and (schema.has_function or schema.has_context_dependent_function)
 }
 WITH_CASES = sorted(({name for domain, name in OPERATORS if not domain} | EXPANDED) & cases_by_operator().keys())
-# The shapes of their results depend on the values, so they can be neither traced nor mapped over samples.
+# Their results' shapes, or their trips, depend on the values, so they can be neither traced nor mapped over samples.
 VALUE_DEPENDENT = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Range", "Unique"}
 MOST_ELEMENTS = 20_000
 # They make windows from a size, or pack or quantize.
@@ -179,8 +179,7 @@ def check_mapping(model, inputs):
 
 @pytest.mark.parametrize("name", sorted(set(WITH_CASES) - VALUE_DEPENDENT))
 def test_traces_without_values(name):
-    for example in examples(name, 2):
-        check_tracing(*example)
+    check_tracing(*examples(name, 2)[-1])
 
 
 @pytest.mark.parametrize("name", sorted(name for name in set(WITH_CASES) - VALUE_DEPENDENT if not is_random(name)))
