@@ -118,6 +118,24 @@ def test_changes_between_runs_reach_the_compiled_step():
     assert_match(train("on"), train("off"))
 
 
+def test_an_lstm_on_onednn_is_compiled():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(4, 3, 2, bias=False, batch_first=True, bidirectional=True)
+
+        def forward(self, x):
+            outputs, (_, cells) = self.lstm(x)
+            return outputs[:, 0, :3] + cells[0]
+
+    model, data = Tagger(), micro_batches([4] * 3, (2, 4), dtype=torch.float32)
+    expected, trainer = copy.deepcopy(model), Trainer(model, F.cross_entropy, sgd(model), Plan(4, compile="on"))
+    trainer.run(data)
+    plain_loop(expected, sgd(expected), data)
+    assert trainer.compiled
+    assert_match(model, expected, 1e-5)
+
+
 def test_hooks_keep_working(warned):
     def train(hook):
         model = nn.Linear(5, 3).double()

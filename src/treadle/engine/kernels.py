@@ -1,6 +1,6 @@
-"""Batch norm in a form from which Inductor makes fast CPU loops.
+"""Forms of operators that suit Inductor on a CPU.
 
-Inductor's own form walks down one vector of channels at a time, through the whole of a channels-last
+Inductor's own batch norm walks down one vector of channels at a time, through the whole of a channels-last
 activation, and is slower than the uncompiled kernel. Here the sums are taken over blocks of rows that
 stay in the cache, and the rest is one multiply-add that fuses with the ReLU and residual add next to it.
 
@@ -95,8 +95,38 @@ def _backward(
     return tuple(g if wanted else None for g, wanted in zip((_like(x, to_x), to_scale, to_shift), needed, strict=True))
 
 
+@torch.library.custom_op("treadle::lstm_backward", mutates_args=())
+def _lstm_gradients(
+    operands: list[Tensor],
+    gradients: list[Tensor | None],
+    reverse: bool,
+    mode: int,
+    size: int,
+    layers: int,
+    biases: bool,
+) -> list[Tensor]:
+    """oneDNN's LSTM hands its backward pass a workspace whose size no trace can know, so that is made again here."""
+    with torch.enable_grad():
+        *results, workspace = aten.mkldnn_rnn_layer(
+            *operands, reverse, [], mode, size, layers, biases, False, False, True
+        )
+    settings: tuple[object, ...] = reverse, mode, size, layers, biases, True, False, [], False
+    found = aten.mkldnn_rnn_layer_backward(*operands, *results, *gradients, *settings, workspace)
+    # Without biases, torch passes zeros in the shape of the weights.
+    pairs = zip(found, operands, strict=True)
+    return [g.to(x.dtype, copy=True).reshape(x.shape) if g.numel() == x.numel() else x * 0 for g, x in pairs]
+
+
+_lstm_gradients.register_fake(lambda operands, *_: [x.new_empty(x.shape) for x in operands])
+
+
+def _lstm_backward(*arguments: Any) -> Any:
+    return tuple(_lstm_gradients(list(arguments[:7]), list(arguments[10:13]), *arguments[13:18]))
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.native_batch_norm.default: _forward,
     aten._native_batch_norm_legit.default: _forward,
     aten.native_batch_norm_backward.default: _backward,
+    aten.mkldnn_rnn_layer_backward.default: _lstm_backward,
 }
