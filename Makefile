@@ -25,4 +25,5 @@ lint: install
 benchmark: install
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.keras_fit
+	$(BIN)/python -m benchmarks.onnx_step
 	$(BIN)/python -m benchmarks.recomputation

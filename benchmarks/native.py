@@ -38,6 +38,17 @@ class Bottleneck(nn.Module):
         return F.relu(self.body(x) + self.shortcut(x), inplace=True)
 
 
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        stride = width // inputs
+        self.body = nn.Sequential(conv_bn(inputs, width, 3, stride), nn.ReLU(True), conv_bn(width, width, 3))
+        self.shortcut = conv_bn(inputs, width, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.body(x) + self.shortcut(x), inplace=True)
+
+
 def cifar_resnet20() -> nn.Module:
     layers: list[nn.Module] = [conv_bn(3, 16, 3), nn.ReLU(True)]
     inputs = 16
@@ -46,6 +57,13 @@ def cifar_resnet20() -> nn.Module:
             layers.append(CifarBlock(inputs, width, width // inputs))
             inputs = width
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 10))
+
+
+def resnet18() -> nn.Module:
+    layers: list[nn.Module] = [conv_bn(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    for inputs, width in ((64, 64), (64, 128), (128, 256), (256, 512)):
+        layers += [BasicBlock(inputs, width), BasicBlock(width, width)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 
 
 def resnet50() -> nn.Module:

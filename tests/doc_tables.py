@@ -3,8 +3,11 @@
 import re
 from pathlib import Path
 
+import onnx
+
 from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
 from treadle.keras.layers import LOWERINGS
+from treadle.onnx.registry import OPERATORS
 from treadle.vision import config
 from treadle.vision.recipe import ALIASES, OPTIONS, Recipe
 
@@ -48,8 +51,22 @@ def hints():
     return table(["In", "Hints"], rows)
 
 
+def operators():
+    families = {}
+    for (domain, name), forms in sorted(OPERATORS.items()):
+        if not domain:
+            families.setdefault(forms[-1].family.capitalize(), []).append(name + "†" * (not forms[-1].differentiable))
+    rows = [(family, ", ".join(names)) for family, names in sorted(families.items())]
+    others = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - {"Constant"})
+    others = [onnx.defs.get_schema(name) for name in others if ("", name) not in OPERATORS]
+    defined = [schema.name for schema in others if schema.has_function or schema.has_context_dependent_function]
+    rows.append(("Expanded from ONNX's definition", ", ".join(defined)))
+    rows.append(("**Not supported**", ", ".join(schema.name for schema in others if schema.name not in defined)))
+    return table(["Family", "Operators"], rows)
+
+
 def refreshed(text):
-    makers = {make.__name__: make for make in (flags, recipes, lowerings, hints)}
+    makers = {make.__name__: make for make in (flags, recipes, lowerings, hints, operators)}
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S
     )

@@ -1,6 +1,7 @@
 """Paths that users type, and atomic file writes."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(PARTIAL_PREFIX + path.name)
     try:
         yield scratch
+        if path.exists():
+            shutil.copymode(path, scratch)
         flush(scratch)
         scratch.replace(path)
         flush(path.parent)

@@ -112,3 +112,11 @@ def test_a_batch_first_layer_is_the_other_transposed(clip):
 def test_too_few_activations_are_explained():
     with pytest.raises(InputError, match="names 1 activations, and needs 3"):
         run("LSTM", 14, *LSTM, hidden_size=2, activations=["Relu"])
+
+
+@pytest.mark.parametrize("wrong", range(6))
+def test_recurrent_shapes_are_checked_before_the_kernel_sees_them(wrong):
+    inputs = [*LSTM, normal(1, 16), normal(1, 2, 2), normal(1, 2, 2)]
+    inputs[wrong] = np.concatenate([inputs[wrong]] * 2, -1)
+    with pytest.raises(InputError, match="do not fit together"):
+        Backend.run_model(*one_node("LSTM", 14, *inputs[:4], None, *inputs[4:], hidden_size=2))

@@ -65,7 +65,7 @@ def _floats(values: Any) -> list[Tensor]:
 
 
 def _fault(tensors: list[Tensor]) -> str | None:
-    for tensor in tensors:
+    for tensor in map(Tensor.detach, tensors):
         if not (tensor._values() if tensor.is_sparse else tensor).isfinite().all():
             dtype = str(tensor.dtype).removeprefix("torch.")
             return "a NaN" if tensor.isnan().any() else f"an infinity ({dtype} overflow, or a division by zero)"

@@ -2,10 +2,10 @@
 
 import copy
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 from torch import Tensor
 
 from treadle.onnx.files import File
@@ -27,7 +27,7 @@ class Content:
     def __init__(
         self, file: File, outputs: Sequence[str] | None, promoted: Collection[str], trained: dict[str, Tensor]
     ) -> None:
-        self._file, self._outputs = file, outputs
+        self._outputs = outputs
         self.graph, stored = parse(file.model, outputs)
         check_supported(self.graph)
         needed = set(self.graph.captured)
@@ -35,7 +35,12 @@ class Content:
             tensors = {name: place.read() for name, place in stored.items() if name in needed}
         floats = {name: x for name, x in tensors.items() if x.is_floating_point() and stored[name].writable}
         self.statistics, fixed = find_statistics(self.graph, floats)
-        weights = {*find_weights(self.graph, floats, {name for name in floats if stored[name].in_node}), *promoted}
+        weights = {
+            *find_weights(
+                self.graph, floats, {name for name in floats if stored[name].in_node}, file.model.producer_name
+            ),
+            *promoted,
+        }
         weights.difference_update(self.statistics)
         self.weights = [name for name in floats if name in weights]
         trained |= {name: tensors.pop(name) for name in (*self.weights, *self.statistics)}
@@ -43,6 +48,10 @@ class Content:
         self.fixed = [name for node in fixed for name in node.inputs[3:]]
         """The statistics that cannot move, because they are computed or shared."""
         self.training = any(map(self._trains, self.graph.walk()))
+        self.norms = [node for node in self.graph.walk() if node.op_type == "BatchNormalization"]
+        resting = [node for node in self.norms if not self._trains(node)]
+        self.frozen = [name for node in resting for name in node.inputs[3:] if len(resting) < len(self.norms)]
+        """The statistics of batch norms that were in eval mode, in a model that was exported for training."""
         self.reshape_to_one = next(filter(self._reshapes_to_one, self.graph.nodes), None)
         if fixed:
             log.warning(
@@ -53,13 +62,19 @@ class Content:
         for name in trained:
             if id(stored[name].proto) not in copied:
                 stored[name].release()
+        # Protobuf gives memory back only when a whole message goes.
+        self._file = copy.deepcopy(file)
 
-    def file_with(self, tensors: Mapping[str, Tensor]) -> File:
-        """Return a copy of the file that has these tensors' values."""
+    def file_with(self, tensors: Mapping[str, Tensor], *, inference: bool) -> File:
+        """Return a copy of the file that has these tensors' values and, for `inference`, no node in training mode."""
         model = copy.deepcopy(self._file.model)
         _, stored = parse(model, self._outputs)
         # An Identity node that stands for a weight stays, unless the two have come to differ.
-        copies = {name: tensors.get(name, place.read()) for name, place in stored.items() if place.copied_by}
+        copies = {
+            name: tensors[name] if name in tensors else place.read()
+            for name, place in stored.items()
+            if place.copied_by
+        }
         for name, tensor in tensors.items():
             if name not in copies:
                 stored[name].write(tensor)
@@ -73,6 +88,9 @@ class Content:
                 own.name = name
                 Stored(name, own).write(tensor)
                 model.graph.node.remove(place.copied_by)
+        if inference:
+            _stop_training([*model.graph.node, *(node for function in model.functions for node in function.node)])
+            parse(model)  # It raises if anything reads an output that only training has.
         return File(model, self._file.external)
 
     def _trains(self, node: Node) -> bool:
@@ -83,3 +101,14 @@ class Content:
     def _reshapes_to_one(self, node: Node) -> bool:
         shape = self.constants.get(node.inputs[1]) if node.op_type == "Reshape" else None
         return shape is not None and shape.numbers[:1] == [1] and node.inputs[0] in self.graph.makers
+
+
+def _stop_training(nodes: Iterable[NodeProto]) -> None:
+    for node in nodes:
+        _stop_training(inner for attribute in node.attribute for inner in attribute.g.node)
+        if node.op_type == "Dropout":
+            del node.input[2:]
+        elif node.op_type == "BatchNormalization":
+            del node.output[1:]
+            for attribute in [attribute for attribute in node.attribute if attribute.name == "training_mode"]:
+                node.attribute.remove(attribute)

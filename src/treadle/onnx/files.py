@@ -3,6 +3,7 @@
 import glob
 import os
 import secrets
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,15 +29,14 @@ class File:
 
 
 def read(source: Source) -> File:
-    model, folder, name = ModelProto(), None, "the model"
+    model, path, name = ModelProto(), None, "the model"
     if isinstance(source, ModelProto):
         model.CopyFrom(source)
     elif isinstance(source, bytes):
         _decode(model, source, name)
     else:
-        # The data lies beside the path as it is given, even if that is a link.
         path = Path(source).expanduser()
-        folder, name = path.parent, str(path)
+        name = str(path)
         if not path.is_file():
             raise InputError(f"{name} is {'a folder, not an ONNX file' if path.is_dir() else 'not there'}")
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -46,7 +46,7 @@ def read(source: Source) -> File:
         raise InputError(f"{name} is not an ONNX model, or is cut short: it has no graph outputs or no opset")
     outside = list(filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)))
     for tensor in outside:
-        _read_external(tensor, folder, name)
+        _read_external(tensor, path, name)
     return File(model, bool(outside))
 
 
@@ -59,6 +59,8 @@ def write(file: File, path: str | os.PathLike[str]) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{path} is a folder" if path.is_dir() else f"the folder {path.parent} is not there")
     data = path.with_name(f"{path.name}.{secrets.token_hex(8)}.data")
+    earlier = [old for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 16}.data") if _names(path, old)]
+    size = path.stat().st_size if earlier else 0
     try:
         with files.replacing(path) as scratch:
             if file.external:
@@ -66,14 +68,20 @@ def write(file: File, path: str | os.PathLike[str]) -> None:
                 onnx.write_external_data_tensors(file.model, str(path.parent))
             scratch.write_bytes(file.model.SerializeToString())
             if data.exists():
-                data.chmod(scratch.stat().st_mode)
+                shutil.copymode(path if path.exists() else scratch, data)
                 files.flush(data)
     except Exception:
         data.unlink(missing_ok=True)
         raise
-    for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 16}.data"):
-        if old != data:
+    for old in earlier:
+        # A copy of the replaced model, kept as the best so far, say, still needs its data.
+        others = (other for other in path.parent.iterdir() if other.is_file())
+        if not any(_names(other, old) for other in others if other.suffix == ".onnx" or other.stat().st_size == size):
             old.unlink()
+
+
+def _names(model: Path, data: Path) -> bool:
+    return os.access(model, os.R_OK) and os.fsencode(data.name) in model.read_bytes()
 
 
 def _decode(model: ModelProto, data: bytes, name: str) -> None:
@@ -85,17 +93,24 @@ def _decode(model: ModelProto, data: bytes, name: str) -> None:
         raise InputError(f"{name} is not an ONNX file, or is cut short") from error
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path | None, name: str) -> None:
-    """onnx's reader is the guard. The checks before it are there to say what is wrong."""
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-    where = f"{name} keeps the tensor {tensor.name!r} in {location!r}"
-    if folder is None:
+def _read_external(tensor: onnx.TensorProto, path: Path | None, name: str) -> None:
+    entries = [entry for entry in tensor.external_data if entry.key == "location"]
+    if len(entries) != 1 or not isinstance(entries[0].value, str) or "\0" in entries[0].value:
+        raise InputError(f"{name} is damaged: the external tensor {tensor.name!r} has no usable location")
+    where = f"{name} keeps the tensor {tensor.name!r} in {entries[0].value!r}"
+    if path is None:
         raise InputError(f"{where}; load it from its path, so that this file can be found")
-    if not files.absolute(folder / location).is_relative_to(files.absolute(folder)):
+    # In the Hugging Face cache, the model and its data are both links into one other folder.
+    data, folders = (
+        files.absolute(path.parent / entries[0].value),
+        (files.absolute(path.parent), files.absolute(path).parent),
+    )
+    if not any(map(data.is_relative_to, folders)):
         raise InputError(f"{where}, which leads out of the model's folder; put the file itself beside the model")
-    if not (folder / location).is_file():
-        raise InputError(f"{where}, which is missing from {folder.absolute()}")
+    if not os.path.isfile(data):  # noqa: PTH113  # Path.is_file raises if the name is too long.
+        raise InputError(f"{where}, which is missing from {folders[0]}")
+    entries[0].value = data.name
     try:
-        external_data_helper.load_external_data_for_tensor(tensor, str(files.absolute(folder)))
-    except (ValidationError, ValueError) as error:
+        external_data_helper.load_external_data_for_tensor(tensor, str(data.parent))
+    except (TypeError, ValidationError, ValueError) as error:
         raise InputError(f"{where}, which cannot be read: {error}") from error

@@ -1,5 +1,6 @@
 """Checks a call's inputs against the file's declarations, and decides when the batch size is lifted."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from treadle.onnx.run import Run
 from treadle.onnx.tensors import dtype_of, from_numpy
 from treadle.onnx.values import Stacked, Value
 
+log = logging.getLogger("treadle")
 _Shape = list[int | str]
 
 
@@ -31,26 +33,38 @@ class Interface:
                 self._shapes[name] = [
                     d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in declared.shape.dim
                 ]
+        self.size = 1
+        """The fixed batch size that is being lifted."""
         self.really_one = False
         """Whether a batch size that the file calls symbolic has turned out to be fixed at 1."""
 
-    def feed(self, run: Run, positional: Sequence[Any], named: Mapping[str, Any]) -> None:
+    def feed(self, run: Run, positional: Sequence[Any], named: Mapping[str, Any]) -> int:
+        """Put the inputs into `run`, and return the number of samples, as far as the declarations tell."""
         inputs = {name: self._checked(name, x, run) for name, x in self._by_name(positional, named).items()}
         run.values.update(inputs)
         firsts = {name: len(x) for name, x in inputs.items() if isinstance(x, Tensor) and self._shapes.get(name)}
         other = [name for name, length in firsts.items() if self._batch(name) not in (None, length)]
         if not other:
-            return
-        samples, fixed = firsts[other[0]], self._batch(other[0]) or 1
-        run.samples = samples
+            return next((length for name, length in firsts.items() if self._batch(name) is None), 0)
+        samples, size = firsts[other[0]], self._batch(other[0]) or 1
         for name in other:
-            if (firsts[name], self._batch(name)) != (samples, fixed):
+            if not samples or (firsts[name], self._batch(name)) != (samples, size):
                 raise DimensionError(self._misfit(name, inputs[name]) + f", while {other[0]!r} has {samples} samples")
-        if samples and samples % fixed == 0:
-            run.stacks = samples // fixed
-            for name, length in firsts.items():
-                if length == samples and self._batch(name) in (None, fixed):
-                    run.values[name] = Stacked(inputs[name].unflatten(0, (run.stacks, fixed)))
+        if size != self.size:
+            # Unlike a 1, such a size may be the length of a sequence.
+            log.warning(
+                "the file fixes the first axis of %r at %d, so it runs in independent parts of that size",
+                other[0],
+                size,
+            )
+        self.size, run.samples, run.stacks = size, samples, -(-samples // size)
+        for name, length in firsts.items():
+            if length == samples and self._batch(name) in (None, size):
+                x = inputs[name]
+                # Copies of the last sample fill the last part, and `take` drops them.
+                x = torch.cat([x, x[-1:].expand(-samples % size, *x.shape[1:])]) if samples % size else x
+                run.values[name] = Stacked(x.unflatten(0, (run.stacks, size)))
+        return samples
 
     def take(self, run: Run, name: str) -> Any:
         """Return a value of the graph as the caller is to see it."""
@@ -60,21 +74,18 @@ class Interface:
         return self._tensor(run, name, value)
 
     def _tensor(self, run: Run, name: str, value: Value) -> Any:
-        if isinstance(value, Stacked):
-            shape = value.tensor.shape[1:]
-            if shape and shape[0] * len(value.tensor) == run.samples:
-                return value.tensor.flatten(0, 1).contiguous()
-        elif not isinstance(value, Tensor):
-            return pytree.tree_map_only(Tensor, Tensor.clone, run.operand(value))
-        elif run.samples is None or run.stacks or value.shape[:1] == (run.samples,):
+        if isinstance(value, Tensor):
             return value.contiguous()
-        else:
-            shape = value.shape
-        maker = self._graph.makers.get(name, "the graph")
-        raise DimensionError(
-            f"the file's batch size cannot be changed to {run.samples}: {maker} gives "
-            f"{name!r} the shape {list(shape)}, whose first axis is not the batch; load the model with other outputs"
-        )
+        if not isinstance(value, Stacked):
+            return pytree.tree_map_only(Tensor, Tensor.clone, run.operand(value))
+        shape = value.tensor.shape[1:]
+        if shape[:1] != (self.size,):
+            maker = self._graph.makers.get(name, "the graph")
+            raise DimensionError(
+                f"the file's batch size cannot be changed to {run.samples}: {maker} gives {name!r} the shape "
+                f"{list(shape)}, whose first axis is not the batch; load the model with other outputs"
+            )
+        return value.tensor.flatten(0, 1)[: run.samples].contiguous()
 
     def _batch(self, name: str) -> int | None:
         first = self._shapes[name][0]

@@ -15,13 +15,13 @@ from treadle.errors import InputError, nearest
 from treadle.onnx import files
 from treadle.onnx.content import Content
 from treadle.onnx.passes import Passes, Setting
-from treadle.onnx.tree import Tree
+from treadle.onnx.tree import Branch, Tree
 
 Names = str | Iterable[str]
 _LIVING: "WeakValueDictionary[int, Module]" = WeakValueDictionary()
 
 
-class Module(nn.Module):
+class Module(Branch):
     """What `load` returns. Its parameters are the file's weights, and its buffers the batch norms' statistics.
 
     Inputs go by position, in the graph's order, or by name. One output is returned as a tensor, and several
@@ -33,7 +33,7 @@ class Module(nn.Module):
         tensors: Tensors = {}
         self._content = Content(file, outputs, promoted, tensors)
         self._passes = Passes(self._content)
-        self._frozen = tuple(self._content.fixed)
+        self._frozen = (*self._content.fixed, *self._content.frozen)
         self._floats = {
             dtype: torch.empty(0, dtype=dtype) for dtype in {torch.float32, *(x.dtype for x in tensors.values())}
         }
@@ -93,7 +93,9 @@ class Module(nn.Module):
         return f"{', '.join(self.input_names)} -> {', '.join(self.output_names)}"
 
     def _setting(self) -> Setting:
-        return Setting(self.weights() | self.statistics(), self.training, self._frozen, self._floats)
+        # `module.bn1.eval()` is how torch's users stop one batch norm.
+        resting = tuple(name for name in self._content.statistics if not self._tree.training(name))
+        return Setting(self.weights() | self.statistics(), self.training, self._frozen + resting, self._floats)
 
     def _set_frozen(self, patterns: Sequence[str], *, frozen: bool) -> Self:
         every = [*self._content.weights, *self._content.statistics]
@@ -143,11 +145,14 @@ def load(source: files.Source, *, outputs: Names | None = None, train: Names | N
     return module.unfreeze(*chosen) if chosen else module
 
 
-def save(module: Module, path: str | os.PathLike[str]) -> None:
-    """Write the whole graph that was loaded, with the module's weights and statistics in the file's own types."""
+def save(module: Module, path: str | os.PathLike[str], *, inference: bool = False) -> None:
+    """Write the whole graph that was loaded, with the module's weights and statistics in the file's own types.
+
+    With `inference`, batch norm and dropout nodes that were exported in training mode are taken out of it.
+    """
     if not isinstance(module, Module):
         raise TypeError(f"save takes a module that treadle.onnx.load returned, not a {type(module).__name__}")
-    files.write(module._content.file_with(module.weights() | module.statistics()), path)
+    files.write(module._content.file_with(module.weights() | module.statistics(), inference=inference), path)
 
 
 def _listed(names: Names) -> list[str]:

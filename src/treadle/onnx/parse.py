@@ -1,5 +1,6 @@
 """Turns protos into a `Graph`: inlines local functions, finds each node's operator and collects the stored tensors."""
 
+import copy
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -75,9 +76,15 @@ class _Parser:
     def graph(self, proto: GraphProto, outer: _Scope, outputs: Sequence[str] | None = None) -> Graph:
         if outer.depth == 0 and self._size(proto.node, 0) > MAX_NODES:
             raise InputError(f"the model has more than {MAX_NODES:,} nodes, with its functions inlined")
+        sparse_values = [sparse.values for sparse in proto.sparse_initializer]
+        _check_text(
+            part.name for parts in (proto.input, proto.output, proto.initializer, sparse_values) for part in parts
+        )
         own: dict[str, str] = {}
         scope = replace(outer, names=ChainMap(own, outer.names), depth=outer.depth + 1)
         for tensor in proto.initializer:
+            if tensor.name in own:
+                raise InputError(f"the tensor {tensor.name!r} is defined twice")
             own[tensor.name] = self._store(tensor, Stored(scope.prefix + tensor.name, tensor))
         for sparse in proto.sparse_initializer:
             own[sparse.values.name] = self._store(sparse, Stored(scope.prefix + sparse.values.name, sparse))
@@ -86,11 +93,17 @@ class _Parser:
         nodes = self._nodes(proto.node, scope, own)
         asked = "the graph returns" if outputs is None else "outputs names"
         results = [scope.lookup(name, asked) for name in outputs or [value.name for value in proto.output]]
-        declared = {scope.names[v.name]: v for v in (*proto.input, *proto.output) if v.name in scope.names}
+        if not all(results):
+            raise InputError(f"{asked} a tensor with no name")
+        # Copies, because any part of a proto keeps the memory of the whole alive.
+        declared = {
+            scope.names[v.name]: copy.deepcopy(v) for v in (*proto.input, *proto.output) if v.name in scope.names
+        }
         return Graph.of([own[name] for name in fed], results, nodes, declared)
 
     def body(self, function: FunctionProto, call: Node, given: Mapping[str, AttributeProto], at: _Scope) -> list[Node]:
         """Return the nodes that do the work of `call`."""
+        _check_text([*function.input, *function.output])
         own = dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs, strict=False))
         attributes = {default.name: default for default in function.attribute_proto} | dict(given)
         opsets = {**at.opsets, **_opsets(function.opset_import)}
@@ -118,6 +131,8 @@ class _Parser:
     def _nodes(self, protos: Sequence[NodeProto], scope: _Scope, own: dict[str, str]) -> list[Node]:
         computed = []
         for proto in protos:
+            _check_text([proto.name, proto.op_type, proto.domain, *proto.input, *proto.output])
+            _check_text(attribute.name for attribute in proto.attribute)
             stored = self._as_stored(proto, scope)
             for name in filter(None, proto.output):
                 if name in own:
@@ -134,8 +149,9 @@ class _Parser:
             if len(values := list(scope.attributes_of(proto).values())) != 1:
                 raise InputError(f"the Constant node of {name!r} has {len(values)} values, and needs one")
             return self._store(values[0], Stored.of_constant(name, values[0]))
-        # PyTorch's exporter keeps one of several equal weights, and makes the others Identity nodes.
-        if proto.op_type == "Identity" and self._untie and scope.depth == 1:
+        # PyTorch's exporter keeps one of several equal weights, and makes the others Identity nodes. Those with
+        # made-up names are not the model's parameters, but copies that folding made of one that really is shared.
+        if proto.op_type == "Identity" and self._untie and scope.depth == 1 and not name.startswith("onnx::"):
             source = self.stored.get("".join(proto.input))
             if source and source.writable and not source.in_node and not source.copied_by:
                 return self._store(proto, Stored(name, source.proto, copied_by=proto))
@@ -238,7 +254,7 @@ class _Expansion:
 
     def __init__(self, node: Node, attributes: Mapping[str, AttributeProto]) -> None:
         self._node = node
-        self._attributes = attributes
+        self._attributes = copy.deepcopy(attributes)
         self._bodies: dict[object, tuple[Graph, dict[str, Known]]] = {}
 
     def __call__(self, inputs: Sequence[Value]) -> tuple[Graph, dict[str, Known]]:
@@ -277,6 +293,13 @@ class _Expansion:
 def _best(opsets: Sequence[int], wanted: int) -> int:
     """A body may be written in a later opset than the operator's own."""
     return max((opset for opset in opsets if opset <= wanted), default=min(opsets))
+
+
+def _check_text(names: Iterable[object]) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for name in names:
+        if not isinstance(name, str):
+            raise InputError(f"the model is damaged: the name {name!r} is not UTF-8 text")
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from treadle.engine.frame import Tensors, active_frame
 from treadle.engine.program import Restart
-from treadle.errors import InputError
+from treadle.errors import DimensionError, InputError
 from treadle.onnx.content import Content
 from treadle.onnx.graph import Node
 from treadle.onnx.interface import Interface
-from treadle.onnx.run import NodeError, Run
+from treadle.onnx.run import Run
 
 log = logging.getLogger("treadle")
 
@@ -35,25 +36,27 @@ class Passes:
         self.interface = Interface(content.graph)
         self.observer: Callable[[Node, Run], None] | None = None
         self._content = content
+        self._doubted = content.reshape_to_one is not None
 
     def whole(self, setting: Setting, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, Tensors]:
         """Return the outputs, and the statistics that have moved."""
-        try:
-            return self._attempt(setting, inputs, named)
-        except NodeError as error:
-            # Declarations are often edited to a symbolic batch size, while a Reshape still has the 1.
-            if self.interface.really_one or (culprit := self._content.reshape_to_one) is None:
-                raise
-            self.interface.really_one = True
-            try:
-                result = self._attempt(setting, inputs, named)
-            except InputError:
-                self.interface.really_one = False
-                raise error from error.__cause__
-            log.warning("%s fixes the batch size at 1, though the file declares otherwise; it is lifted", culprit)
-            if active_frame() is not None:
-                raise Restart from error
-            return result
+        run = self.start(setting, inputs, named)
+        run.advance(self.graph, self.graph.nodes)
+        return self.outputs(run), self.moved(run, setting)
+
+    def start(self, setting: Setting, inputs: Sequence[Any], named: Mapping[str, Any]) -> Run:
+        """Return a run that has been fed."""
+        run = self.begin(setting)
+        samples = self.interface.feed(run, inputs, named)
+        if self._doubted and samples > 1 and run.stacks is None:
+            self._settle(setting._replace(training=False), inputs, named)
+            return self.start(setting, inputs, named)
+        if run.stacks and samples % (size := self.interface.size) and setting.training and self._content.norms:
+            raise DimensionError(
+                f"the file fixes the batch size at {size}, so its batch norms train on multiples of that, "
+                f"not on {samples} samples"
+            )
+        return run
 
     def begin(self, setting: Setting) -> Run:
         values: dict[str, Any] = self._content.constants | setting.tensors
@@ -69,8 +72,26 @@ class Passes:
         values: dict[str, Any] = {name: run.values[name] for name in self._content.statistics}
         return {name: value for name, value in values.items() if value is not setting.tensors[name]}
 
-    def _attempt(self, setting: Setting, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, Tensors]:
-        run = self.begin(setting)
-        self.interface.feed(run, inputs, named)
-        run.advance(self.graph, self.graph.nodes)
-        return self.outputs(run), self.moved(run, setting)
+    def _settle(self, setting: Setting, inputs: Sequence[Any], named: Mapping[str, Any]) -> None:
+        """Find out by trying whether a batch size that the file calls symbolic is really fixed at 1.
+
+        Declarations are often edited that way, while a Reshape keeps the 1. Other graphs have good use for one.
+        """
+
+        def works(*, lifted: bool) -> bool:
+            self.interface.really_one = lifted
+            try:
+                with torch.no_grad():
+                    outputs = pytree.tree_leaves(self.whole(setting, inputs, named)[0])
+            except InputError:
+                return False
+            return not all(isinstance(output, Tensor) and output.shape[:1] == (1,) for output in outputs)
+
+        self._doubted, observer, self.observer = False, self.observer, None
+        self.interface.really_one = not works(lifted=False) and works(lifted=True)
+        self.observer = observer
+        if self.interface.really_one:
+            culprit = self._content.reshape_to_one
+            log.warning("%s fixes the batch size at 1, though the file declares otherwise; it is lifted", culprit)
+        if active_frame() is not None:
+            raise Restart  # The tries may have used random draws, and must not be part of a trace.

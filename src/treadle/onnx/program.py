@@ -44,12 +44,11 @@ class GraphProgram(ModuleProgram):
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
         """Stages hand on a `Run` that holds the inputs and the live values only."""
         passes, setting = self._passes, self._model._setting()
-        run = passes.begin(setting)
-        stored = set(run.values)
+        stored = passes.begin(setting).values
         if start:
-            run = replace(carried, values=run.values | carried.values)
+            run = replace(carried, values=stored | carried.values)
         else:
-            call(lambda *inputs, **named: passes.interface.feed(run, inputs, named), carried)
+            run = call(lambda *inputs, **named: passes.start(setting, inputs, named), carried)
         run.observe = None if frame.replay else passes.observer
         run.advance(passes.graph, passes.graph.nodes[start:end])
         if not frame.replay:
@@ -72,7 +71,7 @@ class GraphProgram(ModuleProgram):
                 _tensors([run.values[name] for name in side if name]) for side in (node.inputs, node.outputs)
             )
             # An infinity that a node is handed comes from a mask, since any other was caught where it began.
-            if not any(x.isinf().any() for x in inputs) or any(y.isnan().any() for y in outputs):
+            if not any(x.detach().isinf().any() for x in inputs) or any(y.detach().isnan().any() for y in outputs):
                 frame.checks.after(str(node), outputs)
 
 

@@ -54,6 +54,7 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Operator:
+    key: tuple[str, str]
     function: Callable[..., Any]
     since: int
     family: str
@@ -64,6 +65,10 @@ class Operator:
     attributes: Mapping[str, frozenset[Any]]
     """The names that it takes, each with the alternatives of its annotation."""
     supplied: tuple[str, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Many of the functions are closures, which cannot be pickled."""
+        return find, (*self.key, self.since)
 
     def reads_on_host(self, position: int) -> bool:
         return self.readers.get(position, _number_if_known) is not _number_if_known
@@ -88,6 +93,7 @@ def operator(
         kinds = {p.name: _alternatives(p.annotation) for p in parameters}
         positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         made = Operator(
+            (domain, names[0]),
             function,
             since,
             function.__module__.rpartition(".")[2],

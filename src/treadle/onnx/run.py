@@ -34,9 +34,8 @@ class Run:
     frozen: Collection[str] = ()
     """State that is to stay as it is. The nodes that would move it run in inference mode."""
     samples: int | None = None
-    """The batch size, if the file is made for another."""
     stacks: int | None = None
-    """The length of `Stacked` values, if the batch size is being lifted."""
+    """If the file's batch size is being lifted, the caller's, and the length of `Stacked` values."""
     observe: Callable[[Node, "Run"], None] | None = None
     """Called after each node, with its outputs in `values`."""
 

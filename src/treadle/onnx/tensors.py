@@ -55,6 +55,8 @@ def decode(proto: TensorProto | SparseTensorProto) -> Tensor:
         (dense.view(-1) if indices.ndim == 1 else dense).index_put_(tuple(torch.atleast_2d(indices.t())), values)
         return dense
     dtype_of(proto.data_type)
+    if min(proto.dims, default=0) < 0:
+        raise ValueError(f"its shape is {proto.dims}")
     return from_numpy(numpy_helper.to_array(proto))
 
 
@@ -100,7 +102,10 @@ class Stored:
                 proto.floats[:] = tensor.tolist()
             return
         assert isinstance(proto, TensorProto)
-        array = to_numpy(tensor.detach().to(DTYPES[proto.data_type]))
+        narrowed = tensor.detach().to(DTYPES[proto.data_type])
+        if narrowed.dtype != tensor.dtype and (narrowed.isinf() & tensor.isfinite()).any():
+            raise InputError(f"{self.name!r} has grown past what the file's {narrowed.dtype} can hold")
+        array = to_numpy(narrowed)
         field = helper.tensor_dtype_to_field(proto.data_type)
         if proto.HasField("raw_data"):
             proto.raw_data = numpy_helper.from_array(array).raw_data

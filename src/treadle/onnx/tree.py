@@ -1,6 +1,22 @@
 """Keeps a file's tensors in a module, at the paths that their names spell."""
 
+from typing import Any
+
 from torch import Tensor, nn
+
+from treadle.errors import InputError
+
+
+class Branch(nn.Module):
+    """Looks like a layer of the exported model, but only holds its tensors."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_modules", ()):
+            raise InputError(
+                f"{name} only holds tensors of an ONNX graph, and cannot be replaced; "
+                "to change the head, load the model with outputs= and put the new one after it"
+            )
+        super().__setattr__(name, value)
 
 
 class Tree:
@@ -21,7 +37,7 @@ class Tree:
             while part not in holder._modules and (not part or hasattr(holder, part)):
                 part += "_"
             if part not in holder._modules:
-                holder.add_module(part, nn.Module())
+                holder.add_module(part, Branch())
             holder = getattr(holder, part)
         while not key or hasattr(holder, key):
             key += "_"
@@ -30,6 +46,9 @@ class Tree:
         else:
             holder.register_buffer(key, tensor)
         self._places[name] = holder, key
+
+    def training(self, name: str) -> bool:
+        return self._places[name][0].training
 
     def __getitem__(self, name: str) -> Tensor:
         return getattr(*self._places[name])

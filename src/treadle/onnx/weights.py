@@ -4,9 +4,11 @@ ONNX does not record which tensors were parameters. This goes by where each one 
 by its values. docs/onnx.md states the rules for users, who can overrule them by name.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import IntEnum
+from functools import partial
 
 from torch import Tensor
 
@@ -49,12 +51,19 @@ _MOVES = {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity
 _MOVES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 
 
-def find_weights(graph: Graph, tensors: Mapping[str, Tensor], in_nodes: Collection[str]) -> list[str]:
+def find_weights(graph: Graph, tensors: Mapping[str, Tensor], in_nodes: Collection[str], producer: str) -> list[str]:
     """Return the names of the weights among the float `tensors`. `in_nodes` are those from Constant nodes."""
     uses = _Uses(graph).found
     # An exporter that has initializers for weights uses Constant nodes for the literals in the source code.
     literals = in_nodes if any(uses[name] == _Use.SLOT for name in tensors if name not in in_nodes) else ()
-    return [name for name, tensor in tensors.items() if _is_weight(tensor, uses[name], name in literals)]
+
+    def literal(name: str, uniform: bool) -> bool:
+        """PyTorch's exporters keep to that, or else number the ones and zeros that they make up."""
+        if producer == "pytorch" and (name in literals or (uniform and re.fullmatch(r"val_\d+", name))):
+            return uniform or uses[name] != _Use.SLOT
+        return uniform and name in literals
+
+    return [name for name, tensor in tensors.items() if _is_weight(tensor, uses[name], partial(literal, name))]
 
 
 def find_statistics(graph: Graph, stored: Collection[str]) -> tuple[list[str], list[Node]]:
@@ -74,21 +83,22 @@ def find_statistics(graph: Graph, stored: Collection[str]) -> tuple[list[str], l
     return list(dict.fromkeys(names)), fixed
 
 
-def _is_weight(tensor: Tensor, use: _Use, literal: bool) -> bool:
+def _is_weight(tensor: Tensor, use: _Use, literal: Callable[[bool], bool]) -> bool:
     if use <= _Use.ANGLE or not tensor.numel() or not tensor.ndim:
         return False
     low, high = (bound.item() for bound in tensor.aminmax())
-    if not -1e4 < low <= high < float("inf"):
-        return False  # A mask to add.
+    additive_mask = low <= -1e4 and (use != _Use.SLOT or high <= 0)
+    if additive_mask or literal(low == high):
+        return False
     if low == high:
-        return not literal and (use == _Use.SLOT or (use >= _Use.TERM and tensor.numel() > 1))
+        return use == _Use.SLOT or (use >= _Use.PIXEL_TERM and tensor.numel() > (3 if use == _Use.PIXEL_TERM else 1))
     binary = (low, high) == (0, 1) and bool(((tensor == 0) | (tensor == 1)).all())
-    # At position 0, every sine is 0 and every cosine is 1.
+    # At position 0, every sine is 0 and every cosine is 1. An embedding's row for padding is 0 too.
     first = set(tensor.reshape(-1, tensor.shape[-1])[0].tolist())
-    sinusoids = tensor.ndim > 1 and low >= -1 and high == 1 and first in ({0, 1}, {1}) and not binary
+    sinusoids = low >= -1 and high <= 1 and first <= {0, 1} and not binary
     if use == _Use.SLOT:
-        return not sinusoids
-    return not (literal or binary or sinusoids or (use == _Use.PIXEL_TERM and tensor.numel() == 3))
+        return not (sinusoids and high > 0.9999)
+    return not (binary or sinusoids or (use == _Use.PIXEL_TERM and tensor.numel() == 3))
 
 
 class _Uses:
@@ -99,12 +109,15 @@ class _Uses:
         inner = [subgraph for node in nodes for subgraph in node.subgraphs]
         self._makers = {name: node for node in nodes for name in node.outputs}
         self._fed = {name for each in (graph, *inner) for name in each.inputs}
-        self._raw = set(graph.inputs) if any(node.op_type == "Conv" for node in nodes) else set()
+        self._raw = set(graph.inputs)
+        """What follows from the inputs before any layer."""
+        self._images = any(node.op_type == "Conv" for node in nodes)
         for node in nodes:
             fed = [name for _, name in _operands(node) if name in self._fed]
             if fed or node.subgraphs:
                 self._fed.update(filter(None, node.outputs))
-            if fed and self._raw.issuperset(fed) and node.op_type not in _SLOTS:
+            layer = any(p in _SLOTS.get(node.op_type, ()) and name not in fed for p, name in _operands(node))
+            if fed and self._raw.issuperset(fed) and not layer:
                 self._raw.update(node.outputs)
         self._scores = {node.inputs[0] for node in nodes if node.op_type == "Softmax"}
 
@@ -127,7 +140,9 @@ class _Uses:
             return result
         if fed:
             return _Use.TERM
-        if position in _SETTINGS.get(kind, ()) or (result == _Use.ANGLE and kind in ("Einsum", "MatMul", "Mul")):
+        raw = self._raw.issuperset(data)
+        frequencies = result == _Use.ANGLE and raw and kind in ("Einsum", "MatMul", "Mul")
+        if frequencies or position in _SETTINGS.get(kind, ()):
             return _Use.NONE
         if position in _SLOTS.get(kind, ()) or (kind == "Add" and any(map(self._lacks_bias, data))):
             return _Use.SLOT
@@ -135,7 +150,7 @@ class _Uses:
             return min(result, _Use.TERM)
         if kind not in ("Add", "Concat", "Mul", "Sum") or (kind == "Add" and node.outputs[0] in self._scores):
             return _Use.OTHER
-        return _Use.PIXEL_TERM if self._raw.issuperset(data) else _Use.TERM
+        return _Use.PIXEL_TERM if raw and self._images else _Use.TERM
 
     def _lacks_bias(self, name: str) -> bool:
         """Whether this is the result of a product with weights, to which no bias has been added."""

@@ -7,20 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.onnx.operators.arithmetic import unary
 from treadle.onnx.registry import operator
 
 
-def _plain(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    def apply(x: Tensor) -> Tensor:
-        return function(x)
-
-    return apply
-
-
 for _name in ("HardSwish", "Mish", "Relu", "Softplus", "Softsign"):
-    operator(_name)(_plain(getattr(F, _name.lower())))
-operator("Sigmoid")(_plain(torch.sigmoid))
-operator("Tanh")(_plain(torch.tanh))
+    operator(_name)(unary(getattr(F, _name.lower())))
+operator("Sigmoid")(unary(torch.sigmoid))
+operator("Tanh")(unary(torch.tanh))
 
 
 @operator("LeakyRelu")

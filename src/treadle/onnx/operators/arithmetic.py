@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.onnx.registry import operator
 
 
-def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+def unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     def apply(x: Tensor) -> Tensor:
         return function(x)
 
@@ -49,15 +49,15 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 for _name in ("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Exp", "Expm1", "Log"):
-    operator(_name)(_unary(getattr(torch, _name.lower())))
+    operator(_name)(unary(getattr(torch, _name.lower())))
 for _name in ("Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Tan"):
-    operator(_name)(_unary(getattr(torch, _name.lower())))
+    operator(_name)(unary(getattr(torch, _name.lower())))
 for _name in ("Ceil", "Floor", "IsNaN", "Round"):
-    operator(_name, differentiable=False)(_unary(getattr(torch, _name.lower())))
-operator("Sqrt")(_unary(lambda x: _flat_at_zero(x).sqrt()))
-operator("Erf")(_unary(lambda x: x.erf().to(x.dtype)))
-operator("Sign", differentiable=False)(_unary(lambda x: x.where(x.isnan(), x.sign())))
-operator("Not", "BitwiseNot", differentiable=False)(_unary(torch.bitwise_not))
+    operator(_name, differentiable=False)(unary(getattr(torch, _name.lower())))
+operator("Sqrt")(unary(lambda x: _flat_at_zero(x).sqrt()))
+operator("Erf")(unary(lambda x: x.erf().to(x.dtype)))
+operator("Sign", differentiable=False)(unary(lambda x: x.where(x.isnan(), x.sign())))
+operator("Not", "BitwiseNot", differentiable=False)(unary(torch.bitwise_not))
 
 operator("Add")(_binary(_add))
 operator("Sub")(_binary(torch.sub))

@@ -100,6 +100,12 @@ def _layer(
         zeros = x.new_zeros(sides, x.shape[1], r.shape[2])
         start = [zeros if part is None else part.transpose(0, 1) if layout else part for part in given]
         biases = (w.new_zeros(sides, 2 * w.shape[1]) if b is None else b).chunk(2, 1)
+        # torch's kernels check no shapes, and would read and write out of bounds.
+        gates, ways = len(torch_order) * r.shape[2], 2 if direction == "bidirectional" else 1
+        found = [x.shape[2:], w.shape, r.shape[:2], *(part.shape for part in (*biases, *start))]
+        wanted = [w.shape[2:], (ways, gates, x.shape[2]), *[(ways, gates)] * 3, *[zeros.shape] * len(start)]
+        if found != wanted or r.ndim != 3:
+            raise ValueError("the shapes of its input, weights and first state do not fit together")
         names = [activation.lower() for activation in activations or usual * sides][: len(usual) * sides]
         if len(names) < len(usual) * sides:
             raise ValueError(f"it names {len(names)} activations, and needs {len(usual) * sides}")
