@@ -51,6 +51,7 @@ def contender(path: Path | None, mode: str) -> turns.Train:
 def main() -> None:
     parser = turns.parser(__doc__)
     parser.add_argument("--compile", nargs="+", choices=["on", "off"], default=["on", "off"])
+    parser.set_defaults(rounds=31)  # The contenders are close, and a round varies by 10% or more.
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         paths = {
@@ -61,7 +62,7 @@ def main() -> None:
         for mode in arguments.compile:
             contenders = {name: partial(contender, path, mode) for name, path in paths.items()}
             title = f"resnet18, compile={mode}"
-            turns.compare(title, contenders, peer=PEER, batch=BATCH, updates_per_round=4, rounds=arguments.rounds)
+            turns.compare(title, contenders, peer=PEER, batch=BATCH, updates_per_round=2, rounds=arguments.rounds)
 
 
 if __name__ == "__main__":
