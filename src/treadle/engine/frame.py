@@ -53,6 +53,8 @@ class Frame:
     """Whether a stage is being recomputed. Such a frame is thrown away."""
 
     named: Tensors = field(default_factory=dict)
+    probes: Tensors = field(default_factory=dict)
+    """Tensors whose gradients are to become the named tensors of these names."""
     new_state: Tensors = field(default_factory=dict)
     new_tallies: Tensors = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)

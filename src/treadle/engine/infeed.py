@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -100,7 +100,7 @@ class Infeed:
     ends the thread but keeps what it has read, so the infeed can be entered again without a gap.
     """
 
-    def __init__(self, batches: Iterable[Any], transfer: Transfer, depth: int) -> None:
+    def __init__(self, batches: Iterable[Any], transfer: Callable[[Any], MicroBatch], depth: int) -> None:
         self.source = iter(batches)
         self._batches: Iterator[MicroBatch] = map(transfer, self.source)
         self._depth = depth

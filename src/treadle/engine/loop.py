@@ -1,4 +1,4 @@
-"""The one training loop. `Trainer` and Keras's `fit` both drive it."""
+"""The one training loop. `Trainer`, Keras's `fit` and PopART's sessions all drive it."""
 
 import itertools
 import logging
@@ -74,7 +74,7 @@ class Loop:
         """Run one execution, and return its number of samples, which is 0 if the infeed is empty.
 
         Args:
-            planned: The update at which the run will end, if that is known.
+            planned: The update at which the run will end, if that is known. 0 is a run too short to weigh compiling.
             ends: Asked after each update whether to return to the caller.
         """
         plan, position = self.plan, self.position
@@ -89,7 +89,7 @@ class Loop:
                 position.auto_compiled = payback.repays(position.updates_to_repay, position.updates, planned)
             wanted = position.auto_compiled if plan.compile == "auto" else plan.compile == "on"
             self.compiler.wanted = wanted and not plan.check_numerics
-            unmeasured = plan.compile == "auto" and position.updates_to_repay is None and not wanted
+            unmeasured = plan.compile == "auto" and position.updates_to_repay is None and not wanted and planned != 0
             with payback.Meter() if unmeasured else nullcontext() as meter:
                 steps = itertools.islice(_chunks(infeed, plan.replicas), plan.accumulation)
                 samples += self._update(steps, held, request, updater, outfeed)

@@ -33,7 +33,7 @@ class Outfeed:
 
     def __init__(self, modes: Mapping[str, Mode], replicas: int) -> None:
         self.names = list(modes)
-        self._modes = modes
+        self.modes = modes
         self._replicas = replicas
         self._steps = 0
         self._parts: dict[str, list[Tensor]] = {name: [] for name in modes}
@@ -41,7 +41,7 @@ class Outfeed:
     def add_step(self, named: Mapping[str, Sequence[Tensor]]) -> None:
         """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out."""
         self._steps += 1
-        for name, mode in self._modes.items():
+        for name, mode in self.modes.items():
             row = stack(named[name], _filler(mode), self._replicas)
             if isinstance(mode, int):
                 self._add(name, row[None][: int(self._steps % mode == 0)])
@@ -53,19 +53,20 @@ class Outfeed:
         for name, part in drained.items():
             self._add(name, part)
 
-    def drain(self) -> Tensors:
-        """Return, on the host, all that came in since the last drain.
+    def drain(self, names: Iterable[str] | None = None) -> Tensors:
+        """Return, on the host, what came in since the last drain, of `names` or of all.
 
         Shapes are [micro-steps, replicas, ...], or [replicas, ...] for "last" and "sum".
         """
         drained = {}
-        for name, parts in self._parts.items():
+        for name in self.modes if names is None else names:
+            parts = self._parts[name]
             drained[name] = _join(parts, math.nan).cpu() if parts else torch.empty(0, self._replicas)
             parts.clear()
         return drained
 
     def _add(self, name: str, part: Tensor) -> None:
-        parts, mode = self._parts[name], self._modes[name]
+        parts, mode = self._parts[name], self.modes[name]
         if mode == "sum":
             terms = stack([*parts, part], 0)
             # bfloat16 stops counting at 256, and float16 at 2,048.

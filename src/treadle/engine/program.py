@@ -37,6 +37,8 @@ class Program(ABC):
     names: Collection[str]
     """The named tensors that a frame may ask for."""
     pooled_norms: Mapping[str, PooledNorm] = {}
+    draws = True
+    """False promises that a pass draws no random numbers, which spares it the watch on every operation."""
 
     @abstractmethod
     def cut(self, splits: Sequence[str]) -> Sequence[Stage]:

@@ -6,7 +6,7 @@ functions run directly and are traced for the compiler.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +79,7 @@ class Step:
         frame = Frame(*held, True, Draws(key), inner, checks)
         sizes = [batch.samples for batch in group]
         with torch.enable_grad(), frame.active(), self._program.bind(frame):
-            with frame.draws:
+            with self._drawing(frame):
                 output = self._forward(_concatenate([batch.inputs for batch in group]), frame)
                 outputs = _split(output, sizes, "the model's output")
                 scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
@@ -87,7 +87,7 @@ class Step:
             total = sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)) * scale
             frame.draws.closed = True
             with frame.draws if frame.draws.used else nullcontext():
-                gradients = _gradients(total, {name: held.weights[name] for name in request.trained})
+                gradients = _gradients(total, {name: held.weights[name] for name in request.trained}, frame)
         if checks:
             self._check_state(frame)
 
@@ -102,9 +102,12 @@ class Step:
     def infer(self, held: Held, batch: MicroBatch, key: Tensor, scored: bool) -> tuple[Any, Frame]:
         """Return the output or, if `scored`, its scores."""
         frame = Frame(*held, False, Draws(key), (), Checks(backward=False) if self._plan.check_numerics else None)
-        with torch.no_grad(), frame.active(), self._program.bind(frame), frame.draws:
+        with torch.no_grad(), frame.active(), self._program.bind(frame), self._drawing(frame):
             output = self._forward(batch.inputs, frame)
             return self._score(0, batch, output, frame) if scored else output, frame
+
+    def _drawing(self, frame: Frame) -> AbstractContextManager[object]:
+        return frame.draws if self._program.draws else nullcontext()
 
     def _forward(self, values: Any, frame: Frame) -> Any:
         compute, weights, data = self._dtypes
@@ -133,11 +136,17 @@ class Step:
         return scores
 
 
-def _gradients(loss: Tensor, weights: Tensors) -> Tensors:
-    found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True) if weights else ()
+def _gradients(loss: Tensor, weights: Tensors, frame: Frame) -> Tensors:
+    """Return the weights' gradients, and leave those of the frame's probes among its named tensors."""
+    sources = [*weights.values(), *frame.probes.values()]
+    # A loss that reaches no weight is a torch user's mistake, which autograd reports.
+    reached = loss.requires_grad or not frame.probes
+    found = torch.autograd.grad(loss, sources, allow_unused=True) if sources and reached else [None] * len(sources)
+    for (name, probe), gradient in zip(frame.probes.items(), found[len(weights) :], strict=True):
+        frame.named[name] = torch.zeros_like(probe) if gradient is None else gradient
     return {
         name: _laid_out_like(weight, gradient.float() if gradient.dtype in NARROW else gradient)
-        for (name, weight), gradient in zip(weights.items(), found, strict=True)
+        for (name, weight), gradient in zip(weights.items(), found, strict=False)
         if gradient is not None
     }
 

@@ -8,6 +8,7 @@ import torch
 from onnx import NodeProto, TensorProto
 from torch import Tensor
 
+from treadle.errors import InputError
 from treadle.onnx.files import File
 from treadle.onnx.graph import Node
 from treadle.onnx.parse import check_supported, parse
@@ -29,6 +30,8 @@ class Content:
     ) -> None:
         self._outputs = outputs
         self.graph, stored = parse(file.model, outputs)
+        if not self.graph.outputs:
+            raise InputError("the graph has no outputs; name some tensors with outputs=")
         check_supported(self.graph)
         needed = set(self.graph.captured)
         with on_host():

@@ -42,8 +42,8 @@ def read(source: Source) -> File:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{name} is not an ONNX file: those have less than 2 GiB")
         _decode(model, path.read_bytes(), name)
-    if not (model.graph.output and model.opset_import):
-        raise InputError(f"{name} is not an ONNX model, or is cut short: it has no graph outputs or no opset")
+    if not (model.HasField("graph") and model.opset_import):
+        raise InputError(f"{name} is not an ONNX model, or is cut short: it has no graph or no opset")
     outside = list(filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)))
     for tensor in outside:
         _read_external(tensor, path, name)

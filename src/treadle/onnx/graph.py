@@ -24,6 +24,8 @@ class Node:
     outputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
     operator: Operator | None = None
+    notes: dict[str, int] = field(default_factory=dict)
+    """Integer attributes that start with two underscores, which ONNX leaves to tools."""
     expand: Callable[[Sequence[Value]], tuple["Graph", dict[str, Known]]] | None = None
     """Gives the body that ONNX defines for these inputs, and its constants."""
     refusal: str | None = None

@@ -59,7 +59,6 @@ class _Scope:
 
     def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
         found = {a.name: self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
-        # ONNX leaves names that start with two underscores to tools, for their own notes.
         return {name: value for name, value in found.items() if value is not None and not name.startswith("__")}
 
 
@@ -92,7 +91,9 @@ class _Parser:
         own |= {name: self._fresh(scope.prefix + name) for name in fed}
         nodes = self._nodes(proto.node, scope, own)
         asked = "the graph returns" if outputs is None else "outputs names"
-        results = [scope.lookup(name, asked) for name in outputs or [value.name for value in proto.output]]
+        results = [
+            scope.lookup(name, asked) for name in ([v.name for v in proto.output] if outputs is None else outputs)
+        ]
         if not all(results):
             raise InputError(f"{asked} a tensor with no name")
         # Copies, because any part of a proto keeps the memory of the whole alive.
@@ -164,6 +165,7 @@ class _Parser:
             outputs.pop()
         node = Node(name, proto.op_type, domain, scope.opsets.get(domain, 0), [], outputs)
         node.inputs = [scope.lookup(source, f"{node} reads") for source in proto.input]
+        node.notes = {a.name: a.i for a in proto.attribute if a.name.startswith("__") and a.type == a.INT}
         given = scope.attributes_of(proto)
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self.body(function, node, given, scope)
@@ -204,7 +206,7 @@ def _resolve(node: Node, given: Mapping[str, AttributeProto]) -> None:
         elif torch.dtype in operator.attributes[key]:
             node.attributes[key] = dtype_of(attribute.i) if attribute.i else None
         elif attribute.type != attribute.GRAPH:
-            value = node.attributes[key] = _value(attribute)
+            value = node.attributes[operator.renamed.get(key, key)] = _value(attribute)
             choices = [choice for choice in operator.attributes[key] if isinstance(choice, (int, str))]
             if choices and value not in choices:
                 raise UnsupportedError(f"{key}={value!r} is not supported")

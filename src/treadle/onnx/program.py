@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treadle.engine.frame import Frame
 from treadle.engine.module import ModuleProgram, call, program_for
+from treadle.engine.numerics import Checks
 from treadle.engine.program import Stage
 from treadle.engine.statistics import store
 from treadle.errors import InputError, nearest
@@ -67,12 +68,14 @@ class GraphProgram(ModuleProgram):
             if name in frame.wanted:
                 frame.named[name] = self._passes.interface.take(run, name)
         if frame.checks:
-            inputs, outputs = (
-                _tensors([run.values[name] for name in side if name]) for side in (node.inputs, node.outputs)
-            )
-            # An infinity that a node is handed comes from a mask, since any other was caught where it began.
-            if not any(x.detach().isinf().any() for x in inputs) or any(y.detach().isnan().any() for y in outputs):
-                frame.checks.after(str(node), outputs)
+            check_node(frame.checks, node, run)
+
+
+def check_node(checks: Checks, node: Node, run: Run) -> None:
+    inputs, outputs = (_tensors([run.values[name] for name in side if name]) for side in (node.inputs, node.outputs))
+    # An infinity that a node is handed comes from a mask, since any other was caught where it began.
+    if not any(x.detach().isinf().any() for x in inputs) or any(y.detach().isnan().any() for y in outputs):
+        checks.after(str(node), outputs)
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:

@@ -65,6 +65,7 @@ class Operator:
     attributes: Mapping[str, frozenset[Any]]
     """The names that it takes, each with the alternatives of its annotation."""
     supplied: tuple[str, ...]
+    renamed: Mapping[str, str]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Many of the functions are closures, which cannot be pickled."""
@@ -79,13 +80,19 @@ OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(
-    *names: str, since: int = 1, domain: str = "", differentiable: bool = True, random: bool = False
+    *names: str,
+    since: int = 1,
+    domain: str = "",
+    differentiable: bool = True,
+    random: bool = False,
+    renamed: Mapping[str, str] = {},
 ) -> Callable[[_Function], _Function]:
     """Register a function for the opsets from `since` until another form takes over.
 
     Args:
         differentiable: False if no gradient passes through, as for a comparison.
         random: True if it draws random numbers, so that it is never folded.
+        renamed: The parameters for attributes whose names Python cannot have.
     """
 
     def register(function: _Function) -> _Function:
@@ -100,8 +107,10 @@ def operator(
             differentiable,
             random,
             {index: _READERS[kinds[name]] for index, name in enumerate(positional) if kinds[name] in _READERS},
-            {name: kind for name, kind in kinds.items() if name not in _SUPPLIED},
+            {name: kind for name, kind in kinds.items() if name not in _SUPPLIED}
+            | {name: kinds[own] for name, own in renamed.items()},
             tuple(name for name in _SUPPLIED if name in kinds),
+            renamed,
         )
         for name in names:
             OPERATORS[domain, name] = sorted([*OPERATORS.get((domain, name), ()), made], key=lambda form: form.since)

@@ -15,6 +15,7 @@ from treadle.onnx.registry import Declined
 from treadle.onnx.values import Known, Stacked, Value, form_of, is_known, on_host
 
 _HOST = torch.device("cpu")
+_UNSIGNED = {torch.uint16, torch.uint32}
 
 
 class NodeError(InputError):
@@ -50,17 +51,14 @@ class Run:
         for node in nodes:
             inputs = [values[name] if name else None for name in node.inputs]
             try:
-                try:
-                    results = self._evaluate(node, inputs)
-                except Declined:
-                    results = self._expand(node, inputs)
+                results = self.evaluate(node, inputs)
             except (NodeError, torch.OutOfMemoryError):
                 raise
             except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise self._explained(node, inputs, error) from error
             values.update(zip(node.outputs, results, strict=False))
             for position, name in node.updates.items():
-                if self._mode(node):
+                if self.mode(node):
                     values[name] = results[position]
             if self.observe:
                 self.observe(node, self)
@@ -81,7 +79,28 @@ class Run:
             return list(map(self.operand, value))
         return self.floats.get(value, value) if isinstance(value, torch.dtype) else value
 
-    def _evaluate(self, node: Node, inputs: list[Value]) -> tuple[Any, ...]:
+    def evaluate(self, node: Node, inputs: list[Value]) -> tuple[Any, ...]:
+        try:
+            return self._operate(node, inputs)
+        except Declined:
+            return self._expand(node, inputs)
+        except NotImplementedError:
+            types = [form_of(x)[1] if isinstance(x, (Tensor, Known, Stacked)) else None for x in inputs]
+            if node.subgraphs or _UNSIGNED.isdisjoint(types):
+                raise
+            return self._operate_signed(node, inputs, types)
+
+    def _operate_signed(self, node: Node, inputs: list[Value], types: list[Any]) -> tuple[Any, ...]:
+        """torch has few kernels for uint16 and uint32, so int64 stands in for them."""
+        unsigned = next(dtype for dtype in types if dtype in _UNSIGNED)
+        wide = [self.apply(Tensor.long, x) if dtype in _UNSIGNED else x for x, dtype in zip(inputs, types, strict=True)]
+        first, *others = self._operate(node, wide)
+        counts = node.op_type in ("ArgMax", "ArgMin", "NonZero") or torch.int64 is types[0]
+        return first if counts or form_of(first)[1] != torch.int64 else self.apply(
+            lambda x: x.to(unsigned), first
+        ), *others
+
+    def _operate(self, node: Node, inputs: list[Value]) -> tuple[Any, ...]:
         operator = node.operator
         if operator is None:
             raise Declined
@@ -95,7 +114,7 @@ class Run:
             if position < len(inputs) and inputs[position] is not None:
                 arguments[position] = read(inputs[position])
         supplied = {"device": _HOST if foldable else self.device, "outputs": len(node.outputs), "run": self}
-        keywords = {name: supplied.get(name, self._mode(node)) for name in operator.supplied}
+        keywords = {name: supplied.get(name, self.mode(node)) for name in operator.supplied}
         if "run" in keywords:
             return _several(operator.function(*arguments, **node.attributes, **keywords))
         keywords |= {key: (_tensors if foldable else self.operand)(value) for key, value in node.attributes.items()}
@@ -119,7 +138,7 @@ class Run:
         results = iter(replace(self, values=dict(constants), observe=None).call(graph, inputs))
         return tuple(next(results) if name else None for name in node.outputs)
 
-    def _mode(self, node: Node) -> bool | None:
+    def mode(self, node: Node) -> bool | None:
         return self.training and not any(name in self.frozen for name in node.inputs)
 
     def _explained(self, node: Node, inputs: list[Value], error: Exception) -> NodeError:

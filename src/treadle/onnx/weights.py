@@ -49,6 +49,7 @@ _SETTINGS: dict[str, Collection[int]] = {
 }
 _MOVES = {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
 _MOVES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+_ROUNDING = {"Ceil", "Floor", "Round", "Sign"}
 
 
 def find_weights(graph: Graph, tensors: Mapping[str, Tensor], in_nodes: Collection[str], producer: str) -> list[str]:
@@ -66,15 +67,37 @@ def find_weights(graph: Graph, tensors: Mapping[str, Tensor], in_nodes: Collecti
     return [name for name, tensor in tensors.items() if _is_weight(tensor, uses[name], partial(literal, name))]
 
 
-def find_statistics(graph: Graph, stored: Collection[str]) -> tuple[list[str], list[Node]]:
-    """Have each batch norm move its statistics, and return their names, and the nodes that have none of their own."""
+def reaching(graph: Graph, loss: str) -> set[str]:
+    """Return the values that a gradient of `loss` comes to. Rounding hands on one of zero."""
+    found = {loss}
+
+    def visit(graph: Graph) -> None:
+        for node in reversed(graph.nodes):
+            if found.isdisjoint(node.outputs) or not (_passes_gradients(node) or node.op_type in _ROUNDING):
+                continue
+            for inner in node.subgraphs:
+                found.update(inner.outputs)
+                visit(inner)
+            for position, name in _operands(node):
+                statistic = node.op_type == "BatchNormalization" and position > 2
+                if not statistic and not (node.operator and node.operator.reads_on_host(position)):
+                    found.add(name)
+
+    visit(graph)
+    return found
+
+
+def find_statistics(
+    graph: Graph, stored: Collection[str], moves: Callable[[Node], bool] = bool
+) -> tuple[list[str], list[Node]]:
+    """Have the batch norms move their statistics. Return the names, and the nodes that have none of their own."""
     readers = defaultdict(list)
     for node in graph.walk():
         for position, name in enumerate(node.inputs):
             readers[name].append((node.op_type, position, tuple(node.inputs[1:])))
     names, fixed = [], []
     for node in graph.walk():
-        if node.op_type == "BatchNormalization":
+        if node.op_type == "BatchNormalization" and moves(node):
             if all(name in stored and len(set(readers[name])) == 1 for name in node.inputs[3:]):
                 node.updates = {1: node.inputs[3], 2: node.inputs[4]}
                 names += node.inputs[3:]

@@ -10,7 +10,6 @@ from torch import Tensor
 from treadle.onnx.operators.arithmetic import unary
 from treadle.onnx.registry import operator
 
-
 for _name in ("HardSwish", "Mish", "Relu", "Softplus", "Softsign"):
     operator(_name)(unary(getattr(F, _name.lower())))
 operator("Sigmoid")(unary(torch.sigmoid))

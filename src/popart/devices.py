@@ -1,0 +1,91 @@
+"""Devices. They are logical, so any number can be had, and all stand for the engine's one."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from popart.enums import DeviceConnectionType, DeviceType
+from popart.errors import popart_exception
+
+_IDS = itertools.count()
+_TILES = 1472
+
+
+@dataclass
+class DeviceInfo:
+    type: Any
+    numIpus: int = 1
+    tilesPerIPU: int = _TILES
+    id: int = field(default_factory=_IDS.__next__)
+    connectionType: Any = DeviceConnectionType.Always
+    isAttached: bool = True
+
+    def __post_init__(self) -> None:
+        if self.numIpus < 1:
+            raise popart_exception(f"a device needs at least 1 IPU, not {self.numIpus}")
+
+    def attach(self) -> bool:
+        self.isAttached = True
+        return True
+
+    def detach(self) -> None:
+        """A session that has the device goes on working."""
+        self.isAttached = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+
+class DeviceManager:
+    """Of all the arguments, only the number of IPUs has an effect: a pipeline needs more than one."""
+
+    def createCpuDevice(self) -> DeviceInfo:
+        return DeviceInfo(DeviceType.Cpu)
+
+    def createIpuModelDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
+        return _described(DeviceType.IpuModel, options)
+
+    def createSimDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
+        return _described(DeviceType.Sim, options)
+
+    def createOfflineIPUDevice(self, opts: Mapping[str, Any]) -> DeviceInfo:
+        return _described(DeviceType.OfflineIpu, opts)
+
+    def acquireAvailableDevice(
+        self,
+        numIpus: int = 1,
+        tilesPerIpu: int = 0,
+        pattern: Any = None,
+        connectionType: Any = DeviceConnectionType.Always,
+        selectionCriterion: Any = None,
+    ) -> DeviceInfo:
+        return DeviceInfo(DeviceType.Ipu, numIpus, tilesPerIpu or _TILES, connectionType=connectionType)
+
+    def acquireDeviceById(
+        self, id: int, pattern: Any = None, connectionType: Any = DeviceConnectionType.Always
+    ) -> DeviceInfo:
+        return DeviceInfo(DeviceType.Ipu, id=id, connectionType=connectionType)
+
+    tryAcquireAvailableDevice = acquireAvailableDevice
+    tryAcquireDeviceById = acquireDeviceById
+
+    def enumerateDevices(
+        self,
+        pattern: Any = None,
+        numIpus: int = 1,
+        deviceType: Any = DeviceType.Ipu,
+        connectionType: Any = DeviceConnectionType.Always,
+        tilesPerIPU: int = 0,
+    ) -> list[DeviceInfo]:
+        return [DeviceInfo(deviceType, numIpus, tilesPerIPU or _TILES, connectionType=connectionType, isAttached=False)]
+
+    def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
+        """No device is ever waited for."""
+
+
+def _described(kind: Any, options: Mapping[str, Any]) -> DeviceInfo:
+    return DeviceInfo(kind, int(options.get("numIPUs") or 1), int(options.get("tilesPerIPU") or _TILES))

@@ -1,0 +1,53 @@
+"""PopART's exceptions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from treadle.errors import InputError
+
+
+class popart_exception(Exception):
+    """The API was misused. The message names the cause."""
+
+
+class popart_runtime_error(popart_exception):
+    """It was misused in a run."""
+
+
+class popart_internal_exception(popart_exception):
+    pass
+
+
+class OutOfMemoryException(popart_exception):
+    pass
+
+
+class poplibs_exception(Exception):
+    pass
+
+
+class poplar_exception(Exception):
+    pass
+
+
+class poplar_runtime_error(poplar_exception):
+    pass
+
+
+class poplar_application_runtime_error(poplar_runtime_error):
+    """A floating-point check has failed."""
+
+
+@contextmanager
+def translated(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
+    """Raise the errors of the layers below as PopART's."""
+    try:
+        yield
+    except InputError as error:
+        raise kind(str(error)) from error
+    except FloatingPointError as error:
+        raise poplar_application_runtime_error(str(error)) from error
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryException(str(error)) from error

@@ -1,0 +1,138 @@
+"""A run's inputs, as the engine's infeed."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from popart.enums import SyntheticDataMode
+from popart.errors import popart_runtime_error
+from popart.model import Model
+from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
+from treadle.engine.infeed import Infeed, MicroBatch
+from treadle.errors import nearest
+
+
+@dataclass(frozen=True)
+class Feeds:
+    model: Model
+    counts: Mapping[str, int]
+    """The batches per step, the accumulation factor and the replicas, by the names of their options."""
+    device: torch.device
+
+    @property
+    def replicas(self) -> int:
+        return self.counts["replicatedGraphCount"]
+
+    @property
+    def length(self) -> int:
+        return int(np.prod(list(self.counts.values())))
+
+    def of_arrays(self, stepio: PyStepIO) -> Infeed:
+        for name in stepio.inputs:
+            if name not in self.model.inputs:
+                raise popart_runtime_error(f"{name!r} is not an input of the model{nearest(name, self.model.inputs)}")
+        columns = []
+        for name in self.model.streams:
+            if name not in stepio.inputs:
+                raise popart_runtime_error(f"the input {name!r} has no array; it is {self.model.inputs[name]}")
+            array, info, shared = stepio.inputs[name], self.model.inputs[name], self.sharing(name)
+            counts = {**self.counts, "replicatedGraphCount": self.replicas // shared}
+            check_buffer(array, f"the input {name!r}", info, counts if stepio.checked else None)
+            rows = self.tensor(
+                name, np.resize(array, (self.length // shared, *info.shape())), (self.length // shared,)
+            ).unbind()
+            columns.append([row for row in rows for _ in range(shared)])
+        return _infeed(zip(*columns, strict=True) if columns else itertools.repeat((), self.length))
+
+    def of_callbacks(self, stepio: PyStepIOCallback, *, prefetch: bool) -> Infeed:
+        return _Callbacks(self, stepio, prefetch=prefetch)
+
+    def synthetic(self, mode: Any) -> list[Tensor]:
+        """Return one micro-batch."""
+        random, batch = np.random.default_rng(0), []
+        for name in self.model.streams:
+            info = self.model.inputs[name]
+            array = np.zeros(info.shape())
+            if mode == SyntheticDataMode.RandomNormal:
+                array = random.standard_normal(info.shape())
+            elif mode == SyntheticDataMode.RandomUniform:
+                array = random.random(info.shape()) * (1 if info.torch.is_floating_point else 2)
+            batch.append(self.tensor(name, array if info.torch.is_floating_point else np.floor(np.abs(array))))
+        return batch
+
+    def repeating(self, batch: Sequence[Tensor]) -> Infeed:
+        return _infeed(itertools.repeat(batch, self.length))
+
+    def tensor(self, name: str, array: Any, leading: Sequence[int] = ()) -> Tensor:
+        """Return a copy on the device."""
+        info = self.model.inputs[name]
+        return torch.from_numpy(np.array(array, info.numpy, order="C").reshape((*leading, *info.shape()))).to(
+            self.device
+        )
+
+    def sharing(self, name: str) -> int:
+        """Return how many replicas get each micro-batch of an input."""
+        return self.replicas if name in self.model.broadcast else 1
+
+
+def _micro_batch(inputs: Sequence[Tensor]) -> MicroBatch:
+    """PopART has no notion of a sample, so each micro-batch counts as one."""
+    return MicroBatch(inputs, None, 1)
+
+
+def _infeed(batches: Any) -> Infeed:
+    return Infeed(batches, _micro_batch, 0)
+
+
+class _Callbacks(Infeed):
+    """The infeed's thread asks ahead. What is not ready then is asked for again when the run is waiting for it."""
+
+    def __init__(self, feeds: Feeds, stepio: PyStepIOCallback, *, prefetch: bool) -> None:
+        self._feeds, self._stepio = feeds, stepio
+        self._demanded, self._closed = 0, False
+        self._change = threading.Condition()
+        super().__init__(self._read_all(), _micro_batch, 2 * feeds.replicas if prefetch else 0)
+
+    def __exit__(self, *error: object) -> None:
+        with self._change:
+            self._closed = True
+            self._change.notify()
+        super().__exit__(*error)
+
+    def _take(self) -> MicroBatch | None:
+        with self._change:
+            self._demanded += 1
+            self._change.notify()
+        return super()._take()
+
+    def _read_all(self) -> Iterator[list[Tensor]]:
+        feeds, latest = self._feeds, {}
+        for index in range(feeds.length):
+            for name in feeds.model.streams:
+                if index % feeds.sharing(name) == 0:
+                    if (array := self._ask(name, index)) is None:
+                        return
+                    check_buffer(array, f"the input {name!r}", feeds.model.inputs[name], {})
+                    latest[name] = feeds.tensor(name, array)
+                    self._stepio.input_complete_callback(name)
+            yield list(latest.values())
+
+    def _ask(self, name: str, index: int) -> Any:
+        """Return None only if the run has been given up."""
+        if index >= self._demanded and (array := self._stepio.input_callback(name, True)) is not None:
+            return array
+        with self._change:
+            self._change.wait_for(lambda: index < self._demanded or self._closed)
+            if self._closed:
+                return None
+        if (array := self._stepio.input_callback(name, False)) is None:
+            raise popart_runtime_error(
+                f"the callback gave None for the input {name!r}, which it may only when prefetching"
+            )
+        return array

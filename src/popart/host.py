@@ -1,0 +1,93 @@
+"""The host's copies of a session's weights and optimizer state."""
+
+import copy
+import os
+
+import torch
+from onnx import ModelProto, helper
+
+from popart.errors import popart_exception, translated
+from popart.model import Model
+from popart.stepio import PyWeightsIO, check_buffer
+from popart.tensor_info import TensorInfo
+from treadle.engine.frame import Tensors
+from treadle.errors import nearest
+from treadle.onnx import files
+from treadle.onnx.tensors import Stored, from_numpy, to_numpy
+
+
+class HostWeights:
+    """`tensors` is what the next upload sends. The last download is kept apart, as in PopART."""
+
+    def __init__(self, model: Model, on_device: Tensors) -> None:
+        self._proto = model.proto
+        self.tensors = {
+            name: x.detach().to("cpu", copy=True) for name, x in on_device.items() if name not in model.initial
+        }
+        self.tensors |= model.initial
+        self.constant, self.uploaded = False, True
+        # A saved model has the optimizer's state among its initializers.
+        for name in on_device.keys() & model.initial.keys():
+            self._check_shape(name, on_device[name], model.initial[name])
+        self._downloaded = dict(self.tensors)
+
+    def download(self, on_device: Tensors) -> None:
+        self._downloaded = {name: tensor.detach().to("cpu", copy=True) for name, tensor in on_device.items()}
+
+    def read(self, io: PyWeightsIO) -> None:
+        self._check(io, filled=True)
+        for name, array in io.weights.items():
+            array.reshape(-1)[:] = to_numpy(self._downloaded[name]).reshape(-1)
+
+    def write(self, io: PyWeightsIO) -> None:
+        self._require_variable("writeWeights")
+        self._check(io, filled=False)
+        for name, array in io.weights.items():
+            self.tensors[name] = from_numpy(array).reshape(self.tensors[name].shape).to(self.tensors[name].dtype)
+
+    def reset(self, model: ModelProto, ignore_unknown: bool) -> None:
+        self._require_variable("resetHostWeights")
+        new = {}
+        for tensor in model.graph.initializer:
+            if tensor.name in self.tensors:
+                with translated():
+                    new[tensor.name] = Stored(tensor.name, tensor).read().to(self.tensors[tensor.name].dtype)
+                self._check_shape(tensor.name, self.tensors[tensor.name], new[tensor.name])
+            elif not ignore_unknown:
+                raise popart_exception(
+                    f"resetHostWeights: the session has no weight {tensor.name!r}{nearest(tensor.name, self.tensors)}"
+                )
+        self.tensors |= new
+        self.uploaded = False
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Make the last download the host's copy, and write it into the model."""
+        self.tensors = dict(self._downloaded)
+        model, rest = copy.deepcopy(self._proto), dict(self.tensors)
+        for tensor in model.graph.initializer:
+            Stored(tensor.name, tensor).write(rest.pop(tensor.name))
+        for name, values in rest.items():
+            info = TensorInfo(values.dtype, values.shape)
+            model.graph.initializer.append(
+                helper.make_tensor(name, info.code, info.shape(), to_numpy(values).reshape(-1))
+            )
+            model.graph.input.append(helper.make_tensor_value_info(name, info.code, info.shape()))
+        too_large = sum(tensor.nbytes for tensor in self.tensors.values()) > files.MAX_FILE_BYTES * 0.9
+        files.write(files.File(model, external=too_large), path)
+
+    def _check(self, io: PyWeightsIO, *, filled: bool) -> None:
+        for name, array in io.weights.items():
+            if name not in self.tensors:
+                raise popart_exception(f"the session has no weight {name!r}{nearest(name, self.tensors)}")
+            tensor = self.tensors[name]
+            check_buffer(array, f"the weight {name!r}", TensorInfo(tensor.dtype, tensor.shape), {}, filled=filled)
+
+    def _check_shape(self, name: str, own: torch.Tensor, given: torch.Tensor) -> None:
+        if own.shape != given.shape:
+            raise popart_exception(
+                f"{name!r} has the shape {list(own.shape)} in the session, but {list(given.shape)} in the model"
+            )
+
+    def _require_variable(self, method: str) -> None:
+        if self.constant:
+            raise popart_exception(f"{method} needs constantWeights to be off in an inference session")

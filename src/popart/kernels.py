@@ -1,0 +1,241 @@
+"""The operators of the domain ai.graphcore."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.onnx.graph import Graph
+from treadle.onnx.operators import arithmetic, convolution, indexing, windows
+from treadle.onnx.registry import operator
+from treadle.onnx.run import Run
+from treadle.onnx.values import Value
+
+DOMAIN = "ai.graphcore"
+graphcore = partial(operator, domain=DOMAIN)
+_Reduction = Literal["Sum", "Mean", "None"]
+
+graphcore("Gelu")(arithmetic.unary(partial(F.gelu, approximate="tanh")))
+graphcore("GeluErf")(arithmetic.unary(F.gelu))
+graphcore("Swish")(arithmetic.unary(F.silu))
+graphcore("Log1p")(arithmetic.unary(torch.log1p))
+graphcore("Expm1")(arithmetic.unary(torch.expm1))
+graphcore("Nop")(arithmetic.unary(lambda x: x))
+graphcore("Detach", differentiable=False)(arithmetic.unary(Tensor.detach))
+
+
+@graphcore("Atan2")
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    return torch.atan2(y, x)
+
+
+@graphcore("Scale")
+def scaled(x: Tensor, *, scale: float) -> Tensor:
+    return (x * scale).to(x.dtype)
+
+
+@graphcore("ScaledAdd")
+def scaled_add(a: Tensor, b: Tensor, *tensor_scales: Tensor, scale0: float = 1, scale1: float = 1) -> Tensor:
+    scales: list[Tensor | float] = [*tensor_scales, *[scale0, scale1][len(tensor_scales) :]]
+    return (a * scales[0] + b * scales[1]).to(a.dtype)
+
+
+@graphcore("PrintTensor", random=True)
+def print_tensor(x: Tensor, *, title: str = "", print_gradient: int = 1) -> Tensor:
+    """It is marked as random so that it is never folded."""
+
+    def show(label: str, tensor: Tensor) -> None:
+        print(f"{label}: {tensor.detach().cpu().numpy()}", file=sys.stderr)
+
+    show(title, x)
+    same = x.view_as(x)
+    if print_gradient and same.requires_grad:
+        same.register_hook(partial(show, f"{title}_gradient"))
+    return same
+
+
+@graphcore("Call")
+def call(*inputs: Value, callee: Graph, run: Run) -> tuple[Value, ...]:
+    if len(inputs) != len(callee.inputs):
+        raise ValueError(f"it passes {len(inputs)} inputs to a subgraph that takes {len(callee.inputs)}")
+    return tuple(run.call(callee, inputs))
+
+
+@graphcore("Init", differentiable=False)
+def init(
+    *, shape: list[int], data_type: torch.dtype, init_type: int, batch_axis: int = -1, device: torch.device
+) -> Tensor:
+    """Zeros will do for `NoInit` too. The batch axis is for serialising, which changes no result."""
+    return torch.zeros(shape, dtype=data_type, device=device)
+
+
+def _reduced(losses: Tensor, reduction: _Reduction, count: Tensor | None = None) -> Tensor:
+    if reduction == "None":
+        return losses
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    return (total / (losses.numel() if count is None else count) if reduction == "Mean" else total).to(losses.dtype)
+
+
+@graphcore("IdentityLoss")
+def identity_loss(x: Tensor, *, reduction: _Reduction) -> Tensor:
+    return _reduced(x, reduction)
+
+
+def _l1_loss(x: Tensor, *, reduction: _Reduction, factor: float) -> Tensor:
+    return _reduced(factor * x.abs(), reduction)
+
+
+# No Python parameter can have this attribute's name.
+graphcore("L1", renamed={"lambda": "factor"})(_l1_loss)
+
+
+@graphcore("Nll")
+def nll_loss(
+    x: Tensor, labels: Tensor, *, reduction: _Reduction, ignoreIndex: int | None = None, inputIsLogProbability: int = 0
+) -> Tensor:
+    """A label that is no class picks a probability of 0, and has no gradient."""
+    if labels.shape != x.shape[:-1] or labels.is_floating_point():
+        raise ValueError(f"the labels must be integers of shape {list(x.shape[:-1])}")
+    labels = labels.long()
+    places = labels.clamp(0, x.shape[-1] - 1)
+    picked = x.gather(-1, places.unsqueeze(-1)).squeeze(-1).where(places == labels, 0)
+    if inputIsLogProbability:
+        losses = -picked
+    else:
+        # The value and the gradient have different floors.
+        floors, fixed = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10), picked.detach()
+        losses = (fixed - picked) / fixed.clamp(min=floors[1]) - fixed.clamp(min=floors[0]).log()
+    if ignoreIndex is None:
+        return _reduced(losses, reduction)
+    kept = labels != ignoreIndex
+    return _reduced(losses.where(kept, 0), reduction, kept.sum().clamp(min=1))
+
+
+@graphcore("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, shift: Tensor, *, num_groups: int, epsilon: float = 1e-5, strided: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With `strided`, a group has every `num_groups`th channel."""
+    if x.shape[1] % num_groups:
+        raise ValueError(f"{num_groups} groups do not divide its {x.shape[1]} channels")
+    groups = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(
+        1, (-1, num_groups) if strided else (num_groups, -1)
+    )
+    axes = [axis for axis in range(1, groups.ndim) if axis != 1 + strided]
+    variance, mean = torch.var_mean(groups, axes, correction=0, keepdim=True)
+    inverse, channels = (variance + epsilon).rsqrt(), (-1, *[1] * (x.ndim - 2))
+    result = ((groups - mean) * inverse).flatten(1, 2) * scale.reshape(channels) + shift.reshape(channels)
+    return result.to(x.dtype), mean.reshape(-1).to(x.dtype), inverse.reshape(-1).to(x.dtype)
+
+
+def _region(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]) -> Tensor:
+    """Return the flat places of a slice's elements, in its shape. As on an IPU, a slice wraps around the end."""
+    places = torch.zeros([1] * x.ndim, dtype=torch.int64, device=x.device)
+    chosen = dict(
+        zip([axis % x.ndim for axis in axes], zip(offsets.long().reshape(-1), sizes, strict=True), strict=True)
+    )
+    for axis, length in enumerate(x.shape):
+        start, size = chosen.get(axis, (0, length))
+        steps = (start + torch.arange(size, device=x.device)) % length
+        places = places * length + steps.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return places
+
+
+@graphcore("DynamicSlice")
+def dynamic_slice(x: Tensor, offsets: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0) -> Tensor:
+    """`noOverlap` lets an IPU overwrite gradients where it would add them. Adding is always right."""
+    return x.reshape(-1)[_region(x, offsets, axes, sizes)]
+
+
+def _writer(name: str, write: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+    @graphcore(name)
+    def apply(
+        x: Tensor, offsets: Tensor, part: Tensor | None = None, *, axes: list[int], sizes: list[int], noOverlap: int = 0
+    ) -> Tensor:
+        places = _region(x, offsets, axes, sizes).reshape(-1)
+        values = x.new_zeros(len(places)) if part is None else part.reshape(places.shape)
+        return write(x.reshape(-1), places, values).reshape(x.shape)
+
+
+_writer("DynamicUpdate", lambda x, places, values: x.scatter(0, places, values))
+_writer("DynamicZero", lambda x, places, values: x.scatter(0, places, values))
+_writer("DynamicAdd", lambda x, places, values: x.scatter_add(0, places, values))
+
+
+@graphcore("ReduceMedian")
+def reduce_median(x: Tensor, *, axes: list[int] | None = None, keepdims: int = 1) -> tuple[Tensor, Tensor]:
+    """The index counts through the reduced axes, flattened."""
+    chosen = sorted({range(x.ndim)[axis] for axis in axes or range(x.ndim)})
+    kept = [size for axis, size in enumerate(x.shape) if axis not in chosen]
+    values, indices = x.movedim(chosen, list(range(len(kept), x.ndim))).reshape(*kept, -1).median(-1)
+    shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)] if keepdims else kept
+    return values.reshape(shape), indices.reshape(shape).int()
+
+
+@graphcore("ScatterReduce")
+def scatter_reduce(
+    x: Tensor,
+    indices: Tensor,
+    initial: Tensor | None = None,
+    *,
+    axis_size: int,
+    axis: int = -1,
+    reduction: Literal["sum", "max", "min", "mul", "none"] = "sum",
+) -> Tensor:
+    """A place that nothing reaches keeps its initial value, or is 0."""
+    axis = range(x.ndim)[axis]
+    if indices.ndim == 1:
+        indices = indices.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    else:
+        indices = indices.reshape(*indices.shape, *[1] * (x.ndim - indices.ndim))
+    start = x.new_zeros([*x.shape[:axis], axis_size, *x.shape[axis + 1 :]]) if initial is None else initial
+    if reduction == "none":
+        return start.scatter(axis, indices.long().expand(x.shape), x)
+    name = {"sum": "sum", "max": "amax", "min": "amin", "mul": "prod"}[reduction]
+    return start.scatter_reduce(axis, indices.long().expand(x.shape), x, name, include_self=initial is not None)
+
+
+@graphcore("GroupedGather")
+def grouped_gather(x: Tensor, indices: Tensor, *, axis: int = 0, group_size: int = 1) -> Tensor:
+    """With several groups, the first axis of both is the group, and each gathers from its own part."""
+    if group_size == 1:
+        return indexing.gather(x, indices, axis=axis)
+    axis = range(x.ndim)[axis]
+    if not axis or not len(x) == len(indices) == group_size:
+        raise ValueError(f"both need a first axis of {group_size} groups, and the gathered axis must be another")
+    return torch.stack([indexing.gather(part, own, axis=axis - 1) for part, own in zip(x, indices, strict=True)])
+
+
+@graphcore("MultiConv")
+def multi_conv(
+    *inputs: Tensor | None,
+    dilations: list[int] | None = None,
+    inDilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    outPads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> tuple[Tensor, ...]:
+    """Each convolution has three inputs, and the next few values of each attribute."""
+    settings = [iter(values or ()) for values in (dilations, inDilations, pads, outPads, strides)]
+    results = []
+    for x, weight, bias in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True):
+        assert x is not None
+        assert weight is not None
+        rank = x.ndim - 2
+        counts = zip(settings, (rank, rank, 2 * rank, 2 * rank, rank), (1, 1, 0, 0, 1), strict=True)
+        gaps, spread, before, after, steps = (
+            [next(values, default) for _ in range(n)] for values, n, default in counts
+        )
+        for axis, step in enumerate(spread, 2):
+            if step > 1:
+                shape = [(size - 1) * step + 1 if index == axis else size for index, size in enumerate(x.shape)]
+                x = x.new_zeros(shape).slice_scatter(x, axis, step=step)
+        x, groups = windows.padded(x, before[:rank], before[rank:]), x.shape[1] // weight.shape[1]
+        y = convolution.convolve(x, weight, auto_pad="NOTSET", group=groups, strides=steps, dilations=gaps)
+        y = windows.padded(y, after[:rank], after[rank:])
+        results.append(y if bias is None else y + bias.reshape(-1, *[1] * rank))
+    return tuple(results)

@@ -1,0 +1,131 @@
+"""A session's model: the part of the graph that it runs, and the form and role of each tensor."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+import onnx
+import torch
+from onnx import ModelProto, NodeProto, TensorProto
+
+from popart.errors import popart_exception, translated
+from popart.kernels import DOMAIN
+from popart.opsets import INT32_OUTPUTS
+from popart.running import Rehearsal, stand_in
+from popart.tensor_info import InputShapeInfo, TensorInfo
+from treadle.onnx import files, registry
+from treadle.onnx.graph import Graph, Node
+from treadle.onnx.parse import check_supported, parse
+from treadle.onnx.run import Run
+from treadle.onnx.tensors import Stored, dtype_of
+from treadle.onnx.values import Known, Value, form_of
+from treadle.onnx.weights import find_statistics, reaching
+
+BROADCAST = "popart.broadcast:"
+"""Starts the metadata key of an input that all replicas share."""
+
+
+def read_model(source: files.Source) -> ModelProto:
+    with translated():
+        model = files.read(source).model
+    for tensor in model.graph.initializer:
+        # Graphcore's files have two FLOAT16 values in each entry, where ONNX has one.
+        count = torch.Size(tensor.dims).numel()
+        if tensor.data_type == TensorProto.FLOAT16 and count > 1 and len(tensor.int32_data) == (count + 1) // 2:
+            tensor.int32_data[:] = np.array(tensor.int32_data, "<i4").view("<u2")[:count].tolist()
+    return model
+
+
+def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tuple[Graph, dict[str, Stored]]:
+    """PopART lets a node carry attributes that its operator does not have, so those are hidden meanwhile."""
+    own = [found for node in _all_nodes(model.graph.node) for found in node.attribute if _is_note(node, found.name)]
+    for found in own:
+        found.name = f"__{found.name}"
+    try:
+        graph, stored = parse(model, outputs)
+    finally:
+        for found in own:
+            found.name = found.name[2:]
+    check_supported(graph)
+    return graph, stored
+
+
+class Model:
+    def __init__(
+        self, proto: ModelProto, wanted: Sequence[str], loss: str | None, shapes: InputShapeInfo, *, strided: bool
+    ) -> None:
+        """`wanted` are the tensors to compute, besides the loss and what the graph prints or updates."""
+        self.proto, self.loss = proto, loss
+        effects = [node.output[0] for node in proto.graph.node if _has_effects(node)]
+        self.graph, self.stored = parse_model(proto, [*wanted, *filter(None, [loss]), *effects])
+        for node in self.graph.walk():
+            if (node.domain, node.op_type) == (DOMAIN, "GroupNormalization"):
+                node.attributes["strided"] = int(strided)
+        self.initial = {tensor.name: self.stored[tensor.name].read() for tensor in proto.graph.initializer}
+        self.constants = {
+            name: Known(self.stored[name].read()) for name in self.graph.captured if name not in self.initial
+        }
+        self.inputs = {name: self._input_info(name, shapes) for name in self.graph.inputs}
+        needed = {*self.graph.outputs, *(name for node in self.graph.nodes for name in node.reads)}
+        self.streams = [name for name in self.inputs if name in needed]
+        self.broadcast = {
+            entry.key.removeprefix(BROADCAST) for entry in proto.metadata_props if entry.key.startswith(BROADCAST)
+        }
+
+        floats = [name for name, tensor in self.initial.items() if tensor.is_floating_point()]
+        self.statistics = find_statistics(self.graph, floats, lambda node: len(node.outputs) > 1)[0] if loss else []
+        self.differentiable: Collection[str] = reaching(self.graph, loss) if loss else ()
+        self.weights = [name for name in floats if name in self.differentiable and name not in self.statistics]
+        self._infos: dict[str, TensorInfo] = {}
+        self._rehearse(self.graph, self.constants)
+
+    def info(self, name: str) -> TensorInfo:
+        if name not in self._infos:
+            graph, stored = parse_model(self.proto, [name])
+            self._rehearse(graph, {key: Known(stored[key].read()) for key in graph.captured if key not in self.initial})
+        return self._infos[name]
+
+    def _rehearse(self, graph: Graph, constants: dict[str, Known]) -> None:
+        def note(names: Iterable[str], run: Run) -> None:
+            for name in filter(None, names):
+                if not isinstance(run.values[name], (list, type(None))):
+                    self._infos[name] = TensorInfo(*form_of(run.values[name])[::-1])
+
+        def after(node: Node, run: Run) -> None:
+            note(node.outputs, run)
+            position = INT32_OUTPUTS.get(node.op_type, len(node.outputs))
+            for name in filter(None, node.outputs[position : position + 1]):
+                self._infos[name] = TensorInfo("INT32", self._infos[name].shape())
+
+        values: dict[str, Value] = {**constants, **{name: Known(tensor) for name, tensor in self.initial.items()}}
+        values |= {name: stand_in(info.shape(), info.torch) for name, info in self.inputs.items()}
+        run = Rehearsal(values, torch.device("cpu"), training=False, observe=after)
+        note(values, run)
+        run.advance(graph, graph.nodes)
+
+    def _input_info(self, name: str, shapes: InputShapeInfo) -> TensorInfo:
+        declared = self.graph.declared[name].type.tensor_type
+        sizes = [size.dim_value if size.HasField("dim_value") else -1 for size in declared.shape.dim]
+        if declared.HasField("shape") and min(sizes, default=0) >= 0:
+            return TensorInfo(dtype_of(declared.elem_type), sizes)
+        if not shapes.has(name):
+            raise popart_exception(
+                f"the model does not fix the shape of the input {name!r}; give it in an InputShapeInfo"
+            )
+        return shapes.get(name)
+
+
+def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        yield from _all_nodes(inner for found in node.attribute for inner in found.g.node)
+
+
+def _is_note(node: NodeProto, name: str) -> bool:
+    operator = registry.find(node.domain, node.op_type, onnx.defs.onnx_opset_version())
+    forms = registry.OPERATORS.get((node.domain, node.op_type), ())
+    return operator is not None and not name.startswith("__") and not any(name in form.attributes for form in forms)
+
+
+def _has_effects(node: NodeProto) -> bool:
+    printing = any(inner.op_type == "PrintTensor" for inner in _all_nodes([node]))
+    return bool(node.output) and (printing or (node.op_type == "BatchNormalization" and len(node.output) > 1))

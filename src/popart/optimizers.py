@@ -1,0 +1,205 @@
+"""PopART's optimizers, as descriptions. rules.py has their formulas."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
+from popart.errors import popart_exception
+from treadle.errors import nearest
+
+
+class OptimizerValue:
+    def __init__(self, val: Any = 0.0, isConst: bool = True) -> None:
+        self._value, self._const = (
+            (float(val[0]), bool(val[1])) if isinstance(val, (tuple, list)) else (float(val), isConst)
+        )
+
+    def val(self) -> float:
+        return self._value
+
+    def isConst(self) -> bool:
+        return self._const
+
+
+class OptimizerValueMap(NamedTuple):
+    default: OptimizerValue
+    specific: dict[str, OptimizerValue]
+
+    def getDefault(self) -> OptimizerValue:
+        return self.default
+
+    def get(self, id: str) -> OptimizerValue:
+        return self.specific.get(id, self.default)
+
+
+class ClipNormSettings:
+    def __init__(self, weightIds: Iterable[str] | None, maxNorm: float) -> None:
+        if not maxNorm > 0:
+            raise popart_exception(f"maxNorm must be above 0, not {maxNorm}")
+        self.weightIds = None if weightIds is None else list(weightIds)
+        self.maxNorm = float(maxNorm)
+
+    @staticmethod
+    def clipWeights(weightIds: Iterable[str], maxNorm: float) -> "ClipNormSettings":
+        return ClipNormSettings(weightIds, maxNorm)
+
+    @staticmethod
+    def clipAllWeights(maxNorm: float) -> "ClipNormSettings":
+        return ClipNormSettings(None, maxNorm)
+
+
+class Optimizer:
+    """Takes `{key: (value, isConst)}`, in which a key is a setting with "default" before it, or "lossScaling"."""
+
+    DEFAULTS: ClassVar[dict[str, float]]
+
+    def __init__(
+        self, values: Mapping[str, Any] | None, clip_norm_settings: Iterable[ClipNormSettings], **choices: Any
+    ) -> None:
+        keys = {key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": key for key in self.DEFAULTS}
+        given = self._checked(values or {}, keys | {"lossScaling": "lossScaling"})
+        self.values = {
+            key: OptimizerValueMap(given.get(key, OptimizerValue(value)), {}) for key, value in self.DEFAULTS.items()
+        }
+        self._loss_scaling = given.get("lossScaling", OptimizerValue(1))
+        self.clip_norm_settings = list(clip_norm_settings)
+        self.choices = choices
+
+    def insertSpecific(self, weight: str, optimizerValues: Mapping[str, Any]) -> None:
+        """Give one weight its own values. Those that are left out are the optimizer's."""
+        given = self._checked(optimizerValues, {key: key for key in self.DEFAULTS})
+        for key, values in self.values.items():
+            values.specific[weight] = given.get(key, values.default)
+
+    def lossScaling(self) -> OptimizerValue:
+        return self._loss_scaling
+
+    def getLossScalingVal(self) -> float:
+        return self._loss_scaling.val()
+
+    def __getattr__(self, name: str) -> Any:
+        """`learningRates()`, `momentums()` and so on."""
+        key = name.removesuffix("s")
+        if key == name or key not in self.DEFAULTS:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return lambda: self.values[key]
+
+    def fixed(self) -> dict[str, object]:
+        """Return all that an update of a session's optimizer must leave as it is."""
+        values = {"lossScaling": self._loss_scaling}
+        for key, (default, specific) in self.values.items():
+            values |= {f"default {key}": default} | {
+                f"{key} of {weight!r}": value for weight, value in specific.items()
+            }
+        return {
+            "class": "SGD" if isinstance(self, SGD) else type(self).__name__,
+            **{key: f"the constant {value.val()}" if value.isConst() else "variable" for key, value in values.items()},
+            **{key: getattr(choice, "name", choice) for key, choice in self.choices.items()},
+            "clip_norm_settings": [(group.weightIds, group.maxNorm) for group in self.clip_norm_settings],
+        }
+
+    def _checked(self, values: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, OptimizerValue]:
+        checked = {}
+        for name, given in values.items():
+            if name not in keys:
+                raise popart_exception(f"{type(self).__name__} has no value {name!r}{nearest(name, keys)}")
+            value = checked[keys[name]] = given if isinstance(given, OptimizerValue) else OptimizerValue(given)
+            positive = keys[name] in ("lossScaling", "velocityScaling") or (
+                keys[name] == "learningRate" and value.isConst()
+            )
+            if not (value.val() > 0 if positive else value.val() >= 0):
+                raise popart_exception(f"{name} must be {'above 0' if positive else '0 or more'}, not {value.val()}")
+        return checked
+
+
+class SGD(Optimizer):
+    DEFAULTS: ClassVar[dict[str, float]] = {
+        "learningRate": 0.1,
+        "weightDecay": 0,
+        "momentum": 0,
+        "dampening": 0,
+        "velocityScaling": 1,
+        "nesterov": 0,
+    }
+
+    def __init__(
+        self,
+        dict: Mapping[str, Any] | None = None,
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+        accumulatorAndMomentum: Any = SGDAccumulatorAndMomentum.Combined,
+        accumType: Any = DataType.UNDEFINED,
+        accl1Type: Any = DataType.UNDEFINED,
+    ) -> None:
+        super().__init__(dict, clip_norm_settings, mode=accumulatorAndMomentum, accl1_type=accl1Type)
+
+
+class ConstSGD(SGD):
+    def __init__(
+        self,
+        learning_rate: float,
+        weight_decay: float = 0,
+        loss_scaling: float = 1,
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+    ) -> None:
+        values = {"defaultLearningRate": learning_rate, "defaultWeightDecay": weight_decay, "lossScaling": loss_scaling}
+        super().__init__(values, clip_norm_settings)
+
+
+class Adam(Optimizer):
+    DEFAULTS: ClassVar[dict[str, float]] = {
+        "learningRate": 0.1,
+        "weightDecay": 0,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "eps": 1e-6,
+        "maxWeightNorm": 10,
+    }
+
+    def __init__(
+        self,
+        values: Mapping[str, Any] | None = None,
+        mode: Any = AdamMode.Adam,
+        weight_decay_mode: Any = WeightDecayMode.Decay,
+        accum_type: Any = DataType.UNDEFINED,
+        accl1_type: Any = DataType.FLOAT,
+        accl2_type: Any = DataType.FLOAT,
+        clip_norm_settings: Iterable[ClipNormSettings] = (),
+        scaled_optimizer_state: bool = False,
+    ) -> None:
+        types = {"accl1_type": accl1_type, "accl2_type": accl2_type}
+        super().__init__(
+            values,
+            clip_norm_settings,
+            mode=mode,
+            weight_decay_mode=weight_decay_mode,
+            scaled=scaled_optimizer_state,
+            **types,
+        )
+
+
+class Adaptive(Optimizer):
+    DEFAULTS: ClassVar[dict[str, float]] = {
+        "learningRate": 0.01,
+        "weightDecay": 0,
+        "alpha": 0.99,
+        "momentum": 0,
+        "eps": 1e-6,
+    }
+
+    def __init__(
+        self,
+        values: Mapping[str, Any] | None = None,
+        mode: Any = AdaptiveMode.RMSProp,
+        weight_decay_mode: Any = WeightDecayMode.Decay,
+        accum_type: Any = DataType.UNDEFINED,
+        accl1_type: Any = DataType.FLOAT,
+        accl2_type: Any = DataType.FLOAT,
+        accl3_type: Any = DataType.FLOAT,
+        rmsprop_tf_variant: bool = False,
+    ) -> None:
+        if rmsprop_tf_variant and mode not in (AdaptiveMode.RMSProp, AdaptiveMode.CenteredRMSProp):
+            raise popart_exception(f"rmsprop_tf_variant needs the mode RMSProp or CenteredRMSProp, not {mode.name}")
+        types = {"accl1_type": accl1_type, "accl2_type": accl2_type, "accl3_type": accl3_type}
+        super().__init__(
+            values, (), mode=mode, weight_decay_mode=weight_decay_mode, tf_variant=rmsprop_tf_variant, **types
+        )

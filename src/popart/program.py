@@ -1,0 +1,110 @@
+"""A session's graph as the engine's program."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from popart.attributes import IPU, STAGE
+from popart.model import Model
+from popart.names import GRADIENT
+from popart.running import PopartRun
+from treadle.engine.frame import Frame, Tensors
+from treadle.engine.program import Program, Stage
+from treadle.engine.watch import Watched
+from treadle.onnx.graph import Node
+from treadle.onnx.program import check_node
+from treadle.onnx.run import Run
+from treadle.onnx.values import Known, Value
+
+NAMED = "anchor "
+"""Sets a graph's tensors apart from the engine's own "loss" and "output"."""
+
+
+class SessionProgram(Program):
+    """Takes the inputs as a list. It returns the loss in training, and the anchors by name in inference.
+
+    `tensors` is the device's copy of the initializers.
+    """
+
+    def __init__(self, model: Model, anchors: Collection[str], gradients: Collection[str], *, pipelined: bool) -> None:
+        self._model, self._anchors, self._gradients, self._pipelined = model, list(anchors), gradients, pipelined
+        self._device = torch.device("cpu")
+        self._known = model.constants.copy()
+        self._uploads = {"of new constants": 0}
+        self.tensors: Tensors = {}
+        self.names = [*(NAMED + name for name in anchors), *(NAMED + GRADIENT + name for name in gradients)]
+        self.draws = any(node.operator is None or node.operator.random for node in model.graph.walk())
+
+    def cut(self, splits: Sequence[str]) -> list[Stage]:
+        """A stage starts where the nodes reach a higher pipeline stage or, if they have none, a higher IPU."""
+        nodes, starts = self._model.graph.nodes, [0]
+        key, highest = STAGE if any(STAGE in node.notes for node in nodes) else IPU, None
+        for place, node in enumerate(nodes if self._pipelined else ()):
+            if key in node.notes and (highest is None or node.notes[key] > highest):
+                starts += [] if highest is None else [place]
+                highest = node.notes[key]
+        return [partial(self._stage, start, end) for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Each tensor keeps the type that the graph gives it."""
+        self._device, model = device, self._model
+        for name in (*model.weights, *model.statistics):
+            self.tensors[name] = model.initial[name].to(device, copy=True).requires_grad_(name in model.weights)
+        self._variables = set(self.tensors)
+        self.upload(model.initial)
+
+    def upload(self, tensors: Tensors) -> None:
+        """The initializers that training leaves alone are constants, which a compiled step has built in."""
+        for name, tensor in tensors.items():
+            if name in self._variables:
+                self.tensors[name].detach().copy_(tensor)
+            elif name not in self.tensors or not torch.equal(self.tensors[name], tensor):
+                self.tensors[name] = tensor.clone()
+                self._known[name] = Known(self.tensors[name])
+                self._uploads["of new constants"] += 1
+
+    def weights(self) -> Tensors:
+        return {name: self.tensors[name] for name in self._model.weights}
+
+    def state(self) -> Tensors:
+        return {name: self.tensors[name] for name in self._model.statistics}
+
+    def layers(self) -> list[Watched]:
+        return [Watched("uploads", self._uploads)]
+
+    def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
+        model, graph = self._model, self._model.graph
+        if start:
+            run = replace(carried, values=dict(carried.values))
+        else:
+            values: dict[str, Value] = {**self._known, **frame.weights, **frame.state}
+            run = PopartRun(
+                values | dict(zip(model.streams, carried, strict=True)), self._device, training=frame.training
+            )
+            self._probe([name for name in self._gradients if name in run.values], run, frame)
+        run.observe = partial(self._after, frame) if self._gradients or frame.checks else None
+        run.advance(graph, graph.nodes[start:end])
+        if end < len(graph.nodes):
+            return run
+        anchors = {NAMED + name: run.operand(run.values[name]) for name in self._anchors}
+        if model.loss is None:
+            return anchors
+        frame.named |= anchors
+        frame.new_state = {name: run.operand(run.values[name]) for name in frame.state}
+        return run.operand(run.values[model.loss])
+
+    def _after(self, frame: Frame, node: Node, run: Run) -> None:
+        self._probe([name for name in node.outputs if name in self._gradients], run, frame)
+        if frame.checks:
+            check_node(frame.checks, node, run)
+
+    def _probe(self, names: list[str], run: Run, frame: Frame) -> None:
+        """Give each tensor a place of its own in autograd's graph, even if it is another's alias or a constant."""
+        for name in names:
+            tensor: Tensor = run.operand(run.values[name])
+            own = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+            run.values[name] = frame.probes[NAMED + GRADIENT + name] = own

@@ -1,0 +1,66 @@
+"""The objects through which a user's arrays reach a session."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from popart.errors import popart_exception, popart_runtime_error
+from popart.tensor_info import TensorInfo
+
+
+def _contiguous(owner: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    held = {name: np.asarray(array) for name, array in arrays.items()}
+    for name, array in held.items():
+        if not array.flags.c_contiguous:
+            raise popart_exception(f"{owner} needs the array of {name!r} to be C-contiguous; use np.ascontiguousarray")
+    return held
+
+
+class PyStepIO:
+    """Holds the arrays themselves, so a run sees changes to the inputs, and fills the outputs in place."""
+
+    def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        self.inputs, self.outputs = _contiguous("PyStepIO", inputs), _contiguous("PyStepIO", outputs)
+        self.checked = True
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        """Without them, an input of another size is read round and round, and an output takes what fits."""
+        self.checked = enable
+
+
+@dataclass
+class PyStepIOCallback:
+    """Each call is for one tensor of one micro-batch of one replica."""
+
+    input_callback: Callable[[str, bool], Any]
+    input_complete_callback: Callable[[str], object]
+    output_callback: Callable[[str], Any]
+    output_complete_callback: Callable[[str], object]
+
+
+class PyWeightsIO:
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self.weights = _contiguous("PyWeightsIO", weights)
+
+
+def check_buffer(
+    array: Any, what: str, info: TensorInfo, counts: Mapping[str, int] | None, *, filled: bool = False
+) -> None:
+    """Check an array that is to hold one tensor of `info` times each of `counts`, or any number if that is None."""
+    if not isinstance(array, (np.ndarray, np.generic)):
+        raise popart_runtime_error(f"{what} needs a NumPy array, but got {type(array).__name__}")
+    narrowed = not filled and array.dtype == np.int64 and info.numpy == np.int32
+    if array.dtype != info.numpy and not narrowed:
+        raise popart_runtime_error(f"{what} needs an array of {info.numpy}, but got {array.dtype}")
+    if narrowed and (array.astype(np.int32) != array).any():
+        raise popart_runtime_error(f"{what} is INT32, and its int64 array has values that do not fit")
+    size = info.nelms() * int(np.prod(list((counts or {}).values())))
+    if array.size != size and (counts is not None or not array.size):
+        factors = "".join(f"{name} {count} x " for name, count in (counts or {}).items() if count > 1)
+        raise popart_runtime_error(
+            f"{what} needs {size} elements ({factors}shape {info.shape()}), but got {array.size}"
+        )
+    if filled and not (array.flags.writeable and array.flags.c_contiguous):
+        raise popart_runtime_error(f"{what} needs an array that is writable and C-contiguous")
