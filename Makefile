@@ -26,4 +26,5 @@ benchmark: install
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.keras_fit
 	$(BIN)/python -m benchmarks.onnx_step
+	$(BIN)/python -m benchmarks.popart_session
 	$(BIN)/python -m benchmarks.recomputation

@@ -86,7 +86,8 @@ class Captured:
             self._settings = watch.settings(self._watched())
         leaves, structure = pytree.tree_flatten(arguments)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        signature = (structure, [_describe(leaf) for leaf in leaves], self._settings)
+        forms = [(x.shape, x.stride(), x.dtype, not x._backward_hooks) if isinstance(x, Tensor) else x for x in leaves]
+        signature = (structure, forms, self._settings)
         graph = next((graph for known, graph in self._graphs if known == signature), None)
         if graph is None and self._open:
             graph = self._try_to_compile(leaves, structure)
@@ -159,10 +160,6 @@ class Captured:
                 return result_structure.unflatten(_refill(result_leaves, compiled(*tensors, *outside)))
 
         return run
-
-
-def _describe(leaf: Any) -> object:
-    return (leaf.shape, leaf.stride(), leaf.dtype, not leaf._backward_hooks) if isinstance(leaf, Tensor) else leaf
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

@@ -52,6 +52,7 @@ class Loop:
         self._step = Step(program, objective, plan)
         self._train = Captured(self._step.train, "the training step", self.compiler, self._step.watched)
         self._scale: tuple[float, Tensor] | None = None
+        self._idle_key = self._key()
         program.place(self._device, self._dtypes.weights)
         hardware.warn_if_slow(self._dtypes.compute, self._device)
         if plan.check_numerics and plan.compile == "on":
@@ -132,7 +133,7 @@ class Loop:
             messages: list[Message] = []
             for first in range(0, len(batches), plan.norm_group):
                 now = Held(held.weights, statistics.state, held.tallies | tallies)
-                key = self._key(position.micro_steps + len(mail), first)
+                key = self._key(position.micro_steps + len(mail), first) if self._program.draws else self._idle_key
                 result = self._run_pass(now, batches[first : first + plan.norm_group], key, scale, request)
                 accumulate(gradients, result.gradients)
                 statistics.add_group(result.new_state, result.moments)

@@ -43,10 +43,10 @@ class Outfeed:
         self._steps += 1
         for name, mode in self.modes.items():
             row = stack(named[name], _filler(mode), self._replicas)
-            if isinstance(mode, int):
-                self._add(name, row[None][: int(self._steps % mode == 0)])
+            if mode == "all":
+                self._parts[name].append(row[None])
             else:
-                self._add(name, row[None] if mode == "all" else row)
+                self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)
 
     def add_execution(self, drained: Tensors) -> None:
         """Take what another outfeed with the same modes has drained."""
@@ -81,6 +81,8 @@ class Outfeed:
 
 def stack(tensors: Sequence[Tensor], filler: float = math.nan, length: int | None = None) -> Tensor:
     """Stack along a new first axis of `length`, padding all that is short with `filler`."""
+    if len(tensors) == 1 and length in (None, 1):
+        return tensors[0][None].clone()
     stacked = _join([tensor[None] for tensor in tensors], filler)
     return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), filler)
 
@@ -91,6 +93,8 @@ def _filler(mode: Mode) -> float:
 
 def _join(parts: Sequence[Tensor], filler: float) -> Tensor:
     """Concatenate, after padding the other axes to their longest."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(list(parts))
     longest = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]
     return torch.cat([_pad(part, (len(part), *longest), filler) for part in parts])
 
