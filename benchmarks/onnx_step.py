@@ -34,7 +34,9 @@ def export(path: Path, *, symbolic: bool) -> Path:
     return path
 
 
-def contender(path: Path | None, mode: str) -> turns.Train:
+def contender(path: Path | None, mode: str, *, keep_memory: bool = False) -> turns.Train:
+    if keep_memory:
+        hardware.keep_freed_memory()
     model = native.resnet18() if path is None else treadle.onnx.load(path)
     plan = treadle.Plan(BATCH, precision=hardware.fastest_precision(hardware.default_device()), compile=mode)
     trainer = treadle.Trainer(model, nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), 0.01, 0.9), plan)
@@ -51,6 +53,7 @@ def contender(path: Path | None, mode: str) -> turns.Train:
 def main() -> None:
     parser = turns.parser(__doc__)
     parser.add_argument("--compile", nargs="+", choices=["on", "off"], default=["on", "off"])
+    parser.add_argument("--keep-memory", action="store_true", help="give all the allocator setting of `treadle train`")
     parser.set_defaults(rounds=31)  # The contenders are close, and a round varies by 10% or more.
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +63,9 @@ def main() -> None:
             PEER: None,
         }
         for mode in arguments.compile:
-            contenders = {name: partial(contender, path, mode) for name, path in paths.items()}
+            contenders = {
+                name: partial(contender, path, mode, keep_memory=arguments.keep_memory) for name, path in paths.items()
+            }
             title = f"resnet18, compile={mode}"
             turns.compare(title, contenders, peer=PEER, batch=BATCH, updates_per_round=2, rounds=arguments.rounds)
 

@@ -39,7 +39,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     """Return a copy. torch does not know NumPy's bfloat16, so that goes by its bits."""
     if array.dtype == _BFLOAT16:
         return from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, order="C"))
+    return torch.tensor(np.asarray(array, order="C"))
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
