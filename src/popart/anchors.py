@@ -1,50 +1,32 @@
-"""Where each anchor's values come from, and how they reach the user's arrays."""
+"""The layout of a run's anchors, and how their values reach the user's arrays."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from popart import names
-from popart.dataflow import DataFlow
+from popart.dataflow import Counts, DataFlow
 from popart.errors import popart_runtime_error
 from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from popart.tensor_info import TensorInfo
 from treadle.engine.frame import Tensors
-from treadle.engine.outfeed import Outfeed
+from treadle.engine.outfeed import Mode, Outfeed
 from treadle.errors import nearest
 
-_OF_OPTIMIZER = (names.ACCUMULATOR, names.ACCL, names.ACCL1, names.ACCL2, names.ACCL3, names.STEP)
-_SCALARS = (names.LOSS_SCALING, names.LEARNING_RATE, names.DECAY_FACTOR)
-
-
-def subject(anchor: str, tensors: Iterable[str]) -> tuple[str, str]:
-    """Split an anchor's id into a reserved prefix, which may be empty, and the rest."""
-    if anchor not in tensors:
-        for prefix in (names.GRADIENT, names.UPDATED, names.RESTORED, *_OF_OPTIMIZER, *_SCALARS):
-            if anchor.startswith(prefix):
-                return prefix, anchor.removeprefix(prefix)
-    return "", anchor
+_ONCE_PER_RUN = ("last", "sum")
 
 
 class Anchors:
     """The layout of a session's anchors."""
 
-    def __init__(self, flow: DataFlow, infos: Mapping[str, TensorInfo], counts: Mapping[str, int]) -> None:
-        self.infos = infos
+    def __init__(self, flow: DataFlow, infos: Mapping[str, TensorInfo], counts: Counts) -> None:
+        self.infos, self.counts = infos, counts
         self.modes = {name: flow.art(name).mode for name in flow.anchors()}
-        self.accumulation, self.replicas = counts["accumulationFactor"], counts["replicatedGraphCount"]
-        self.counts: dict[str, dict[str, int]] = {}
-        for name, mode in self.modes.items():
-            steps = {"batchesPerStep": counts["batchesPerStep"] // (mode if isinstance(mode, int) else 1)}
-            self.counts[name] = (
-                {"replicatedGraphCount": self.replicas} if mode in ("last", "sum") else {**counts, **steps}
-            )
+        self._leading = {name: _returned(mode, counts) for name, mode in self.modes.items()}
 
     def zeros(self) -> dict[str, np.ndarray]:
         return {
-            name: np.zeros([*(count for count in self.counts[name].values() if count > 1), *info.shape()], info.numpy)
+            name: np.zeros([*self._leading[name].above_one().values(), *info.shape()], info.numpy)
             for name, info in self.infos.items()
         }
 
@@ -55,7 +37,7 @@ class Anchors:
         for name, info in self.infos.items():
             if name not in stepio.outputs:
                 raise popart_runtime_error(f"the anchor {name!r} has no array; initAnchorArrays makes them")
-            counts = self.counts[name] if stepio.checked else None
+            counts = self._leading[name] if stepio.checked else None
             check_buffer(stepio.outputs[name], f"the anchor {name!r}", info, counts, filled=True)
 
 
@@ -67,48 +49,69 @@ class Collector:
     ) -> None:
         self._anchors, self._stepio = anchors, stepio
         modes = {} if stepio is None else anchors.modes
-        self._sources = {name: source for name, source in sources.items() if name in modes}
-        self.passes = _Renaming(self._sources, {name: modes[name] for name in self._sources}, anchors.replicas)
-        self.updates = Outfeed({name: mode for name, mode in modes.items() if name not in sources}, anchors.replicas)
+        early = {name: mode for name, mode in modes.items() if name in sources}
+        self.late = [name for name in modes if name not in early]
+        # Callbacks get their values as they come, since the next inputs may wait for them.
+        prompt = self._deliver_steps if isinstance(stepio, PyStepIOCallback) else None
+        self.passes = _Renaming({name: sources[name] for name in early}, early, anchors.counts.replicas, prompt)
+        late = {name: modes[name] for name in self.late}
+        self._updates = _Renaming({name: name for name in late}, late, anchors.counts.replicas, prompt)
 
     def add_update(self, tensors: Tensors) -> None:
-        for _ in range(self._anchors.accumulation):
-            self.updates.add_step({name: [tensor] * self._anchors.replicas for name, tensor in tensors.items()})
+        counts = self._anchors.counts
+        for _ in range(counts.accumulation):
+            self._updates.add_step({name: [tensor] * counts.replicas for name, tensor in tensors.items()})
 
-    def deliver(self, *, final: bool) -> None:
-        """Callbacks get their values as they come, since the next inputs may wait for them."""
-        stepio = self._stepio
-        if stepio is None or not (final or isinstance(stepio, PyStepIOCallback)):
-            return
-        for outfeed in (self.passes, self.updates):
-            ready = [name for name in outfeed.modes if final or outfeed.modes[name] not in ("last", "sum")]
-            for name, tensor in outfeed.drain(ready).items():
-                info, values = self._anchors.infos[name], tensor.numpy()
-                leading = 1 if outfeed.modes[name] in ("last", "sum") else 2
-                if values.size and list(values.shape[leading:]) != info.shape():
-                    raise popart_runtime_error(
-                        f"the shape of {name!r} changed from {info.shape()} to {list(values.shape[leading:])}"
-                    )
-                if isinstance(stepio, PyStepIO):
-                    _fill(stepio.outputs[name], values)
-                    continue
-                for value in values.reshape(-1, *info.shape()) if values.size else ():
-                    array = stepio.output_callback(name)
-                    check_buffer(array, f"the anchor {name!r}", info, {}, filled=True)
+    def finish(self) -> None:
+        for outfeed in (self.passes, self._updates):
+            self._deliver(outfeed.drain())
+
+    def _deliver_steps(self, outfeed: Outfeed) -> None:
+        self._deliver(outfeed.drain([name for name, mode in outfeed.modes.items() if mode not in _ONCE_PER_RUN]))
+
+    def _deliver(self, drained: Tensors) -> None:
+        for name, tensor in drained.items():
+            info, values = self._anchors.infos[name], tensor.numpy()
+            if not len(values):
+                continue
+            shape = list(values.shape[1 if self._anchors.modes[name] in _ONCE_PER_RUN else 2 :])
+            if shape != info.shape():
+                raise popart_runtime_error(f"the shape of {name!r} changed from {info.shape()} to {shape}")
+            if isinstance(self._stepio, PyStepIO):
+                _fill(self._stepio.outputs[name], values)
+            elif self._stepio is not None and values.size:
+                for value in values.reshape(-1, *shape):
+                    array = self._stepio.output_callback(name)
+                    check_buffer(array, f"the anchor {name!r}", info, filled=True)
                     _fill(array, value)
-                    stepio.output_complete_callback(name)
+                    self._stepio.output_complete_callback(name)
 
 
 class _Renaming(Outfeed):
     """Asks the program for `sources`, and keeps the tensors by anchor."""
 
-    def __init__(self, sources: Mapping[str, str], modes: Mapping[str, Any], replicas: int) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        modes: Mapping[str, Mode],
+        replicas: int,
+        after_step: Callable[[Outfeed], None] | None,
+    ) -> None:
         super().__init__(modes, replicas)
-        self._sources = sources
+        self._sources, self._after_step = sources, after_step
         self.names = list(dict.fromkeys(sources.values()))
 
     def add_step(self, named: Mapping[str, Sequence[Tensor]]) -> None:
         super().add_step({name: named[source] for name, source in self._sources.items()})
+        if self._after_step:
+            self._after_step(self)
+
+
+def _returned(mode: Mode, counts: Counts) -> Counts:
+    """Return how many values of an anchor a run gives."""
+    if isinstance(mode, int):
+        return counts._replace(batches=counts.batches // mode)
+    return Counts(replicas=counts.replicas) if mode in _ONCE_PER_RUN else counts
 
 
 def _fill(array: np.ndarray, values: np.ndarray) -> None:

@@ -2,11 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from popart.enums import AnchorReturnTypeId, ExchangeStrategy, TileSet
 from popart.errors import popart_exception
 from treadle.engine.outfeed import Mode
+
+
+class Counts(NamedTuple):
+    """The leading axes of a buffer, which hold one tensor for each micro-batch."""
+
+    batches: int = 1
+    accumulation: int = 1
+    replicas: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.batches * self.accumulation * self.replicas
+
+    def above_one(self) -> dict[str, int]:
+        """Return the axes that an anchor's shape shows, by the names that the user knows."""
+        names = "batchesPerStep", "accumulationFactor", "replicatedGraphCount"
+        return {name: count for name, count in zip(names, self, strict=True) if count > 1}
 
 
 class AnchorReturnType:

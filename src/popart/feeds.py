@@ -1,15 +1,16 @@
 """A run's inputs, as the engine's infeed."""
 
 import itertools
+import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from popart.dataflow import Counts
 from popart.enums import SyntheticDataMode
 from popart.errors import popart_runtime_error
 from popart.model import Model
@@ -17,38 +18,20 @@ from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from treadle.engine.infeed import Infeed, MicroBatch
 from treadle.errors import nearest
 
+log = logging.getLogger("treadle")
 
-@dataclass(frozen=True)
+
 class Feeds:
-    model: Model
-    counts: Mapping[str, int]
-    """The batches per step, the accumulation factor and the replicas, by the names of their options."""
-    device: torch.device
-
-    @property
-    def replicas(self) -> int:
-        return self.counts["replicatedGraphCount"]
-
-    @property
-    def length(self) -> int:
-        return int(np.prod(list(self.counts.values())))
+    def __init__(self, model: Model, counts: Counts, device: torch.device) -> None:
+        self.model, self.counts, self._device = model, counts, device
+        self._ignored: set[str] = set()
 
     def of_arrays(self, stepio: PyStepIO) -> Infeed:
         for name in stepio.inputs:
             if name not in self.model.inputs:
-                raise popart_runtime_error(f"{name!r} is not an input of the model{nearest(name, self.model.inputs)}")
-        columns = []
-        for name in self.model.streams:
-            if name not in stepio.inputs:
-                raise popart_runtime_error(f"the input {name!r} has no array; it is {self.model.inputs[name]}")
-            array, info, shared = stepio.inputs[name], self.model.inputs[name], self.sharing(name)
-            counts = {**self.counts, "replicatedGraphCount": self.replicas // shared}
-            check_buffer(array, f"the input {name!r}", info, counts if stepio.checked else None)
-            rows = self.tensor(
-                name, np.resize(array, (self.length // shared, *info.shape())), (self.length // shared,)
-            ).unbind()
-            columns.append([row for row in rows for _ in range(shared)])
-        return _infeed(zip(*columns, strict=True) if columns else itertools.repeat((), self.length))
+                self._ignore_initializer(name)
+        columns = [self._column(name, stepio) for name in self.model.streams]
+        return _infeed(zip(*columns, strict=True)) if columns else self.repeating(())
 
     def of_callbacks(self, stepio: PyStepIOCallback, *, prefetch: bool) -> Infeed:
         return _Callbacks(self, stepio, prefetch=prefetch)
@@ -67,18 +50,37 @@ class Feeds:
         return batch
 
     def repeating(self, batch: Sequence[Tensor]) -> Infeed:
-        return _infeed(itertools.repeat(batch, self.length))
+        return _infeed(itertools.repeat(batch, self.counts.total))
 
     def tensor(self, name: str, array: Any, leading: Sequence[int] = ()) -> Tensor:
         """Return a copy on the device."""
         info = self.model.inputs[name]
-        return torch.from_numpy(np.array(array, info.numpy, order="C").reshape((*leading, *info.shape()))).to(
-            self.device
-        )
+        own = np.array(array, info.numpy, order="C").reshape((*leading, *info.shape()))
+        return torch.from_numpy(own).to(self._device)
 
     def sharing(self, name: str) -> int:
         """Return how many replicas get each micro-batch of an input."""
-        return self.replicas if name in self.model.broadcast else 1
+        return self.counts.replicas if name in self.model.broadcast else 1
+
+    def _column(self, name: str, stepio: PyStepIO) -> Sequence[Tensor]:
+        """Return an input's tensor for each micro-batch of a run."""
+        info, shared = self.model.inputs[name], self.sharing(name)
+        if name not in stepio.inputs:
+            raise popart_runtime_error(f"the input {name!r} has no array; it is {info}")
+        array, counts = stepio.inputs[name], self.counts._replace(replicas=self.counts.replicas // shared)
+        check_buffer(array, f"the input {name!r}", info, counts if stepio.checked else None)
+        if not stepio.checked:
+            array = np.resize(array, counts.total * info.nelms())
+        rows = self.tensor(name, array, (counts.total,)).unbind()
+        return rows if shared == 1 else [row for row in rows for _ in range(shared)]
+
+    def _ignore_initializer(self, name: str) -> None:
+        """An initializer is an input of the graph too, so programs do pass one, but it has no stream."""
+        if name not in self.model.initial:
+            raise popart_runtime_error(f"{name!r} is not an input of the model{nearest(name, self.model.inputs)}")
+        if name not in self._ignored:
+            self._ignored.add(name)
+            log.warning("the array for %r is ignored, as that is an initializer; writeWeights sets one", name)
 
 
 def _micro_batch(inputs: Sequence[Tensor]) -> MicroBatch:
@@ -86,7 +88,7 @@ def _micro_batch(inputs: Sequence[Tensor]) -> MicroBatch:
     return MicroBatch(inputs, None, 1)
 
 
-def _infeed(batches: Any) -> Infeed:
+def _infeed(batches: Iterable[Sequence[Tensor]]) -> Infeed:
     return Infeed(batches, _micro_batch, 0)
 
 
@@ -97,7 +99,7 @@ class _Callbacks(Infeed):
         self._feeds, self._stepio = feeds, stepio
         self._demanded, self._closed = 0, False
         self._change = threading.Condition()
-        super().__init__(self._read_all(), _micro_batch, 2 * feeds.replicas if prefetch else 0)
+        super().__init__(self._read_all(), _micro_batch, 2 * feeds.counts.replicas if prefetch else 0)
 
     def __exit__(self, *error: object) -> None:
         with self._change:
@@ -113,12 +115,12 @@ class _Callbacks(Infeed):
 
     def _read_all(self) -> Iterator[list[Tensor]]:
         feeds, latest = self._feeds, {}
-        for index in range(feeds.length):
+        for index in range(feeds.counts.total):
             for name in feeds.model.streams:
                 if index % feeds.sharing(name) == 0:
                     if (array := self._ask(name, index)) is None:
                         return
-                    check_buffer(array, f"the input {name!r}", feeds.model.inputs[name], {})
+                    check_buffer(array, f"the input {name!r}", feeds.model.inputs[name])
                     latest[name] = feeds.tensor(name, array)
                     self._stepio.input_complete_callback(name)
             yield list(latest.values())

@@ -19,16 +19,16 @@ from treadle.onnx.tensors import Stored, from_numpy, to_numpy
 class HostWeights:
     """`tensors` is what the next upload sends. The last download is kept apart, as in PopART."""
 
-    def __init__(self, model: Model, on_device: Tensors) -> None:
+    def __init__(self, model: Model, on_device: Tensors, *, constant: bool) -> None:
         self._proto = model.proto
         self.tensors = {
             name: x.detach().to("cpu", copy=True) for name, x in on_device.items() if name not in model.initial
         }
         self.tensors |= model.initial
-        self.constant, self.uploaded = False, True
-        # A saved model has the optimizer's state among its initializers.
+        self._constant, self.uploaded = constant, False
+        # A saved model has the optimizer's state among its initializers, perhaps in another type.
         for name in on_device.keys() & model.initial.keys():
-            self._check_shape(name, on_device[name], model.initial[name])
+            _check_form(name, on_device[name], model.initial[name].to(on_device[name].dtype))
         self._downloaded = dict(self.tensors)
 
     def download(self, on_device: Tensors) -> None:
@@ -51,8 +51,8 @@ class HostWeights:
         for tensor in model.graph.initializer:
             if tensor.name in self.tensors:
                 with translated():
-                    new[tensor.name] = Stored(tensor.name, tensor).read().to(self.tensors[tensor.name].dtype)
-                self._check_shape(tensor.name, self.tensors[tensor.name], new[tensor.name])
+                    new[tensor.name] = Stored(tensor.name, tensor).read()
+                _check_form(tensor.name, self.tensors[tensor.name], new[tensor.name])
             elif not ignore_unknown:
                 raise popart_exception(
                     f"resetHostWeights: the session has no weight {tensor.name!r}{nearest(tensor.name, self.tensors)}"
@@ -80,14 +80,14 @@ class HostWeights:
             if name not in self.tensors:
                 raise popart_exception(f"the session has no weight {name!r}{nearest(name, self.tensors)}")
             tensor = self.tensors[name]
-            check_buffer(array, f"the weight {name!r}", TensorInfo(tensor.dtype, tensor.shape), {}, filled=filled)
-
-    def _check_shape(self, name: str, own: torch.Tensor, given: torch.Tensor) -> None:
-        if own.shape != given.shape:
-            raise popart_exception(
-                f"{name!r} has the shape {list(own.shape)} in the session, but {list(given.shape)} in the model"
-            )
+            check_buffer(array, f"the weight {name!r}", TensorInfo(tensor.dtype, tensor.shape), filled=filled)
 
     def _require_variable(self, method: str) -> None:
-        if self.constant:
+        if self._constant:
             raise popart_exception(f"{method} needs constantWeights to be off in an inference session")
+
+
+def _check_form(name: str, own: torch.Tensor, given: torch.Tensor) -> None:
+    if (own.dtype, own.shape) != (given.dtype, given.shape):
+        expected, found = (TensorInfo(x.dtype, x.shape) for x in (own, given))
+        raise popart_exception(f"{name!r} is {expected} in the session, but {found} in the model")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 import onnx
 import torch
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from popart.errors import popart_exception, translated
 from popart.kernels import DOMAIN
@@ -32,6 +32,8 @@ def read_model(source: files.Source) -> ModelProto:
         count = torch.Size(tensor.dims).numel()
         if tensor.data_type == TensorProto.FLOAT16 and count > 1 and len(tensor.int32_data) == (count + 1) // 2:
             tensor.int32_data[:] = np.array(tensor.int32_data, "<i4").view("<u2")[:count].tolist()
+    if model.producer_name == "pytorch":
+        _untie(model.graph)
     return model
 
 
@@ -40,9 +42,12 @@ def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tupl
     own = [found for node in _all_nodes(model.graph.node) for found in node.attribute if _is_note(node, found.name)]
     for found in own:
         found.name = f"__{found.name}"
+    # The parser would take an Identity of a weight in PyTorch's files for a copy, which `read_model` has seen to.
+    producer, model.producer_name = model.producer_name, ""
     try:
         graph, stored = parse(model, outputs)
     finally:
+        model.producer_name = producer
         for found in own:
             found.name = found.name[2:]
     check_supported(graph)
@@ -77,18 +82,23 @@ class Model:
         self.weights = [name for name in floats if name in self.differentiable and name not in self.statistics]
         self._infos: dict[str, TensorInfo] = {}
         self._rehearse(self.graph, self.constants)
+        if loss and ((info := self.info(loss)).nelms() != 1 or not info.torch.is_floating_point):
+            raise popart_exception(f"the loss {loss!r} must be a float scalar, but is {info}")
 
     def info(self, name: str) -> TensorInfo:
         if name not in self._infos:
             graph, stored = parse_model(self.proto, [name])
             self._rehearse(graph, {key: Known(stored[key].read()) for key in graph.captured if key not in self.initial})
+        if name not in self._infos:
+            raise popart_exception(f"{name!r} is a sequence or an empty optional, where a tensor is needed")
         return self._infos[name]
 
     def _rehearse(self, graph: Graph, constants: dict[str, Known]) -> None:
         def note(names: Iterable[str], run: Run) -> None:
             for name in filter(None, names):
                 if not isinstance(run.values[name], (list, type(None))):
-                    self._infos[name] = TensorInfo(*form_of(run.values[name])[::-1])
+                    shape, dtype = form_of(run.values[name])
+                    self._infos[name] = TensorInfo(dtype, shape)
 
         def after(node: Node, run: Run) -> None:
             note(node.outputs, run)
@@ -111,7 +121,26 @@ class Model:
             raise popart_exception(
                 f"the model does not fix the shape of the input {name!r}; give it in an InputShapeInfo"
             )
-        return shapes.get(name)
+        info = shapes.get(name)
+        agree = len(sizes) == info.rank() and all(a < 0 or a == b for a, b in zip(sizes, info.shape(), strict=True))
+        if declared.elem_type not in (TensorProto.UNDEFINED, info.code) or (sizes and not agree):
+            expected = f"{TensorProto.DataType.Name(declared.elem_type)} {sizes}".replace("-1", "?")
+            raise popart_exception(f"the input {name!r} is {expected} in the model, but {info} in the InputShapeInfo")
+        return info
+
+
+def _untie(graph: GraphProto) -> None:
+    """PyTorch's exporter keeps one of several equal parameters, and makes the others Identity nodes. Undo that.
+
+    An Identity with a name made up by the exporter or by a builder is a true use of a shared weight.
+    """
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    for place, node in reversed(list(enumerate(graph.node))):
+        copied = initializers.get("".join(node.input)) if node.op_type == "Identity" and node.output else None
+        if copied is not None and ":" not in node.output[0]:
+            graph.initializer.append(copied)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[place]
 
 
 def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from popart.attributes import IPU, STAGE
 from popart.model import Model
 from popart.names import GRADIENT
 from popart.running import PopartRun
+from popart.sources import Subject
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.program import Program, Stage
 from treadle.engine.watch import Watched
@@ -20,8 +22,10 @@ from treadle.onnx.program import check_node
 from treadle.onnx.run import Run
 from treadle.onnx.values import Known, Value
 
-NAMED = "anchor "
-"""Sets a graph's tensors apart from the engine's own "loss" and "output"."""
+
+def output_name(subject: Subject) -> str:
+    """Sets a graph's tensors apart from the engine's own "loss" and "output"."""
+    return f"anchor {subject.prefix}{subject.name}"
 
 
 class SessionProgram(Program):
@@ -30,24 +34,27 @@ class SessionProgram(Program):
     `tensors` is the device's copy of the initializers.
     """
 
-    def __init__(self, model: Model, anchors: Collection[str], gradients: Collection[str], *, pipelined: bool) -> None:
-        self._model, self._anchors, self._gradients, self._pipelined = model, list(anchors), gradients, pipelined
+    def __init__(self, model: Model, subjects: Collection[Subject], *, pipelined: bool) -> None:
+        self._model, self._pipelined = model, pipelined
+        self._anchors = {each.name: output_name(each) for each in subjects if each.prefix != GRADIENT}
+        self._gradients = {each.name: output_name(each) for each in subjects if each.prefix == GRADIENT}
         self._device = torch.device("cpu")
         self._known = model.constants.copy()
         self._uploads = {"of new constants": 0}
         self.tensors: Tensors = {}
-        self.names = [*(NAMED + name for name in anchors), *(NAMED + GRADIENT + name for name in gradients)]
+        self.names = [*self._anchors.values(), *self._gradients.values()]
         self.draws = any(node.operator is None or node.operator.random for node in model.graph.walk())
 
     def cut(self, splits: Sequence[str]) -> list[Stage]:
         """A stage starts where the nodes reach a higher pipeline stage or, if they have none, a higher IPU."""
-        nodes, starts = self._model.graph.nodes, [0]
-        key, highest = STAGE if any(STAGE in node.notes for node in nodes) else IPU, None
+        nodes = self._model.graph.nodes
+        key = STAGE if any(STAGE in node.notes for node in nodes) else IPU
+        firsts: dict[int, int] = {}
         for place, node in enumerate(nodes if self._pipelined else ()):
-            if key in node.notes and (highest is None or node.notes[key] > highest):
-                starts += [] if highest is None else [place]
-                highest = node.notes[key]
-        return [partial(self._stage, start, end) for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
+            if key in node.notes and all(node.notes[key] > stage for stage in firsts):
+                firsts[node.notes[key]] = place
+        bounds = [0, *list(firsts.values())[1:], len(nodes)]
+        return [partial(self._stage, start, end) for start, end in pairwise(bounds)]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Each tensor keeps the type that the graph gives it."""
@@ -90,7 +97,7 @@ class SessionProgram(Program):
         run.advance(graph, graph.nodes[start:end])
         if end < len(graph.nodes):
             return run
-        anchors = {NAMED + name: run.operand(run.values[name]) for name in self._anchors}
+        anchors = {output: run.operand(run.values[name]) for name, output in self._anchors.items()}
         if model.loss is None:
             return anchors
         frame.named |= anchors
@@ -107,4 +114,4 @@ class SessionProgram(Program):
         for name in names:
             tensor: Tensor = run.operand(run.values[name])
             own = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-            run.values[name] = frame.probes[NAMED + GRADIENT + name] = own
+            run.values[name] = frame.probes[self._gradients[name]] = own

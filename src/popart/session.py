@@ -1,34 +1,27 @@
 """Sessions. They check what the user gives, and hand each run to the engine's loop."""
 
-import copy
 import os
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
-import torch
 
-from popart import names, planning
-from popart.anchors import Anchors, Collector, subject
+from popart.anchors import Anchors, Collector
+from popart.assembly import Assembly
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import ReductionType, SyntheticDataMode
 from popart.errors import popart_exception, popart_runtime_error, translated
 from popart.feeds import Feeds
 from popart.host import HostWeights
-from popart.model import Model, read_model
+from popart.model import read_model
 from popart.optimizers import Optimizer
 from popart.options import Patterns, SessionOptions
-from popart.program import NAMED, SessionProgram
+from popart.program import output_name
+from popart.resident import Resident, TrainingResident
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.update import SessionOptimizer
-from treadle.engine import hardware
-from treadle.engine.frame import Tensors
 from treadle.engine.infeed import Infeed
-from treadle.engine.loop import Loop
-from treadle.engine.objective import Scores
-from treadle.errors import nearest
 from treadle.onnx import files
 
 _SHORT_RUN = 200
@@ -36,71 +29,17 @@ _SHORT_RUN = 200
 
 
 class Session(ABC):
-    def __init__(
-        self,
-        source: files.Source,
-        flow: DataFlow,
-        loss: str | None,
-        device: DeviceInfo,
-        shapes: InputShapeInfo | None,
-        options: SessionOptions | None,
-    ) -> None:
-        if not isinstance(device, DeviceInfo):
-            raise popart_exception(f"deviceInfo must come from a DeviceManager, but is {device!r}")
-        self.dataFlow, self._options = flow, copy.deepcopy(options or SessionOptions())
-        proto, options = read_model(source), self._options
-        graph = proto.graph
-        self._ids = {
-            *(x.name for x in graph.input),
-            *(x.name for x in graph.initializer),
-            *(x for node in graph.node for x in node.output),
-        } - {""}
-        subjects = {anchor: subject(anchor, self._ids) for anchor in flow.anchors()}
-        computed = [name for prefix, name in subjects.values() if prefix in ("", names.GRADIENT, names.RESTORED)]
-        for what, name in [
-            *(("the anchor", name) for name in computed),
-            *([("the loss", loss)] if loss is not None else []),
-        ]:
-            if name not in self._ids:
-                raise popart_exception(f"{what} {name!r} is not a tensor of the model{nearest(str(name), self._ids)}")
-        self._model = model = Model(
-            proto, computed, loss, shapes or InputShapeInfo(), strided=options.groupNormStridedChannelGrouping
-        )
-        # In training, an anchor on a weight has its value after the update.
-        variables = {*model.weights, *model.statistics}
-        self._sources = {
-            anchor: NAMED + (anchor if prefix == names.GRADIENT else name)
-            for anchor, (prefix, name) in subjects.items()
-            if prefix == names.GRADIENT or (prefix in ("", names.RESTORED) and name not in variables)
-        }
-        gradients = {name for prefix, name in subjects.values() if prefix == names.GRADIENT}
-        plain = [name for name in dict.fromkeys(computed) if NAMED + name in self._sources.values()]
-        self._program = SessionProgram(model, plain, gradients, pipelined=options.enablePipelining)
-
-        doubles = any(model.info(name).torch == torch.float64 for name in model.graph.outputs)
-        plan = planning.plan_for(options, training=loss is not None, doubles=doubles)
-        if options.enablePipelining:
-            planning.check_pipeline(options, model, device, plan, flow.batchesPerStep())
-        self.replicationFactor, self.accumulationFactor = plan.replicas, plan.accumulation
-        objective = Scores({"loss": lambda value, _: value}, hardware.dtypes(plan.precision).data)
-        self._device = hardware.default_device()
-        self._loop = Loop(self._program, objective, plan, self._device)
-        counts = {
-            "batchesPerStep": flow.batchesPerStep(),
-            "accumulationFactor": plan.accumulation,
-            "replicatedGraphCount": plan.replicas,
-        }
-        self._feeds = Feeds(model, counts, self._device)
-        self._synthetic = options.syntheticDataMode != SyntheticDataMode.Off
-        self._batch = self._feeds.synthetic(options.syntheticDataMode) if self._synthetic else []
+    def __init__(self, assembly: Assembly, resident: Resident, *, constant: bool) -> None:
+        flow, counts, model = assembly.flow, assembly.counts, assembly.model
+        self.dataFlow, self.replicationFactor, self.accumulationFactor = flow, counts.replicas, counts.accumulation
+        self._options, self._loop, self._resident = assembly.options, assembly.loop, resident
+        self._anchors = Anchors(flow, {name: resident.info(name) for name in flow.anchors()}, counts)
+        self._sources = {anchor: output_name(subject) for anchor, subject in assembly.in_passes.items()}
+        self._host = HostWeights(model, resident.tensors(), constant=constant)
+        self._feeds = Feeds(model, counts, assembly.device)
+        self._synthetic = self._options.syntheticDataMode != SyntheticDataMode.Off
+        self._batch = self._feeds.synthetic(self._options.syntheticDataMode) if self._synthetic else []
         self._prepared = False
-
-    def _finish(self) -> None:
-        """The rest of the construction, for which a training session's optimizer has to be there."""
-        self._anchors = Anchors(
-            self.dataFlow, {name: self.getInfo(name) for name in self.dataFlow.anchors()}, self._feeds.counts
-        )
-        self._host = HostWeights(self._model, self._device_tensors())
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
         """Nothing is compiled here. The engine does that once a session has run for long enough to repay it."""
@@ -110,11 +49,8 @@ class Session(ABC):
         self._require_prepared("loadEngineAndConnectStreams")
 
     def getInfo(self, id: str) -> TensorInfo:
-        prefix, name = subject(id, self._ids)
-        if prefix not in ("", names.RESTORED) or name not in self._ids:
-            raise popart_exception(f"{id!r} is not a tensor of this session{nearest(id, self._ids)}")
         with translated():
-            return self._model.info(name)
+            return self._resident.info(id)
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
         return self._anchors.zeros()
@@ -135,7 +71,7 @@ class Session(ABC):
         collector = Collector(self._anchors, self._sources, None if self._synthetic else stepio)
         with translated(popart_runtime_error), infeed:
             self._execute(infeed, collector)
-        collector.deliver(final=True)
+        collector.finish()
 
     def setRandomSeed(self, seedValue: int) -> None:
         self._require_prepared("setRandomSeed")
@@ -146,12 +82,12 @@ class Session(ABC):
 
     def weightsFromHost(self) -> None:
         if not self._synthetic:
-            self._upload(self._host.tensors)
+            self._resident.upload(self._host.tensors)
         self._host.uploaded = True
 
     def weightsToHost(self) -> None:
         if not self._synthetic:
-            self._host.download(self._device_tensors())
+            self._host.download(self._resident.tensors())
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         self._host.read(weightsIo)
@@ -174,12 +110,6 @@ class Session(ABC):
         if not self._prepared:
             raise popart_runtime_error(f"call prepareDevice before {method}")
 
-    def _device_tensors(self) -> Tensors:
-        return self._program.tensors
-
-    def _upload(self, tensors: Tensors) -> None:
-        self._program.upload({name: tensors[name] for name in self._model.initial})
-
     @abstractmethod
     def _execute(self, infeed: Infeed, collector: Collector) -> None: ...
 
@@ -198,9 +128,8 @@ class InferenceSession(Session):
         if not dataFlow.nAnchors():
             raise popart_exception("an inference session needs at least one anchor")
         with translated():
-            super().__init__(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, userOptions)
-            self._finish()
-        self._host.constant = self._options.constantWeights
+            assembly = Assembly(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, userOptions)
+            super().__init__(assembly, Resident(assembly), constant=assembly.options.constantWeights)
 
     def _execute(self, infeed: Infeed, collector: Collector) -> None:
         position = self._loop.position
@@ -208,10 +137,11 @@ class InferenceSession(Session):
             results = self._loop.infer(step, position.micro_steps, scored=False)
             position.micro_steps += 1
             collector.passes.add_step({name: [result[name] for result in results] for name in results[0]})
-            collector.deliver(final=False)
 
 
 class TrainingSession(Session):
+    _resident: TrainingResident
+
     def __init__(
         self,
         fnModel: files.Source,
@@ -225,79 +155,32 @@ class TrainingSession(Session):
         name: str = "training",
     ) -> None:
         with translated():
-            super().__init__(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
-            if (info := self._model.info(loss)).nelms() != 1 or not info.torch.is_floating_point:
-                raise popart_exception(f"the loss {loss!r} must be a float scalar, but is {info}")
-            mean = self._options.accumulationAndReplicationReductionType == ReductionType.Mean
+            assembly = Assembly(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
+            options, counts = assembly.options, assembly.counts
+            mean = options.accumulationAndReplicationReductionType == ReductionType.Mean
             self._optimizer = SessionOptimizer(
                 optimizer,
-                self._program.weights(),
-                self._device,
-                self.replicationFactor * self.accumulationFactor if mean else 1,
-                dynamic=self._options.automaticLossScalingSettings.enabled,
-                compiler=self._loop.compiler,
+                assembly.program.weights(),
+                assembly.device,
+                counts.accumulation * counts.replicas if mean else 1,
+                dynamic=options.automaticLossScalingSettings.enabled,
+                compiler=assembly.loop.compiler,
             )
-            if any(name.startswith(names.ACCUMULATOR) for name in dataFlow.anchors()):
-                self._optimizer.gradients = {}
-            self._finish()
-        self._host.uploaded = self._synthetic or not self._model.weights
+            super().__init__(assembly, TrainingResident(assembly, self._optimizer), constant=False)
+        self._needs_upload = bool(assembly.model.weights) and not self._synthetic
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         self._optimizer.replace(optimizer)
 
-    def getInfo(self, id: str) -> TensorInfo:
-        prefix, name = subject(id, self._ids)
-        if prefix == names.GRADIENT and name in self._ids:
-            info = super().getInfo(name)
-            if name not in self._model.differentiable or not info.torch.is_floating_point:
-                raise popart_exception(
-                    f"there is no {id!r}: no gradient of the loss {self._model.loss!r} reaches {name!r}"
-                )
-            return info
-        if prefix not in ("", names.RESTORED) and (tensor := self._after_update(id)) is not None:
-            return TensorInfo(tensor.dtype, tensor.shape)
-        return super().getInfo(id)
-
     def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:
-        if self._prepared and not self._host.uploaded:
+        if self._prepared and self._needs_upload and not self._host.uploaded:
             raise popart_runtime_error("call weightsFromHost before run, so that the device has the host's weights")
         super().run(stepio, debugName)
 
-    def _after_update(self, anchor: str) -> torch.Tensor | None:
-        """Return an anchor that no pass computes."""
-        (prefix, name), tensors = subject(anchor, self._ids), self._device_tensors()
-        if prefix in (scalars := self._optimizer.scalars()) and name in ("FLOAT", "FLOAT16"):
-            return torch.tensor(scalars[prefix], dtype=TensorInfo(name, []).torch)
-        if (
-            names.ACCUMULATOR in (prefix, anchor[: len(names.ACCUMULATOR)])
-            and (weight := anchor.removeprefix(names.ACCUMULATOR)) in self._model.weights
-        ):
-            return (
-                (self._optimizer.gradients or {})
-                .get(weight, torch.zeros_like(tensors[weight]))
-                .to(tensors[weight].dtype)
-            )
-        return tensors.get(name if prefix in (names.UPDATED, names.RESTORED) else anchor)
-
-    def _device_tensors(self) -> Tensors:
-        """An accumulator is empty between updates, so its zeros are only there for those who look for it."""
-        weights = self._program.weights() if self.accumulationFactor > 1 else {}
-        zeros = {names.ACCUMULATOR + name: x.new_zeros(()).expand(x.shape) for name, x in weights.items()}
-        return self._program.tensors | zeros | self._optimizer.state()
-
-    def _upload(self, tensors: Tensors) -> None:
-        super()._upload(tensors)
-        for name, tensor in self._optimizer.state().items():
-            tensor.copy_(tensors[name])
-
     def _execute(self, infeed: Infeed, collector: Collector) -> None:
-        late = collector.updates.names
-
         def updated() -> bool:
-            if late:
-                found: dict[str, Any] = {name: self._after_update(name) for name in late}
-                collector.add_update({name: tensor.detach() for name, tensor in found.items()})
-            collector.deliver(final=False)
+            if collector.late:
+                collector.add_update(self._resident.snapshot(collector.late))
             return False
 
         planned = self._loop.position.updates + self.dataFlow.batchesPerStep()

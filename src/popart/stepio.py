@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from popart.dataflow import Counts
 from popart.errors import popart_exception, popart_runtime_error
 from popart.tensor_info import TensorInfo
+
+_ONE = Counts()
 
 
 def _contiguous(owner: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -46,9 +49,9 @@ class PyWeightsIO:
 
 
 def check_buffer(
-    array: Any, what: str, info: TensorInfo, counts: Mapping[str, int] | None, *, filled: bool = False
+    array: Any, what: str, info: TensorInfo, counts: Counts | None = _ONE, *, filled: bool = False
 ) -> None:
-    """Check an array that is to hold one tensor of `info` times each of `counts`, or any number if that is None."""
+    """Check an array that is to hold `counts` tensors of `info`, or any number of elements if that is None."""
     if not isinstance(array, (np.ndarray, np.generic)):
         raise popart_runtime_error(f"{what} needs a NumPy array, but got {type(array).__name__}")
     narrowed = not filled and array.dtype == np.int64 and info.numpy == np.int32
@@ -56,9 +59,9 @@ def check_buffer(
         raise popart_runtime_error(f"{what} needs an array of {info.numpy}, but got {array.dtype}")
     if narrowed and (array.astype(np.int32) != array).any():
         raise popart_runtime_error(f"{what} is INT32, and its int64 array has values that do not fit")
-    size = info.nelms() * int(np.prod(list((counts or {}).values())))
+    size = info.nelms() * (counts or _ONE).total
     if array.size != size and (counts is not None or not array.size):
-        factors = "".join(f"{name} {count} x " for name, count in (counts or {}).items() if count > 1)
+        factors = "".join(f"{name} {count} x " for name, count in (counts or _ONE).above_one().items())
         raise popart_runtime_error(
             f"{what} needs {size} elements ({factors}shape {info.shape()}), but got {array.size}"
         )
