@@ -15,7 +15,8 @@ class Record:
     def __init__(self, *values: Any, **named: Any) -> None:
         if len(values) > len(self.FIELDS):
             raise TypeError(f"{type(self).__name__} takes at most {len(self.FIELDS)} values")
-        for name, value in (copy.deepcopy(self.FIELDS) | dict(zip(self.FIELDS, values, strict=False)) | named).items():
+        given = dict(zip(self.FIELDS, values, strict=False)) | named
+        for name, value in (copy.deepcopy(self.FIELDS) | given).items():
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -63,7 +64,8 @@ ExecutionPhaseSettings = _record(
     "ExecutionPhaseSettings",
     phases=0,
     stages=2,
-    **dict.fromkeys(["weightIOSchedule", "activationIOSchedule"], enums.ExecutionPhaseIOSchedule.Preload),
+    weightIOSchedule=enums.ExecutionPhaseIOSchedule.Preload,
+    activationIOSchedule=enums.ExecutionPhaseIOSchedule.Preload,
     optimizerStateIOSchedule=enums.ExecutionPhaseIOSchedule.OnDemand,
     accumulatorIOSchedule=enums.ExecutionPhaseIOSchedule.Preload,
     schedule=enums.ExecutionPhaseSchedule.Interleaving,
@@ -99,11 +101,14 @@ BEHAVIOUR: dict[str, Any] = {
     "enableDistributedReplicatedGraphs": False,
     "compile": "auto",
 }
-_OFF = """aliasZeroCopy decomposeGradSum enableEngineCaching enableExplicitMainLoops enableNonStableSoftmax
-enableSerializedMatmuls enableStableNorm explicitRecomputation instrumentWithHardwareCycleCounter opxAliasChecking
-opxModifyChecking rearrangeStreamsOnHost useHostCopyOps"""
-_ON = """delayVarUpdates enableFullyConnectedPass enableOutlining enableOutliningCopyCostPruning rearrangeAnchorsOnHost
-scheduleNonWeightUpdateGradientConsumersEarly"""
+_OFF = """aliasZeroCopy decomposeGradSum disableGradAccumulationTensorStreams dotOpNames enableEngineCaching
+enableEfficientOverlapIOTopoCons enableExplicitMainLoops enableInplaceAmbiguityChecking enableLoadAndOffloadRNGState
+enableNonStableSoftmax enableSerializedMatmuls enableStableNorm ensureFp32LossScaleTensor explicitRecomputation
+exportPoplarComputationGraph exportPoplarVertexGraph groupHostSync instrumentWithHardwareCycleCounter opxAliasChecking
+opxModifyChecking rearrangeStreamsOnHost stashAllTensorsInferencePipeline useHostCopyOps useLoopCandidateCreator"""
+_ON = """delayVarUpdates enableConstantFoldingOfMultipleConsumers enableFullyConnectedPass enableMergeExchange
+enableOutlining enableOutliningCopyCostPruning enableSupportedDataTypeCasting enableVariablesCaching
+rearrangeAnchorsOnHost scheduleNonWeightUpdateGradientConsumersEarly separateCallOpPdfs strictOpVersions"""
 _TABLES = """bufferingDepthMap convolutionOptions engineOptions gclOptions lstmOptions matmulOptions
 prefetchBufferingDepthMap reportOptions tensorLocationSettingsOverride"""
 HINTS: dict[str, Any] = {
@@ -118,10 +123,15 @@ HINTS: dict[str, Any] = {
     "autoRecomputation": enums.RecomputationType.NoRecompute,
     "batchSerializationSettings": BatchSerializationSettings(),
     "cachePath": "session_cache",
+    "compilationProgressLogger": None,
+    "compilationProgressTotal": 100,
     "defaultBufferingDepth": 1,
     "defaultPrefetchBufferingDepth": 1,
     "dotChecks": set(),
     "executionPhaseSettings": ExecutionPhaseSettings(),
+    "finalDotOp": 10_000,
+    "firstDotOp": 0,
+    "kahnTieBreaker": "greedy",
     "logDir": "",
     "looseThresholdAtPeak": 8000,
     "meanAccumulationAndReplicationReductionStrategy": enums.MeanReductionStrategy.Post,
@@ -134,6 +144,8 @@ HINTS: dict[str, Any] = {
     "subgraphCopyingStrategy": enums.SubgraphCopyingStrategy.OnEnterAndExit,
     "swapLimitScheduler": 1_000_000_000,
     "timeLimitScheduler": 1e9,
+    "transitiveClosureOptimizationThreshold": 100_000,
+    "virtualGraphSplitRatios": [],
 }
 
 
