@@ -1,7 +1,7 @@
 """PopART's Python API on ordinary hardware. It translates: `treadle.onnx` runs the graph, and the engine trains it."""
 
 from popart.about import getLogger, packageHash, versionNumber, versionString
-from popart.builder import Builder, defaultAiOnnxOpset
+from popart.builder import Builder
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceInfo, DeviceManager
 from popart.enums import (
@@ -64,6 +64,7 @@ from popart.names import (
     reservedStepPrefix,
     reservedUpdatedVarPrefix,
 )
+from popart.opsets import defaultAiOnnxOpset
 from popart.optimizers import SGD, Adam, Adaptive, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
 from popart.options import (
     AccumulateOuterFragmentSettings,

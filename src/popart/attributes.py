@@ -1,12 +1,13 @@
 """The part of `Builder` that reads and writes the attributes of nodes, one by one or through scopes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, helper, numpy_helper
 
+from popart.enums import RecomputeType
 from popart.errors import popart_exception
 
 IPU, STAGE = "__ipu_number", "__pipeline_stage"
@@ -17,31 +18,52 @@ HINTS = {
     "recomputeOutputInBackwardPass": "__recompute_output_in_backward_pass",
     "setInplacePreferences": "__inplace_preferences",
     "setSerializeMatMul": "__serialize_matmul",
+    "setEnableConvDithering": "__enable_conv_dithering",
+    "excludePatterns": "__exclude_patterns",
+    "outlineAttributes": "__outline_attributes",
+    "outputTensorLocation": "__output_tensor_location",
+    "recomputeOutput": "__recompute_output_in_backward_pass",
+    "schedulePriority": "__schedule_priority",
 }
 """Methods that only note their arguments on a node, under these names."""
 Outputs = str | Iterable[str]
-_CONVERT: dict[int, Any] = {
+Scope = AbstractContextManager[None]
+
+
+def _whole(value: Any) -> int:
+    if int(value) != value:
+        raise ValueError("a whole number is needed")
+    return int(value)
+
+
+_CONVERT: dict[int, Callable[[Any], Any]] = {
     AttributeProto.FLOAT: float,
     AttributeProto.FLOATS: lambda values: list(map(float, values)),
-    AttributeProto.INT: int,
-    AttributeProto.INTS: lambda values: list(map(int, values)),
+    AttributeProto.INT: _whole,
+    AttributeProto.INTS: lambda values: list(map(_whole, values)),
     AttributeProto.TENSOR: lambda value: numpy_helper.from_array(np.asarray(value)),
 }
 
 
 def attribute(name: str, value: Any, kind: Any = None) -> AttributeProto:
+    """With no `kind`, the value's own type decides."""
+    if isinstance(value, (np.ndarray, np.generic)) and kind != AttributeProto.TENSOR:
+        value = value.tolist()
     try:
-        value = (
-            value.tolist() if isinstance(value, (np.ndarray, np.generic)) and kind != AttributeProto.TENSOR else value
-        )
         return helper.make_attribute(name, _CONVERT[kind](value) if kind in _CONVERT else value, attr_type=kind)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} cannot be {value!r}: {error}") from error
 
 
+def is_empty(value: Any) -> bool:
+    """PopART's default for a list that a node may leave out is an empty one."""
+    return value.size == 0 if isinstance(value, np.ndarray) else isinstance(value, (list, tuple, range)) and not value
+
+
 class Attributes:
     _graph: GraphProto
     _makers: dict[str, NodeProto]
+    """For indices that are cast to INT32, the node before the cast."""
     _scoped: dict[str, Any]
     """The attributes that each new node gets."""
     _names: list[str]
@@ -66,6 +88,26 @@ class Attributes:
 
     def executionPhase(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
         return self._place(HINTS["executionPhase"], nodeOutputNames, value)
+
+    def recomputeOutput(self, value: int = RecomputeType.Recompute) -> Scope:
+        return self._scope(HINTS["recomputeOutput"], int(value))
+
+    def schedulePriority(self, value: float) -> Scope:
+        return self._scope(HINTS["schedulePriority"], float(value))
+
+    def outlineAttributes(self, attributes: Mapping[str, str]) -> Scope:
+        return self._scope(HINTS["outlineAttributes"], repr(dict(attributes)))
+
+    def outputTensorLocation(self, nodeOutputNames: Any = None, value: Any = None) -> Any:
+        location = nodeOutputNames if value is None else value
+        storage = getattr(location, "storage", location)
+        return self._place(HINTS["outputTensorLocation"], None if value is None else nodeOutputNames, storage)
+
+    def hasExecutionPhase(self) -> bool:
+        return HINTS["executionPhase"] in self._scoped
+
+    def getExecutionPhase(self, nodeOutputNames: Outputs | None = None) -> int:
+        return self._placed(HINTS["executionPhase"], "execution phase", nodeOutputNames)
 
     def hasVirtualGraph(self) -> bool:
         return IPU in self._scoped
@@ -96,6 +138,9 @@ class Attributes:
     def getInt64NodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> int:
         return self._attribute(attributeName, nodeOutputNames, AttributeProto.INT).i
 
+    def getBoolNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> bool:
+        return bool(self.getInt64NodeAttribute(attributeName, nodeOutputNames))
+
     def getInt64VectorNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> list[int]:
         return list(self._attribute(attributeName, nodeOutputNames, AttributeProto.INTS).ints)
 
@@ -109,9 +154,8 @@ class Attributes:
         return self._attribute(attributeName, nodeOutputNames, AttributeProto.STRING).s.decode()
 
     def getStringVectorNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> list[str]:
-        return [
-            text.decode() for text in self._attribute(attributeName, nodeOutputNames, AttributeProto.STRINGS).strings
-        ]
+        texts = self._attribute(attributeName, nodeOutputNames, AttributeProto.STRINGS).strings
+        return [text.decode() for text in texts]
 
     def setAvailableMemoryProportion(self, nodeOutputName: Outputs, availableMemoryProportion: float) -> None:
         self._note(HINTS["setAvailableMemoryProportion"], float(availableMemoryProportion), nodeOutputName)
@@ -119,8 +163,25 @@ class Attributes:
     def setPartialsType(self, nodeOutputName: Outputs, partialsType: str) -> None:
         self._note(HINTS["setPartialsType"], partialsType, nodeOutputName)
 
-    def recomputeOutputInBackwardPass(self, nodeOutputNames: Outputs, value: int = 2) -> None:
+    def getPartialsType(self, nodeOutputName: Outputs) -> str:
+        key = HINTS["setPartialsType"]
+        return (
+            self.getStringNodeAttribute(key, nodeOutputName) if self.nodeHasAttribute(key, nodeOutputName) else "FLOAT"
+        )
+
+    def setEnableConvDithering(self, nodeOutputName: Outputs, value: bool) -> None:
+        self._note(HINTS["setEnableConvDithering"], int(value), nodeOutputName)
+
+    def excludePatterns(self, nodeOutputName: Outputs, patternNames: Iterable[str]) -> None:
+        self._note(HINTS["excludePatterns"], ",".join(patternNames), nodeOutputName)
+
+    def recomputeOutputInBackwardPass(self, nodeOutputNames: Outputs, value: int = RecomputeType.Recompute) -> None:
         self._note(HINTS["recomputeOutputInBackwardPass"], int(value), nodeOutputNames)
+
+    def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
+        key = HINTS["recomputeOutputInBackwardPass"]
+        noted = self.nodeHasAttribute(key, nodeOutputNames)
+        return noted and self.getInt64NodeAttribute(key, nodeOutputNames) == RecomputeType.Recompute
 
     def setInplacePreferences(self, nodeOutputName: Outputs, prefs: dict[str, float]) -> None:
         self._note(HINTS["setInplacePreferences"], repr(prefs), nodeOutputName)
@@ -130,14 +191,16 @@ class Attributes:
     ) -> None:
         self._note(HINTS["setSerializeMatMul"], repr((mode, factor, keep_precision)), nodeOutputName)
 
-    def _place(self, key: str, outputs: Any, value: int | None) -> AbstractContextManager[None] | None:
-        if outputs is None or value is None:
-            return self._scope(key, int(outputs if value is None else value))
-        self._note(key, int(value), outputs)
+    def _place(self, key: str, outputs: Any, value: int | None) -> Scope | None:
+        if outputs is None:
+            return self._scope(key, int(value or 0))
+        if value is None and not isinstance(outputs, Iterable):
+            return self._scope(key, int(outputs))
+        self._note(key, int(value or 0), outputs)
         return None
 
     @contextmanager
-    def _scope(self, key: str, value: int) -> Iterator[None]:
+    def _scope(self, key: str, value: Any) -> Iterator[None]:
         before, self._scoped = self._scoped, self._scoped | {key: value}
         try:
             yield
@@ -154,7 +217,7 @@ class Attributes:
     def _node(self, outputs: Outputs) -> NodeProto:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         node = self._makers.get(names[0]) if names else None
-        if node is None or not set(names) <= set(node.output):
+        if node is None or any(self._makers.get(name) is not node for name in names):
             raise popart_exception(f"no node has the outputs {sorted(names)}")
         return node
 

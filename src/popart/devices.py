@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from popart.enums import DeviceConnectionType, DeviceType
@@ -10,6 +10,8 @@ from popart.errors import popart_exception
 
 _IDS = itertools.count()
 _TILES = 1472
+_ENUMERATED: dict[int, "DeviceInfo"] = {}
+"""By id, since a program may acquire a device that it has listed."""
 
 
 @dataclass
@@ -28,6 +30,8 @@ class DeviceInfo:
     def attach(self) -> bool:
         self.isAttached = True
         return True
+
+    tryAttachUntilTimeout = attach
 
     def detach(self) -> None:
         """A session that has the device goes on working."""
@@ -68,7 +72,8 @@ class DeviceManager:
     def acquireDeviceById(
         self, id: int, pattern: Any = None, connectionType: Any = DeviceConnectionType.Always
     ) -> DeviceInfo:
-        return DeviceInfo(DeviceType.Ipu, id=id, connectionType=connectionType)
+        device = _ENUMERATED.get(id) or DeviceInfo(DeviceType.Ipu, id=id)
+        return replace(device, connectionType=connectionType, isAttached=True)
 
     tryAcquireAvailableDevice = acquireAvailableDevice
     tryAcquireDeviceById = acquireDeviceById
@@ -81,11 +86,13 @@ class DeviceManager:
         connectionType: Any = DeviceConnectionType.Always,
         tilesPerIPU: int = 0,
     ) -> list[DeviceInfo]:
-        return [DeviceInfo(deviceType, numIpus, tilesPerIPU or _TILES, connectionType=connectionType, isAttached=False)]
+        device = DeviceInfo(deviceType, numIpus, tilesPerIPU or _TILES, connectionType=connectionType, isAttached=False)
+        _ENUMERATED[device.id] = device
+        return [device]
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
         """No device is ever waited for."""
 
 
 def _described(kind: Any, options: Mapping[str, Any]) -> DeviceInfo:
-    return DeviceInfo(kind, int(options.get("numIPUs") or 1), int(options.get("tilesPerIPU") or _TILES))
+    return DeviceInfo(kind, int(options.get("numIPUs", 1)), int(options.get("tilesPerIPU") or _TILES))

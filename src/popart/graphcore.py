@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx import AttributeProto
 
-from popart.enums import DataType, ReductionType, ScatterReduction
+from popart.attributes import is_empty
+from popart.enums import ReductionType, ScatterReduction
 from popart.errors import popart_exception
 from popart.kernels import DOMAIN
-from popart.opsets import REQUIRED, bind, check_inputs
-from popart.tensor_info import type_code
+from popart.opsets import REQUIRED, bind, check_inputs, onnx_type
 from treadle.errors import nearest
 
 if TYPE_CHECKING:
@@ -32,10 +32,15 @@ MULTICONV_HINTS = (
     *("availableMemoryProportions", "partialsTypes", "planType"),
     *("perConvReservedTiles", "cycleBackOff", "enableConvDithering"),
 )
+_UNARY = ("BitwiseNot", "Detach", "Expm1", "Gelu", "GeluErf", "Log1p", "NearbyInt", "Nop", "Round", "Swish")
+_BINARY = ("Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXnor", "BitwiseXor", "Fmod", "Remainder")
 SIGNATURES = {
-    **{name.lower(): _Signature(name) for name in ("Detach", "Expm1", "Gelu", "GeluErf", "Log1p", "Nop", "Swish")},
-    "atan2": _Signature("Atan2", (2, 2)),
+    **{name.lower(): _Signature(name) for name in _UNARY},
+    **{name.lower(): _Signature(name, (2, 2)) for name in _BINARY},
+    "bucketize": _Signature("Bucketize", (2, 2), {"right": False}),
     "call": _Signature("Call", (0, 2**31), {"num_outputs": REQUIRED, "callee": REQUIRED}),
+    "ctcloss": _Signature("Ctc", (4, 4), _MEAN | {"blank": 0, "outDataType": "UNDEFINED", "zeroInfinity": False}),
+    "depthtospace": _Signature("DepthToSpace", (1, 1), {"blocksize": REQUIRED, "mode": "DCR"}),
     "dynamicadd": _Signature("DynamicAdd", (3, 3), _REGION),
     "dynamicslice": _Signature("DynamicSlice", (2, 2), _REGION | {"noOverlap": 0}),
     "dynamicupdate": _Signature("DynamicUpdate", (3, 3), _REGION | {"noOverlap": 0}),
@@ -43,6 +48,7 @@ SIGNATURES = {
     "groupedgather": _Signature("GroupedGather", (2, 2), {"axis": 0, "group_size": 1}),
     "groupnormalization": _Signature("GroupNormalization", (3, 3), {"num_groups": REQUIRED, "epsilon": 1e-5}, 3),
     "identityloss": _Signature("IdentityLoss", (1, 1), _MEAN),
+    "incrementmod": _Signature("IncrementMod", (1, 1), {"increment": REQUIRED, "modulus": REQUIRED}),
     "init": _Signature(
         "Init", (0, 0), dict.fromkeys(["shape", "data_type", "init_type"], REQUIRED) | {"batch_axis": -1}
     ),
@@ -51,14 +57,20 @@ SIGNATURES = {
     "nllloss": _Signature("Nll", (2, 2), _MEAN | {"ignoreIndex": None, "inputIsLogProbability": False}),
     "printtensor": _Signature("PrintTensor", (1, 1), {"print_gradient": 1, "debugContext": "", "title": ""}),
     "reducemedian": _Signature("ReduceMedian", (1, 1), {"axes": None, "keepdims": 1}, 2),
+    "reshape": _Signature("Reshape", (1, 1), {"shape": REQUIRED}),
+    "reverse": _Signature("Reverse", (1, 1), {"dimensions": REQUIRED}),
     "scale": _Signature("Scale", (1, 1), {"scale": REQUIRED}),
     "scaledadd": _Signature("ScaledAdd", (2, 4), {"scale0": 1.0, "scale1": 1.0}),
     "scatterreduce": _Signature(
         "ScatterReduce", (2, 3), {"axis_size": REQUIRED, "axis": -1, "reduction": ScatterReduction.Sum}
     ),
+    "shapeddropout": _Signature("ShapedDropout", (1, 1), {"shape": REQUIRED, "ratio": 0.5}),
+    "slice": _Signature("Slice", (1, 1), {"ends": REQUIRED, "starts": REQUIRED, "axes": None}),
+    "subsample": _Signature("Subsample", (1, 1), {"strides": REQUIRED}),
 }
-_KINDS = dict.fromkeys(["epsilon", "lambda", "scale", "scale0", "scale1"], AttributeProto.FLOAT)
-_KINDS |= dict.fromkeys(["axes", "shape", "sizes", *_WINDOWS], AttributeProto.INTS)
+_FLOAT = ("epsilon", "increment", "lambda", "modulus", "ratio", "scale", "scale0", "scale1")
+_INTS = ("axes", "dimensions", "ends", "shape", "sizes", "starts", *_WINDOWS)
+_KINDS = dict.fromkeys(_FLOAT, AttributeProto.FLOAT) | dict.fromkeys(_INTS, AttributeProto.INTS)
 
 
 class AiGraphcore:
@@ -79,37 +91,49 @@ class AiGraphcore:
         parameters = ({"args": REQUIRED} if signature.inputs[1] else {}) | dict(signature.parameters)
         if method == "init" and len(values) > 3 and isinstance(values[3], str):
             del parameters["batch_axis"]
-        attributes = bind(method, parameters, values, named)
-        name, args = str(attributes.pop("debugContext")), attributes.pop("args", [])
-        count = attributes.pop("num_outputs", signature.outputs)
+        given = bind(method, parameters, values, named)
+        name, args = str(given.pop("debugContext")), given.pop("args", [])
+        count = given.pop("num_outputs", signature.outputs)
         if method == "multiconv":
-            count, (args, attributes) = len(args), _flattened(args, attributes)
+            count = len(args)
+            args, given = _flattened(args, given)
+        elif method == "reshape" and isinstance(args, str):
+            # This alone takes an id where the others take a list.
+            args = [args]
         inputs = check_inputs(signature.op_type, args, *signature.inputs)
         if method == "printtensor":
-            attributes["title"] = attributes["title"] or inputs[0]
-        attributes = {key: _plain(key, value) for key, value in attributes.items()}
+            given["title"] = given["title"] or inputs[0]
+        if method == "ctcloss" and given["outDataType"] == "UNDEFINED":
+            del given["outDataType"]
+        if method == "subsample" and min(given["strides"], default=1) < 1:
+            raise popart_exception(f"Subsample needs positive strides, not {given['strides']}")
+        attributes = {key: _plain(method, key, value) for key, value in given.items() if value is not None}
         outputs = self._builder._add_node(signature.op_type, inputs, count, attributes, name, DOMAIN, _KINDS)
         return outputs if method in ("call", "multiconv") or count > 1 else outputs[0]
 
 
-def _plain(key: str, value: Any) -> Any:
-    if isinstance(value, (ReductionType, ScatterReduction)):
-        name = value.name.replace("NoReduction", "None")
-        return name if isinstance(value, ReductionType) else name.lower()
-    if key == "reduction":
-        raise TypeError(f"reduction takes a ReductionType or a ScatterReduction, not {value!r}")
-    return (
-        type_code(value)
-        if key == "data_type" and (isinstance(value, DataType) or not isinstance(value, int))
-        else value
-    )
+def _plain(method: str, key: str, value: Any) -> Any:
+    """Return an argument as the node's attribute holds it."""
+    if key in ("data_type", "outDataType"):
+        return onnx_type(value)
+    if key != "reduction":
+        return value
+    kind = ScatterReduction if method == "scatterreduce" else ReductionType
+    if not isinstance(value, kind):
+        raise TypeError(f"{method}() takes a {kind.__name__} as its reduction, not {value!r}")
+    name = value.name.replace("NoReduction", "None")
+    return name.lower() if kind is ScatterReduction else name
 
 
 def _flattened(convolutions: Any, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, list[int]]]:
     """Return three inputs for each convolution, and each setting's lists end to end."""
     inputs = [name for own in convolutions for name in [*check_inputs("MultiConv", own, 2, 3), ""][:3]]
-    given = {key: settings[key] for key in _WINDOWS if settings[key]}
-    for key, lists in given.items():
-        if len(lists) != len(convolutions) or not all(map(len, lists)):
+    flat = {}
+    for key in _WINDOWS:
+        lists = settings[key]
+        if lists is None or all(map(is_empty, lists)):
+            continue
+        if len(lists) != len(convolutions) or any(map(is_empty, lists)):
             raise popart_exception(f"MultiConv has {len(convolutions)} convolutions, so {key} needs as many lists")
-    return inputs, {key: [value for own in lists for value in own] for key, lists in given.items()}
+        flat[key] = [value for own in lists for value in own]
+    return inputs, flat

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.onnx.graph import Graph
-from treadle.onnx.operators import arithmetic, convolution, indexing, windows
+from treadle.onnx.operators import arithmetic, convolution, indexing, layout, windows
 from treadle.onnx.registry import operator
 from treadle.onnx.run import Run
 from treadle.onnx.values import Value
@@ -26,11 +26,55 @@ graphcore("Log1p")(arithmetic.unary(torch.log1p))
 graphcore("Expm1")(arithmetic.unary(torch.expm1))
 graphcore("Nop")(arithmetic.unary(lambda x: x))
 graphcore("Detach", differentiable=False)(arithmetic.unary(Tensor.detach))
+graphcore("Round", "NearbyInt")(arithmetic.unary(torch.round))
+graphcore("BitwiseNot", differentiable=False)(arithmetic.unary(torch.bitwise_not))
+graphcore("DepthToSpace")(layout.depth_to_space)
+graphcore("Reshape")(layout.reshape)
+graphcore("Slice")(layout.cut)
 
 
-@graphcore("Atan2")
-def atan2(y: Tensor, x: Tensor) -> Tensor:
-    return torch.atan2(y, x)
+def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @graphcore(name, differentiable=not name.startswith("Bitwise"))
+    def apply(a: Tensor, b: Tensor) -> Tensor:
+        return function(a, b)
+
+
+_binary("Atan2", torch.atan2)
+_binary("Fmod", torch.fmod)
+_binary("Remainder", torch.remainder)
+_binary("BitwiseAnd", torch.bitwise_and)
+_binary("BitwiseOr", torch.bitwise_or)
+_binary("BitwiseXor", torch.bitwise_xor)
+_binary("BitwiseXnor", lambda a, b: ~(a ^ b))
+
+
+@graphcore("IncrementMod")
+def increment_mod(x: Tensor, *, increment: float, modulus: float) -> Tensor:
+    step, limit = (increment, modulus) if x.is_floating_point() else (int(increment), int(modulus))
+    return (x + step) % limit
+
+
+@graphcore("Bucketize", differentiable=False)
+def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
+    return torch.bucketize(x.contiguous(), boundaries.contiguous(), out_int32=True, right=bool(right))
+
+
+@graphcore("Reverse")
+def reverse(x: Tensor, *, dimensions: list[int]) -> Tensor:
+    return x.flip(dimensions)
+
+
+@graphcore("Subsample")
+def subsample(x: Tensor, *, strides: list[int]) -> Tensor:
+    return x[tuple(slice(None, None, stride) for stride in strides)]
+
+
+@graphcore("ShapedDropout", random=True)
+def shaped_dropout(x: Tensor, *, shape: list[int], ratio: float = 0.5, training: bool | None) -> Tensor:
+    """One mask of this shape is broadcast over the input."""
+    if not 0 <= ratio < 1:
+        raise ValueError(f"the ratio must be at least 0 and below 1, not {ratio}")
+    return x * F.dropout(x.new_ones(shape), ratio, bool(training)).expand(x.shape)
 
 
 @graphcore("Scale")
@@ -73,11 +117,17 @@ def init(
     return torch.zeros(shape, dtype=data_type, device=device)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _reduced(losses: Tensor, reduction: _Reduction, count: Tensor | None = None) -> Tensor:
     if reduction == "None":
         return losses
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-    return (total / (losses.numel() if count is None else count) if reduction == "Mean" else total).to(losses.dtype)
+    total = _widened(losses).sum() if losses.is_floating_point() else losses.long().sum()
+    if reduction == "Mean":
+        total = total / (losses.numel() if count is None else count)
+    return total.to(losses.dtype)
 
 
 @graphcore("IdentityLoss")
@@ -107,12 +157,33 @@ def nll_loss(
         losses = -picked
     else:
         # The value and the gradient have different floors.
-        floors, fixed = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10), picked.detach()
-        losses = (fixed - picked) / fixed.clamp(min=floors[1]) - fixed.clamp(min=floors[0]).log()
+        value_floor, slope_floor = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10)
+        fixed = picked.detach()
+        losses = (fixed - picked) / fixed.clamp(min=slope_floor) - fixed.clamp(min=value_floor).log()
     if ignoreIndex is None:
         return _reduced(losses, reduction)
     kept = labels != ignoreIndex
     return _reduced(losses.where(kept, 0), reduction, kept.sum().clamp(min=1))
+
+
+@graphcore("Ctc")
+def ctc_loss(
+    x: Tensor,
+    targets: Tensor,
+    lengths: Tensor,
+    target_lengths: Tensor,
+    *,
+    reduction: _Reduction,
+    blank: int = 0,
+    outDataType: torch.dtype | None = None,
+    zeroInfinity: int = 0,
+) -> Tensor:
+    """`x` has log probabilities, as [time, batch, classes]. The mean divides each loss by its target's length."""
+    if ((targets.long() < 0) | (targets.long() >= x.shape[-1])).any():
+        raise ValueError(f"the targets must be among its {x.shape[-1]} classes")
+    integers = (targets.long(), lengths.long(), target_lengths.long())
+    loss = F.ctc_loss(_widened(x), *integers, blank, reduction.lower(), bool(zeroInfinity))
+    return loss.to(outDataType or x.dtype)
 
 
 @graphcore("GroupNormalization")
@@ -122,9 +193,7 @@ def group_norm(
     """With `strided`, a group has every `num_groups`th channel."""
     if x.shape[1] % num_groups:
         raise ValueError(f"{num_groups} groups do not divide its {x.shape[1]} channels")
-    groups = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(
-        1, (-1, num_groups) if strided else (num_groups, -1)
-    )
+    groups = _widened(x).unflatten(1, (-1, num_groups) if strided else (num_groups, -1))
     axes = [axis for axis in range(1, groups.ndim) if axis != 1 + strided]
     variance, mean = torch.var_mean(groups, axes, correction=0, keepdim=True)
     inverse, channels = (variance + epsilon).rsqrt(), (-1, *[1] * (x.ndim - 2))
@@ -135,9 +204,10 @@ def group_norm(
 def _region(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]) -> Tensor:
     """Return the flat places of a slice's elements, in its shape. As on an IPU, a slice wraps around the end."""
     places = torch.zeros([1] * x.ndim, dtype=torch.int64, device=x.device)
-    chosen = dict(
-        zip([axis % x.ndim for axis in axes], zip(offsets.long().reshape(-1), sizes, strict=True), strict=True)
-    )
+    if not len(axes) == len(sizes) == offsets.numel():
+        raise ValueError(f"it has {len(axes)} axes, {len(sizes)} sizes and {offsets.numel()} offsets")
+    starts = offsets.long().reshape(-1)
+    chosen = {range(x.ndim)[axis]: (starts[index], sizes[index]) for index, axis in enumerate(axes)}
     for axis, length in enumerate(x.shape):
         start, size = chosen.get(axis, (0, length))
         steps = (start + torch.arange(size, device=x.device)) % length
@@ -221,21 +291,30 @@ def multi_conv(
 ) -> tuple[Tensor, ...]:
     """Each convolution has three inputs, and the next few values of each attribute."""
     settings = [iter(values or ()) for values in (dilations, inDilations, pads, outPads, strides)]
+    axes = sum(x.ndim - 2 for x in inputs[::3] if x is not None)
+    for values, each in ((dilations, 1), (inDilations, 1), (pads, 2), (outPads, 2), (strides, 1)):
+        if values and len(values) != each * axes:
+            raise ValueError(f"a setting has {len(values)} values, where {axes} spatial axes need {each * axes}")
     results = []
     for x, weight, bias in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True):
         assert x is not None
         assert weight is not None
         rank = x.ndim - 2
-        counts = zip(settings, (rank, rank, 2 * rank, 2 * rank, rank), (1, 1, 0, 0, 1), strict=True)
+        usual = ([1] * rank, [1] * rank, [0] * 2 * rank, [0] * 2 * rank, [1] * rank)
         gaps, spread, before, after, steps = (
-            [next(values, default) for _ in range(n)] for values, n, default in counts
+            [next(values, default) for default in defaults] for values, defaults in zip(settings, usual, strict=True)
         )
-        for axis, step in enumerate(spread, 2):
-            if step > 1:
-                shape = [(size - 1) * step + 1 if index == axis else size for index, size in enumerate(x.shape)]
-                x = x.new_zeros(shape).slice_scatter(x, axis, step=step)
-        x, groups = windows.padded(x, before[:rank], before[rank:]), x.shape[1] // weight.shape[1]
+        x, groups = windows.padded(_spread(x, spread), before[:rank], before[rank:]), x.shape[1] // weight.shape[1]
         y = convolution.convolve(x, weight, auto_pad="NOTSET", group=groups, strides=steps, dilations=gaps)
         y = windows.padded(y, after[:rank], after[rank:])
         results.append(y if bias is None else y + bias.reshape(-1, *[1] * rank))
     return tuple(results)
+
+
+def _spread(x: Tensor, steps: list[int]) -> Tensor:
+    """Put `step - 1` zeros between the elements of each spatial axis."""
+    for axis, step in enumerate(steps, 2):
+        if step > 1:
+            shape = [*x.shape[:axis], (x.shape[axis] - 1) * step + 1, *x.shape[axis + 1 :]]
+            x = x.new_zeros(shape).slice_scatter(x, axis, step=step)
+    return x

@@ -4,9 +4,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto
 
+from popart.attributes import is_empty
+from popart.enums import DataType
 from popart.errors import popart_exception
 from popart.tensor_info import type_code
 from treadle.errors import nearest
@@ -14,10 +17,16 @@ from treadle.errors import nearest
 if TYPE_CHECKING:
     from popart.builder import Builder
 
+defaultAiOnnxOpset = 10
 REQUIRED: Any = object()
 _LOGICAL = {"And", "If", "Not", "Or", "Xor"}
 # ONNX gives these indices as INT64, and PopART as INT32.
 INT32_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
+# PopART keeps these two in opsets whose checker refuses them, so the node is of the type that replaced them.
+_SUCCESSORS = {("Scatter", 11): "ScatterElements", ("Upsample", 10): "Resize"}
+_WINDOWED = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}
+_PER_AXIS = {"dilations": 1, "kernel_shape": 1, "pads": 2, "strides": 1}
+_NEWEST_OF_POPART = 11
 
 
 def bind(method: str, parameters: Mapping[str, Any], values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,12 +36,10 @@ def bind(method: str, parameters: Mapping[str, Any], values: Sequence[Any], name
         raise TypeError(f"{method}() takes at most {len(parameters)} arguments: {', '.join(parameters)}")
     given = dict(zip(parameters, values, strict=False))
     for name in named:
-        if name in given or name not in parameters:
-            raise TypeError(
-                f"{method}() got {name!r} twice"
-                if name in given
-                else f"{method}() has no argument {name!r}{nearest(name, parameters)}"
-            )
+        if name in given:
+            raise TypeError(f"{method}() got {name!r} twice")
+        if name not in parameters:
+            raise TypeError(f"{method}() has no argument {name!r}{nearest(name, parameters)}")
     bound = parameters | given | dict(named)
     if missing := [name for name, value in bound.items() if value is REQUIRED]:
         raise TypeError(f"{method}() needs {', '.join(missing)}")
@@ -48,14 +55,34 @@ def check_inputs(op_type: str, args: Any, least: int, most: int) -> list[str]:
     return list(args)
 
 
+def onnx_type(dtype: Any) -> int:
+    """A plain number is ONNX's already. A `DataType` has another."""
+    return int(dtype) if isinstance(dtype, (int, np.integer)) and not isinstance(dtype, DataType) else type_code(dtype)
+
+
 @functools.cache
 def _schemas(version: int) -> dict[str, Any]:
     names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    schemas = [onnx.defs.get_schema(name, version) for name in names if onnx.defs.has(name, version)]
     return {
-        f"logical_{name.lower()}" if name in _LOGICAL else name.lower(): onnx.defs.get_schema(name, version)
-        for name in names
-        if onnx.defs.has(name, version)
+        ("logical_" if schema.name in _LOGICAL else "") + schema.name.lower(): schema
+        for schema in schemas
+        if not schema.deprecated or (schema.name, version) in _SUCCESSORS
     }
+
+
+@functools.cache
+def _parameters(method: str, version: int) -> dict[str, Any]:
+    schema = _schemas(version)[method]
+    if schema.name == "Constant":
+        return {"value": REQUIRED} | ({"is_value_sparse": False} if version >= 11 else {})
+    parameters = {"args": REQUIRED} if schema.max_input else {}
+    if schema.min_output != schema.max_output:
+        parameters["num_outputs"] = REQUIRED
+    for found in sorted(schema.attributes.values(), key=lambda found: (not found.required, found.name)):
+        if found.name != "auto_pad":
+            parameters.setdefault(found.name, REQUIRED if found.required else None)
+    return parameters
 
 
 class AiOnnx:
@@ -67,42 +94,65 @@ class AiOnnx:
         return sorted(_schemas(self.version))
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        if method.startswith("_") or method not in _schemas(self.version):
-            raise AttributeError(
-                method
-                if method.startswith("_")
-                else f"opset {self.version} has no operator {method!r}{nearest(method, dir(self))}"
-            )
-        return functools.partial(self._add, method, _schemas(self.version)[method])
+        if method.startswith("_"):
+            raise AttributeError(method)
+        if method not in _schemas(self.version):
+            raise AttributeError(f"opset {self.version} has no operator {method!r}{nearest(method, dir(self))}")
+        return functools.partial(self._add, method)
 
-    def _add(self, method: str, schema: Any, /, *values: Any, **named: Any) -> Any:
-        several = schema.min_output != schema.max_output
-        parameters = ({"args": REQUIRED} if schema.max_input else {}) | ({"num_outputs": REQUIRED} if several else {})
-        if schema.name == "Constant":
-            parameters = {"value": REQUIRED} | ({"is_value_sparse": False} if self.version >= 11 else {})
-        else:
-            ordered = sorted(schema.attributes.values(), key=lambda a: (not a.required, a.name))
-            parameters |= {
-                a.name: REQUIRED if a.required else None for a in ordered if a.name not in (*parameters, "auto_pad")
-            }
+    def _add(self, method: str, /, *values: Any, **named: Any) -> Any:
+        schema, given = _schemas(self.version)[method], {}
         # Graphcore's API has no `auto_pad`, so here it can only come by name.
-        attributes = (
-            {"auto_pad": named.pop("auto_pad")} if "auto_pad" in named.keys() & schema.attributes.keys() else {}
-        )
-        attributes |= bind(method, parameters, values, named)
-        name, args = str(attributes.pop("debugContext")), attributes.pop("args", [])
-        count = attributes.pop("num_outputs", schema.max_output)
-        if attributes.pop("is_value_sparse", False):
-            raise popart_exception("a sparse constant is not supported")
-        if not schema.min_output <= count <= schema.max_output:
+        if "auto_pad" in named and "auto_pad" in schema.attributes:
+            given["auto_pad"] = named.pop("auto_pad")
+        given |= bind(method, _parameters(method, self.version), values, named)
+        name, count = str(given.pop("debugContext")), given.pop("num_outputs", schema.max_output)
+        inputs = check_inputs(schema.name, given.pop("args", []), schema.min_input, schema.max_input)
+        if not max(schema.min_output, 1) <= count <= schema.max_output:
             raise popart_exception(f"{schema.name} cannot have {count} outputs")
-        if schema.name == "Split" and self.version >= 18 and len(args) == 1:
+        if isinstance(sparse := given.pop("is_value_sparse", False), str):
+            name = sparse
+        elif sparse:
+            raise popart_exception("a sparse constant is not supported")
+
+        attributes = _attributes(schema, given)
+        if schema.name == "Split" and self.version >= 18 and len(inputs) == 1:
             attributes["num_outputs"] = count
-        if isinstance(attributes.get("to"), str):
-            attributes["to"] = type_code(attributes["to"])
-        kinds = {key: int(attribute.type) for key, attribute in schema.attributes.items()}
-        inputs = check_inputs(schema.name, args, schema.min_input, schema.max_input)
-        outputs = self._builder._add_node(schema.name, inputs, count, attributes, name, kinds=kinds)
+        if schema.name in _WINDOWED:
+            self._check_window(schema.name, inputs, attributes)
+        if schema.name.startswith("Reduce") and is_empty(given.get("axes")) and self.version <= _NEWEST_OF_POPART:
+            # To PopART no axes are none, and to ONNX they are all. Reducing a new one means the same to both.
+            inputs, attributes = [self._with_new_axis(inputs[0])], {"axes": [0], "keepdims": 0}
+
+        kinds = {key: int(found.type) for key, found in schema.attributes.items()}
+        op_type = _SUCCESSORS.get((schema.name, self.version), schema.name)
+        outputs = self._builder._add_node(op_type, inputs, count, attributes, name, kinds=kinds, stem=schema.name)
         if schema.name in INT32_OUTPUTS:
             self._builder._cast_last(INT32_OUTPUTS[schema.name], TensorProto.INT32)
-        return outputs if several or count > 1 else outputs[0]
+        return outputs[0] if schema.max_output == 1 else outputs
+
+    def _with_new_axis(self, name: str) -> str:
+        return self._builder._add_node("Unsqueeze", [name], 1, {"axes": [0]}, stem="NewAxis")[0]
+
+    def _check_window(self, op_type: str, inputs: list[str], attributes: Mapping[str, Any]) -> None:
+        """PopART refuses these at once, where other faults wait for the session."""
+        ranks = [info.rank() - 2 for info in map(self._builder._forms.at_hand, inputs[:2]) if info is not None]
+        axes = ranks[0] if ranks else len(attributes.get("kernel_shape", ()))
+        for key, each in _PER_AXIS.items():
+            if axes > 0 and key in attributes and (found := len(attributes[key])) != each * axes:
+                raise popart_exception(
+                    f"{op_type} has {axes} spatial axes, so {key} needs {each * axes} values, not {found}"
+                )
+
+
+def _attributes(schema: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    attributes = {}
+    for key, value in given.items():
+        if value is None or (is_empty(value) and key != "value" and not schema.attributes[key].required):
+            continue
+        if key in ("to", "dtype"):
+            value = onnx_type(value)
+        elif schema.name == "ConstantOfShape":
+            value = np.reshape(value, -1)
+        attributes[key] = value
+    return attributes

@@ -43,7 +43,7 @@ class Rehearsal(PopartRun):
     def results(self, node: Node, inputs: list[Value]) -> tuple[Any, ...]:
         if node.op_type == "PrintTensor":
             return tuple(inputs)
-        if node.op_type in ("Div", "Mod") and isinstance(inputs[1], Tensor):
+        if node.op_type in ("Div", "Mod", "Fmod", "Remainder") and isinstance(inputs[1], Tensor):
             inputs = [inputs[0], torch.ones_like(inputs[1])]
         if node.op_type == "Loop" and not all(map(is_known, inputs)):
             inputs = [Known.of(1, torch.int64), None, *inputs[2:]]

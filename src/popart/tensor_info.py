@@ -11,29 +11,25 @@ from onnx import TensorProto, helper
 from popart.enums import DataType
 from popart.errors import popart_exception
 from treadle.errors import either
-from treadle.onnx.tensors import CODES, DTYPES
+from treadle.onnx.tensors import DTYPES
 
 _NAMES = {TensorProto.DataType.Value(kind.name): kind.name for kind in DataType if kind != DataType.UNDEFINED}
+_CODES = {
+    spelling: code for code, name in _NAMES.items() for spelling in (name, helper.tensor_dtype_to_np_dtype(code).name)
+}
 
 
 def type_code(dtype: Any) -> int:
     """Return ONNX's number for a `DataType`, its name, or a NumPy or torch type."""
-    name = (
-        dtype.name
-        if isinstance(dtype, DataType)
-        else _NAMES.get(CODES.get(dtype, 0))
-        if isinstance(dtype, torch.dtype)
-        else dtype
-    )
-    for code, known in _NAMES.items():
-        numpy = helper.tensor_dtype_to_np_dtype(code)
-        if (
-            name in (known, numpy.name)
-            if isinstance(name, str)
-            else isinstance(name, (type, np.dtype)) and numpy == name
-        ):
-            return code
-    raise popart_exception(f"the type {dtype!r} is not supported; use {either(_NAMES.values())}")
+    if isinstance(dtype, DataType):
+        name = dtype.name
+    elif isinstance(dtype, (type, np.dtype)):
+        name = np.dtype(dtype).name
+    else:
+        name = str(dtype).removeprefix("torch.")
+    if name not in _CODES:
+        raise popart_exception(f"the type {dtype!r} is not supported; use {either(_NAMES.values())}")
+    return _CODES[name]
 
 
 class TensorInfo:
