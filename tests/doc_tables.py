@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+from popart import attributes, graphcore, options
 from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
 from treadle.keras.layers import LOWERINGS
 from treadle.onnx.registry import OPERATORS
@@ -65,8 +66,22 @@ def operators():
     return table(["Family", "Operators"], rows)
 
 
+def listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def popart_names():
+    acting = listed(options.BEHAVIOUR.keys() - {"enableDistributedReplicatedGraphs"})
+    return table(["In", "Names"], [("`aiGraphcore`", listed(graphcore.SIGNATURES)), ("`SessionOptions`", acting)])
+
+
+def popart_hints():
+    places = {"SessionOptions": options.HINTS, "Builder": attributes.HINTS, "multiconv": graphcore.MULTICONV_HINTS}
+    return table(["In", "Hints"], [(f"`{place}`", listed(names)) for place, names in places.items()])
+
+
 def refreshed(text):
-    makers = {make.__name__: make for make in (flags, recipes, lowerings, hints, operators)}
+    makers = {make.__name__: make for make in (flags, recipes, lowerings, hints, operators, popart_names, popart_hints)}
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S
     )

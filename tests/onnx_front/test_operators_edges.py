@@ -120,3 +120,8 @@ def test_recurrent_shapes_are_checked_before_the_kernel_sees_them(wrong):
     inputs[wrong] = np.concatenate([inputs[wrong]] * 2, -1)
     with pytest.raises(InputError, match="do not fit together"):
         Backend.run_model(*one_node("LSTM", 14, *inputs[:4], None, *inputs[4:], hidden_size=2))
+
+
+@pytest.mark.parametrize("op_type", ["Add", "Sub", "Div", "Greater", "Max"])
+def test_uint32_has_arithmetic_though_torch_lacks_it(op_type):
+    assert_like_runtime(*one_node(op_type, 14, np.uint32([1, 4_000_000_000, 7]), np.uint32([2, 500_000_000, 7])), 0)

@@ -134,7 +134,7 @@ def test_the_reserved_scalars_follow_the_optimizer():
         np.testing.assert_allclose(found, [scale, rate * 0.75 / scale, 1 - rate * 0.075], 1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "uint8", "uint16", "uint32", "int32", "int64"])
 @pytest.mark.parametrize("kind", ["All", "Sum"])
 def test_an_anchor_keeps_its_type(dtype, kind):
     builder, values = popart.Builder(), np.arange(12, dtype=dtype).reshape(3, 2, 2)

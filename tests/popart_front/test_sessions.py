@@ -183,7 +183,7 @@ import sys, numpy as np, popart
 builder = popart.Builder()
 x, label = builder.addInputTensor("FLOAT", [2, 3]), builder.addInputTensor("INT32", [2])
 y = builder.aiOnnx.matmul([x, builder.addInitializedInputTensor(np.ones((3, 4), np.float32))])
-loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([y]), label])
+loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax(builder.aiOnnx.dropout([y], 1)), label])
 flow, device = popart.DataFlow(2, [loss, "Gradient___" + x]), popart.DeviceManager().createCpuDevice()
 session = popart.TrainingSession(builder.getModelProto(), flow, loss, popart.Adam({}), device)
 session.prepareDevice()

@@ -9,6 +9,7 @@ thread, is never touched.
 import hashlib
 import math
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,17 @@ class Draws(TorchDispatchMode):
     """Answers the random operations in its block from `key`."""
 
     supports_higher_order_operators = True
+
+    def __new__(cls, *_: Any) -> "Draws":
+        """torch hides a mode's Python from Dynamo, and takes a second to load Dynamo for that.
+
+        Until something else has loaded it, the model has no part under `torch.compile` to hide from.
+        """
+        return super().__new__(_HiddenDraws if "torch._dynamo" in sys.modules else Draws)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return cls.__name__ != "Draws"
 
     def __init__(self, key: Tensor, count: int = 0) -> None:
         super().__init__()
@@ -75,6 +87,10 @@ class Draws(TorchDispatchMode):
         self.count += 1
         self.used = True
         return _mix(self.key, self.count * 0x9E3779B9 & _WORD)
+
+
+class _HiddenDraws(Draws):
+    __torch_dispatch__ = Draws.__torch_dispatch__
 
 
 def _device_of(args: Any, kwargs: Any) -> torch.device:

@@ -68,9 +68,9 @@ class Outfeed:
     def _add(self, name: str, part: Tensor) -> None:
         parts, mode = self._parts[name], self.modes[name]
         if mode == "sum":
-            terms = stack([*parts, part], 0)
             # bfloat16 stops counting at 256, and float16 at 2,048.
-            parts[:] = [(terms.float() if terms.dtype in NARROW else terms).sum(0)]
+            wide = part.float() if part.dtype in NARROW else part if part.is_floating_point() else part.long()
+            parts[:] = [stack([*parts, wide], 0).sum(0)]
         elif mode == "last":
             parts[:] = [part]
         elif len(part):

@@ -46,6 +46,7 @@ _SETTINGS: dict[str, Collection[int]] = {
     **dict.fromkeys(["NegativeLogLikelihoodLoss", "Pad", "SoftmaxCrossEntropyLoss"], (2,)),
     **dict.fromkeys(["Max", "Min"], range(64)),
     "BatchNormalization": (3, 4),
+    "OneHot": (0, 2),
 }
 _MOVES = {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
 _MOVES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}

@@ -81,7 +81,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
     return x.gather(time_axis, torch.where(times < lengths, lengths - 1 - times, times).expand(x.shape))
 
 
-@operator("OneHot", differentiable=False)
+@operator("OneHot")
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor:
     classes = _along(axis, indices.ndim + 1, torch.arange(depth, device=indices.device))
     return torch.where(_wrapped(indices, depth).unsqueeze(axis) == classes, values[1], values[0])
