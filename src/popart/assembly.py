@@ -7,7 +7,7 @@ import torch
 from popart import planning
 from popart.dataflow import Counts, DataFlow
 from popart.devices import DeviceInfo
-from popart.errors import popart_exception
+from popart.errors import popart_exception, require
 from popart.model import Model, read_model
 from popart.options import SessionOptions
 from popart.program import SessionProgram
@@ -33,6 +33,9 @@ class Assembly:
     ) -> None:
         if not isinstance(device, DeviceInfo):
             raise popart_exception(f"deviceInfo must come from a DeviceManager, but is {device!r}")
+        require("dataFlow", flow, DataFlow)
+        require("inputShapeInfo", shapes, InputShapeInfo, optional=True)
+        require("userOptions", options, SessionOptions, optional=True)
         self.flow = flow
         self.options = options = copy.copy(options or SessionOptions())
         proto = read_model(source)

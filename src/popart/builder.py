@@ -183,7 +183,9 @@ class Builder(Attributes):
 
     def _opset(self, version: int) -> AiOnnx:
         if not OLDEST_OPSET <= version <= onnx.defs.onnx_opset_version():
-            raise ValueError(f"there is no opset {version}; use {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}")
+            raise popart_exception(
+                f"there is no opset {version}; use {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}"
+            )
         if self._locked() is None:
             self._model.opset_import.add(domain="", version=version)
         if version != self._locked():

@@ -40,6 +40,12 @@ class poplar_application_runtime_error(poplar_runtime_error):
     """A floating-point check has failed."""
 
 
+def require(name: str, value: object, kind: type, *, optional: bool = False) -> None:
+    """An argument in the wrong place would otherwise be dropped, or be taken for another enumeration's member."""
+    if not (isinstance(value, kind) or (optional and value is None)):
+        raise TypeError(f"{name} takes popart's {kind.__name__}, not {value!r}")
+
+
 @contextmanager
 def translated(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
     """Raise the errors of the layers below as PopART's."""

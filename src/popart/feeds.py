@@ -70,7 +70,9 @@ class Feeds:
         array, counts = stepio.inputs[name], self.counts._replace(replicas=self.counts.replicas // shared)
         check_buffer(array, f"the input {name!r}", info, counts if stepio.checked else None)
         if not stepio.checked:
-            array = np.resize(array, counts.total * info.nelms())
+            start = stepio.offsets.get(name, 0)
+            stepio.offsets[name] = end = start + counts.total * info.nelms()
+            array = np.take(array, np.arange(start, end) % array.size)
         rows = self.tensor(name, array, (counts.total,)).unbind()
         return rows if shared == 1 else [row for row in rows for _ in range(shared)]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onnx import AttributeProto
 
 from popart.attributes import is_empty
-from popart.enums import ReductionType, ScatterReduction
+from popart.enums import DataType, ReductionType, ScatterReduction
 from popart.errors import popart_exception
 from popart.kernels import DOMAIN
 from popart.opsets import REQUIRED, bind, check_inputs, onnx_type
@@ -42,7 +42,7 @@ SIGNATURES = {
     "ctcloss": _Signature("Ctc", (4, 4), _MEAN | {"blank": 0, "outDataType": "UNDEFINED", "zeroInfinity": False}),
     "depthtospace": _Signature("DepthToSpace", (1, 1), {"blocksize": REQUIRED, "mode": "DCR"}),
     "dynamicadd": _Signature("DynamicAdd", (3, 3), _REGION),
-    "dynamicslice": _Signature("DynamicSlice", (2, 2), _REGION | {"noOverlap": 0}),
+    "dynamicslice": _Signature("DynamicSlice", (2, 3), _REGION | {"noOverlap": 0}),
     "dynamicupdate": _Signature("DynamicUpdate", (3, 3), _REGION | {"noOverlap": 0}),
     "dynamiczero": _Signature("DynamicZero", (2, 2), _REGION),
     "groupedgather": _Signature("GroupedGather", (2, 2), {"axis": 0, "group_size": 1}),
@@ -115,7 +115,7 @@ class AiGraphcore:
 def _plain(method: str, key: str, value: Any) -> Any:
     """Return an argument as the node's attribute holds it."""
     if key in ("data_type", "outDataType"):
-        return onnx_type(value)
+        return onnx_type(DataType(value) if key == "data_type" and type(value) is int else value)
     if key != "reduction":
         return value
     kind = ScatterReduction if method == "scatterreduce" else ReductionType

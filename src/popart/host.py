@@ -6,7 +6,7 @@ import os
 import torch
 from onnx import ModelProto, helper
 
-from popart.errors import popart_exception, translated
+from popart.errors import popart_exception, require, translated
 from popart.model import Model
 from popart.stepio import PyWeightsIO, check_buffer
 from popart.tensor_info import TensorInfo
@@ -76,6 +76,7 @@ class HostWeights:
         files.write(files.File(model, external=too_large), path)
 
     def _check(self, io: PyWeightsIO, *, filled: bool) -> None:
+        require("weightsIo", io, PyWeightsIO)
         for name, array in io.weights.items():
             if name not in self.tensors:
                 raise popart_exception(f"the session has no weight {name!r}{nearest(name, self.tensors)}")

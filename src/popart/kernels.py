@@ -9,14 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.onnx.graph import Graph
 from treadle.onnx.operators import arithmetic, convolution, indexing, layout, windows
-from treadle.onnx.registry import operator
-from treadle.onnx.run import Run
-from treadle.onnx.values import Value
+from treadle.onnx.registry import CALLS, operator
 
 DOMAIN = "ai.graphcore"
 graphcore = partial(operator, domain=DOMAIN)
+CALLS[DOMAIN, "Call"] = "callee"
 _Reduction = Literal["Sum", "Mean", "None"]
 
 graphcore("Gelu")(arithmetic.unary(partial(F.gelu, approximate="tanh")))
@@ -100,13 +98,6 @@ def print_tensor(x: Tensor, *, title: str = "", print_gradient: int = 1) -> Tens
     if print_gradient and same.requires_grad:
         same.register_hook(partial(show, f"{title}_gradient"))
     return same
-
-
-@graphcore("Call")
-def call(*inputs: Value, callee: Graph, run: Run) -> tuple[Value, ...]:
-    if len(inputs) != len(callee.inputs):
-        raise ValueError(f"it passes {len(inputs)} inputs to a subgraph that takes {len(callee.inputs)}")
-    return tuple(run.call(callee, inputs))
 
 
 @graphcore("Init", differentiable=False)
@@ -216,8 +207,13 @@ def _region(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]) -> Te
 
 
 @graphcore("DynamicSlice")
-def dynamic_slice(x: Tensor, offsets: Tensor, *, axes: list[int], sizes: list[int], noOverlap: int = 0) -> Tensor:
-    """`noOverlap` lets an IPU overwrite gradients where it would add them. Adding is always right."""
+def dynamic_slice(
+    x: Tensor, offsets: Tensor, buffer: Tensor | None = None, *, axes: list[int], sizes: list[int], noOverlap: int = 0
+) -> Tensor:
+    """`noOverlap` lets an IPU overwrite gradients where it would add them. Adding is always right.
+
+    `buffer` only gives an IPU the memory for the result.
+    """
     return x.reshape(-1)[_region(x, offsets, axes, sizes)]
 
 

@@ -1,5 +1,6 @@
 """A session's model: the part of the graph that it runs, and the form and role of each tensor."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from treadle.onnx.tensors import Stored, dtype_of
 from treadle.onnx.values import Known, Value, form_of
 from treadle.onnx.weights import find_statistics, reaching
 
+log = logging.getLogger("treadle")
 BROADCAST = "popart.broadcast:"
 """Starts the metadata key of an input that all replicas share."""
 
@@ -80,6 +82,9 @@ class Model:
         self.statistics = find_statistics(self.graph, floats, lambda node: len(node.outputs) > 1)[0] if loss else []
         self.differentiable: Collection[str] = reaching(self.graph, loss) if loss else ()
         self.weights = [name for name in floats if name in self.differentiable and name not in self.statistics]
+        for name, constant in self.constants.items():
+            if name in self.differentiable and constant.tensor.is_floating_point() and not self.stored[name].in_node:
+                log.warning("%r belongs to a subgraph, so it is not trained; add it to the main graph", name)
         self._infos: dict[str, TensorInfo] = {}
         self._rehearse(self.graph, self.constants)
         if loss and ((info := self.info(loss)).nelms() != 1 or not info.torch.is_floating_point):

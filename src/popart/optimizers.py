@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
-from popart.errors import popart_exception
+from popart.errors import popart_exception, require
 from treadle.errors import nearest
 
 
@@ -64,6 +64,8 @@ class Optimizer:
         self._loss_scaling = given.get("lossScaling", OptimizerValue(1))
         self.clip_norm_settings = list(clip_norm_settings)
         self.choices = choices
+        for key in choices.keys() & {"accl1_type", "accl2_type", "accl3_type"}:
+            require(key, choices[key], DataType)
 
     def insertSpecific(self, weight: str, optimizerValues: Mapping[str, Any]) -> None:
         """Give one weight its own values. Those that are left out are the optimizer's."""
@@ -129,7 +131,9 @@ class SGD(Optimizer):
         accumulatorAndMomentum: Any = SGDAccumulatorAndMomentum.Combined,
         accumType: Any = DataType.UNDEFINED,
         accl1Type: Any = DataType.UNDEFINED,
+        debugContext: str = "",
     ) -> None:
+        require("accumulatorAndMomentum", accumulatorAndMomentum, SGDAccumulatorAndMomentum)
         super().__init__(dict, clip_norm_settings, mode=accumulatorAndMomentum, accl1_type=accl1Type)
 
 
@@ -165,7 +169,10 @@ class Adam(Optimizer):
         accl2_type: Any = DataType.FLOAT,
         clip_norm_settings: Iterable[ClipNormSettings] = (),
         scaled_optimizer_state: bool = False,
+        debugContext: str = "",
     ) -> None:
+        require("mode", mode, AdamMode)
+        require("weight_decay_mode", weight_decay_mode, WeightDecayMode)
         types = {"accl1_type": accl1_type, "accl2_type": accl2_type}
         super().__init__(
             values,
@@ -196,7 +203,10 @@ class Adaptive(Optimizer):
         accl2_type: Any = DataType.FLOAT,
         accl3_type: Any = DataType.FLOAT,
         rmsprop_tf_variant: bool = False,
+        debugContext: str = "",
     ) -> None:
+        require("mode", mode, AdaptiveMode)
+        require("weight_decay_mode", weight_decay_mode, WeightDecayMode)
         if rmsprop_tf_variant and mode not in (AdaptiveMode.RMSProp, AdaptiveMode.CenteredRMSProp):
             raise popart_exception(f"rmsprop_tf_variant needs the mode RMSProp or CenteredRMSProp, not {mode.name}")
         types = {"accl1_type": accl1_type, "accl2_type": accl2_type, "accl3_type": accl3_type}

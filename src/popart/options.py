@@ -1,9 +1,11 @@
 """`SessionOptions` and the other records of settings. Each is a table of fields and their defaults."""
 
 import copy
+from enum import Enum
 from typing import Any, ClassVar
 
 from popart import enums
+from popart.errors import require
 from treadle.errors import nearest
 
 
@@ -22,6 +24,8 @@ class Record:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.FIELDS:
             self.__getattr__(name)
+        if isinstance(self.FIELDS[name], Enum):
+            require(name, value, type(self.FIELDS[name]))
         vars(self)[name] = value
 
     def __getattr__(self, name: str) -> Any:
@@ -175,7 +179,8 @@ class InputSettings:
 class Patterns:
     """Graph rewrites, which change no result. Any name is taken, and remembered."""
 
-    def __init__(self, level: Any = enums.PatternsLevel.Default) -> None:
+    def __init__(self, level: Any = enums.PatternsLevel.Default, *, patterns: Any = None) -> None:
+        level = level if patterns is None else patterns
         listed = not isinstance(level, enums.PatternsLevel)
         vars(self)["_default"] = not listed and level >= enums.PatternsLevel.Default
         vars(self)["_chosen"] = dict.fromkeys(level, True) if listed else {}

@@ -102,7 +102,9 @@ class SessionProgram(Program):
             return anchors
         frame.named |= anchors
         frame.new_state = {name: run.operand(run.values[name]) for name in frame.state}
-        return run.operand(run.values[model.loss])
+        loss = run.operand(run.values[model.loss])
+        # A branch may have gone round every weight.
+        return loss if loss.requires_grad else loss.detach().requires_grad_()
 
     def _after(self, frame: Frame, node: Node, run: Run) -> None:
         self._probe([name for name in node.outputs if name in self._gradients], run, frame)

@@ -45,6 +45,8 @@ class Rehearsal(PopartRun):
             return tuple(inputs)
         if node.op_type in ("Div", "Mod", "Fmod", "Remainder") and isinstance(inputs[1], Tensor):
             inputs = [inputs[0], torch.ones_like(inputs[1])]
+        if node.op_type == "Loop" and len(node.outputs) > len(inputs) - 2 and not isinstance(inputs[0], Known):
+            raise ValueError("it has scanned outputs, whose shapes need a constant trip count")
         if node.op_type == "Loop" and not all(map(is_known, inputs)):
             inputs = [Known.of(1, torch.int64), None, *inputs[2:]]
         return super().results(node, inputs)

@@ -10,7 +10,7 @@ from popart.assembly import Assembly
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import ReductionType, SyntheticDataMode
-from popart.errors import popart_exception, popart_runtime_error, translated
+from popart.errors import popart_exception, popart_runtime_error, require, translated
 from popart.feeds import Feeds
 from popart.host import HostWeights
 from popart.model import read_model
@@ -125,7 +125,8 @@ class InferenceSession(Session):
         userOptions: SessionOptions | None = None,
         name: str = "inference",
     ) -> None:
-        if not dataFlow.nAnchors():
+        require("patterns", patterns, Patterns, optional=True)
+        if isinstance(dataFlow, DataFlow) and not dataFlow.nAnchors():
             raise popart_exception("an inference session needs at least one anchor")
         with translated():
             assembly = Assembly(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, userOptions)
@@ -154,6 +155,7 @@ class TrainingSession(Session):
         userOptions: SessionOptions | None = None,
         name: str = "training",
     ) -> None:
+        require("patterns", patterns, Patterns, optional=True)
         with translated():
             assembly = Assembly(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
             options, counts = assembly.options, assembly.counts
@@ -170,6 +172,7 @@ class TrainingSession(Session):
         self._needs_upload = bool(assembly.model.weights) and not self._synthetic
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
+        require("optimizer", optimizer, Optimizer)
         self._optimizer.replace(optimizer)
 
     def run(self, stepio: PyStepIO | PyStepIOCallback, debugName: str = "") -> None:

@@ -27,9 +27,10 @@ class PyStepIO:
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         self.inputs, self.outputs = _contiguous("PyStepIO", inputs), _contiguous("PyStepIO", outputs)
         self.checked = True
+        self.offsets: dict[str, int] = {}
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
-        """Without them, an input of another size is read round and round, and an output takes what fits."""
+        """Without them, an input of any size is read as a ring, on from run to run. An output takes what fits."""
         self.checked = enable
 
 

@@ -1,5 +1,6 @@
 """A PopART optimizer on the engine."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from popart import names, optimizers
 from popart.enums import DataType
-from popart.errors import popart_exception
+from popart.errors import popart_exception, require
 from popart.rules import RULES
 from treadle.engine.capture import Captured, Compiler
 from treadle.engine.frame import Tensors
@@ -16,6 +17,7 @@ from treadle.engine.scaling import LossScale
 from treadle.engine.update import Optimizer, Updater
 from treadle.errors import nearest
 
+log = logging.getLogger("treadle")
 _TYPES = {names.ACCL: "accl1_type", names.ACCL1: "accl1_type", names.ACCL2: "accl2_type", names.ACCL3: "accl3_type"}
 
 
@@ -32,8 +34,9 @@ class SessionOptimizer(Optimizer):
         dynamic: bool,
         compiler: Compiler,
     ) -> None:
-        if not isinstance(given, optimizers.Optimizer):
-            raise TypeError(f"optimizer must be one of popart's, not a {type(given).__name__}")
+        require("optimizer", given, optimizers.Optimizer)
+        for name in given.values["learningRate"].specific.keys() - weights.keys():
+            log.warning("the optimizer has values for %r, which is not trained%s", name, nearest(name, weights))
         self._fixed, self._names, self._divisor = given.fixed(), list(weights), divisor
         self._device = device
         self._variables: dict[tuple[str, str | None], Tensor] = {}
@@ -114,7 +117,8 @@ class SessionOptimizer(Optimizer):
             norms = [torch.linalg.vector_norm(clipped[index]) * halves[index][1] for index in members]
             factor = limit / torch.linalg.vector_norm(torch.stack(norms)).clamp(min=limit) if members else 1
             for index in members:
-                clipped[index] = clipped[index] * factor
+                # Nesterov's step has the gradient in it besides the velocity.
+                clipped[index], gradients[index] = clipped[index] * factor, gradients[index] * factor
         for index, rule in enumerate(rules):
             weights[index].copy_(rule.moved(weights[index], clipped[index], gradients[index], new[index], scale))
             for key, tensor in states[index].items():

@@ -184,7 +184,9 @@ def test_detach_blocks_the_gradient():
 
 
 @pytest.mark.parametrize("rest", [(), ("name",), (0, "name")])
-@pytest.mark.parametrize("dtype", [popart.DataType.INT32, onnx.TensorProto.INT32, np.int64(onnx.TensorProto.INT32)])
+@pytest.mark.parametrize(
+    "dtype", [popart.DataType.INT32, int(popart.DataType.INT32), np.int64(int(popart.DataType.INT32))]
+)
 def test_init_gives_zeros(dtype, rest):
     builder = popart.Builder()
     zeros = builder.aiGraphcore.init(np.array([2, 3]), dtype, popart.InitType.Zero, *rest)

@@ -310,3 +310,33 @@ def test_an_update_that_does_not_fit_is_refused(new, message):
 def test_bad_values_are_named(make, message):
     with pytest.raises(popart.popart_exception, match=message):
         make()
+
+
+def test_clipping_bounds_a_nesterov_step():
+    made = session(
+        popart.SGD(values(1, learningRate=1, momentum=0.5, nesterov=1), [popart.ClipNormSettings(["a"], 0.1)])
+    )
+    run(made, {"x": STEPS[0]})
+    assert norm(weights_of(made, "a")[0] - START["a"]) == pytest.approx(1.5 * 0.1)
+
+
+def test_values_for_a_weight_that_is_not_there_get_a_warning(warned):
+    session(specific(popart.SGD(), "aa"))
+    assert warned() == ["the optimizer has values for 'aa', which is not trained; did you mean a?"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: popart.Adam({}, L2),
+        lambda: popart.Adam({}, mode="Lamb"),
+        lambda: popart.SGD({}, accl1Type="FLOAT16"),
+        lambda: popart.SessionOptions(syntheticDataMode="Off"),
+        lambda: session(popart.SGD()).updateOptimizerFromHost(None),
+        lambda: session(popart.SGD()).readWeights({"a": np.zeros((3, 2))}),
+        lambda: popart.InferenceSession(b"", popart.DataFlow(1, ["x"]), None, None, popart.SessionOptions()),
+    ],
+)
+def test_an_argument_of_another_kind_is_refused(make):
+    with pytest.raises(TypeError, match="takes popart's"):
+        make()

@@ -222,3 +222,16 @@ def test_synthetic_data_stops_all_transfers(mode, replicas):
     np.testing.assert_equal(anchors, numbered(3 * replicas, first=50))
     assert (stream.sent["x"], stream.received["x"]) == (0, [])
     np.testing.assert_array_equal(weights_of(session, "w")[0], np.eye(3, dtype=np.float32) / 100)
+
+
+def test_an_unchecked_array_is_read_on_from_run_to_run():
+    builder = popart.Builder()
+    x = builder.addInputTensor("INT32", [])
+    session = session_for(builder, [x], batches=2)
+    anchors, seen = session.initAnchorArrays(), []
+    stepio = popart.PyStepIO({x: np.arange(3, dtype=np.int32)}, anchors)
+    stepio.enableRuntimeAsserts(False)
+    for _ in range(2):
+        session.run(stepio)
+        seen += anchors[x].tolist()
+    assert seen == [0, 1, 2, 0]

@@ -175,7 +175,7 @@ class Loop:
     def _note_skipped(self, request: Request) -> None:
         self.position.skipped += 1
         if self.position.skipped == 1 and not request.overflow_expected:
-            log.warning("an update with non-finite gradients was skipped; the static loss scale may be too high")
+            log.warning("an update with non-finite gradients was skipped; if that goes on, lower the static loss scale")
 
     def _deliver(self, messages: Sequence[Message]) -> None:
         """Hand one micro-step's messages to their sinks."""

@@ -139,9 +139,7 @@ class Step:
 def _gradients(loss: Tensor, weights: Tensors, frame: Frame) -> Tensors:
     """Return the weights' gradients, and leave those of the frame's probes among its named tensors."""
     sources = [*weights.values(), *frame.probes.values()]
-    # A loss that reaches no weight is a torch user's mistake, which autograd reports.
-    reached = loss.requires_grad or not frame.probes
-    found = torch.autograd.grad(loss, sources, allow_unused=True) if sources and reached else [None] * len(sources)
+    found = torch.autograd.grad(loss, sources, allow_unused=True) if sources else ()
     for (name, probe), gradient in zip(frame.probes.items(), found[len(weights) :], strict=True):
         frame.named[name] = torch.zeros_like(probe) if gradient is None else gradient
     return {

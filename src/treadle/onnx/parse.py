@@ -72,7 +72,14 @@ class _Parser:
         self._seen: dict[int, tuple[object, str]] = {}
         self._sizes: dict[int, int] = {}
 
-    def graph(self, proto: GraphProto, outer: _Scope, outputs: Sequence[str] | None = None) -> Graph:
+    def graph(
+        self,
+        proto: GraphProto,
+        outer: _Scope,
+        outputs: Sequence[str] | None = None,
+        passed: Sequence[str] | None = None,
+    ) -> Graph:
+        """`passed` are values of the outer graph that are to stand for this one's inputs."""
         if outer.depth == 0 and self._size(proto.node, 0) > MAX_NODES:
             raise InputError(f"the model has more than {MAX_NODES:,} nodes, with its functions inlined")
         sparse_values = [sparse.values for sparse in proto.sparse_initializer]
@@ -88,7 +95,11 @@ class _Parser:
         for sparse in proto.sparse_initializer:
             own[sparse.values.name] = self._store(sparse, Stored(scope.prefix + sparse.values.name, sparse))
         fed = [value.name for value in proto.input if value.name not in own]
-        own |= {name: self._fresh(scope.prefix + name) for name in fed}
+        if passed is not None and len(passed) != len(fed):
+            raise InputError(
+                f"a call passes {len(passed)} inputs to the subgraph {proto.name!r}, which takes {len(fed)}"
+            )
+        own |= zip(fed, passed or [self._fresh(scope.prefix + name) for name in fed], strict=True)
         nodes = self._nodes(proto.node, scope, own)
         asked = "the graph returns" if outputs is None else "outputs names"
         results = [
@@ -109,12 +120,11 @@ class _Parser:
         attributes = {default.name: default for default in function.attribute_proto} | dict(given)
         opsets = {**at.opsets, **_opsets(function.opset_import)}
         scope = _Scope(opsets, own, attributes, f"{call.label}/", at.depth + 1)
-        nodes, identity = self._nodes(function.node, scope, own), registry.find("", "Identity", 1)
-        for inner, outer in zip(function.output, call.outputs, strict=False):
-            if outer:
-                source = scope.lookup(inner, f"function {function.name} returns")
-                nodes.append(Node(call.name, "Identity", "", 1, [source], [outer], {}, identity))
-        return nodes
+        nodes = self._nodes(function.node, scope, own)
+        used = zip(function.output, call.outputs, strict=False)
+        return _inlined(
+            call, nodes, [outer and scope.lookup(inner, f"function {function.name} returns") for inner, outer in used]
+        )
 
     def _size(self, nodes: Iterable[NodeProto], depth: int) -> int:
         """Count the nodes without inlining them, since nested calls can multiply past any memory."""
@@ -169,6 +179,9 @@ class _Parser:
         given = scope.attributes_of(proto)
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self.body(function, node, given, scope)
+        if (callee := given.get(registry.CALLS.get((domain, proto.op_type), ""))) is not None:
+            inner = self.graph(callee.g, scope, passed=node.inputs)
+            return _inlined(node, inner.nodes, inner.outputs)
         node.attributes = {key: self.graph(a.g, scope) for key, a in given.items() if a.type == a.GRAPH}
         try:
             _resolve(node, given)
@@ -186,6 +199,19 @@ class _Parser:
         """The main graph asks first, so its tensors keep their names."""
         self._uses[name] = uses = self._uses.get(name, 0) + 1
         return name if uses == 1 else self._fresh(f"{name}#{uses}")
+
+
+def _inlined(call: Node, body: list[Node], results: Sequence[str]) -> list[Node]:
+    if len(results) < len(call.outputs):
+        raise InputError(f"{call} has {len(call.outputs)} outputs, but what it calls has {len(results)}")
+    identity, pairs = registry.find("", "Identity", 1), zip(results, call.outputs, strict=False)
+    nodes = [
+        *body,
+        *(Node(call.name, "Identity", "", 1, [inner], [outer], {}, identity) for inner, outer in pairs if outer),
+    ]
+    for node in nodes:
+        node.notes = call.notes | node.notes
+    return nodes
 
 
 def _resolve(node: Node, given: Mapping[str, AttributeProto]) -> None:

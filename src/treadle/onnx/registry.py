@@ -77,6 +77,8 @@ class Operator:
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 """By domain and name, the oldest form first."""
+CALLS: dict[tuple[str, str], str] = {}
+"""Operators that only run the subgraph in this attribute. They are inlined, as local functions are."""
 
 
 def operator(
