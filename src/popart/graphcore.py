@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from onnx import AttributeProto
 
 from popart.attributes import is_empty
@@ -115,7 +116,7 @@ class AiGraphcore:
 def _plain(method: str, key: str, value: Any) -> Any:
     """Return an argument as the node's attribute holds it."""
     if key in ("data_type", "outDataType"):
-        return onnx_type(DataType(value) if key == "data_type" and type(value) is int else value)
+        return onnx_type(DataType(value) if key == "data_type" and isinstance(value, (int, np.integer)) else value)
     if key != "reduction":
         return value
     kind = ScatterReduction if method == "scatterreduce" else ReductionType
