@@ -142,8 +142,8 @@ def nll_loss(
     if labels.shape != x.shape[:-1] or labels.is_floating_point():
         raise ValueError(f"the labels must be integers of shape {list(x.shape[:-1])}")
     labels = labels.long()
-    places = labels.clamp(0, x.shape[-1] - 1)
-    picked = x.gather(-1, places.unsqueeze(-1)).squeeze(-1).where(places == labels, 0)
+    # The gradient of a gather would be a scatter, which the compiler cannot fuse.
+    picked = x.where(torch.arange(x.shape[-1], device=x.device) == labels.unsqueeze(-1), 0).sum(-1)
     if inputIsLogProbability:
         losses = -picked
     else:

@@ -102,9 +102,10 @@ class SessionOptimizer(Optimizer):
         ]
         if moved:
             scale = 1.0 if self.updater.loss_scale is None else torch.tensor(1 / unscale, device=self._device)
-            self._apply(moved, sums, self._states, scale)
+            self._apply(moved, sums, scale)
 
-    def _update(self, weights: Sequence[Tensor], sums: Sequence[Tensor], states: Sequence[Tensors], scale: Any) -> None:
+    def _update(self, weights: Sequence[Tensor], sums: Sequence[Tensor], scale: Any) -> None:
+        states = self._states  # Not an argument, since those are checked on every call.
         rules, divisor = list(self._rules.values()), scale * self._divisor
         gradients = [x if isinstance(divisor, float) and divisor == 1 else x / divisor for x in sums]
         new = [

@@ -27,7 +27,9 @@ MAX_GRAPHS = 4
 """Compilations of one function. Data whose shape keeps changing would otherwise compile for ever."""
 
 # Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
-_INDUCTOR_OPTIONS = {"layout_optimization": False}
+_INDUCTOR_OPTIONS: dict[str, Any] = {"layout_optimization": False}
+# By default it wakes a thread for 512 elements, which takes longer than the work.
+_INDUCTOR_OPTIONS["cpp.min_chunk_size"] = 4096
 
 
 @dataclass
@@ -85,8 +87,11 @@ class Captured:
         if self._settings is None:
             self._settings = watch.settings(self._watched())
         leaves, structure = pytree.tree_flatten(arguments)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        forms = [(x.shape, x.stride(), x.dtype, not x._backward_hooks) if isinstance(x, Tensor) else x for x in leaves]
+        tensors, forms = [], list(leaves)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                forms[index] = leaf.shape, leaf.stride(), leaf.dtype, not leaf._backward_hooks
         signature = (structure, forms, self._settings)
         graph = next((graph for known, graph in self._graphs if known == signature), None)
         if graph is None and self._open:

@@ -44,7 +44,7 @@ class Outfeed:
         for name, mode in self.modes.items():
             row = stack(named[name], _filler(mode), self._replicas)
             if mode == "all":
-                self._parts[name].append(row[None])
+                self._parts[name].append(row.unsqueeze(0))
             else:
                 self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)
 
@@ -82,7 +82,7 @@ class Outfeed:
 def stack(tensors: Sequence[Tensor], filler: float = math.nan, length: int | None = None) -> Tensor:
     """Stack along a new first axis of `length`, padding all that is short with `filler`."""
     if len(tensors) == 1 and length in (None, 1):
-        return tensors[0][None].clone()
+        return torch.stack([tensors[0]])
     stacked = _join([tensor[None] for tensor in tensors], filler)
     return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), filler)
 

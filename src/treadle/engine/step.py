@@ -7,6 +7,7 @@ functions run directly and are traced for the compiler.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +37,9 @@ class Held(NamedTuple):
     tallies: Tensors
 
 
-class Request(NamedTuple):
-    """What a training pass is to work out."""
+@dataclass(frozen=True)
+class Request:
+    """What a training pass is to work out. It is no tuple, so that a compiled step compares it as one value."""
 
     trained: Sequence[str]
     wanted: Sequence[str]
