@@ -6,15 +6,14 @@ from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import onnx
-import torch
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from treadle.errors import InputError, UnsupportedError, nearest
 from treadle.onnx import registry
 from treadle.onnx.graph import Graph, Node
-from treadle.onnx.tensors import CODES, Stored, decode, dtype_of
+from treadle.onnx.resolve import resolve
+from treadle.onnx.tensors import CODES, Stored
 from treadle.onnx.values import Known, Value, form_of, on_host
 
 MAX_NODES = 1_000_000
@@ -184,7 +183,7 @@ class _Parser:
             return _inlined(node, inner.nodes, inner.outputs)
         node.attributes = {key: self.graph(a.g, scope) for key, a in given.items() if a.type == a.GRAPH}
         try:
-            _resolve(node, given)
+            resolve(node, given, _Expansion)
         except UnsupportedError as error:
             node.refusal = f", where {error}," if error.args else ""
         return [node]
@@ -212,69 +211,6 @@ def _inlined(call: Node, body: list[Node], results: Sequence[str]) -> list[Node]
     for node in nodes:
         node.notes = call.notes | node.notes
     return nodes
-
-
-def _resolve(node: Node, given: Mapping[str, AttributeProto]) -> None:
-    """Give the node an operator and its attributes, or else a way to expand it."""
-    schema = _schema(node, given)
-    defaults = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.name} if schema else {}
-    operator = registry.find(node.domain, node.op_type, node.opset)
-    if schema and (schema.has_function or schema.has_context_dependent_function):
-        node.expand = _Expansion(node, defaults | dict(given))
-    if operator is None:
-        if node.expand is None:
-            raise UnsupportedError
-        return
-    for key, attribute in (defaults | dict(given)).items():
-        if key not in operator.attributes:
-            if key not in defaults or _value(attribute) != _value(defaults[key]):
-                raise UnsupportedError(f"the attribute {key} is not supported")
-        elif torch.dtype in operator.attributes[key]:
-            node.attributes[key] = dtype_of(attribute.i) if attribute.i else None
-        elif attribute.type != attribute.GRAPH:
-            value = node.attributes[operator.renamed.get(key, key)] = _value(attribute)
-            choices = [choice for choice in operator.attributes[key] if isinstance(choice, (int, str))]
-            if choices and value not in choices:
-                raise UnsupportedError(f"{key}={value!r} is not supported")
-    node.operator = operator
-
-
-def _schema(node: Node, given: Mapping[str, AttributeProto]) -> Any:
-    """Return ONNX's definition of the node, if it has one, after checking the node against it."""
-    newest = onnx.defs.onnx_opset_version()
-    if not onnx.defs.has(node.op_type, node.opset, node.domain):
-        if node.domain:
-            return None
-        raise UnsupportedError
-    schema: Any = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
-    # An older opset will do for an operator that had not changed by the oldest.
-    oldest = schema if node.domain else onnx.defs.get_schema(node.op_type, max(node.opset, registry.OLDEST_OPSET))
-    if oldest.since_version > node.opset or (not node.domain and node.opset > newest):
-        raise UnsupportedError(f"only opsets {registry.OLDEST_OPSET} to {newest} are read")
-    if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) > schema.max_output:
-        raise InputError(f"{node} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
-    for key, attribute in schema.attributes.items():
-        if attribute.required and key not in given:
-            raise InputError(f"{node} lacks its attribute {key}")
-    for key, value in given.items():
-        if key not in schema.attributes:
-            raise UnsupportedError(f"ONNX defines no attribute {key}")
-        if value.type != int(schema.attributes[key].type):
-            raise InputError(f"the attribute {key} of {node} must be of type {schema.attributes[key].type.name}")
-    return schema
-
-
-def _value(attribute: AttributeProto) -> Any:
-    def convert(item: Any) -> Any:
-        if isinstance(item, float):
-            # The shortest decimal for the float32, so that an epsilon of 1e-5 is that in float64 too.
-            return float(str(np.float32(item)))
-        if isinstance(item, onnx.TensorProto):
-            return Known(decode(item))
-        return item.decode(errors="replace") if isinstance(item, bytes) else item
-
-    value = helper.get_attribute_value(attribute)
-    return list(map(convert, value)) if isinstance(value, list) else convert(value)
 
 
 class _Expansion:
