@@ -24,11 +24,11 @@ ROUNDING = {
 }
 
 
-def run_case(case):
+def run_case(case, slack=0):
     prepared = Backend.prepare(case.model)
     for inputs, expected in case.data_sets:
         expected = [np.asarray(x) if np.isscalar(x) else x for x in arrays(expected)]
-        Runner.assert_similar_outputs(expected, prepared.run(arrays(inputs)), case.rtol, case.atol)
+        Runner.assert_similar_outputs(expected, prepared.run(arrays(inputs)), case.rtol + slack, case.atol + slack)
 
 
 def reason_of(name):
@@ -44,6 +44,12 @@ def marked(name):
 @pytest.mark.parametrize("name", list(map(marked, plain_cases())))
 def test_node_case(name):
     run_case(plain_cases()[name])
+
+
+@pytest.mark.parametrize("name", [name for name in plain_cases() if reason_of(name) in ROUNDING])
+def test_a_case_that_is_excused_for_rounding_is_off_by_no_more_than_that(name):
+    case = plain_cases()[name]
+    run_case(case, slack=2e-3 if re.search("fp16|float16", name) else 1e-6)
 
 
 def test_at_least_1650_cases_are_held_to_passing():
