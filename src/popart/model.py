@@ -44,12 +44,9 @@ def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tupl
     own = [found for node in _all_nodes(model.graph.node) for found in node.attribute if _is_note(node, found.name)]
     for found in own:
         found.name = f"__{found.name}"
-    # The parser would take an Identity of a weight in PyTorch's files for a copy, which `read_model` has seen to.
-    producer, model.producer_name = model.producer_name, ""
     try:
-        graph, stored = parse(model, outputs)
+        graph, stored = parse(model, outputs, untie=False)  # `read_model` has done that in the proto.
     finally:
-        model.producer_name = producer
         for found in own:
             found.name = found.name[2:]
     check_supported(graph)

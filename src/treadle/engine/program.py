@@ -9,6 +9,7 @@ import torch
 
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.watch import Watched
+from treadle.errors import InputError, nearest
 
 Stage = Callable[[Any, Frame], Any]
 
@@ -29,6 +30,19 @@ def restarting(run_pass: Callable[..., Any], *arguments: Any) -> Any:
     while True:
         with suppress(Restart):
             return run_pass(*arguments)
+
+
+def stage_starts(splits: Sequence[str], places: Mapping[str, int], kind: str) -> list[int]:
+    """Return where each stage starts, given where each name first runs. `kind` says what a name has to be."""
+    starts, previous = [0], "the start of the model"
+    for name in splits:
+        if name not in places:
+            raise InputError(f"splits names {name!r}, which is not {kind}{nearest(name, places)}")
+        if places[name] <= starts[-1]:
+            raise InputError(f"splits must be in the order that they run, but {name!r} is not after {previous}")
+        starts.append(places[name])
+        previous = repr(name)
+    return starts
 
 
 class Program(ABC):

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from treadle.engine import watch
 from treadle.engine.frame import Frame
+from treadle.engine.program import stage_starts
 from treadle.engine.split_trace import Modes, Tracer, WrongGuess
 from treadle.engine.watch import Watched
 from treadle.errors import InputError, nearest
@@ -89,15 +90,13 @@ class SplitModule:
     def _stages(self, root: nn.Module, graph: fx.Graph) -> list[list[fx.Node]]:
         nodes = [node for node in graph.nodes if node.op != "placeholder"]
         called = [root.get_submodule(node.target) if node.op == "call_module" else None for node in nodes]
-        starts, previous = [0], "the start of the model"
+        places = {}
         for name, members in self._starts.items():
             start = next((index for index, module in enumerate(called) if module in members), None)
             if start is None:
                 raise InputError(f"splits names {name!r}, which the model never calls")
-            if start <= starts[-1]:
-                raise InputError(f"splits must be in the order that they run, but {name!r} is not after {previous}")
-            starts.append(start)
-            previous = repr(name)
+            places[name] = start
+        starts = stage_starts(list(places), places, "a submodule")
         return [nodes[start:end] for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
 
 

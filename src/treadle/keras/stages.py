@@ -3,7 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
-from treadle.errors import InputError, nearest
+from treadle.engine.program import stage_starts
+from treadle.errors import InputError
 from treadle.keras.graph import Call
 
 
@@ -13,14 +14,7 @@ def stages_from_splits(calls: Sequence[Call], splits: Sequence[str]) -> list[int
     for index, call in enumerate(calls):
         for site in call.path:
             first.setdefault(site.operation.name, index)
-    starts, previous = [0], "the start of the model"
-    for name in splits:
-        if name not in first:
-            raise InputError(f"splits names {name!r}, which is not a layer of the model's graph{nearest(name, first)}")
-        if first[name] <= starts[-1]:
-            raise InputError(f"splits must be in the order that they run, but {name!r} is not after {previous}")
-        starts.append(first[name])
-        previous = repr(name)
+    starts = stage_starts(splits, first, "a layer of the model's graph")
     return [bisect.bisect(starts, index) - 1 for index in range(len(calls))]
 
 

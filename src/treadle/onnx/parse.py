@@ -21,9 +21,14 @@ MAX_DEPTH = 64
 """Of subgraphs and function calls. This also stops a function that calls itself."""
 
 
-def parse(model: ModelProto, outputs: Sequence[str] | None = None) -> tuple[Graph, dict[str, Stored]]:
-    """Return the part of the graph that `outputs` need, and all stored tensors. No tensor's data is read."""
-    parser = _Parser(model.functions, untie=model.producer_name == "pytorch")
+def parse(
+    model: ModelProto, outputs: Sequence[str] | None = None, *, untie: bool = True
+) -> tuple[Graph, dict[str, Stored]]:
+    """Return the part of the graph that `outputs` need, and all stored tensors. No tensor's data is read.
+
+    With `untie`, the equal weights that PyTorch's exporter has merged are stored tensors of their own.
+    """
+    parser = _Parser(model.functions, untie=untie and model.producer_name == "pytorch")
     graph = parser.graph(model.graph, _Scope(_opsets(model.opset_import)), outputs)
     return graph, parser.stored
 

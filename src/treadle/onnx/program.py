@@ -11,9 +11,8 @@ from torch import Tensor
 from treadle.engine.frame import Frame
 from treadle.engine.module import ModuleProgram, call, program_for
 from treadle.engine.numerics import Checks
-from treadle.engine.program import Stage
+from treadle.engine.program import Stage, stage_starts
 from treadle.engine.statistics import store
-from treadle.errors import InputError, nearest
 from treadle.onnx.graph import Node
 from treadle.onnx.module import Module
 from treadle.onnx.run import Run
@@ -32,14 +31,9 @@ class GraphProgram(ModuleProgram):
         """A split names a node, or a tensor that the node computes."""
         if not splits:
             return super().cut(splits)
-        nodes, starts = self._passes.graph.nodes, [0]
+        nodes = self._passes.graph.nodes
         places = {name: place for place, node in enumerate(nodes) for name in (*node.outputs, node.name) if name}
-        for name in splits:
-            if name not in places:
-                raise InputError(f"splits names {name!r}, which is no node or tensor{nearest(name, places)}")
-            if places[name] <= starts[-1]:
-                raise InputError(f"splits must be in the order that they run, but {name!r} is not after the one before")
-            starts.append(places[name])
+        starts = stage_starts(splits, places, "a node or tensor")
         return [partial(self._stage, start, end) for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
 
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
