@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint reference benchmark
 
 install: .venv/installed
 
@@ -21,6 +21,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Graphcore's test files, from DIR. Each gets a process, since one leaves its precision policy set.
+reference: install
+	@test -d "$(DIR)" || { echo "usage: make reference DIR=folder" >&2; exit 2; }
+	@scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && status=0 && \
+	cp tests/reference_conftest.py "$$scratch/conftest.py" && \
+	for file in "$(DIR)"/*.txt "$(DIR)"/*.py; do \
+		[ -f "$$file" ] || continue; \
+		name=$$(basename "$${file%.*}"); name=test_$${name#test_}.py; cp "$$file" "$$scratch/$$name" && \
+		(cd "$$scratch" && "$(CURDIR)/$(BIN)/treadle" run -m pytest -q -rxf "$$name") || status=1; \
+	done; \
+	[ -n "$$name" ] || { echo "$(DIR) has no .txt or .py files" >&2; exit 2; }; exit $$status
 
 benchmark: install
 	$(BIN)/python -m benchmarks.training_step

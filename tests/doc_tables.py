@@ -1,6 +1,10 @@
 """The docs' tables that come from registries. `python -m tests.doc_tables` rewrites them."""
 
+import functools
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -80,8 +84,38 @@ def popart_hints():
     return table(["In", "Hints"], [(f"`{place}`", listed(names)) for place, names in places.items()])
 
 
+@functools.cache
+def compat_registries():
+    """Read in another process, since providing the names changes Keras for good."""
+    script = """
+import json
+from treadle.compat import importing, names
+importing.install()
+import tensorflow as tf
+methods = [f"tensorflow.data.Dataset.{name}" for name in vars(tf.data.Dataset) if name[0] != "_"]
+first = {id(value): name for name, value in reversed(names.NAMES.items()) if callable(value)}
+own = [name for name, value in names.NAMES.items() if first.get(id(value), name) == name or ".Popnn" in name]
+print(json.dumps([own + methods, names.HINTS]))
+"""
+    return json.loads(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+
+
+def tensorflow_names():
+    modules = {}
+    for module, _, name in (name.rpartition(".") for name in compat_registries()[0]):
+        if not module.startswith(("keras.", "tensorflow.python.ipu.keras")) or ".ipu" in module[:9]:
+            modules.setdefault(re.sub(r"^tensorflow\b", "tf", module), []).append(name.replace("__", r"\_\_"))
+    return table(["In", "Names"], [(f"`{module}`", ", ".join(sorted(modules[module]))) for module in sorted(modules)])
+
+
+def tensorflow_hints():
+    places = sorted(compat_registries()[1].items())
+    return table(["In", "Hints"], [(f"`{place}`", listed(names)) for place, names in places])
+
+
 def refreshed(text):
-    makers = {make.__name__: make for make in (flags, recipes, lowerings, hints, operators, popart_names, popart_hints)}
+    makers = [flags, recipes, lowerings, hints, operators, popart_names, popart_hints]
+    makers = {make.__name__: make for make in (*makers, tensorflow_names, tensorflow_hints)}
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S
     )

@@ -1,17 +1,14 @@
 import keras
 import numpy as np
 import pytest
-import torch
 
 from benchmarks import native
-from tests.tensorflow_stream import fill_kernels
-from treadle import DimensionError, Plan, Trainer
-from treadle.keras import lower
+from treadle import DimensionError
 from treadle.vision.models import ModelFactory, ResNet50, ToyModel
 from treadle.vision.models.factory import ARCHITECTURES
 from treadle.vision.recipe import MODEL_NAMES
 
-# The parameter counts and predictions are the ones that Graphcore's tests expect.
+# The parameter counts are the ones that Graphcore's tests expect.
 TRAINABLE = {
     "toy_model": 242,
     "toy_model_bn": 266,
@@ -24,20 +21,6 @@ TRAINABLE = {
     "cifar_resnet44": 658_586,
     "cifar_resnet56": 853_018,
 }
-RESNET_PREDICTIONS = {
-    "resnet18": [0.5110175, 0.48898253],
-    "resnet34": [0.3269672, 0.67303276],
-    "resnet50": [0.45950672, 0.54049337],
-}
-TOY_PREDICTION = [
-    *(0.08292384, 0.05735856, 0.27028584, 0.2666999, 0.02177826),
-    *(0.01853362, 0.06498592, 0.04272136, 0.15957771, 0.015135),
-]
-TENS = np.full((1, 32, 32, 3), 10.0)
-
-
-def on_the_engine(model, x):
-    return Trainer(lower(model), None, torch.optim.SGD(model.parameters()), Plan(1)).predict(x).numpy()
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
@@ -53,23 +36,6 @@ def test_the_command_line_offers_every_model():
 @pytest.mark.parametrize("name", ["cifar_resnet20", "resnet50"])
 def test_the_benchmarks_peer_has_the_same_size(name):
     assert sum(weight.numel() for weight in getattr(native, name)().parameters()) == TRAINABLE[name]
-
-
-@pytest.mark.parametrize("name", RESNET_PREDICTIONS)
-def test_a_resnet_predicts_what_graphcores_does(name):
-    model = ModelFactory.create_model(model_name=name, input_shape=(32, 32, 3), classes=2)
-    fill_kernels(model, built_twice=True)
-    for predict in (lambda x: model.predict(x, verbose=0), lambda x: on_the_engine(model, x)):
-        assert predict(TENS * 0)[0].tolist() == [0.5, 0.5]
-        np.testing.assert_allclose(predict(TENS)[0], RESNET_PREDICTIONS[name], rtol=1e-5)
-
-
-@pytest.mark.parametrize("build", [ToyModel, lambda **options: ModelFactory.create_model("toy_model", **options)])
-def test_the_toy_model_predicts_what_graphcores_does(build):
-    model = build(input_shape=(32, 32, 3), classes=10, weights=None)
-    fill_kernels(model, built_twice=False)
-    np.testing.assert_allclose(model.predict(TENS, verbose=0)[0], TOY_PREDICTION, rtol=1e-5)
-    np.testing.assert_allclose(on_the_engine(model, TENS)[0], TOY_PREDICTION, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(message)
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
-    """Return the arguments, with the recipe options that were given in `options`."""
+def parse(argv: list[str]) -> argparse.Namespace:
+    """Return the arguments, with the recipe options that were given in `options`, or a script's own in `rest`."""
     parser = _Parser(prog="treadle", description="Train image classifiers, fast, by a batch plan.")
     parser.add_argument("--version", action="version", version=f"treadle {version('treadle')}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
@@ -29,6 +29,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         epilog=_EPILOG,
     )
     _add_train_flags(train)
+    _add_run(commands)
+    if argv[:1] == ["run"]:
+        end = 3 if argv[1:2] == ["-m"] else 2
+        return parser.parse_args(argv[:end], argparse.Namespace(rest=argv[end:]))
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -40,6 +44,17 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
     arguments.options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     return arguments
+
+
+def _add_run(commands: Any) -> None:
+    run = commands.add_parser(
+        "run",
+        help="run a script that was written for Graphcore's TensorFlow",
+        description="Run a Python program that imports Graphcore's TensorFlow 2, unedited. It gets all of ARGS.",
+        usage="treadle run SCRIPT [ARGS...]\n       treadle run -m MODULE [ARGS...]",
+    )
+    run.add_argument("target", metavar="SCRIPT", help="The file to run or, after -m, the module.")
+    run.add_argument("-m", dest="module", action="store_true", help="Run a module, as `python -m` does.")
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:

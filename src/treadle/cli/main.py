@@ -3,7 +3,7 @@
 import io
 import sys
 
-from treadle.cli import flags, train
+from treadle.cli import flags, run, train
 from treadle.errors import InputError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -13,13 +13,17 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
     try:
-        return train.run(flags.parse(argv))
+        arguments = flags.parse(sys.argv[1:] if argv is None else argv)
+        if arguments.command == "train":
+            return train.run(arguments)
+        run.check(arguments)
     except InputError as error:
         return _fail(error, BAD_INPUT)
     except (FloatingPointError, OSError) as error:
         return _fail(error, FAILED)
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
+    return run.run(arguments)  # A script's errors keep their tracebacks.
 
 
 def _fail(cause: object, status: int) -> int:

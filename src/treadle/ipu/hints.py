@@ -73,6 +73,7 @@ KEYWORD_HINTS: dict[str, tuple[str, ...]] = {
     ),
     "set_infeed_queue_options": ("prefetch_depth",),
     "set_outfeed_queue_options": ("buffer_depth",),
+    "IPUInfeedQueue": ("device_ordinal", "optimise_latency", "prefetch_depth"),
     "IPUOutfeedQueue": ("buffer_depth", "device_ordinal"),
     "IPUStrategy": ("enable_dataset_iterators", "ipu_device"),
 }

@@ -1,5 +1,6 @@
 """`IPUStrategy`: models that are built in its scope run on the engine."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Number
@@ -11,11 +12,14 @@ import torch
 from keras import tree
 
 from treadle.errors import UnsupportedError
+from treadle.ipu import config
 from treadle.ipu.model import IPURunner
 from treadle.ipu.options import check_hints
 from treadle.ipu.watching import IN_SCOPE, on_creation
 
 __all__ = ["IPUStrategy", "IPUStrategyV1"]
+
+log = logging.getLogger("treadle")
 
 
 class IPUStrategy:
@@ -23,6 +27,7 @@ class IPUStrategy:
         check_hints("IPUStrategy", hints)
         if not enable_keras_extensions:
             raise UnsupportedError("enable_keras_extensions=False is not supported; build the model outside the scope")
+        self._warned = False
 
     @contextmanager
     def scope(self) -> Iterator["IPUStrategy"]:
@@ -36,6 +41,9 @@ class IPUStrategy:
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
         """Call `fn` once, in the scope, as the first replica. Its results are host tensors, which have `.numpy()`."""
+        if (devices := config.system().devices or 1) > 1 and not self._warned:
+            self._warned = True
+            log.warning("strategy.run runs as one replica, though auto_select_ipus=%d; only `fit` replicates", devices)
         with self.scope():
             return tree.map_structure(_on_host, fn(*args, **kwargs or {}))
 

@@ -131,12 +131,18 @@ class Feed:
     def _standard(self, batch: Any) -> Batch:
         if not isinstance(batch, _Sliced):
             batch = tree.map_structure(_as_array, dict(batch) if isinstance(batch, Mapping) else batch)
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        if self._class_weight is not None:
-            if sample_weight is not None or tree.is_nested(y):
-                raise InputError("class_weight needs batches with one target and no sample weights")
-            sample_weight = class_weight_to_sample_weights(y, self._class_weight)
+        x, y, sample_weight = unpack(batch, self._class_weight)
         return self._adapt((x, (y, sample_weight)))
+
+
+def unpack(batch: Any, class_weight: Mapping[int, float] | None) -> tuple[Any, Any, Any]:
+    """Return a batch's inputs, target and sample weights."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    if class_weight is None:
+        return x, y, sample_weight
+    if sample_weight is not None or tree.is_nested(y):
+        raise InputError("class_weight needs batches with one target and no sample weights")
+    return x, y, class_weight_to_sample_weights(y, class_weight)
 
 
 class _Sliced(tuple[Any, ...]):

@@ -1,0 +1,100 @@
+"""`tf.function` and control flow, which are plain Python here, and the odds and ends around them."""
+
+import builtins
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from keras import tree
+
+from treadle.compat import seeds
+from treadle.compat.names import HINTS, export, provide, provide_from
+from treadle.compat.tensors import conform, convert, is_tensor
+from treadle.errors import UnsupportedError, nearest
+
+FUNCTION_HINTS = HINTS["tf.function"] = (
+    *("autograph", "experimental_autograph_options", "experimental_compile", "experimental_follow_type_hints"),
+    *("experimental_relax_shapes", "jit_compile"),
+)
+
+provide("2.6.3", "tf.__version__", "tf.version.VERSION")  # That of Graphcore's last release.
+provide(lambda: True, "tf.executing_eagerly")
+provide(lambda run_eagerly: None, "tf.config.run_functions_eagerly")
+provide(lambda: logging.getLogger("tensorflow"), "tf.get_logger")
+provide_from(tree, ("flatten", "is_nested", "map_structure", "pack_sequence_as"), "tf.nest")
+
+
+@export("tf.function")
+def function(func: Callable[..., Any] | None = None, input_signature: Any = None, **hints: Any) -> Any:
+    """Return a function that takes arrays as tensors, and gives tensors back. It runs its Python at each call."""
+    for name in hints.keys() - set(FUNCTION_HINTS):
+        raise UnsupportedError(f"tf.function does not support {name}{nearest(name, FUNCTION_HINTS)}")
+    if func is None:
+        return functools.partial(function, input_signature=input_signature)
+
+    @functools.wraps(func)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if input_signature is not None:
+            args, kwargs = _by_signature(func, input_signature, args, kwargs)
+        with seeds.traced():
+            result = func(*map(_argument, args), **{name: _argument(value) for name, value in kwargs.items()})
+        return tree.map_structure(_result, result)
+
+    return call
+
+
+def _by_signature(func: Callable[..., Any], specs: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    bound = inspect.signature(func).bind(*args, **kwargs)
+    first = int(next(iter(bound.arguments), "") == "self")
+    given = bound.args[first : first + len(specs)]
+    fitted = [tree.map_structure_up_to(spec, conform, value, spec) for value, spec in zip(given, specs, strict=False)]
+    return (*bound.args[:first], *fitted, *bound.args[first + len(specs) :]), bound.kwargs
+
+
+def _argument(value: Any) -> Any:
+    """A nest without arrays stays the same object."""
+    if not any(isinstance(leaf, (np.ndarray, np.number)) for leaf in tree.flatten(value)):
+        return value
+    return tree.map_structure(lambda x: convert(x) if isinstance(x, (np.ndarray, np.number)) else x, value)
+
+
+def _result(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value if torch.is_grad_enabled() else value.detach()
+    return (
+        convert(value).clone() if is_tensor(value) or isinstance(value, (int, float, np.ndarray, np.number)) else value
+    )
+
+
+@export("tf.cond")
+def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any], name: str | None = None) -> Any:
+    return true_fn() if (convert(pred) if is_tensor(pred) else pred) else false_fn()
+
+
+@export("tf.while_loop")
+def while_loop(
+    cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any, *, maximum_iterations: int | None = None
+) -> Any:
+    values, count = tree.map_structure(convert, loop_vars), 0
+    while (maximum_iterations is None or count < maximum_iterations) and cond(*values):
+        values, count = tree.pack_sequence_as(loop_vars, tree.flatten(body(*values))), count + 1
+    return values
+
+
+@export("tf.print")
+def print_(*inputs: Any, output_stream: Any = None, summarize: int = 3, sep: str = " ", end: str = "\n") -> None:
+    shown = tree.map_structure(lambda x: np.asarray(convert(x))[()] if is_tensor(x) else x, inputs)
+    with np.printoptions(threshold=sys.maxsize if summarize < 0 else 2 * summarize, edgeitems=max(summarize, 1)):
+        builtins.print(*shown, sep=sep, end=end, file=output_stream or sys.stderr)
+
+
+@export("tf.device", "tf.name_scope", "tf.control_dependencies")
+def _no_effect(argument: Any) -> AbstractContextManager[Any]:
+    """There is one device, no graph to label, and operations run in the order that they are written."""
+    return nullcontext(argument)

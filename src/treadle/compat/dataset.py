@@ -1,0 +1,296 @@
+"""`tf.data.Dataset`, over data in memory and generators."""
+
+import builtins
+import functools
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from treadle.compat import seeds
+from treadle.compat.dtypes import TensorSpec
+from treadle.compat.names import export, missing, provide
+from treadle.compat.tensors import conform, convert
+from treadle.errors import DimensionError, InputError
+
+AUTOTUNE = provide(-1, "tf.data.AUTOTUNE", "tf.data.experimental.AUTOTUNE")
+INFINITE = provide(-1, "tf.data.INFINITE_CARDINALITY", "tf.data.experimental.INFINITE_CARDINALITY")
+UNKNOWN = provide(-2, "tf.data.UNKNOWN_CARDINALITY", "tf.data.experimental.UNKNOWN_CARDINALITY")
+
+_END = object()
+
+
+@export("tf.errors.OutOfRangeError")
+class OutOfRangeError(Exception):
+    pass
+
+
+def _each(function: Callable[..., Any], *elements: Any) -> Any:
+    """Tuples and dicts are structure. A list is one tensor."""
+    return optree.tree_map(function, *elements, is_leaf=lambda part: isinstance(part, list))
+
+
+def _call(function: Callable[..., Any], element: Any) -> Any:
+    return function(*element) if type(element) is tuple else function(element)
+
+
+class _Explaining(type):
+    def __getattr__(cls, name: str) -> Any:
+        raise AttributeError(missing("tensorflow.data.Dataset", name, vars(cls)))
+
+
+@export("tf.data.Iterator")
+class DatasetIterator:
+    """The pipeline runs on the host, and its elements then go to Keras's device."""
+
+    def __init__(self, elements: Iterator[Any]) -> None:
+        self._elements = elements
+
+    def __iter__(self) -> "DatasetIterator":
+        return self
+
+    def __next__(self) -> Any:
+        with keras.device("cpu"), seeds.traced(), torch.no_grad():
+            element = next(self._elements)
+        return _each(convert, element)
+
+    def get_next(self) -> Any:
+        if (element := next(self, _END)) is _END:
+            raise OutOfRangeError("the dataset has no more elements")
+        return element
+
+
+@export("tf.data.Dataset")
+class Dataset(metaclass=_Explaining):
+    """Nothing runs before an element is asked for, and then on the asker's thread. In `fit` that is the infeed's.
+
+    So the arguments for parallel calls and prefetching are hints.
+
+    Args:
+        size: The number of elements. It is infinite for an endless dataset, and NaN if it is not known.
+    """
+
+    def __init__(self, start: Callable[[], Iterable[Any]], size: float) -> None:
+        self._start = start
+        self._size = size
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(missing("tensorflow.data.Dataset", name, vars(Dataset)))
+
+    def __iter__(self) -> DatasetIterator:
+        return DatasetIterator(self._open())
+
+    def __len__(self) -> int:
+        if not math.isfinite(self._size):
+            raise TypeError(f"the dataset's length is {'infinite' if math.isinf(self._size) else 'unknown'}")
+        return int(self._size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def cardinality(self) -> Tensor:
+        size = self._size
+        return convert(UNKNOWN if math.isnan(size) else INFINITE if math.isinf(size) else int(size), "int64")
+
+    def as_numpy_iterator(self) -> DatasetIterator | Iterator[Any]:
+        return (_each(lambda tensor: np.array(tensor)[()], element) for element in self)
+
+    @staticmethod
+    def from_tensors(tensors: Any) -> "Dataset":
+        element = _on_host(tensors)
+        return Dataset(lambda: [element], 1)
+
+    @staticmethod
+    def from_tensor_slices(tensors: Any) -> "Dataset":
+        whole = _on_host(tensors)
+        return Dataset(lambda: _slices(whole), _count_slices(whole))
+
+    @staticmethod
+    def from_generator(
+        generator: Callable[..., Iterable[Any]],
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Iterable[Any] | None = None,
+        output_signature: Any = None,
+    ) -> "Dataset":
+        if not callable(generator) or (output_types is None) == (output_signature is None):
+            raise TypeError("from_generator takes a function, and either output_signature or output_types")
+        if output_signature is None:
+            types, structure = optree.tree_flatten(output_types)
+            shapes = [None] * len(types) if output_shapes is None else structure.flatten_up_to(output_shapes)
+            output_signature = structure.unflatten(builtins.map(TensorSpec, shapes, types))
+        values = [np.array(convert(x)) if isinstance(x, Tensor) else x for x in args or ()]
+
+        def fit(element: Any) -> Any:
+            element = tuple(element) if isinstance(output_signature, tuple) and type(element) is list else element
+            return optree.tree_map(lambda spec, value: conform(value, spec), output_signature, element)
+
+        return Dataset(lambda: builtins.map(fit, generator(*values)), math.nan)
+
+    @staticmethod
+    def range(*args: Any, output_type: Any = "int64") -> "Dataset":
+        numbers = builtins.range(*args)
+        return Dataset(lambda: (convert(number, output_type) for number in numbers), len(numbers))
+
+    @staticmethod
+    def zip(datasets: Any) -> "Dataset":
+        parts, structure = optree.tree_flatten(datasets)
+        sizes = [part._size for part in parts]
+
+        def start() -> Iterator[Any]:
+            return builtins.map(structure.unflatten, builtins.zip(*(part._open() for part in parts), strict=False))
+
+        return Dataset(start, math.nan if any(builtins.map(math.isnan, sizes)) else min(sizes))
+
+    def map(self, map_func: Callable[..., Any], num_parallel_calls: Any = None, deterministic: Any = None) -> "Dataset":
+        def apply(element: Any) -> Any:
+            result = _call(map_func, element)
+            return _each(convert, tuple(result) if isinstance(result, list) else result)
+
+        return Dataset(lambda: builtins.map(apply, self._open()), self._size)
+
+    def filter(self, predicate: Callable[..., Any]) -> "Dataset":
+        return Dataset(lambda: (element for element in self._open() if _call(predicate, element)), math.nan)
+
+    def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
+        return Dataset(lambda: (x for element in self._open() for x in _call(map_func, element)._open()), math.nan)
+
+    def batch(
+        self, batch_size: int, drop_remainder: bool = False, num_parallel_calls: Any = None, deterministic: Any = None
+    ) -> "Dataset":
+        size = _positive(batch_size, "batch_size")
+
+        def start() -> Iterator[Any]:
+            elements = self._open()
+            while (chunk := list(itertools.islice(elements, size))) and not (drop_remainder and len(chunk) < size):
+                yield _each(_stack, *chunk)
+
+        return Dataset(start, float((np.floor if drop_remainder else np.ceil)(self._size / size)))
+
+    def unbatch(self) -> "Dataset":
+        return Dataset(lambda: itertools.chain.from_iterable(builtins.map(_slices, self._open())), math.nan)
+
+    def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: Any = None) -> "Dataset":
+        size, passes = _positive(buffer_size, "buffer_size"), itertools.count()
+        key = seeds.next_seeds(seed) or random.SystemRandom().getrandbits(64)
+
+        def start() -> Iterator[Any]:
+            choice = random.Random(f"{key} {0 if reshuffle_each_iteration is False else next(passes)}")
+            elements = self._open()
+            buffer = list(itertools.islice(elements, size - 1))
+            for element in elements:
+                buffer.append(element)
+                place = choice.randrange(size)
+                buffer[place], buffer[-1] = buffer[-1], buffer[place]
+                yield buffer.pop()
+            choice.shuffle(buffer)
+            yield from buffer
+
+        return Dataset(start, self._size)
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        times = math.inf if count is None or count < 0 else int(count)
+
+        def start() -> Iterator[Any]:
+            for _ in itertools.takewhile(lambda done: done < times, itertools.count()):
+                element = _END
+                for element in self._open():
+                    yield element
+                if element is _END:
+                    return
+
+        if 0 in (times, self._size):
+            return Dataset(start, 0)
+        return Dataset(start, times if math.isinf(times) else times * self._size)
+
+    def take(self, count: int) -> "Dataset":
+        if count < 0:
+            return self
+        return Dataset(lambda: itertools.islice(self._open(), int(count)), float(np.minimum(self._size, int(count))))
+
+    def skip(self, count: int) -> "Dataset":
+        if count < 0:
+            return Dataset(tuple, 0)
+        size = float(np.maximum(self._size - int(count), 0))
+        return Dataset(lambda: itertools.islice(self._open(), int(count), None), size)
+
+    def shard(self, num_shards: int, index: int) -> "Dataset":
+        if not 0 <= index < num_shards:
+            raise InputError(f"shard has index={index}; use 0 to {num_shards - 1}")
+        size = float(np.ceil((self._size - index) / num_shards))
+        return Dataset(lambda: itertools.islice(self._open(), index, None, num_shards), size)
+
+    def concatenate(self, dataset: "Dataset") -> "Dataset":
+        size = math.inf if math.inf in (self._size, dataset._size) else self._size + dataset._size
+        return Dataset(lambda: itertools.chain(self._open(), dataset._open()), size)
+
+    def enumerate(self, start: int = 0) -> "Dataset":
+        numbers = Dataset(lambda: (convert(number, "int64") for number in itertools.count(start)), math.inf)
+        return Dataset.zip((numbers, self))
+
+    def cache(self, filename: str = "") -> "Dataset":
+        """The cache is in memory, whatever `filename` is. Only a pass that reaches the end fills it."""
+        complete: list[list[Any]] = []
+
+        def fill() -> Iterator[Any]:
+            seen = []
+            for element in self._open():
+                seen.append(element)
+                yield element
+            complete[:] = [seen]
+
+        return Dataset(lambda: complete[0] if complete else fill(), self._size)
+
+    def prefetch(self, buffer_size: int) -> "Dataset":
+        return self
+
+    def apply(self, transformation_func: Callable[["Dataset"], "Dataset"]) -> "Dataset":
+        return transformation_func(self)
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        """That of the first element."""
+        return _each(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), iter(self).get_next())
+
+    def _open(self) -> Iterator[Any]:
+        return iter(self._start())
+
+
+provide(Dataset.cardinality, "tf.data.experimental.cardinality")
+
+
+def _on_host(tensors: Any) -> Any:
+    with keras.device("cpu"):
+        return _each(convert, tensors)
+
+
+def _count_slices(whole: Any) -> int:
+    shapes = [tuple(leaf.shape) for leaf in optree.tree_leaves(whole)]
+    if () in shapes or len({shape[0] for shape in shapes}) != 1:
+        raise DimensionError(f"tensors to slice need a first axis of one size; found the shapes {shapes}")
+    return shapes[0][0]
+
+
+def _slices(whole: Any) -> Iterator[Any]:
+    leaves, structure = optree.tree_flatten(whole)
+    return (structure.unflatten([leaf[row] for leaf in leaves]) for row in range(_count_slices(whole)))
+
+
+def _stack(*tensors: Tensor) -> Tensor:
+    try:
+        return torch.stack(tensors)
+    except RuntimeError as error:
+        raise DimensionError(f"the elements of a batch need one shape: {error}") from None
+
+
+def _positive(value: Any, name: str) -> int:
+    if value < 1:
+        raise InputError(f"{name}={value} is not valid; use 1 or more")
+    return int(value)

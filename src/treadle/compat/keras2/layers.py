@@ -1,0 +1,123 @@
+"""Layers, activations, regularizers, losses and metrics."""
+
+from numbers import Integral, Number
+from typing import Any
+
+import keras
+from keras import layers
+from keras.src import activations
+
+from treadle.compat.dtypes import TensorShape
+from treadle.compat.keras2.spelling import Function, Spelling, around
+from treadle.compat.names import export, provide
+from treadle.compat.ops.nn import KERAS_ACTIVATIONS
+from treadle.compat.tensors import convert
+
+_WEIGHT_ORDER = ("name", "shape", "dtype", "initializer", "regularizer", "trainable", "constraint")
+
+
+def _shape(shape: Any) -> Any:
+    return (shape,) if isinstance(shape, Integral) else shape
+
+
+@export("keras.losses.Reduction")
+class Reduction:
+    AUTO = "auto"
+    NONE = "none"
+    SUM = "sum"
+    SUM_OVER_BATCH_SIZE = "sum_over_batch_size"
+
+
+@around(keras.Layer, "__init__")
+def _layer(initialise: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    """A first layer may give the model's input shape, of which Keras 3 would warn."""
+    shape, size = kwargs.pop("input_shape", None), kwargs.pop("batch_size", None)
+    shape = _shape(kwargs.pop("input_dim", None) if shape is None else shape)
+    whole = kwargs.pop("batch_input_shape", None if shape is None else (size, *shape))
+    initialise(self, *args, **kwargs)
+    if whole is not None:
+        self._batch_input_shape = tuple(whole)
+
+
+@around(layers.Embedding, "__init__")
+def _embedding(initialise: Function, self: Any, *args: Any, input_length: Any = None, **kwargs: Any) -> None:
+    """An embedding always gives the input shape, so a Sequential model that starts with one is built at once."""
+    if not kwargs.keys() & {"input_shape", "batch_input_shape"}:
+        kwargs["input_shape"] = (None,) if input_length is None else input_length
+    initialise(self, *args, **kwargs)
+
+
+@around(layers.InputLayer, "__init__")
+def _input(initialise: Function, self: Any, shape: Any = None, *args: Any, **kwargs: Any) -> None:
+    initialise(self, _shape(kwargs.pop("input_shape", shape)), *args, **kwargs)
+
+
+@around(keras.Loss, "__call__")
+def _loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    """Keras 3 would take a list of numbers for several targets."""
+    y_true, y_pred = (convert(y) if _is_numbers(y) else y for y in (y_true, y_pred))
+    return call(self, y_true, y_pred, sample_weight)
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(leaf, Number) for leaf in keras.tree.flatten(value))
+
+
+def _add_weight(add: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], str):
+        args, kwargs = (), Spelling(order=_WEIGHT_ORDER).translate("add_weight", args, kwargs)[1]
+    return add(self, *args, **kwargs)
+
+
+around(keras.Layer, "add_weight")(_add_weight)
+around(keras.Metric, "add_weight")(_add_weight)
+
+Spelling(order=("trainable", "name", "dtype"), only={"dynamic": False}).teach(keras.Layer)
+Spelling(order=("name", "dtype")).teach(keras.Metric)
+Spelling(
+    order=("reduction", "name"), converted={"reduction": lambda how: "sum_over_batch_size" if how == "auto" else how}
+).teach(keras.Loss)
+Spelling(hints=("fused",), only={"virtual_batch_size": None, "adjustment": None}).teach(layers.BatchNormalization)
+Spelling(renamed={"alpha": "negative_slope"}).teach(layers.LeakyReLU)
+Spelling(only={"time_major": False}).teach(layers.RNN)
+for _rank in (1, 2, 3):
+    _pool = Spelling(order=("pool_size", "strides", "padding", "data_format"), defaults={"pool_size": 2})
+    _pool.teach(getattr(layers, f"AveragePooling{_rank}D"))
+    Spelling(defaults={"recurrent_activation": "hard_sigmoid"}).teach(getattr(layers, f"ConvLSTM{_rank}D"))
+provide(lambda l1=0.01, l2=0.01: keras.regularizers.L1L2(l1, l2), "keras.regularizers.l1_l2")
+provide(Spelling(renamed={"alpha": "negative_slope"}).wrap("relu", activations.relu), "keras.activations.relu")
+keras.Metric.reset_states = lambda self: self.reset_state()
+
+
+@export("keras.activations.hard_sigmoid")
+def hard_sigmoid(x: Any) -> Any:
+    """Keras 3 has another slope."""
+    return keras.ops.clip(0.2 * x + 0.5, 0, 1)
+
+
+keras.saving.register_keras_serializable("tensorflow")(hard_sigmoid)
+_ACTIVATIONS: dict[Any, Any] = {**KERAS_ACTIVATIONS, "hard_sigmoid": hard_sigmoid}
+_ACTIVATIONS[keras.activations.relu] = activations.relu
+
+
+@around(activations, "get")
+def _activation(get: Function, identifier: Any) -> Any:
+    return get(next((same for known, same in _ACTIVATIONS.items() if identifier == known), identifier))
+
+
+def _get_name(self: Any) -> str:
+    try:
+        return vars(self)["name"]
+    except KeyError:
+        raise AttributeError("name") from None
+
+
+class _OutputShape:
+    """It has no `__set__`, since some layers keep an argument of this name."""
+
+    def __get__(self, layer: Any, owner: type) -> Any:
+        return self if layer is None else keras.tree.map_structure(lambda x: TensorShape(x.shape), layer.output)
+
+
+keras.Layer.name = keras.Layer._name = property(_get_name, lambda self, name: vars(self).update(name=name))
+keras.Layer.output_shape = _OutputShape()

@@ -1,0 +1,159 @@
+"""The arguments and methods of Keras 2's optimizers. The formulas are Keras 3's."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import keras
+import torch
+from keras.optimizers import LossScaleOptimizer
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from torch import Tensor
+
+from treadle.compat.keras2.spelling import Function, Spelling, around
+from treadle.compat.names import PORTING, export
+from treadle.compat.tape import GradientTape, differentiate
+from treadle.compat.tensors import convert
+from treadle.errors import InputError, UnsupportedError
+
+_HOOKS = (
+    *("_aggregate_gradients", "_compute_gradients", "_create_slots", "_resource_apply_dense", "_transform_gradients"),
+    *("_transform_loss", "_transform_unaggregated_gradients"),
+)
+
+
+@around(BaseOptimizer, "__init__")
+def _optimizer(initialise: Function, self: Any, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
+    for name in filter(functools.partial(hasattr, self), _HOOKS):
+        raise UnsupportedError(f"{type(self).__name__} defines {name}, which Keras 3 never calls. {PORTING}")
+    rate, decay = kwargs.pop("lr", learning_rate), kwargs.pop("decay", 0)
+    transformers = kwargs.pop("gradient_transformers", None)
+    rate = float(rate) if isinstance(rate, (Real, Tensor)) else rate
+    if decay and not isinstance(rate, float):
+        raise UnsupportedError("decay needs a learning rate that is a number; put the decay in the schedule")
+    rate = keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay) if decay else rate
+    initialise(self, rate, *args, **kwargs)
+    if transformers and (self.clipnorm or self.clipvalue or self.global_clipnorm):
+        raise InputError("an optimizer with gradient_transformers cannot also clip; clip in a transformer")
+    self.gradient_transformers = list(transformers or ())
+
+
+Spelling(only={"gradient_aggregator": None}).teach(BaseOptimizer, what="an optimizer")
+
+
+@around(keras.optimizers.SGD, "__init__")
+def _sgd(initialise: Function, self: Any, learning_rate: Any = 0.01, momentum: Any = 0, *rest: Any, **kw: Any) -> None:
+    initialise(self, learning_rate, float(momentum), *rest, **kw)
+
+
+@around(BaseOptimizer, "_backend_apply_gradients")
+def _transforming(apply: Function, self: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    pairs = list(zip(grads, variables, strict=True))
+    for transform in self.gradient_transformers:
+        pairs = [(convert(gradient), variable) for gradient, variable in transform(pairs) if gradient is not None]
+    apply(self, [gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+
+
+def _teach(cls: type) -> Callable[[Function], Function]:
+    def add(method: Function) -> Function:
+        setattr(cls, method.__name__, method)
+        return method
+
+    return add
+
+
+@_teach(BaseOptimizer)
+def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
+    scaling, sources = isinstance(self, LossScaleOptimizer), keras.tree.flatten(params)
+    with torch.enable_grad():
+        target = self.get_scaled_loss(loss) if scaling else loss
+    gradients = differentiate([target], sources, keep=True)
+    for gradient, source in zip(gradients, sources, strict=True):
+        if gradient is None:
+            name = getattr(source, "path", "a tensor")
+            raise InputError(f"the loss has no gradient for {name}; compute it inside a tf.GradientTape")
+    return self.get_unscaled_gradients(gradients) if scaling else gradients
+
+
+@_teach(BaseOptimizer)
+def minimize(self: Any, loss: Any, var_list: Any, grad_loss: Any = None, name: Any = None, tape: Any = None) -> Any:
+    if tape is None and not callable(loss):
+        raise InputError("minimize needs a loss that is a function, or the tape that recorded it")
+    scaling = isinstance(self, LossScaleOptimizer)
+    with tape or GradientTape() as tape:
+        loss = loss() if callable(loss) else loss
+        target = self.get_scaled_loss(loss) if scaling else loss
+    variables = keras.tree.flatten(var_list() if callable(var_list) else var_list)
+    gradients = tape.gradient(target, variables, grad_loss)
+    return self.apply_gradients(
+        zip(self.get_unscaled_gradients(gradients) if scaling else gradients, variables, strict=True)
+    )
+
+
+@around(BaseOptimizer, "apply_gradients")
+def _apply_gradients(apply: Function, self: Any, grads_and_vars: Iterable[Any], name: Any = None) -> Any:
+    pairs = [(None if gradient is None else convert(gradient), variable) for gradient, variable in grads_and_vars]
+    with torch.no_grad():
+        if isinstance(self, LossScaleOptimizer):
+            # Keras 2 takes gradients that are unscaled already, and Keras 3 is about to unscale them.
+            pairs = [(None if g is None else _widened(g) * self.loss_scale, variable) for g, variable in pairs]
+        apply(self, pairs)
+    return self.iterations
+
+
+@_teach(BaseOptimizer)
+def _decayed_lr(self: Any, var_dtype: Any) -> Tensor:
+    return convert(self.learning_rate, var_dtype).clone()
+
+
+@_teach(LossScaleOptimizer)
+def get_scaled_loss(self: Any, loss: Any) -> Tensor:
+    loss = convert(loss)
+    return loss * self.loss_scale.to(loss.dtype)
+
+
+@_teach(LossScaleOptimizer)
+def get_unscaled_gradients(self: Any, grads: Iterable[Any]) -> list[Any]:
+    return [None if gradient is None else gradient * (1 / self.loss_scale).to(gradient.dtype) for gradient in grads]
+
+
+BaseOptimizer.lr = property(lambda self: self.learning_rate, lambda self, rate: setattr(self, "learning_rate", rate))
+LossScaleOptimizer.dynamic = property(lambda self: self.dynamic_growth_steps is not None)
+LossScaleOptimizer.loss_scale = property(
+    lambda self: convert(self.dynamic_scale if self.built else self.initial_scale, "float32").clone()
+)
+
+
+@around(LossScaleOptimizer, "__init__")
+def _scaling(initialise: Function, self: Any, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """A static scale is one with no `dynamic_growth_steps`, which is also how the engine takes it."""
+    if args and isinstance(args[0], bool):
+        order = Spelling(order=("dynamic", "initial_scale", "dynamic_growth_steps"))
+        args, kwargs = (), order.translate("LossScaleOptimizer", args, kwargs)[1]
+    if "dynamic" in kwargs:
+        kwargs = {name: value for name, value in kwargs.items() if value is not None}
+    if not kwargs.pop("dynamic", True):
+        if "initial_scale" not in kwargs or "dynamic_growth_steps" in kwargs:
+            raise InputError("LossScaleOptimizer(dynamic=False) needs initial_scale, and no dynamic_growth_steps")
+        kwargs["dynamic_growth_steps"] = None
+    initialise(self, inner_optimizer, *args, **kwargs)
+
+
+@around(LossScaleOptimizer, "_common_apply")
+def _static(apply: Function, self: Any, grads: Any, trainable_variables: Any = None) -> None:
+    if self.dynamic:
+        apply(self, grads, trainable_variables)
+    elif self.check_finite(grads):
+        variables = trainable_variables or self._trainable_variables
+        self.inner_optimizer.apply(self._unscale_grads(grads, variables), variables)
+
+
+@export("keras.mixed_precision.experimental.LossScaleOptimizer")
+def _older_scaling(optimizer: Any, loss_scale: Any) -> Any:
+    dynamic = loss_scale == "dynamic"
+    return LossScaleOptimizer(optimizer, dynamic=dynamic, initial_scale=None if dynamic else loss_scale)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

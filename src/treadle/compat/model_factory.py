@@ -1,0 +1,22 @@
+"""The application's `model.model_factory`."""
+
+from typing import Any
+
+import keras
+
+from treadle.compat import seeds
+from treadle.vision import models
+
+__all__ = ["ModelFactory"]
+
+
+class ModelFactory(models.ModelFactory):
+    @staticmethod
+    def create_model(model_name: str, *args: Any, **kwargs: Any) -> keras.Model:
+        """Graphcore's factory draws a ResNet's kernels twice and keeps the second, so a seed must give those."""
+        if "resnet" in model_name:
+            with keras.StatelessScope(initialize_variables=False):
+                unused = models.ModelFactory.create_model(model_name)
+            for _ in (layer for layer in unused.layers if hasattr(layer, "_kernel")):
+                seeds.next_seeds()
+        return models.ModelFactory.create_model(model_name, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""TensorFlow's operations, on torch. Arguments have TensorFlow's names and order."""

@@ -1,0 +1,108 @@
+"""`tf.nn`: activations and losses. Convolutions and the like come from Keras's layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.compat.ops.symbolic import Function, op
+from treadle.compat.tensors import convert, convert_pair, whole_numbers
+
+KERAS_ACTIVATIONS: dict[Function, Function] = {}
+"""What a layer takes in place of each of these functions, so that it runs on torch's kernels and saves as stock."""
+
+
+def _activation(*paths: str) -> Callable[[Function], Function]:
+    def declare(function: Function) -> Function:
+        operation = op(*paths)(function)
+        KERAS_ACTIVATIONS[operation] = getattr(keras.activations, operation.__name__)
+        return operation
+
+    return declare
+
+
+def _plain(function: Function) -> Function:
+    return lambda features: function(convert(features))
+
+
+for _name in ("elu", "relu", "relu6", "selu", "softsign"):
+    _activation(f"nn.{_name}")(_plain(getattr(F, _name)))
+_activation("nn.silu", "nn.swish")(_plain(F.silu))
+_activation("math.softplus", "nn.softplus")(_plain(F.softplus))
+_activation("math.sigmoid", "nn.sigmoid", "sigmoid")(lambda x: convert(x).sigmoid())
+_activation("math.tanh", "nn.tanh", "tanh")(lambda x: convert(x).tanh())
+
+
+@_activation("nn.leaky_relu")
+def leaky_relu(features: Any, alpha: float = 0.2) -> Tensor:
+    return F.leaky_relu(convert(features), alpha)
+
+
+@_activation("nn.gelu")
+def gelu(features: Any, approximate: bool = False) -> Tensor:
+    return F.gelu(convert(features), approximate="tanh" if approximate else "none")
+
+
+@_activation("nn.softmax", "math.softmax")
+def softmax(logits: Any, axis: int | None = None) -> Tensor:
+    return convert(logits).softmax(-1 if axis is None else axis)
+
+
+@_activation("nn.log_softmax", "math.log_softmax")
+def log_softmax(logits: Any, axis: int | None = None) -> Tensor:
+    return convert(logits).log_softmax(-1 if axis is None else axis)
+
+
+@op("nn.bias_add")
+def bias_add(value: Any, bias: Any) -> Tensor:
+    return torch.add(*convert_pair(value, bias))
+
+
+@op("nn.dropout")
+def dropout(x: Any, rate: float, noise_shape: Any = None) -> Tensor:
+    x = convert(x)
+    return x * F.dropout(x.new_ones(x.shape if noise_shape is None else whole_numbers(noise_shape)), float(rate))
+
+
+@op("nn.moments")
+def moments(x: Any, axes: Any, *, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(convert(x), whole_numbers(axes), correction=0, keepdim=keepdims)
+    return mean, variance
+
+
+@op("nn.l2_loss")
+def l2_loss(t: Any) -> Tensor:
+    return convert(t).square().sum() / 2
+
+
+@op("nn.softmax_cross_entropy_with_logits")
+def softmax_cross_entropy_with_logits(labels: Any, logits: Any, axis: int = -1) -> Tensor:
+    logits = convert(logits)
+    return -(convert(labels, logits.dtype) * logits.log_softmax(axis)).sum(axis)
+
+
+@op("nn.sparse_softmax_cross_entropy_with_logits")
+def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any) -> Tensor:
+    return -convert(logits).log_softmax(-1).gather(-1, convert(labels, "int64").unsqueeze(-1)).squeeze(-1)
+
+
+@op("nn.sigmoid_cross_entropy_with_logits")
+def sigmoid_cross_entropy_with_logits(labels: Any, logits: Any) -> Tensor:
+    logits = convert(logits)
+    return F.binary_cross_entropy_with_logits(logits, convert(labels, logits.dtype), reduction="none")
+
+
+@op("nn.compute_average_loss")
+def compute_average_loss(per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None) -> Tensor:
+    losses, weights = convert_pair(per_example_loss, 1 if sample_weight is None else sample_weight)
+    return (losses * weights).sum() / (len(losses) if global_batch_size is None else int(global_batch_size))
+
+
+@op("math.in_top_k", "nn.in_top_k")
+def in_top_k(targets: Any, predictions: Any, k: int) -> Tensor:
+    scores = convert(predictions)
+    own = scores.gather(-1, convert(targets, "int64").unsqueeze(-1))
+    return ((scores > own).sum(-1) < k) & scores.isfinite().all(-1)

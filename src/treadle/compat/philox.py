@@ -1,0 +1,85 @@
+"""The random numbers of TensorFlow 2.6's CPU kernels, which come from Philox4x32-10."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+BLOCKS_PER_VALUE = 256
+"""A kernel moves its counter on by this much for each value that it returns."""
+
+_LOW = 0xFFFFFFFF
+_CHUNK = 2**13  # Blocks at a time, so that the rounds work in the processor's cache.
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A block is four 32-bit words. The 128-bit counter of block n is (`start` + n, `lane`)."""
+
+    key: int
+    lane: int
+    start: int = 0
+
+    @classmethod
+    def stateless(cls, first: int, second: int) -> "Stream":
+        """Return the stream of a stateless operation, which scrambles its two seeds."""
+        mixed = cls(0x02461E29_3EC8F720, second % 2**64, first % 2**64)._blocks(np.arange(1))
+        key, lane = mixed.view("<u8")[0].tolist()
+        return cls(key, lane)
+
+    def words(self, count: int) -> Array:
+        return _in_fours(count, self._blocks)
+
+    def uniform(self, count: int, *, half: bool = False) -> Array:
+        return _in_fours(count, lambda numbers: _fractions(self._blocks(numbers), 10 if half else 23))
+
+    def normal(self, count: int) -> Array:
+        return _in_fours(count, self._normal)
+
+    def truncated_normal(self, count: int) -> Array:
+        return _in_fours(count, self._truncated)
+
+    def _truncated(self, groups: Array) -> Array:
+        """Each four values have a run of blocks to themselves, and read on until four draws are within 2."""
+        values, filled = np.zeros((len(groups), 4), np.float32), np.zeros(len(groups), int)
+        for block in itertools.count():
+            if not len(rows := np.flatnonzero(filled < 4)):
+                break
+            for draws in self._normal(BLOCKS_PER_VALUE * groups[rows] + block).T:
+                keep = (np.abs(draws) < 2) & (filled[rows] < 4)
+                values[rows[keep], filled[rows[keep]]] = draws[keep]
+                filled[rows[keep]] += 1
+        return values
+
+    def _normal(self, numbers: Array) -> Array:
+        """Box and Muller's transform, on each pair of words."""
+        uniform = _fractions(self._blocks(numbers), 23)
+        radius = np.sqrt(-2 * np.log(np.maximum(uniform[:, ::2], 1e-7)))
+        angle = (2 * math.pi * uniform[:, 1::2].astype(np.float64)).astype(np.float32)
+        return np.stack([radius * np.sin(angle), radius * np.cos(angle)], 2).reshape(-1, 4)
+
+    def _blocks(self, numbers: Array) -> Array:
+        counters: Array = numbers.astype(np.uint64) + np.uint64(self.start)
+        lanes: Array = np.full_like(counters, self.lane)
+        a, b, c, d = counters & _LOW, counters >> 32, lanes & _LOW, lanes >> 32
+        for turn in range(10):
+            key_a, key_c = (self.key + turn * 0x9E3779B9) & _LOW, ((self.key >> 32) + turn * 0xBB67AE85) & _LOW
+            first, second = a * 0xD2511F53, c * 0xCD9E8D57
+            a, b, c, d = (second >> 32) ^ b ^ key_a, second & _LOW, (first >> 32) ^ d ^ key_c, first & _LOW
+        return np.stack([a, b, c, d], 1).astype("<u4")
+
+
+def _fractions(words: Array, bits: int) -> Array:
+    return (words & (2**bits - 1)).astype(np.float32) / 2**bits
+
+
+def _in_fours(count: int, make: Callable[[Array], Array]) -> Array:
+    groups = max(math.ceil(count / 4), 1)
+    parts = [make(np.arange(start, min(start + _CHUNK, groups))) for start in range(0, groups, _CHUNK)]
+    return np.concatenate(parts).ravel()[:count]

@@ -1,0 +1,18 @@
+import subprocess
+import sys
+
+import pytest
+
+# These need the names of `treadle run`, which change a process for good. test_run.py starts them.
+collect_ignore = ["inside"]
+
+
+@pytest.fixture(scope="session")
+def treadle_run():
+    def run(*arguments, check=True, **options):
+        command = [sys.executable, "-m", "treadle", "run", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
+
+    return run

@@ -1,0 +1,354 @@
+"""Short programs. Each starts after `tf.random.set_seed(1)`."""
+
+import os
+import tempfile
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_addons as tfa
+from tensorflow import keras
+from tensorflow.keras import layers
+
+Dataset = tf.data.Dataset
+X = np.random.RandomState(0).randn(8, 3).astype("float32")
+Y = X[:, :1] * 2 - X[:, 1:2]
+
+
+def small_model():
+    return keras.Sequential([layers.Dense(2, tf.nn.tanh, input_dim=3), layers.Dense(1)])
+
+
+def contents(dataset):
+    return list(dataset.take(12).as_numpy_iterator()), dataset.cardinality()
+
+
+def trained(optimizer, **options):
+    model = small_model()
+    model.compile(optimizer, "mse", "mae")
+    history = model.fit(Dataset.from_tensor_slices((X, Y)).batch(2), epochs=2, verbose=0, **options).history
+    return model.get_weights(), history
+
+
+def case_random_operations():
+    draws = [tf.random.uniform([5], -1, 3), tf.random.normal([2, 3], 1, 2), tf.random.truncated_normal([21])]
+    draws += [tf.random.uniform([5], 2, 9, dtype) for dtype in (tf.int32, tf.int64, tf.float16)]
+    return draws, [tf.random.uniform([3], seed=5) for _ in range(2)], tf.random.normal([])
+
+
+def case_seeds_of_zero_and_past_31_bits():
+    draws = []
+    for seed, own in ((0, 0), (0, None), (2**31 + 5, None), (-3, 2)):
+        tf.random.set_seed(seed)
+        draws.append(tf.random.uniform([2], seed=own))
+    return draws
+
+
+def case_an_operations_seed_alone():
+    tf.random.set_seed(None)
+    return tf.random.normal([3], seed=4)
+
+
+def case_a_large_draw():
+    return tf.random.truncated_normal([100_000]).numpy()[::9999]
+
+
+def case_random_images():
+    images = tf.reshape(tf.range(24), (6, 2, 2, 1))
+    return [tf.image.random_flip_left_right(image) for image in images], tf.image.random_crop(images, [2, 1, 2, 1])
+
+
+def case_a_shuffle_keeps_its_rows():
+    return tf.sort(tf.random.shuffle(tf.range(9))), tf.random.uniform([2])
+
+
+def case_initializers():
+    names = "glorot_uniform glorot_normal he_normal he_uniform lecun_normal orthogonal random_normal truncated_normal"
+    made = [keras.initializers.get(name) for name in names.split()]
+    made += [keras.initializers.HeNormal(seed=7), keras.initializers.RandomUniform(-2, 1, seed=0)]
+    made += [tf.random_normal_initializer(), tf.random_uniform_initializer(), tf.constant_initializer(2.0)]
+    made += [tf.zeros_initializer(), tf.ones_initializer(), tf.initializers.GlorotUniform()]
+    return [(make((2, 3)), make((3, 2))) for make in made], made[0]((5,), "float16")
+
+
+def case_initial_weights_of_layers():
+    image, words = keras.Input((4, 4, 1)), keras.Input(3, dtype=tf.int32)
+    seen = layers.Dropout(0.5)(layers.BatchNormalization(fused=True)(layers.Conv2D(2, 2)(image)))
+    seen = layers.Flatten()(layers.SeparableConv2D(1, 2)(seen))
+    read = layers.Embedding(3, 2, input_length=3)(words)
+    read = layers.GRU(1)(layers.Bidirectional(layers.LSTM(1, return_sequences=True, time_major=False))(read))
+    model = keras.Model([image, words], layers.Dense(2)(layers.concatenate([seen, read])))
+    return model([np.arange(16, dtype="float32").reshape(1, 4, 4, 1), np.array([[2, 0, 1]], "int32")])
+
+
+def case_initial_weights_after_a_pipeline_and_in_a_function():
+    data = Dataset.from_tensor_slices(X).shuffle(8).map(lambda x: x + tf.random.uniform([3])).shuffle(2, seed=3)
+    model = keras.Sequential([layers.Dense(2), layers.Dense(1)])
+    tf.function(lambda batch: model(batch + tf.random.normal([3])))(next(iter(data.batch(2))))
+    return model.get_weights()
+
+
+def case_initial_weights_of_a_model_that_fit_builds():
+    model = keras.Sequential([layers.Flatten(), layers.Dense(2), layers.Dense(1)], "lazy")
+    model.compile("sgd", "mse")
+    model.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
+    return model.name, model.get_weights()
+
+
+def case_dataset_sources():
+    nested = {"b": X[:2, 0], "a": (np.arange(2), [[1, 2], [3, 4]])}
+    sources = [Dataset.from_tensor_slices(nested), Dataset.from_tensors(([1.0, 2.0], 3)), Dataset.range(1, 7, 2)]
+    return [contents(source) for source in sources], len(sources[0]), tuple(sources[1].element_spec[0].shape)
+
+
+def case_generators():
+    def rows(count):
+        yield from (([row] * 2, {"half": row / 2}) for row in range(count))
+
+    signature = tf.TensorSpec([None], tf.int64), {"half": tf.TensorSpec((), tf.float32)}
+    by_types = Dataset.from_generator(lambda: rows(1), (tf.int32, {"half": tf.float64}), ([2], {"half": []}))
+    return contents(Dataset.from_generator(rows, args=[2], output_signature=signature).repeat(2)), contents(by_types)
+
+
+def case_dataset_transformations():
+    five = Dataset.range(5)
+    unknown = five.filter(lambda n: n != 1)
+    made = [five.batch(2), five.batch(2, drop_remainder=True), five.repeat().batch(3), five.batch(3).repeat(2)]
+    made += [five.repeat(0), five.take(0).repeat(), unknown.repeat(), unknown.repeat(2), unknown.take(2)]
+    made += [five.take(9), five.take(-1), five.skip(3), five.skip(9), five.skip(-1), five.repeat().skip(3)]
+    made += [five.shard(2, 1), five.concatenate(unknown), five.concatenate(five.repeat()), five.enumerate(1)]
+    made += [Dataset.zip((five, {"other": five.repeat().skip(1)})), Dataset.zip((five, unknown))]
+    made += [five.flat_map(Dataset.range), five.cache().prefetch(tf.data.AUTOTUNE), five.apply(lambda d: d.take(1))]
+    made += [five.shuffle(1), five.map(lambda n: [n, (1,), {"list": [1.5, 2]}], tf.data.experimental.AUTOTUNE)]
+    constants = tf.data.INFINITE_CARDINALITY, tf.data.UNKNOWN_CARDINALITY, tf.data.experimental.cardinality(five)
+    return [contents(dataset) for dataset in made], contents(five.batch(2).unbatch())[0], constants
+
+
+def case_augmented_assignment_leaves_the_source_alone():
+    def scale(row):
+        row /= 2
+        return row
+
+    first = second = tf.constant([1.0])
+    second += 1
+    return contents(Dataset.from_tensor_slices(X[:2]).map(scale).repeat(2)), first, second
+
+
+def case_an_array_from_a_tensor_is_a_copy():
+    tensor = tf.constant(source := np.zeros(2))
+    tensor.numpy()[0] = source[1] = 1
+    return tensor
+
+
+def case_an_iterator_ends():
+    iterator = iter(Dataset.range(1))
+    first = iterator.get_next()
+    try:
+        iterator.get_next()
+    except tf.errors.OutOfRangeError:
+        return first, isinstance(iterator, tf.data.Iterator)
+
+
+def case_variables():
+    count, weight = tf.Variable(0), tf.Variable([1.0, 2.0], name="weight")
+    count.assign_add(2)
+    before = weight.read_value(), tf.convert_to_tensor(weight), tf.identity(weight)
+    weight.assign_sub(weight * 0.5)
+    keras.backend.set_value(count, count + 1)
+    return count, weight, before, tf.Variable(1.0, False).trainable
+
+
+def case_what_a_tape_sees():
+    weight, frozen, constant = tf.Variable(2.0), tf.Variable(3.0, trainable=False), tf.constant(5.0)
+    outside = weight * weight
+    with tf.GradientTape(persistent=True) as tape:
+        inner = weight * frozen
+        with tape.stop_recording():
+            paused = weight * 7
+        result = inner * outside * constant * paused * [1, 2]
+    with tf.GradientTape(watch_accessed_variables=False) as choosy:
+        choosy.watch(frozen)
+        product = weight * frozen
+    return (
+        tape.gradient(result, {"weight": weight, "others": [frozen, constant, inner]}),
+        tape.gradient(result, weight, tf.constant([1.0, -1.0])),
+        tape.gradient(result, frozen, unconnected_gradients=tf.UnconnectedGradients.ZERO),
+        choosy.gradient(product, [weight, frozen]),
+    )
+
+
+def case_a_gradient_of_a_gradient():
+    weight, x = tf.Variable(2.0), tf.constant([1.0, 3.0])
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            y = tf.sin(weight * x)
+        penalty = tf.reduce_sum(inner.gradient(y, x) ** 2)
+    return outer.gradient(penalty, weight)
+
+
+def case_two_tapes_with_an_update_between_their_gradients():
+    first, second = small_model(), keras.Sequential([layers.Dense(1)])
+    with tf.GradientTape() as one, tf.GradientTape() as other:
+        loss = tf.reduce_mean(second(first(X)) ** 2)
+    for tape, model in ((one, second), (other, first)):
+        variables = model.trainable_variables
+        tf.optimizers.SGD(1).apply_gradients(zip(tape.gradient(loss, variables), variables))  # noqa: B905
+    return first.get_weights(), second.get_weights()
+
+
+def case_a_custom_loop():
+    model, optimizer, mean = small_model(), keras.optimizers.Adam(lr=0.1), tf.metrics.Mean("loss")
+
+    @tf.function(experimental_compile=False)
+    def loop(iterator, steps):
+        for _ in tf.range(steps):
+            x, y = next(iterator)
+            with tf.GradientTape() as tape, tf.name_scope("loss"), tf.device("/cpu:0"):
+                loss = tf.reduce_mean(keras.losses.MSE(y, model(x, training=True)))
+            optimizer.minimize(loss, model.trainable_variables, tape=tape)
+            mean(loss)
+        return 1.5
+
+    returned = loop(iter(Dataset.from_tensor_slices((X, Y)).batch(4).repeat()), 5)
+    result = mean.result()
+    mean.reset_states()
+    return model.get_weights(), result, mean.result(), returned, optimizer.lr, int(optimizer.iterations.numpy())
+
+
+def case_a_function_converts_its_arguments():
+    class Scaler:
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.float32)])
+        def double(self, x):
+            return {"twice": x * 2}
+
+    return Scaler().double([1, 2]), tf.function(lambda pair: tf.is_tensor(pair[0]))((X, 1))
+
+
+def case_decay_and_momentum():
+    return trained(keras.optimizers.SGD(lr=0.1, momentum=0.9, decay=0.5))
+
+
+def case_gradient_transformers():
+    halve = [lambda pairs: [(gradient / 2, variable) for gradient, variable in pairs]]
+    return trained(keras.optimizers.SGD(0.1, 0, gradient_transformers=halve), workers=1)
+
+
+def case_sgdw():
+    return trained(tfa.optimizers.SGDW(0.05, 0.1, momentum=0.5))
+
+
+def case_a_static_loss_scale_in_fit():
+    inner = keras.optimizers.SGD(0.1)
+    return trained(keras.mixed_precision.LossScaleOptimizer(inner, dynamic=False, initial_scale=64))
+
+
+def case_loss_scaling_in_a_loop():
+    results, scaler = [], keras.mixed_precision.LossScaleOptimizer
+    for arguments in ((False, 8), (True, 8, 2)):
+        weight, optimizer = tf.Variable(1.0), scaler(keras.optimizers.SGD(0.1), *arguments)
+        for _ in range(3):
+            with tf.GradientTape() as tape:
+                scaled = optimizer.get_scaled_loss(weight**2)
+            optimizer.apply_gradients([(*optimizer.get_unscaled_gradients([tape.gradient(scaled, weight)]), weight)])
+        optimizer.minimize(lambda weight=weight: weight**2, [weight])
+        results.append((weight, scaled, optimizer.loss_scale, optimizer.dynamic))
+    return results
+
+
+def case_get_gradients():
+    model, inner = small_model(), keras.optimizers.SGD()
+    scaling = keras.mixed_precision.experimental.LossScaleOptimizer(inner, 128)
+
+    @tf.function
+    def gradients():
+        with tf.GradientTape():
+            loss = keras.losses.MSE(Y, model(X))
+        return [optimizer.get_gradients(loss, model.trainable_weights) for optimizer in (inner, scaling)]
+
+    return gradients(), inner._decayed_lr(tf.float32)
+
+
+def case_class_weights_on_a_dataset():
+    model = keras.Sequential([layers.InputLayer(input_shape=3), layers.Dense(2, "softmax")])
+    model.compile("sgd", "sparse_categorical_crossentropy", ["accuracy"])
+    data = Dataset.from_tensor_slices((X, (Y[:, 0] > 0).astype("int32"))).batch(4)
+    model.fit(data.repeat(), steps_per_epoch=3, class_weight={0: 1.0, 1: 5.0}, verbose=0)
+    return model.evaluate(data, verbose=0), model.predict(data, verbose=0)
+
+
+def case_a_custom_layer_and_metric():
+    class Scale(layers.Layer):
+        def build(self, shape):
+            self.factor = self.add_weight("factor", shape[1:], initializer="random_normal")
+            self.shift = tf.Variable(0.5)
+
+        def call(self, x):
+            y = tf.nn.relu(x * self.factor)
+            y += self.shift
+            return tf.reshape(y, [tf.shape(x)[0], -1])
+
+    class Total(keras.metrics.Metric):
+        def __init__(self):
+            super().__init__("total")
+            self.total = self.add_weight("total", initializer="zeros")
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.total.assign_add(tf.reduce_sum(y_pred))
+
+        def result(self):
+            return self.total
+
+    model = keras.Sequential([Scale(batch_input_shape=(4, 3))])
+    model.compile("sgd", "mse", [Total()])
+    history = model.fit(X, X, batch_size=4, shuffle=False, verbose=0).history
+    return model.get_weights(), history, model.layers[0].output_shape, isinstance(Scale.name, property)
+
+
+def case_operations_in_a_functional_model_that_is_saved():
+    inputs = keras.Input(shape=3)
+    left, right = tf.split(layers.Dense(4)(inputs), 2, axis=1)
+    model = keras.Model(inputs, tf.reduce_sum(tf.concat([tf.nn.relu(left), tf.exp(right) * 2], 1), 1, keepdims=True))
+    model.compile("sgd", "mse")
+    model.fit(X, Y, batch_size=4, shuffle=False, verbose=0)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/saved")
+        return model.output_shape, keras.models.load_model(f"{folder}/saved").predict(X, verbose=0)
+
+
+def case_weights_and_checkpoints_under_any_name():
+    model, results = small_model(), []
+    model.compile("sgd", "mse")
+    with tempfile.TemporaryDirectory() as folder:
+        saving = [("a{epoch}.h5", True), ("b/ckpt", True), ("c", False), ("d.h5", False)]
+        callbacks = [
+            keras.callbacks.ModelCheckpoint(f"{folder}/{name}", save_weights_only=only) for name, only in saving
+        ]
+        model.fit(X, Y, batch_size=8, shuffle=False, verbose=0, callbacks=callbacks)
+        for name in ("a1.h5", "b/ckpt", "d.h5"):
+            other = small_model()
+            other.load_weights(f"{folder}/{name}")
+            results.append(other(X[:1]))
+        return results, keras.models.load_model(f"{folder}/c")(X[:1]), os.path.isfile(f"{folder}/a1.h5")  # noqa: PTH113
+
+
+def case_a_stateful_rnn_is_reset():
+    model = keras.Sequential([layers.SimpleRNN(2, stateful=True, batch_input_shape=(1, 8, 3))])
+    first, second = model(X[None, :] / 9), model(X[None, :] / 9)
+    model.reset_states()
+    return first, second, model(X[None, :] / 9)
+
+
+def case_an_embedding_builds_its_model():
+    return keras.Sequential([layers.Embedding(3, 2, input_length=4), layers.Flatten(), layers.Dense(1)]).count_params()
+
+
+def case_batch_hooks_of_a_lambda_callback():
+    ends = []
+    trained("sgd", callbacks=[keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: ends.append(batch))])
+    return ends
+
+
+def case_a_tokenizer():
+    tokenizer = keras.preprocessing.text.Tokenizer()
+    tokenizer.fit_on_texts(["b a a"])
+    return tokenizer.texts_to_sequences(["a b c"])

@@ -1,0 +1,71 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from treadle.cli.main import main
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parent.parent / "examples" / "ipu"
+REPORT = """
+import json, sys
+import tensorflow as tf, custom_exceptions, model.mine, optimizers.l2_regularizer
+print(json.dumps([__name__, sys.argv, sys.path[0], tf.__version__, custom_exceptions.OWNER, model.mine.OWNER]))
+sys.exit(7)
+"""
+
+
+def test_the_tests_that_need_the_names(treadle_run):
+    files = sorted((HERE / "inside").glob("test_*.py"))
+    # Keras imports huggingface_hub before pytest can rewrite it as a plugin.
+    done = treadle_run("-m", "pytest", "-q", "-W", "ignore::pytest.PytestAssertRewriteWarning", *files)
+    assert re.search(r"^\d+ passed in", done.stdout, re.M), done.stdout
+
+
+@pytest.mark.parametrize("name", ["plain", "steps_per_execution", "replicated", "pipelined", "custom_loop"])
+def test_an_example_learns(treadle_run, name, tmp_path):
+    output = treadle_run(EXAMPLES / f"{name}.py", cwd=tmp_path).stdout
+    assert float(output.rpartition("accuracy: ")[2]) > 0.78
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_program_runs_as_python_would_run_it_and_its_own_modules_win(treadle_run, tmp_path, as_module):
+    folder = tmp_path / "my app"
+    (folder / "model").mkdir(parents=True)
+    (folder / "report.py").write_text(REPORT)
+    for name in ("custom_exceptions.py", "model/mine.py"):
+        (folder / name).write_text("OWNER = 'user'")
+    (tmp_path / "tensorflow.py").write_text("__version__ = 'installed'")
+    environment = os.environ | {"KERAS_BACKEND": "tensorflow", "PYTHONPATH": str(tmp_path)}
+    target, arguments = ["-m", "report"] if as_module else ["my app/report.py"], ["--help", "-m", "--", "a b"]
+    done = treadle_run(*target, *arguments, check=False, cwd=folder if as_module else tmp_path, env=environment)
+    assert done.returncode == 7, done.stderr
+    name, (program, *given), *rest = json.loads(done.stdout)
+    assert (name, Path(program).name, given) == ("__main__", "report.py", arguments)
+    assert rest == [str(folder), "2.6.3", "user", "user"]
+
+
+def test_a_scripts_error_keeps_its_traceback(treadle_run, tmp_path):
+    (tmp_path / "script.py").write_text("try:\n    open('absent')\nfinally:\n    import popdist")
+    done = treadle_run(tmp_path / "script.py", check=False)
+    assert done.returncode == 1
+    assert re.search(r"script.py\", line 2.*FileNotFoundError.*popdist is not provided.*porting", done.stderr, re.S)
+
+
+@pytest.mark.parametrize(("arguments", "message"), [([], "SCRIPT"), (["-m"], "SCRIPT"), (["no.py"], "no script no.py")])
+def test_bad_usage_is_refused(arguments, message, capsys):
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_nothing_is_provided_outside_treadle_run():
+    script = """
+import sys, importlib.util, treadle.cli.main, treadle.ipu, treadle.vision.train, keras
+assert not hasattr(keras, "ipu") and not any(name.startswith("treadle.compat") for name in sys.modules)
+assert not any(map(importlib.util.find_spec, ["ipu_tensorflow_addons", "custom_exceptions", "test_util"]))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
