@@ -13,7 +13,8 @@ from treadle.compat import names
 _PROVIDERS = (
     *("addons", "control", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
     *("ops.arrays", "ops.image", "ops.maths", "ops.nn", "ops.random"),
-    *("keras2.backend", "keras2.layers", "keras2.models", "keras2.modules", "keras2.optimizers", "keras2.saving"),
+    *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.modules"),
+    *("keras2.optimizers", "keras2.saving"),
 )
 _APPLICATION = {
     **dict.fromkeys(("model", "optimizers", "utilities"), None),

@@ -51,6 +51,11 @@ def convert_pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     return x, convert(y) if is_tensor(y) else _like(x, y)
 
 
+def snapshot(value: Any) -> Any:
+    """A variable changes in place, and torch's views of it would change with it."""
+    return convert(value).clone() if isinstance(value, (Tensor, keras.Variable)) else value
+
+
 def conform(value: Any, spec: TensorSpec) -> Tensor:
     tensor = convert(value, spec.dtype)
     wanted = tensor.shape if spec.shape is None else spec.shape
@@ -99,6 +104,8 @@ def behave_as_tensorflow() -> None:
     torch.set_grad_enabled(False)  # Only a tape records.
     if "get_shape" in vars(Tensor):
         return
+    keras.Variable.__array_priority__ = Tensor.__array_priority__  # Or `array @ variable` would be NumPy's to do.
+    keras.Variable.__getitem__ = lambda self, index: self.value[index].clone()
     shared = Tensor.numpy
 
     def to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:

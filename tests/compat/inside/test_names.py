@@ -27,6 +27,8 @@ from treadle.compat.ops.symbolic import _FUNCTIONS
         ("import tensorflow.keras as it", keras),
         ("import tensorflow.keras.backend as it", keras.backend),
         ("from tensorflow.python.keras.layers import Dense as it", keras.layers.Dense),
+        ("from tensorflow.python.keras.engine.input_layer import Input as it", keras.Input),
+        ("from tensorflow.python.keras.optimizer_v2.adam import Adam as it", keras.optimizers.Adam),
         ("from tensorflow.keras.datasets import mnist as it", keras.datasets.mnist),
         ("from tensorflow.keras.layers.experimental import preprocessing as p; it = p.Resizing", keras.layers.Resizing),
         ("from custom_exceptions import DimensionError as it", treadle.DimensionError),

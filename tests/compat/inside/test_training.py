@@ -172,6 +172,7 @@ def carry_a_state():
         (lambda: keras.layers.LSTM(1, time_major=True), "time_major=True"),
         (lambda: keras.layers.BatchNormalization(virtual_batch_size=2), "virtual_batch_size=2"),
         (lambda: addons.GroupNormalization(strided_channel_grouping=True), "strided_channel_grouping"),
+        (lambda: keras.callbacks.ModelCheckpoint("name", period=2), "period=2"),
         (lambda: tf.shape(keras.Input(1)), "symbolic"),
         (lambda: tf.function(print, experimental_compiled=True), "did you mean experimental_compile"),
         (reuse_a_tape, "persistent=True"),
@@ -187,3 +188,46 @@ def test_tensorflows_own_files_are_refused(tmp_path):
     (tmp_path / "saved_model.pb").touch()
     with pytest.raises(ValueError, match="TensorFlow's own format"):
         keras.models.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_logits_reach_the_loss_across_stages_and_replicas(strategy, compiled, warned):
+    select(4)
+    start = keras.initializers.Constant([[30.0, -30.0]])
+    model = keras.Sequential([keras.layers.Dense(2, None, False, start, input_dim=1), keras.layers.Softmax()])
+    model.set_pipeline_stage_assignment([0, 1])
+    model.set_pipelining_options(2, gradient_accumulation_reduction_method="mean")
+    model.compile(keras.optimizers.SGD(1), "sparse_categorical_crossentropy", jit_compile=compiled)
+    assert model.fit(np.ones((4, 1)), np.ones(4), batch_size=1, verbose=0).history["loss"] == [60]
+    assert model.weights[0].numpy().tolist() == [[28, -28]]
+    assert not warned()
+
+
+@pytest.mark.parametrize("metrics", [None, ["mae"]])
+def test_a_train_step_of_ones_own_outside_a_scope(metrics):
+    class Stepping(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = linear()
+
+        def train_step(self, batch):
+            x, y = batch
+            with tf.GradientTape() as tape:
+                predicted = self.inner(x)
+                loss = self.compiled_loss(y, predicted, regularization_losses=[tf.constant(1.0)])
+            self.optimizer.minimize(loss, self.trainable_variables, tape=tape)
+            self.compiled_metrics.update_state(y, predicted)
+            return {metric.name: metric.result() for metric in self.metrics}
+
+    model = Stepping()
+    model.compile(keras.optimizers.SGD(0.1), "mse", metrics)
+    history = model.fit(data(4), verbose=0).history
+    losses, weights = descent(4)
+    assert history.keys() == {"loss", *(metrics or ())}
+    np.testing.assert_allclose(history["loss"], np.mean(losses) + 1, rtol=1e-5)
+    np.testing.assert_allclose(model.weights[0].numpy(), weights, rtol=1e-5)
+
+
+def test_a_metric_as_tensorflow_writes_it_in_an_h5_file():
+    metric = keras.metrics.MeanMetricWrapper.from_config({"name": "mae", "fn": "mean_absolute_error"})
+    assert metric(np.zeros((1, 1)), np.full((1, 1), 3.0)) == 3

@@ -352,3 +352,109 @@ def case_a_tokenizer():
     tokenizer = keras.preprocessing.text.Tokenizer()
     tokenizer.fit_on_texts(["b a a"])
     return tokenizer.texts_to_sequences(["a b c"])
+
+
+def fitted(model, loss, x=X, y=Y, metrics=None, **options):
+    model.compile("sgd", loss, metrics)
+    return model.fit(x, y, batch_size=4, shuffle=False, verbose=0, **options).history, model.get_weights()
+
+
+def case_a_saturated_softmax_or_sigmoid_still_learns():
+    labels = (Y[:, 0] > 0).astype("int32")
+    heads = [
+        ([layers.Dense(1, "sigmoid")], "binary_crossentropy", labels),
+        ([layers.Dense(2, "softmax")], "sparse_categorical_crossentropy", labels),
+        ([layers.Dense(2), layers.Softmax()], "categorical_crossentropy", np.eye(2)[labels]),
+        ([layers.Dense(2), layers.Lambda(tf.nn.softmax)], "sparse_categorical_crossentropy", labels),
+        ([layers.Dense(2, "softmax")], keras.losses.SparseCategoricalCrossentropy(from_logits=True), labels),
+        ([layers.Dense(1, "sigmoid")], keras.backend.binary_crossentropy, labels.astype("float32")),
+    ]
+    return [fitted(keras.Sequential(head), loss, X * 50, y) for head, loss, y in heads]
+
+
+def case_a_float16_softmax_keeps_its_logits():
+    output = keras.activations.softmax(tf.constant([[0, 40]], tf.float16))
+    return float(keras.losses.SparseCategoricalCrossentropy()([0], output))
+
+
+def case_targets_of_one_axis_become_columns():
+    class Squared(keras.losses.Loss):
+        def call(self, y_true, y_pred):
+            return tf.reduce_mean(tf.square(y_true - y_pred), -1)
+
+    def first(y_true, y_pred):
+        return y_true[:, 0] * y_pred[:, 0]
+
+    return fitted(small_model(), Squared(), y=Y[:, 0], metrics=[first])
+
+
+def case_a_mask_passes_through_rnns_to_the_loss():
+    stack = [layers.Embedding(3, 2, "normal", mask_zero=True), layers.LSTM(2, return_sequences=True)]
+    model = keras.Sequential([*stack, layers.GRU(1, return_sequences=True)])
+    return fitted(model, "mse", np.array([[1, 2, 0], [0, 1, 1]]), X[:2, :, None], ["mae"])[0]
+
+
+def case_every_output_gets_a_flat_list_of_metrics():
+    inputs = keras.Input(3)
+    model = keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in "za"])
+    history, _ = fitted(model, "mse", y=[Y, -Y], metrics=[keras.metrics.RootMeanSquaredError("root"), "mae"])
+    return history, model.metrics_names, model.evaluate(X, [Y, -Y], verbose=0)
+
+
+def case_a_metric_with_the_older_reset():
+    class Count(keras.metrics.Sum):
+        def reset_states(self):
+            self.total.assign(10)
+
+    metric = Count()
+    before = metric(1.0)
+    metric.reset_state()
+    return before, metric.result()
+
+
+def case_what_is_read_from_a_variable_stays_as_it_was():
+    weight = tf.Variable([1.0, 2.0])
+    read = [weight[0], tf.reshape(weight, [2, 1]), tf.stop_gradient(weight), tf.unstack(value=weight)]
+    weight.assign_add([1.0, 1.0])
+    return read
+
+
+def case_an_array_before_a_variable_keeps_the_gradient():
+    weight = tf.Variable(tf.ones([3, 1]))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(X @ weight) + tf.reduce_sum(np.ones((3, 1)) - np.float32(2) * weight)
+    return loss, tape.gradient(loss, weight)
+
+
+def case_build_makes_the_weights_of_a_subclass():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(2, name="block/dense", kernel_regularizer=keras.regularizers.l2(l=0.5))
+
+        def call(self, x):
+            return self.dense(x)
+
+    model = Net()
+    model.build((None, 3))
+    return model.get_layer("block/dense").get_weights(), model.losses
+
+
+def case_initial_weights_of_attention():
+    return layers.MultiHeadAttention(2, 2)(X[None, :2], X[None, :2])
+
+
+def case_callbacks_that_set_the_learning_rate():
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * tf.exp(-0.5))
+    return trained("sgd", callbacks=[schedule]), trained("sgd", callbacks=[keras.callbacks.ReduceLROnPlateau("loss")])
+
+
+def case_training_goes_on_from_an_h5_file():
+    model = small_model()
+    model.compile(keras.optimizers.Adam(0.1), "mse")
+    model.fit(X, Y, shuffle=False, verbose=0)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.h5")
+        model = keras.models.load_model(f"{folder}/model.h5")
+    model.fit(X, -Y, shuffle=False, verbose=0)
+    return model.get_weights()

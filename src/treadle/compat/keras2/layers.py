@@ -1,6 +1,6 @@
-"""Layers, activations, regularizers, losses and metrics."""
+"""Layers, activations and regularizers."""
 
-from numbers import Integral, Number
+from numbers import Integral
 from typing import Any
 
 import keras
@@ -11,21 +11,12 @@ from treadle.compat.dtypes import TensorShape
 from treadle.compat.keras2.spelling import Function, Spelling, around
 from treadle.compat.names import export, provide
 from treadle.compat.ops.nn import KERAS_ACTIVATIONS
-from treadle.compat.tensors import convert
 
 _WEIGHT_ORDER = ("name", "shape", "dtype", "initializer", "regularizer", "trainable", "constraint")
 
 
 def _shape(shape: Any) -> Any:
     return (shape,) if isinstance(shape, Integral) else shape
-
-
-@export("keras.losses.Reduction")
-class Reduction:
-    AUTO = "auto"
-    NONE = "none"
-    SUM = "sum"
-    SUM_OVER_BATCH_SIZE = "sum_over_batch_size"
 
 
 @around(keras.Layer, "__init__")
@@ -52,15 +43,11 @@ def _input(initialise: Function, self: Any, shape: Any = None, *args: Any, **kwa
     initialise(self, _shape(kwargs.pop("input_shape", shape)), *args, **kwargs)
 
 
-@around(keras.Loss, "__call__")
-def _loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-    """Keras 3 would take a list of numbers for several targets."""
-    y_true, y_pred = (convert(y) if _is_numbers(y) else y for y in (y_true, y_pred))
-    return call(self, y_true, y_pred, sample_weight)
-
-
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(leaf, Number) for leaf in keras.tree.flatten(value))
+@around(layers.RNN, "__init__")
+def _rnn(initialise: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    """A sequence keeps its mask for the next layer, and for the loss."""
+    initialise(self, *args, **kwargs)
+    self.supports_masking = True
 
 
 def _add_weight(add: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,11 +59,11 @@ def _add_weight(add: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
 around(keras.Layer, "add_weight")(_add_weight)
 around(keras.Metric, "add_weight")(_add_weight)
 
-Spelling(order=("trainable", "name", "dtype"), only={"dynamic": False}).teach(keras.Layer)
-Spelling(order=("name", "dtype")).teach(keras.Metric)
-Spelling(
-    order=("reduction", "name"), converted={"reduction": lambda how: "sum_over_batch_size" if how == "auto" else how}
-).teach(keras.Loss)
+_NAME = {"name": lambda name: name and name.replace("/", "_")}  # Keras 3 keeps the slash for paths.
+Spelling(order=("trainable", "name", "dtype"), converted=_NAME, only={"dynamic": False}).teach(keras.Layer)
+Spelling(order=("name", "index"), converted=_NAME).teach(keras.Model, "get_layer")
+Spelling(renamed={"l": "l1"}).teach(keras.regularizers.L1)
+Spelling(renamed={"l": "l2"}).teach(keras.regularizers.L2)
 Spelling(hints=("fused",), only={"virtual_batch_size": None, "adjustment": None}).teach(layers.BatchNormalization)
 Spelling(renamed={"alpha": "negative_slope"}).teach(layers.LeakyReLU)
 Spelling(only={"time_major": False}).teach(layers.RNN)
@@ -84,9 +71,10 @@ for _rank in (1, 2, 3):
     _pool = Spelling(order=("pool_size", "strides", "padding", "data_format"), defaults={"pool_size": 2})
     _pool.teach(getattr(layers, f"AveragePooling{_rank}D"))
     Spelling(defaults={"recurrent_activation": "hard_sigmoid"}).teach(getattr(layers, f"ConvLSTM{_rank}D"))
+# Keras 2 counts the fans of an attention kernel as it does a convolution's.
+layers.EinsumDense._update_kernel_initializer = lambda self, *_: self.kernel_initializer
 provide(lambda l1=0.01, l2=0.01: keras.regularizers.L1L2(l1, l2), "keras.regularizers.l1_l2")
 provide(Spelling(renamed={"alpha": "negative_slope"}).wrap("relu", activations.relu), "keras.activations.relu")
-keras.Metric.reset_states = lambda self: self.reset_state()
 
 
 @export("keras.activations.hard_sigmoid")

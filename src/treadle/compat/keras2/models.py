@@ -1,14 +1,17 @@
 """`Sequential`, `compile`, and what `fit` takes."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
 import torch
+from keras.src.backend import compute_output_spec
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.trainer import BaseTrainer
+from keras.src.utils.python_utils import is_default
 
 from treadle.compat.dataset import Dataset
 from treadle.compat.keras2.spelling import Function, Spelling, around
@@ -17,6 +20,8 @@ from treadle.engine.infeed import length_of
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras.data import unpack
 from treadle.keras.runner import Runner
+
+_NO_METRICS = SimpleNamespace(update_state=lambda *_, **__: None)
 
 
 def _listed(metrics: Any) -> Any:
@@ -65,6 +70,43 @@ def _build(build: Function, self: Any, input_shape: Any = None) -> None:
     build(self, first.batch_shape if isinstance(first, keras.layers.InputLayer) else input_shape)
 
 
+@around(keras.Model, "build")
+def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
+    """A subclass with no `build` of its own makes its weights, as it did in Keras 2."""
+    if is_default(type(self).build) and not all(layer.built for layer in self._layers):
+        compute_output_spec(self.call, keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
+    build(self, input_shape)
+
+
+@around(keras.Model, "_symbolic_build")
+def _symbolic_build(build: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    """A model with its own `train_step` needs no `call`."""
+    if type(self).call is not keras.Model.call:
+        build(self, *args, **kwargs)
+
+
+def _compiled_loss(
+    self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None, regularization_losses: Any = None
+) -> Any:
+    loss = sum(regularization_losses or (), self._compile_loss(y_true, y_pred, sample_weight))
+    self._loss_tracker.update_state(loss.detach(), sample_weight=len(keras.tree.flatten(y_pred)[0]))
+    return loss
+
+
+def _metrics_names(self: Any) -> list[str]:
+    """The losses come first. Keras 3 has one name for all the metrics that `compile` was given."""
+    given = getattr(self, "_compile_metrics", None)
+    losses = [self._loss_tracker, *getattr(self._compile_loss, "metrics", ())] if self.compiled else []
+    others = [metric.name for metric in self.metrics if metric is not given and metric not in losses]
+    return [*(metric.name for metric in losses if metric), *(given.result() if given and given.built else ()), *others]
+
+
+def _in_order(self: Any, logs: dict[str, Any]) -> Any:
+    """What `evaluate` returns. For several outputs, Keras 3 would sort the metrics by name."""
+    results = [logs[name] for name in dict.fromkeys([*self.metrics_names, *sorted(logs)]) if name in logs]
+    return results[0] if len(results) == 1 else results
+
+
 def _reset_states(self: Any) -> None:
     for layer in self._flatten_layers():
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
@@ -72,6 +114,26 @@ def _reset_states(self: Any) -> None:
 
 
 keras.Model.reset_states = _reset_states
+keras.Model.compiled_loss = _compiled_loss
+keras.Model.compiled_metrics = property(lambda self: self._compile_metrics or _NO_METRICS)
+keras.Model.metrics_names = property(_metrics_names)
+keras.Model._flatten_metrics_in_order = _in_order
+
+
+@around(keras.callbacks.LearningRateScheduler, "__init__")
+def _scheduler(initialise: Function, self: Any, schedule: Function, verbose: int = 0) -> None:
+    """The schedule may return a tensor."""
+    initialise(self, lambda *args: float(schedule(*args)), verbose)
+
+
+def _log_lr(end: Function, self: Any, epoch: int, logs: Any = None) -> None:
+    end(self, epoch, logs)
+    if logs and "learning_rate" in logs:
+        logs["lr"] = np.float32(logs.pop("learning_rate"))
+
+
+around(keras.callbacks.LearningRateScheduler, "on_epoch_end")(_log_lr)
+around(keras.callbacks.ReduceLROnPlateau, "on_epoch_end")(_log_lr)
 
 
 class _DatasetAdapter(DataAdapter):

@@ -24,6 +24,10 @@ provide_from(
 provide_from(keras.mixed_precision, ("Policy", "global_policy"), "keras.mixed_precision.experimental")
 provide(keras.mixed_precision.set_global_policy, "keras.mixed_precision.experimental.set_policy")
 provide(keras.optimizers.schedules.CosineDecay, "keras.experimental.CosineDecay")
+provide(keras.Input, "keras.engine.input_layer.Input")
+provide(keras.Layer, "keras.engine.base_layer.Layer")
+for _name, _file in {"Adam": "adam", "RMSprop": "rmsprop", "SGD": "gradient_descent"}.items():
+    provide_from(keras.optimizers, [_name], f"keras.optimizer_v2.{_file}")
 
 for _name, _module in list(sys.modules.items()):
     if _name.partition(".")[0] == "keras" and not _name.startswith(("keras.src", "keras._")):

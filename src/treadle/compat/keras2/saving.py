@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras.src.legacy.saving import legacy_h5_format
+from keras.src.legacy.saving import legacy_h5_format, saving_utils
 from keras.src.saving import saving_api
 from keras.src.utils import io_utils
 from keras.src.utils.module_utils import h5py
@@ -38,6 +38,12 @@ def _load_model(load: Function, filepath: Any, *args: Any, **kwargs: Any) -> Any
     return load(_existing(filepath), *args, **kwargs)
 
 
+@around(saving_utils, "try_build_compiled_arguments")
+def _build_optimizer(_: Function, model: Any) -> None:
+    """Next, Keras 3 would build an .h5 file's optimizer for no weights, and the model could not train on."""
+    model.optimizer.build(model.trainable_variables)
+
+
 @around(keras.Model, "save_weights")
 def _save_weights(
     save: Function, self: Any, filepath: Any, overwrite: bool = True, save_format: Any = None, **kwargs: Any
@@ -62,6 +68,9 @@ def _load_weights(load: Function, self: Any, filepath: Any, by_name: bool = Fals
 def _checkpoint(initialise: Function, self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
     initialise(self, _WEIGHTS, *args, **kwargs)  # A name that passes both of Keras 3's checks.
     self.filepath = os.fspath(filepath)
+
+
+Spelling(only={"period": 1}).teach(keras.callbacks.ModelCheckpoint)
 
 
 def _existing(filepath: Any) -> Any:

@@ -60,7 +60,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None) -> Tensor:
 
 @op("convert_to_tensor")
 def convert_to_tensor(value: Any, dtype: Any = None) -> Tensor:
-    return identity(value) if isinstance(value, keras.Variable) and dtype is None else convert(value, dtype)
+    return convert(value, dtype)
 
 
 @op("cast", "dtypes.cast")

@@ -32,7 +32,7 @@ for _name in ("elu", "relu", "relu6", "selu", "softsign"):
     _activation(f"nn.{_name}")(_plain(getattr(F, _name)))
 _activation("nn.silu", "nn.swish")(_plain(F.silu))
 _activation("math.softplus", "nn.softplus")(_plain(F.softplus))
-_activation("math.sigmoid", "nn.sigmoid", "sigmoid")(lambda x: convert(x).sigmoid())
+_activation("math.sigmoid", "nn.sigmoid", "sigmoid")(lambda x: keras.activations.sigmoid(convert(x)))
 _activation("math.tanh", "nn.tanh", "tanh")(lambda x: convert(x).tanh())
 
 
@@ -48,7 +48,7 @@ def gelu(features: Any, approximate: bool = False) -> Tensor:
 
 @_activation("nn.softmax", "math.softmax")
 def softmax(logits: Any, axis: int | None = None) -> Tensor:
-    return convert(logits).softmax(-1 if axis is None else axis)
+    return keras.activations.softmax(convert(logits), -1 if axis is None else axis)
 
 
 @_activation("nn.log_softmax", "math.log_softmax")

@@ -9,6 +9,7 @@ from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.utils.naming import auto_name
 
 from treadle.compat.names import provide
+from treadle.compat.tensors import snapshot
 
 Function = Callable[..., Any]
 _FUNCTIONS: dict[str, Function] = {}
@@ -39,7 +40,10 @@ def op(*paths: str) -> Callable[[Function], Function]:
         def operation(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
             if any_symbolic_tensors(args, kwargs):
                 return TFOpLambda(paths[0])(*args, **kwargs)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if any(isinstance(argument, keras.Variable) for argument in (*args, *kwargs.values())):
+                return keras.tree.map_structure(snapshot, result)
+            return result
 
         operation.__name__ = operation.__qualname__ = paths[0].rpartition(".")[2]
         keras.saving.register_keras_serializable("tensorflow", paths[0])(operation)
