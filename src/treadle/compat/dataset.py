@@ -99,7 +99,7 @@ class Dataset(metaclass=_Explaining):
         size = self._size
         return convert(UNKNOWN if math.isnan(size) else INFINITE if math.isinf(size) else int(size), "int64")
 
-    def as_numpy_iterator(self) -> DatasetIterator | Iterator[Any]:
+    def as_numpy_iterator(self) -> Iterator[Any]:
         return (_each(lambda tensor: np.array(tensor)[()], element) for element in self)
 
     @staticmethod

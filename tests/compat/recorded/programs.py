@@ -390,7 +390,8 @@ def case_targets_of_one_axis_become_columns():
 
 def case_a_mask_passes_through_rnns_to_the_loss():
     stack = [layers.Embedding(3, 2, "normal", mask_zero=True), layers.LSTM(2, return_sequences=True)]
-    model = keras.Sequential([*stack, layers.GRU(1, return_sequences=True)])
+    stack += [layers.Bidirectional(layers.GRU(1, return_sequences=True)), layers.TimeDistributed(layers.Dense(1))]
+    model = keras.Sequential(stack)
     return fitted(model, "mse", np.array([[1, 2, 0], [0, 1, 1]]), X[:2, :, None], ["mae"])[0]
 
 
@@ -458,3 +459,28 @@ def case_training_goes_on_from_an_h5_file():
         model = keras.models.load_model(f"{folder}/model.h5")
     model.fit(X, -Y, shuffle=False, verbose=0)
     return model.get_weights()
+
+
+def case_layers_train_in_a_call_that_takes_no_training_argument():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = layers.BatchNormalization()
+
+        def call(self, x):
+            return self.norm(x)
+
+    model = Net()
+    return fitted(model, "mse", y=X), model.predict(X[:2], verbose=0)
+
+
+def case_a_subclass_with_a_layer_that_it_never_calls():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = layers.Dense(1), layers.Dense(2)
+
+        def call(self, x, training):
+            return self.used(x)
+
+    return fitted(Net(), "mse")

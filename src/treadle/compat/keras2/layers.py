@@ -43,11 +43,14 @@ def _input(initialise: Function, self: Any, shape: Any = None, *args: Any, **kwa
     initialise(self, _shape(kwargs.pop("input_shape", shape)), *args, **kwargs)
 
 
-@around(layers.RNN, "__init__")
-def _rnn(initialise: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+def _keeping_masks(initialise: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """A sequence keeps its mask for the next layer, and for the loss."""
     initialise(self, *args, **kwargs)
     self.supports_masking = True
+
+
+for _sequential in (layers.Bidirectional, layers.RNN, layers.TimeDistributed):
+    around(_sequential, "__init__")(_keeping_masks)
 
 
 def _add_weight(add: Function, self: Any, *args: Any, **kwargs: Any) -> Any:

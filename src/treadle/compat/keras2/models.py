@@ -47,6 +47,7 @@ keras.Model.train_step = torch.enable_grad()(keras.Model.train_step)
 @around(BaseTrainer, "compile")
 def _compile(compile: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     compile(self, *args, **kwargs)
+    self._call_has_training_arg = True  # Or a `call` that does not ask would train with no dropout or batch statistics.
     for optimizer in (self.optimizer, getattr(self.optimizer, "inner_optimizer", None)):
         for name in ("apply_gradients", "minimize") if optimizer else ():
             if getattr(type(optimizer), name).__module__.partition(".")[0] not in ("keras", "treadle"):
@@ -73,7 +74,7 @@ def _build(build: Function, self: Any, input_shape: Any = None) -> None:
 @around(keras.Model, "build")
 def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
     """A subclass with no `build` of its own makes its weights, as it did in Keras 2."""
-    if is_default(type(self).build) and not all(layer.built for layer in self._layers):
+    if is_default(type(self).build) and not self._called and not all(layer.built for layer in self._layers):
         compute_output_spec(self.call, keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
     build(self, input_shape)
 
