@@ -40,3 +40,4 @@ benchmark: install
 	$(BIN)/python -m benchmarks.onnx_step
 	$(BIN)/python -m benchmarks.popart_session
 	$(BIN)/python -m benchmarks.recomputation
+	$(BIN)/python -m benchmarks.scaling

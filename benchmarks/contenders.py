@@ -5,7 +5,7 @@ Imports are local, so that a contender's memory holds only what it uses.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class Work(NamedTuple):
         return pixels, np.arange(self.batch) % self.classes
 
 
-def treadle_engine(work: Work, *, keep_memory: bool) -> Train:
+def treadle_engine(work: Work, *, keep_memory: bool, options: Mapping[str, object] | None = None) -> Train:
     """The model and trainer that `treadle train --compile on` builds."""
     from treadle import SyntheticData
     from treadle.engine import hardware
@@ -36,7 +36,7 @@ def treadle_engine(work: Work, *, keep_memory: bool) -> Train:
 
     if keep_memory:
         hardware.keep_freed_memory()
-    options = {"model-name": work.model, "dataset": work.dataset, "micro-batch-size": work.batch}
+    options = {"model-name": work.model, "dataset": work.dataset, "micro-batch-size": work.batch, **(options or {})}
     job = prepare(
         options | {"synthetic-data": "host", "compile": "on", "learning-rate": 0.01, "lr-warmup-params": None},
         lambda: hardware.fastest_precision(hardware.default_device()),
@@ -44,16 +44,17 @@ def treadle_engine(work: Work, *, keep_memory: bool) -> Train:
     trainer, batch = classifier.build_trainer(job, classifier.build_model(job)), work.data()
 
     def train(updates: int) -> None:
-        trainer.run(SyntheticData(batch, updates))
+        trainer.run(SyntheticData(batch, updates * job.plan.replicas * job.plan.accumulation))
         if not trainer.compiled:
             raise RuntimeError("treadle did not compile, so this would not measure the tuned path")
 
     return train
 
 
-def tuned_pytorch(work: Work, *, keep_memory: bool) -> Train:
+def tuned_pytorch(work: Work, *, keep_memory: bool, distributed: bool = False) -> Train:
     """Channels-last, bf16 autocast where it is fast, `torch.compile` over model and loss, and fused SGD."""
     import torch
+    import torch._dynamo
     import torch.nn.functional as F
 
     from benchmarks import native
@@ -72,6 +73,14 @@ def tuned_pytorch(work: Work, *, keep_memory: bool) -> Train:
     def loss(pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             return F.cross_entropy(model(pixels.permute(0, 3, 1, 2) / 64 - 2), labels)
+
+    if distributed:
+        # DDP goes around the compiled function. Inside it, Dynamo would compile each block alone, at half the speed.
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        torch._dynamo.config.optimize_ddp = device.type == "cuda"
+        whole = torch.nn.ModuleList([model])
+        whole.forward = loss
+        loss = torch.nn.parallel.DistributedDataParallel(whole, gradient_as_bucket_view=True, broadcast_buffers=False)
 
     def train(updates: int) -> float:
         for _ in range(updates):

@@ -28,7 +28,7 @@ def flags():
     def row(name, field):
         spellings = ", ".join(f"`--{word}`" for word in (name, *(a for a, full in ALIASES.items() if full == name)))
         by_recipe = any(name in config.read(recipe) for recipe in config.BUILT_IN)
-        default = "by recipe" if by_recipe else "" if field.default is None else f"`{str(field.default).lower()}`"
+        default = "by recipe" if by_recipe else "" if field.default in (None, ()) else f"`{str(field.default).lower()}`"
         return spellings, default, re.sub(r"\{.*\}", r"`\g<0>`", field.description)
 
     return table(["Flag", "Default", "Meaning"], [row(*option) for option in OPTIONS.items()])

@@ -1,6 +1,7 @@
 """Puts a session's model, program and loop together from what the user gave."""
 
 import copy
+from dataclasses import replace
 
 import torch
 
@@ -52,6 +53,7 @@ class Assembly:
         self.counts = Counts(flow.batchesPerStep(), plan.accumulation, plan.replicas)
         if options.enablePipelining:
             planning.check_pipeline(options, model, device, self.counts)
+            plan = replace(plan, device_mapping=self.program.device_mapping())
         objective = Scores({"loss": lambda value, _: value}, hardware.dtypes(plan.precision).data)
         self.device = hardware.default_device()
         self.loop = Loop(self.program, objective, plan, self.device)

@@ -10,13 +10,16 @@ from popart.enums import DeviceType, ReductionType, VirtualGraphMode
 from popart.errors import popart_exception
 from popart.model import Model
 from popart.options import SessionOptions
+from treadle.engine import cluster
 from treadle.engine.plan import Plan
 
 
 def plan_for(options: SessionOptions, *, training: bool, doubles: bool) -> Plan:
     """The engine adds the gradients up, so that an anchor has a micro-batch's own. The optimizer takes any mean."""
     if options.enableDistributedReplicatedGraphs:
-        raise popart_exception("enableDistributedReplicatedGraphs is not supported")
+        raise popart_exception(
+            "enableDistributedReplicatedGraphs is not supported; state all replicas, and start with torchrun"
+        )
     if options.enableGradientAccumulation and not training:
         raise popart_exception("enableGradientAccumulation is for training sessions only")
     if options.accumulationAndReplicationReductionType not in (ReductionType.Sum, ReductionType.Mean):
@@ -29,7 +32,7 @@ def plan_for(options: SessionOptions, *, training: bool, doubles: bool) -> Plan:
         precision="64.64" if doubles else "32.32",
         stochastic_rounding=bool(options.enableStochasticRounding),
         check_numerics=bool(options.enableFloatingPointChecks),
-        seed=time.time_ns(),
+        seed=cluster.world().from_first(time.time_ns),
         compile=options.compile,
     )
 

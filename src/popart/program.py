@@ -46,6 +46,15 @@ class SessionProgram(Program):
         self.draws = any(node.operator is None or node.operator.random for node in model.graph.walk())
 
     def cut(self, splits: Sequence[str]) -> list[Stage]:
+        bounds = [0, *self._first_nodes()[1:], len(self._model.graph.nodes)]
+        return [partial(self._stage, start, end) for start, end in pairwise(bounds)]
+
+    def device_mapping(self) -> list[int]:
+        """Return the IPU of each stage, numbered from 0 with no gap, or nothing if some stage names none."""
+        ipus = [self._model.graph.nodes[place].notes.get(IPU, -1) for place in self._first_nodes()]
+        return [] if -1 in ipus else [sorted(set(ipus)).index(ipu) for ipu in ipus]
+
+    def _first_nodes(self) -> list[int]:
         """A stage starts where the nodes reach a higher pipeline stage or, if they have none, a higher IPU."""
         nodes = self._model.graph.nodes
         key = STAGE if any(STAGE in node.notes for node in nodes) else IPU
@@ -53,8 +62,7 @@ class SessionProgram(Program):
         for place, node in enumerate(nodes if self._pipelined else ()):
             if key in node.notes and all(node.notes[key] > stage for stage in firsts):
                 firsts[node.notes[key]] = place
-        bounds = [0, *list(firsts.values())[1:], len(nodes)]
-        return [partial(self._stage, start, end) for start, end in pairwise(bounds)]
+        return list(firsts.values())
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Each tensor keeps the type that the graph gives it."""
@@ -85,23 +93,25 @@ class SessionProgram(Program):
 
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
         model, graph = self._model, self._model.graph
+        stored: dict[str, Value] = {**self._known, **frame.weights, **frame.state, **frame.new_state}
         if start:
-            run = replace(carried, values=dict(carried.values))
+            run = replace(carried, values=stored | carried.values)
         else:
-            values: dict[str, Value] = {**self._known, **frame.weights, **frame.state}
             run = PopartRun(
-                values | dict(zip(model.streams, carried, strict=True)), self._device, training=frame.training
+                stored | dict(zip(model.streams, carried, strict=True)), self._device, training=frame.training
             )
             self._probe([name for name in self._gradients if name in run.values], run, frame)
         run.observe = partial(self._after, frame) if self._gradients or frame.checks else None
         run.advance(graph, graph.nodes[start:end])
+        moved = {name: run.values[name] for name in frame.state if run.values[name] is not stored[name]}
+        frame.new_state |= {name: run.operand(value) for name, value in moved.items()}
         if end < len(graph.nodes):
-            return run
+            stored |= moved
+            return replace(run, values={name: x for name, x in run.values.items() if x is not stored.get(name, run)})
         anchors = {output: run.operand(run.values[name]) for name, output in self._anchors.items()}
         if model.loss is None:
             return anchors
         frame.named |= anchors
-        frame.new_state = {name: run.operand(run.values[name]) for name in frame.state}
         loss = run.operand(run.values[model.loss])
         # A branch may have gone round every weight.
         return loss if loss.requires_grad else loss.detach().requires_grad_()

@@ -21,6 +21,7 @@ from popart.resident import Resident, TrainingResident
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.update import SessionOptimizer
+from treadle.engine import cluster
 from treadle.engine.infeed import Infeed
 from treadle.onnx import files
 
@@ -81,8 +82,9 @@ class Session(ABC):
         return self._loop.position.seed
 
     def weightsFromHost(self) -> None:
+        """Under torchrun, all processes take the first one's."""
         if not self._synthetic:
-            self._resident.upload(self._host.tensors)
+            self._resident.upload(self._loop.team.everyone.from_first(lambda: self._host.tensors))
         self._host.uploaded = True
 
     def weightsToHost(self) -> None:
@@ -104,7 +106,7 @@ class Session(ABC):
         self._require_prepared("modelToHost")
         self.weightsToHost()
         with translated():
-            self._host.save(fn)
+            cluster.write_once(lambda: self._host.save(fn))
 
     def _require_prepared(self, method: str) -> None:
         if not self._prepared:
@@ -135,7 +137,7 @@ class InferenceSession(Session):
     def _execute(self, infeed: Infeed, collector: Collector) -> None:
         position = self._loop.position
         for step in self._loop.micro_steps(infeed):
-            results = self._loop.infer(step, position.micro_steps, scored=False)
+            results = [anchors for _, anchors in self._loop.infer(step, position.micro_steps, scored=False)]
             position.micro_steps += 1
             collector.passes.add_step({name: [result[name] for result in results] for name in results[0]})
 
@@ -183,6 +185,8 @@ class TrainingSession(Session):
     def _execute(self, infeed: Infeed, collector: Collector) -> None:
         def updated() -> bool:
             if collector.late:
+                self._loop.publish(self._optimizer.updater)
+                self._optimizer.share_gradients(self._loop.team.chain)
                 collector.add_update(self._resident.snapshot(collector.late))
             return False
 

@@ -12,6 +12,7 @@ from popart.enums import DataType
 from popart.errors import popart_exception, require
 from popart.rules import RULES
 from treadle.engine.capture import Captured, Compiler
+from treadle.engine.cluster import Group
 from treadle.engine.frame import Tensors
 from treadle.engine.scaling import LossScale
 from treadle.engine.update import Optimizer, Updater
@@ -94,34 +95,44 @@ class SessionOptimizer(Optimizer):
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         if self.gradients is not None:
             self.gradients = dict(gradients)
-        moved = [weights[name].detach() for name in self._names]
+        own = [index for index, name in enumerate(self._names) if name in weights]
+        moved = [weights[self._names[index]].detach() for index in own]
         # A weight in a branch that was not taken has no gradient, but still decays.
         sums = [
-            gradients[name] if name in gradients else torch.zeros_like(x)
-            for name, x in zip(self._names, moved, strict=True)
+            gradients[name] if (name := self._names[index]) in gradients else torch.zeros_like(x)
+            for index, x in zip(own, moved, strict=True)
         ]
-        if moved:
+        if moved or self.joint_norm:
             scale = 1.0 if self.updater.loss_scale is None else torch.tensor(1 / unscale, device=self._device)
-            self._apply(moved, sums, scale)
+            (self._apply if moved else self._update)(dict(zip(own, moved, strict=True)), sums, scale)
 
-    def _update(self, weights: Sequence[Tensor], sums: Sequence[Tensor], scale: Any) -> None:
+    def slots(self) -> dict[str, list[Tensor]]:
+        return {name: list(state.values()) for name, state in zip(self._names, self._states, strict=True)}
+
+    def share_gradients(self, chain: Group) -> None:
+        if self.gradients is not None:
+            self.gradients = {name: x for part in chain.gather(self.gradients) for name, x in part.items()}
+
+    def _update(self, weights: dict[int, Tensor], sums: Sequence[Tensor], scale: Any) -> None:
+        """`weights` are by their place among all of the session's."""
         states = self._states  # Not an argument, since those are checked on every call.
         rules, divisor = list(self._rules.values()), scale * self._divisor
-        gradients = [x if isinstance(divisor, float) and divisor == 1 else x / divisor for x in sums]
-        new = [
-            {key: x.to(gradient.dtype) for key, x in state.items()}
-            for state, gradient in zip(states, gradients, strict=True)
-        ]
-        halves = [rule.clipped(weights[index], gradients[index], new[index], scale) for index, rule in enumerate(rules)]
-        clipped = [x for x, _ in halves]
-        for members, limit in self._groups:
-            norms = [torch.linalg.vector_norm(clipped[index]) * halves[index][1] for index in members]
-            factor = limit / torch.linalg.vector_norm(torch.stack(norms)).clamp(min=limit) if members else 1
+        plain = isinstance(divisor, float) and divisor == 1
+        gradients = {index: x if plain else x / divisor for index, x in zip(weights, sums, strict=True)}
+        new = {index: {key: x.to(gradients[index].dtype) for key, x in states[index].items()} for index in weights}
+        halves = {index: rules[index].clipped(x, gradients[index], new[index], scale) for index, x in weights.items()}
+        clipped = {index: x for index, (x, _) in halves.items()}
+        for group, limit in self._groups:
+            members = [index for index in group if index in weights]
+            norms = {
+                self._names[index]: torch.linalg.vector_norm(clipped[index]) * halves[index][1] for index in members
+            }
+            factor = limit / self.norm(norms).clamp(min=limit) if group else 1
             for index in members:
                 # Nesterov's step has the gradient in it besides the velocity.
                 clipped[index], gradients[index] = clipped[index] * factor, gradients[index] * factor
-        for index, rule in enumerate(rules):
-            weights[index].copy_(rule.moved(weights[index], clipped[index], gradients[index], new[index], scale))
+        for index, weight in weights.items():
+            weight.copy_(rules[index].moved(weight, clipped[index], gradients[index], new[index], scale))
             for key, tensor in states[index].items():
                 tensor.copy_(new[index][key])
 

@@ -1,6 +1,7 @@
 """The argument parser. The flags of `train` come from the recipe's table."""
 
 import argparse
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -28,7 +29,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
         usage="treadle train [flags]",
         epilog=_EPILOG,
     )
-    _add_train_flags(train)
+    add = _add_recipe_flags(train)
+    add("--resume", nargs="?", const=True, metavar="DIR", help="Go on with the run in DIR, or in --run-dir.")
+    add("--dry-run", action="store_true", help="Print the resolved recipe as YAML, and stop.")
+    summary = commands.add_parser(
+        "summary",
+        help="show a model's layers, their cost, and pipeline stages",
+        description="Show the model that `treadle train` would train with these flags, and propose stages for it.",
+        usage="treadle summary [--pipeline-stages N] [flags]",
+    )
+    _add_recipe_flags(summary)
     _add_run(commands)
     if argv[:1] == ["run"]:
         end = 3 if argv[1:2] == ["-m"] else 2
@@ -43,6 +53,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if arguments.command is None:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
     arguments.options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    arguments.words = argv
     return arguments
 
 
@@ -57,7 +68,8 @@ def _add_run(commands: Any) -> None:
     run.add_argument("-m", dest="module", action="store_true", help="Run a module, as `python -m` does.")
 
 
-def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+def _add_recipe_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Return the function that adds one more to the most used."""
     groups = {COMMON: parser.add_argument_group(COMMON)}
     for name, field in OPTIONS.items():
         extra: Any = field.json_schema_extra
@@ -66,6 +78,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         settings = {"metavar": extra["metavar"]}
         if field.annotation is bool:
             settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
+        elif field.default == ():
+            settings |= {"nargs": "*"}
         elif name == "synthetic-data":
             settings |= {"nargs": "?", "const": "host"}
         spellings = [f"--{spelling}" for spelling in (name, *(a for a, full in ALIASES.items() if full == name))]
@@ -74,5 +88,4 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         )
     add = groups[COMMON].add_argument
     add("--config", metavar="NAME|FILE", help=f"A YAML file of flags, or a built-in recipe: {either(BUILT_IN)}.")
-    add("--resume", nargs="?", const=True, metavar="DIR", help="Go on with the run in DIR, or in --run-dir.")
-    add("--dry-run", action="store_true", help="Print the resolved recipe as YAML, and stop.")
+    return add

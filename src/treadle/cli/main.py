@@ -3,7 +3,7 @@
 import io
 import sys
 
-from treadle.cli import flags, run, train
+from treadle.cli import flags, run, summary, train
 from treadle.errors import InputError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -14,8 +14,8 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
-        if arguments.command == "train":
-            return train.run(arguments)
+        if arguments.command != "run":
+            return {"summary": summary.run, "train": train.run}[arguments.command](arguments)
         run.check(arguments)
     except InputError as error:
         return _fail(error, BAD_INPUT)

@@ -33,12 +33,13 @@ def say(line: str) -> None:
 class Display(logging.Handler):
     """Watches a training run. While it is open, it also shows the engine's log lines."""
 
-    def __init__(self, job: Job, directory: RunDirectory, device: str) -> None:
+    def __init__(self, job: Job, directory: RunDirectory, device: str, *, silent: bool = False) -> None:
         super().__init__()
+        self._silent = silent
         self._job = job
         self._directory = directory
         self._device = device
-        self._terminal = sys.stdout.isatty()
+        self._terminal = sys.stdout.isatty() and not silent
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[status]}")
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
@@ -111,5 +112,5 @@ class Display(logging.Handler):
         self._last_line = time.monotonic()
         if self._terminal:
             self._console.print(line)
-        else:
+        elif not self._silent:
             say(line)

@@ -1,64 +1,114 @@
 """`treadle train`."""
 
 import argparse
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from treadle import files
+from treadle.cli import workers
 from treadle.cli.progress import Display, say
 from treadle.errors import InputError
 from treadle.vision import config
-from treadle.vision.job import Job, prepare, preview
+from treadle.vision.job import Job, plans_by_processes, prepare, preview, spread
 from treadle.vision.recipe import Recipe
 from treadle.vision.run_directory import RunDirectory
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Return the exit status."""
+    """Return the exit status. In a job of several processes, the first makes the choices and has the files."""
+    on_first: Callable[[Callable[[], Any]], Any] = lambda function: function()  # noqa: E731
+    restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
+    if (joined := workers.count_in_job()) > 1:
+        workers.follow_parent()
+        from treadle.engine import cluster
+
+        on_first, restarted = cluster.world().from_first, cluster.world().any(restarted)
+    options, run_dir, resume = on_first(lambda: _request(arguments, restarted=restarted))
+    if arguments.dry_run:
+        return on_first(lambda: _show(options))
+
+    job = prepare(options, lambda: on_first(_fastest_precision))
+    if (directory := on_first(lambda: _directory(job, run_dir, resume=resume))) is None:
+        return 0
+    if joined > 1 and job.recipe.processes not in (None, joined):
+        raise InputError(f"processes={job.recipe.processes}, but torchrun has started {joined}; leave it out")
+    processes = joined if "WORLD_SIZE" in os.environ else job.recipe.processes or _gpus_that_fit(job)
+    job = spread(job, processes)
+    if processes > joined:
+        return workers.start(processes, [*arguments.words, f"--run-dir={directory.path}"], directory.resume_command)
+    return _train(job, directory, resume)
+
+
+def _request(arguments: argparse.Namespace, *, restarted: bool) -> tuple[config.Options, Path | None, bool]:
+    """Return the options, the run directory if one is named, and whether to resume."""
     options = config.stack(config.read(arguments.config) if arguments.config else {}, arguments.options)
     run_dir = Recipe.from_options(options).run_dir
-    resume = arguments.resume is not None
-    if resume:
+    if arguments.resume is not None or (restarted and run_dir and RunDirectory(run_dir).config_file.exists()):
         run_dir = _run_to_resume(arguments.resume, run_dir)
-        options = config.stack(RunDirectory(run_dir).saved_options(), options)
-    if arguments.dry_run:
-        built_in, recipe = preview(options, _fastest_precision)
-        print(f"# built-in recipe: {built_in}\n{recipe.to_yaml()}", end="")
-        return 0
-
-    if run_dir and not resume:
+        return config.stack(RunDirectory(run_dir).saved_options(), options), run_dir, True
+    if run_dir is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")) > 0:
+        raise InputError("with torchrun's restarts, give --run-dir, so that a restarted job finds its checkpoints")
+    if run_dir and not arguments.dry_run:
         RunDirectory(run_dir).check_unused()
-    job = prepare(options, _fastest_precision)
+    return options, run_dir, False
+
+
+def _show(options: config.Options) -> int:
+    built_in, recipe = preview(options, _fastest_precision)
+    print(f"# built-in recipe: {built_in}\n{recipe.to_yaml()}", end="")
+    return 0
+
+
+def _directory(job: Job, run_dir: Path | None, *, resume: bool) -> RunDirectory | None:
+    """Return None if there is nothing left to do."""
     directory = RunDirectory(run_dir) if run_dir else RunDirectory.unused(job.recipe.model_name)
     if resume:
         directory.check_same_recipe(job)
         if directory.finished:
             say(f"the run in {directory.path} has already finished")
-            return 0
-    return _train(job, directory, resume)
+            return None
+    return directory
+
+
+def _gpus_that_fit(job: Job) -> int:
+    import torch
+
+    gpus = max(torch.cuda.device_count(), 1)
+    if (count := max(n for n in plans_by_processes(job.plan) if n <= gpus)) < gpus:
+        say(f"the plan fits {count} of the {gpus} GPUs; to use all, make --num-replicas a multiple of {gpus}")
+    return count
 
 
 def _train(job: Job, directory: RunDirectory, resume: bool) -> int:
     # torch and Keras take seconds to load, so bad input has been refused by now.
-    from treadle.engine import hardware
+    from treadle.engine import cluster, hardware
     from treadle.vision.train import Training
 
     hardware.keep_freed_memory()
-    training = Training(job, directory)
-    with Display(job, directory, hardware.default_device().type) as display, _stopping(training.stop) as caught:
-        summary = training.run(display, resume=resume)
+    training, everyone, device = Training(job, directory), cluster.world(), hardware.default_device().type
+    where = device if everyone.size == 1 else f"{device}, in {everyone.size} processes"
+    with _stopping(training.stop) as caught:
+        with Display(job, directory, where, silent=everyone.rank > 0) as display:
+            summary = training.run(display, resume=resume)
+        # No process leaves before this is said, since torchrun would then end the first.
+        everyone.from_first(lambda: _report(summary, directory))
+    return 0 if summary else 128 + (caught[0] if caught else signal.SIGTERM)
+
+
+def _report(summary: dict[str, Any] | None, directory: RunDirectory) -> None:
     if summary is None:
         say(f"stopped, with a checkpoint saved. To go on:\n{directory.resume_command}")
-        return 128 + caught[0]
+        return
     if summary["validation_samples"]:
         say(f"validation accuracy {summary['validation_accuracy']:.2%} on {summary['validation_samples']:,} images")
     say(f"the model is in {directory.model}")
-    return 0
 
 
-def _run_to_resume(flag: str | bool, run_dir: Path | None) -> Path:
+def _run_to_resume(flag: str | bool | None, run_dir: Path | None) -> Path:
     named = files.absolute(flag) if isinstance(flag, str) else run_dir
     if named is None:
         raise InputError("--resume needs the run's folder: --resume DIR")

@@ -77,9 +77,9 @@ class Captured:
     def has_graph(self) -> bool:
         return bool(self._graphs)
 
-    def look_again(self) -> None:
-        """Note that the user's code has run, and may have changed a watched value."""
-        self._settings = None
+    def look_again(self, settings: object = None) -> None:
+        """Note that the user's code has run, and may have changed a watched value. A caller may have the `settings`."""
+        self._settings = settings
 
     def __call__(self, *arguments: Any) -> Any:
         if not (self._compiler.active and (self._open or self._graphs)):
@@ -128,46 +128,67 @@ class Captured:
             self._compiler.busy = False
 
     def _compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any]:
-        from torch._inductor import standalone_compile
+        module, outside, (rebuild,) = self._trace(lambda *arguments: (self._function(*arguments),), leaves, structure)
+        compiled = compile_graph(module, [*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *outside])
+        return lambda tensors: rebuild(compiled(*tensors, *outside))
+
+    def _trace(
+        self, function: Callable[..., Sequence[Any]], leaves: list[Any], structure: Any
+    ) -> tuple[torch.fx.GraphModule, list[Tensor], list["_Nest"]]:
+        """Return the graph, the tensors that it takes after the arguments', and the form of each of the results."""
         from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        result_shape: list[Any] = []
+        results: list[tuple[list[Any], Any]] = []
 
         def flat(*tensors: Tensor) -> list[Tensor]:
-            result = self._function(*structure.unflatten(_refill(leaves, tensors)))
-            result_shape[:] = pytree.tree_flatten(result)
-            return [leaf for leaf in result_shape[0] if isinstance(leaf, Tensor)]
+            results[:] = map(pytree.tree_flatten, function(*structure.unflatten(_refill(leaves, tensors))))
+            return [leaf for result, _ in results for leaf in result if isinstance(leaf, Tensor)]
 
         # Fake tensors have no values, so code that branches on one raises instead of being traced one way.
         mode = FakeTensorMode(allow_non_fake_inputs=True)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if any(tensor._backward_hooks for tensor in tensors):
             raise RuntimeError("a weight has a gradient hook")
-        fakes = [mode.from_tensor(_stand_in(tensor)) for tensor in tensors]
+        fakes = [mode.from_tensor(stand_in(tensor)) for tensor in tensors]
         self._compiler.pause_others()
         with watch.unchanged(self._watched()), _no_host_randomness(), _same_storage(fakes), mode:
             module = make_fx(flat, DECOMPOSITIONS)(*fakes)
-        outside = _lift_outside_tensors(module)
-        _use_lasting_cache()
+        return module, _lift_outside_tensors(module), [_Nest(*result) for result in results]
+
+
+@dataclass(frozen=True)
+class _Nest:
+    """Called with new tensors, it puts them in the places of its own."""
+
+    leaves: list[Any]
+    structure: Any
+
+    @property
+    def tensors(self) -> int:
+        return sum(isinstance(leaf, Tensor) for leaf in self.leaves)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        return self.structure.unflatten(_refill(self.leaves, tensors))
+
+
+def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Callable[..., Any]:
+    from torch._inductor import standalone_compile
+
+    _use_lasting_cache()
+    with torch.no_grad():
+        examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
+        options = {"config_patches": _INDUCTOR_OPTIONS}
+        compiled = standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options)
+
+    def run(*tensors: Tensor) -> Any:
         with torch.no_grad():
-            examples: list[Any] = [_stand_in(tensor).detach() for tensor in (*tensors, *outside)]
-            compiled = standalone_compile(
-                module,
-                examples,
-                dynamic_shapes="from_example_inputs",
-                options={"config_patches": _INDUCTOR_OPTIONS},
-            )
-        result_leaves, result_structure = result_shape
+            return compiled(*tensors)
 
-        def run(tensors: list[Tensor]) -> Any:
-            with torch.no_grad():
-                return result_structure.unflatten(_refill(result_leaves, compiled(*tensors, *outside)))
-
-        return run
+    return run
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: Tensor) -> Tensor:
     """Return a tensor of the same form that shares memory with no other, so no graph relies on sharing."""
     blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     return blank.requires_grad_(tensor.requires_grad)

@@ -35,7 +35,11 @@ def _mix(words: Tensor, salt: Tensor | int) -> Tensor:
 
 
 class Draws(TorchDispatchMode):
-    """Answers the random operations in its block from `key`."""
+    """Answers the random operations in its block from `key`.
+
+    If the pass has only a `part` of its norm group, given as (samples before it, its own samples), it gets that
+    part of any draw whose first axis is a multiple of its samples.
+    """
 
     supports_higher_order_operators = True
 
@@ -50,10 +54,11 @@ class Draws(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return cls.__name__ != "Draws"
 
-    def __init__(self, key: Tensor, count: int = 0) -> None:
+    def __init__(self, key: Tensor, count: int = 0, part: tuple[int, int] = (0, 1)) -> None:
         super().__init__()
         self.key = key
         self.count = count
+        self.part = part
         self.used = False
         self.closed = False
 
@@ -74,7 +79,9 @@ class Draws(TorchDispatchMode):
     def uniform(self, shape: Sequence[int], device: torch.device | None) -> Tensor:
         """Return float32 values strictly between 0 and 1."""
         key = self._next_key()
-        index = torch.arange(math.prod(shape), device=key.device).view(tuple(shape))
+        (before, own), size = self.part, math.prod(shape)
+        start = size // own * before if shape and shape[0] % own == 0 else 0
+        index = torch.arange(start, start + size, device=key.device).view(tuple(shape))
         words = _mix((index + key[0]) & _WORD, key[1])
         return (((words >> 9).float() + 0.5) * 2.0**-23).to(device or "cpu")
 

@@ -1,10 +1,12 @@
 """One pass through a program: what its stages read, and what they leave besides their outputs."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -17,12 +19,32 @@ Sink = Callable[[dict[int, Any], int], None]
 """Takes what the replicas sent it in one micro-step, by replica, and the plan's number of replicas."""
 
 
+_ADDRESSES = itertools.count()
+_RECEIVERS: WeakValueDictionary[int, "Receiver"] = WeakValueDictionary()
+
+
+class Receiver:
+    """A sink is a method of one of these. All processes make them in the same order, and so know each other's."""
+
+    def __init__(self) -> None:
+        self._address = next(_ADDRESSES)
+        _RECEIVERS[self._address] = self
+
+
+def address_of(sink: Any) -> tuple[int, str]:
+    return sink.__self__._address, sink.__name__
+
+
+def sink_at(address: tuple[int, str]) -> Sink:
+    return getattr(_RECEIVERS[address[0]], address[1])
+
+
 class Moments(NamedTuple):
     """The per-channel mean and biased variance that a batch norm measured over `values` values each."""
 
     mean: Tensor
     variance: Tensor
-    values: int
+    values: int | Tensor
 
 
 class Message(NamedTuple):
@@ -73,7 +95,7 @@ class Frame:
     def for_replay(self) -> "Frame":
         """Return a frame in which the next stage does again what it is about to do in this one."""
         state, tallies = self.state | self.new_state, self.tallies | self.new_tallies
-        draws = Draws(self.draws.key, self.draws.count)
+        draws = Draws(self.draws.key, self.draws.count, self.draws.part)
         return Frame(self.weights, state, tallies, self.training, draws, replay=True)
 
     @contextmanager

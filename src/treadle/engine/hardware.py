@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import os
 import platform
 from typing import NamedTuple
 
@@ -26,8 +27,10 @@ def dtypes(precision: str) -> Dtypes:
 
 
 def default_device() -> torch.device:
+    """Under torchrun, each process of a host takes its own GPU."""
     if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+        rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        return torch.device("cuda", rank % torch.cuda.device_count())
     return torch.device("cpu")
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from treadle.engine.shares import Reads, own_share
 from treadle.errors import DimensionError, InputError
 
 
@@ -19,6 +20,10 @@ class MicroBatch(NamedTuple):
     inputs: Any
     target: Any
     samples: int
+
+
+FOREIGN = MicroBatch(None, None, 0)
+"""Holds the place of a micro-batch that is for another process."""
 
 
 @dataclass(frozen=True)
@@ -97,12 +102,19 @@ class Infeed:
     """Iterates over micro-batches in order, reading up to `depth` ahead on a thread of its own.
 
     An error in the source is raised where its micro-batch would have come. Leaving the `with` block
-    ends the thread but keeps what it has read, so the infeed can be entered again without a gap.
+    ends the thread but keeps what it has read, so the infeed can be entered again without a gap. The micro-batches that
+    `reads` declines come as `FOREIGN`.
     """
 
-    def __init__(self, batches: Iterable[Any], transfer: Callable[[Any], MicroBatch], depth: int) -> None:
-        self.source = iter(batches)
+    def __init__(
+        self, batches: Iterable[Any], transfer: Callable[[Any], MicroBatch], depth: int, reads: Reads | None = None
+    ) -> None:
+        self.source = iter(batches if reads is None else own_share(batches, reads))
         self._batches: Iterator[MicroBatch] = map(transfer, self.source)
+        if reads is not None:
+            self._batches = map(
+                lambda n, batch: transfer(batch) if reads(n) else FOREIGN, itertools.count(), self.source
+            )
         self._depth = depth
         self._queue: deque[Future[MicroBatch | None]] = deque()
         self._next: MicroBatch | None = None
@@ -129,6 +141,10 @@ class Infeed:
     def has_next(self) -> bool:
         self._next = self._next or self._take()
         return self._next is not None
+
+    def peek(self) -> MicroBatch:
+        self._next = next(self)
+        return self._next
 
     def wait_until_full(self) -> None:
         """Return when the thread is idle, or when its source seems to be waiting for the caller."""

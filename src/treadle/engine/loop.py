@@ -5,24 +5,33 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from treadle.engine import hardware, payback
 from treadle.engine.capture import Captured, Compiler
+from treadle.engine.cluster import ALONE
 from treadle.engine.draws import Draws, make_key
-from treadle.engine.frame import Message, Sink, Tensors
+from treadle.engine.frame import Message, Sink
 from treadle.engine.infeed import Infeed, MicroBatch, Transfer
+from treadle.engine.ledger import Ledger, Turn
 from treadle.engine.objective import Objective
 from treadle.engine.outfeed import Outfeed
 from treadle.engine.plan import Plan
 from treadle.engine.program import Program, restarting
-from treadle.engine.statistics import Statistics, store
-from treadle.engine.step import Held, Pass, Request, Step
-from treadle.engine.update import Updater, accumulate
+from treadle.engine.shares import Reads
+from treadle.engine.statistics import store
+from treadle.engine.step import INFERRED, Held, Pass, Request, Step
+from treadle.engine.team import Team
+from treadle.engine.update import Updater
+
+if TYPE_CHECKING:
+    from treadle.engine.pipeline import Pipeline
+    from treadle.engine.survey import Layer
 
 log = logging.getLogger("treadle")
 
@@ -40,31 +49,47 @@ class Position:
 
 
 class Loop:
-    """Runs a program by a plan. It moves the program to `device`, which defaults to a GPU where there is one."""
+    """Runs a program by a plan. It moves the program to `device`, which defaults to a GPU where there is one.
+
+    Under torchrun every process makes the same calls, and starts from the first one's weights and seed.
+    """
 
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
-        self.position = Position(torch.initial_seed() if plan.seed is None else plan.seed)
         self.compiler = Compiler()
         self._device = hardware.default_device() if device is None else torch.device(device)
         self._dtypes = hardware.dtypes(plan.precision)
-        self._program = program
-        self._step = Step(program, objective, plan)
-        self._train = Captured(self._step.train, "the training step", self.compiler, self._step.watched)
+        self._program, self._objective = program, objective
+        # Automatic splits wait for the first micro-batch.
+        self._splitting = plan.stage_count > len(plan.splits) + 1
+        self._step = Step(
+            program, objective, replace(plan, recompute=False, device_mapping=()) if self._splitting else plan
+        )
+        self.team = Team(plan, plan.stage_count if self._splitting else len(self._step.stages))
+        self._train = Captured(Step.train, "the training step", self.compiler, self._step.watched)
+        self._pipeline = None if self._splitting else self._make_pipeline()
         self._scale: tuple[float, Tensor] | None = None
-        self._idle_key = self._key()
         program.place(self._device, self._dtypes.weights)
+        everyone = self.team.everyone
+        self.position = Position(everyone.from_first(torch.initial_seed) if plan.seed is None else plan.seed)
+        everyone.broadcast([*program.weights().values(), *program.state().values()])
+        self._idle_key = self._key()
         hardware.warn_if_slow(self._dtypes.compute, self._device)
         if plan.check_numerics and plan.compile == "on":
             log.warning("the training step runs uncompiled: check_numerics looks at each layer's values")
 
     @property
     def compiled(self) -> bool:
-        return self.compiler.active and self._train.has_graph
+        return self.compiler.active and (self._pipeline or self._train).has_graph
+
+    @property
+    def reads(self) -> Reads | None:
+        """Which micro-batches this process needs, if not all."""
+        return self.team.reads if self.team.peers.size > 1 else None
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
         transfer = Transfer(self._device, self._dtypes.data, self.plan.micro_batch if training else None)
-        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0)
+        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.reads)
 
     def updates_in(self, micro_batches: int) -> int:
         return math.ceil(micro_batches / (self.plan.replicas * self.plan.accumulation))
@@ -76,13 +101,15 @@ class Loop:
 
         Args:
             planned: The update at which the run will end, if that is known. 0 is a run too short to weigh compiling.
-            ends: Asked after each update whether to return to the caller.
+            ends: Asked after each update whether to return to the caller. All processes do if one says so.
         """
-        plan, position = self.plan, self.position
+        plan, position, team = self.plan, self.position, self.team
+        if self._splitting and infeed.has_next():
+            self._split(infeed.peek())
         held = self._held()
         dynamic = updater.loss_scale is not None and updater.loss_scale.period is not None
         request = Request(updater.optimizer.begin_execution(held.weights), outfeed.names, dynamic)
-        self._train.look_again()
+        (self._pipeline or self._train).look_again()
         self.compiler.pause_others = infeed.wait_until_full
         samples = 0
         while infeed.has_next():
@@ -95,73 +122,109 @@ class Loop:
                 steps = itertools.islice(_chunks(infeed, plan.replicas), plan.accumulation)
                 samples += self._update(steps, held, request, updater, outfeed)
             if meter is not None:
-                passes = plan.accumulation * plan.replicas // plan.norm_group
-                position.updates_to_repay = meter.updates_to_repay(passes)
-            if ends():
+                passes = plan.accumulation * math.ceil(len(team.replicas) / plan.norm_group)
+                position.updates_to_repay = team.everyone.from_first(partial(meter.updates_to_repay, passes))
+            if team.everyone.any(ends()):
                 break
+        if samples:
+            self.publish(updater)
         return samples
 
-    def infer(self, step: Sequence[MicroBatch], index: int, *, scored: bool) -> list[Any]:
-        """Run the `index`th micro-step of an evaluation or prediction, and return each replica's scores or output."""
-        held, results, messages = self._held(), [], []
-        for replica, batch in enumerate(step):
-            key = self._key("inference", self.position.updates, index * self.plan.replicas + replica)
-            result, frame = restarting(self._step.infer, held, batch, key, scored)
-            store(held.tallies, frame.new_tallies)
-            results.append(result)
-            messages += [message._replace(replica=replica) for message in frame.messages]
-        self._deliver(messages)
-        return results
+    def publish(self, updater: Updater) -> None:
+        """Bring this process's copy of the other stages' weights up to date, as the end of an execution does."""
+        if self._pipeline:
+            self._pipeline.holdings.publish(self._held(), updater.optimizer)
+
+    def infer(self, step: Sequence[MicroBatch], index: int, *, scored: bool) -> list[tuple[int, Any]]:
+        """Run the `index`th micro-step of inference, and return each replica's samples with its scores or output."""
+        if self._splitting:
+            self._split(step[0])
+        held, own = self._held(), self.team.replicas
+        ledger = Ledger(held, {}, ALONE)
+        key = partial(self._key, "inference", self.position.updates)
+        turns = [Turn(0, n, [step[n]], key(index * self.plan.replicas + n)) for n in own if n < len(step)]
+        ledger.begin_step()
+        if self._pipeline:
+            self._pipeline.infer(turns, ledger, held, scored=scored)
+        else:
+            for turn in turns:
+                ledger.add(turn, restarting(self._step.infer, ledger.held(0), *turn.batches, turn.key, scored))
+        ledger.share(self.team)
+        store(held.tallies, ledger.tallies)
+        self._deliver(ledger.rows[0].messages)
+        return ledger.rows[0].by_name([INFERRED])[INFERRED]
 
     def micro_steps(self, infeed: Infeed) -> Iterator[list[MicroBatch]]:
         return _chunks(infeed, self.plan.replicas)
+
+    def survey(self, batch: MicroBatch) -> "list[Layer]":
+        from treadle.engine.survey import survey  # Its counter of operations is slow to load.
+
+        return survey(self._program, self._objective, self.plan, batch, self._idle_key)
 
     def _update(
         self, steps: Iterable[list[MicroBatch]], held: Held, request: Request, updater: Updater, outfeed: Outfeed
     ) -> int:
         """Run one update, and return its number of samples. If a pass fails, the model is left as it was."""
-        plan, position = self.plan, self.position
-        statistics = Statistics(held.state, self._program.pooled_norms)
+        plan, position, team, pipeline = self.plan, self.position, self.team, self._pipeline
+        ledger = Ledger(held, self._program.pooled_norms, team.peers, pipeline.parts if pipeline else 1)
         full = self._divisor(plan.global_batch, plan.accumulation)
         scale = self._scale_tensor(updater.scale / full)
-        gradients: Tensors = {}
-        tallies: Tensors = {}
-        mail: list[list[Message]] = []
-        samples = 0
-        for batches in steps:
-            named: dict[str, list[Tensor]] = {}
-            messages: list[Message] = []
-            for first in range(0, len(batches), plan.norm_group):
-                now = Held(held.weights, statistics.state, held.tallies | tallies)
-                key = self._key(position.micro_steps + len(mail), first) if self._program.draws else self._idle_key
-                result = self._run_pass(now, batches[first : first + plan.norm_group], key, scale, request)
-                accumulate(gradients, result.gradients)
-                statistics.add_group(result.new_state, result.moments)
-                tallies |= result.new_tallies
-                messages += [message._replace(replica=first + (message.replica or 0)) for message in result.messages]
-                for name, tensors in result.named.items():
-                    named.setdefault(name, []).extend(tensors)
-            statistics.end_step()
-            outfeed.add_step(named)
-            mail.append(messages)
-            samples += sum(batch.samples for batch in batches)
+        if pipeline:
+            pipeline.train(self._turns(steps, ledger), ledger, held, scale, request)
+        else:
+            for turn in self._turns(steps, ledger):
+                ledger.add(turn, self._run_pass(ledger.held(turn.step), turn, scale, request))
+        ledger.end_steps()
+        ledger.share(team)
+        if pipeline:
+            weights, gradients = pipeline.holdings.prepare(held.weights, ledger.gradients, updater.optimizer)
+        else:
+            weights, gradients = held.weights, team.peers.total(ledger.gradients)
+        ledger.gradients = {}
+        for row in ledger.rows:
+            outfeed.add_step(row.by_name(outfeed.names))
 
         # Each pass was scaled for a full update. A short one averages over what it has.
-        if updater.apply(held.weights, gradients, full / self._divisor(samples, len(mail)), self._rounding):
-            statistics.commit()
+        unscale = full / self._divisor(ledger.samples, len(ledger.rows))
+        if updater.apply(weights, gradients, unscale, self._rounding, team.chain):
+            for statistics in ledger.statistics:
+                statistics.commit()
         else:
             self._note_skipped(request)
-        store(held.tallies, tallies)
+        store(held.tallies, ledger.tallies)
         position.updates += 1
-        position.micro_steps += len(mail)
-        for messages in mail:
-            self._deliver(messages)
-        return samples
+        position.micro_steps += len(ledger.rows)
+        for row in ledger.rows:
+            self._deliver(row.messages)
+        return ledger.samples
 
-    def _run_pass(self, held: Held, group: Sequence[MicroBatch], key: Tensor, scale: Tensor, request: Request) -> Pass:
-        # Short batches are too rare to repay compiling.
-        short = sum(batch.samples for batch in group) < self.plan.micro_batch * self.plan.norm_group
-        return restarting(self._step.train if short else self._train, held, group, key, scale, request)
+    def _turns(self, steps: Iterable[list[MicroBatch]], ledger: Ledger) -> Iterator[Turn]:
+        for batches in steps:
+            step = ledger.begin_step()
+            for first, group, span in self.team.groups(batches):
+                place = self.position.micro_steps + step, first - first % self.plan.norm_group
+                ledger.samples += sum(batch.samples for batch in group)
+                yield Turn(step, first, group, self._key(*place) if self._program.draws else self._idle_key, span)
+
+    def _run_pass(self, held: Held, turn: Turn, scale: Tensor, request: Request) -> Pass:
+        run = self._train if self.team.is_full(turn.batches) else Step.train
+        return restarting(run, self._step, held, turn.batches, turn.key, scale, request, turn.span)
+
+    def _split(self, batch: MicroBatch) -> None:
+        from treadle.engine.survey import balanced
+
+        splits = self.team.everyone.from_first(lambda: balanced(self.survey(batch), self.plan.stage_count))
+        log.info("the stages after the first start at %s", ", ".join(splits))
+        self._step = Step(self._program, self._objective, replace(self.plan, splits=splits))
+        self._splitting, self._pipeline = False, self._make_pipeline()
+
+    def _make_pipeline(self) -> "Pipeline | None":
+        if self.team.chain.size == 1:
+            return None
+        from treadle.engine.pipeline import Pipeline  # torch's pipelining takes seconds to load.
+
+        return Pipeline(self._step, self.plan, self.team, self.compiler, self._device)
 
     def _divisor(self, samples: int, micro_steps: int) -> int:
         return {"mean": samples, "sum": 1, "sum_replicas": micro_steps}[self.plan.reduction]
@@ -188,8 +251,8 @@ class Loop:
     def _held(self) -> Held:
         return Held(self._program.weights(), self._program.state(), self._program.tallies())
 
-    def _rounding(self) -> Draws | None:
-        return Draws(self._key("rounding", self.position.micro_steps)) if self.plan.stochastic_rounding else None
+    def _rounding(self, name: str) -> Draws | None:
+        return Draws(self._key("rounding", self.position.micro_steps, name)) if self.plan.stochastic_rounding else None
 
     def _key(self, *position: object) -> Tensor:
         return make_key(self.position.seed, *position).to(self._device, non_blocking=True)

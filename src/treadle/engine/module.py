@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
+from treadle.engine.draws import Draws, make_key
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.program import Program, Restart, Stage
 from treadle.engine.recompute import as_kept, keeping
@@ -41,14 +42,30 @@ class ModuleProgram(Program):
         self._state_slots = self._find_slots("_buffers")
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
         self._dtype = torch.float32
-        self.names = [path for path, _ in model.named_modules() if path]
+        self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
     def cut(self, splits: Sequence[str]) -> list[Stage]:
         if not splits:
             return [self._run_whole]
         split = SplitModule(self._roots[""], splits, call)
-        self.names = [name for name in self.names if name not in split.opened]
+        self.names = [name for name in self._paths if name not in split.opened]
         return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
+
+    def layer_names(self, inputs: Any) -> list[str]:
+        """Return the model's children and the members of its containers, which are whole."""
+        containers, called = (nn.Sequential, nn.ModuleList, nn.ModuleDict), dict[str, None]()
+        opened = {""}
+        for path in self._paths:
+            if path.rpartition(".")[0] in opened and isinstance(self._modules[path], containers):
+                opened.add(path)
+        frame = Frame(self.weights(), self.state(), {}, True, Draws(make_key(0)))
+        with ExitStack() as stack, torch.no_grad(), self.bind(frame), frame.draws:
+            for path in self._paths:
+                if path.rpartition(".")[0] in opened and path not in opened:
+                    note = partial(lambda path, *_: called.update({path: None}), path)
+                    stack.enter_context(self._modules[path].register_forward_pre_hook(note))
+            self._run_whole(pytree.tree_map_only(Tensor, Tensor.clone, inputs), frame)
+        return list(called) or ["the model"]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         for name, weight in self.weights().items():

@@ -31,7 +31,7 @@ class Plan:
     Attributes:
         micro_batch: Samples in one replica's micro-batch.
         accumulation: Micro-steps in an update.
-        replicas: Logical replicas. One process runs them in turn.
+        replicas: Logical replicas. Each process runs its share of them in turn.
         norm_group: Consecutive replicas that share batch-norm statistics. It must divide `replicas`.
         reduction: "mean" averages the gradients over all samples of an update. "sum" adds those of its
             micro-batches. "sum_replicas" adds over the replicas, and averages over the micro-steps.
@@ -41,6 +41,7 @@ class Plan:
         check_numerics: Raise `FloatingPointError` at the layer where a NaN or an infinity begins.
         seed: The source of the model's random draws. None takes the seed of `torch.manual_seed`.
         splits: The submodules or Keras layers that start a pipeline stage, in the order that they run.
+        stages: In place of `splits`, a number of stages, which are balanced on the first micro-batch.
         recompute: Keep only the inputs of each stage, and run it again for the backward pass.
         schedule: "grouped", "interleaved" or "sequential". In one process all three run the stages in turn.
         device_mapping: A device number for each stage. The default gives each stage its own.
@@ -67,6 +68,7 @@ class Plan:
     check_numerics: bool = False
     seed: int | None = None
     splits: Sequence[str] = ()
+    stages: int | None = None
     recompute: bool = False
     schedule: str = "grouped"
     device_mapping: Sequence[int] = ()
@@ -105,6 +107,10 @@ class Plan:
         """Samples in a full update."""
         return self.micro_batch * self.replicas * self.accumulation
 
+    @property
+    def stage_count(self) -> int:
+        return self.stages or len(self.splits) + 1
+
     def _check_count(self, name: str, *, least: int) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -123,8 +129,13 @@ class Plan:
             object.__setattr__(self, name, tuple(value))
         if len(set(self.splits)) < len(self.splits):
             raise InputError(f"splits={list(self.splits)} names a layer twice")
-        # With no splits here, the stages may come from the front end, and are counted when the run starts.
-        check_device_mapping(self.device_mapping, len(self.splits) + 1 if self.splits else len(self.device_mapping))
+        if self.stages is not None:
+            self._check_count("stages", least=1)
+            if self.splits and self.stages != len(self.splits) + 1:
+                raise DimensionError(f"stages={self.stages}, but splits makes {len(self.splits) + 1}; give one of them")
+        # With neither, the stages may come from the front end, and are counted when the run starts.
+        stated = self.stages or self.splits
+        check_device_mapping(self.device_mapping, self.stage_count if stated else len(self.device_mapping))
 
 
 def check_device_mapping(mapping: Sequence[int], stages: int) -> None:

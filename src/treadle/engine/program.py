@@ -9,7 +9,7 @@ import torch
 
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.watch import Watched
-from treadle.errors import InputError, nearest
+from treadle.errors import InputError, UnsupportedError, nearest
 
 Stage = Callable[[Any, Frame], Any]
 
@@ -61,6 +61,10 @@ class Program(ABC):
         The first takes the inputs, and the last returns the model's output. Each other hands the next all
         that later stages need, so a tensor may skip stages. Samples lie along the first axis.
         """
+
+    def layer_names(self, inputs: Any) -> list[str]:
+        """Return names in the order that they run, of which all but the first would do as splits."""
+        raise UnsupportedError("this kind of model cannot be split automatically")
 
     @abstractmethod
     def place(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -1,5 +1,6 @@
 """Updates of 16-bit weights are worked out in float32, and rounded once."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,18 +14,18 @@ NARROW = (torch.float16, torch.bfloat16)
 
 
 @contextmanager
-def widened(weights: Iterable[Tensor], draws: Draws | None = None) -> Iterator[None]:
+def widened(weights: Iterable[Tensor], sources: Iterable[Draws | None] = ()) -> Iterator[None]:
     """Make the 16-bit ones among `weights` float32 for the block, then round them back into their own memory.
 
-    With `draws` the rounding is stochastic, and otherwise to the nearest value.
+    With a weight's own draws among `sources` the rounding is stochastic, and otherwise to the nearest value.
     """
-    narrow = [(weight, weight.data) for weight in weights if weight.dtype in NARROW]
-    for weight, own in narrow:
+    narrow = [(w, w.data, draws) for w, draws in itertools.zip_longest(weights, sources) if w.dtype in NARROW]
+    for weight, own, _ in narrow:
         weight.data = own.float()
     try:
         yield
     finally:
-        for weight, own in narrow:
+        for weight, own, draws in narrow:
             wide = weight.data
             if draws is not None:
                 wide = round_stochastically(wide, own.dtype, draws.uniform(own.shape, own.device))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from treadle.engine.cluster import ALONE, Group
 from treadle.engine.frame import Moments, Tensors
 from treadle.engine.program import PooledNorm
 
@@ -20,7 +21,9 @@ class Statistics:
     over all replicas with Bessel's correction, and their mean moves the statistics once per update.
     """
 
-    def __init__(self, state: Tensors, pooled_norms: Mapping[str, PooledNorm]) -> None:
+    def __init__(self, state: Tensors, pooled_norms: Mapping[str, PooledNorm], peers: Group = ALONE) -> None:
+        self.steps = 0
+        self._peers = peers
         self.state = dict(state)
         self._own = state
         self._pooled_norms = pooled_norms
@@ -40,9 +43,14 @@ class Statistics:
             self._moments.setdefault(name, []).append(measured)
 
     def end_step(self) -> None:
+        moments = {name: _pool(groups) for name, groups in self._moments.items()}
+        if self._peers.size > 1 and self._own:
+            moments = self._share(moments)
         self.state |= self._moved
-        for name, groups in self._moments.items():
-            self._pooled.setdefault(name, []).append(_pool(groups))
+        for name, (mean, variance, count) in moments.items():
+            divisor = (count - 1).clamp(min=1) if isinstance(count, Tensor) else max(count - 1, 1)
+            self._pooled.setdefault(name, []).append((mean, variance * (count / divisor)))
+        self.steps += 1
         self._groups, self._moved, self._moments = 0, {}, {}
 
     def commit(self) -> None:
@@ -58,6 +66,29 @@ class Statistics:
                 state[key] = state[key].to(mean.dtype).lerp(mean, 1 - norm.momentum)
         return state
 
+    def _share(self, moments: Mapping[str, Moments]) -> dict[str, Moments]:
+        """Take in the groups of the other processes. Changes are sent, not values, so that a constant stays exact."""
+        own = {("groups", ""): torch.tensor(float(self._groups), dtype=torch.float64)}
+        for name, value in self._moved.items():
+            old = self.state[name]
+            if value.is_floating_point():
+                own["change", name] = ((value - old) * self._groups).where(value != old, 0)
+            elif self._peers.rank == 0:
+                own["value", name] = value.long()
+        for name, (mean, variance, count) in moments.items():
+            wide = mean.double()
+            own["moments", name] = torch.stack([torch.ones_like(wide), wide, variance + wide**2]) * count
+        sums, shared = self._peers.total(own), {}
+        for (kind, name), total in sums.items():
+            if kind == "change":
+                self._moved[name] = self.state[name] + total / sums["groups", ""].item()
+            elif kind == "value":
+                self._moved[name] = total.to(self.state[name].dtype)
+            elif kind == "moments":
+                mean, square = total[1:] / total[0]
+                shared[name] = Moments(mean, (square - mean**2).clamp(min=0), total[0, 0])
+        return shared
+
 
 def store(own: Tensors, values: Tensors) -> None:
     """Copy the values that are new into the model's own tensors."""
@@ -66,12 +97,12 @@ def store(own: Tensors, values: Tensors) -> None:
             torch._foreach_copy_([own[name] for name in moved], [values[name] for name in moved])
 
 
-def _pool(groups: Sequence[Moments]) -> tuple[Tensor, Tensor]:
-    """Return the mean and the unbiased variance of all the groups' values together."""
+def _pool(groups: Sequence[Moments]) -> Moments:
+    """Return the moments of all the groups' values together."""
     mean, variance, count = groups[0]
     for other in groups[1:]:
-        count += other.values
+        count = count + other.values
         share = other.values / count
         variance = variance.lerp(other.variance, share) + (other.mean - mean) ** 2 * (share * (1 - share))
         mean = mean.lerp(other.mean, share)
-    return mean, variance * (count / max(count - 1, 1))
+    return Moments(mean, variance, count)

@@ -5,9 +5,10 @@ them. The objective sees each replica's part alone. Nothing here has side effect
 functions run directly and are traced for the compiler.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from treadle.engine import hardware
 from treadle.engine.draws import Draws
 from treadle.engine.frame import Frame, Message, Moments, Tensors
 from treadle.engine.infeed import MicroBatch
+from treadle.engine.norms import Span, Spanning
 from treadle.engine.numerics import Checks, check_state
 from treadle.engine.objective import Objective
 from treadle.engine.plan import Plan, check_device_mapping
@@ -27,6 +29,11 @@ from treadle.engine.rounding import NARROW
 from treadle.engine.statistics import Statistics
 from treadle.engine.watch import Watched
 from treadle.errors import DimensionError, InputError
+
+Named = dict[str, list[Any]]
+"""One value for each replica of a group."""
+INFERRED = "inferred"
+"""The name of what inference gives: (samples, the output or its scores)."""
 
 
 class Held(NamedTuple):
@@ -48,84 +55,147 @@ class Request:
 
 
 class Pass(NamedTuple):
-    """What a training pass returns."""
+    """What a pass returns."""
 
     gradients: Tensors
     """Weights that the loss does not depend on are left out."""
     new_state: Tensors
     new_tallies: Tensors
     moments: dict[str, Moments]
-    named: dict[str, list[Tensor]]
-    """One tensor for each replica of the group."""
+    named: Named
     messages: list[Message]
 
 
 class Step:
+    """`train` and `infer` are whole passes. A pipeline of processes makes its own from the parts below them."""
+
     def __init__(self, program: Program, objective: Objective, plan: Plan) -> None:
-        self._program = program
+        self.program = program
         self._objective = objective
         self._plan = plan
         self._dtypes = hardware.dtypes(plan.precision)
-        self._stages = program.cut(plan.splits)
-        check_device_mapping(plan.device_mapping, len(self._stages))
-        if plan.recompute and len(self._stages) == 1:
+        self.stages = program.cut(plan.splits)
+        check_device_mapping(plan.device_mapping, len(self.stages))
+        if plan.recompute and len(self.stages) == 1:
             raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
 
     def watched(self) -> list[Watched]:
-        return [*self._program.layers(), *self._objective.watched()]
+        return [*self.program.layers(), *self._objective.watched()]
 
-    def train(self, held: Held, group: Sequence[MicroBatch], key: Tensor, scale: Tensor, request: Request) -> Pass:
+    def train(
+        self, held: Held, group: Sequence[MicroBatch], key: Tensor, scale: Tensor, request: Request, span: Span | None
+    ) -> Pass:
         """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples."""
-        inner = [name for name in request.wanted if name != "output" and name not in self._objective.names]
-        checks = Checks(backward=not request.overflow_expected) if self._plan.check_numerics else None
-        frame = Frame(*held, True, Draws(key), inner, checks)
-        sizes = [batch.samples for batch in group]
-        with torch.enable_grad(), frame.active(), self._program.bind(frame):
-            with self._drawing(frame):
-                output = self._forward(_concatenate([batch.inputs for batch in group]), frame)
-                outputs = _split(output, sizes, "the model's output")
-                scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
-            shares = sizes if self._plan.reduction == "mean" else [1] * len(sizes)
-            total = sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)) * scale
-            frame.draws.closed = True
-            with frame.draws if frame.draws.used else nullcontext():
-                gradients = _gradients(total, {name: held.weights[name] for name in request.trained}, frame)
-        if checks:
-            self._check_state(frame)
+        frame = self.frame(held, key, request)
+        if span is not None:
+            frame.draws.part = span.before, sum(batch.samples for batch in group)
+        with self.passing(frame):
+            with self.drawing(frame):
+                output = self.forward(self.inputs(group), frame, range(len(self.stages)), span=span)
+                loss, named = self.score(group, output, frame, request)
+            gradients, _ = self.differentiate([loss * scale], None, frame, request)
+        return self.result(frame, group, named, gradients)
 
-        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
-        named |= {name: _split(_recorded(frame, name), sizes, name) for name in inner}
-        if "output" in request.wanted:
-            named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
-        messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
-        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
-        return pytree.tree_map_only(Tensor, Tensor.detach, result)
+    def infer(self, held: Held, batch: MicroBatch, key: Tensor, scored: bool) -> Pass:
+        frame = self.frame(held, key, None)
+        with self.passing(frame), self.drawing(frame):
+            return self.inferred(
+                batch, self.forward(batch.inputs, frame, range(len(self.stages))), frame, scored=scored
+            )
 
-    def infer(self, held: Held, batch: MicroBatch, key: Tensor, scored: bool) -> tuple[Any, Frame]:
-        """Return the output or, if `scored`, its scores."""
-        frame = Frame(*held, False, Draws(key), (), Checks(backward=False) if self._plan.check_numerics else None)
-        with torch.no_grad(), frame.active(), self._program.bind(frame), self._drawing(frame):
-            output = self._forward(batch.inputs, frame)
-            return self._score(0, batch, output, frame) if scored else output, frame
+    def frame(self, held: Held, key: Tensor, request: Request | None) -> Frame:
+        """With no request, the pass is one of inference."""
+        wanted = request.wanted if request else ()
+        inner = [name for name in wanted if name != "output" and name not in self._objective.names]
+        backward = request is not None and not request.overflow_expected
+        return Frame(
+            *held, bool(request), Draws(key), inner, Checks(backward=backward) if self._plan.check_numerics else None
+        )
 
-    def _drawing(self, frame: Frame) -> AbstractContextManager[object]:
-        return frame.draws if self._program.draws else nullcontext()
+    @contextmanager
+    def passing(self, frame: Frame) -> Iterator[None]:
+        with torch.set_grad_enabled(frame.training), frame.active(), self.program.bind(frame):
+            yield
 
-    def _forward(self, values: Any, frame: Frame) -> Any:
+    def drawing(self, frame: Frame) -> AbstractContextManager[object]:
+        return frame.draws if self.program.draws else nullcontext()
+
+    def inputs(self, group: Sequence[MicroBatch]) -> Any:
+        return _concatenate([batch.inputs for batch in group])
+
+    def forward(
+        self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, span: Span | None = None
+    ) -> Any:
         compute, weights, data = self._dtypes
-        mixed = compute != weights
-        if frame.checks:
+        mixed, last, spanning = compute != weights, len(self.stages) - 1, span and Spanning(span)
+        if frame.checks and 0 in stages:
             frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
         # Autocast's cache of cast weights would outlive a trace.
         with torch.autocast(frame.draws.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
-            for stage in self._stages[:-1]:
-                again = self._plan.recompute and frame.training
+            for index in stages:
+                stage = partial(spanning.run, self.stages[index]) if spanning else self.stages[index]
+                # The last stage's backward pass comes next, so recomputing that saves nothing.
+                again = recompute and self._plan.recompute and frame.training and index < last
                 values = recomputed(stage, values, frame) if again else stage(values, frame)
-            values = self._stages[-1](values, frame)  # Its backward pass comes next, so recomputing saves nothing.
+        if last not in stages:
+            return values
         return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
 
+    def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, request: Request) -> tuple[Any, Named]:
+        """Return the group's loss, and the scores and output that the request asks for."""
+        sizes = [batch.samples for batch in group]
+        outputs = _split(output, sizes, "the model's output")
+        scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
+        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
+        if "output" in request.wanted:
+            named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
+        shares = sizes if self._plan.reduction == "mean" else [1] * len(sizes)
+        return sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)), named
+
+    def differentiate(
+        self,
+        ends: Sequence[Tensor],
+        incoming: Sequence[Tensor] | None,
+        frame: Frame,
+        request: Request,
+        received: Sequence[Tensor] = (),
+    ) -> tuple[Tensors, list[Tensor | None]]:
+        """Return the gradients of the weights and of `received`, and leave the probes' among the named tensors."""
+        weights = {name: frame.weights[name] for name in request.trained}
+        sources = [*weights.values(), *frame.probes.values(), *(x for x in received if x.requires_grad)]
+        seeds = None if incoming is None else [g for x, g in zip(ends, incoming, strict=True) if x.requires_grad]
+        ends = ends if incoming is None else [x for x in ends if x.requires_grad]
+        frame.draws.closed = True
+        with frame.draws if frame.draws.used else nullcontext():
+            found = iter(torch.autograd.grad(ends, sources, seeds, allow_unused=True) if sources and ends else ())
+        gradients = {
+            name: _laid_out_like(weight, gradient.float() if gradient.dtype in NARROW else gradient)
+            for name, weight in weights.items()
+            if (gradient := next(found, None)) is not None
+        }
+        for name, probe in frame.probes.items():
+            frame.named[name] = torch.zeros_like(probe) if (gradient := next(found, None)) is None else gradient
+        return gradients, [next(found, None) if x.requires_grad else None for x in received]
+
+    def named(self, frame: Frame, group: Sequence[MicroBatch], names: Iterable[str]) -> Named:
+        sizes = [batch.samples for batch in group]
+        return {name: _split(frame.named[name], sizes, name) for name in names if name in frame.named}
+
+    def result(self, frame: Frame, group: Sequence[MicroBatch], named: Named, gradients: Tensors) -> Pass:
+        if frame.checks:
+            self._check_state(frame)
+        sizes = [batch.samples for batch in group]
+        messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
+        named = named | self.named(frame, group, frame.wanted)
+        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
+        return pytree.tree_map_only(Tensor, Tensor.detach, result)
+
+    def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> Pass:
+        result = self._score(0, batch, output, frame) if scored else output
+        return Pass({}, {}, frame.new_tallies, {}, {INFERRED: [(batch.samples, result)]}, frame.messages)
+
     def _check_state(self, frame: Frame) -> None:
-        statistics = Statistics(frame.state, self._program.pooled_norms)
+        statistics = Statistics(frame.state, self.program.pooled_norms)
         statistics.add_group(frame.new_state, frame.moments)
         statistics.end_step()
         check_state(frame.state, statistics.final())
@@ -136,25 +206,6 @@ class Step:
         if frame.checks:
             frame.checks.after("the loss", scores["loss"])
         return scores
-
-
-def _gradients(loss: Tensor, weights: Tensors, frame: Frame) -> Tensors:
-    """Return the weights' gradients, and leave those of the frame's probes among its named tensors."""
-    sources = [*weights.values(), *frame.probes.values()]
-    found = torch.autograd.grad(loss, sources, allow_unused=True) if sources else ()
-    for (name, probe), gradient in zip(frame.probes.items(), found[len(weights) :], strict=True):
-        frame.named[name] = torch.zeros_like(probe) if gradient is None else gradient
-    return {
-        name: _laid_out_like(weight, gradient.float() if gradient.dtype in NARROW else gradient)
-        for (name, weight), gradient in zip(weights.items(), found, strict=False)
-        if gradient is not None
-    }
-
-
-def _recorded(frame: Frame, name: str) -> Tensor:
-    if name not in frame.named:
-        raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
-    return frame.named[name]
 
 
 def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ class TorchOptimizer(Optimizer):
         self._scheduler = scheduler
         self._clip_norm = clip_norm
         self._compiler = compiler
+        self._names: list[str] = []
         self._fused = Captured(self._apply_rule, "the optimizer step", compiler)
         if optimizer.state:
             # Loading casts the state to the weights' device and type, which may just have changed.
@@ -61,7 +62,8 @@ class TorchOptimizer(Optimizer):
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         moved = [weights[name] for name in gradients]
-        if self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
+        self._names = list(gradients)
+        if moved and self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
             self._step_fused(moved, list(gradients.values()), unscale)
         else:
             self._step_plain(moved, list(gradients.values()), unscale)
@@ -69,6 +71,13 @@ class TorchOptimizer(Optimizer):
 
     def skip(self) -> None:
         self._advance_schedule()
+
+    def confine(self, weights: Tensors, own: Tensors) -> None:
+        for name in weights.keys() - own.keys():
+            self._optimizer.state.pop(weights[name], None)
+        for weight in own.values():
+            state = self._optimizer.state.get(weight, {})
+            state |= {key: x.to(weight.device) for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -151,6 +160,6 @@ class TorchOptimizer(Optimizer):
         if self._clip_norm is None:
             return gradients
         values = (gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients)
-        norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(value) for value in values]))
+        norm = self.norm(dict(zip(self._names, map(torch.linalg.vector_norm, values), strict=True)))
         factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
         return [gradient * factor for gradient in gradients]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree as pytree
 
-from treadle.engine import checkpoint, hardware
+from treadle.engine import checkpoint, cluster, hardware
 from treadle.engine.frame import Tensors
-from treadle.engine.infeed import Infeed, MicroBatch, count_samples, length_of
+from treadle.engine.infeed import Infeed, count_samples, length_of
 from treadle.engine.loop import Loop, Position
 from treadle.engine.module import program_for
 from treadle.engine.objective import Score, Scores
@@ -26,6 +26,9 @@ from treadle.engine.scaling import LossScale
 from treadle.engine.torch_optimizer import TorchOptimizer
 from treadle.engine.update import Updater
 from treadle.errors import DimensionError, InputError
+
+if TYPE_CHECKING:
+    from treadle.engine.survey import Layer
 
 OutfeedRequest = Mapping[str, Mode] | Iterable[str]
 
@@ -43,7 +46,7 @@ class Execution:
 
 
 class Trainer:
-    """Trains a model by a plan.
+    """Trains a model by a plan. Under torchrun, every process makes the same calls and gets the same results.
 
     Args:
         model: A torch module, or a program from a front end. It is moved to the device and to the plan's
@@ -82,6 +85,7 @@ class Trainer:
         self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
         self._updater = Updater(self._optimizer, None if plan.loss_scale is None else LossScale.of(plan.loss_scale))
         self._interrupted: Infeed | None = None
+        self._returning = False
 
     @property
     def updates(self) -> int:
@@ -107,6 +111,10 @@ class Trainer:
     def compiling(self) -> bool:
         """Whether a compilation is under way. The update that waits for it has not moved any weight."""
         return self._loop.compiler.busy
+
+    def end_execution(self) -> None:
+        """Have the execution that is under way end with its current update. Meant for a signal handler."""
+        self._returning = True
 
     def run(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Tensors:
         """Train on all of `batches`, and return the outfeed.
@@ -148,7 +156,8 @@ class Trainer:
         self._interrupted = infeed
 
         def ends() -> bool:
-            return self.updates % self._plan.updates_per_execution == 0
+            asked, self._returning = self._returning, False
+            return asked or self.updates % self._plan.updates_per_execution == 0
 
         with infeed:
             while samples := self._loop.execute(infeed, collected, self._updater, planned, ends):
@@ -162,10 +171,10 @@ class Trainer:
         """
         sums: Tensors = {}
         samples = 0
-        for batch, scores in self._infer(batches, scored=True):
-            samples += batch.samples
+        for count, scores in self._infer(batches, scored=True):
+            samples += count
             for name, mean in scores.items():
-                sums[name] = sums.get(name, 0) + mean.double() * batch.samples
+                sums[name] = sums.get(name, 0) + mean.double() * count
         if not samples:
             raise DimensionError("there is no data to evaluate")
         return {name: total.item() / samples for name, total in sums.items()} | {"samples": samples}
@@ -179,11 +188,11 @@ class Trainer:
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
             inputs = _cut(inputs, self._plan.micro_batch)
         outputs = []
-        for batch, output in self._infer(((part, None) for part in inputs), scored=False):
+        for samples, output in self._infer(((part, None) for part in inputs), scored=False):
             first = pytree.tree_leaves(output)[0]
-            if first.ndim and len(first) != batch.samples:
+            if first.ndim and len(first) != samples:
                 raise DimensionError(
-                    f"the output has shape {tuple(first.shape)} for {batch.samples} samples; "
+                    f"the output has shape {tuple(first.shape)} for {samples} samples; "
                     "inputs and outputs need the samples along their first axis"
                 )
             outputs.append(pytree.tree_map_only(Tensor, Tensor.cpu, output))
@@ -191,17 +200,24 @@ class Trainer:
             raise DimensionError("the inputs have no samples")
         return pytree.tree_map(_join_outputs, *outputs)
 
+    def survey(self, batch: Any) -> "list[Layer]":
+        """Return the cost of each layer that a stage may start at, from a pass over one `(inputs, target)`."""
+        with self._loop.infeed([batch], training=True) as infeed:
+            return self._loop.team.everyone.from_first(lambda: self._loop.survey(next(infeed)))
+
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Write a checkpoint folder atomically. `extra` is any nest of plain values and tensors."""
         scale = self._updater.loss_scale
-        content = {
+        content: dict[str, Any] = {
             "position": asdict(self._loop.position),
             "model": self._program.weights() | self._program.state(),
             **self._optimizer.state_dict(),
             "loss_scale": {"value": scale.value, "streak": scale.streak} if scale and scale.period else None,
             "extra": extra,
         }
-        checkpoint.write(Path(path), content)
+        for state in self._loop.team.chain.gather(content["optimizer"]["state"]):
+            content["optimizer"]["state"] = dict(sorted((content["optimizer"]["state"] | state).items()))
+        cluster.write_once(lambda: checkpoint.write(Path(path), content))
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint, and return its `extra`.
@@ -209,7 +225,7 @@ class Trainer:
         Raises:
             ValueError: The checkpoint is damaged, or is of another model or optimizer. Nothing has changed.
         """
-        content = checkpoint.read(Path(path))
+        content = self._loop.team.everyone.from_first(lambda: checkpoint.read(Path(path)))
         own, saved = self._program.weights() | self._program.state(), content["model"]
         for name in own | saved:
             here, there = (tuple(side[name].shape) if name in side else "missing" for side in (own, saved))
@@ -225,10 +241,10 @@ class Trainer:
         self._loop.position = Position(**content["position"])
         return content["extra"]
 
-    def _infer(self, batches: Iterable[Any], *, scored: bool) -> Iterator[tuple[MicroBatch, Any]]:
+    def _infer(self, batches: Iterable[Any], *, scored: bool) -> Iterator[tuple[int, Any]]:
         with self._loop.infeed(batches, training=False) as infeed:
             for index, step in enumerate(self._loop.micro_steps(infeed)):
-                yield from zip(step, self._loop.infer(step, index, scored=scored), strict=True)
+                yield from self._loop.infer(step, index, scored=scored)
 
     def _modes(self, request: OutfeedRequest) -> dict[str, Mode]:
         always: dict[str, Mode] = dict.fromkeys(self._objective.names, "all")

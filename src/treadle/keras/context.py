@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +15,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
 from treadle.engine.frame import Frame, Moments
+from treadle.engine.norms import active_spanning
 from treadle.engine.rounding import NARROW
 from treadle.errors import InputError, UnsupportedError
 
@@ -90,6 +92,7 @@ class Context:
         with (
             checks.on_modules({layer: layer.path or layer.name for layer in inner[1:]}) if checks else nullcontext(),
             self.stateless(operation.name, [*operation.variables, *carried, *metered], stream),
+            _spanning_norms(inner),
         ):
             output = operation(*args, **{"training": self.training} | kwargs)
             if len(operation.weights) != weights:
@@ -103,6 +106,26 @@ class Context:
         name, frame = self.names[id(variable)], self.frame
         tables = frame.weights, frame.new_state, frame.state, frame.new_tallies, frame.tallies
         return next(table[name] for table in tables if name in table)
+
+
+@contextmanager
+def _spanning_norms(layers: Iterable[Any]) -> Iterator[None]:
+    """If the norm group spans processes, have the batch norms that run their own `call` take its moments."""
+    spanning = active_spanning()
+    norms = [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)] if spanning else []
+
+    def moments(layer: Any, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        if mask is not None or spanning is None:
+            raise UnsupportedError(f"{layer.name} has a mask, so its norm group cannot span processes")
+        return spanning.moments(inputs, layer._reduction_axes)[:2]
+
+    for layer in norms:
+        vars(layer)["_moments"] = partial(moments, layer)
+    try:
+        yield
+    finally:
+        for layer in norms:
+            del vars(layer)["_moments"]
 
 
 def carried_states(layer: Any) -> list[Any]:

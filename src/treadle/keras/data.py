@@ -18,6 +18,8 @@ from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_
 from torch import Tensor
 
 from treadle.engine.infeed import length_of
+from treadle.engine.loop import Loop
+from treadle.engine.shares import Reads, own_share
 from treadle.errors import DimensionError, InputError
 
 Batch = tuple[Any, tuple[Any, Any]]
@@ -103,10 +105,15 @@ class Feed:
         raise DimensionError("the data is empty")
 
     @contextmanager
-    def epoch(self) -> Iterator[Iterator[Batch]]:
+    def epoch(self, loop: Loop) -> Iterator[Iterator[Batch | None]]:
+        """A batch that is for another process may come as None."""
+        # A pass over the data that runs on into the next epoch would change hands, unless epochs are whole micro-steps.
+        reads = None if (self._steps or 0) % loop.plan.replicas else loop.reads
+        if reads is not None and self._indexed is not None:
+            self._hooks.py_dataset, self._hooks.enqueuer = _Numbers(self._indexed), None
         self._hooks.on_epoch_begin()
         try:
-            yield map(self._standard, self._read_epoch())
+            yield (None if batch is None else self._standard(batch) for batch in self._read_epoch(reads))
         finally:
             self._hooks.on_epoch_end()
             if self._steps is None or self._taken == self._length:
@@ -117,8 +124,16 @@ class Feed:
         if self._taken:
             self._current, self._taken = None, 0
 
-    def _read_epoch(self) -> Iterator[Any]:
-        self._current = self._current or iter(self._open())
+    def _open_share(self, reads: Reads | None) -> Iterable[Any]:
+        if reads is None:
+            return self._open()
+        if (indexed := self._indexed) is None:
+            return own_share(self._open(), reads)
+        numbers = enumerate(self._hooks.get_numpy_iterator())
+        return (indexed[int(number)] if reads(place) else None for place, (number,) in numbers)
+
+    def _read_epoch(self, reads: Reads | None) -> Iterator[Any]:
+        self._current = self._current or iter(self._open_share(reads))
         count = 0
         for batch in itertools.islice(self._current, self._steps):
             count += 1
@@ -143,6 +158,22 @@ def unpack(batch: Any, class_weight: Mapping[int, float] | None) -> tuple[Any, A
     if sample_weight is not None or tree.is_nested(y):
         raise InputError("class_weight needs batches with one target and no sample weights")
     return x, y, class_weight_to_sample_weights(y, class_weight)
+
+
+class _Numbers(keras.utils.PyDataset):
+    """Stands in for a PyDataset, so that Keras gives the order and calls the hooks, but reads no batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self._dataset = dataset
+        self.on_epoch_begin, self.on_epoch_end = dataset.on_epoch_begin, dataset.on_epoch_end
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> Any:
+        return np.array(index)
 
 
 class _Sliced(tuple[Any, ...]):

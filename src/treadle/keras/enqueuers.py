@@ -5,7 +5,7 @@ from typing import Any
 
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from treadle.engine.frame import Frame, active_frame
+from treadle.engine.frame import Frame, Receiver, active_frame
 from treadle.errors import InputError
 from treadle.keras.outfeed import OutfeedQueue
 
@@ -47,8 +47,9 @@ def wrap_loss_in_enqueuer(loss_class: type, keys: Sequence[str] | OutfeedQueue) 
     return Enqueuing
 
 
-class _Collector:
+class _Collector(Receiver):
     def __init__(self, keys: Sequence[str], queue: OutfeedQueue) -> None:
+        super().__init__()
         self._keys = list(keys)
         self._queue = queue
         self._values: list[Any] = []

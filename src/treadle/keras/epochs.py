@@ -40,7 +40,7 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
     def ends() -> bool:
         return position.updates >= end or time.monotonic() > deadline or (model.stop_training and not chosen)
 
-    with feed.epoch() as batches, loop.infeed(batches, training=True, ahead=not feed.light) as infeed:
+    with feed.epoch(loop) as batches, loop.infeed(batches, training=True, ahead=not feed.light) as infeed:
         while infeed.has_next():
             if listening:
                 callbacks.on_train_batch_begin(position.micro_steps - start)
@@ -50,7 +50,7 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
             loop.execute(infeed, outfeed, updater, planned, ends)
             if listening or drawing:
                 callbacks.on_train_batch_end(position.micro_steps - start - 1, session.objective.logs())
-            if model.stop_training:
+            if stops(model, session, "stop_training"):
                 break
 
 
@@ -59,21 +59,28 @@ def evaluate(model: keras.Model, session: Session, feed: Feed, callbacks: Any, p
     for last, _ in _infer(session, feed, callbacks.on_test_batch_begin, period, scored=True):
         if heard:
             callbacks.on_test_batch_end(last, session.objective.logs())
-        if model.stop_evaluating:
+        if stops(model, session, "stop_evaluating"):
             break
 
 
 def predict(model: keras.Model, session: Session, feed: Feed, callbacks: Any, period: int) -> Any:
     parts = []
     for last, results in _infer(session, feed, callbacks.on_predict_batch_begin, period, scored=False):
-        outputs = [tree.map_structure(keras.ops.convert_to_numpy, output) for output, _ in results]
+        outputs = [tree.map_structure(keras.ops.convert_to_numpy, output) for _, (output, _) in results]
         parts.append(_join(outputs))
         callbacks.on_predict_batch_end(last, {"outputs": parts[-1]})
-        if model.stop_predicting:
+        if stops(model, session, "stop_predicting"):
             break
     if not parts:
         raise DimensionError("the data is empty")
     return _join(parts)
+
+
+def stops(model: keras.Model, session: Session, flag: str) -> bool:
+    """A callback that stops one process stops all."""
+    if stopping := session.loop.team.everyone.any(getattr(model, flag)):
+        setattr(model, flag, True)
+    return stopping
 
 
 def _infer(session: Session, feed: Feed, begin: Any, period: int, *, scored: bool) -> Iterator[tuple[int, list[Any]]]:
@@ -81,7 +88,7 @@ def _infer(session: Session, feed: Feed, begin: Any, period: int, *, scored: boo
     loop, results = session.loop, []
     loop.position.updates += 1  # A layer that is random in inference draws anew on each call.
     feed.rewind()
-    with feed.epoch() as batches, loop.infeed(batches, training=False) as infeed:
+    with feed.epoch(loop) as batches, loop.infeed(batches, training=False) as infeed:
         for index, step in enumerate(loop.micro_steps(infeed)):
             if index % period == 0:
                 begin(index)

@@ -7,14 +7,14 @@ import keras
 import torch
 from keras import tree
 
-from treadle.engine.frame import Frame, Tensors
+from treadle.engine.frame import Frame, Receiver, Tensors
 from treadle.engine.infeed import MicroBatch
 from treadle.engine.objective import Objective
 from treadle.engine.watch import Watched
 from treadle.keras.program import KerasProgram
 
 
-class KerasObjective(Objective):
+class KerasObjective(Objective, Receiver):
     """Does what Keras's own `train_step` does between the forward and the backward pass.
 
     The metrics' variables are the program's tallies, so they cover all replicas.
@@ -23,6 +23,7 @@ class KerasObjective(Objective):
     names = ("loss",)
 
     def __init__(self, model: keras.Model, program: KerasProgram, dtype: torch.dtype) -> None:
+        super().__init__()
         self._model = model
         self._program = program
         self._own_logs: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from treadle.engine.frame import active_frame
+from treadle.engine.frame import Receiver, active_frame
 from treadle.engine.outfeed import stack
 from treadle.errors import InputError
 
@@ -21,7 +21,7 @@ class _Row(NamedTuple):
     replicas: int
 
 
-class OutfeedQueue:
+class OutfeedQueue(Receiver):
     """Keeps what each micro-step enqueues or, with `last`, only the newest. Compiling changes nothing.
 
     Results are host tensors in the nest that was enqueued. With several replicas they have an axis for
@@ -29,6 +29,7 @@ class OutfeedQueue:
     """
 
     def __init__(self, *, last: bool = False) -> None:
+        super().__init__()
         self._rows: deque[_Row] = deque(maxlen=1 if last else None)
         self._newest: _Row | None = None
 

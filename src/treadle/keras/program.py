@@ -115,6 +115,11 @@ class KerasProgram(Program):
             partial(self._run_stage, self._graph, steps, steps is stages[0], steps is stages[-1]) for steps in stages
         ]
 
+    def layer_names(self, inputs: Any) -> list[str]:
+        if self._graph is None:
+            return [self._model.name]
+        return list(dict.fromkeys(call.operation.name for call in self._graph.calls))
+
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         precision.check_weights(self.variables, dtype)
         self._dtype = dtype

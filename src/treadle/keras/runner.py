@@ -1,5 +1,6 @@
 """`fit`, `evaluate` and `predict` on the engine. Their arguments and results are Keras's."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -7,12 +8,15 @@ from keras import tree
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from keras.src.utils.python_utils import pythonify_logs
 
+from treadle.engine import cluster
 from treadle.engine.infeed import count_samples
 from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.keras import epochs as epoch_loops
 from treadle.keras.data import Batch, Feed, micro_steps
 from treadle.keras.session import Session, Setup, build, fingerprint
+
+_LOGGERS = keras.callbacks.CSVLogger, keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard
 
 
 def accelerate(model: keras.Model, plan: Plan) -> keras.Model:
@@ -37,6 +41,8 @@ class Runner:
 
     def attach(self) -> None:
         vars(self.model).update(fit=self.fit, evaluate=self.evaluate, predict=self.predict)
+        if cluster.world().size > 1:
+            vars(self.model).update({name: partial(self._write, name) for name in ("save", "save_weights")})
 
     def batch_size(self, given: int | None, *, training: bool) -> int:
         """Return the size of the batches that arrays are cut into."""
@@ -105,7 +111,7 @@ class Runner:
                 logs |= {f"val_{name}": value for name, value in self._evaluate(validation, callbacks).items()}
             model.history.skipped_updates = max(session.loop.position.skipped - skipped, 0)
             callbacks.on_epoch_end(epoch, logs)
-            if model.stop_training:
+            if epoch_loops.stops(model, session, "stop_training"):
                 break
         if epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -163,6 +169,9 @@ class Runner:
         callbacks.on_test_end(logs)
         return logs
 
+    def _write(self, method: str, *args: Any, **kwargs: Any) -> None:
+        cluster.write_once(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
+
     def _check(self, method: str, step: str) -> None:
         for name in (step, method):
             if getattr(type(self.model), name) is not getattr(keras.Model, name) or step in vars(self.model):
@@ -187,15 +196,26 @@ class Runner:
     ) -> Any:
         if isinstance(given, keras.callbacks.CallbackList):
             return given
+        first, callbacks = session.loop.team.everyone.rank == 0, tree.flatten(given or [])
         return keras.callbacks.CallbackList(
-            tree.flatten(given or []),
+            callbacks
+            if first
+            else [_unwriting(callback) for callback in callbacks if not isinstance(callback, _LOGGERS)],
             add_history=add_history,
-            add_progbar=verbose != 0,
+            add_progbar=verbose != 0 and first,
             model=self.model,
             verbose=verbose,
             epochs=epochs,
             steps=micro_steps(feed.batches, session.loop.plan.replicas),
         )
+
+
+def _unwriting(callback: Any) -> Any:
+    """A backup is restored by every process, and written and deleted by the first alone."""
+    if isinstance(callback, keras.callbacks.BackupAndRestore):
+        callback.delete_checkpoint = False
+        callback._save_model = lambda: callback.model.save_weights(callback._weights_path)  # It only waits.
+    return callback
 
 
 class _PlanRunner(Runner):

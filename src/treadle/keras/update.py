@@ -3,7 +3,8 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -64,9 +65,14 @@ class KerasOptimizer(Optimizer):
         return list(weights)
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
+        optimizer = self._optimizer
+        if self.joint_norm is not None:
+            self._trained = {name: self._program.variables[name] for name in weights}
+            if not weights:  # The count drives the schedule and the random draws of all stages.
+                self._clip([], [])
+                optimizer._iterations.assign_add(1)
         if not self._trained:
             return
-        optimizer = self._optimizer
         found = [gradients.get(name) for name in self._trained]
         if unscale != 1:
             found = [None if gradient is None else gradient * unscale for gradient in found]
@@ -81,8 +87,34 @@ class KerasOptimizer(Optimizer):
     def _apply(self, gradients: Sequence[Tensor | None]) -> None:
         optimizer, variables = self._optimizer, list(self._trained.values())
         unscaled = _setting(optimizer, "loss_scale_factor", None)
-        with torch.no_grad(), precision.allowing(self._widest), _as_stored(variables), unscaled:
+        with torch.no_grad(), precision.allowing(self._widest), _as_stored(variables), unscaled, ExitStack() as stack:
+            if self.joint_norm is not None and optimizer.global_clipnorm:
+                names = [name for name, gradient in zip(self._trained, gradients, strict=True) if gradient is not None]
+                vars(optimizer)["_clip_gradients"] = partial(self._clip, names)
+                stack.callback(vars(optimizer).pop, "_clip_gradients")
             optimizer.apply(gradients, variables)
+
+    def _clip(self, names: Sequence[str], gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Keras's `global_clipnorm`, over the gradients of all processes."""
+        if not (limit := self._optimizer.global_clipnorm):
+            return gradients
+        norm = self.norm({name: gradient.norm() for name, gradient in zip(names, gradients, strict=True)})
+        return [gradient * (limit / norm.clamp(min=limit)) for gradient in gradients]
+
+    def slots(self) -> dict[str, list[Tensor]]:
+        """Keras's optimizers keep each kind of slot in a list that runs parallel to their variables."""
+        optimizer = self._optimizer
+        own, variables = {id(slot): slot for slot in optimizer.variables}, optimizer._trainable_variables
+        lists = [kept for kept in vars(optimizer).values() if isinstance(kept, list) and len(kept) == len(variables)]
+        names = {id(variable): name for name, variable in self._program.variables.items()}
+        slots = {
+            names[id(variable)]: [own.pop(id(slot))._value for slot in row if id(slot) in own]
+            for variable, *row in zip(
+                variables, *(kept for kept in lists if kept is not optimizer._variables), strict=True
+            )
+            if id(variable) in names
+        }
+        return slots | {"": [slot._value for slot in own.values()]}
 
     def _apply_to(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: Tensor | None) -> None:
         """Change `tensors` in place, as `apply` would change the variables."""

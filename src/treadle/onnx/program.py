@@ -36,6 +36,10 @@ class GraphProgram(ModuleProgram):
         starts = stage_starts(splits, places, "a node or tensor")
         return [partial(self._stage, start, end) for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
 
+    def layer_names(self, inputs: Any) -> list[str]:
+        names = (node.name or next(filter(None, node.outputs)) for node in self._passes.graph.nodes)
+        return list(dict.fromkeys(names))
+
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
         """Stages hand on a `Run` that holds the inputs and the live values only."""
         passes, setting = self._passes, self._model._setting()

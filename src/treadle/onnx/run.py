@@ -40,6 +40,9 @@ class Run:
     observe: Callable[[Node, "Run"], None] | None = None
     """Called after each node, with its outputs in `values`."""
 
+    def __init_subclass__(cls) -> None:
+        _open_to_pipelines(cls)
+
     def call(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         self.values.update(zip(graph.inputs, inputs, strict=True))
         self.advance(graph, graph.nodes)
@@ -163,3 +166,22 @@ def _tensors(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_tensors, value))
     return value.tensor if isinstance(value, Known) else value
+
+
+def _open_to_pipelines(kind: type[Run]) -> None:
+    """A run is what one stage hands to the next, so the engine has to find its tensors."""
+
+    def flatten(run: Run) -> tuple[list[Any], Any]:
+        leaves, structure = pytree.tree_flatten(run.values)
+        context = replace(run, values={}, observe=None), structure, [isinstance(x, Stacked) for x in leaves]
+        return [x.tensor if isinstance(x, Stacked) else x for x in leaves], context
+
+    def unflatten(leaves: Any, context: Any) -> Run:
+        run, structure, stacked = context
+        values = (Stacked(x) if wrapped else x for x, wrapped in zip(leaves, stacked, strict=True))
+        return replace(run, values=structure.unflatten(values))
+
+    pytree.register_pytree_node(kind, flatten, unflatten)
+
+
+_open_to_pipelines(Run)

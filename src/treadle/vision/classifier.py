@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,9 @@ from treadle.vision.optimizer import SGDW
 from treadle.vision.schedule import learning_rate
 
 import keras  # isort: skip  # After treadle.keras, which reports a wrong backend.
+
+if TYPE_CHECKING:
+    from treadle.engine.survey import Layer
 
 # ImageNet's means and standard deviations, by the number of channels.
 _PIXEL_MOMENTS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
@@ -65,6 +69,12 @@ def build_trainer(job: Job, model: keras.Model) -> Trainer:
         scheduler=LambdaLR(optimizer, lambda update: learning_rate(job, update)),
         metrics={"accuracy": _correct},
     )
+
+
+def survey(job: Job) -> "list[Layer]":
+    size = job.plan.micro_batch
+    batch = torch.zeros(size, *job.data.shape, dtype=torch.uint8), torch.zeros(size, dtype=torch.int64)
+    return build_trainer(job, build_model(job)).survey(batch)
 
 
 def is_finite(model: keras.Model) -> bool:

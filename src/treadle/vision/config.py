@@ -16,6 +16,7 @@ BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes
 
 # Two ways to say one thing. Giving either sets aside what a weaker source said the other way.
 _RIVALS = {"gradient-accumulation-count": "global-batch-size", "global-batch-size": "gradient-accumulation-count"}
+_RIVALS |= {"pipeline-splits": "pipeline-stages", "pipeline-stages": "pipeline-splits"}
 
 
 def read(name_or_file: str | Path) -> Options:

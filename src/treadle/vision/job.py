@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from treadle.engine.layout import layouts, misfit
 from treadle.engine.plan import Plan, divisors
 from treadle.errors import DimensionError, InputError, either
 from treadle.vision import config
@@ -121,6 +122,10 @@ def plan_of(recipe: Recipe) -> Plan:
                 f"global-batch-size={recipe.global_batch_size} is less than the {micro_step:,} images of one "
                 "micro-step; raise it, or lower micro-batch-size or num-replicas"
             )
+    if not (recipe.pipeline_splits or (recipe.pipeline_stages or 1) > 1) and (
+        recipe.recomputation or recipe.device_mapping[1:]
+    ):
+        raise InputError("recomputation and device-mapping need pipeline-splits or pipeline-stages")
     return Plan(
         recipe.micro_batch_size,
         accumulation=accumulation,
@@ -130,7 +135,29 @@ def plan_of(recipe: Recipe) -> Plan:
         loss_scale="dynamic" if recipe.precision.startswith("16.") else None,
         seed=recipe.seed,
         compile=recipe.compile,
+        splits=recipe.pipeline_splits,
+        stages=recipe.pipeline_stages,
+        device_mapping=recipe.device_mapping,
+        schedule=recipe.pipeline_schedule,
+        recompute=recipe.recomputation,
     )
+
+
+def plans_by_processes(plan: Plan) -> dict[int, Plan]:
+    """Return what to run on each number of processes that fits.
+
+    A lone replica is cut into several that form one norm group, which leaves the result as it is.
+    """
+    if plan.replicas == plan.stage_count == 1:
+        size = plan.micro_batch
+        return {n: replace(plan, micro_batch=size // n, replicas=n, norm_group=n) for n in divisors(size)}
+    return dict.fromkeys(layouts(plan, plan.stage_count), plan)
+
+
+def spread(job: Job, processes: int) -> Job:
+    if processes not in (plans := plans_by_processes(job.plan)):
+        raise misfit(job.plan, job.plan.stage_count, processes, plans)
+    return replace(job, plan=plans[processes])
 
 
 def _find_data(given: Recipe) -> Dataset:

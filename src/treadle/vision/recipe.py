@@ -10,7 +10,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from treadle import files
-from treadle.engine.plan import COMPILE_MODES, PRECISIONS
+from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES
 from treadle.errors import InputError, either, nearest
 from treadle.vision.data.known import DATASETS
 
@@ -63,6 +63,12 @@ def _path(value: object) -> object:
     if value == "":
         raise ValueError("give a folder")
     return str(value) if type(value) is int else value
+
+
+def _words(value: object) -> object:
+    """A list may also be typed as one text, with commas or spaces."""
+    items = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
+    return [word for item in items for word in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
 
 
 Whole = Annotated[int, BeforeValidator(_number)]
@@ -127,6 +133,7 @@ def _option(group: str, default: Any, text: str, metavar: str = "N") -> Any:
 
 
 COMMON, DATA, BATCH, OPTIMIZER, RUN = "most used", "data", "batch plan", "model and optimizer", "run"
+LAYOUT = "layout, which does not change the result"
 
 
 class Recipe(_Options):
@@ -189,6 +196,21 @@ class Recipe(_Options):
         BATCH, "auto", "on, off, or auto to compile when the run is long enough to repay it.", "MODE"
     )
 
+    processes: Annotated[Count, Field(le=1024)] | None = _option(
+        LAYOUT, None, "Processes to start on this host. Without it, one for each GPU, as far as the plan fits."
+    )
+    pipeline_splits: Annotated[tuple[str, ...], BeforeValidator(_words)] = _option(
+        LAYOUT, (), "The layers that start a pipeline stage. `treadle summary` lists them.", "LAYER"
+    )
+    pipeline_stages: Count | None = _option(LAYOUT, None, "A number of stages, to split the model automatically.")
+    device_mapping: Annotated[tuple[Whole, ...], BeforeValidator(_words)] = _option(
+        LAYOUT, (), "A device number for each stage. Without it, each has its own."
+    )
+    pipeline_schedule: Annotated[str, _one_of(*SCHEDULES)] = _option(
+        LAYOUT, "grouped", "grouped (GPipe), interleaved (1F1B) or sequential.", "NAME"
+    )
+    recomputation: bool = _option(LAYOUT, False, "Keep only each stage's inputs, and run it again going backward.")
+
     norm_layer: NormLayer = _option(
         OPTIMIZER, NormLayer(), "{name: custom_batch_norm or batch_norm, momentum: X}", "YAML"
     )
@@ -229,8 +251,8 @@ class Recipe(_Options):
             raise InputError(f"{name}={reprlib.repr(first['input'])} is not valid; {reason}") from None
 
     def to_options(self) -> dict[str, Any]:
-        """Return the options that repeat this run, in any run directory."""
-        return self.model_dump(mode="json", by_alias=True, exclude={"run_dir"})
+        """Return the options that repeat this run, in any run directory and on any number of processes."""
+        return self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "processes"})
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_options(), sort_keys=False, allow_unicode=True)

@@ -26,6 +26,7 @@ _FREE_ON_RESUME = {
     "validation-micro-batch-size",
     "logs-per-epoch",
     "ckpts-per-epoch",
+    *("pipeline-splits", "pipeline-stages", "device-mapping", "pipeline-schedule", "recomputation"),
 }
 
 

@@ -4,12 +4,13 @@ import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from treadle.engine import hardware
+from treadle.engine import cluster, hardware
 from treadle.engine.infeed import SyntheticData
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
@@ -42,26 +43,30 @@ class _Log:
 
     loss_sum: float = 0.0
     accuracy_sum: float = 0.0
-    micro_batches: int = 0
+    updates: int = 0
     size: int = 0
     latest: Record = field(default_factory=dict)
 
 
 class Training:
-    """Building it checks the model against the data, and writes nothing."""
+    """Building it checks the model against the data, and writes nothing. Only the first process has the directory."""
 
     def __init__(self, job: Job, directory: RunDirectory) -> None:
         self._job = job
         self._directory = directory
+        self._everyone = cluster.world()
+        self._on_first = self._everyone.from_first
         self.model = classifier.build_model(job)
         self._trainer = classifier.build_trainer(job, self.model)
         self._log = _Log()
         self._stopping = False
 
     def stop(self) -> None:
-        """Have `run` save a checkpoint and return after this execution. Meant for a signal handler."""
+        """Have `run` save a checkpoint and return after this update. Meant for a signal handler."""
         self._stopping = True
-        if self._trainer.compiling:  # That takes minutes, and the update has changed nothing yet.
+        self._trainer.end_execution()
+        # Compiling takes minutes, and the update has changed nothing yet. But other processes would be left waiting.
+        if self._trainer.compiling and self._everyone.size == 1:
             raise _Abandoned
 
     def run(self, watcher: Watcher, *, resume: bool) -> Record | None:
@@ -72,13 +77,16 @@ class Training:
         """
         job, directory = self._job, self._directory
         threads = job.recipe.pipeline_num_parallel or os.cpu_count()
-        with directory.locked(), ThreadPoolExecutor(threads, thread_name_prefix="treadle-decode") as pool:
+        if len(set(self._everyone.gather(job.data.fingerprint()))) > 1:
+            raise InputError("the processes have found different images; every host needs the same dataset")
+        with ExitStack() as stack, ThreadPoolExecutor(threads, thread_name_prefix="treadle-decode") as pool:
+            self._on_first(lambda: stack.enter_context(directory.locked()))
             if not resume:
-                directory.check_unused()
-            elif newest := directory.newest_checkpoint():
+                self._on_first(directory.check_unused)
+            elif newest := self._on_first(directory.newest_checkpoint):
                 self._load(newest)
-            directory.write_config(job)
-            directory.rewind_metrics(self._log.size)
+            self._on_first(lambda: directory.write_config(job))
+            self._on_first(lambda: directory.rewind_metrics(self._log.size))
             watcher.started(self._trainer.updates)
             throughput = Throughput()
             try:
@@ -105,9 +113,11 @@ class Training:
                     if validation and ends_epoch:
                         with throughput.paused():
                             record |= self._validate(validation)
-                    self._log = _Log(size=self._directory.append_metrics(record), latest=record)
+                    self._log = _Log(
+                        size=self._on_first(partial(self._directory.append_metrics, record)), latest=record
+                    )
                     watcher.logged(record)
-                stopping = self._stopping
+                stopping = self._everyone.any(self._stopping)
                 if stopping or (job.recipe.ckpts_per_epoch and updates % job.checkpoint_period == 0):
                     self._save()
                 if stopping:
@@ -120,7 +130,7 @@ class Training:
         batches = TrainingBatches(reader, job.plan, remaining, recipe.seed, recipe.shuffle)
         if recipe.synthetic_data is None:
             return batches
-        return SyntheticData(next(reader.in_order(job.plan.micro_batch)), len(batches), recipe.synthetic_data)
+        return SyntheticData(next(iter(reader.in_order(job.plan.micro_batch))), len(batches), recipe.synthetic_data)
 
     def _reader(self, images: Images, pool: Executor) -> Reader:
         recipe = self._job.recipe
@@ -133,9 +143,9 @@ class Training:
         for update, loss in enumerate(by_update, start=execution.updates - len(by_update) + 1):
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss became {'NaN' if math.isnan(loss) else 'infinite'}", update)
-        self._log.loss_sum += losses.sum().item()
-        self._log.accuracy_sum += execution.outfeed["accuracy"].double().sum().item()
-        self._log.micro_batches += losses.numel()
+        self._log.loss_sum += sum(by_update)
+        self._log.accuracy_sum += execution.outfeed["accuracy"].double().mean().item() * len(by_update)
+        self._log.updates += len(by_update)
         return losses.mean().item()
 
     def _close_period(self, throughput: Throughput) -> Record:
@@ -143,8 +153,8 @@ class Training:
         return {
             "updates": updates,
             "epoch": updates / self._job.updates_per_epoch,
-            "loss": log.loss_sum / log.micro_batches,
-            "training_accuracy": log.accuracy_sum / log.micro_batches,
+            "loss": log.loss_sum / log.updates,
+            "training_accuracy": log.accuracy_sum / log.updates,
             "learning_rate": learning_rate(self._job, updates - 1),
             "images_per_second": throughput.images_per_second,
         }
@@ -182,7 +192,7 @@ class Training:
     def _finish(self, throughput: Throughput) -> Record:
         job, latest = self._job, self._log.latest
         self._check_weights()
-        classifier.save_model(job, self.model, self._directory.model)
+        self._on_first(lambda: classifier.save_model(job, self.model, self._directory.model))
         summary = {
             "validation_accuracy": latest.get("validation_accuracy"),
             "validation_loss": latest.get("validation_loss"),
@@ -195,10 +205,11 @@ class Training:
             "model_name": job.recipe.model_name,
             "input_shape": job.data.shape,
             "device": hardware.default_device().type,
+            "processes": self._everyone.size,
             "precision": job.plan.precision,
             "compiled": self._trainer.compiled,
             "classes": len(job.data.class_names),
             "class_names": job.data.class_names,
         }
-        self._directory.write_summary(summary)
+        self._on_first(lambda: self._directory.write_summary(summary))
         return summary

@@ -5,9 +5,10 @@ So a run resumes at any update without replaying the earlier ones, and cutting a
 micro-batches does not change it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,15 +60,29 @@ class Reader:
             pixels = np.stack(list(crops))
         return self._augmentation.apply(pixels, draws), self.images.labels[indices]
 
-    def in_order(self, size: int) -> Iterator[Batch]:
-        """Yield every image once, without augmentation. The last batch may be short."""
-        for start in range(0, len(self.images), size):
-            yield self.plain(np.arange(start, min(start + size, len(self.images))))
+    def in_order(self, size: int) -> "InOrder":
+        return InOrder(self, size)
 
     def _decode(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
         side = 1 if self._augmentation.crop_area == 1 else _CENTRE_OF_CROPPED
         items = self.images.items[indices]
         return np.stack(list(self._threads.map(lambda item: decode.centre(item, self._shape, side), items)))
+
+
+@dataclass(frozen=True)
+class InOrder:
+    """Every image once, without augmentation. The last batch may be short."""
+
+    reader: Reader
+    size: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.own_share(lambda _: True)
+
+    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Batch | None]:
+        count = len(self.reader.images)
+        for place, start in enumerate(range(0, count, self.size)):
+            yield self.reader.plain(np.arange(start, min(start + self.size, count))) if reads(place) else None
 
 
 @dataclass(frozen=True)
@@ -83,7 +98,10 @@ class TrainingBatches:
     def __len__(self) -> int:
         return len(self.updates) * self.plan.replicas * self.plan.accumulation
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
+        return self.own_share(lambda _: True)
+
+    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Batch | None]:
         count, size, micro = len(self.reader.images), self.plan.global_batch, self.plan.micro_batch
         order = np.arange(count)
         for update in self.updates:
@@ -93,4 +111,5 @@ class TrainingBatches:
             indices = order[place * size : (place + 1) * size]
             draws = np.random.default_rng([self.seed, update, *b"augment"]).random((size, DRAWS))
             for start in range(0, size, micro):
-                yield self.reader.augmented(indices[start : start + micro], draws[start : start + micro])
+                part = slice(start, start + micro)
+                yield self.reader.augmented(indices[part], draws[part]) if reads(start // micro) else None

@@ -1,0 +1,51 @@
+"""`treadle summary`."""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from treadle.errors import either
+from treadle.vision import config
+from treadle.vision.job import plans_by_processes, prepare
+
+if TYPE_CHECKING:
+    from treadle.engine.survey import Layer
+
+_COLUMNS = ("parameters", "MFLOPs", "activations MiB", "receives MiB")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from treadle.engine import hardware
+    from treadle.engine.program import stage_starts
+    from treadle.engine.survey import balanced
+    from treadle.vision import classifier
+
+    options = config.stack(config.read(arguments.config) if arguments.config else {}, arguments.options)
+    if options.get("dataset") and not options.get("dataset-path"):
+        options = {"synthetic-data": "host"} | options
+    if not (options.get("pipeline-splits") or options.get("pipeline-stages")):
+        options["pipeline-stages"] = len(options.get("device-mapping") or ()) or 2
+    job = prepare(options, lambda: hardware.fastest_precision(hardware.default_device()))
+    plan, layers = job.plan, classifier.survey(job)
+    splits = plan.splits or balanced(layers, plan.stage_count)
+    starts = stage_starts(splits, {layer.name: place for place, layer in enumerate(layers)}, "a layer of the model")
+
+    shape, width = "x".join(map(str, job.data.shape)), max(len(layer.name) for layer in layers) + 2
+    print(f"{job.recipe.model_name} on a micro-batch of {plan.micro_batch} x {shape}, precision {plan.precision}")
+    print("A stage may start at any layer but the first. It then receives what the last column says.\n")
+    print(f"{'layer':{width}}", *(f"{column:>16}" for column in _COLUMNS))
+    for layer in layers:
+        print(_row(layer.name, [layer], width))
+    print(_row("total", layers, width), end="\n\n")
+    for stage, (start, end) in enumerate(itertools.pairwise([*starts, len(layers)])):
+        print(_row(f"stage {stage}", layers[start:end], width))
+    print("\n--pipeline-splits", *splits)
+    print(f"With those, the plan fits {either(plans_by_processes(plan))} processes.")
+    return 0
+
+
+def _row(label: str, layers: Sequence["Layer"], width: int) -> str:
+    parameters, flops = sum(layer.parameters for layer in layers), sum(layer.flops for layer in layers)
+    sizes = sum(layer.activation_bytes for layer in layers), layers[0].received_bytes
+    return f"{label:{width}} {parameters:16,} {flops / 1e6:16,.1f} " + " ".join(f"{x / 2**20:16,.2f}" for x in sizes)

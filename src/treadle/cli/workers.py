@@ -1,0 +1,52 @@
+"""The processes of `treadle train --processes N`, which torchrun's own agent starts and watches."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+
+_PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+
+
+def count_in_job() -> int:
+    """Return the number of processes in the torchrun job that this one belongs to, or 1."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def start(count: int, arguments: Sequence[str], resume_command: str) -> int:
+    """Run `treadle` with these arguments in `count` processes, and return the exit status."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(_cores() // count, 1)))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    logging.disable(logging.ERROR)  # The agent's account of a failure runs to a page.
+    with tempfile.TemporaryDirectory() as logs:
+        address = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+        config = LaunchConfig(1, 1, count, DefaultLogsSpecs(logs), "treadle", max_restarts=0, **address)  # type: ignore[arg-type]
+        try:
+            elastic_launch(config, sys.executable)("-m", "treadle", *arguments)
+        except SignalException as stopped:  # The agent has passed the signal on, and waited for the checkpoint.
+            return 128 + stopped.sigval
+        except ChildFailedError as failure:
+            rank, first = min(failure.failures.items(), key=lambda item: item[1].exitcode in (-signal.SIGTERM, 1))
+            if first.exitcode > 0:  # It has said why.
+                return first.exitcode
+            raise ChildProcessError(
+                f"process {rank} was ended by {first.signal_name()}; go on from the last checkpoint: {resume_command}"
+            ) from None
+    return 0
+
+
+def follow_parent() -> None:
+    """Have the kernel send SIGTERM if the agent dies. Workers are in a session of their own, and would live on."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

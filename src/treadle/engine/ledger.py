@@ -1,0 +1,101 @@
+"""What the passes of one update have given so far. The model sees none of it before the update ends."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from treadle.engine.cluster import Group
+from treadle.engine.frame import Message, Tensors, address_of, sink_at
+from treadle.engine.infeed import MicroBatch
+from treadle.engine.norms import Span
+from treadle.engine.program import PooledNorm
+from treadle.engine.statistics import Statistics
+from treadle.engine.step import Held, Pass
+from treadle.engine.team import Team
+from treadle.engine.update import accumulate
+
+
+class Turn(NamedTuple):
+    """What one pass takes."""
+
+    step: int
+    """The micro-step, within the update."""
+    first: int
+    """The replica that `batches` starts with."""
+    batches: Sequence[MicroBatch]
+    key: Tensor
+    span: Span | None = None
+
+
+class Row(NamedTuple):
+    """The results of a micro-step."""
+
+    named: dict[str, dict[int, Any]]
+    """By name and then by replica, in order."""
+    messages: list[Message]
+
+    def by_name(self, names: Sequence[str]) -> dict[str, list[Any]]:
+        for name in names:
+            if name not in self.named:
+                raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
+        return {name: list(self.named[name].values()) for name in names}
+
+
+class Ledger:
+    """`parts` are the runs of stages that this process takes in turn. Each is at a micro-step of its own."""
+
+    def __init__(self, held: Held, pooled_norms: Mapping[str, PooledNorm], peers: Group, parts: int = 1) -> None:
+        self._held = held
+        self.statistics = [Statistics(held.state, pooled_norms, peers) for _ in range(parts)]
+        self.gradients: Tensors = {}
+        self.tallies: Tensors = {}
+        self.rows: list[Row] = []
+        self.samples = 0
+
+    def begin_step(self) -> int:
+        self.rows.append(Row({}, []))
+        return len(self.rows) - 1
+
+    def held(self, step: int, part: int = 0) -> Held:
+        """Return the tensors that a pass of this micro-step starts from."""
+        statistics = self.statistics[part]
+        while statistics.steps < step:
+            statistics.end_step()
+        return Held(self._held.weights, statistics.state, self._held.tallies | self.tallies)
+
+    def add(self, turn: Turn, result: Pass, part: int = 0) -> None:
+        accumulate(self.gradients, result.gradients)
+        # All processes of a span have found the same statistics.
+        if turn.span is None or turn.span.before == 0:
+            self.statistics[part].add_group(result.new_state, result.moments)
+        self.tallies |= result.new_tallies
+        self.note(turn, result.named, result.messages)
+
+    def note(self, turn: Turn, named: Mapping[str, Sequence[Any]], messages: Sequence[Message] = ()) -> None:
+        row = self.rows[turn.step]
+        for name, values in named.items():
+            row.named.setdefault(name, {}).update(enumerate(values, turn.first))
+        row.messages.extend(message._replace(replica=turn.first + (message.replica or 0)) for message in messages)
+
+    def end_steps(self) -> None:
+        for step in range(min(statistics.steps for statistics in self.statistics), len(self.rows)):
+            for part in range(len(self.statistics)):
+                self.held(step + 1, part)
+
+    def share(self, team: Team) -> None:
+        """Add the other processes' samples, named tensors, messages and tallies. Tallies are taken to be sums."""
+        if team.everyone.size == 1:
+            return
+        own = [(named, [(address_of(m.sink), m.replica, m.content) for m in messages]) for named, messages in self.rows]
+        reports = team.everyone.gather((self.samples if team.device == 0 else 0, own))
+        self.samples = sum(samples for samples, _ in reports)
+        self.rows = [Row({}, []) for _ in self.rows]
+        for _, rows in reports:
+            for row, (named, messages) in zip(self.rows, rows, strict=True):
+                for name, values in named.items():
+                    row.named.setdefault(name, {}).update(values)
+                row.messages.extend(Message(sink_at(to), replica, content) for to, replica, content in messages)
+        if before := self._held.tallies:
+            gains = team.everyone.total({name: value - before[name] for name, value in self.tallies.items()})
+            self.tallies = {name: before[name] + gain for name, gain in gains.items()}

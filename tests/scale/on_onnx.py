@@ -1,0 +1,85 @@
+import numpy as np
+import onnx
+
+import popart
+import treadle.onnx
+from tests.oracle import micro_batches
+from tests.scale.on_torch import trainer_of
+from tests.scale.scenarios import rank, scenario
+from treadle.engine import cluster
+
+
+def graph(*, training=True):
+    """Return the builder, and the names of its tensors. Each process draws other weights."""
+    builder, random = popart.Builder(), np.random.default_rng(rank())
+    ops, x = builder.aiOnnx, builder.addInputTensor("DOUBLE", [3, 2, 4, 4], "x")
+
+    def weight(name, *shape):
+        return builder.addInitializedInputTensor(random.uniform(0.1, 0.5, shape), name)
+
+    with builder.virtualGraph(0):
+        convolved = ops.conv([x, weight("kernel", 3, 2, 3, 3)])
+        norm = [weight(name, 3) for name in ("scale", "shift", "mean", "variance")]
+        normed = ops.batchnormalization([convolved, *norm], num_outputs=5 if training else 1)[0]
+        flat = ops.flatten([ops.tanh([normed])])
+    with builder.virtualGraph(1):
+        mixed = ops.add([flat, ops.flatten([convolved])], "mixed")
+        logits = ops.matmul([mixed, weight("dense", 12, 3)])
+    return builder, flat, mixed, logits
+
+
+def options_for(*, pipelined, accumulation=1):
+    options = popart.SessionOptions()
+    options.enableReplicatedGraphs, options.replicatedGraphCount = True, 4
+    options.enableGradientAccumulation, options.accumulationFactor = accumulation > 1, accumulation
+    options.enablePipelining, options.virtualGraphMode = pipelined, popart.VirtualGraphMode.Manual
+    options.constantWeights = False
+    return options
+
+
+def run(session, inputs):
+    session.prepareDevice()
+    session.weightsFromHost()
+    anchors = session.initAnchorArrays()
+    session.run(popart.PyStepIO(inputs, anchors))
+    return anchors
+
+
+@scenario(replicas=((2, 4), {"pipelined": False}), pipeline=((2, 4), {"pipelined": True}))
+def popart_sessions(folder, pipelined):
+    device, random = popart.DeviceManager().createCpuDevice(), np.random.default_rng(9)
+    x, y = random.normal(size=(10, 4, 4, 3, 2, 4, 4)), random.integers(3, size=(10, 4, 4, 3), dtype=np.int32)
+    builder, flat, _, logits = graph()
+    with builder.virtualGraph(1):
+        labels = builder.addInputTensor("INT32", [3], "y")
+        loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([logits]), labels])
+    gradient = popart.reservedGradientPrefix()
+    wanted = [loss, flat, gradient + flat, gradient + "kernel", "dense", "mean", popart.reservedAccumPrefix() + "dense"]
+    optimizer = popart.Adam(
+        {"defaultEps": (1e-3, True)}, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(0.5)]
+    )
+    options = options_for(pipelined=pipelined, accumulation=4)
+    flow = popart.DataFlow(10, wanted)
+    session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
+    trained = run(session, {"x": x, "y": y})
+    path = folder / f"popart-{pipelined}-{cluster.world().size}.onnx"
+    session.modelToHost(path)
+
+    builder, _, _, logits = graph(training=False)
+    flow, options = popart.DataFlow(2, [logits]), options_for(pipelined=pipelined)
+    session = popart.InferenceSession(builder.getModelProto(), flow, device, userOptions=options)
+    session.resetHostWeights(path, ignoreWeightsInModelWithoutCorrespondingHostWeight=True)
+    return trained, run(session, {"x": x[0, :2]})
+
+
+@scenario(span=((4,), {"norm_group": 2}), pipeline=((2,), {"stages": 2}))
+def onnx_module(folder, **plan):
+    builder, _, _, logits = graph(training=False)
+    builder.addOutputTensor(logits)
+    proto = onnx.load_from_string(builder.getModelProto())
+    del proto.graph.value_info[:]
+    for value in (proto.graph.input[0], proto.graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_param = "samples"
+    module = treadle.onnx.load(proto).train()
+    outfeed = trainer_of(module, **plan).run(micro_batches([3] * 20))
+    return dict(module.state_dict()), outfeed
