@@ -35,11 +35,11 @@ class Row(NamedTuple):
     """By name and then by replica, in order."""
     messages: list[Message]
 
-    def by_name(self, names: Sequence[str]) -> dict[str, list[Any]]:
+    def take(self, names: Sequence[str]) -> dict[str, list[Any]]:
         for name in names:
             if name not in self.named:
                 raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
-        return {name: list(self.named[name].values()) for name in names}
+        return {name: list(self.named.pop(name).values()) for name in names}
 
 
 class Ledger:

@@ -152,7 +152,7 @@ class Loop:
         ledger.share(self.team)
         store(held.tallies, ledger.tallies)
         self._deliver(ledger.rows[0].messages)
-        return ledger.rows[0].by_name([INFERRED])[INFERRED]
+        return ledger.rows[0].take([INFERRED])[INFERRED]
 
     def micro_steps(self, infeed: Infeed) -> Iterator[list[MicroBatch]]:
         return _chunks(infeed, self.plan.replicas)
@@ -171,9 +171,9 @@ class Loop:
         full = self._divisor(plan.global_batch, plan.accumulation)
         scale = self._scale_tensor(updater.scale / full)
         if pipeline:
-            pipeline.train(self._turns(steps, ledger), ledger, held, scale, request)
+            pipeline.train(self._turns(steps, ledger, outfeed), ledger, held, scale, request)
         else:
-            for turn in self._turns(steps, ledger):
+            for turn in self._turns(steps, ledger, outfeed):
                 ledger.add(turn, self._run_pass(ledger.held(turn.step), turn, scale, request))
         ledger.end_steps()
         ledger.share(team)
@@ -182,8 +182,8 @@ class Loop:
         else:
             weights, gradients = held.weights, team.peers.total(ledger.gradients)
         ledger.gradients = {}
-        for row in ledger.rows:
-            outfeed.add_step(row.by_name(outfeed.names))
+        for row in ledger.rows if team.everyone.size > 1 else ():
+            outfeed.add_step(row.take(outfeed.names))
 
         # Each pass was scaled for a full update. A short one averages over what it has.
         unscale = full / self._divisor(ledger.samples, len(ledger.rows))
@@ -199,13 +199,16 @@ class Loop:
             self._deliver(row.messages)
         return ledger.samples
 
-    def _turns(self, steps: Iterable[list[MicroBatch]], ledger: Ledger) -> Iterator[Turn]:
+    def _turns(self, steps: Iterable[list[MicroBatch]], ledger: Ledger, outfeed: Outfeed) -> Iterator[Turn]:
+        """A process that is alone feeds each micro-step out before it reads the next, which may wait for that."""
         for batches in steps:
             step = ledger.begin_step()
             for first, group, span in self.team.groups(batches):
                 place = self.position.micro_steps + step, first - first % self.plan.norm_group
                 ledger.samples += sum(batch.samples for batch in group)
                 yield Turn(step, first, group, self._key(*place) if self._program.draws else self._idle_key, span)
+            if self.team.everyone.size == 1:
+                outfeed.add_step(ledger.rows[step].take(outfeed.names))
 
     def _run_pass(self, held: Held, turn: Turn, scale: Tensor, request: Request) -> Pass:
         run = self._train if self.team.is_full(turn.batches) else Step.train

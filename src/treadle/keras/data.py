@@ -18,7 +18,6 @@ from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_
 from torch import Tensor
 
 from treadle.engine.infeed import length_of
-from treadle.engine.loop import Loop
 from treadle.engine.shares import Reads, own_share
 from treadle.errors import DimensionError, InputError
 
@@ -105,10 +104,10 @@ class Feed:
         raise DimensionError("the data is empty")
 
     @contextmanager
-    def epoch(self, loop: Loop) -> Iterator[Iterator[Batch | None]]:
+    def epoch(self, reads: Reads | None = None, replicas: int = 1) -> Iterator[Iterator[Batch | None]]:
         """A batch that is for another process may come as None."""
         # A pass over the data that runs on into the next epoch would change hands, unless epochs are whole micro-steps.
-        reads = None if (self._steps or 0) % loop.plan.replicas else loop.reads
+        reads = None if (self._steps or 0) % replicas else reads
         if reads is not None and self._indexed is not None:
             self._hooks.py_dataset, self._hooks.enqueuer = _Numbers(self._indexed), None
         self._hooks.on_epoch_begin()

@@ -40,7 +40,10 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
     def ends() -> bool:
         return position.updates >= end or time.monotonic() > deadline or (model.stop_training and not chosen)
 
-    with feed.epoch(loop) as batches, loop.infeed(batches, training=True, ahead=not feed.light) as infeed:
+    with (
+        feed.epoch(loop.reads, loop.plan.replicas) as batches,
+        loop.infeed(batches, training=True, ahead=not feed.light) as infeed,
+    ):
         while infeed.has_next():
             if listening:
                 callbacks.on_train_batch_begin(position.micro_steps - start)
@@ -88,7 +91,7 @@ def _infer(session: Session, feed: Feed, begin: Any, period: int, *, scored: boo
     loop, results = session.loop, []
     loop.position.updates += 1  # A layer that is random in inference draws anew on each call.
     feed.rewind()
-    with feed.epoch(loop) as batches, loop.infeed(batches, training=False) as infeed:
+    with feed.epoch(loop.reads, loop.plan.replicas) as batches, loop.infeed(batches, training=False) as infeed:
         for index, step in enumerate(loop.micro_steps(infeed)):
             if index % period == 0:
                 begin(index)
