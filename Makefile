@@ -41,3 +41,4 @@ benchmark: install
 	$(BIN)/python -m benchmarks.popart_session
 	$(BIN)/python -m benchmarks.recomputation
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.dataset_size

@@ -33,6 +33,7 @@ def treadle_engine(work: Work, *, keep_memory: bool, options: Mapping[str, objec
     from treadle.engine import hardware
     from treadle.vision import classifier
     from treadle.vision.job import prepare
+    from treadle.vision.networks import origins
 
     if keep_memory:
         hardware.keep_freed_memory()
@@ -41,7 +42,7 @@ def treadle_engine(work: Work, *, keep_memory: bool, options: Mapping[str, objec
         options | {"synthetic-data": "host", "compile": "on", "learning-rate": 0.01, "lr-warmup-params": None},
         lambda: hardware.fastest_precision(hardware.default_device()),
     )
-    trainer, batch = classifier.build_trainer(job, classifier.build_model(job)), work.data()
+    trainer, batch = classifier.build_trainer(job, origins.build(job)), work.data()
 
     def train(updates: int) -> None:
         trainer.run(SyntheticData(batch, updates * job.plan.replicas * job.plan.accumulation))

@@ -22,3 +22,11 @@ def seeded():
 def warned(caplog):
     """Returns the warnings that treadle has logged so far."""
     return lambda: [r.getMessage() for r in caplog.records if r.name == "treadle" and r.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps downloads, indexes and trusted functions out of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("treadle.vision.data.cache.folder", lambda: folder)
+    return folder

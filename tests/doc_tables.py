@@ -14,7 +14,7 @@ from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
 from treadle.keras.layers import LOWERINGS
 from treadle.onnx.registry import OPERATORS
 from treadle.vision import config
-from treadle.vision.recipe import ALIASES, OPTIONS, Recipe
+from treadle.vision.recipe import ALIASES, HINTS, OPTIONS, Recipe, in_group
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,21 +27,37 @@ def table(header, rows):
 def flags():
     def row(name, field):
         spellings = ", ".join(f"`--{word}`" for word in (name, *(a for a, full in ALIASES.items() if full == name)))
-        by_recipe = any(name in config.read(recipe) for recipe in config.BUILT_IN)
-        default = "by recipe" if by_recipe else "" if field.default in (None, ()) else f"`{str(field.default).lower()}`"
-        return spellings, default, re.sub(r"\{.*\}", r"`\g<0>`", field.description)
+        by_recipe = any(name in config.read(recipe) for recipe in config.BUILT_IN) and name != "dataset"
+        default = (
+            "by recipe" if by_recipe else "" if field.default in (None, (), {}) else f"`{str(field.default).lower()}`"
+        )
+        return spellings, default, re.sub(r"\{.*?\}", r"`\g<0>`", field.description)
 
-    return table(["Flag", "Default", "Meaning"], [row(*option) for option in OPTIONS.items()])
+    return table(["Flag", "Default", "Meaning"], [row(*option) for option in OPTIONS.items() if option[1].description])
+
+
+def flag_hints():
+    return listed(f"--{name}" for name in in_group(HINTS)) + "."
 
 
 def recipes():
     def row(name, path):
         recipe = Recipe.from_options(config.read(name))
-        rate = recipe.lr_schedule_params.initial_learning_rate * recipe.micro_batch_size
-        purpose = path.read_text().splitlines()[0].removeprefix("# ")
-        return f"`{name}`", purpose, recipe.model_name, recipe.num_epochs, recipe.micro_batch_size, f"{rate:g}"
+        batch = recipe.global_batch_size or recipe.micro_batch_size
+        rate = recipe.learning_rate or recipe.lr_schedule_params.initial_learning_rate * batch
+        purpose, measured = (line.removeprefix("# ") for line in path.read_text().splitlines()[:2])
+        figures = recipe.model_name or "", recipe.num_epochs, batch, f"{recipe.optimizer}, {rate:.3g}"
+        return f"`{name}`", purpose, *figures, {"Measured.": "yes", "Not measured.": "no"}[measured]
 
-    header = ["Recipe", "For", "Model", "Epochs", "Batch", "Peak rate"]
+    header = [
+        "Recipe",
+        "For",
+        "Model",
+        "Epochs",
+        "Batch",
+        "Optimizer, peak rate",
+        "[Measured](performance.md#accuracy)",
+    ]
     return table(header, [row(*recipe) for recipe in config.BUILT_IN.items()])
 
 
@@ -114,7 +130,7 @@ def tensorflow_hints():
 
 
 def refreshed(text):
-    makers = [flags, recipes, lowerings, hints, operators, popart_names, popart_hints]
+    makers = [flags, flag_hints, recipes, lowerings, hints, operators, popart_names, popart_hints]
     makers = {make.__name__: make for make in (*makers, tensorflow_names, tensorflow_hints)}
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S

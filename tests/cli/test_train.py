@@ -3,35 +3,19 @@ import shlex
 import subprocess
 import sys
 
-import keras
+import filelock
 import numpy as np
 import pytest
 import yaml
 
+from tests.cli.commands import BRIEF, summary, train, weights
 from tests.datasets import write_folders
 from treadle.cli.main import main
 from treadle.engine import checkpoint
 from treadle.vision.data import sources
 from treadle.vision.run_directory import RunDirectory
 
-BRIEF = ["--model-name", "toy_model_bn", "--epochs", "2", "--weight-updates-per-epoch", "4", "--batch-size", "8"]
-
-
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def train(*flags):
-    return main(["train", *map(str, flags)])
-
-
-def summary(run):
-    return json.loads((run / "summary.json").read_text())
-
-
-def weights(run):
-    return keras.saving.load_model(run / "model.keras").get_weights()
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
 
 def test_the_sample_trains_and_plain_keras_reproduces_the_accuracy(tmp_path, capsys):
@@ -115,16 +99,25 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--epochs 0", "num-epochs='0' is not valid"),
         ("--lr fast", "learning-rate='fast' is not valid"),
         ("--model-name vgg", "model-name='vgg' is not valid; use toy_model"),
-        ("--optimizer lars", "optimizer='lars' is not valid"),
+        ("--optimizer lion", "optimizer='lion' is not valid"),
+        ("--optimizer-params {eeta:~1}", "has eeta, but sgd takes momentum"),
+        ("--lr-schedule stepped", "needs lr-schedule-params"),
+        ("--norm-layer {name:~group_norm,num_groups:~5}", "does not divide the 16 channels of conv1_gn"),
+        ("--available-memory-proportion 1 2 3", "has 3 values"),
+        ("--weights absent.safetensors", "absent.safetensors does not exist"),
+        ("--model-name absent:make", "No module named 'absent'"),
+        ("--model-name os:getcwd", "returned a str"),
+        ("--pixel-mean 1 2", "has 2 values for images of 1 channels"),
+        ("--checkpoint-input-dir .", "holds no checkpoints"),
         ("--num-replicas 8 --dbn-replica-group-size 3", "does not divide num-replicas=8; use 1, 2, 4 or 8"),
         ("--global-batch-size 64 --gradient-accumulation-count 2", "give one"),
         ("--global-batch-size 8 --batch-size 64", "is less than the 64 images"),
         ("--batch-size 7000", "there are 6,000 to train on"),
         ("--model-name toy_model --image-size 8", "27x27 or more"),
         ("--shift 28", "out of view"),
-        ("--dataset cifar10", "needs its files"),
+        ("--dataset imagenet", "needs its files"),
         ("--dataset-path absent", "absent does not exist"),
-        ("--dataset-path .", "has no class folders or IDX files"),
+        ("--dataset-path .", "has no class folders, CSV list"),
         ("--config absent.yaml", "neither a file nor a built-in recipe"),
         ("--resume", "needs the run's folder"),
         ("--dataset-path ~nobody-at-all/x", "does not exist"),
@@ -134,7 +127,7 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_and_writes_nothing(flags, cause, tmp_path, capsys):
-    assert train(*flags.split()) == 2
+    assert train(*(word.replace(":~", ": ") for word in flags.split())) == 2
     shown = capsys.readouterr()
     (line,) = shown.err.splitlines()
     assert cause in line
@@ -184,7 +177,7 @@ def test_a_run_does_not_resume_while_it_is_running_or_on_other_data(tmp_path, ca
     write_folders(tmp_path / "data", {"a": 9, "b": 9})
     assert train(*BRIEF, "--dataset-path", "data", "--run-dir", "run") == 0
     (tmp_path / "run/summary.json").unlink()
-    with RunDirectory(tmp_path / "run").locked():
+    with filelock.FileLock(tmp_path / "run/.lock"):
         assert train("--resume", "run") == 2
     assert "another run is writing" in capsys.readouterr().err
     (tmp_path / "data/a/000.png").unlink()

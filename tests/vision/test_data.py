@@ -1,6 +1,6 @@
+import gzip
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +11,11 @@ from PIL import Image
 from tests.datasets import write_folders, write_idx
 from treadle import Plan
 from treadle.errors import InputError
-from treadle.vision.data import decode, idx, loader, sources
+from treadle.vision.data import idx, sources
 from treadle.vision.data.augment import DRAWS, Augmentation
 from treadle.vision.data.dataset import Dataset, Images
-from treadle.vision.data.loader import Reader, TrainingBatches
+from treadle.vision.data.decode import View
+from treadle.vision.data.loader import InOrder, Reader, TrainingBatches
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +71,7 @@ def test_small_images_keep_their_shape(size, mode, shape, tmp_path):
 @pytest.mark.parametrize(
     ("counts", "message"),
     [
-        ({}, "has no class folders or IDX files"),
-        ({"a": 2}, "only the class 'a'"),
+        ({}, "has no class folders, CSV list"),
         ({"a": 2, "b": 0}, "b has no images"),
         ({"train": 0, "val/a": 1}, "train has no class folders"),
         ({"train/a": 1, "train/b": 1, "val": 0}, "val has no images"),
@@ -87,16 +87,16 @@ def test_an_unusable_folder_is_refused(counts, message, tmp_path):
 def test_the_split_is_a_seeded_stratified_partition(counts, share, seed):
     counts = [40, *counts]
     labels = np.repeat(np.arange(len(counts)), counts)
-    data = Dataset("", (), (1, 1, 1), Images(np.arange(len(labels)), labels), None)
+    data = Dataset("", (), Images(np.arange(len(labels)), labels), None)
     split = data.hold_out(share, seed)
 
-    assert sorted([*split.training.items, *split.validation.items]) == list(range(len(labels)))
+    assert sorted([*split.training.take(...), *split.validation.take(...)]) == list(range(len(labels)))
     held = Counter(split.validation.labels.tolist())
     for label, count in enumerate(counts):
         assert abs(held[label] - share * count) <= 1
         assert min(1, count - 1) <= held[label] < count
-    assert np.array_equal(split.validation.items, data.hold_out(share, seed).validation.items)
-    assert not np.array_equal(data.hold_out(0.5, seed).validation.items, data.hold_out(0.5, seed + 1).validation.items)
+    assert np.array_equal(split.validation.rows, data.hold_out(share, seed).validation.rows)
+    assert not np.array_equal(data.hold_out(0.5, seed).validation.rows, data.hold_out(0.5, seed + 1).validation.rows)
 
 
 @pytest.mark.parametrize("pattern", ["{}-{}-idx{}-ubyte", "{}-{}.idx{}-ubyte.gz", "emnist-digits-{}-{}-IDX{}-ubyte"])
@@ -128,37 +128,16 @@ def test_idx_files_that_do_not_fit_are_refused(tmp_path):
     write_idx(tmp_path / "train-labels-idx1-ubyte", np.arange(2))
     with pytest.raises(InputError, match="has 3 images, but"):
         sources.find(tmp_path, None)
-    (tmp_path / "huge").write_bytes(b"\0\0\x08\x03" + b"\xff" * 12)
-    with pytest.raises(InputError, match="treadle reads from 1 to"):
-        idx.read(tmp_path / "huge")
-
-
-def test_ways_of_saving_an_image_give_the_same_pixels(tmp_path):
-    pixels = np.random.default_rng(0).integers(0, 256, (6, 8), np.uint8)
-    image, turned = Image.fromarray(pixels), Image.Exif()
-    turned[0x0112] = 6
-    image.convert("P").save(tmp_path / "palette.png")
-    image.convert("RGBA").save(tmp_path / "alpha.png")
-    image.convert("CMYK").save(tmp_path / "cmyk.tif")
-    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=turned)
-    Image.fromarray(pixels.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    for path in tmp_path.iterdir():
-        np.testing.assert_array_equal(decode.centre(str(path), (6, 8, 3), 1), np.dstack([pixels] * 3), path.name)
-
-
-@pytest.mark.parametrize("keep", [0, 0.5])
-def test_an_unreadable_image_is_named(keep, tmp_path):
-    path = Path(write_folders(tmp_path, {"a": 1}, suffix=".jpg"), "a/000.jpg")
-    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * keep)])
-    with pytest.raises(InputError, match=r"a/000\.jpg"):
-        decode.centre(str(path), (8, 8, 3), 1)
+    (tmp_path / "huge.gz").write_bytes(gzip.compress(b"\0\0\x08\x03" + b"\xff" * 12))
+    with pytest.raises(InputError, match="a gzipped file may hold"):
+        idx.read(tmp_path / "huge.gz")
 
 
 @given(height=st.integers(60, 250), width=st.integers(60, 250), draws=st.lists(st.floats(0, 1), min_size=4, max_size=4))
 def test_a_random_crop_has_the_drawn_area_and_a_mild_aspect(height, width, draws):
     # Each pixel holds its own coordinates, so the crop's corners show where it was taken.
     rows, columns = np.mgrid[:height, :width].astype(np.uint8)
-    crop = decode.random_crop(np.dstack([rows, columns, rows]), (250, 250, 3), 0.4, draws).astype(int)
+    crop = View((250, 250, 3)).random_crop(np.dstack([rows, columns, rows]), 0.4, 0, draws).astype(int)
     tall, wide = crop[-1, -1, :2] - crop[0, 0, :2] + 1
     assert 0.7 < wide / tall < 1.4
     area = height * width * (0.4 + 0.6 * draws[0])
@@ -181,31 +160,49 @@ def test_batch_augmentation_equals_a_loop_over_images(shift, flip, seed):
     np.testing.assert_array_equal(pixels, original)
 
 
-def stream(reader, plan, updates, seed=0):
-    batches = TrainingBatches(reader, plan, updates, seed, shuffle=True)
+def stream(reader, augmentation, plan, updates, seed=0):
+    batches = TrainingBatches(reader, augmentation, plan, updates, seed, shuffle=True)
     assert len(list(batches)) == len(batches)
-    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    flat = [(pixels, *(target if augmentation.mixes else [target])) for pixels, target in batches]
+    return [np.concatenate(parts) for parts in zip(*flat, strict=True)]
 
 
-@given(start=st.integers(0, 11), micro=st.sampled_from([1, 2, 3, 6]), area=st.sampled_from([1, 0.5]))
-def test_an_update_depends_on_its_number_alone(start, micro, area, pool):
+@given(
+    start=st.integers(0, 11),
+    micro=st.sampled_from([1, 2, 3, 6]),
+    area=st.sampled_from([1, 0.5]),
+    mixing=st.sampled_from([0, 1]),
+)
+def test_an_update_depends_on_its_number_alone(start, micro, area, mixing, pool):
     images = Images(np.random.default_rng(0).integers(0, 256, (20, 5, 5, 1), np.uint8), np.arange(20))
-    reader = Reader(images, (5, 5, 1), Augmentation(True, 1, area), pool)
-    pixels, labels = stream(reader, Plan(6), range(12))
+    reader, augmentation = Reader(images, View((5, 5, 1)), pool), Augmentation(True, 1, area, 0, mixing, mixing)
+    whole = stream(reader, augmentation, Plan(6), range(12))
 
-    resumed = stream(reader, Plan(micro, replicas=6 // micro), range(start, 12))
-    np.testing.assert_equal(resumed, [pixels[6 * start :], labels[6 * start :]])
-    sweeps = labels.reshape(4, 18)
+    resumed = stream(reader, augmentation, Plan(micro, replicas=6 // micro), range(start, 12))
+    np.testing.assert_equal(resumed, [part[6 * start :] for part in whole])
+    sweeps = whole[1].reshape(4, 18)
     assert all(len(set(sweep)) == 18 for sweep in sweeps)
     assert len(np.unique(sweeps, axis=0)) == 4
-    assert not np.array_equal(labels, stream(reader, Plan(6), range(12), seed=1)[1])
+    assert not np.array_equal(whole[1], stream(reader, augmentation, Plan(6), range(12), seed=1)[1])
 
 
-@pytest.mark.parametrize("cache_bytes", [0, 10**6])
-def test_files_read_the_same_with_and_without_the_cache(cache_bytes, tmp_path, pool, monkeypatch):
-    monkeypatch.setattr(loader, "CACHE_BYTES", cache_bytes)
-    data = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None)
-    reader = Reader(data.training, data.shape, Augmentation(flip=True), pool)
+@pytest.mark.parametrize(("mixup", "cutmix"), [(1, 0), (0, 1), (0.4, 1)])
+def test_a_mixed_image_holds_as_much_of_each_class_as_its_target_says(mixup, cutmix, pool):
+    flat = np.broadcast_to(np.arange(0, 250, 10, dtype=np.uint8)[:, None, None, None], (25, 9, 7, 1))
+    reader = Reader(Images(flat, np.arange(25)), View((9, 7, 1)), pool)
+    pixels, own, partners, shares = stream(reader, Augmentation(mixup=mixup, cutmix=cutmix), Plan(5), range(20))
+    np.testing.assert_allclose(pixels.mean((1, 2, 3)), 10 * (shares * own + (1 - shares) * partners), atol=0.501)
+    assert (own != partners).sum() == 80
+    assert shares.std() > 0.1
+    assert (pixels.std((1, 2, 3)) > 0).any() == bool(cutmix)
+
+
+@pytest.mark.parametrize(("cache_bytes", "decoded"), [(0, 14), (3 * 28 * 28, 11), (10**6, 7)])
+def test_files_read_the_same_however_many_are_cached(cache_bytes, decoded, tmp_path, pool, monkeypatch):
+    data, calls, centre = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None), [], View.centre
+    monkeypatch.setattr(View, "centre", lambda *arguments: calls.append(1) or centre(*arguments))
+    reader = Reader(data.training, View(data.shape), pool, cache_bytes)
     expected = [np.asarray(Image.open(path))[..., None] for path in sorted(tmp_path.glob("*/*"))]
     for _ in range(2):
-        np.testing.assert_array_equal(np.concatenate([pixels for pixels, _ in reader.in_order(3)]), expected)
+        np.testing.assert_array_equal(np.concatenate(list(InOrder(reader, range(7), 2))), expected)
+    assert len(calls) == decoded

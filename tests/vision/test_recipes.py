@@ -1,18 +1,14 @@
-import math
+from contextlib import suppress
 
-import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
 from treadle.vision import config
-from treadle.vision.job import prepare
-from treadle.vision.optimizer import SGDW
+from treadle.vision.job import plan_of, prepare, preview, without_effect
 from treadle.vision.recipe import OPTIONS, Recipe
-from treadle.vision.schedule import learning_rate
 from treadle.vision.throughput import Throughput
 
 CLEAN = "num-epochs: 3\nlearning-rate: 0.0001\nprecision: '32.32'\ncompile: 'off'\noptimizer-params: {momentum: 0.5}\n"
@@ -50,6 +46,7 @@ def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
         ("epochs: yes", "num-epochs=True is not valid"),
         ("precision: 32.16", "precision=32.16 is not valid; use auto, 32.32, bf16.32, 16.32, 16.16 or 64.64"),
         ("optimizer-params: {momentun: 1}", "'momentun' is unknown; use momentum"),
+        ("norm-layer: {name: group_norm}", "takes one of num_groups and channels_per_group"),
         ("epochs: 3\n\tlr: 1", "not valid YAML: line 2"),
         ("epochs:\N{NO-BREAK SPACE}3\nlr: 1", "no-break spaces"),
         ("# nothing", "has no options"),
@@ -70,7 +67,7 @@ values = st.recursive(
     | st.integers()
     | st.floats()
     | st.text(max_size=6)
-    | st.sampled_from(["1/0", "1/3", "{"]),
+    | st.sampled_from(["1/0", "1/3", "{", "1e3"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["name", "momentum", 1]), inner),
     max_leaves=3,
 )
@@ -78,12 +75,13 @@ values = st.recursive(
 
 @given(value=values)
 def test_any_value_is_refused_or_survives_being_saved(value, tmp_path):
-    for name in OPTIONS.keys() - {"run-dir"}:
-        try:
-            recipe = Recipe.from_options({name: value})
-        except InputError:
-            continue
-        assert read(tmp_path, recipe.to_yaml()).to_options() == recipe.to_options()
+    accepted = {}
+    for name in OPTIONS:
+        with suppress(InputError):
+            Recipe.from_options({name: value})
+            accepted[name] = value
+    recipe = Recipe.from_options(accepted)
+    assert read(tmp_path, recipe.to_yaml()).to_options() == recipe.to_options()
 
 
 def test_a_stronger_source_sets_aside_the_other_way_of_saying_a_thing():
@@ -119,44 +117,71 @@ def test_periods_snap_to_an_even_spacing(per_epoch, period):
     assert period % spaced.execution_length(32) == 36 % spaced.execution_length(32) == 0
 
 
-def cosine(share):
-    return (1 + math.cos(math.pi * share)) / 2
-
-
 @pytest.mark.parametrize(
-    ("mode", "expected"),
-    [
-        ("shift", {0: 0.1, 4: 0.5, 9: 1, 18: cosine(9 / 27), 36: 0, 44: 0}),
-        ("mask", {0: 0.1, 4: 0.5 * cosine(4 / 27), 9: cosine(9 / 27), 27: 0}),
-    ],
+    ("per_epoch", "first", "epochs"), [("1/3", 2, [2, 5]), (1, 3.5, [3.5, 4.5, 5]), (1, 0, [1, 2, 3, 4, 5]), (0, 1, [])]
 )
-def test_warm_up_and_cosine_decay(mode, expected):
-    scheduled = job(
-        micro_batch_size=4,
-        num_replicas=2,
-        weight_updates_per_epoch=9,
-        num_epochs=5,
-        lr_schedule_params={"initial_learning_rate": 1 / 8, "epochs_to_total_decay": 3},
-        lr_warmup_params={"warmup_mode": mode, "warmup_epochs": 1},
-    )
-    assert {update: learning_rate(scheduled, update) for update in expected} == pytest.approx(expected)
+def test_checkpoints_start_at_the_first_epoch_named(per_epoch, first, epochs):
+    spaced = job(weight_updates_per_epoch=4, num_epochs=5, ckpts_per_epoch=per_epoch, first_ckpt_epoch=first)
+    due = [update for update in range(1, 21) if spaced.checkpoint_due(update)]
+    assert due == [4 * epoch for epoch in epochs]
+    assert not any(update % spaced.execution_length(32) for update in due)
 
 
-def test_an_absolute_rate_ignores_the_batch_and_the_default_decay_spans_the_run():
-    scheduled = job(learning_rate=2, num_replicas=4, weight_updates_per_epoch=50)
-    assert [learning_rate(scheduled, update) for update in (0, 10, 30, 50)] == pytest.approx([2 / 11, 2, 1, 0])
-    assert learning_rate(job(learning_rate=2, lr_schedule="const", lr_warmup_params=None), 300) == 2
+NAMED = """
+base: &base
+  model: resnet50
+  dataset: imagenet
+  precision: 16.16
+  loss-scaling: 128
+  optimizer-params: {"momentum": 0.9}
+  stochastic-rounding: ON
+  eight-bit-transfer: True
+  l2-regularization: 1e-5
+  lr-schedule: cosine
+  lr-schedule-params: {"initial_learning_rate": 1e-3, "epochs_to_total_decay": 100}
+  label-smoothing: 0.1
+child:
+  <<: *base
+  model-name: resnet18
+  gradient-accum: 6
+  lr-schedule-params: {"initial_learning_rate": 2e-3}
+  pipeline-splits: [conv2_block2_out]
+  available-memory-proportion: [15, 15, 20, 20]
+  label-smoothing:
+"""
 
 
-def test_sgdw_follows_its_formula():
-    weight, expected, velocity = torch.ones(3, dtype=torch.float64), np.ones(3), 0
-    optimizer = SGDW([weight], lr=1, momentum=0.9, decay=0.2, l2=0.05)
-    for rate in (0.1, 0.3, 0.02):
-        optimizer.param_groups[0]["lr"], weight.grad = rate, torch.randn(3, dtype=torch.float64)
-        velocity = 0.9 * velocity - rate * (weight.grad.numpy() + 0.05 * expected)
-        expected = expected - rate * 0.2 * expected + velocity
-        optimizer.step()
-    np.testing.assert_allclose(weight, expected, rtol=1e-12)
+def test_a_named_recipe_inherits_and_lies_between_graphcores_defaults_and_the_flags(tmp_path, monkeypatch):
+    (tmp_path / "configs.yml").write_text(NAMED)
+    monkeypatch.chdir(tmp_path)
+    options, base = config.gather("child", None, {"loss-scaling": "64"})
+    _, recipe = preview(options, lambda: "32.32", base)
+    expected = {
+        **{"model-name": "resnet18", "precision": "16.16", "l2-regularization": 1e-5, "label-smoothing": None},
+        **{"lr-schedule-params": {"initial_learning_rate": 2e-3}, "loss-scaling": 64, "num-epochs": 1},
+        **{"micro-batch-size": 1, "crop-area": 0.05, "clean-dir": False, "lr-warmup-params": None},
+    }
+    assert recipe.to_options().items() >= expected.items()
+    assert without_effect(recipe) == ["available-memory-proportion", "eight-bit-transfer"]
+    plan = plan_of(recipe)
+    assert (plan.accumulation, plan.loss_scale, plan.stochastic_rounding) == (6, 64, True)
+    with pytest.raises(InputError, match="no recipe 'chlid'; did you mean child"):
+        config.gather("chlid", "configs.yml", {})
+    with pytest.raises(InputError, match=r"use --config-path configs\.yml --config base"):
+        config.gather("configs.yml", None, {})
+
+
+@pytest.mark.parametrize("name", config.BUILT_IN)
+def test_a_built_in_recipe_is_whole_and_says_whether_it_was_measured(name):
+    options, base = config.gather(name, None, {})
+    _, recipe = preview(options, lambda: "32.32", base)
+    assert not without_effect(recipe)
+    assert config.BUILT_IN[name].read_text().splitlines()[1] in ("# Measured.", "# Not measured.")
+
+
+def test_another_optimizer_does_not_inherit_the_recipes_settings():
+    recipe = job(optimizer="adamw").recipe
+    assert (recipe.optimizer_params.stated(), recipe.learning_rate, recipe.l2_regularization) == ({}, 1e-3, 0)
 
 
 def test_the_rate_leaves_out_the_first_epoch_and_validation():

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+from treadle.cli.tables import PREDICTIONS
 from treadle.errors import InputError, either, nearest
 from treadle.vision.config import BUILT_IN
-from treadle.vision.recipe import ALIASES, COMMON, OPTIONS
+from treadle.vision.recipe import ALIASES, COMMON, HINTS, OPTIONS, RUN, extra, in_group
 
 _EPILOG = "Flags override --config, which overrides the built-in recipe for the data. --dry-run shows the result."
 
@@ -32,6 +33,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add = _add_recipe_flags(train)
     add("--resume", nargs="?", const=True, metavar="DIR", help="Go on with the run in DIR, or in --run-dir.")
     add("--dry-run", action="store_true", help="Print the resolved recipe as YAML, and stop.")
+    _add_model_commands(commands)
     summary = commands.add_parser(
         "summary",
         help="show a model's layers, their cost, and pipeline stages",
@@ -44,17 +46,44 @@ def parse(argv: list[str]) -> argparse.Namespace:
         end = 3 if argv[1:2] == ["-m"] else 2
         return parser.parse_args(argv[:end], argparse.Namespace(rest=argv[end:]))
     arguments, unknown = parser.parse_known_args(argv)
+    if arguments.command == "predict" and not any(word.startswith("-") for word in unknown):
+        arguments.paths, unknown = arguments.paths + unknown, []  # Those that came after a flag.
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
-            parser.error(f"{word!r} follows no flag; to train on a folder, use --dataset-path")
-        flags = [f"--{name}" for name in (*OPTIONS, *ALIASES, "config", "resume", "dry-run")]
+            advice = "; to name a folder of images, use --dataset-path" * (arguments.command != "export")
+            parser.error(f"{word!r} follows no flag{advice}")
+        flags = commands.choices.get(arguments.command, parser)._option_string_actions
         parser.error(f"there is no flag {word}{nearest(word, flags)}")
     if arguments.command is None:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
     arguments.options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
     arguments.words = argv
     return arguments
+
+
+def _add_model_commands(commands: Any) -> None:
+    evaluate, predict, export = (
+        commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        for name, text in {
+            "evaluate": "score a trained model on labelled images",
+            "predict": "label images with a trained model",
+            "export": "write a trained model as ONNX, for any batch size",
+        }.items()
+    )
+    for parser in (evaluate, predict, export):
+        parser.add_argument("run", metavar="RUN", help="A run directory, or a model file that treadle has written.")
+    evaluate.add_argument("--dataset-path", metavar="PATH", help="Other images than the run's validation set.")
+    evaluate.add_argument("--format", type=str.lower, choices=["table", "json"], default="table")
+    evaluate.add_argument("--report", metavar="FILE", help="Also write a report, as HTML.")
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="Images, or folders of them at any depth.")
+    predict.add_argument("--format", type=str.lower, choices=list(PREDICTIONS), default="table")
+    export.add_argument("--to", metavar="FILE", required=True, help="The .onnx file to write.")
+    for parser in (evaluate, predict):
+        parser.add_argument("--skip-unreadable", action="store_true", help="Leave out and count unreadable images.")
+    for parser in (evaluate, predict, export):
+        parser.add_argument("--best", action="store_true", help="Use the model that validated best, not the last.")
+        parser.add_argument("--trust-code", action="store_true", help="Run the module:function that the model names.")
 
 
 def _add_run(commands: Any) -> None:
@@ -72,20 +101,20 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
     """Return the function that adds one more to the most used."""
     groups = {COMMON: parser.add_argument_group(COMMON)}
     for name, field in OPTIONS.items():
-        extra: Any = field.json_schema_extra
-        if extra["group"] not in groups:
-            groups[extra["group"]] = parser.add_argument_group(extra["group"])
-        settings = {"metavar": extra["metavar"]}
-        if field.annotation is bool:
+        if (group := extra(name)["group"]) not in groups:
+            listed = ", ".join(f"--{hint}" for hint in in_group(HINTS)) if group == HINTS else None
+            groups[group] = parser.add_argument_group(group, listed)
+        settings = {"metavar": extra(name)["metavar"]}
+        if field.annotation in (bool, bool | None):
             settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
         elif field.default == ():
             settings |= {"nargs": "*"}
         elif name == "synthetic-data":
             settings |= {"nargs": "?", "const": "host"}
         spellings = [f"--{spelling}" for spelling in (name, *(a for a, full in ALIASES.items() if full == name))]
-        groups[extra["group"]].add_argument(
-            *spellings, dest=name, default=argparse.SUPPRESS, help=field.description, **settings
-        )
+        text = field.description or argparse.SUPPRESS
+        groups[group].add_argument(*spellings, dest=name, default=argparse.SUPPRESS, help=text, **settings)
     add = groups[COMMON].add_argument
     add("--config", metavar="NAME|FILE", help=f"A YAML file of flags, or a built-in recipe: {either(BUILT_IN)}.")
+    groups[RUN].add_argument("--config-path", metavar="FILE", help="Graphcore's file of recipes; --config names one.")
     return add

@@ -1,12 +1,21 @@
 """The entry point, and its exit codes."""
 
 import io
+import os
 import sys
 
-from treadle.cli import flags, run, summary, train
+from treadle.cli import flags, model_commands, run, summary, train
+from treadle.cli.tables import printable
 from treadle.errors import InputError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_COMMANDS = {
+    "train": train.run,
+    "evaluate": model_commands.evaluate,
+    "predict": model_commands.predict,
+    "export": model_commands.export,
+    "summary": summary.run,
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -15,10 +24,13 @@ def main(argv: list[str] | None = None) -> int:
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
         if arguments.command != "run":
-            return {"summary": summary.run, "train": train.run}[arguments.command](arguments)
+            return _COMMANDS[arguments.command](arguments)
         run.check(arguments)
     except InputError as error:
         return _fail(error, BAD_INPUT)
+    except BrokenPipeError:  # As in `treadle predict ... | head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
     except (FloatingPointError, OSError) as error:
         return _fail(error, FAILED)
     except KeyboardInterrupt:
@@ -27,5 +39,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fail(cause: object, status: int) -> int:
-    print("treadle:", " ".join(str(cause).splitlines()), file=sys.stderr)
+    print("treadle:", printable(" ".join(str(cause).splitlines())), file=sys.stderr)
     return status

@@ -6,13 +6,17 @@ import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from treadle.vision.job import Job
+from treadle.cli.tables import printable
+from treadle.vision.job import Job, without_effect
 from treadle.vision.run_directory import RunDirectory
+
+if TYPE_CHECKING:
+    from treadle.vision.networks.network import Network
 
 _SECONDS_BETWEEN_LINES = 15
 _CLASSES_SHOWN = 10
@@ -33,12 +37,15 @@ def say(line: str) -> None:
 class Display(logging.Handler):
     """Watches a training run. While it is open, it also shows the engine's log lines."""
 
-    def __init__(self, job: Job, directory: RunDirectory, device: str, *, silent: bool = False) -> None:
+    def __init__(
+        self, job: Job, directory: RunDirectory, device: str, network: "Network", *, silent: bool = False
+    ) -> None:
         super().__init__()
         self._silent = silent
         self._job = job
         self._directory = directory
         self._device = device
+        self._network = network
         self._terminal = sys.stdout.isatty() and not silent
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[status]}")
@@ -73,14 +80,19 @@ class Display(logging.Handler):
         self._say(f"        {', '.join(data.class_names[:_CLASSES_SHOWN])}{more}")
         for note in data.notes:
             self._say(f"        {note}")
-        self._say(f"model   {job.recipe.model_name} on {self._device}, precision {plan.precision}")
+        origin = f" from {job.recipe.weights}" if job.recipe.weights else ""
+        self._say(f"model   {self._network.card.model_name}{origin} on {self._device}, precision {plan.precision}")
+        for note in self._network.notes:
+            self._say(f"        {note}")
         self._say(
-            f"recipe  {job.built_in}: {job.recipe.num_epochs} x {job.updates_per_epoch:,} updates of "
+            f"recipe  {job.built_in}: {job.updates // job.updates_per_epoch} x {job.updates_per_epoch:,} updates of "
             f"{plan.global_batch:,} images (micro-batch {plan.micro_batch}, replicas {plan.replicas}, "
             f"accumulation {plan.accumulation})"
         )
         saving = f"every {job.checkpoint_period:,}" if job.recipe.ckpts_per_epoch else "only if interrupted"
         self._say(f"        a log line every {job.log_period:,} updates, a checkpoint {saving}")
+        if idle := without_effect(job.recipe):
+            self._say(f"        these have no effect here: {', '.join(idle)}")
         self._say(f"run     {self._directory.path}" + (f", resumed after update {updates:,}" if updates else ""))
         if self._terminal:
             self._bar.update(self._task, completed=updates)
@@ -109,7 +121,7 @@ class Display(logging.Handler):
         return f"epoch {math.ceil(updates / self._job.updates_per_epoch)}/{self._job.recipe.num_epochs}"
 
     def _say(self, line: str) -> None:
-        self._last_line = time.monotonic()
+        self._last_line, line = time.monotonic(), printable(line)
         if self._terminal:
             self._console.print(line)
         elif not self._silent:

@@ -20,19 +20,21 @@ def run(arguments: argparse.Namespace) -> int:
     from treadle.engine.program import stage_starts
     from treadle.engine.survey import balanced
     from treadle.vision import classifier
+    from treadle.vision.networks import origins
 
-    options = config.stack(config.read(arguments.config) if arguments.config else {}, arguments.options)
+    options, base = config.gather(arguments.config, arguments.config_path, arguments.options)
     if options.get("dataset") and not options.get("dataset-path"):
         options = {"synthetic-data": "host"} | options
     if not (options.get("pipeline-splits") or options.get("pipeline-stages")):
         options["pipeline-stages"] = len(options.get("device-mapping") or ()) or 2
-    job = prepare(options, lambda: hardware.fastest_precision(hardware.default_device()))
-    plan, layers = job.plan, classifier.survey(job)
+    job = prepare(options, lambda: hardware.fastest_precision(hardware.default_device()), base)
+    network = origins.build(job)
+    plan, layers = job.plan, classifier.survey(job, network)
     splits = plan.splits or balanced(layers, plan.stage_count)
     starts = stage_starts(splits, {layer.name: place for place, layer in enumerate(layers)}, "a layer of the model")
 
-    shape, width = "x".join(map(str, job.data.shape)), max(len(layer.name) for layer in layers) + 2
-    print(f"{job.recipe.model_name} on a micro-batch of {plan.micro_batch} x {shape}, precision {plan.precision}")
+    shape, width = "x".join(map(str, network.card.shape)), max(len(layer.name) for layer in layers) + 2
+    print(f"{network.card.model_name} on a micro-batch of {plan.micro_batch} x {shape}, precision {plan.precision}")
     print("A stage may start at any layer but the first. It then receives what the last column says.\n")
     print(f"{'layer':{width}}", *(f"{column:>16}" for column in _COLUMNS))
     for layer in layers:

@@ -12,7 +12,7 @@ from treadle import files
 from treadle.cli import workers
 from treadle.cli.progress import Display, say
 from treadle.errors import InputError
-from treadle.vision import config
+from treadle.vision import config, trackers
 from treadle.vision.job import Job, plans_by_processes, prepare, preview, spread
 from treadle.vision.recipe import Recipe
 from treadle.vision.run_directory import RunDirectory
@@ -27,11 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
         from treadle.engine import cluster
 
         on_first, restarted = cluster.world().from_first, cluster.world().any(restarted)
-    options, run_dir, resume = on_first(lambda: _request(arguments, restarted=restarted))
+    options, base, run_dir, resume = on_first(lambda: _request(arguments, restarted=restarted))
     if arguments.dry_run:
-        return on_first(lambda: _show(options))
+        return on_first(lambda: _show(options, base))
 
-    job = prepare(options, lambda: on_first(_fastest_precision))
+    job = prepare(options, lambda: on_first(_fastest_precision), base)
+    trackers.check_installed(job.recipe)
     if (directory := on_first(lambda: _directory(job, run_dir, resume=resume))) is None:
         return 0
     if joined > 1 and job.recipe.processes not in (None, joined):
@@ -43,29 +44,30 @@ def run(arguments: argparse.Namespace) -> int:
     return _train(job, directory, resume)
 
 
-def _request(arguments: argparse.Namespace, *, restarted: bool) -> tuple[config.Options, Path | None, bool]:
-    """Return the options, the run directory if one is named, and whether to resume."""
-    options = config.stack(config.read(arguments.config) if arguments.config else {}, arguments.options)
-    run_dir = Recipe.from_options(options).run_dir
+def _request(arguments: argparse.Namespace, *, restarted: bool) -> tuple[config.Options, str | None, Path | None, bool]:
+    """Return the options, their built-in recipe and the run directory if those are named, and whether to resume."""
+    options, base = config.gather(arguments.config, arguments.config_path, arguments.options)
+    given = Recipe.from_options(options)
+    run_dir = given.run_dir
     if arguments.resume is not None or (restarted and run_dir and RunDirectory(run_dir).config_file.exists()):
         run_dir = _run_to_resume(arguments.resume, run_dir)
-        return config.stack(RunDirectory(run_dir).saved_options(), options), run_dir, True
+        return config.stack(RunDirectory(run_dir).saved_options(), options), base, run_dir, True
     if run_dir is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")) > 0:
         raise InputError("with torchrun's restarts, give --run-dir, so that a restarted job finds its checkpoints")
     if run_dir and not arguments.dry_run:
         RunDirectory(run_dir).check_unused()
-    return options, run_dir, False
+    return options, base, run_dir, False
 
 
-def _show(options: config.Options) -> int:
-    built_in, recipe = preview(options, _fastest_precision)
-    print(f"# built-in recipe: {built_in}\n{recipe.to_yaml()}", end="")
+def _show(options: config.Options, base: str | None) -> int:
+    built_in, recipe = preview(options, _fastest_precision, base)
+    print(f"# built-in recipe: {built_in}\n{recipe.to_yaml(places=True)}", end="")
     return 0
 
 
 def _directory(job: Job, run_dir: Path | None, *, resume: bool) -> RunDirectory | None:
     """Return None if there is nothing left to do."""
-    directory = RunDirectory(run_dir) if run_dir else RunDirectory.unused(job.recipe.model_name)
+    directory = RunDirectory(run_dir) if run_dir else RunDirectory.unused(job)
     if resume:
         directory.check_same_recipe(job)
         if directory.finished:
@@ -91,8 +93,15 @@ def _train(job: Job, directory: RunDirectory, resume: bool) -> int:
     hardware.keep_freed_memory()
     training, everyone, device = Training(job, directory), cluster.world(), hardware.default_device().type
     where = device if everyone.size == 1 else f"{device}, in {everyone.size} processes"
+    display = Display(training.job, directory, where, training.network, silent=everyone.rank > 0)
+    if job.recipe.compile_only:
+        with display:
+            if not training.compile():
+                raise InputError("compile-only has nothing to do, since the training step runs uncompiled")
+        everyone.from_first(lambda: say("the training step is compiled, and in the compiler's cache"))
+        return 0
     with _stopping(training.stop) as caught:
-        with Display(job, directory, where, silent=everyone.rank > 0) as display:
+        with display:
             summary = training.run(display, resume=resume)
         # No process leaves before this is said, since torchrun would then end the first.
         everyone.from_first(lambda: _report(summary, directory))
@@ -105,7 +114,16 @@ def _report(summary: dict[str, Any] | None, directory: RunDirectory) -> None:
         return
     if summary["validation_samples"]:
         say(f"validation accuracy {summary['validation_accuracy']:.2%} on {summary['validation_samples']:,} images")
-    say(f"the model is in {directory.model}")
+    if "target_accuracy" in summary:
+        target, epoch = f"the target of {summary['target_accuracy']:.1%}", summary["epoch_to_target"]
+        say(
+            f"{target} was "
+            + (f"reached at epoch {epoch:g}, in {summary['time_to_target']:,.0f} s" if epoch else "not reached")
+        )
+    if summary["updates"]:
+        compiling = f", of which compiling took {seconds:,.0f} s" if (seconds := summary["compile_seconds"]) else ""
+        say(f"time to train {summary['time_to_train']:,.0f} s{compiling}")
+    say(f"the model is in {directory.path / summary['model_file']}, and the report in {directory.report}")
 
 
 def _run_to_resume(flag: str | bool | None, run_dir: Path | None) -> Path:

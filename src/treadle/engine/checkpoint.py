@@ -24,6 +24,10 @@ FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
 
 
+class DamagedCheckpoint(InputError):
+    pass
+
+
 def write(folder: Path, content: dict[str, Any]) -> None:
     """Store a nest of dicts, lists, tuples, tensors and plain values."""
     tensors: Tensors = {}
@@ -34,7 +38,7 @@ def write(folder: Path, content: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with files.replacing(folder / name) as scratch:
         scratch.write_bytes(data)
-    index = {"format_version": FORMAT_VERSION, "sha256": digest, "content": encoded}
+    index = {"format_version": FORMAT_VERSION, "sha256": digest, "content_sha256": _digest(encoded), "content": encoded}
     files.write_text(folder / INDEX, json.dumps(index, indent=1))
     for old in folder.glob(_tensor_file("?" * 16)):
         if old.name != name:
@@ -53,12 +57,18 @@ def read(folder: Path) -> dict[str, Any]:
             )
         data = (folder / _tensor_file(index["sha256"])).read_bytes()
         if hashlib.sha256(data).hexdigest() != index["sha256"]:
-            raise InputError(f"{folder} is damaged: its tensors do not match their checksum")
+            raise DamagedCheckpoint(f"{folder} is damaged: its tensors do not match their checksum")
+        if _digest(index["content"]) != index["content_sha256"]:
+            raise DamagedCheckpoint(f"{folder} is damaged: its index does not match its checksum")
         return _decode(index["content"], safetensors.torch.load(data))
     except InputError:
         raise
     except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{folder} is damaged: {type(error).__name__}: {error}") from error
+        raise DamagedCheckpoint(f"{folder} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _digest(encoded: Any) -> str:
+    return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()
 
 
 def _tensor_file(digest: str) -> str:

@@ -5,6 +5,8 @@ import functools
 import logging
 import os
 import platform
+import resource
+import sys
 from typing import NamedTuple
 
 import torch
@@ -50,6 +52,11 @@ def warn_if_slow(compute: torch.dtype, device: torch.device) -> None:
         logging.getLogger("treadle").warning(
             "this CPU has no float16 arithmetic, so training is about 10 times slower; consider precision bf16.32"
         )
+
+
+def peak_host_memory() -> int:
+    """Return the most bytes that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def keep_freed_memory() -> None:

@@ -73,7 +73,7 @@ def _prepare_adam(group: Group, weight: Tensor, state: dict[str, Any]) -> Operan
 
 
 def _apply_adam(weight: Tensor, gradient: Tensor, slots: list[Tensor], scalars: Tensor, maximize: bool) -> None:
-    rate, correction, gain1, gain2, epsilon, shrink, l2 = scalars.unbind()
+    rate, correction, gain1, gain2, epsilon, shrink, l2 = scalars
     mean, square, *peaks = slots
     gradient = (-gradient if maximize else gradient) + l2 * weight
     mean.add_(gain1 * (gradient - mean))

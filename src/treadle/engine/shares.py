@@ -29,6 +29,19 @@ def own_share(batches: Any, reads: Reads) -> Iterable[Any]:
     return batches
 
 
+class Unlabelled:
+    """Inputs as micro-batches with no target, which can be skipped wherever the inputs can."""
+
+    def __init__(self, inputs: Iterable[Any]) -> None:
+        self._inputs = inputs
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((part, None) for part in self._inputs)
+
+    def own_share(self, reads: Reads) -> Iterator[Any]:
+        return ((part, None) for part in own_share(self._inputs, reads))
+
+
 def _of_loader(loader: DataLoader[Any], reads: Reads) -> Iterator[Any]:
     """The first process draws the order, so that all agree on it whatever their seeds are."""
     # A loader draws its workers' seed before its order.

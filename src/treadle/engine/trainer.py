@@ -23,6 +23,7 @@ from treadle.engine.outfeed import Mode, Outfeed, check_modes
 from treadle.engine.plan import Plan
 from treadle.engine.program import Program
 from treadle.engine.scaling import LossScale
+from treadle.engine.shares import Unlabelled
 from treadle.engine.torch_optimizer import TorchOptimizer
 from treadle.engine.update import Updater
 from treadle.errors import DimensionError, InputError
@@ -188,7 +189,7 @@ class Trainer:
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
             inputs = _cut(inputs, self._plan.micro_batch)
         outputs = []
-        for samples, output in self._infer(((part, None) for part in inputs), scored=False):
+        for samples, output in self._infer(Unlabelled(inputs), scored=False):
             first = pytree.tree_leaves(output)[0]
             if first.ndim and len(first) != samples:
                 raise DimensionError(

@@ -134,3 +134,9 @@ def _feeds_plainly(call: Call, inner: Functional) -> bool:
         for node in call.operation._inbound_nodes
         if node.input_tensors
     )
+
+
+def maker_of(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
+    """Return the operation that made a symbolic tensor, and the tensors that it was given."""
+    operation, number, _ = tensor._keras_history
+    return operation, list(operation._inbound_nodes[number].input_tensors)

@@ -183,7 +183,7 @@ def _zero_padding(layer: Any, x: Tensor, context: Context) -> Tensor:
 
 @_lowers(layers.Flatten)
 def _flatten(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return x.reshape(len(x), -1)
+    return x.reshape(x.shape[0], -1)
 
 
 @_lowers(layers.Activation)
@@ -223,4 +223,4 @@ def _dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
 
 @_lowers(layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
 def _spatial_dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return _drop(layer, x, [len(x), *[1] * (x.ndim - 2), x.shape[-1]], context)
+    return _drop(layer, x, [x.shape[0], *[1] * (x.ndim - 2), x.shape[-1]], context)

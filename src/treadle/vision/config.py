@@ -6,17 +6,49 @@ from typing import Any
 
 import yaml
 
-from treadle.errors import InputError, either
-from treadle.vision.recipe import ALIASES, Recipe
+from treadle.errors import InputError, either, nearest
+from treadle.vision.recipe import ALIASES, OPTIONS, Recipe
+from treadle.vision.values import Loader
 
 Options = dict[str, Any]
 
 MAX_BYTES = 1 << 18
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+GRAPHCORE = "graphcore"
+"""The built-in recipe that holds Graphcore's defaults."""
+_GRAPHCORE_FILE = Path("configs.yml")
 
 # Two ways to say one thing. Giving either sets aside what a weaker source said the other way.
-_RIVALS = {"gradient-accumulation-count": "global-batch-size", "global-batch-size": "gradient-accumulation-count"}
-_RIVALS |= {"pipeline-splits": "pipeline-stages", "pipeline-stages": "pipeline-splits"}
+_RIVALS = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
+_RIVALS |= {second: first for first, second in _RIVALS.items()}
+# What is set aside when an option changes, since it was meant for the old choice.
+_DEPENDENT = {"optimizer": "optimizer-params", "model-name": "model-args"}
+# Options that Graphcore's files cannot mean, and that would make their abbreviations ambiguous.
+_NEWER = (
+    "model-args",
+    "weights",
+    "weight-averaging",
+    "pipeline-stages",
+    "validation-split",
+    "learning-rate",
+    "compile",
+)
+
+
+def gather(name: str | None, collection: str | None, flags: Mapping[str, Any]) -> tuple[Options, str | None]:
+    """Return the flags over `--config`, and the built-in recipe under them, unless the data is to choose it."""
+    if collection is None and name and name not in BUILT_IN and not Path(name).exists() and _GRAPHCORE_FILE.is_file():
+        collection = str(_GRAPHCORE_FILE)
+    if collection is not None:
+        base, options = GRAPHCORE, _read_named(Path(collection).expanduser(), name)
+    elif name in BUILT_IN:
+        base, options = name, {key: value for key, value in read(name).items() if key == "dataset"}
+    else:
+        base, options = None, read(name) if name else {}
+    options = stack(options, flags)
+    if base == GRAPHCORE and not options.get("dataset-path"):
+        options = {"dataset": "cifar10"} | options
+    return options, base
 
 
 def read(name_or_file: str | Path) -> Options:
@@ -24,24 +56,12 @@ def read(name_or_file: str | Path) -> Options:
     path = BUILT_IN.get(str(name_or_file)) or Path(name_or_file)
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is neither a file nor a built-in recipe ({either(BUILT_IN)})")
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the {MAX_BYTES >> 10} KiB that a recipe may have")
-    try:
-        documents = [document for document in yaml.safe_load_all(data) if document is not None]
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
-    if not documents:
-        raise InputError(f"{path} has no options in it")
-    if len(documents) > 1 or not isinstance(documents[0], dict):
-        raise InputError(f"{path} must hold one set of `option: value` lines")
-    options = {_flag_name(key): value for key, value in documents[0].items()}
-    try:
-        Recipe.from_options(options)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return options
+    content = _parse(path)
+    if all(isinstance(value, dict) and _flag_name(key) not in OPTIONS for key, value in content.items()) and any(
+        _flag_name(key) in OPTIONS for value in content.values() for key in value
+    ):
+        raise InputError(f"{path} holds named recipes; use --config-path {path} --config {next(iter(content))}")
+    return _checked(content, str(path), any_prefix=False)
 
 
 def stack(*sources: Mapping[str, Any]) -> Options:
@@ -49,17 +69,74 @@ def stack(*sources: Mapping[str, Any]) -> Options:
     merged: Options = {}
     for source in sources:
         for key, rival in _RIVALS.items():
-            if source.get(key) is not None:
+            if source.get(key):
                 merged.pop(rival, None)
-        if "initial_learning_rate" in str(source.get("lr-schedule-params", "")).lower().replace("-", "_"):
-            merged.pop("learning-rate", None)
+        for key, dependent in _DEPENDENT.items():
+            if key in source and key in merged and _value(source, key) != _value(merged, key):
+                merged.pop(dependent, None)
+        if source.get("lr-schedule-params") is not None:
+            params = _value(source, "lr-schedule-params")
+            if params.initial_learning_rate is not None or params.values:
+                merged.pop("learning-rate", None)
         merged |= source
     return merged
 
 
-def _flag_name(key: object) -> str:
+def _value(options: Mapping[str, Any], key: str) -> Any:
+    return getattr(Recipe.from_options({key: options[key]}), key.replace("-", "_"))
+
+
+def _read_named(path: Path, name: str | None) -> Options:
+    """Read one recipe of a file like Graphcore's configs.yml."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file")
+    recipes = {str(key): value for key, value in _parse(path).items() if isinstance(value, dict)}
+    if name is None or name not in recipes:
+        if not recipes or any(_flag_name(key) in OPTIONS for key in recipes):
+            raise InputError(f"{path} does not hold named recipes; use --config {path}")
+        choices = nearest(name or "", recipes) or f"; use {either(list(recipes)[:12])}"
+        raise InputError(
+            f"{path} has no recipe {name!r}{choices}" if name else f"--config-path needs --config{choices}"
+        )
+    return _checked(recipes[name], f"{path}, {name}", any_prefix=True)
+
+
+def _parse(path: Path) -> dict[Any, Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the {MAX_BYTES >> 10} KiB that a recipe may have")
+    try:
+        documents = [document for document in yaml.load_all(data, Loader) if document not in (None, {})]
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
+    if not documents:
+        raise InputError(f"{path} has no options in it")
+    if len(documents) > 1 or not isinstance(documents[0], dict):
+        raise InputError(f"{path} must hold one set of `option: value` lines")
+    return documents[0]
+
+
+def _checked(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Options:
+    options = {_flag_name(key, any_prefix=any_prefix): value for key, value in content.items()}
+    # An empty value puts an option back to its default, as in a recipe that inherits it.
+    defaults = Recipe().to_options()
+    options = {key: defaults.get(key) if value is None else value for key, value in options.items()}
+    try:
+        Recipe.from_options(options)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return options
+
+
+def _flag_name(key: object, *, any_prefix: bool = False) -> str:
+    """Keys may be cut short like flags: anywhere in Graphcore's files, and elsewhere after a whole word."""
     name = "-".join(str(key).lower().replace("_", " ").split()).lstrip("-")
-    return ALIASES.get(name, name)
+    if name in OPTIONS or name in ALIASES:
+        return ALIASES.get(name, name)
+    matches = [full for full in OPTIONS if full.startswith(name if any_prefix else f"{name}-")]
+    matches = [full for full in matches if not (any_prefix and full in _NEWER)] or matches
+    return matches[0] if len(matches) == 1 else name
 
 
 def _describe(error: Exception) -> str:

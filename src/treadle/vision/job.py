@@ -8,11 +8,11 @@ from typing import Any
 from treadle.engine.layout import layouts, misfit
 from treadle.engine.plan import Plan, divisors
 from treadle.errors import DimensionError, InputError, either
-from treadle.vision import config
+from treadle.vision import defaults
 from treadle.vision.data import sources
-from treadle.vision.data.dataset import SMALL, Dataset
+from treadle.vision.data.dataset import Dataset
 from treadle.vision.data.known import DATASETS, Shape
-from treadle.vision.recipe import Recipe
+from treadle.vision.recipe import LR_SCHEDULES, OPTIMIZERS, Recipe
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Job:
 
     @property
     def updates(self) -> int:
-        return self.updates_per_epoch * self.recipe.num_epochs
+        return self.updates_per_epoch * self.recipe.num_epochs if self.recipe.training else 0
 
     @property
     def log_period(self) -> int:
@@ -34,33 +34,47 @@ class Job:
 
     @property
     def checkpoint_period(self) -> int:
-        return self._period(self.recipe.ckpts_per_epoch)
+        per_epoch = self.recipe.ckpts_per_epoch
+        if self.first_checkpoint and 0 < per_epoch < 1:  # Then no spacing is even, so none is sought.
+            return round(min(self.updates_per_epoch / per_epoch, 1e18))
+        return self._period(per_epoch)
+
+    def checkpoint_due(self, updates: int) -> bool:
+        since = updates - self.first_checkpoint
+        regular = since >= 0 and since % self.checkpoint_period == 0
+        return self.recipe.ckpts_per_epoch > 0 and (regular or updates == self.updates)
 
     def execution_length(self, limit: int) -> int:
         """Return the longest execution, up to `limit`, that ends wherever a log, checkpoint or epoch does."""
-        common = math.gcd(self.log_period, self.checkpoint_period, self.updates_per_epoch)
+        common = math.gcd(self.log_period, self.checkpoint_period, self.first_checkpoint, self.updates_per_epoch)
         return max(length for length in range(1, limit + 1) if common % length == 0)
+
+    @property
+    def first_checkpoint(self) -> int:
+        return round(self.recipe.first_ckpt_epoch * self.updates_per_epoch)
 
     def _period(self, per_epoch: float) -> int:
         """Return the updates between events. Their number snaps to the nearest that spaces them evenly."""
         if per_epoch == 0:
-            return self.updates
+            return self.updates_per_epoch * self.recipe.num_epochs
         epochs = 1 if per_epoch >= 1 else self.recipe.num_epochs
         span = self.updates_per_epoch * epochs
         return span // min(divisors(span), key=lambda count: abs(count - per_epoch * epochs))
 
 
-def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str]) -> Job:
-    """Complete the user's options from the built-in recipe that suits the data."""
-    data = _find_data(Recipe.from_options(options))
-    built_in, recipe = complete(options, data.shape, fastest_precision)
+def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str], base: str | None = None) -> Job:
+    """Complete the user's options from the built-in recipe `base`, or from the one that suits the data."""
+    data = find_data(Recipe.from_options(options))
+    if len(data.class_names) < 2:
+        raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
+    built_in, recipe = _complete(options, data.shape, fastest_precision, base)
     if not recipe.validation:
         data = replace(data, validation=None)
     elif data.validation is None:
         data = data.hold_out(recipe.validation_split, recipe.seed)
     if recipe.image_size is not None:
         data = replace(data, shape=(recipe.image_size, recipe.image_size, data.shape[2]))
-    if recipe.shift >= min(data.shape[:2]):
+    if recipe.weights is None and recipe.shift >= min(data.shape[:2]):
         raise InputError(f"shift={recipe.shift} would move images of {min(data.shape[:2])} pixels out of view")
 
     images = len(data.training)
@@ -68,41 +82,36 @@ def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str]) ->
         most = images // (recipe.num_replicas * (recipe.gradient_accumulation_count or 1))
         recipe = recipe.model_copy(update={"micro_batch_size": max(min(recipe.micro_batch_size, most), 1)})
     plan = plan_of(recipe)
-    if plan.global_batch > images:
+    if plan.global_batch > images and recipe.training:
         raise DimensionError(
             f"an update takes {plan.global_batch:,} images, but there are {images:,} to train on; "
             "use a smaller batch, or fewer replicas"
         )
     per_epoch = recipe.weight_updates_per_epoch
-    return Job(recipe, built_in, data, plan, images // plan.global_batch if per_epoch < 0 else per_epoch)
+    return Job(recipe, built_in, data, plan, max(images // plan.global_batch, 1) if per_epoch < 0 else per_epoch)
 
 
-def complete(options: Mapping[str, Any], shape: Shape, fastest_precision: Callable[[], str]) -> tuple[str, Recipe]:
-    """Return the built-in recipe for images of this shape, by name, and the options laid over it."""
-    given = Recipe.from_options(options)
-    if given.dataset_path is None and given.synthetic_data is None and given.dataset is None:
-        name = "sample"
-    elif max(shape[:2]) > SMALL:
-        name = "photos"
-    else:
-        name = "small_grey" if shape[2] == 1 else "small_colour"
-    base = config.read(name) | ({"num-epochs": 1} if given.synthetic_data else {})
-    if given.global_batch_size is not None:
-        share = given.global_batch_size // given.num_replicas
-        base["micro-batch-size"] = max(min(base["micro-batch-size"], share), 1)
-    recipe = Recipe.from_options(config.stack(base, options))
-    if recipe.precision == "auto":
-        recipe = recipe.model_copy(update={"precision": fastest_precision()})
-    plan_of(recipe)
-    return name, recipe
-
-
-def preview(options: Mapping[str, Any], fastest_precision: Callable[[], str]) -> tuple[str, Recipe]:
+def preview(options: Mapping[str, Any], fastest_precision: Callable[[], str], base: str | None) -> tuple[str, Recipe]:
     """Return the recipe for `--dry-run`, which reads no images and also works where the data is not."""
     given = Recipe.from_options(options)
     shape = sources.peek_shape(given.dataset_path) if given.dataset_path and not given.synthetic_data else None
-    default = "cifar10" if given.synthetic_data else "imagenet"
-    return complete(options, shape or DATASETS[given.dataset or default].shape, fastest_precision)
+    default = "cifar10" if given.synthetic_data else "imagenet" if given.dataset_path else "fashion_mnist"
+    return _complete(options, shape or DATASETS[given.dataset or default].shape, fastest_precision, base)
+
+
+def find_data(given: Recipe) -> Dataset:
+    if given.synthetic_data is not None:
+        data = sources.synthetic(given.dataset or "cifar10")
+        return data.noting(f"{given.dataset_path} is not read") if given.dataset_path else data
+    if given.dataset_path is None and given.dataset is None:
+        return sources.sample()
+    return sources.find(given.dataset_path, given.dataset, skip_unreadable=given.skip_unreadable)
+
+
+def without_effect(recipe: Recipe) -> list[str]:
+    """Return what was given and changes nothing, for the run to say so."""
+    unused = [key for key in recipe.lr_schedule_params.stated() if key not in LR_SCHEDULES[recipe.lr_schedule]]
+    return [*recipe.hints, *(f"lr-schedule-params.{key}" for key in unused)]
 
 
 def plan_of(recipe: Recipe) -> Plan:
@@ -126,15 +135,24 @@ def plan_of(recipe: Recipe) -> Plan:
         recipe.recomputation or recipe.device_mapping[1:]
     ):
         raise InputError("recomputation and device-mapping need pipeline-splits or pipeline-stages")
+    stages, proportions = recipe.pipeline_stages or len(recipe.pipeline_splits) + 1, recipe.available_memory_proportion
+    if len(proportions) not in (0, 1, 2 * stages):
+        raise DimensionError(f"available-memory-proportion has {len(proportions)} values; give 1 or {2 * stages}")
+    if recipe.auto_loss_scaling and recipe.loss_scaling:
+        raise InputError("loss-scaling and auto-loss-scaling set the same thing; give one")
+    dynamic = recipe.auto_loss_scaling or (recipe.loss_scaling is None and recipe.precision.startswith("16."))
+    warms_up = recipe.compile == "auto" and (recipe.compile_only or recipe.mlperf_logging)
     return Plan(
         recipe.micro_batch_size,
         accumulation=accumulation,
         replicas=replicas,
         norm_group=group,
         precision=recipe.precision,
-        loss_scale="dynamic" if recipe.precision.startswith("16.") else None,
+        loss_scale="dynamic" if dynamic else recipe.loss_scaling or None,
+        stochastic_rounding=recipe.stochastic_rounding != "OFF" and recipe.precision == "16.16",
+        check_numerics=recipe.fp_exceptions,
         seed=recipe.seed,
-        compile=recipe.compile,
+        compile="on" if warms_up else recipe.compile,
         splits=recipe.pipeline_splits,
         stages=recipe.pipeline_stages,
         device_mapping=recipe.device_mapping,
@@ -160,12 +178,38 @@ def spread(job: Job, processes: int) -> Job:
     return replace(job, plan=plans[processes])
 
 
-def _find_data(given: Recipe) -> Dataset:
-    if given.synthetic_data is not None:
-        notes = (f"{given.dataset_path} is not read",) if given.dataset_path else ()
-        return replace(sources.synthetic(given.dataset or "cifar10"), notes=notes)
-    if given.dataset_path is not None:
-        return sources.find(given.dataset_path, given.dataset)
-    if given.dataset is not None:
-        raise InputError(f"dataset={given.dataset} needs its files; add --dataset-path, or --synthetic-data")
-    return sources.sample()
+def _complete(
+    options: Mapping[str, Any], shape: Shape, fastest_precision: Callable[[], str], base: str | None
+) -> tuple[str, Recipe]:
+    name, recipe = defaults.complete(options, shape, base)
+    _check_optimizer(recipe)
+    if recipe.model_args and ":" not in (recipe.model_name or ""):
+        raise InputError("model-args needs --model-name module:function")
+    if recipe.standardise_images and (recipe.pixel_mean or recipe.pixel_std):
+        raise InputError("standardise-images takes the place of pixel-mean and pixel-std; give one or the other")
+    if not recipe.validation and (recipe.checkpoint_input_dir or not recipe.training):
+        raise InputError("with validation=false, neither training=false nor checkpoint-input-dir has anything to do")
+    if recipe.sweep and recipe.target_accuracy is None:
+        raise InputError("sweep needs --target-accuracy")
+    if recipe.precision == "auto":
+        recipe = recipe.model_copy(update={"precision": fastest_precision()})
+    plan_of(recipe)
+    return name, recipe
+
+
+def _check_optimizer(recipe: Recipe) -> None:
+    params, schedule, own = recipe.optimizer_params, recipe.lr_schedule_params, OPTIMIZERS[recipe.optimizer]
+    for key in params.stated():
+        if key not in own:
+            raise InputError(f"optimizer-params has {key}, but {recipe.optimizer} takes {either(own)}")
+    if recipe.weight_decay and params.weight_decay not in (None, recipe.weight_decay):
+        raise InputError("weight-decay and optimizer-params.weight_decay set the same thing for lars; give one")
+    if recipe.lr_schedule == "stepped":
+        if not schedule.values or len(schedule.values) - len(schedule.boundaries or ()) not in (0, 1):
+            raise InputError(
+                "lr-schedule=stepped needs lr-schedule-params such as '{boundaries: [30], values: [1, 0.1]}'"
+            )
+        if list(schedule.boundaries or ()) != sorted(schedule.boundaries or ()):
+            raise InputError(f"lr-schedule-params.boundaries={list(schedule.boundaries or ())} must rise")
+        if recipe.learning_rate is not None:
+            raise InputError("lr-schedule=stepped takes its rates from lr-schedule-params; leave out learning-rate")

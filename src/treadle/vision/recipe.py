@@ -2,55 +2,56 @@
 
 import reprlib
 from collections.abc import Mapping
-from fractions import Fraction
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
-from treadle import files
 from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES
 from treadle.errors import InputError, either, nearest
+from treadle.vision import values
 from treadle.vision.data.known import DATASETS
-
-MODEL_NAMES = (
-    "toy_model",
-    "toy_model_bn",
-    *(f"resnet{depth}" for depth in (18, 34, 50)),
-    *(f"cifar_resnet{depth}" for depth in (8, 20, 32, 44, 56)),
+from treadle.vision.values import (
+    Amount,
+    Count,
+    Frequency,
+    Listed,
+    Number,
+    Part,
+    Place,
+    Positive,
+    Share,
+    Size,
+    Text,
+    Whole,
+    one_of,
 )
-ALIASES = {"epochs": "num-epochs", "batch-size": "micro-batch-size", "lr": "learning-rate"}
+
+ALIASES = {"epochs": "num-epochs", "batch-size": "micro-batch-size", "lr": "learning-rate", "model": "model-name"}
+OPTIMIZERS = {
+    "sgd": ("momentum",),
+    "adamw": ("beta_1", "beta_2", "epsilon"),
+    "lars": ("momentum", "weight_decay", "eeta", "epsilon"),
+    "rmsprop": ("momentum", "base_decay_exponent", "epsilon"),
+}
+LR_SCHEDULES = {
+    "cosine": ("initial_learning_rate", "epochs_to_total_decay"),
+    "const": ("initial_learning_rate",),
+    "polynomial": ("initial_learning_rate", "epochs_to_total_decay", "end_learning_rate_ratio", "power"),
+    "stepped": ("boundaries", "values"),
+}
+
+COMMON, DATA, AUGMENT, MODEL, BATCH = "most used", "data", "augmentation", "model", "batch plan and numerics"
+LAYOUT, OPTIMIZER, RUN = "layout, which does not change the result", "optimizer", "run, logs and checkpoints"
+HINTS = "Graphcore's hardware hints, which have no effect"
 
 
-def _one_of(*choices: str, **synonyms: str) -> BeforeValidator:
-    """Accept a word in any letter case. YAML reads `32.32` as a number and `off` as False; undo that."""
-
-    def check(value: object) -> str:
-        if isinstance(value, bool):
-            value = "on" if value else "off"
-        word = str(value).strip().lower() if isinstance(value, (str, int, float)) else ""
-        for choice in choices:
-            if choice.replace("_", "-") == synonyms.get(word, word).replace("_", "-"):
-                return choice
-        raise ValueError(f"use {either(choices)}")
-
-    return BeforeValidator(check)
+def _option(group: str, default: Any, text: str, metavar: str = "N") -> Any:
+    return Field(default, description=text, json_schema_extra={"group": group, "metavar": metavar})
 
 
-def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("use a number")
-    return value
-
-
-def _ratio(value: object) -> object:
-    if isinstance(value, str) and "/" in value:
-        try:
-            return float(Fraction(value.replace(" ", "")))
-        except (ValueError, ZeroDivisionError, OverflowError):
-            raise ValueError("use a number, or a fraction such as 1/3") from None
-    return _number(value)
+def _hint(default: Any = None) -> Any:
+    return _option(HINTS, default, "", "X")
 
 
 def _not_zero(value: int) -> int:
@@ -59,108 +60,40 @@ def _not_zero(value: int) -> int:
     return value
 
 
-def _path(value: object) -> object:
-    if value == "":
-        raise ValueError("give a folder")
-    return str(value) if type(value) is int else value
+def _keys(table: Mapping[str, tuple[str, ...]]) -> str:
+    return "; ".join(f"{name}: {{{', '.join(keys)}}}" for name, keys in table.items())
 
 
-def _words(value: object) -> object:
-    """A list may also be typed as one text, with commas or spaces."""
-    items = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
-    return [word for item in items for word in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
-
-
-Whole = Annotated[int, BeforeValidator(_number)]
-Count = Annotated[Whole, Field(ge=1, le=10**9)]
-Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1e30)]
-Share = Annotated[Amount, Field(lt=1)]
-Frequency = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_ratio)]
-Folder = Annotated[Path, BeforeValidator(_path), AfterValidator(files.absolute)]
-
-
-class _Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class _Params(_Options):
-    """Options that come as one small mapping: `--optimizer-params '{momentum: 0.9}'`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            try:
-                value = yaml.safe_load(value)
-            except (yaml.YAMLError, RecursionError):
-                value = None
-        if not isinstance(value, Mapping):
-            raise ValueError(f"use a mapping, such as '{{{next(iter(cls.model_fields))}: ...}}'")
-        value = {str(key).strip().lower().replace("-", "_"): item for key, item in value.items()}
-        if unknown := value.keys() - cls.model_fields.keys():
-            raise ValueError(f"{min(unknown)!r} is unknown; use {either(cls.model_fields)}")
-        return value
-
-
-class NormLayer(_Params):
-    name: Annotated[str, _one_of("custom_batch_norm", "batch_norm")] = "custom_batch_norm"
-    momentum: Share = 0.97
-    """Graphcore's `batch_norm` ignores this and keeps Keras's 0.99. Here that is only its default."""
-
-    @model_validator(mode="after")
-    def _stock_default(self) -> Self:
-        if self.name == "batch_norm" and "momentum" not in self.model_fields_set:
-            object.__setattr__(self, "momentum", 0.99)
-        return self
-
-
-class OptimizerParams(_Params):
-    momentum: Share = 0.0
-
-
-class ScheduleParams(_Params):
-    initial_learning_rate: Amount = 1e-4
-    epochs_to_total_decay: Annotated[Amount, Field(gt=0)] | None = None
-
-
-class WarmupParams(_Params):
-    warmup_mode: Annotated[str, _one_of("shift", "mask")] = "shift"
-    warmup_epochs: Amount | None = None
-
-
-def _option(group: str, default: Any, text: str, metavar: str = "N") -> Any:
-    return Field(default, description=text, json_schema_extra={"group": group, "metavar": metavar})
-
-
-COMMON, DATA, BATCH, OPTIMIZER, RUN = "most used", "data", "batch plan", "model and optimizer", "run"
-LAYOUT = "layout, which does not change the result"
-
-
-class Recipe(_Options):
+class Recipe(values.Options):
     """The built-in recipes set most of these again; `--dry-run` shows the result."""
 
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), protected_namespaces=())
 
-    dataset_path: Folder | None = _option(
-        COMMON, None, "Class folders or IDX files. Without it, the built-in Fashion-MNIST sample.", "DIR"
+    dataset_path: Place | None = _option(
+        COMMON, None, "Class folders, a CSV list, shards, or IDX or CIFAR files. Without it, the sample.", "PATH"
     )
-    model_name: Annotated[str, _one_of(*MODEL_NAMES)] = _option(
-        COMMON, "cifar_resnet8", f"{either(MODEL_NAMES)}.", "NAME"
+    dataset: Annotated[str, one_of(*DATASETS, cifar_10="cifar10", cifar_100="cifar100")] | None = _option(
+        COMMON, None, f"{either(DATASETS)}. All but the last are downloaded if need be.", "NAME"
     )
+    weights: values.Weights | None = _option(
+        COMMON, None, "Start from these: timm/resnet18.a1_in1k, a safetensors file, or an earlier run.", "FROM"
+    )
+    model_name: values.ModelName | None = _option(
+        COMMON, None, f"{', '.join(values.MODEL_NAMES)}, a .keras or .onnx file, or module:function.", "NAME"
+    )
+    freeze_backbone: bool = _option(COMMON, False, "Train the last layer only.")
     num_epochs: Count = _option(COMMON, 1, "Epochs to train.")
     micro_batch_size: Count = _option(COMMON, 128, "Images in one replica's micro-batch.")
     learning_rate: Amount | None = _option(
         COMMON, None, "The peak learning rate. Without it, initial_learning_rate times the global batch.", "X"
     )
     image_size: Annotated[Count, Field(le=4096)] | None = _option(
-        COMMON, None, "The side of the model's square input. Without it, the images' own size, or 224."
+        COMMON, None, "The side of the model's input. Without it, the model's own, the images' own, or 224."
     )
-    run_dir: Folder | None = _option(COMMON, None, "Where results go. Without it, a new folder in runs/.", "DIR")
+    run_dir: Place | None = _option(COMMON, None, "Where results go. Without it, a new folder in runs/.", "DIR")
 
-    dataset: Annotated[str, _one_of(*DATASETS)] | None = _option(
-        DATA, None, f"{either(DATASETS)}: the shape and classes of synthetic data.", "NAME"
-    )
-    synthetic_data: Annotated[str, _one_of("host", "device", ipu="device", on="host")] | None = _option(
+    skip_unreadable: bool = _option(DATA, False, "Check every image first; leave out and count those that fail.")
+    synthetic_data: Annotated[str, one_of("host", "device", ipu="device", on="host")] | None = _option(
         DATA, None, "Train on one repeated image, fed from the host or kept on the device (or ipu).", "WHERE"
     )
     validation: bool = _option(DATA, True, "Validate at the end of each logged epoch, and of the run.")
@@ -168,13 +101,40 @@ class Recipe(_Options):
         DATA, 0.1, "The share of each class to hold out when the data has no validation set.", "X"
     )
     shuffle: bool = _option(DATA, True, "Draw a new order for each pass over the data.")
-    flip: bool = _option(DATA, False, "Mirror half of the training images.")
-    shift: Annotated[Whole, Field(ge=0)] = _option(DATA, 0, "Move training images by up to this many pixels.")
-    crop_area: Annotated[Amount, Field(gt=0, le=1)] = _option(
-        DATA, 1.0, "Train on random crops that keep at least this share of the area. 1 is off.", "X"
+    deterministic: bool = _option(DATA, False, "Turn shuffling off. A run is repeatable without this.")
+    interpolation: Annotated[str, one_of("bilinear", "bicubic", "nearest", "lanczos")] | None = _option(
+        DATA, None, "bilinear, bicubic, nearest or lanczos. Without it, the model's own, or bilinear.", "NAME"
     )
+    centre_crop: Part | None = _option(
+        DATA, None, "The share of the short side that validation sees. Without it, the model's own, or 1.", "X"
+    )
+    pixel_mean: Annotated[tuple[Number, ...], Listed] = _option(
+        DATA, (), "Subtracted from pixels of 0 to 1. Without it, the model's own, or ImageNet's.", "X"
+    )
+    pixel_std: Annotated[tuple[Positive, ...], Listed] = _option(DATA, (), "What they are then divided by.", "X")
+    standardise_images: bool = _option(DATA, False, "Normalise each image by its own mean and deviation instead.")
+    cache_mib: Size = _option(DATA, 1024, "Memory for decoded images, for each of the two sets.")
     pipeline_num_parallel: Annotated[Count, Field(le=1024)] | None = _option(
         DATA, None, "Threads that decode images. Without it, one for each core."
+    )
+
+    flip: bool = _option(AUGMENT, False, "Mirror half of the training images.")
+    shift: Size = _option(AUGMENT, 0, "Move training images by up to this many pixels.")
+    crop_area: Part = _option(AUGMENT, 1.0, "Train on random crops that keep at least this share of the area.", "X")
+    crop_cover: Share = _option(AUGMENT, 0.0, "The share of an annotated object, or the image, that a crop keeps.", "X")
+    mixup: Amount = _option(AUGMENT, 0.0, "Blend pairs of images, by a share from Beta(X, X). Try 0.2.", "X")
+    cutmix: Amount = _option(AUGMENT, 0.0, "Paste a box of another image, with an area from Beta(X, X). Try 1.", "X")
+    label_smoothing: Share | None = _option(AUGMENT, None, "The share of a target spread over all classes.", "X")
+
+    model_args: values.Arguments = _option(MODEL, {}, "Keyword arguments for module:function.", "YAML")
+    norm_layer: values.NormLayer | None = _option(
+        MODEL,
+        None,
+        "{name: custom_batch_norm or batch_norm, momentum: X} or {name: group_norm, num_groups or channels_per_group}",
+        "YAML",
+    )
+    weight_averaging: Share = _option(
+        MODEL, 0.0, "Validate and save a moving average of the weights, with this decay. Try 0.999.", "X"
     )
 
     num_replicas: Count = _option(BATCH, 1, "Logical replicas.")
@@ -189,52 +149,95 @@ class Recipe(_Options):
     weight_updates_per_epoch: Annotated[Whole, Field(ge=-1, le=10**9), AfterValidator(_not_zero)] = _option(
         BATCH, -1, "Updates in an epoch. -1 is one pass over the data."
     )
-    precision: Annotated[str, _one_of("auto", *PRECISIONS)] = _option(
+    precision: Annotated[str, one_of("auto", *PRECISIONS)] = _option(
         BATCH, "auto", f"compute.weights: {either(PRECISIONS)}. auto is bf16.32 where that is fast.", "P"
     )
-    compile: Annotated[str, _one_of(*COMPILE_MODES, true="on", false="off")] = _option(
+    loss_scaling: Amount | None = _option(
+        BATCH, None, "A static loss scale; 0 is off. Without it, dynamic in float16.", "X"
+    )
+    auto_loss_scaling: bool = _option(BATCH, False, "A dynamic loss scale, in any precision.")
+    stochastic_rounding: Annotated[str, one_of("ON", "OFF", "REPLICA_IDENTICAL_ONLY", true="on", false="off")] = (
+        _option(BATCH, "ON", "For 16-bit weights: ON, OFF or REPLICA_IDENTICAL_ONLY, which is the same as ON.", "MODE")
+    )
+    fp_exceptions: bool = _option(BATCH, False, "Stop at the layer where a NaN or an infinity begins. This is slow.")
+    compile: Annotated[str, one_of(*COMPILE_MODES, true="on", false="off")] = _option(
         BATCH, "auto", "on, off, or auto to compile when the run is long enough to repay it.", "MODE"
     )
 
     processes: Annotated[Count, Field(le=1024)] | None = _option(
         LAYOUT, None, "Processes to start on this host. Without it, one for each GPU, as far as the plan fits."
     )
-    pipeline_splits: Annotated[tuple[str, ...], BeforeValidator(_words)] = _option(
+    pipeline_splits: Annotated[tuple[Text, ...], Listed] = _option(
         LAYOUT, (), "The layers that start a pipeline stage. `treadle summary` lists them.", "LAYER"
     )
     pipeline_stages: Count | None = _option(LAYOUT, None, "A number of stages, to split the model automatically.")
-    device_mapping: Annotated[tuple[Whole, ...], BeforeValidator(_words)] = _option(
+    device_mapping: Annotated[tuple[Whole, ...], Listed] = _option(
         LAYOUT, (), "A device number for each stage. Without it, each has its own."
     )
-    pipeline_schedule: Annotated[str, _one_of(*SCHEDULES)] = _option(
+    pipeline_schedule: Annotated[str, one_of(*SCHEDULES)] = _option(
         LAYOUT, "grouped", "grouped (GPipe), interleaved (1F1B) or sequential.", "NAME"
     )
     recomputation: bool = _option(LAYOUT, False, "Keep only each stage's inputs, and run it again going backward.")
 
-    norm_layer: NormLayer = _option(
-        OPTIMIZER, NormLayer(), "{name: custom_batch_norm or batch_norm, momentum: X}", "YAML"
-    )
-    label_smoothing: Share | None = _option(OPTIMIZER, None, "The share of a target spread over all classes.", "X")
-    optimizer: Annotated[str, _one_of("sgd")] = _option(OPTIMIZER, "sgd", "sgd.", "NAME")
-    optimizer_params: OptimizerParams = _option(OPTIMIZER, OptimizerParams(), "{momentum: X}", "YAML")
+    optimizer: Annotated[str, one_of(*OPTIMIZERS)] = _option(OPTIMIZER, "sgd", f"{either(OPTIMIZERS)}.", "NAME")
+    optimizer_params: values.OptimizerParams = _option(OPTIMIZER, values.OptimizerParams(), _keys(OPTIMIZERS), "YAML")
     weight_decay: Amount = _option(OPTIMIZER, 0.0, "Shrink each weight by this times the learning rate.", "X")
     l2_regularization: Amount = _option(OPTIMIZER, 0.0, "Add this times each weight to its gradient.", "X")
-    lr_schedule: Annotated[str, _one_of("cosine", "const")] = _option(OPTIMIZER, "cosine", "cosine or const.", "NAME")
-    lr_schedule_params: ScheduleParams = _option(
-        OPTIMIZER,
-        ScheduleParams(),
-        "{initial_learning_rate: X for each image of an update, epochs_to_total_decay: X or the whole run}",
-        "YAML",
+    head_lr_factor: Amount = _option(
+        OPTIMIZER, 1.0, "The last layer's learning rate, as a multiple of the rest's.", "X"
     )
-    lr_warmup_params: WarmupParams | None = _option(
+    lr_schedule: Annotated[str, one_of(*LR_SCHEDULES, constant="const")] = _option(
+        OPTIMIZER, "cosine", f"{either(LR_SCHEDULES)}.", "NAME"
+    )
+    lr_schedule_params: values.ScheduleParams = _option(OPTIMIZER, values.ScheduleParams(), _keys(LR_SCHEDULES), "YAML")
+    lr_warmup_params: values.WarmupParams | None = _option(
         OPTIMIZER, None, "{warmup_mode: shift or mask, warmup_epochs: X or a fifth of the run}", "YAML"
     )
+    lr_staircase: bool = _option(OPTIMIZER, False, "Change the learning rate only between epochs.")
 
-    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = _option(
+    seed: Annotated[Size, Field(lt=2**32)] = _option(
         RUN, 0, "Decides the first weights, the split, the order and the augmentation."
     )
+    training: bool = _option(RUN, True, "With false, the run only validates.")
+    compile_only: bool = _option(RUN, False, "Fill the compiler's cache, and stop.")
     logs_per_epoch: Frequency = _option(RUN, 1.0, "A number or a/b. 0 logs the end of the run only.", "X")
     ckpts_per_epoch: Frequency = _option(RUN, 1.0, "A number or a/b. 0 saves only when interrupted.", "X")
+    first_ckpt_epoch: Amount = _option(RUN, 0.0, "The epoch of the first checkpoint. 0 is after one period.", "X")
+    keep_checkpoints: Size = _option(RUN, 3, "The newest checkpoints to keep, besides the best. 0 keeps all.")
+    checkpoint_output_dir: Place | None = _option(RUN, None, "Keep the checkpoints here, and link to it.", "DIR")
+    checkpoint_input_dir: Place | None = _option(
+        RUN, None, "After training, validate each checkpoint and Keras 2 .h5 file in this folder.", "DIR"
+    )
+    clean_dir: bool = _option(RUN, False, "Delete this run's checkpoints when it has finished.")
+    target_accuracy: Part | None = _option(RUN, None, "Report when validation first reaches this fraction.", "X")
+    sweep: bool = _option(RUN, False, "Also report a score that rewards reaching the target early.")
+    mlperf_logging: bool = _option(RUN, False, "Compile before the clock starts, and write mlperf.log.")
+    tensorboard: bool = _option(RUN, False, "Log to the run's tensorboard folder.")
+    wandb: bool = _option(RUN, False, "Log to Weights & Biases.")
+    wandb_run_name: Text | None = _option(RUN, None, "The run's name there.", "NAME")
+    wandb_tags: Annotated[tuple[Text, ...], Listed] = _option(RUN, (), "Its tags.", "TAG")
+
+    accelerator_side_preprocess: bool | None = _hint()
+    accelerator_side_reduction: bool | None = _hint()
+    available_memory_proportion: Annotated[tuple[Amount, ...], Listed] = _hint(())
+    ckpt_all_instances: bool | None = _hint()
+    conv_dithering: bool | None = _hint()
+    eight_bit_transfer: bool | None = _hint()
+    fused_preprocessing: bool | None = _hint()
+    gather_conv_output: bool | None = _hint()
+    half_partials: bool | None = _hint()
+    internal_exchange_optimization_target: Annotated[str, one_of("cycles", "memory", "balanced")] | None = _hint()
+    max_cross_replica_buffer_size: Size | None = _hint()
+    max_reduce_many_buffer_size: Size | None = _hint()
+    min_remote_tensor_size: Size | None = _hint()
+    nanoo: bool | None = _hint()
+    on_demand: bool | None = _hint()
+    optimizer_state_offloading: bool | None = _hint()
+    pipeline_validation_model: bool | None = _hint()
+    prefetch_depth: Count | None = _hint()
+    scheduling_algorithm: Text | None = _hint()
+    stable_norm: bool | None = _hint()
+    validation_num_replicas: Count | None = _hint()
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
@@ -246,16 +249,42 @@ class Recipe(_Options):
             return cls.model_validate(options)
         except ValidationError as error:
             first = error.errors()[0]
-            name = ".".join(map(str, first["loc"]))
+            name = ".".join(map(str, first["loc"][:2]))
             reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             raise InputError(f"{name}={reprlib.repr(first['input'])} is not valid; {reason}") from None
 
-    def to_options(self) -> dict[str, Any]:
-        """Return the options that repeat this run, in any run directory and on any number of processes."""
-        return self.model_dump(mode="json", by_alias=True, exclude={"run_dir", "processes"})
+    @property
+    def hints(self) -> list[str]:
+        """The hardware hints that were given."""
+        return [name for name in in_group(HINTS) if getattr(self, name.replace("-", "_")) not in (None, ())]
 
-    def to_yaml(self) -> str:
-        return yaml.safe_dump(self.to_options(), sort_keys=False, allow_unicode=True)
+    def to_options(self, *, places: bool = False) -> dict[str, Any]:
+        """Return the options that repeat this run, in any run directory and on any number of processes."""
+        options = self.model_dump(mode="json", by_alias=True)
+        for name, value in vars(self).items():
+            if hasattr(value, "stated"):
+                options[name.replace("_", "-")] = value.stated()
+        local = (name for name in ("run-dir", "processes", "checkpoint-output-dir") if not (places and options[name]))
+        left_out = {*local, *in_group(HINTS)}.difference(self.hints)
+        return {name: value for name, value in options.items() if name not in left_out}
+
+    def to_yaml(self, *, places: bool = False) -> str:
+        return yaml.dump(self.to_options(places=places), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the texts that `values.Loader` would take for numbers."""
+
+    yaml_implicit_resolvers = values.Loader.yaml_implicit_resolvers
 
 
 OPTIONS = {str(field.alias): field for field in Recipe.model_fields.values()}
+
+
+def extra(name: str) -> Any:
+    """Return an option's group and metavar."""
+    return OPTIONS[name].json_schema_extra
+
+
+def in_group(group: str) -> list[str]:
+    return [name for name in OPTIONS if extra(name)["group"] == group]

@@ -4,9 +4,10 @@ import itertools
 import json
 import os
 import shlex
+import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,39 @@ import filelock
 from treadle import files
 from treadle.errors import InputError
 from treadle.vision import config
+from treadle.vision.data.dataset import Dataset
 from treadle.vision.job import Job
+from treadle.vision.recipe import HINTS, LAYOUT, in_group
 
+MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 _LOCK = ".lock"
 # What a resumed run may change, because the weights do not depend on it.
 _FREE_ON_RESUME = {
-    "dataset-path",
-    "pipeline-num-parallel",
-    "validation-micro-batch-size",
-    "logs-per-epoch",
-    "ckpts-per-epoch",
-    *("pipeline-splits", "pipeline-stages", "device-mapping", "pipeline-schedule", "recomputation"),
+    *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
+    *("logs-per-epoch", "ckpts-per-epoch", "first-ckpt-epoch", "keep-checkpoints", "checkpoint-input-dir", "clean-dir"),
+    *("tensorboard", "wandb", "wandb-run-name", "wandb-tags"),
+    *in_group(LAYOUT),
+    *in_group(HINTS),
 }
+
+
+def model_in(path: Path, *, best: bool = False) -> Path:
+    """Return the model file of a run directory, or the path itself if that is a file."""
+    if not path.is_dir():
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+        if best:
+            raise InputError(f"--best needs a run directory, and {path} is a file")
+        return path
+    run = RunDirectory(path)
+    for suffix in MODEL_SUFFIXES:
+        if run.model(suffix, best=best).is_file():
+            return run.model(suffix, best=best)
+    if not run.config_file.exists():
+        raise InputError(f"{path} is not a run directory: it has no model and no {run.config_file.name}")
+    if best:
+        raise InputError(f"the run in {path} has no best model, since it has not validated")
+    raise InputError(f"the run in {path} has not finished; run `{run.resume_command}`, or take its best model so far")
 
 
 @dataclass(frozen=True)
@@ -35,8 +57,9 @@ class RunDirectory:
     path: Path
 
     @classmethod
-    def unused(cls, model_name: str) -> "RunDirectory":
-        stem = f"{model_name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    def unused(cls, job: Job) -> "RunDirectory":
+        source = Path((job.recipe.model_name or job.recipe.weights or "").rpartition(":")[2])
+        stem = f"{source.name.partition('.')[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
         return cls(next(path for path in paths if not path.exists()))
 
@@ -45,8 +68,11 @@ class RunDirectory:
         return self.path / "config.yaml"
 
     @property
-    def model(self) -> Path:
-        return self.path / "model.keras"
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def model(self, suffix: str, *, best: bool = False) -> Path:
+        return self.path / f"{'best' if best else 'model'}{suffix}"
 
     @property
     def resume_command(self) -> str:
@@ -66,24 +92,29 @@ class RunDirectory:
     def check_same_recipe(self, job: Job) -> None:
         saved = job.recipe.from_options(self.saved_options()).to_options()
         for key, value in job.recipe.to_options().items():
-            if value != saved[key] and key not in _FREE_ON_RESUME:
+            if key not in _FREE_ON_RESUME and value != saved[key]:
                 raise InputError(f"the run in {self.path} has {key}={saved[key]}; it cannot resume with {value}")
+        if (wanted := job.recipe.checkpoint_output_dir) not in (None, own := files.absolute(self._checkpoints)):
+            raise InputError(f"the run in {self.path} keeps its checkpoints in {own}; it cannot resume with {wanted}")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def opened(self, job: Job, *, resume: bool) -> Iterator[None]:
         """Create the folder, and keep other runs out of it. The lock ends with the process."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"another run is writing to {self.path}") from None
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be used as a run directory: {error.strerror}") from None
-        with lock:
+        with ExitStack() as stack:
+            stack.enter_context(_locked(self.path))
+            if not resume:
+                self.check_unused()
+            if elsewhere := files.absolute(self._checkpoints) if resume else job.recipe.checkpoint_output_dir:
+                if elsewhere != files.absolute(self.path):
+                    stack.enter_context(_locked(elsewhere))
+                if not resume:
+                    self._link_checkpoints(elsewhere)
             yield
 
     def write_config(self, job: Job) -> None:
         files.write_text(self.config_file, job.recipe.to_yaml())
+        if job.data.skipped:
+            files.write_text(self.path / "skipped.txt", "".join(f"{line}\n" for line in job.data.skipped))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
@@ -92,23 +123,73 @@ class RunDirectory:
     def finished(self) -> bool:
         return (self.path / "summary.json").exists()
 
+    def trained_on(self, data: Dataset) -> bool:
+        """Whether the training set is the one in the summary, if there is a summary yet."""
+        return not self.finished or data.fingerprint().encode() in (self.path / "summary.json").read_bytes()
+
     def checkpoint(self, updates: int) -> Path:
-        return self.path / "checkpoints" / f"update-{updates:09d}"
+        return self._checkpoints / f"update-{updates:09d}"
+
+    def checkpoints(self) -> list[Path]:
+        """The oldest first. A folder without its index was cut off while it was written, and does not count."""
+        return sorted(index.parent for index in self._checkpoints.glob("update-*/checkpoint.json"))
 
     def newest_checkpoint(self) -> Path | None:
-        """A folder without its index was cut off while it was written, and does not count."""
-        return max((index.parent for index in self.path.glob("checkpoints/update-*/checkpoint.json")), default=None)
+        return max(self.checkpoints(), default=None)
+
+    def prune(self, updates: int, keep: int, best: int | None) -> None:
+        """Of the checkpoints up to `updates`, leave the newest `keep` and the best."""
+        earlier = [path for path in reversed(self.checkpoints()) if path <= self.checkpoint(updates)]
+        for path in earlier[keep:]:
+            if best is None or path != self.checkpoint(best):
+                (path / "checkpoint.json").unlink()
+                shutil.rmtree(path)
 
     def append_metrics(self, record: Mapping[str, Any]) -> int:
         """Add a line to the log, and return the log's size."""
-        with (self.path / "metrics.jsonl").open("ab") as log:
+        with self._metrics.open("ab") as log:
             log.write(json.dumps(record).encode() + b"\n")
             return log.tell()
 
     def rewind_metrics(self, size: int) -> None:
         """Drop the lines that a resumed run is about to write again."""
-        with (self.path / "metrics.jsonl").open("ab") as log:
+        with self._metrics.open("ab") as log:
             log.truncate(min(size, log.seek(0, os.SEEK_END)))
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A line that a power cut has damaged is left out."""
+        records = []
+        for line in self._metrics.read_bytes().splitlines():
+            with suppress(ValueError):
+                records.append(json.loads(line))
+        return records
+
+    @property
+    def _metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def _checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def _link_checkpoints(self, elsewhere: Path) -> None:
+        if any(elsewhere.glob("update-*")):
+            raise InputError(f"{elsewhere} holds another run's checkpoints; choose another --checkpoint-output-dir")
+        if elsewhere != files.absolute(self._checkpoints):
+            self._checkpoints.symlink_to(elsewhere, target_is_directory=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another run is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be used by a run: {error.strerror}") from None
+    with lock:
+        yield
 
 
 def _is_scratch(path: Path) -> bool:

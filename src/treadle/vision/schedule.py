@@ -4,7 +4,9 @@ import math
 
 from treadle.vision.job import Job
 
+_DEFAULT_RATE_PER_IMAGE = 1e-4
 _DEFAULT_WARMUP_SHARE = 0.2
+_DEFAULT_POWER = 2
 
 
 def learning_rate(job: Job, update: int) -> float:
@@ -13,20 +15,30 @@ def learning_rate(job: Job, update: int) -> float:
     During W updates of warm-up the rate is scaled by (update + 1) / (W + 1). In `shift` mode the decay
     starts after them, and in `mask` mode it is already under way.
     """
+    if job.recipe.lr_staircase:
+        update -= update % job.updates_per_epoch
+    if (warmup := job.recipe.lr_warmup_params) is None:
+        return _decayed(job, update, job.updates)
+    epochs = warmup.warmup_epochs
+    length = int(job.updates * _DEFAULT_WARMUP_SHARE if epochs is None else epochs * job.updates_per_epoch)
+    delay = length if warmup.warmup_mode == "shift" else 0
+    return _decayed(job, max(update - delay, 0), job.updates - delay) * min((update + 1) / (length + 1), 1)
+
+
+def _decayed(job: Job, update: int, span: float) -> float:
     recipe, params = job.recipe, job.recipe.lr_schedule_params
-    rate = recipe.learning_rate
-    if rate is None:
-        rate = params.initial_learning_rate * job.plan.global_batch
+    if recipe.lr_schedule == "stepped" and params.values:
+        steps = zip(params.boundaries or (), params.values, strict=False)
+        return next((rate for epoch, rate in steps if update <= int(epoch * job.updates_per_epoch)), params.values[-1])
 
-    delay = 0
-    if (warmup := recipe.lr_warmup_params) is not None:
-        epochs = warmup.warmup_epochs
-        length = int(job.updates * _DEFAULT_WARMUP_SHARE if epochs is None else epochs * job.updates_per_epoch)
-        rate *= min((update + 1) / (length + 1), 1)
-        delay = length if warmup.warmup_mode == "shift" else 0
-
+    peak, per_image = recipe.learning_rate, params.initial_learning_rate
+    if peak is None:
+        peak = (_DEFAULT_RATE_PER_IMAGE if per_image is None else per_image) * job.plan.global_batch
+    if params.epochs_to_total_decay is not None:
+        span = params.epochs_to_total_decay * job.updates_per_epoch
     if recipe.lr_schedule == "cosine":
-        epochs = params.epochs_to_total_decay
-        span = max(job.updates - delay if epochs is None else int(epochs * job.updates_per_epoch), 1)
-        rate *= (1 + math.cos(math.pi * min(max(update - delay, 0), span) / span)) / 2
-    return rate
+        return peak * (1 + math.cos(math.pi * min(update / max(int(span), 1), 1))) / 2
+    if recipe.lr_schedule == "polynomial":
+        end = peak * (params.end_learning_rate_ratio or 0)
+        return (peak - end) * (1 - min(update / max(span, 1), 1)) ** (params.power or _DEFAULT_POWER) + end
+    return peak

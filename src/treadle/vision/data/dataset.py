@@ -1,6 +1,9 @@
 """Labelled images, whatever format they came in."""
 
 import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,30 +17,77 @@ SMALL = 64
 """Images with no side longer than this are used at their own size."""
 PHOTO_SHAPE = (224, 224, 3)
 
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom."""
+
+
+@dataclass(frozen=True, slots=True)
+class Packed(ABC):
+    """An encoded image inside a shard. Its `str` names it for the user."""
+
+    shard: str
+    offset: int
+    size: int
+
+    @abstractmethod
+    def read(self) -> tuple[bytes, Sequence[Box]]:
+        """Return the image file, and the boxes around its objects as shares of its sides."""
+
+    def stored(self) -> bytes:
+        with open(self.shard, "rb", buffering=0) as file:  # noqa: PTH123
+            return os.pread(file.fileno(), self.size, self.offset)
+
+
+Item = NDArray[np.uint8] | str | Packed
+"""One image: its pixels, the name of its file, or its place in a shard."""
+
 
 @dataclass(frozen=True)
 class Images:
     items: NDArray[Any]
-    """uint8 pixels of shape [N, height, width, channels], or N file names."""
+    """uint8 pixels of shape [N, height, width, channels], or N other items."""
     labels: NDArray[np.int64]
+    rows: NDArray[np.int64] | None = None
+    """The item of each label, if this is a selection. The items may be a mapped file, which is not to be copied."""
+
+    @classmethod
+    def of(cls, items: Sequence[str | Packed], labels: Sequence[int]) -> "Images":
+        return cls(np.fromiter(items, object, len(items)), np.array(labels, np.int64))
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def encoded(self) -> bool:
+        return self.items.ndim == 1
+
+    def take(self, indices: Any) -> Any:
+        return self.items[indices if self.rows is None else self.rows[indices]]
+
+    def name(self, index: int) -> str:
+        return str(self.take(index)) if self.encoded else f"image {index if self.rows is None else self.rows[index]}"
+
     def select(self, chosen: NDArray[np.bool_]) -> "Images":
-        return Images(self.items[chosen], self.labels[chosen])
+        return Images(
+            self.items, self.labels[chosen], np.flatnonzero(chosen) if self.rows is None else self.rows[chosen]
+        )
 
 
 @dataclass(frozen=True)
 class Dataset:
     description: str
     class_names: tuple[str, ...]
-    shape: Shape
-    """The input shape that suits these images."""
     training: Images
     validation: Images | None
     notes: tuple[str, ...] = ()
     """What the user should know about how the files were understood."""
+    shape: Shape = PHOTO_SHAPE
+    """The input shape that suits these images."""
+    skipped: tuple[str, ...] = ()
+    """Why each unreadable image was left out."""
+
+    def noting(self, note: str) -> "Dataset":
+        return replace(self, notes=(*self.notes, note))
 
     def hold_out(self, share: float, seed: int) -> "Dataset":
         """Move `share` of each class to validation. A class of two or more images keeps one on each side."""
@@ -49,9 +99,8 @@ class Dataset:
             held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
         if not held.any():
             raise InputError("every class has one image, so none can be held out; pass --validation false")
-        note = f"there is no validation set, so {held.sum():,} training images are held out"
-        training, validation = self.training.select(~held), self.training.select(held)
-        return replace(self, training=training, validation=validation, notes=(*self.notes, note))
+        split = replace(self, training=self.training.select(~held), validation=self.training.select(held))
+        return split.noting(f"there is no validation set, so {held.sum():,} training images are held out")
 
     def fingerprint(self) -> str:
         """Changes when the classes do, or the number of images in any of them."""

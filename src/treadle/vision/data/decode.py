@@ -1,73 +1,161 @@
-"""One image, from a file or an array, to pixels of the model's input shape."""
+"""One image, however it was saved, to pixels of the model's input shape. Training and prediction share this."""
 
+import io
 import math
-from collections.abc import Iterator, Sequence
+import struct
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.errors import InputError
+from treadle.vision.data.dataset import PHOTO_SHAPE, SMALL, Box, Item, Packed
 from treadle.vision.data.known import Shape
 
-Box = tuple[float, float, float, float]
-"""Left, top, right and bottom."""
+MAX_PIXELS = 250_000_000
+"""A phone's camera makes up to 200 million."""
 
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _MAX_ASPECT = 4 / 3
+_CROP_TRIES = 100
+_WHOLE = (0.0, 0.0, 1.0, 1.0)
+# What undoes each EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on odd ones.
+_UPRIGHT = dict(
+    enumerate(
+        map(
+            Image.Transpose.__getitem__,
+            ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"),
+        ),
+        start=2,
+    )
+)
+
+# Pillow has one limit for the process, and only warns until an image is twice that large.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class UnreadableImage(InputError):
     pass
 
 
-def read_shape(name: str) -> Shape:
-    with _opened(name) as image:
-        return image.height, image.width, 1 if Image.getmodebase(image.mode) == "L" else 3
+@dataclass(frozen=True)
+class View:
+    """How a model sees an image."""
+
+    shape: Shape
+    interpolation: str = "bilinear"
+    centre_crop: float = 1.0
+
+    def centre(self, item: Item) -> NDArray[np.uint8]:
+        """Return the largest centred box of the input's proportions, with its sides scaled by `centre_crop`.
+
+        An image that has the input's size is taken whole. A JPEG is decoded at full size, so that it gives the
+        same pixels as a lossless copy.
+        """
+        image, _ = self._load(item, None)
+        height, width, _ = self.shape
+        side = 1 if image.size == (width, height) else self.centre_crop
+        scale = side * min(image.height / height, image.width / width)
+        return self._resize(image, _place(image, width * scale, height * scale, 0.5, 0.5))
+
+    def random_crop(self, item: Item, least_area: float, cover: float, draws: Sequence[float]) -> NDArray[np.uint8]:
+        """Return a box whose area, proportions and place come from four uniform draws.
+
+        It is drawn again until it holds the share `cover` of an annotated object, or of the image if there is none.
+        """
+        image, objects = self._load(item, math.ceil(max(self.shape[:2]) / math.sqrt(least_area)))
+        for tried in range(_CROP_TRIES):
+            area = image.width * image.height * (least_area + (1 - least_area) * draws[0])
+            aspect = self.shape[1] / self.shape[0] * _MAX_ASPECT ** (2 * draws[1] - 1)
+            width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
+            fit = min(1, image.width / width, image.height / height)
+            box = _place(image, width * fit, height * fit, draws[2], draws[3])
+            if not cover or any(_covered(thing, box, image) >= cover for thing in objects or [_WHOLE]):
+                return self._resize(image, box)
+            draws = np.random.default_rng([tried, *(int(draw * 2**32) for draw in draws[:4])]).random(4).tolist()
+        return self._resize(image, (0, 0, *image.size))
+
+    def _load(self, item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
+        image, objects = load(item, least_side)
+        mode = "L" if self.shape[2] == 1 else "RGB"
+        return image if image.mode == mode else image.convert(mode), objects
+
+    def _resize(self, image: Image.Image, box: Box) -> NDArray[np.uint8]:
+        resampling = Image.Resampling[self.interpolation.upper()]
+        return np.asarray(image.resize((self.shape[1], self.shape[0]), resampling, box)).reshape(self.shape)
 
 
-def centre(item: Any, shape: Shape, side: float) -> NDArray[np.uint8]:
-    """Return the largest centred box of the input's proportions, with its sides scaled by `side`."""
-    image = _load(item, shape, side)
-    scale = side * min(image.height / shape[0], image.width / shape[1])
-    return _resize(image, _place(image, shape[1] * scale, shape[0] * scale, 0.5, 0.5), shape)
+def load(item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
+    """Return an upright grey or RGB image of 8 bits, and the boxes of its objects.
+
+    A JPEG decodes much faster at 1/2, 1/4 or 1/8 size, which is used as far as it leaves `least_side` pixels.
+    """
+    if isinstance(item, np.ndarray):
+        return Image.fromarray(item[..., 0] if item.shape[2] == 1 else item), ()
+    with _opened(item) as (image, objects):
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        image.load()
+        if (turn := _turn(image)) is not None:
+            image = image.transpose(turn)
+        if image.mode.startswith(("I", "F")):
+            image = _eight_bits(image)
+        if image.has_transparency_data:
+            # What lies under transparent pixels is arbitrary, and often black, as are the lines of a drawing.
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image if image.mode in ("L", "RGB") else image.convert("RGB"), objects
 
 
-def random_crop(item: Any, shape: Shape, least_area: float, draws: Sequence[float]) -> NDArray[np.uint8]:
-    """Return a box whose area, proportions and place come from four uniform draws."""
-    image = _load(item, shape, math.sqrt(least_area))
-    area = image.width * image.height * (least_area + (1 - least_area) * draws[0])
-    aspect = shape[1] / shape[0] * _MAX_ASPECT ** (2 * draws[1] - 1)
-    width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
-    fit = min(1, image.width / width, image.height / height)
-    return _resize(image, _place(image, width * fit, height * fit, draws[2], draws[3]), shape)
+def suitable_shape(items: Iterable[Item]) -> Shape:
+    """Return the input shape for a set, from the headers of these images."""
+    heights, widths, channels = zip(*map(_read_shape, items), strict=True)
+    height, width = int(np.median(heights)), int(np.median(widths))
+    return (height, width, max(channels)) if max(height, width) <= SMALL else PHOTO_SHAPE
+
+
+def _read_shape(item: Item) -> Shape:
+    if isinstance(item, np.ndarray):
+        return item.shape[0], item.shape[1], item.shape[2]
+    with _opened(item) as (image, _):
+        size = load(item, None)[0].size if image.width != image.height and max(image.size) <= SMALL else image.size
+        return size[1], size[0], 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
 @contextmanager
-def _opened(name: str) -> Iterator[Image.Image]:
+def _opened(item: str | Packed) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
     try:
-        with Image.open(name) as image:
-            yield image
+        content, objects = item.read() if isinstance(item, Packed) else (item, ())
+        with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image, objects
     except UnidentifiedImageError:
-        raise UnreadableImage(f"{name} is not an image that can be read") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UnreadableImage(f"{name} cannot be read: {error}") from None
+        raise UnreadableImage(f"{item} is not an image that can be read") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnreadableImage(f"{item} has more than the {MAX_PIXELS:,} pixels that an image may have") from None
+    except (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, struct.error) as error:
+        raise UnreadableImage(f"{item} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _load(item: Any, shape: Shape, least_side: float) -> Image.Image:
-    if isinstance(item, np.ndarray):
-        return Image.fromarray(item[..., 0] if item.shape[2] == 1 else item)
-    with _opened(item) as opened:
-        # A JPEG decodes much faster at 1/2, 1/4 or 1/8 size. Keep enough pixels for the smallest box.
-        needed = math.ceil(max(shape[:2]) / least_side)
-        opened.draft(None, (needed, needed))
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode == "P":
-            image = image.convert("RGBA")
-        return image.convert("L" if shape[2] == 1 else "RGB")
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # Viewers show such an image as it is stored.
+        return None
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip 16-bit grey, not scale it. It opens a 16-bit PGM as 32-bit."""
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError("its signed or 32-bit values have no fixed range; save it with 8 or 16 bits")
+    values = np.asarray(image)
+    hidden = values == image.info.get("transparency", -1)
+    return Image.fromarray(np.where(hidden, 255, values >> 8).astype(np.uint8))
 
 
 def _place(image: Image.Image, width: float, height: float, across: float, down: float) -> Box:
@@ -75,5 +163,10 @@ def _place(image: Image.Image, width: float, height: float, across: float, down:
     return left, top, min(left + width, image.width), min(top + height, image.height)
 
 
-def _resize(image: Image.Image, box: Box, shape: Shape) -> NDArray[np.uint8]:
-    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR, box)).reshape(shape)
+def _covered(thing: Box, box: Box, image: Image.Image) -> float:
+    """Return the share of `thing`, which is in shares of the sides, that lies in `box`, which is in pixels."""
+    share = 1.0
+    for axis, side in enumerate(image.size):
+        low, high = thing[axis] * side, thing[axis + 2] * side
+        share *= max(min(high, box[axis + 2]) - max(low, box[axis]), 0) / max(high - low, 1e-9)
+    return share

@@ -17,13 +17,13 @@ from treadle.errors import InputError
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.known import Shape
 
-MAX_BYTES = 1 << 32
+MAX_UNPACKED_BYTES = 1 << 32
 _NAME = re.compile(r"(?!\.).*?(train|t10k|test|val)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I)
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def recognises(folder: Path) -> bool:
-    return any(_NAME.fullmatch(path.name) and path.is_file() for path in folder.iterdir())
+    return folder.is_dir() and any(_NAME.fullmatch(path.name) and path.is_file() for path in folder.iterdir())
 
 
 def load(folder: Path) -> Dataset:
@@ -43,9 +43,7 @@ def load(folder: Path) -> Dataset:
             raise InputError(f"the training and validation images in {folder} differ in size")
         if validation.labels.max() >= classes:
             raise InputError(f"{folder} has validation label {validation.labels.max()}, but no such training image")
-    _, height, width, channels = training.items.shape
-    names = tuple(map(str, range(classes)))
-    return Dataset(f"IDX files in {folder}", names, (height, width, channels), training, validation)
+    return Dataset(f"IDX files in {folder}", tuple(map(str, range(classes))), training, validation)
 
 
 def peek_shape(folder: Path) -> Shape | None:
@@ -58,14 +56,19 @@ def peek_shape(folder: Path) -> Shape | None:
 
 
 def read(path: Path) -> NDArray[np.uint8]:
+    """Map a plain file, and read a gzipped one into memory."""
     with _opened(path) as (file, shape):
-        size = math.prod(shape)
-        if not 0 < size <= MAX_BYTES:
-            raise InputError(f"{path} declares {size:,} values; treadle reads from 1 to {MAX_BYTES:,}")
-        data = file.read(size + 1)
+        size, packed = math.prod(shape), isinstance(file, gzip.GzipFile)
+        if not size or (packed and size > MAX_UNPACKED_BYTES):
+            limit = f"unpack it, since a gzipped file may hold {MAX_UNPACKED_BYTES:,}"
+            raise InputError(f"{path} declares {size:,} values; {limit if size else 'it is empty'}")
+        if packed:
+            data = np.frombuffer(file.read(size + 1), np.uint8)
+        else:
+            data = np.asarray(np.memmap(path, np.uint8, "r"))[file.tell() :]
     if len(data) != size:
         raise InputError(f"{path} declares {size:,} values, but holds {'more' if len(data) > size else 'fewer'}")
-    return np.frombuffer(data, np.uint8).reshape(shape)
+    return data.reshape(shape)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ So a run resumes at any update without replaying the earlier ones, and cutting a
 micro-batches does not change it.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -14,75 +15,60 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.engine.plan import Plan
-from treadle.vision.data import decode
-from treadle.vision.data.augment import DRAWS, Augmentation
+from treadle.vision.data.augment import DRAWS, Augmentation, Mixed, mix
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.known import Shape
+from treadle.vision.data.decode import View
 
-Batch = tuple[NDArray[np.uint8], NDArray[np.int64]]
-
-CACHE_BYTES = 1 << 30
-_CENTRE_OF_CROPPED = 224 / 256
-"""A model that is trained on crops sees objects enlarged, so validation enlarges them a little too."""
+Pixels = NDArray[np.uint8]
+Indices = NDArray[np.int64]
 
 
 class Reader:
-    """Reads images at one shape. A set that fits in `CACHE_BYTES` is decoded once, unless it is cropped."""
+    """Reads images as a model sees them. The first ones, as far as they fit in `cache_bytes`, are decoded once."""
 
-    def __init__(self, images: Images, shape: Shape, augmentation: Augmentation, threads: Executor) -> None:
+    def __init__(self, images: Images, view: View, threads: Executor, cache_bytes: int = 0) -> None:
         self.images = images
-        self._shape = shape
-        self._augmentation = augmentation
+        self._view = view
         self._threads = threads
-        self._cache: NDArray[np.uint8] | None = None
+        # Pages that are never written take no memory.
+        self._cache = np.empty((min(len(images), cache_bytes // math.prod(view.shape)), *view.shape), np.uint8)
         self._cached = np.zeros(len(images), bool)
-        if images.items.shape[1:] == shape and augmentation.crop_area == 1:
-            self._cache, self._cached[:] = images.items, True
-        elif len(images) * np.prod(shape) <= CACHE_BYTES:
-            self._cache = np.empty((len(images), *shape), np.uint8)
 
-    def plain(self, indices: NDArray[np.int64]) -> Batch:
-        if self._cache is None:
-            return self._decode(indices), self.images.labels[indices]
-        if len(missing := indices[~self._cached[indices]]):
-            self._cache[missing] = self._decode(missing)
-            self._cached[missing] = True
-        return self._cache[indices], self.images.labels[indices]
+    def plain(self, indices: Indices) -> Pixels:
+        if self.images.items.shape[1:] == self._view.shape:
+            return self.images.take(indices)
+        pixels, cached = np.empty((len(indices), *self._view.shape), np.uint8), self._cached[indices]
+        pixels[cached] = self._cache[indices[cached]]
+        if len(missing := np.flatnonzero(~cached)):
+            pixels[missing] = list(self._threads.map(self._view.centre, self.images.take(indices[missing])))
+            kept = missing[indices[missing] < len(self._cache)]
+            self._cache[indices[kept]], self._cached[indices[kept]] = pixels[kept], True
+        return pixels
 
-    def augmented(self, indices: NDArray[np.int64], draws: NDArray[np.float64]) -> Batch:
-        area = self._augmentation.crop_area
+    def augmented(self, indices: Indices, augmentation: Augmentation, draws: NDArray[np.float64]) -> Pixels:
+        area, cover = augmentation.crop_area, augmentation.crop_cover
         if area == 1:
-            pixels, _ = self.plain(indices)
-        else:
-            crops = self._threads.map(
-                lambda item, row: decode.random_crop(item, self._shape, area, row), self.images.items[indices], draws
-            )
-            pixels = np.stack(list(crops))
-        return self._augmentation.apply(pixels, draws), self.images.labels[indices]
-
-    def in_order(self, size: int) -> "InOrder":
-        return InOrder(self, size)
-
-    def _decode(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
-        side = 1 if self._augmentation.crop_area == 1 else _CENTRE_OF_CROPPED
-        items = self.images.items[indices]
-        return np.stack(list(self._threads.map(lambda item: decode.centre(item, self._shape, side), items)))
+            return augmentation.apply(self.plain(indices), draws)
+        items = self.images.take(indices)
+        crops = self._threads.map(lambda item, row: self._view.random_crop(item, area, cover, row), items, draws)
+        return augmentation.apply(np.stack(list(crops)), draws)
 
 
 @dataclass(frozen=True)
 class InOrder:
-    """Every image once, without augmentation. The last batch may be short."""
+    """The pixels of a range of images, without augmentation. The last batch may be short."""
 
     reader: Reader
+    indices: range
     size: int
 
     def __iter__(self) -> Iterator[Any]:
         return self.own_share(lambda _: True)
 
-    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Batch | None]:
-        count = len(self.reader.images)
-        for place, start in enumerate(range(0, count, self.size)):
-            yield self.reader.plain(np.arange(start, min(start + self.size, count))) if reads(place) else None
+    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Pixels | None]:
+        for place, start in enumerate(self.indices[:: self.size]):
+            end = min(start + self.size, self.indices.stop)
+            yield self.reader.plain(np.arange(start, end)) if reads(place) else None
 
 
 @dataclass(frozen=True)
@@ -90,6 +76,7 @@ class TrainingBatches:
     """The micro-batches of a range of updates. Each pass over the data leaves out its last short update."""
 
     reader: Reader
+    augmentation: Augmentation
     plan: Plan
     updates: range
     seed: int
@@ -101,7 +88,7 @@ class TrainingBatches:
     def __iter__(self) -> Iterator[Any]:
         return self.own_share(lambda _: True)
 
-    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Batch | None]:
+    def own_share(self, reads: Callable[[int], bool]) -> Iterator[tuple[Pixels, Indices | Mixed] | None]:
         count, size, micro = len(self.reader.images), self.plan.global_batch, self.plan.micro_batch
         order = np.arange(count)
         for update in self.updates:
@@ -109,7 +96,23 @@ class TrainingBatches:
             if self.shuffle and (place == 0 or update == self.updates.start):
                 order = np.random.default_rng([self.seed, sweep, *b"order"]).permutation(count)
             indices = order[place * size : (place + 1) * size]
-            draws = np.random.default_rng([self.seed, update, *b"augment"]).random((size, DRAWS))
+            generator = np.random.default_rng([self.seed, update, *b"augment"])
+            draws = generator.random((size, DRAWS))
+            mixes = self.augmentation.draw_mixes(generator, size) if self.augmentation.mixes else None
             for start in range(0, size, micro):
-                part = slice(start, start + micro)
-                yield self.reader.augmented(indices[part], draws[part]) if reads(start // micro) else None
+                own = np.arange(start, start + micro)
+                yield self._batch(indices, own, draws, mixes) if reads(start // micro) else None
+
+    def _batch(
+        self, indices: Indices, own: Indices, draws: NDArray[np.float64], mixes: NDArray[np.float64] | None
+    ) -> tuple[Pixels, Indices | Mixed]:
+        """Return the images at the places `own` of an update."""
+        labels = self.reader.images.labels
+        if mixes is None:
+            return self.reader.augmented(indices[own], self.augmentation, draws[own]), labels[indices[own]]
+        # Neighbours in the update are partners, so a micro-batch needs at most two images besides its own.
+        partners = np.minimum(own ^ 1, len(indices) - 1)
+        needed = np.union1d(own, partners)
+        pixels = self.reader.augmented(indices[needed], self.augmentation, draws[needed])
+        mixed, shares = mix(pixels[own - needed[0]], pixels[partners - needed[0]], mixes[own])
+        return mixed, (labels[indices[own]], labels[indices[partners]], shares)

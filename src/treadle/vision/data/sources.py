@@ -1,35 +1,51 @@
 """Finds the dataset that a recipe points to."""
 
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.vision.data import folders, idx
-from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data import cache, cifar, decode, download, folders, idx, lists, records, tars
+from treadle.vision.data.dataset import Dataset, Images, Item, Packed
 from treadle.vision.data.known import DATASETS, Shape
 
+FORMATS = (idx, cifar, records, lists, tars)
+"""Each has `recognises`, `load` and `peek_shape`. What none recognises is read as class folders."""
 
-def find(path: Path, name: str | None) -> Dataset:
-    """Recognise the format from what is in the folder. IDX files have no class names, so `name` lends them."""
-    if not path.is_dir():
-        raise InputError(f"{path} is a file; give the folder" if path.exists() else f"{path} does not exist")
-    if idx.recognises(path):
-        data = idx.load(path)
-        if name is not None and len(DATASETS[name].class_names) == len(data.class_names):
-            data = replace(data, class_names=DATASETS[name].class_names)
-    else:
-        data = folders.load(path)
-    if len(data.class_names) < 2:
-        raise InputError(f"{path} has only the class {data.class_names[0]!r}; give the folder that holds two or more")
-    return data
+_PROBES = 10_000
+"""Headers read from each set before training. A damaged file in a larger set is found when its turn comes."""
+
+
+def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) -> Dataset:
+    """Recognise the format from what is there. A known dataset is downloaded if need be, and lends its class names."""
+    path = _locate(path, name) if name else path
+    if path is None or not path.exists():
+        raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
+    path, reader = _format_of(path)
+    data: Dataset = reader.load(path)
+    if name and data.class_names == tuple(map(str, range(len(DATASETS[name].class_names)))):
+        data = replace(data, class_names=DATASETS[name].class_names)
+    if skip_unreadable:
+        data = _readable(data)
+    if data.validation is not None and data.validation.encoded:
+        decode.suitable_shape(_probes(data.validation))
+    return replace(data, shape=_shape_of(data.training))
 
 
 def peek_shape(path: Path) -> Shape | None:
-    """Return the input shape that the headers in a folder suggest, or None if there are none to read."""
+    """Return the input shape that a few headers suggest, or None if there are none to read."""
     try:
-        return idx.peek_shape(path) if idx.recognises(path) else folders.peek_shape(path)
+        path, reader = _format_of(path)
+        if reader is not folders:
+            return reader.peek_shape(path)
+        first = list(islice(folders.training_images(path), 16))
+        return decode.suitable_shape(first) if first else None
     except (InputError, OSError):
         return None
 
@@ -48,4 +64,86 @@ def synthetic(name: str) -> Dataset:
     names = known.class_names or tuple(map(str, range(known.classes)))
     # Validating on more copies of the image would show nothing new.
     validation = Images(pixels[: known.classes][:16], images.labels[: known.classes][:16])
-    return Dataset(f"synthetic data shaped like {name}", names, known.shape, images, validation)
+    return Dataset(f"synthetic data shaped like {name}", names, images, validation, shape=known.shape)
+
+
+def _format_of(path: Path) -> tuple[Path, ModuleType]:
+    for reader in FORMATS:
+        if reader.recognises(path):
+            return path, reader
+    if not path.is_dir():
+        raise InputError(f"{path} is neither a folder, a CSV list nor a shard")
+    # An archive unpacks into a folder of its own.
+    if len(inner := folders.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
+        return _format_of(inner[0])
+    return path, folders
+
+
+def _locate(path: Path | None, name: str) -> Path | None:
+    """Return where a known dataset is. Without a path, that is in the working folder or in the cache."""
+    known = DATASETS[name]
+    home = (path or cache.folder() / "datasets") / known.folder
+    places = [(path or Path.cwd()) / child for child in (known.folder, name, "")] + [home]
+    native = idx if known.shape[2] == 1 else cifar if known.files else records
+    for place in places:
+        if place.is_dir() and native.recognises(place) and not (place / download.UNFINISHED).exists():
+            return place
+    archived = path and any((path / file).exists() for file in known.files)
+    if not known.files or (path and not archived and _holds_data(path)):
+        return path
+    home = path if path and archived else home
+    download.fetch(known, home)
+    return home
+
+
+def _holds_data(path: Path) -> bool:
+    if not path.is_dir():
+        return path.exists()
+    return any(reader.recognises(path) for reader in FORMATS) or any(folders.training_images(path))
+
+
+def _shape_of(images: Images) -> Shape:
+    if images.encoded:
+        return decode.suitable_shape(_probes(images))
+    _, height, width, channels = images.items.shape
+    return height, width, channels
+
+
+def _probes(images: Images) -> Iterator[Item]:
+    return iter(images.take(np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int))))
+
+
+def _readable(data: Dataset) -> Dataset:
+    """Leave out the images that do not decode. The run is then the one that it would be without their files."""
+    skipped: list[str] = []
+
+    def keep(images: Images, part: str) -> Images:
+        if not images.encoded:
+            return images
+        packed = isinstance(images.items[0], Packed)
+        paths = list(dict.fromkeys(item.shard for item in images.items) if packed else images.items)
+        faults = cache.remembered("unreadable 1", paths, lambda: _faults(images))
+        if len(faults) == len(images):
+            raise InputError(f"none of the {part} images can be read; {faults[0][1]}")
+        skipped.extend(fault for _, fault in faults)
+        return images.select(~np.isin(np.arange(len(images)), [index for index, _ in faults]))
+
+    training, validation = keep(data.training, "training"), data.validation and keep(data.validation, "validation")
+    data = replace(data, training=training, validation=validation, skipped=tuple(skipped))
+    return data.noting(f"unreadable images are skipped: {len(skipped):,}; {skipped[0]}") if skipped else data
+
+
+def _faults(images: Images) -> list[tuple[int, str]]:
+    def fault(index: int) -> str | None:
+        try:
+            decode.load(images.take(index), 1)
+        except decode.UnreadableImage as error:
+            return str(error)
+        return None
+
+    found: list[tuple[int, str]] = []
+    with ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="treadle-check") as pool:
+        for start in range(0, len(images), 256):
+            part = range(start, min(start + 256, len(images)))
+            found += [(index, text) for index, text in zip(part, pool.map(fault, part), strict=True) if text]
+    return found

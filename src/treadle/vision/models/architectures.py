@@ -9,7 +9,7 @@ from treadle.errors import DimensionError
 
 
 class Norm(Protocol):
-    def __call__(self, name: str, **options: Any) -> layers.Layer: ...
+    def __call__(self, name: str, **options: Any) -> Callable[[KerasTensor], KerasTensor]: ...
 
 
 Block = Callable[[KerasTensor, int, int, bool, str, Norm], KerasTensor]
@@ -25,6 +25,20 @@ def toy(x: KerasTensor, classes: int, norm: Norm, *, normalised: bool) -> KerasT
             x = norm(f"bn_{index}")(x)
     x = layers.Flatten(name="flatten")(x)
     return layers.Dense(classes, activation="softmax", name="dense")(x)
+
+
+def small_cnn(x: KerasTensor, classes: int, norm: Norm) -> KerasTensor:
+    """Few and wide convolutions, which a CPU runs at a higher rate than a CIFAR ResNet's many narrow ones."""
+    if min(x.shape[1:3]) < 4:
+        raise DimensionError(f"small_cnn needs images of 4x4 or more; found {x.shape[1]}x{x.shape[2]}")
+    for stack, widths in enumerate([(32,), (64, 64), (128, 128)], start=1):
+        if stack > 1:
+            x = layers.MaxPooling2D(2, name=f"pool{stack}")(x)
+        for index, width in enumerate(widths, start=1):
+            name = f"conv{stack}_{index}"
+            x = _relu(norm(f"{name}_bn")(_conv(x, width, 3, 1, f"{name}_conv")), f"{name}_relu")
+    x = layers.GlobalAveragePooling2D(name="avg_pool")(x)
+    return layers.Dense(classes, activation="softmax", name="predictions")(x)
 
 
 def resnet(x: KerasTensor, classes: int, norm: Norm, *, block: Block, depths: Sequence[int]) -> KerasTensor:
@@ -44,21 +58,26 @@ def cifar_resnet(x: KerasTensor, classes: int, norm: Norm, *, depth: int) -> Ker
     return layers.Dense(classes, activation="softmax", name="fc_layer")(x)
 
 
-def basic_block(x: KerasTensor, width: int, stride: int, first: bool, name: str, norm: Norm) -> KerasTensor:
-    # Unlike torchvision's, the first stack has a projection too.
-    shortcut = norm(f"{name}_0_bn")(_conv(x, width, 1, stride, f"{name}_0_conv")) if first else x
-    x = _conv(x, width, 3, stride, f"{name}_1_conv")
+def basic_block(
+    x: KerasTensor, width: int, stride: int, first: bool, name: str, norm: Norm, *, timm: bool = False
+) -> KerasTensor:
+    """With `timm`, as in timm and torchvision: padding is symmetric, and the first stack has no projection."""
+    projected = stride > 1 if timm else first
+    shortcut = norm(f"{name}_0_bn")(_conv(x, width, 1, stride, f"{name}_0_conv")) if projected else x
+    x = _conv(x, width, 3, stride, f"{name}_1_conv", symmetric=timm)
     x = _relu(norm(f"{name}_1_bn")(x), f"{name}_1_relu")
     x = _conv(x, width, 3, 1, f"{name}_2_conv")
     x = norm(f"{name}_2_bn")(x)
     return _relu(layers.Add(name=f"{name}_add")([shortcut, x]), f"{name}_out")
 
 
-def bottleneck(x: KerasTensor, width: int, stride: int, first: bool, name: str, norm: Norm) -> KerasTensor:
+def bottleneck(
+    x: KerasTensor, width: int, stride: int, first: bool, name: str, norm: Norm, *, timm: bool = False
+) -> KerasTensor:
     shortcut = norm(f"{name}_0_bn")(_conv(x, 4 * width, 1, stride, f"{name}_0_conv")) if first else x
     x = _conv(x, width, 1, 1, f"{name}_1_conv")
     x = _relu(norm(f"{name}_1_bn")(x), f"{name}_1_relu")
-    x = _conv(x, width, 3, stride, f"{name}_2_conv")
+    x = _conv(x, width, 3, stride, f"{name}_2_conv", symmetric=timm)
     x = _relu(norm(f"{name}_2_bn")(x), f"{name}_2_relu")
     x = _conv(x, 4 * width, 1, 1, f"{name}_3_conv")
     x = norm(f"{name}_3_bn", gamma_initializer="ones" if first else "zeros")(x)
@@ -88,9 +107,11 @@ def _stacks(x: KerasTensor, block: Block, width: int, depths: Sequence[int], nor
     return layers.GlobalAveragePooling2D(name="avg_pool")(x)
 
 
-def _conv(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> KerasTensor:
-    initializer = initializers.VarianceScaling(1.0, "fan_in", "truncated_normal")
-    return layers.Conv2D(filters, size, stride, "same", use_bias=False, kernel_initializer=initializer, name=name)(x)
+def _conv(x: KerasTensor, filters: int, size: int, stride: int, name: str, *, symmetric: bool = False) -> KerasTensor:
+    initializer, padding = initializers.VarianceScaling(1.0, "fan_in", "truncated_normal"), "same"
+    if symmetric and stride > 1:
+        x, padding = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x), "valid"
+    return layers.Conv2D(filters, size, stride, padding, use_bias=False, kernel_initializer=initializer, name=name)(x)
 
 
 def _relu(x: KerasTensor, name: str) -> KerasTensor:

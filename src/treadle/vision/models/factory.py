@@ -10,10 +10,10 @@ from treadle.keras.context import POOLED  # Before Keras itself, so that a wrong
 
 import keras  # isort: skip
 
-from treadle.errors import either
-from treadle.vision.models.architectures import Norm, basic_block, bottleneck, cifar_resnet, resnet, toy
+from treadle.errors import DimensionError, either
+from treadle.vision.models.architectures import Norm, basic_block, bottleneck, cifar_resnet, resnet, small_cnn, toy
 from treadle.vision.models.pipeline import configure_model
-from treadle.vision.recipe import NormLayer
+from treadle.vision.values import NormLayer
 
 _IMAGENET = (224, 224, 3), 1000
 _CIFAR = (32, 32, 3), 10
@@ -38,7 +38,7 @@ class Architecture:
         norm_layer: Mapping[str, Any] | NormLayer | None = None,
         preprocessing: Callable[[keras.KerasTensor], keras.KerasTensor] | None = None,
     ) -> keras.Model:
-        norm = partial(_norm, NormLayer.model_validate(norm_layer or {}))
+        norm = partial(make_norm, NormLayer.model_validate(norm_layer or {}))
         images = keras.Input(tuple(self.input_shape if input_shape is None else input_shape), name="images")
         prepared = images if preprocessing is None else preprocessing(images)
         probabilities = self.body(prepared, self.classes if classes is None else classes, norm)
@@ -48,14 +48,30 @@ class Architecture:
         return model
 
 
-def _norm(choice: NormLayer, name: str, **options: Any) -> keras.Layer:
-    layer = keras.layers.BatchNormalization(momentum=choice.momentum, epsilon=_EPSILON, name=name, **options)
+def make_norm(choice: NormLayer, name: str, epsilon: float = _EPSILON, **options: Any) -> Callable[[Any], Any]:
+    if choice.name == "group_norm":
+        return partial(_group_norm, choice, name.replace("bn", "gn"), epsilon=epsilon, **options)
+    return follow(choice, keras.layers.BatchNormalization(epsilon=epsilon, name=name, **options))
+
+
+def follow(choice: NormLayer, layer: keras.layers.BatchNormalization) -> keras.Layer:
+    """Have a batch norm move its statistics as chosen."""
+    layer.momentum = choice.momentum
     setattr(layer, POOLED, choice.name == "custom_batch_norm")
     return layer
 
 
+def _group_norm(choice: NormLayer, name: str, x: keras.KerasTensor, **options: Any) -> keras.KerasTensor:
+    channels, stated = x.shape[-1], choice.num_groups or choice.channels_per_group or 1
+    if channels % stated:
+        option = "num_groups" if choice.num_groups else "channels_per_group"
+        raise DimensionError(f"norm-layer.{option}={stated} does not divide the {channels} channels of {name}")
+    return keras.layers.GroupNormalization(choice.num_groups or channels // stated, name=name, **options)(x)
+
+
 ToyModel = Architecture("toy_model", partial(toy, normalised=False), *_CIFAR)
 ToyModelBn = Architecture("toy_model_bn", partial(toy, normalised=True), *_CIFAR)
+SmallCnn = Architecture("small_cnn", small_cnn, *_CIFAR)
 ResNet18 = Architecture("resnet18", partial(resnet, block=basic_block, depths=(2, 2, 2, 2)), *_IMAGENET)
 ResNet34 = Architecture("resnet34", partial(resnet, block=basic_block, depths=(3, 4, 6, 3)), *_IMAGENET)
 ResNet50 = Architecture("resnet50", partial(resnet, block=bottleneck, depths=(3, 4, 6, 3)), *_IMAGENET)
@@ -84,11 +100,12 @@ class ModelFactory:
         """Build a model that maps images to class probabilities.
 
         Args:
-            model_name: toy_model, toy_model_bn, resnet18/34/50 or cifar_resnet8/20/32/44/56.
+            model_name: toy_model, toy_model_bn, small_cnn, resnet18/34/50 or cifar_resnet8/20/32/44/56.
             input_shape: (height, width, channels). The default is ImageNet's for the resnets, else CIFAR's.
             classes: The default is 1,000 for the resnets, else 10.
             weights: A Keras weights file to load. None leaves the initializers' random weights.
-            norm_layer: `{"name": "custom_batch_norm" | "batch_norm", "momentum": m}`.
+            norm_layer: `{"name": "custom_batch_norm" | "batch_norm", "momentum": m}`, or "group_norm" with
+                "num_groups" or "channels_per_group".
             preprocessing: A layer, or a function of layers, to put in front of the network.
 
         Raises:

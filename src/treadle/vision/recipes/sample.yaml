@@ -1,4 +1,5 @@
 # The Fashion-MNIST sample that ships with treadle: a first result in under a minute.
+# Measured.
 model-name: cifar_resnet8
 num-epochs: 6
 micro-batch-size: 64

@@ -1,4 +1,5 @@
 # Colour images of up to 64 pixels, such as CIFAR.
+# Not measured.
 model-name: cifar_resnet20
 num-epochs: 30
 micro-batch-size: 128

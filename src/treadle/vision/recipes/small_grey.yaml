@@ -1,4 +1,5 @@
 # Grey images of up to 64 pixels, such as MNIST. They are often characters, so none is mirrored.
+# Measured.
 model-name: cifar_resnet8
 num-epochs: 10
 micro-batch-size: 64

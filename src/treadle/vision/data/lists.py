@@ -1,0 +1,184 @@
+"""CSV lists of images and their labels, as people type them and spreadsheets save them."""
+
+import csv
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle.errors import InputError, either
+from treadle.vision.data import decode, folders, names
+from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.known import Shape
+
+_SUFFIXES = (".csv", ".tsv")
+_SEPARATORS = ",;\t|"
+_TOP_LINES = 50
+"""The header is looked for in these."""
+# By the letters of a heading. Earlier ones are preferred.
+_PATH = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "imageid", "id")
+_LABEL = ("label", "labels", "class", "classname", "category", "target")
+_SET = ("split", "set", "subset", "dataset")
+
+
+class _Layout(NamedTuple):
+    separator: str
+    lines_above: int
+    path: int
+    label: int
+    part: int | None = None
+    columns: int = 2
+
+
+class _Row(NamedTuple):
+    path: str
+    label: str
+    part: str
+    line: int
+
+
+def recognises(path: Path) -> bool:
+    """A list in a folder may be something else, such as predictions, so its name or the lack of classes decides."""
+    if not path.is_dir():
+        return path.suffix.lower() in (*_SUFFIXES, ".txt")
+    training, _ = _find(path)
+    if not training or not any(map(_layout, training)):
+        return False
+    return {*names.TRAINING, "labels"}.intersection(names.words(training[0].stem)) != set() or (
+        len(folders.subfolders(path)) < 2
+    )
+
+
+def load(path: Path) -> Dataset:
+    (source, *rivals), others = _find(path) if path.is_dir() else ([path], [])
+    if rivals:
+        raise InputError(f"{path} holds both {source.name} and {rivals[0].name}; give the one to use")
+    rows, notes = list(_rows(source)), []
+    parts = {row.part for row in rows}
+    held = next((word for word in names.VALIDATION if word in parts), None)
+    training = [row for row in rows if row.part in ("", *names.TRAINING)]
+    validation, validation_source = [row for row in rows if row.part == held], source
+    if not training:
+        training, validation = validation, []
+    if not training:
+        raise InputError(f"{source} lists no images")
+    if unused := len(rows) - len(training) - len(validation):
+        notes.append(f"{unused:,} rows of {source.name} are in a third set, which is not used")
+    if others and not validation:
+        # A competition's test.csv has no labels.
+        if _layout(others[0]) or not {"test", "testing"}.intersection(names.words(others[0].stem)):
+            validation, validation_source = list(_rows(others[0])), others[0]
+        else:
+            notes.append(f"{others[0]} has no labels, so it is not used")
+
+    class_names = names.ordered(row.label for row in training)
+    spellings: dict[str, str] = {}
+    for name in class_names:
+        if (other := spellings.setdefault(names.fold(name), name)) != name:
+            line = max(next(row.line for row in training if row.label == label) for label in (name, other))
+            raise InputError(
+                f"{source}, line {line}: {other!r} and {name!r} may be one class; spell them alike, or rename one"
+            )
+    return Dataset(
+        f"the list {source}",
+        class_names,
+        _images(training, source, class_names),
+        _images(validation, validation_source, class_names) if validation else None,
+        tuple(notes),
+    )
+
+
+def peek_shape(path: Path) -> Shape | None:
+    source = _find(path)[0][0] if path.is_dir() else path
+    rows = list(itertools.islice(_rows(source), 16))
+    return decode.suitable_shape(_files(rows, source)) if rows else None
+
+
+def _find(folder: Path) -> tuple[list[Path], list[Path]]:
+    lists = [path for path in names.files_in(folder) if path.suffix.lower() in _SUFFIXES]
+    training, validation = names.sets_of(lists, folder)
+    return [path for path in training if "labels" in names.words(path.stem)] or training, validation
+
+
+def _lines(source: Path) -> Iterator[str]:
+    try:
+        with source.open(encoding="utf-8-sig", newline="") as file:
+            yield from file
+    except UnicodeDecodeError:
+        raise InputError(f"{source} is not UTF-8 text; save it as CSV UTF-8") from None
+
+
+def _layout(source: Path) -> _Layout | None:
+    """Find the header or, if an image is listed before any, take the columns to be path and label."""
+    for number, line in enumerate(itertools.islice(_lines(source), _TOP_LINES)):
+        for separator in _SEPARATORS:
+            cells = [
+                cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+            ]
+            headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+            path, label, part = (
+                next((headings.index(word) for word in choices if word in headings), None)
+                for choices in (_PATH, _LABEL, _SET)
+            )
+            if path is not None and label is not None:
+                return _Layout(separator, number + 1, path, label, part, len(cells))
+            filled = [place for place, cell in enumerate(cells) if cell]
+            images = [place for place in filled if names.is_image(cells[place])]
+            if len(filled) == 2 and images:
+                layout = _Layout(separator, number, images[0], sum(filled) - images[0], None, len(cells))
+                # Under a header that is not understood, the second column could be anything.
+                above = itertools.islice(_lines(source), number)
+                return (
+                    None if any(other.strip(f" \r\n{separator}").count(separator) == 1 for other in above) else layout
+                )
+    return None
+
+
+def _rows(source: Path) -> Iterator[_Row]:
+    if (layout := _layout(source)) is None:
+        raise InputError(
+            f"{source} needs a header with a column named {either(_PATH[:1] + _PATH[4:7])}, "
+            f"and one named {either(_LABEL[:1] + _LABEL[2:])}"
+        )
+    lines = itertools.islice(_lines(source), layout.lines_above, None)
+    reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=True)
+    line = layout.lines_above + 1
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw] + [""] * layout.columns
+            if any(cells) and not (cells[0].startswith("#") and not names.is_image(cells[layout.path])):
+                yield _row(cells, layout, source, line)
+            line = layout.lines_above + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{source}, line {line}: {error}; is a quote left open?") from None
+
+
+def _row(cells: list[str], layout: _Layout, source: Path, line: int) -> _Row:
+    path, label, part = cells[layout.path], cells[layout.label], "" if layout.part is None else cells[layout.part]
+    if not (path and label):
+        problem = f"the {'label' if path else 'path'} is missing"
+    elif any(cells[layout.columns :]):
+        problem = f"there are more than {layout.columns} cells; put quotes around one that holds {layout.separator!r}"
+    elif not {"\n", "\r"}.isdisjoint(path + label):
+        problem = "a cell runs on to the next line; is a quote left open?"
+    elif part.lower() not in ("", *names.TRAINING, *names.VALIDATION):
+        problem = f"{part!r} is not a set; use train, val or test"
+    else:
+        # A spreadsheet may have made 3.0 of the class 3.
+        return _Row(path, re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", label), part.lower(), line)
+    raise InputError(f"{source}, line {line}: {problem}")
+
+
+def _images(rows: list[_Row], source: Path, class_names: tuple[str, ...]) -> Images:
+    number = names.Numbers(class_names)
+    return Images.of(_files(rows, source), [number(row.label, f"{source}, line {row.line}") for row in rows])
+
+
+def _files(rows: list[_Row], source: Path) -> list[str]:
+    """Paths start at the list's folder or, where that has none of the first few, at a folder beside the list."""
+    paths = [os.path.expanduser(row.path.replace("\\", "/")) for row in rows]  # noqa: PTH111
+    bases = [source.parent / name for name in ("", source.stem, f"{source.stem}_images", "images")]
+    base = next((base for base in bases if any(os.path.isfile(base / path) for path in paths[:20])), bases[0])  # noqa: PTH113
+    return [os.path.join(base, path) for path in paths]  # noqa: PTH118

@@ -1,0 +1,55 @@
+"""What TFRecord and WebDataset shards share. Each shard is indexed once, and an image is then read from its place.
+
+So the order can be any permutation, and a run resumes at any update, with only the index in memory.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.vision.data import cache, folders, names
+
+Index = list[list[Any]]
+"""A row for each image of a shard."""
+
+
+def find(path: Path, is_shard: Callable[[str], object]) -> tuple[list[Path], list[Path]]:
+    """Return the training and the validation shards in a folder, and in those of its folders that name a set."""
+    if not path.is_dir():
+        return [path] if is_shard(path.name) else [], []
+    sets = {*names.TRAINING, *names.VALIDATION}
+    places = [path, *(folder for folder in folders.subfolders(path) if sets.intersection(names.words(folder.name)))]
+    return names.sets_of([file for place in places for file in names.files_in(place) if is_shard(file.name)], path)
+
+
+def indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> list[tuple[str, Index]]:
+    _check_complete(paths)
+
+    def index(path: Path) -> tuple[str, Index]:
+        return str(path), cache.remembered(f"{scan.__module__} 1", [path], lambda: scan(path))
+
+    pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="treadle-index")
+    try:
+        found = list(pool.map(index, paths))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if paths and not any(rows for _, rows in found):
+        raise InputError(f"{paths[0]} holds no images")
+    return found
+
+
+def _check_complete(paths: Sequence[Path]) -> None:
+    series: dict[tuple[Path, str, int], set[int]] = {}
+    for path in paths:
+        if match := re.fullmatch(r"(.*?)(\d+)-of-(\d{1,7})\D*", path.name):
+            series.setdefault((path.parent, match[1], int(match[3])), set()).add(int(match[2]))
+    for (folder, prefix, count), numbers in series.items():
+        if len(numbers) < count:
+            missing = min(set(range(count in numbers, count + 1)) - numbers)
+            raise InputError(
+                f"{folder} has {len(numbers)} of the {count} shards {prefix}*; number {missing} is missing"
+            )

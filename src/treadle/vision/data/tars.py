@@ -1,0 +1,110 @@
+"""WebDataset shards: tar files in which a sample's files share their name, up to its first dot."""
+
+import json
+import os
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.vision.data import decode, folders, names, shards
+from treadle.vision.data.dataset import Box, Dataset, Images, Packed
+from treadle.vision.data.known import Shape
+
+_LABEL_FILES = ("cls", "class", "label", "json", "txt")
+"""Earlier ones are preferred."""
+_MAX_LABEL_BYTES = 1 << 20
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+
+
+@dataclass(frozen=True, slots=True)
+class _Member(Packed):
+    name: str
+
+    def read(self) -> tuple[bytes, Sequence[Box]]:
+        return self.stored(), ()
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.shard}"
+
+
+def recognises(path: Path) -> bool:
+    """An archive beside the images that came out of it is not a shard."""
+    packed, _ = shards.find(path, lambda name: name.lower().endswith((".tar", *_COMPRESSED)))
+    if not packed or (path.is_dir() and any(next(folders.training_images(f), None) for f in folders.subfolders(path))):
+        return False
+    if not any(shards.find(path, _is_shard)):
+        raise InputError(f"{packed[0]} is compressed, so its images cannot be read in any order; unpack it")
+    return True
+
+
+def load(path: Path) -> Dataset:
+    training, validation = (shards.indexes(paths, _index) for paths in shards.find(path, _is_shard))
+    class_names = names.ordered(row[3] for _, rows in training for row in rows)
+    number = names.Numbers(class_names)
+
+    def images(indexes: list[tuple[str, shards.Index]]) -> Images:
+        items = [_Member(shard, *row[:3]) for shard, rows in indexes for row in rows]
+        return Images.of(items, [number(row[3], shard) for shard, rows in indexes for row in rows])
+
+    held = images(validation) if validation else None
+    return Dataset(f"WebDataset shards in {path}", class_names, images(training), held)
+
+
+def peek_shape(path: Path) -> Shape | None:
+    shard = shards.find(path, _is_shard)[0][0]
+    members = (member for member, _ in _members(shard) if names.is_image(member.name))
+    items = [_Member(str(shard), member.offset_data, member.size, member.name) for member in islice(members, 16)]
+    return decode.suitable_shape(items) if items else None
+
+
+def _is_shard(name: str) -> bool:
+    return name.lower().endswith(".tar")
+
+
+def _index(path: Path) -> shards.Index:
+    """Return each image's offset, size, name and label."""
+    images: dict[str, list[Any]] = {}
+    labels: dict[str, dict[str, str]] = {}
+    for member, file in _members(path):
+        folder, _, name = member.name.rpartition("/")
+        stem, _, kind = name.partition(".")
+        key, kind = f"{folder}/{stem}", kind.lower()
+        if names.is_image(name):
+            if key in images:
+                raise InputError(f"{path}: {images[key][2]} and {member.name} are one sample, which may have one image")
+            images[key] = [member.offset_data, member.size, member.name]
+        elif kind in _LABEL_FILES:
+            content = os.pread(file, min(member.size, _MAX_LABEL_BYTES), member.offset_data)
+            labels.setdefault(key, {})[kind] = _label(content, kind)
+    for key, row in images.items():
+        if not (label := next(filter(None, map(labels.get(key, {}).get, _LABEL_FILES)), None)):
+            raise InputError(f"{path}: {row[2]} has no label; put one in a .cls file of the same name")
+        row.append(label)
+    return list(images.values())
+
+
+def _label(content: bytes, kind: str) -> str:
+    try:
+        text = content.decode("utf-8-sig").strip()
+        return str(json.loads(text)["label"]) if kind == "json" else text
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return ""
+
+
+def _members(path: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
+    """Yield each visible file, with the shard's file descriptor."""
+    try:
+        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                if member.isfile() and all(map(names.is_visible, PurePosixPath(member.name).parts)):
+                    yield member, file.fileno()
+            # tarfile takes a damaged or missing header for the end. The real end is a block of zeros.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"there is no header at byte {archive.offset}")
+    except tarfile.TarError as error:
+        raise InputError(f"{path} is damaged, cut short or not a plain tar file: {error}") from None

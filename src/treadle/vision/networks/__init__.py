@@ -1,0 +1,1 @@
+"""The model of a job, whether it came as a name, pretrained weights, a file or a function."""

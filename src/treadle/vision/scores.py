@@ -1,0 +1,80 @@
+"""How well a model does on labelled images, in memory that does not grow with their number."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.vision.data.loader import InOrder, Reader
+
+MISTAKES_KEPT = 48
+_BATCHES_AT_ONCE = 16
+
+
+class Mistake(NamedTuple):
+    loss: float
+    image: int
+    predicted: int
+    confidence: float
+
+
+class Scores:
+    def __init__(self) -> None:
+        self.confusion = Counter[tuple[int, int]]()
+        """Images by their label and by the prediction."""
+        self.mistakes: list[Mistake] = []
+        """The worst first."""
+        self._loss = 0.0
+        self._in_top_5 = 0
+
+    @classmethod
+    def of(cls, predict: Callable[[InOrder], Tensor], reader: Reader, size: int, replicas: int = 1) -> "Scores":
+        """`predict` returns the logits of batches of pixels."""
+        scores, count, stride = cls(), len(reader.images), size * replicas * _BATCHES_AT_ONCE
+        for start in range(0, count, stride):
+            labels = torch.from_numpy(reader.images.labels[start : start + stride])
+            scores._add(predict(InOrder(reader, range(start, start + len(labels)), size)), labels, start)
+        return scores
+
+    def summary(self) -> dict[str, Any]:
+        samples = self.confusion.total()
+        return {
+            "loss": self._loss / samples,
+            "accuracy": sum(count for (label, guess), count in self.confusion.items() if label == guess) / samples,
+            "top5_accuracy": self._in_top_5 / samples,
+            "samples": samples,
+        }
+
+    def by_class(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
+        """Return a row for each class. One with no images has no accuracy."""
+        samples, rivals = np.zeros(len(class_names), int), {}
+        for (label, guess), count in sorted(self.confusion.items(), key=lambda item: item[1]):
+            samples[label] += count
+            if guess != label:
+                rivals[label] = class_names[guess]
+        return [
+            {
+                "class": name,
+                "samples": count,
+                "accuracy": self.confusion[label, label] / count if count else None,
+                "mistaken_for": rivals.get(label),
+            }
+            for label, (name, count) in enumerate(zip(class_names, samples.tolist(), strict=True))
+        ]
+
+    def _add(self, logits: Tensor, labels: Tensor, start: int) -> None:
+        logs = logits.double().log_softmax(-1)
+        losses, (best, guesses) = -logs.gather(1, labels[:, None])[:, 0], logs.max(-1)
+        self._loss += losses.sum().item()
+        # Ties go to the lower class number, as they do for the prediction.
+        top = logs.sort(dim=-1, descending=True, stable=True).indices[:, :5]
+        self._in_top_5 += int((top == labels[:, None]).sum())
+        self.confusion.update(zip(labels.tolist(), guesses.tolist(), strict=True))
+        wrong = (guesses != labels).nonzero()[:, 0]
+        columns = losses[wrong], wrong + start, guesses[wrong], best[wrong].exp()
+        found = map(Mistake._make, zip(*(column.tolist() for column in columns), strict=True))
+        self.mistakes = heapq.nlargest(MISTAKES_KEPT, [*self.mistakes, *found])

@@ -1,0 +1,183 @@
+"""The kinds of value that a recipe's options take, as people type them."""
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from treadle import files
+from treadle.errors import either, nearest
+
+MODEL_NAMES = (
+    "toy_model",
+    "toy_model_bn",
+    "small_cnn",
+    *(f"resnet{depth}" for depth in (18, 34, 50)),
+    *(f"cifar_resnet{depth}" for depth in (8, 20, 32, 44, 56)),
+)
+MODEL_FILES = (".keras", ".onnx")
+HUB_PREFIXES = ("timm/", "hf-hub:")
+
+
+class Loader(yaml.SafeLoader):
+    """Reads `1e-4` as a number, as YAML 1.2 does."""
+
+
+Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
+    """Accept a word in any letter case. YAML reads `32.32` as a number and `off` as False; undo that."""
+
+    def check(value: object) -> str:
+        if isinstance(value, bool):
+            value = "on" if value else "off"
+        word = str(value).strip().lower().replace("-", "_") if isinstance(value, (str, int, float)) else ""
+        for choice in choices:
+            if choice.lower() == synonyms.get(word, word):
+                return choice
+        raise ValueError(f"use {either(choices)}")
+
+    return BeforeValidator(check)
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("use a number")
+    return value
+
+
+def _ratio(value: object) -> object:
+    if isinstance(value, str) and "/" in value:
+        try:
+            return float(Fraction(value.replace(" ", "")))
+        except (ValueError, ZeroDivisionError, OverflowError):
+            raise ValueError("use a number, or a fraction such as 1/3") from None
+    return _number(value)
+
+
+def _text(value: object) -> object:
+    if value == "":
+        raise ValueError("it is empty")
+    return str(value) if isinstance(value, Path) or type(value) in (int, float) else value
+
+
+def _words(value: object) -> object:
+    """A list may also be typed as one text, with commas or spaces."""
+    items = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
+    return [word for item in items for word in (re.findall(r"[^\s,\[\]]+", item) if isinstance(item, str) else [item])]
+
+
+def _mapping(value: object) -> Mapping[Any, Any]:
+    if isinstance(value, str):
+        try:
+            value = yaml.load(value, Loader)
+        except (yaml.YAMLError, RecursionError):
+            value = None
+    if not isinstance(value, Mapping):
+        raise ValueError("use a mapping, such as '{name: value}'")
+    return value
+
+
+def _model(value: str) -> str:
+    """Files are made absolute, so that a run resumes and predicts from any folder."""
+    if (name := value.strip().lower().replace("-", "_")) in MODEL_NAMES:
+        return name
+    if value.lower().endswith(MODEL_FILES):
+        return str(files.absolute(Path(value).parent) / Path(value).name)
+    module, _, function = value.rpartition(":")
+    if not (module and all(map(str.isidentifier, function.split(".")))):
+        raise ValueError(
+            f"use {', '.join(MODEL_NAMES)}, a .keras or .onnx file, or module:function{nearest(name, MODEL_NAMES)}"
+        )
+    path = files.absolute(module if module.endswith(".py") else f"{module}.py")
+    return f"{path}:{function}" if module.endswith(".py") or path.is_file() else value
+
+
+def _weights(value: str) -> str:
+    # The last part is left as it is: in the Hugging Face cache it is a link to a file with no suffix.
+    path = files.absolute(Path(value).parent) / Path(value).name if Path(value).suffix else files.absolute(value)
+    return value if value.startswith(HUB_PREFIXES) and not path.exists() else str(path)
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Whole, Field(ge=1, le=10**9)]
+Size = Annotated[Whole, Field(ge=0, le=10**12)]
+Number = Annotated[float, BeforeValidator(_number), Field(ge=-1e30, le=1e30)]
+Amount = Annotated[Number, Field(ge=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Amount, Field(lt=1)]
+Part = Annotated[Positive, Field(le=1)]
+Frequency = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_ratio)]
+Text = Annotated[str, BeforeValidator(_text)]
+Place = Annotated[Path, BeforeValidator(_text), AfterValidator(files.absolute)]
+ModelName = Annotated[Text, AfterValidator(_model)]
+Weights = Annotated[Text, AfterValidator(_weights)]
+Listed = BeforeValidator(_words)
+_Plain = bool | int | float | str | None
+Arguments = Annotated[dict[str, _Plain | list[_Plain]], BeforeValidator(_mapping)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class _Params(Options):
+    """Options that come as one small mapping: `--optimizer-params '{momentum: 0.9}'`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, value: Any) -> Any:
+        value = {str(key).strip().lower().replace("-", "_"): item for key, item in _mapping(value).items()}
+        if unknown := value.keys() - cls.model_fields.keys():
+            raise ValueError(f"{min(unknown)!r} is unknown; use {either(cls.model_fields)}")
+        return value
+
+    def stated(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class NormLayer(_Params):
+    name: Annotated[str, one_of("custom_batch_norm", "batch_norm", "group_norm")] = "custom_batch_norm"
+    momentum: Share = 0.97
+    """Graphcore's `batch_norm` ignores this and keeps Keras's 0.99. Here that is only its default."""
+    num_groups: Count | None = None
+    channels_per_group: Count | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.name == "batch_norm" and "momentum" not in self.model_fields_set:
+            object.__setattr__(self, "momentum", 0.99)
+        if bool(self.num_groups) + bool(self.channels_per_group) != (self.name == "group_norm"):
+            raise ValueError("group_norm takes one of num_groups and channels_per_group, and a batch norm neither")
+        return self
+
+
+class OptimizerParams(_Params):
+    momentum: Share | None = None
+    epsilon: Amount | None = None
+    weight_decay: Amount | None = None
+    eeta: Positive | None = None
+    base_decay_exponent: Annotated[Number, Field(lt=0)] | None = None
+    beta_1: Share | None = None
+    beta_2: Share | None = None
+
+
+class ScheduleParams(_Params):
+    initial_learning_rate: Amount | None = None
+    epochs_to_total_decay: Positive | None = None
+    end_learning_rate_ratio: Amount | None = None
+    power: Positive | None = None
+    boundaries: Annotated[tuple[Amount, ...], Listed] | None = None
+    values: Annotated[tuple[Amount, ...], Listed] | None = None
+
+
+class WarmupParams(_Params):
+    warmup_mode: Annotated[str, one_of("shift", "mask")] = "shift"
+    warmup_epochs: Amount | None = None

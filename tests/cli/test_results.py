@@ -1,0 +1,128 @@
+"""What a finished run offers: predictions, scores and the report."""
+
+import csv
+import html
+import io
+import json
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.cli.commands import metrics, predictions, printed, probabilities, summary, train, treadle
+from tests.datasets import write_folders
+
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
+
+CLASSES = ["<script>alert(1)<", "=1+1", "a", "b", "c", "d\x1b[2J", "猫"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """A run that has learnt little. One class is missing from its validation set."""
+    root = tmp_path_factory.mktemp("results")
+    counts = {f"train/{name}": 4 for name in CLASSES} | {f"val/{name}": 3 for name in CLASSES if name != "a"}
+    flags = ["--model-name", "toy_model_bn", "--epochs", 3, "--batch-size", 7, "--precision", "32.32", "--lr", 0.004]
+    data = write_folders(root / "data", counts, mode="RGB")
+    assert train(*flags, "--dataset-path", data, "--run-dir", root / "run", "--validation-micro-batch-size", 1) == 0
+    return root
+
+
+def by_keras(root, name="model.keras"):
+    paths = sorted(root.glob("data/val/*/*"))
+    pixels = np.array([np.asarray(Image.open(path)) for path in paths])
+    labels = np.array([CLASSES.index(path.parent.name) for path in paths])
+    return paths, labels, keras.saving.load_model(root / "run" / name).predict(pixels, verbose=0)
+
+
+def test_predictions_are_those_of_plain_keras_in_every_format(root):
+    (paths, _, expected), words = by_keras(root), [root / "run", root / "data/val"]
+    rows = predictions(*words)
+    assert [row["path"] for row in rows] == list(map(str, paths))
+    assert [row["label"] for row in rows] == [CLASSES[n] for n in expected.argmax(1)]
+    np.testing.assert_allclose([[row["probabilities"][name] for name in CLASSES] for row in rows], expected, atol=1e-6)
+    _, *cells = csv.reader(io.StringIO(printed("predict", *words, "--format", "csv")))
+    np.testing.assert_allclose(np.array(cells)[:, 3:].astype(float), expected, atol=1e-6)
+    table = printed("predict", *words)
+    assert [line.split()[-1] for line in table.splitlines()[1:]] == [f"{p:.1%}" for p in expected.max(1)]
+    assert "\x1b" not in table
+    np.testing.assert_allclose(probabilities(*words, "--best"), by_keras(root, "best.keras")[2], atol=1e-6)
+
+
+def test_no_cell_is_a_formula(capsys):
+    from treadle.cli.tables import PREDICTIONS
+
+    PREDICTIONS["csv"]([("=a.png", [0.9, 0.1]), ("@b.png", [0.1, 0.9])], ["=1+1", "-1"], [])
+    _, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
+    assert [row[:2] for row in rows] == [["./=a.png", "'=1+1"], ["./@b.png", "-1"]]
+
+
+def test_scores_are_those_worked_out_from_keras(root):
+    _, labels, output = by_keras(root)
+    result = json.loads(printed("evaluate", root / "run", "--format", "json"))
+    expected = {
+        "validation_samples": 18,
+        "validation_accuracy": (output.argmax(1) == labels).mean(),
+        "validation_top5_accuracy": (output.argsort(1)[:, -5:] == labels[:, None]).any(1).mean(),
+        "validation_loss": -np.log(output[np.arange(18), labels]).mean(),
+    }
+    assert expected["validation_accuracy"] < expected["validation_top5_accuracy"] < 1
+    for found in (result, summary(root / "run"), metrics(root / "run")[-1]):
+        assert {key: found[key] for key in expected} == pytest.approx(expected)
+    by_class = [(output.argmax(1)[labels == n] == n).mean() if n != 2 else None for n in range(7)]
+    assert [row["accuracy"] for row in result["by_class"]] == by_class
+
+
+def test_other_images_are_scored_by_the_names_of_their_classes(root, capsys):
+    Path("new").mkdir()
+    Path("new/B").symlink_to(root / "data/val/b")
+    own = json.loads(printed("evaluate", root / "run", "--format", "json"))["by_class"][3]
+    other = printed(
+        "evaluate", root / "run/model.keras", "--dataset-path", "new", "--format", "json", "--report", "r.html"
+    )
+    assert json.loads(other)["by_class"][3] == own
+    assert "Confusion matrix" in Path("r.html").read_text()
+    Path("new/B").rename("new/zebra")
+    assert treadle("evaluate", root / "run", "--dataset-path", "new") == 2
+    assert "'zebra' is not a class of the model" in capsys.readouterr().err
+
+
+def test_the_report_stands_alone_and_shows_the_confusions_and_the_worst_mistake_first(root):
+    (paths, labels, output), page = by_keras(root), (root / "run/report.html").read_text()
+    assert "<script" not in page
+    assert all(link.startswith("data:image/") for link in re.findall(r'(?:src|href)="(.*?)"', page))
+    assert page.count("<polyline") == 5
+    confusion = np.zeros((7, 7), int)
+    np.add.at(confusion, (labels, output.argmax(1)), 1)
+    assert [int(count or 0) for count in re.findall(r'<td style=".*?">(\d*)<', page)] == confusion.ravel().tolist()
+    wrong = sorted(np.flatnonzero(output.argmax(1) != labels), key=lambda n: output[n, labels[n]])
+    assert [html.unescape(name) for name in re.findall('alt="(.*?)"', page)] == [str(paths[n]) for n in wrong]
+
+
+def test_an_unreadable_image_stops_prediction_or_is_counted(root, capsys):
+    Path("bad.jpg").write_text("not an image")
+    words = [root / "run", "bad.jpg", root / "data/val/b"]
+    assert treadle("predict", *words) == 2
+    assert "bad.jpg is not an image" in capsys.readouterr().err
+    assert len(predictions(*words, "--skip-unreadable")) == 3
+    assert "skipped: 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("predict absent .", "absent does not exist"),
+        ("predict . .", "is not a run directory"),
+        ("predict RUN .", "has no images"),
+        ("predict RUN/config.yaml RUN/config.yaml", "is not a safetensors file"),
+        ("predict RUN . --formt csv", "did you mean --format?"),
+        ("export RUN --to model.pt", "not the name of a .onnx file"),
+    ],
+)
+def test_bad_input_gets_one_line(words, cause, root, capsys):
+    assert treadle(*words.replace("RUN", str(root / "run")).split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line

@@ -1,0 +1,100 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from treadle.vision import optimizer
+from treadle.vision.job import prepare
+from treadle.vision.schedule import learning_rate
+
+
+def job(**options):
+    named = {name.replace("_", "-"): value for name, value in options.items()}
+    return prepare({"synthetic-data": "host", "lr-warmup-params": None} | named, lambda: "32.32")
+
+
+def rates(updates, **options):
+    scheduled = job(micro_batch_size=4, num_replicas=2, weight_updates_per_epoch=9, num_epochs=5, **options)
+    return {update: learning_rate(scheduled, update) for update in updates}
+
+
+def cosine(share):
+    return (1 + math.cos(math.pi * share)) / 2
+
+
+DECAY = {"initial_learning_rate": 1 / 8, "epochs_to_total_decay": 3}
+SHIFT, MASK = ({"warmup_mode": mode, "warmup_epochs": 1} for mode in ("shift", "mask"))
+STEPS = {"lr_schedule": "stepped", "lr_schedule_params": {"boundaries": [1, 2.5], "values": [3, 2, 1]}}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"lr_warmup_params": SHIFT}, {0: 0.1, 4: 0.5, 9: 1, 18: cosine(9 / 27), 36: 0, 44: 0}),
+        ({"lr_warmup_params": MASK}, {0: 0.1, 4: 0.5 * cosine(4 / 27), 9: cosine(9 / 27), 27: 0}),
+        ({"lr_warmup_params": MASK, "lr_staircase": True}, {0: 0.1, 8: 0.1, 9: cosine(1 / 3), 17: cosine(1 / 3)}),
+        (
+            {"lr_schedule": "polynomial", "lr_schedule_params": DECAY | {"power": 3, "end_learning_rate_ratio": 0.2}},
+            {0: 1, 9: 0.8 * 8 / 27 + 0.2, 27: 0.2, 40: 0.2},
+        ),
+        (STEPS, {0: 3, 9: 3, 10: 2, 22: 2, 23: 1}),
+        (STEPS | {"lr_warmup_params": SHIFT}, {4: 1.5, 18: 3, 19: 2}),
+        ({"lr_schedule": "const"}, {0: 1, 44: 1}),
+    ],
+)
+def test_schedules(options, expected):
+    assert rates(expected, **{"lr_schedule_params": DECAY} | options) == pytest.approx(expected)
+
+
+def test_an_absolute_rate_ignores_the_batch_and_the_default_decay_spans_the_run():
+    scheduled = job(learning_rate=2, num_replicas=4, weight_updates_per_epoch=50, lr_warmup_params={})
+    assert [learning_rate(scheduled, update) for update in (0, 10, 30, 50)] == pytest.approx([2 / 11, 2, 1, 0])
+
+
+def sgd(w, g, state, rate):
+    state["v"] = 0.9 * state.get("v", 0) - rate * g
+    return w - rate * 0.2 * w + state["v"]
+
+
+def lars(w, g, state, rate):
+    size, pull = np.linalg.norm(w), np.linalg.norm(g)
+    step = 0.01 * size / (pull + 0.2 * size + 1e-7) * (g + 0.2 * w) if w.ndim > 1 else g
+    state["v"] = 0.9 * state.get("v", 0) + rate * step
+    return w - state["v"]
+
+
+def rmsprop(w, g, state, rate):
+    rho = 1 - 8 * 2**-5
+    state["s"] = rho * state.get("s", 0) + (1 - rho) * g**2
+    state["v"] = 0.9 * state.get("v", 0) + rate * g / np.sqrt(state["s"] + 0.01)
+    return w - rate * 0.2 * w - state["v"]
+
+
+def adamw(w, g, state, rate):
+    weight = state.setdefault("w", torch.tensor(w))
+    own = state.setdefault("adam", torch.optim.AdamW([weight], betas=(0.8, 0.999), weight_decay=0.2 * (w.ndim > 1)))
+    own.param_groups[0]["lr"], weight.grad = rate, torch.tensor(g)
+    own.step()
+    return weight.numpy().copy()
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+@pytest.mark.parametrize(
+    ("formula", "params"),
+    [
+        (sgd, {"momentum": 0.9}),
+        (lars, {"momentum": 0.9, "eeta": 0.01}),
+        (rmsprop, {"momentum": 0.9, "base_decay_exponent": -5, "epsilon": 0.01}),
+        (adamw, {"beta_1": 0.8}),
+    ],
+)
+def test_an_optimizer_follows_its_formula(formula, params, shape):
+    options = {"optimizer_params": params, "weight_decay": 0.2, "l2_regularization": 0.05, "micro_batch_size": 8}
+    weight, expected, state = torch.ones(shape, dtype=torch.float64), np.ones(shape), {}
+    stepper = optimizer.build(job(optimizer=formula.__name__, **options), [weight], [])
+    for rate in (0.1, 0.3, 0.02):
+        stepper.param_groups[0]["lr"], weight.grad = rate, torch.randn_like(weight)
+        expected = formula(expected, weight.grad.numpy() + 0.05 * expected, state, rate)
+        stepper.step()
+    np.testing.assert_allclose(weight, expected, rtol=1e-10)
