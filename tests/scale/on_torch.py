@@ -1,8 +1,11 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.oracle import micro_batches, sgd, small_cnn
 from tests.scale.scenarios import rank, scenario
@@ -103,6 +106,48 @@ def overflow(folder, **plan):
     return model.state_dict(), trainer.loss_scale
 
 
+class Sometimes(nn.Linear):
+    def forward(self, x, side):
+        return super().forward(x) + side if x[0, 0] > 0 else super().forward(x.detach())
+
+
+class Branching(nn.Module):
+    """It starts in place. Whether the loss depends on the first stage's weights changes with the data."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.act, self.stem = nn.ELU(inplace=True), nn.Linear(4, 4)
+        self.side, self.head = nn.Linear(4, 3), Sometimes(4, 3)
+
+    def forward(self, x):
+        x = self.act(x)
+        side = self.side(x)
+        return self.head(self.stem(x) * x, side)
+
+
+@scenario(2)
+def a_weight_without_a_gradient_does_not_decay(folder):
+    model = Branching().double()
+    trainer_of(model, adam, splits=["head"], replicas=1, accumulation=2).run(micro_batches([3] * 16, (4,)))
+    return model.state_dict()
+
+
+@scenario(2)
+def saved_after_an_error(folder):
+    def failing():
+        yield from micro_batches([3] * 5)
+        raise KeyError
+
+    model, path = small_cnn(), folder / f"cut-short-on-{cluster.world().size}"
+    trainer = trainer_of(small_cnn(), **SPLIT, replicas=1)
+    with pytest.raises(KeyError):
+        trainer.run(failing())
+    trainer.save(path)
+    trainer_of(model).load(path)
+    return model.state_dict()
+
+
 @scenario(2)
 def stochastic_rounding(folder):
     model = nn.Sequential(*(layer for layer in small_cnn().float() if not isinstance(layer, nn.BatchNorm2d)))
@@ -177,6 +222,40 @@ def each_reads_its_share(folder, loader=False):
     return model.state_dict()
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return ((2 * x, y) for x, y in super().__iter__())
+
+
+@scenario(pipeline=((2,), SPLIT), replicas=((2,), {}))
+def loaders(folder, **plan):
+    model, batches = small_cnn(), micro_batches([3] * 4)
+    samples = [sample for batch in batches for sample in zip(*batch, strict=True)]
+    trainer, generator = trainer_of(model, **plan), torch.Generator().manual_seed(rank())
+    trainer.run(DataLoader(samples, 3, shuffle=True, generator=generator))
+    trainer.run(DataLoader(batches, None, shuffle=True, generator=generator))
+    trainer.run(Doubling(samples, 3))
+    return model.state_dict()
+
+
+@scenario(2)
+def all_wait_for_a_write_and_hear_if_it_fails(folder):
+    path = folder / f"written-on-{cluster.world().size}"
+    if rank() == 0:
+        cluster.write_once(lambda: None)
+    trainer_of(small_cnn()).run(micro_batches([3]))
+    cluster.write_once(lambda: (time.sleep(0.1), path.write_text("whole")))
+    text = path.read_text()
+    with pytest.raises(OSError, match="Not a directory"):
+        cluster.write_once((path / "below").mkdir)
+    return text
+
+
+class Boxing(nn.Module):
+    def forward(self, x):
+        return SimpleNamespace(x=x) if torch.is_tensor(x) else x.x
+
+
 @scenario(2)
 def refusals(folder):
     if cluster.world().size == 1:
@@ -189,3 +268,9 @@ def refusals(folder):
     twice = nn.Sequential(nn.Sequential(norm), nn.Tanh(), nn.Sequential(norm), small_cnn()).double()
     with pytest.raises(ValueError, match=r"share 0\.0\.num_batches_tracked"):
         trainer_of(twice, splits=["1"]).run(micro_batches([3]))
+    with pytest.raises(ValueError, match=r"shape \(3, 2, 4, 4\) reaches a later stage or the loss inside an object"):
+        trainer_of(nn.Sequential(Boxing(), Boxing(), small_cnn()), splits=["1"]).run(micro_batches([3]))
+    with pytest.raises(ValueError, match=r"processes 0 and 1 .* different targets"):
+        trainer_of(small_cnn(), **SPLIT).run(micro_batches([3] * 4, seed=rank()))
+    with pytest.raises(ValueError, match="a DistributedSampler gives 1/2 of the data"):
+        trainer_of(small_cnn()).run(DataLoader(range(6), 3, sampler=DistributedSampler(range(6))))

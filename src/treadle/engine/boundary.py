@@ -58,6 +58,10 @@ class Boundary:
         frame.draws.count = self._draws
         return values
 
+    def idle(self, absent: Tensor) -> tuple[int, ...]:
+        """Return the places of the tensors that could have had a gradient, given which had none."""
+        return tuple(place for place, flag in enumerate(absent.tolist()) if flag and self.differentiable[place])
+
     def as_sources(self, tensors: list[Tensor]) -> list[Tensor]:
         """Return received tensors as the leaves of a new graph."""
         pairs = zip(tensors, self.differentiable, strict=True)

@@ -2,9 +2,9 @@
 
 import atexit
 import functools
-import itertools
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -29,7 +29,8 @@ TIMEOUT = timedelta(minutes=10)
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
 _GROUPS: list["Group"] = []
-_WRITES = itertools.count()
+_WRITES = Counter[int]()
+"""By the number of meetings before them."""
 
 
 class WorkerLost(ConnectionError):
@@ -52,6 +53,8 @@ class Group:
     def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
         self.handle = handle
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
+        self.meetings = 0
+        """How often the members have compared numbers, as they do in every update."""
         self._number = len(_GROUPS)
         _GROUPS.append(self)
 
@@ -129,6 +132,7 @@ class Group:
     def _largest(self, numbers: list[int]) -> list[int]:
         if self.size == 1:
             return numbers
+        self.meetings += 1
         tensor = torch.tensor(numbers, dtype=torch.int64)
         with talking():
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.handle)
@@ -158,6 +162,16 @@ def world() -> Group:
     return _world(dist.group.WORLD)
 
 
+def claim(device: torch.device | str | None) -> torch.device:
+    """Return the device that this process is to work on. In a job, messages are then made on that GPU."""
+    chosen = hardware.default_device() if device is None else torch.device(device)
+    if chosen.type == "cuda" and world().size > 1:
+        # Without a number, it would be the first GPU on the infeed's thread.
+        chosen = hardware.default_device() if chosen == torch.device("cuda") else chosen
+        torch.cuda.set_device(chosen)
+    return chosen
+
+
 def partition(members: Iterable[Iterable[int]]) -> Group:
     """Make groups of these ranks, and return the one that this process is in. Every process makes the same call."""
     groups = [_subgroup(dist.group.WORLD, tuple(ranks)) for ranks in members]
@@ -167,16 +181,29 @@ def partition(members: Iterable[Iterable[int]]) -> Group:
 def write_once(write: Callable[[], object]) -> None:
     """Have the first process write a file, and the others wait for it.
 
-    The first waits for nobody, so a script may also make the call on that one alone.
+    The first waits for nobody, so a script may also make the call on that one alone. Calls are counted from
+    the last meeting, so that such a call does not put later ones out of step.
     """
     if (everyone := world()).size == 1:
         write()
         return
-    store, key = dist.distributed_c10d._get_default_store(), f"treadle/written/{next(_WRITES)}"
-    if everyone.rank == 0:
+    _WRITES[everyone.meetings] += 1
+    store = dist.distributed_c10d._get_default_store()
+    key, failure = f"treadle/written/{everyone.meetings}/{_WRITES[everyone.meetings]}", ""
+    if everyone.rank != 0:
+        with talking():
+            failure = store.get(key).decode()
+        if failure:
+            raise OSError(f"the first process could not write: {failure}")
+        return
+    try:
         write()
-    with talking():
-        store.set(key, "") if everyone.rank == 0 else store.wait([key])
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+        raise
+    finally:
+        with talking():
+            store.set(key, failure)
 
 
 def _join() -> None:

@@ -109,7 +109,7 @@ class Infeed:
     def __init__(
         self, batches: Iterable[Any], transfer: Callable[[Any], MicroBatch], depth: int, reads: Reads | None = None
     ) -> None:
-        self.source = iter(batches if reads is None else own_share(batches, reads))
+        self.source = iter(own_share(batches, reads))
         self._batches: Iterator[MicroBatch] = map(transfer, self.source)
         if reads is not None:
             self._batches = map(

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from treadle.engine.cluster import Group
 from treadle.engine.frame import Message, Tensors, address_of, sink_at
@@ -14,6 +16,10 @@ from treadle.engine.statistics import Statistics
 from treadle.engine.step import Held, Pass
 from treadle.engine.team import Team
 from treadle.engine.update import accumulate
+from treadle.errors import InputError
+
+_GLIMPSE = 16
+"""About how many values of each target the processes of a pipeline compare."""
 
 
 class Turn(NamedTuple):
@@ -52,6 +58,7 @@ class Ledger:
         self.tallies: Tensors = {}
         self.rows: list[Row] = []
         self.samples = 0
+        self._glimpses: list[Tensor] = []
 
     def begin_step(self) -> int:
         self.rows.append(Row({}, []))
@@ -78,6 +85,12 @@ class Ledger:
             row.named.setdefault(name, {}).update(enumerate(values, turn.first))
         row.messages.extend(message._replace(replica=turn.first + (message.replica or 0)) for message in messages)
 
+    def glimpse(self, turn: Turn) -> None:
+        """Keep some of the targets. A pipeline takes inputs from its first process, and targets from its last."""
+        for leaf in pytree.tree_leaves([batch.target for batch in turn.batches]):
+            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+                self._glimpses.append(leaf.reshape(-1)[:: leaf.numel() // _GLIMPSE + 1].real.float())
+
     def end_steps(self) -> None:
         for step in range(min(statistics.steps for statistics in self.statistics), len(self.rows)):
             for part in range(len(self.statistics)):
@@ -88,10 +101,12 @@ class Ledger:
         if team.everyone.size == 1:
             return
         own = [(named, [(address_of(m.sink), m.replica, m.content) for m in messages]) for named, messages in self.rows]
-        reports = team.everyone.gather((self.samples if team.device == 0 else 0, own))
-        self.samples = sum(samples for samples, _ in reports)
+        seen = torch.cat(self._glimpses or [torch.empty(0)])
+        reports = team.everyone.gather((self.samples if team.device == 0 else 0, own, seen))
+        _check_same_data([seen for _, _, seen in reports], team.chain.size)
+        self.samples = sum(samples for samples, _, _ in reports)
         self.rows = [Row({}, []) for _ in self.rows]
-        for _, rows in reports:
+        for _, rows, _ in reports:
             for row, (named, messages) in zip(self.rows, rows, strict=True):
                 for name, values in named.items():
                     row.named.setdefault(name, {}).update(values)
@@ -99,3 +114,14 @@ class Ledger:
         if before := self._held.tallies:
             gains = team.everyone.total({name: value - before[name] for name, value in self.tallies.items()})
             self.tallies = {name: before[name] + gain for name, gain in gains.items()}
+
+
+def _check_same_data(glimpses: Sequence[Tensor], depth: int) -> None:
+    for rank, own in enumerate(glimpses):
+        first = glimpses[start := rank - rank % depth]
+        # Hosts may round differently.
+        if rank != start and not (own.shape == first.shape and own.allclose(first, 1e-3, 1e-3, equal_nan=True)):
+            raise InputError(
+                f"processes {start} and {rank} are stages of one pipeline, but were given different targets; "
+                "seed whatever makes, shuffles or augments the data alike on all processes"
+            )

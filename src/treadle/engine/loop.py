@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treadle.engine import hardware, payback
+from treadle.engine import cluster, hardware, payback
 from treadle.engine.capture import Captured, Compiler
 from treadle.engine.cluster import ALONE
 from treadle.engine.draws import Draws, make_key
@@ -57,7 +57,7 @@ class Loop:
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
         self.compiler = Compiler()
-        self._device = hardware.default_device() if device is None else torch.device(device)
+        self._device = cluster.claim(device)
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
         # Automatic splits wait for the first micro-batch.

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from treadle.engine.capture import Compiler
 from treadle.engine.halves import CapturedHalves
 from treadle.engine.holdings import Holdings
 from treadle.engine.ledger import Ledger, Turn
-from treadle.engine.packing import Packing
+from treadle.engine.packing import Form, Packing
 from treadle.engine.plan import Plan
 from treadle.engine.rehearsal import rehearse
 from treadle.engine.schedules import Forward, Schedule
@@ -37,6 +37,8 @@ class _Route:
     """This process's, by their place."""
     packings: list[Packing]
     """Of the message after each segment but the last."""
+    idle: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each segment, the tensors that it sent and that the loss did not depend on, the last time."""
 
 
 class Pipeline:
@@ -70,19 +72,25 @@ class Pipeline:
     def train(self, turns: Iterable[Turn], ledger: Ledger, held: Held, scale: Tensor, request: Request) -> None:
         def forward(route: _Route, part: int, index: int, turn: Turn, message: Tensor) -> Any:
             run = self._captured[index] if self._team.is_full(turn.batches) else Segment.train
-            arguments = ledger.held(turn.step, part), turn.batches, _unpack(route, index - 1, message), turn.key
-            (sent, result), finish = run(route.segments[index], *arguments, scale, request)
+            segment, start, idle = route.segments[index], ledger.held(turn.step, part), route.idle.get(index, ())
+            received = _unpack(route, index - 1, message)[:-1]
+            arguments = start._replace(state=dict(start.state)), turn.batches, received, turn.key, scale, request
+            (sent, result), expected = run(segment, *arguments, idle)
             ledger.add(turn, result, part)
 
             def backward(message: Tensor) -> Tensor | None:
-                gradients, returned, named = finish(_unpack(route, index, message.clone()))  # A gradient may alias it.
+                back = _unpack(route, index, message.clone())  # A gradient may alias it.
+                # Zeros would not do for an absent gradient: an optimizer leaves a weight alone only if it has none.
+                route.idle[index] = found = segment.exit.idle(back[-1]) if segment.exit else ()
+                finish = expected if found == idle else segment.train(*arguments, found)[1]
+                gradients, returned, named = finish(back[:-1])
                 accumulate(ledger.gradients, gradients)
                 ledger.note(turn, named)
                 return _pack(route, index - 1, returned)
 
             return _pack(route, index, sent), backward
 
-        calls = self._calls(turns, held, request)
+        calls = self._calls(turns, ledger, held, request)
         kind = self._plan.schedule
         # Copies exchange statistics between micro-steps, and a process with two segments must do so in the same order.
         if len(self._runs) > self._team.chain.size:
@@ -94,13 +102,13 @@ class Pipeline:
 
     def infer(self, turns: Iterable[Turn], ledger: Ledger, held: Held, *, scored: bool) -> None:
         def forward(route: _Route, part: int, index: int, turn: Turn, message: Tensor) -> Any:
-            received = _unpack(route, index - 1, message)
+            received = _unpack(route, index - 1, message)[:-1]
             sent, result = route.segments[index].infer(ledger.held(0), turn.batches[0], received, turn.key, scored)
             ledger.add(turn, result)
             return _pack(route, index, sent), None
 
         self.look_again()
-        self._run("forward", self._calls(turns, held, None), forward)
+        self._run("forward", self._calls(turns, ledger, held, None), forward)
 
     def _run(self, kind: str, calls: Sequence[tuple[_Route, list[Turn]]], forward: Callable[..., Any]) -> None:
         def passes(route: _Route, part: int, index: int, turns: list[Turn]) -> Iterator[Forward]:
@@ -113,8 +121,13 @@ class Pipeline:
     def _make_schedule(self, kind: str, count: int, sizes: tuple[int, ...]) -> Schedule:
         return Schedule(kind, count, sizes, self._devices, self._team.chain, self._device)
 
-    def _calls(self, turns: Iterable[Turn], held: Held, request: Request | None) -> list[tuple[_Route, list[Turn]]]:
+    def _calls(
+        self, turns: Iterable[Turn], ledger: Ledger, held: Held, request: Request | None
+    ) -> list[tuple[_Route, list[Turn]]]:
         """A schedule takes micro-batches of one form, so the pipeline drains where that changes."""
+        turns = list(turns)
+        for turn in turns:
+            ledger.glimpse(turn)
         return [(route, list(run)) for route, run in itertools.groupby(turns, lambda t: self._route(t, held, request))]
 
     def _route(self, turn: Turn, held: Held, request: Request | None) -> _Route:
@@ -135,6 +148,12 @@ class Pipeline:
                 raise UnsupportedError(
                     f"stages on different devices share {name}, which a pass changes; map them to one"
                 )
+        if found.bypass is not None:
+            raise UnsupportedError(
+                f"a tensor of shape {found.bypass} reaches a later stage or the loss inside an object, "
+                "such as a module, which cannot cross processes; "
+                "return it, alone or in a tuple, list or dict, or move the split"
+            )
         for names, device in zip(found.uses, self._devices, strict=True):
             self.holdings.note(names, device, training=request is not None)
         self.holdings.place(held)
@@ -145,15 +164,19 @@ class Pipeline:
             )
             for index in self._captured
         }
-        return _Route(segments, [Packing(boundary.forms, self._device) for boundary in found.boundaries])
+        messages = [[*x.forms, Form.like([len(x.forms)], torch.bool, self._device.type)] for x in found.boundaries]
+        return _Route(segments, [Packing(forms, self._device) for forms in messages])
 
 
 def _pack(route: _Route, after: int, tensors: Sequence[Tensor | None]) -> Tensor | None:
-    return route.packings[after].pack(tensors) if 0 <= after < len(route.packings) else None
+    if not 0 <= after < len(route.packings):
+        return None
+    absent = [tensor is None for tensor in tensors]
+    return route.packings[after].pack([*tensors, torch.tensor(absent) if any(absent) else None])
 
 
 def _unpack(route: _Route, after: int, message: Tensor) -> list[Tensor]:
-    """These are views of a buffer that the schedule's next call fills again."""
+    """These are views of a buffer that the schedule's next call fills again. The last says which were None."""
     if not 0 <= after < len(route.packings):
         return []
     packing = route.packings[after]

@@ -42,8 +42,12 @@ class Segment:
         key: Tensor,
         scale: Tensor,
         request: Request,
+        idle: tuple[int, ...],
     ) -> tuple[tuple[list[Tensor], Pass], Finish]:
-        """Return what to send and what the forward half has given, and the backward half."""
+        """Return what to send and what the forward half has given, and the backward half.
+
+        That leaves out the sent tensors at the places `idle`.
+        """
         step, frame = self.step, self.step.frame(held, key, request)
         with step.passing(frame), step.drawing(frame):
             sources, values = self._enter(group, received, frame)
@@ -53,7 +57,7 @@ class Segment:
                 sent, ends = [], [loss * scale]
             else:
                 named, sent = {}, self.exit.leave(values, frame)
-                ends = sent
+                ends = [tensor.detach() if place in idle else tensor for place, tensor in enumerate(sent)]
         frame.new_state = {name: value for name, value in frame.new_state.items() if name not in self.foreign}
 
         def finish(incoming: Sequence[Tensor]) -> Backward:
@@ -76,6 +80,6 @@ class Segment:
 
     def _enter(self, group: Sequence[MicroBatch], received: list[Tensor], frame: Any) -> tuple[list[Tensor], Any]:
         if self.entry is None:
-            return [], self.step.inputs(group)
+            return [], self.step.own_inputs(group)
         sources = self.entry.as_sources(received)
         return sources, self.entry.enter(sources, frame)

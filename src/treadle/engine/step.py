@@ -123,6 +123,10 @@ class Step:
     def inputs(self, group: Sequence[MicroBatch]) -> Any:
         return _concatenate([batch.inputs for batch in group])
 
+    def own_inputs(self, group: Sequence[MicroBatch]) -> Any:
+        """Return a copy, for a pass that is not the group's only one. The first layer may work in place."""
+        return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
+
     def forward(
         self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, span: Span | None = None
     ) -> Any:

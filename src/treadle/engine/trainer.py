@@ -208,6 +208,7 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Write a checkpoint folder atomically. `extra` is any nest of plain values and tensors."""
+        self._loop.publish(self._updater)  # An error may have cut the last execution short.
         scale = self._updater.loss_scale
         content: dict[str, Any] = {
             "position": asdict(self._loop.position),

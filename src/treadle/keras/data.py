@@ -124,9 +124,7 @@ class Feed:
             self._current, self._taken = None, 0
 
     def _open_share(self, reads: Reads | None) -> Iterable[Any]:
-        if reads is None:
-            return self._open()
-        if (indexed := self._indexed) is None:
+        if reads is None or (indexed := self._indexed) is None:
             return own_share(self._open(), reads)
         numbers = enumerate(self._hooks.get_numpy_iterator())
         return (indexed[int(number)] if reads(place) else None for place, (number,) in numbers)
