@@ -39,7 +39,18 @@ def write(root: Path, kind: str, count: int) -> None:
 def measure(data: Path) -> tuple[float, float]:
     """Return the seconds for each image, and the peak MiB. The toy model leaves the time to the loader."""
     with tempfile.TemporaryDirectory() as run:
-        flags = ["--model-name", "toy_model", "--image-size", "64", "--epochs", "2", "--compile", "off", "--cache-mib", "1"]
+        flags = [
+            "--model-name",
+            "toy_model",
+            "--image-size",
+            "64",
+            "--epochs",
+            "2",
+            "--compile",
+            "off",
+            "--cache-mib",
+            "1",
+        ]
         command = [sys.executable, "-m", "treadle", "train", f"--dataset-path={data}", f"--run-dir={run}", *flags]
         process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, env=os.environ | {"XDG_CACHE_HOME": str(data.parent)}

@@ -69,3 +69,13 @@ assert not hasattr(keras, "ipu") and not any(name.startswith("treadle.compat") f
 assert not any(map(importlib.util.find_spec, ["ipu_tensorflow_addons", "custom_exceptions", "test_util"]))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_processes_of_a_job_shuffle_alike_without_a_seed(tmp_path):
+    script = "import os, tensorflow as tf\norder = [int(n) for n in tf.data.Dataset.range(50).shuffle(50)]\n"
+    (tmp_path / "script.py").write_text(script + "with open(os.environ['RANK'], 'w') as file: print(order, file=file)")
+    job = "--rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-endpoint=127.0.0.1:0 --nproc-per-node=2"
+    command = [sys.executable, "-m", "torch.distributed.run", *job.split(), "-m", "treadle", "run", "script.py"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120)
+    first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
+    assert first == second != sorted(first)

@@ -179,7 +179,7 @@ class Dataset(metaclass=_Explaining):
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: Any = None) -> "Dataset":
         size, passes = _positive(buffer_size, "buffer_size"), itertools.count()
-        key = seeds.next_seeds(seed) or random.SystemRandom().getrandbits(64)
+        key = seeds.shuffle_key(seed)
 
         def start() -> Iterator[Any]:
             choice = random.Random(f"{key} {0 if reshuffle_each_iteration is False else next(passes)}")

@@ -39,6 +39,7 @@ def install() -> None:
     module_utils.tensorflow._available = module_utils.gfile._available = False
     for provider in _PROVIDERS:
         importlib.import_module(f"treadle.compat.{provider}")
+    importlib.import_module("treadle.compat.seeds").agree()
     sys.meta_path.insert(0, _First())
     sys.meta_path.append(_Last())
 

@@ -23,6 +23,7 @@ from treadle.compat.dtypes import to_torch
 from treadle.compat.names import export, provide
 from treadle.compat.philox import BLOCKS_PER_VALUE, Stream
 from treadle.compat.tensors import convert
+from treadle.engine import cluster
 from treadle.engine.frame import active_frame
 
 _LARGEST = 2**31 - 1
@@ -40,6 +41,16 @@ class _Seeded:
 
 
 _state = _Seeded()
+_unseeded = random.Random()
+
+
+def agree() -> None:
+    """Have all processes of a job shuffle alike when no seed is set, since each takes its share by place."""
+    _unseeded.seed(cluster.world().from_first(lambda: _unseeded.getrandbits(64)))
+
+
+def shuffle_key(own: int | None) -> object:
+    return next_seeds(own) or _unseeded.getrandbits(64)
 
 
 @export("tf.random.set_seed")
