@@ -63,7 +63,8 @@ def _adapted(base: config.Options, given: Recipe) -> config.Options:
         base["micro-batch-size"] = max(min(base["micro-batch-size"], given.global_batch_size // replicas), 1)
     if "optimizer" in stated and given.optimizer != base.get("optimizer", "sgd"):
         base |= {"optimizer": given.optimizer, "optimizer-params": {}, **_OPTIMIZERS[given.optimizer]}
-        base["learning-rate"] /= base.get("head-lr-factor", 1)
+    if given.freeze_backbone and "learning_rate" not in stated:
+        base["head-lr-factor"] = 10  # A head that learns alone cannot spoil the features.
     if given.optimizer_params.weight_decay is not None:
         base.pop("weight-decay", None)
     if "lr_schedule" in stated:

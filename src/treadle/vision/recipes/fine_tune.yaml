@@ -1,12 +1,11 @@
 # Photographs, from pretrained weights.
 # Measured.
-num-epochs: 8
+num-epochs: 12
 micro-batch-size: 16
 flip: true
-crop-area: 0.5
+crop-area: 0.35
+mixup: 0.2
 optimizer: adamw
-learning-rate: 3.0e-4
-head-lr-factor: 10
+learning-rate: 1.0e-3
 weight-decay: 0.05
-label-smoothing: 0.1
 lr-warmup-params: {warmup_mode: shift}

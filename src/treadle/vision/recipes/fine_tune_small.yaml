@@ -4,8 +4,6 @@ num-epochs: 8
 micro-batch-size: 64
 shift: 1
 optimizer: adamw
-learning-rate: 3.0e-4
-head-lr-factor: 10
+learning-rate: 1.0e-3
 weight-decay: 0.05
-label-smoothing: 0.1
 lr-warmup-params: {warmup_mode: shift}
