@@ -35,7 +35,8 @@ def running(command, until, **options):
 
 def outcome(run):
     saved = checkpoint.read(RunDirectory(run).newest_checkpoint())
-    log = [json.loads(line) | {"images_per_second": 0} for line in (run / "metrics.jsonl").read_text().splitlines()]
+    measured = dict.fromkeys(["images_per_second", "seconds", "peak_memory_mib"])
+    log = [json.loads(line) | measured for line in (run / "metrics.jsonl").read_text().splitlines()]
     return saved["model"], log, json.loads((run / "summary.json").read_text())["compiled"]
 
 

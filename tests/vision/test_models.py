@@ -12,6 +12,7 @@ from treadle.vision.values import MODEL_NAMES
 TRAINABLE = {
     "toy_model": 242,
     "toy_model_bn": 266,
+    "small_cnn": 9 * (3 * 32 + 32 * 64 + 64 * 64 + 64 * 128 + 128 * 128) + 2 * 416 + 1290,
     "resnet18": 11_693_736,
     "resnet34": 21_801_896,
     "resnet50": 25_557_032,
