@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -227,6 +228,9 @@ def _world(default: dist.ProcessGroup) -> Group:
     """A group that the script made may lack gloo, which carries the small messages."""
     if default.size() == 1:
         return ALONE
+    # gloo's threads need the GIL to let go of the last message, and abort the process if Python has gone by then.
+    # They cannot be joined while any object holds their group.
+    atexit.register(time.sleep, 0.1)
     return Group(default if "gloo" in dist.get_backend(default) else dist.new_group(backend=_backend()))
 
 
