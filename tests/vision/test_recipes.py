@@ -43,6 +43,8 @@ def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
         ("num-epoch: 3", "no option 'num-epoch'; did you mean num-epochs"),
         ("lr: 0,1", "learning-rate='0,1' is not valid"),
         ("lr: .nan", "learning-rate=nan is not valid"),
+        ("epochs: 1:30", "num-epochs='1:30' is not valid"),
+        ("run-dir: 2024.10", "put it in quotes"),
         ("epochs: yes", "num-epochs=True is not valid"),
         ("precision: 32.16", "precision=32.16 is not valid; use auto, 32.32, bf16.32, 16.32, 16.16 or 64.64"),
         ("optimizer-params: {momentun: 1}", "'momentun' is unknown; use momentum"),
@@ -59,6 +61,19 @@ def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
 def test_a_bad_recipe_is_refused_with_the_cause(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("name", ["007", "2024-01-05", "2024_01"])
+def test_a_value_that_yaml_would_rewrite_is_read_as_typed(name, tmp_path):
+    recipe = read(tmp_path, f"seed: 010\nepochs: 1_000\nrun-dir: {name}")
+    assert (recipe.seed, recipe.num_epochs, recipe.run_dir.name) == (10, 1000, name)
+
+
+def test_options_that_change_nothing_are_named():
+    both = job(learning_rate=1, lr_schedule_params={"initial_learning_rate": 2}, crop_cover=0.1, validation_split=0.2)
+    assert without_effect(both.recipe) == ["lr-schedule-params.initial_learning_rate", "crop-cover"]
+    assert "validation-split is not used" in both.data.notes[0]
+    assert not without_effect(preview({"learning-rate": 1}, lambda: "32.32", "imagenet_sgd")[1])
 
 
 values = st.recursive(

@@ -78,6 +78,9 @@ def stack(*sources: Mapping[str, Any]) -> Options:
             params = _value(source, "lr-schedule-params")
             if params.initial_learning_rate is not None or params.values:
                 merged.pop("learning-rate", None)
+        if source.get("learning-rate") is not None and merged.get("lr-schedule-params"):
+            stated = _value(merged, "lr-schedule-params").stated()
+            merged["lr-schedule-params"] = {k: v for k, v in stated.items() if k != "initial_learning_rate"}
         merged |= source
     return merged
 

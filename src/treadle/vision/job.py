@@ -72,6 +72,8 @@ def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str], ba
         data = replace(data, validation=None)
     elif data.validation is None:
         data = data.hold_out(recipe.validation_split, recipe.seed)
+    elif recipe.validation_split != Recipe().validation_split:
+        data = data.noting("there is a validation set, so validation-split is not used")
     if recipe.image_size is not None:
         data = replace(data, shape=(recipe.image_size, recipe.image_size, data.shape[2]))
     if recipe.weights is None and recipe.shift >= min(data.shape[:2]):
@@ -111,7 +113,14 @@ def find_data(given: Recipe) -> Dataset:
 def without_effect(recipe: Recipe) -> list[str]:
     """Return what was given and changes nothing, for the run to say so."""
     unused = [key for key in recipe.lr_schedule_params.stated() if key not in LR_SCHEDULES[recipe.lr_schedule]]
-    return [*recipe.hints, *(f"lr-schedule-params.{key}" for key in unused)]
+    if recipe.learning_rate is not None and recipe.lr_schedule_params.initial_learning_rate is not None:
+        unused.append("initial_learning_rate")
+    idle = {
+        "crop-cover": recipe.crop_cover and recipe.crop_area == 1,
+        "wandb-run-name": recipe.wandb_run_name and not recipe.wandb,
+        "wandb-tags": recipe.wandb_tags and not recipe.wandb,
+    }
+    return [*recipe.hints, *(f"lr-schedule-params.{key}" for key in unused), *filter(idle.get, idle)]
 
 
 def plan_of(recipe: Recipe) -> Plan:

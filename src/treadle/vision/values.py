@@ -24,9 +24,17 @@ HUB_PREFIXES = ("timm/", "hf-hub:")
 
 
 class Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, as YAML 1.2 does."""
+    """Reads `1e-4` as a number, as YAML 1.2 does. `010`, `1_2`, `1:30` and dates stay text, for the option."""
+
+    def _number(self, node: yaml.ScalarNode) -> object:
+        if re.match(r"[-+]?0\d+$|.*[:_]", node.value):
+            return node.value
+        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
 
 
+Loader.add_constructor("tag:yaml.org,2002:int", Loader._number)
+Loader.add_constructor("tag:yaml.org,2002:float", Loader._number)
+Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
@@ -65,7 +73,9 @@ def _ratio(value: object) -> object:
 def _text(value: object) -> object:
     if value == "":
         raise ValueError("it is empty")
-    return str(value) if isinstance(value, Path) or type(value) in (int, float) else value
+    if isinstance(value, float):  # 2024.10 has already become 2024.1.
+        raise ValueError("put it in quotes, or YAML reads it as a number")
+    return str(value) if isinstance(value, Path) or type(value) is int else value
 
 
 def _words(value: object) -> object:
@@ -78,7 +88,7 @@ def _mapping(value: object) -> Mapping[Any, Any]:
     if isinstance(value, str):
         try:
             value = yaml.load(value, Loader)
-        except (yaml.YAMLError, RecursionError):
+        except (yaml.YAMLError, RecursionError, ValueError):
             value = None
     if not isinstance(value, Mapping):
         raise ValueError("use a mapping, such as '{name: value}'")
