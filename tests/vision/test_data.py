@@ -49,6 +49,26 @@ def test_a_class_may_be_named_like_a_set(names, tmp_path):
     assert sources.find(write_folders(tmp_path, dict.fromkeys(names, 1)), None).class_names == names
 
 
+@pytest.mark.parametrize(
+    ("folders", "note"),
+    [
+        (["a", "b", "val/a", "test/a"], "not used: 1, such as test"),
+        (["trainset/a", "trainset/b", "TestSet/a", "extra/a"], "not used: 1, such as extra"),
+        (["train", "train/a", "train/b", "val/a"], "in no class folder are left out: 1"),
+    ],
+)
+def test_other_sets_are_no_classes_and_what_is_left_out_is_noted(folders, note, tmp_path):
+    data = sources.find(write_folders(tmp_path, dict.fromkeys(folders, 1)), None)
+    assert (data.class_names, len(data.training), len(data.validation)) == (("a", "b"), 2, 1)
+    assert note in data.notes[0]
+
+
+def test_skipping_does_not_leave_a_class_empty(tmp_path):
+    (write_folders(tmp_path, {"a": 1, "b": 1}) / "b/000.png").write_bytes(b"")
+    with pytest.raises(InputError, match="no training image of the class 'b'"):
+        sources.find(tmp_path, None, skip_unreadable=True)
+
+
 def test_stray_files_are_left_out_and_nested_images_are_found(tmp_path):
     write_folders(tmp_path, {"a": 1, "a/more": 2, "train": 1, ".cache": 1, "__MACOSX": 1}, suffix=".JPG")
     for name in ("._000.JPG", "Thumbs.db", "notes.txt"):
@@ -73,6 +93,7 @@ def test_small_images_keep_their_shape(size, mode, shape, tmp_path):
     [
         ({}, "has no class folders, CSV list"),
         ({"a": 2, "b": 0}, "b has no images"),
+        ({"train_images": 1, "test_images": 1}, "train_images has no class folders"),
         ({"train": 0, "val/a": 1}, "train has no class folders"),
         ({"train/a": 1, "train/b": 1, "val": 0}, "val has no images"),
         ({"train/cat": 1, "train/dog": 1, "val/cats": 1}, "not a class of the training set; did you mean cat"),

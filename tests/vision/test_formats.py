@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import http.server
 import os
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +107,7 @@ def listing(tmp_path):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n").replace(",", ";"),
         "sep=;\n" + CLEAN.replace(",", ";").replace("/", "\\"),
+        CLEAN.replace("ö", "o\u0308"),
         CLEAN.replace(",", "\t").replace("\n", "\r"),
         "My photographs,,\n,,\n" + CLEAN.replace("\n", ",\n,,\n"),
         CLEAN.partition("\n")[2].replace(",", " , "),
@@ -126,6 +128,9 @@ def test_a_list_as_people_save_it_equals_the_clean_one(text, listing):
         (CLEAN.replace(",cat", ',"cat', 1), "line 2: a cell runs on"),
         (CLEAN + "gone.png,cat\n", "gone.png cannot be read: No such file"),
         (CLEAN.encode("cp1252"), "save it as CSV UTF-8"),
+        (CLEAN + "cat/000.png,\uff43a t\u200b.\n", "line 5: .* may be one class"),
+        (CLEAN + "cat/000.png,#N/A\n", "line 5: the label '#N/A' is a spreadsheet's error"),
+        ("cat/000.png,\ncat/001.png,cat\n", "line 1: the label is missing"),
         ("path,label\n", "lists no images"),
     ],
 )
@@ -151,6 +156,67 @@ def test_a_list_may_name_the_sets_and_predictions_beside_classes_are_no_list(tmp
         [1],
     )
     assert sources.find(tmp_path, None).class_names == ("cat", "dog")
+
+
+def test_images_that_are_listed_again_are_noted(tmp_path):
+    write_folders(tmp_path, {"cat": 2, "dog": 1})
+    (tmp_path / "train.csv").write_text("cat/000.png,cat\ndog/000.png,dog\n./dog/000.png,dog\n")
+    (tmp_path / "val.csv").write_text("cat/001.png,cat\ncat/000.png,cat\n")
+    assert sources.find(tmp_path, None).notes == (
+        f"images that are listed more than once: 1, such as {tmp_path}/dog/000.png",
+        f"validation images that are also trained on: 1, such as {tmp_path}/cat/000.png",
+    )
+
+
+def test_a_list_that_is_not_understood_matters_only_without_class_folders(tmp_path):
+    write_folders(tmp_path, {"a/cat": 1, "a/dog": 1, "b/train_images": 1, "b/test_images": 1})
+    (tmp_path / "a/notes.csv").write_bytes(b"caf\xe9")
+    assert sources.find(tmp_path / "a", None).class_names == ("cat", "dog")
+    (tmp_path / "b/train.csv").write_text("scan,diagnosis\n000.png,1\n")
+    with pytest.raises(InputError, match=r"train\.csv needs a header"):
+        sources.find(tmp_path / "b", None)
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [
+        ("training-data-train-0", "training-data-val-0"),
+        ("train/training-0", "val/training-0"),
+        ("training/train-0", "training/val-0"),
+    ],
+)
+def test_a_shard_is_in_one_set_once(shards, tmp_path):
+    paths = [tmp_path / f"{name}.tar" for name in shards]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        write_tar(path, {"0.png": encoded(PIXELS[0]), "0.cls": b"0"})
+    data = sources.find(tmp_path, None)
+    assert [item.shard for item in (*data.training.items, *data.validation.items)] == list(map(str, paths))
+    assert len(data.training) == 1
+
+
+def test_a_sample_of_a_tar_is_not_dropped_or_given_a_label(tmp_path):
+    shard, image = tmp_path / "a.tar", encoded(PIXELS[0])
+    write_tar(shard, {"0.png": image, "0.json": b'{"label": null}'})
+    with pytest.raises(InputError, match=r"0\.png has no label"):
+        sources.find(shard, None)
+    write_tar(shard, {"0.png": image, "0.cls": b"0", "1.heic": b"", "1.cls": b"1"})
+    with pytest.raises(InputError, match=r"1\.cls has no image"):
+        sources.find(shard, None)
+    with tarfile.open(shard, "a") as archive:
+        link = tarfile.TarInfo("1.png")
+        link.type, link.linkname = tarfile.LNKTYPE, "0.png"
+        archive.addfile(link)
+    with pytest.raises(InputError, match=r"1\.png is a link"):
+        sources.find(shard, None)
+
+
+def test_cifar_is_named_by_line_and_does_not_pass_for_another_dataset(tmp_path):
+    write_cifar(tmp_path / "data_batch_1.bin", PIXELS[:10], np.array(DATASETS["cifar10"].first_labels))
+    (tmp_path / "batches.meta.txt").write_bytes(b"".join(b"kind %d \r\n" % n for n in range(10)) + b"\n")
+    assert sources.find(tmp_path, "cifar10").class_names == tuple(f"kind {n}" for n in range(10))
+    with pytest.raises(InputError, match="holds cifar10, not cifar100"):
+        sources.find(tmp_path, "cifar100")
 
 
 @pytest.mark.parametrize(("write", "name"), [(as_records, "train-00001-of-00002"), (as_tars, "my-train-1.tar")])

@@ -1,5 +1,6 @@
 """The binary form of CIFAR-10 and CIFAR-100: rows of label bytes and three planes of 32 x 32 pixels."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ def load(folder: Path) -> Dataset:
     validation = _read(paths, form) if (paths := _matching(folder, form.validation)) else None
     class_names = [str(label) for label in range(training.labels.max() + 1)]
     for path in _matching(folder, form.class_names):
-        class_names = path.read_text(encoding="utf-8-sig", errors="replace").split()
+        class_names = re.findall(r"\S(?:.*\S)?", path.read_text(encoding="utf-8-sig", errors="replace"))
     for images in filter(None, (training, validation)):
         if images.labels.max() >= len(class_names):
             raise InputError(f"{folder} has the label {images.labels.max()}, but only {len(class_names)} classes")

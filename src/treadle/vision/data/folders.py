@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from treadle.errors import InputError
@@ -13,7 +14,7 @@ from treadle.vision.data.names import TRAINING, VALIDATION, fold
 def load(root: Path) -> Dataset:
     training_root, validation_root = _find_sets(root)
     others: list[str] = []
-    class_names = names.ordered(folder.name for folder in subfolders(training_root) if folder != validation_root)
+    class_names = names.ordered(folder.name for folder in class_folders(root))
     if not class_names:
         raise InputError(
             f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
@@ -30,10 +31,23 @@ def load(root: Path) -> Dataset:
             notes.append(f"{validation_root} has no class folders, so it is not used")
         else:
             validation = _load_validation(validation_root, class_names, others)
+    used = {training_root, validation_root, *(training_root / name for name in class_names)}
+    if unused := [path.name for path in subfolders(root) if path not in used and _has_images(path)]:
+        notes.append(f"folders of images in {root} that are not used: {len(unused):,}, such as {unused[0]}")
+    sets = [training_root, validation_root] if validation and validation_root else [training_root]
+    if loose := [path for folder in sets for path in names.files_in(folder) if names.is_image(path.name)]:
+        notes.append(f"images that are in no class folder are left out: {len(loose):,}, such as {loose[0]}")
     if others:
         notes.append(f"files that are not named as images are left out: {len(others):,}, such as {others[0]}")
     training = _labelled(list(enumerate(classes)))
     return Dataset(f"class folders in {root}", class_names, training, validation, tuple(notes))
+
+
+def class_folders(root: Path) -> list[Path]:
+    training_root, _ = _find_sets(root)
+    folders = subfolders(training_root)
+    mirrors = _mirrors(folders) if training_root == root else []
+    return [folder for folder in folders if folder not in mirrors]
 
 
 def training_images(root: Path) -> Iterator[str]:
@@ -64,15 +78,26 @@ def _find_sets(root: Path) -> tuple[Path, Path | None]:
     for training in trainings:
         others = [folder for folder in validations if folder != training]
         exact = training.name.lower() in TRAINING
-        if (exact and others) or (subfolders(training) and (exact or others or len(folders) == 1)):
+        paired = any(exact or names.without_sets(other.name) == names.without_sets(training.name) for other in others)
+        if paired or (subfolders(training) and (exact or others or len(folders) == 1)):
             return training, next(iter(others), None)
+    return root, next(iter(_mirrors(folders)), None)
+
+
+def _mirrors(folders: list[Path]) -> list[Path]:
+    """Return the validation and test sets that lie among the class folders."""
     classes = {fold(folder.name) for folder in folders}
-    mirrors = (
+    return [
         folder
-        for folder in validations
+        for folder in _named(folders, VALIDATION)
         if classes & {fold(sub.name) for sub in subfolders(folder)} - {fold(folder.name)}
-    )
-    return root, next(mirrors, None)
+    ]
+
+
+def _has_images(folder: Path) -> bool:
+    with suppress(OSError):  # A folder that is not used need not be readable.
+        return any(map(names.is_image, _walk(folder, frozenset())))
+    return False
 
 
 def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:

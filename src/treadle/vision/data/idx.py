@@ -48,7 +48,7 @@ def load(folder: Path) -> Dataset:
 
 def peek_shape(folder: Path) -> Shape | None:
     for path in folder.iterdir():
-        if (match := _NAME.fullmatch(path.name)) and match[2].lower() == "images":
+        if (match := _NAME.fullmatch(path.name)) and match[2].lower() == "images" and path.is_file():
             with _opened(path) as (_, shape):
                 height, width, channels = (*shape[1:], 1, 1, 1)[:3]
                 return height, width, channels

@@ -17,6 +17,8 @@ class Known(NamedTuple):
     files: Mapping[str, str] = {}
     """The SHA-256 of each file under `url`."""
     class_names: tuple[str, ...] = ()
+    first_labels: tuple[int, ...] = ()
+    """Those of the first ten training images. They tell apart datasets whose files have the same names."""
 
 
 _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -34,6 +36,7 @@ DATASETS = {
             "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
             "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
         },
+        first_labels=(5, 0, 4, 1, 9, 2, 1, 3, 1, 4),
     ),
     "fashion_mnist": Known(
         (28, 28, 1),
@@ -48,6 +51,7 @@ DATASETS = {
             "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
         },
         _CLOTHES,
+        first_labels=(9, 0, 0, 3, 0, 2, 7, 2, 5, 5),
     ),
     "cifar10": Known(
         (32, 32, 3),
@@ -56,6 +60,7 @@ DATASETS = {
         "cifar-10-batches-bin",
         "https://www.cs.toronto.edu/~kriz",
         {"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
+        first_labels=(6, 9, 9, 4, 1, 1, 2, 7, 8, 3),
     ),
     "cifar100": Known(
         (32, 32, 3),
@@ -64,6 +69,7 @@ DATASETS = {
         "cifar-100-binary",
         "https://www.cs.toronto.edu/~kriz",
         {"cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"},
+        first_labels=(19, 29, 0, 11, 1, 86, 90, 28, 23, 31),
     ),
     "imagenet": Known((224, 224, 3), 1000, 1_281_167, "imagenet-data"),
 }

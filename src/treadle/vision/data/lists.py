@@ -4,6 +4,8 @@ import csv
 import itertools
 import os
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +23,7 @@ _TOP_LINES = 50
 _PATH = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "imageid", "id")
 _LABEL = ("label", "labels", "class", "classname", "category", "target")
 _SET = ("split", "set", "subset", "dataset")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 
 
 class _Layout(NamedTuple):
@@ -43,12 +46,11 @@ def recognises(path: Path) -> bool:
     """A list in a folder may be something else, such as predictions, so its name or the lack of classes decides."""
     if not path.is_dir():
         return path.suffix.lower() in (*_SUFFIXES, ".txt")
-    training, _ = _find(path)
-    if not training or not any(map(_layout, training)):
-        return False
-    return {*names.TRAINING, "labels"}.intersection(names.words(training[0].stem)) != set() or (
-        len(folders.subfolders(path)) < 2
-    )
+    return (is_named_in(path) or len(folders.subfolders(path)) < 2) and any(map(_layout, _find(path)[0]))
+
+
+def is_named_in(folder: Path) -> bool:
+    return any({*names.TRAINING, "labels"}.intersection(names.words(path.stem)) for path in _find(folder)[0])
 
 
 def load(path: Path) -> Dataset:
@@ -76,24 +78,36 @@ def load(path: Path) -> Dataset:
     class_names = names.ordered(row.label for row in training)
     spellings: dict[str, str] = {}
     for name in class_names:
-        if (other := spellings.setdefault(names.fold(name), name)) != name:
+        if (other := spellings.setdefault(_gist(name), name)) != name:
             line = max(next(row.line for row in training if row.label == label) for label in (name, other))
             raise InputError(
                 f"{source}, line {line}: {other!r} and {name!r} may be one class; spell them alike, or rename one"
             )
-    return Dataset(
-        f"the list {source}",
-        class_names,
-        _images(training, source, class_names),
-        _images(validation, validation_source, class_names) if validation else None,
-        tuple(notes),
-    )
+    images = _images(training, source, class_names)
+    held_images = _images(validation, validation_source, class_names) if validation else None
+    return Dataset(f"the list {source}", class_names, images, held_images, (*notes, *_repeats(images, held_images)))
 
 
 def peek_shape(path: Path) -> Shape | None:
     source = _find(path)[0][0] if path.is_dir() else path
     rows = list(itertools.islice(_rows(source), 16))
     return decode.suitable_shape(_files(rows, source)) if rows else None
+
+
+def _gist(label: str) -> str:
+    """Return a label without what typing varies: letter case and width, spaces, unseen characters and a full stop."""
+    text = unicodedata.normalize("NFKC", label).casefold()
+    return "".join(letter for letter in text if letter.isprintable() and letter != " ").removesuffix(".")
+
+
+def _repeats(training: Images, validation: Images | None) -> Iterator[str]:
+    """A list may repeat an image on purpose, but it flatters the validation scores."""
+    uses = Counter(map(os.path.normpath, training.items))
+    if repeated := [path for path, count in uses.items() if count > 1]:
+        risk = "" if validation else ", and may be both trained on and held out"
+        yield f"images that are listed more than once{risk}: {len(repeated):,}, such as {repeated[0]}"
+    if validation and (shared := [path for path in validation.items if os.path.normpath(path) in uses]):
+        yield f"validation images that are also trained on: {len(shared):,}, such as {shared[0]}"
 
 
 def _find(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -129,10 +143,12 @@ def _layout(source: Path) -> _Layout | None:
             if len(filled) == 2 and images:
                 layout = _Layout(separator, number, images[0], sum(filled) - images[0], None, len(cells))
                 # Under a header that is not understood, the second column could be anything.
-                above = itertools.islice(_lines(source), number)
-                return (
-                    None if any(other.strip(f" \r\n{separator}").count(separator) == 1 for other in above) else layout
-                )
+                above = [other.strip(f" \r\n{separator}") for other in itertools.islice(_lines(source), number)]
+                if any(other.count(separator) == 1 for other in above):
+                    return None
+                # A faulty first row is not a title.
+                listed = (any(names.is_image(cell.strip(' "')) for cell in other.split(separator)) for other in above)
+                return layout._replace(lines_above=next(itertools.compress(itertools.count(), listed), number))
     return None
 
 
@@ -159,6 +175,8 @@ def _row(cells: list[str], layout: _Layout, source: Path, line: int) -> _Row:
     path, label, part = cells[layout.path], cells[layout.label], "" if layout.part is None else cells[layout.part]
     if not (path and label):
         problem = f"the {'label' if path else 'path'} is missing"
+    elif _SPREADSHEET_ERROR.fullmatch(label):
+        problem = f"the label {label!r} is a spreadsheet's error"
     elif any(cells[layout.columns :]):
         problem = f"there are more than {layout.columns} cells; put quotes around one that holds {layout.separator!r}"
     elif not {"\n", "\r"}.isdisjoint(path + label):
@@ -167,7 +185,8 @@ def _row(cells: list[str], layout: _Layout, source: Path, line: int) -> _Row:
         problem = f"{part!r} is not a set; use train, val or test"
     else:
         # A spreadsheet may have made 3.0 of the class 3.
-        return _Row(path, re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", label), part.lower(), line)
+        label = re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFC", label))
+        return _Row(path, label, part.lower(), line)
     raise InputError(f"{source}, line {line}: {problem}")
 
 

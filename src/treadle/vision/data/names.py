@@ -7,13 +7,14 @@ from pathlib import Path
 
 from treadle.errors import InputError, nearest
 
-# Whole words of a name, as in `train`, `training_set` and `seg_test`. Earlier ones are preferred.
+# Whole words of a name, as in `train`, `training_set`, `TrainSet` and `seg_test`. Earlier ones are preferred.
 TRAINING = ("train", "training")
 VALIDATION = ("val", "valid", "validation", "dev", "test", "testing")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
     *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"),
 )
+_SET_SUFFIX = re.compile(r"(?<=.)(dataset|set|data|images)$")
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r")
 
 
@@ -26,7 +27,11 @@ def is_image(name: str) -> bool:
 
 
 def words(name: str) -> list[str]:
-    return re.findall("[a-z]+", name.lower())
+    return [_SET_SUFFIX.sub("", word) for word in re.findall("[a-z]+", name.lower())]
+
+
+def without_sets(name: str) -> list[str]:
+    return [word for word in words(name) if word not in TRAINING + VALIDATION]
 
 
 def fold(name: str) -> str:
@@ -38,15 +43,21 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def sets_of(paths: Sequence[Path], root: Path) -> tuple[list[Path], list[Path]]:
-    """Return the files to train on and to validate on. If none is named for training, all the unnamed ones are."""
+    """Return the files to train on and to validate on. If none is named for training, all the unnamed ones are.
 
-    def named(word: str) -> list[Path]:
-        return [path for path in paths if word in words(str(path.relative_to(root)))]
+    Files in different folders go by the folder's name. A word that all share, as in `training-val-0`, says nothing.
+    """
+    together = len({path.parent for path in paths}) == 1
+    found = {path: set(words(path.name if together or path.parent == root else path.parent.name)) for path in paths}
+    shared = set.intersection(*found.values()) if found else set()
+    sets = {
+        path: next((word for word in TRAINING + VALIDATION if word in own - shared), "") for path, own in found.items()
+    }
 
-    training = [path for word in TRAINING for path in named(word)]
-    validations = [[path for path in named(word) if path not in training] for word in VALIDATION]
-    training = training or [path for path in paths if not any(path in others for others in validations)]
-    validation = next(filter(None, validations), [])
+    def named(*choices: str) -> list[Path]:
+        return [path for path in paths if sets[path] in choices]
+
+    training, validation = named(*TRAINING) or named(""), next(filter(None, map(named, VALIDATION)), [])
     return (training, validation) if training else (validation, [])
 
 

@@ -30,7 +30,7 @@ def indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> list[tuple[
     _check_complete(paths)
 
     def index(path: Path) -> tuple[str, Index]:
-        return str(path), cache.remembered(f"{scan.__module__} 1", [path], lambda: scan(path))
+        return str(path), cache.remembered(f"{scan.__module__} 2", [path], lambda: scan(path))
 
     pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="treadle-index")
     try:

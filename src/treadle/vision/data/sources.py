@@ -29,6 +29,9 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) 
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     path, reader = _format_of(path)
     data: Dataset = reader.load(path)
+    for other, known in DATASETS.items():
+        if name not in (None, other) and tuple(data.training.labels[:10]) == known.first_labels:
+            raise InputError(f"{path} holds {other}, not {name}; change --dataset or --dataset-path")
     if name and data.class_names == tuple(map(str, range(len(DATASETS[name].class_names)))):
         data = replace(data, class_names=DATASETS[name].class_names)
     if skip_unreadable:
@@ -76,6 +79,8 @@ def _format_of(path: Path) -> tuple[Path, ModuleType]:
     # An archive unpacks into a folder of its own.
     if len(inner := folders.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
         return _format_of(inner[0])
+    if lists.is_named_in(path) and len(folders.class_folders(path)) < 2:
+        return path, lists  # Which says what is wrong with the list.
     return path, folders
 
 
@@ -126,7 +131,11 @@ def _readable(data: Dataset) -> Dataset:
         if len(faults) == len(images):
             raise InputError(f"none of the {part} images can be read; {faults[0][1]}")
         skipped.extend(fault for _, fault in faults)
-        return images.select(~np.isin(np.arange(len(images)), [index for index, _ in faults]))
+        kept = images.select(~np.isin(np.arange(len(images)), [index for index, _ in faults]))
+        if part == "training" and len(lost := np.setdiff1d(images.labels, kept.labels)):
+            cause = next(fault for index, fault in faults if images.labels[index] == lost[0])
+            raise InputError(f"no training image of the class {data.class_names[lost[0]]!r} can be read; {cause}")
+        return kept
 
     training, validation = keep(data.training, "training"), data.validation and keep(data.validation, "validation")
     data = replace(data, training=training, validation=validation, skipped=tuple(skipped))

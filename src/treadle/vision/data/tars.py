@@ -73,13 +73,18 @@ def _index(path: Path) -> shards.Index:
         folder, _, name = member.name.rpartition("/")
         stem, _, kind = name.partition(".")
         key, kind = f"{folder}/{stem}", kind.lower()
-        if names.is_image(name):
+        if not member.isfile():
+            if names.is_image(name) or kind in _LABEL_FILES:
+                raise InputError(f"{path}: {member.name} is a link; pack it with tar --dereference --hard-dereference")
+        elif names.is_image(name):
             if key in images:
                 raise InputError(f"{path}: {images[key][2]} and {member.name} are one sample, which may have one image")
             images[key] = [member.offset_data, member.size, member.name]
         elif kind in _LABEL_FILES:
             content = os.pread(file, min(member.size, _MAX_LABEL_BYTES), member.offset_data)
             labels.setdefault(key, {})[kind] = _label(content, kind)
+    if lone := next((key for key, kinds in labels.items() if key not in images and "cls" in kinds), None):
+        raise InputError(f"{path}: {lone.lstrip('/')}.cls has no image of the same name, in a format that can be read")
     for key, row in images.items():
         if not (label := next(filter(None, map(labels.get(key, {}).get, _LABEL_FILES)), None)):
             raise InputError(f"{path}: {row[2]} has no label; put one in a .cls file of the same name")
@@ -90,17 +95,18 @@ def _index(path: Path) -> shards.Index:
 def _label(content: bytes, kind: str) -> str:
     try:
         text = content.decode("utf-8-sig").strip()
-        return str(json.loads(text)["label"]) if kind == "json" else text
+        label = json.loads(text)["label"] if kind == "json" else text
+        return "" if label is None else str(label)
     except (ValueError, KeyError, TypeError, RecursionError):
         return ""
 
 
 def _members(path: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Yield each visible file, with the shard's file descriptor."""
+    """Yield each visible file or link, with the shard's file descriptor."""
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
-                if member.isfile() and all(map(names.is_visible, PurePosixPath(member.name).parts)):
+                if not member.isdir() and all(map(names.is_visible, PurePosixPath(member.name).parts)):
                     yield member, file.fileno()
             # tarfile takes a damaged or missing header for the end. The real end is a block of zeros.
             file.seek(archive.offset)
