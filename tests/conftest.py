@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -11,6 +12,10 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each compilation ends with a collection, which would walk all the libraries' objects.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """The entry point, and its exit codes."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -24,6 +26,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
         if arguments.command != "run":
+            atexit.register(gc.freeze)  # Collecting the objects of torch and Keras at exit takes over a second.
             return _COMMANDS[arguments.command](arguments)
         run.check(arguments)
     except InputError as error:

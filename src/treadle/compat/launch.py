@@ -1,5 +1,6 @@
 """Runs a script or a module as `python` would, with the names in place."""
 
+import gc
 import os
 import runpy
 import sys
@@ -15,6 +16,7 @@ def run(target: str, arguments: Sequence[str], *, module: bool) -> None:
     os.environ["KERAS_BACKEND"] = "torch"
     # Before the script's folder is on the path, where a `random.py` would take the place of a library's.
     importing.install()
+    gc.freeze()  # The collector would spend seconds on the libraries' objects, most of them at exit.
     sys.argv = [target, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = str(Path.cwd() if module else Path(target).resolve().parent)
