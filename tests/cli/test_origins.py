@@ -127,6 +127,8 @@ def test_an_onnx_classifier_with_a_fixed_batch_trains_and_exports_with_a_free_on
     check_export(images, expected)
     assert train(*SHORT, "--weights", "run", "--run-dir", "again", "--training", "no") == 0
     np.testing.assert_allclose(probabilities("again", "data"), expected, atol=1e-5)
+    assert train(*SHORT, "--model-name", "mine.onnx", "--pipeline-stages", 2, "--run-dir", "split") == 0
+    np.testing.assert_allclose(probabilities("split", "data"), expected, atol=1e-4)
 
 
 def test_an_earlier_run_keeps_its_head_for_the_same_classes_only():

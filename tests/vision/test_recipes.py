@@ -125,6 +125,14 @@ def test_only_a_built_in_batch_size_shrinks_to_fit_the_data(tmp_path):
         job(dataset_path=tmp_path, micro_batch_size=64)
 
 
+def test_fine_tuning_a_few_images_takes_several_passes_an_epoch_unless_its_length_is_given(tmp_path):
+    write_folders(tmp_path, {"a": 10, "b": 10})
+    tuning = {"dataset_path": tmp_path, "weights": "timm/resnet18.a1_in1k"}
+    assert job(**tuning).updates_per_epoch == 6
+    assert job(**tuning, num_epochs=3).updates_per_epoch == job(dataset_path=tmp_path).updates_per_epoch == 1
+    assert job(**tuning, freeze_backbone=True).recipe.head_lr_factor == 10 * job(**tuning).recipe.head_lr_factor
+
+
 @pytest.mark.parametrize(("per_epoch", "period"), [(1, 36), (6, 6), (7, 6), (1000, 1), ("1/3", 108), (0, 216)])
 def test_periods_snap_to_an_even_spacing(per_epoch, period):
     spaced = job(weight_updates_per_epoch=36, num_epochs=6, logs_per_epoch=per_epoch)

@@ -13,6 +13,7 @@ from treadle.engine.module import ModuleProgram, call, program_for
 from treadle.engine.numerics import Checks
 from treadle.engine.program import Stage, stage_starts
 from treadle.engine.statistics import store
+from treadle.errors import InputError
 from treadle.onnx.graph import Node
 from treadle.onnx.module import Module
 from treadle.onnx.run import Run
@@ -31,6 +32,8 @@ class GraphProgram(ModuleProgram):
         """A split names a node, or a tensor that the node computes."""
         if not splits:
             return super().cut(splits)
+        if self._model._forward_hooks or self._model._forward_pre_hooks_with_kwargs:
+            raise InputError("an ONNX model with a forward hook, or a pre-hook that takes kwargs, cannot be split")
         nodes = self._passes.graph.nodes
         places = {name: place for place, node in enumerate(nodes) for name in (*node.outputs, node.name) if name}
         starts = stage_starts(splits, places, "a node or tensor")
@@ -47,7 +50,7 @@ class GraphProgram(ModuleProgram):
         if start:
             run = replace(carried, values=stored | carried.values)
         else:
-            run = call(lambda *inputs, **named: passes.start(setting, inputs, named), carried)
+            run = call(lambda *inputs, **named: passes.start(setting, self._hooked(inputs), named), carried)
         run.observe = None if frame.replay else passes.observer
         run.advance(passes.graph, passes.graph.nodes[start:end])
         if not frame.replay:
@@ -55,6 +58,13 @@ class GraphProgram(ModuleProgram):
         if end == len(passes.graph.nodes):
             return passes.outputs(run)
         return replace(run, values={name: value for name, value in run.values.items() if name not in stored})
+
+    def _hooked(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Stages do not call the module, which is what runs its pre-hooks."""
+        for hook in self._model._forward_pre_hooks.values():
+            if (changed := hook(self._model, inputs)) is not None:
+                inputs = changed if isinstance(changed, tuple) else (changed,)
+        return inputs
 
     def _observe(self, frame: Frame, stack: ExitStack) -> None:
         if frame.wanted or frame.checks:

@@ -14,6 +14,9 @@ from treadle.vision.data.dataset import Dataset
 from treadle.vision.data.known import DATASETS, Shape
 from treadle.vision.recipe import LR_SCHEDULES, OPTIMIZERS, Recipe
 
+_LEAST_TUNING_UPDATES = 6
+"""In an epoch. One pass over a few dozen photographs would leave the new head close to guessing."""
+
 
 @dataclass(frozen=True)
 class Job:
@@ -89,6 +92,9 @@ def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str], ba
             f"an update takes {plan.global_batch:,} images, but there are {images:,} to train on; "
             "use a smaller batch, or fewer replicas"
         )
+    too_few = built_in.startswith("fine_tune") and images < _LEAST_TUNING_UPDATES * plan.global_batch
+    if too_few and not {"num-epochs", "weight-updates-per-epoch"} & options.keys():
+        recipe = recipe.model_copy(update={"weight_updates_per_epoch": _LEAST_TUNING_UPDATES})
     per_epoch = recipe.weight_updates_per_epoch
     return Job(recipe, built_in, data, plan, max(images // plan.global_batch, 1) if per_epoch < 0 else per_epoch)
 
