@@ -15,6 +15,7 @@ from tests.datasets import encoded, write_records, write_tar
 
 CLASSES = 10
 SHARD = 500
+FORMATS = ("folders", "tars", "records")
 
 
 def write(root: Path, kind: str, count: int) -> None:
@@ -63,8 +64,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     arguments = parser.parse_args()
-    for kind in ("folders", "tars", "records"):
+    for kind in arguments.formats:
         with tempfile.TemporaryDirectory() as scratch:
             small, large = Path(scratch, "small"), Path(scratch, "large")
             write(small, kind, arguments.images)

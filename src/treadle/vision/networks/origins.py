@@ -57,7 +57,7 @@ def load(path: Path, *, trust: bool = False) -> Network:
         from treadle.vision.networks import of_keras
 
         return of_keras.load(path, trust=trust)
-    weights = pretrained.read(str(path))
+    weights = pretrained.read(str(path.absolute()))  # A run directory may be called timm.
     return of_torch.TorchNetwork(*of_torch.rebuild(weights, path, trust=trust), weights)
 
 
