@@ -40,6 +40,7 @@ def outcome(run):
     return saved["model"], log, json.loads((run / "summary.json").read_text())["compiled"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compile", ["auto", "on"])
 def test_a_run_that_is_killed_interrupted_and_resumed_ends_with_the_same_bits(compile, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "a broken run"

@@ -18,6 +18,7 @@ from treadle.vision.run_directory import RunDirectory
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
 
+@pytest.mark.long
 def test_the_sample_trains_and_plain_keras_reproduces_the_accuracy(tmp_path, capsys):
     assert train("--epochs", 1, "--precision", "32.32", "--logs-per-epoch", 3) == 0
     (run,) = (tmp_path / "runs").iterdir()

@@ -26,6 +26,7 @@ def test_the_tests_that_need_the_names(treadle_run):
     assert re.search(r"^\d+ passed in", done.stdout, re.M), done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["plain", "steps_per_execution", "replicated", "pipelined", "custom_loop"])
 def test_an_example_learns(treadle_run, name, tmp_path):
     output = treadle_run(EXAMPLES / f"{name}.py", cwd=tmp_path).stdout
@@ -71,6 +72,7 @@ assert not any(map(importlib.util.find_spec, ["ipu_tensorflow_addons", "custom_e
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+@pytest.mark.long
 def test_processes_of_a_job_shuffle_alike_without_a_seed(tmp_path):
     script = "import os, tensorflow as tf\norder = [int(n) for n in tf.data.Dataset.range(50).shuffle(50)]\n"
     (tmp_path / "script.py").write_text(script + "with open(os.environ['RANK'], 'w') as file: print(order, file=file)")

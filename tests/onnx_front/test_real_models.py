@@ -41,6 +41,7 @@ def test_there_are_nine_light_models():
     assert len(LIGHT) == 9
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_light_model_matches_onnx_runtime(path):
     data, images = with_random_weights(onnx.load(path)).SerializeToString(), normal(2, 3, 224, 224)

@@ -60,6 +60,7 @@ def test_trains_to_the_originals_weights(kind, batch):
 
 
 @pytest.mark.parametrize("batch", [None, 1])
+@pytest.mark.long
 def test_compiled_training_matches_the_original(batch):
     class Both(nn.Module):
         sample = staticmethod(lambda n: torch.randn(n, 2, 4, 4))

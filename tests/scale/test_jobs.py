@@ -21,7 +21,7 @@ EPOCH = 150
 FLAGS = ["--model-name=toy_model_bn", "--precision=64.64", "--compile=off", "--batch-size=8", "--epochs=3"]
 FLAGS += [f"--weight-updates-per-epoch={EPOCH}", "--validation-micro-batch-size=300"]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")]
 
 
 def final(run):

@@ -16,6 +16,7 @@ from tests.scale import scenarios
 from tests.scale.on_torch import TEN_UPDATES, adam
 
 SCENARIOS = scenarios.load()
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="session")
