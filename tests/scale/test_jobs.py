@@ -85,7 +85,8 @@ def test_a_run_is_stopped_loses_a_worker_and_ends_as_a_pipeline(undisturbed, tmp
         assert job.wait(60) == 128 + signal.SIGTERM
     stopped_at = int(max((run / "checkpoints").iterdir()).name[-9:])
     assert EPOCH <= stopped_at < 2 * EPOCH
-    assert [logs[0].read_text().count(words) for words in ("in 2 processes", "epoch 1/3", "stopped, with")] == [1, 1, 1]
+    once = ("in 2 processes", "epoch 1/3  loss", "stopped, with")  # A slow epoch also has "epoch 1/3  update" lines.
+    assert [logs[0].read_text().count(words) for words in once] == [1, 1, 1]
 
     with started(train("--resume", run, "--processes", 2), logs[1]) as job:
         wait_for(saved(run, 2 * EPOCH))
