@@ -18,6 +18,11 @@ def pytest_collection_finish():
     gc.freeze()  # Each compilation ends with a collection, which would walk all the libraries' objects.
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -6,7 +6,7 @@ from torch import nn
 from tests.oracle import assert_match, micro_batches, sgd, small_cnn
 from treadle import Plan, Trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("compile", ["off", "on"])
