@@ -20,11 +20,17 @@ class _Form(NamedTuple):
     class_names: str
     label_bytes: int
     """The last is the label. CIFAR-100 has a coarse one before it."""
+    parts: int
+    """The training files of the whole set, which are numbered from 1."""
+
+    @property
+    def files(self) -> set[str]:
+        return {self.validation, *(self.training.replace("*", str(n + 1)) for n in range(self.parts))}
 
 
 _FORMS = {
-    "CIFAR-10": _Form("data_batch_*.bin", "test_batch.bin", "batches.meta.txt", 1),
-    "CIFAR-100": _Form("train.bin", "test.bin", "fine_label_names.txt", 2),
+    "CIFAR-10": _Form("data_batch_*.bin", "test_batch.bin", "batches.meta.txt", 1, 5),
+    "CIFAR-100": _Form("train.bin", "test.bin", "fine_label_names.txt", 2, 1),
 }
 
 
@@ -44,7 +50,10 @@ def load(folder: Path) -> Dataset:
     for images in filter(None, (training, validation)):
         if images.labels.max() >= len(class_names):
             raise InputError(f"{folder} has the label {images.labels.max()}, but only {len(class_names)} classes")
-    return Dataset(f"{title} files in {folder}", tuple(class_names), training, validation)
+    data = Dataset(f"{title} files in {folder}", tuple(class_names), training, validation)
+    if missing := sorted(form.files - {path.name.lower() for path in names.files_in(folder)}):
+        return data.noting(f"{folder} is only a part of {title}: it lacks {', '.join(missing)}")
+    return data
 
 
 def peek_shape(folder: Path) -> Shape:

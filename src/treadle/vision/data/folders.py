@@ -1,4 +1,4 @@
-"""Class folders: one folder of images for each class, at the top or under train/."""
+"""Class folders: one folder of images for each class, at the top or under train/, or CLASS/train."""
 
 import os
 from collections.abc import Iterator
@@ -10,37 +10,49 @@ from treadle.vision.data import names
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.names import TRAINING, VALIDATION, fold
 
+_Class = tuple[int, Path]
+"""A class's number, and a folder of its images."""
+
 
 def load(root: Path) -> Dataset:
     training_root, validation_root = _find_sets(root)
-    others: list[str] = []
     class_names = names.ordered(folder.name for folder in class_folders(root))
     if not class_names:
         raise InputError(
             f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
             "put each class's images in a folder"
         )
-    classes = [list_images(training_root / name, others) for name in class_names]
-    for name, files in zip(class_names, classes, strict=True):
-        if not files:
-            raise InputError(f"{training_root / name} has no images")
+    training = list(enumerate(training_root / name for name in class_names))
+    validation: list[_Class] = []
+    parents, notes = [training_root], []
+    if validation_root is None:
+        if split := next((folder for _, folder in training if _holds_sets(folder)), None):
+            parents += [folder for _, folder in training]
+            training, validation = _sets_in_classes(training, split)
+    elif not subfolders(validation_root) and list_images(validation_root, []):
+        notes.append(f"{validation_root} has no class folders, so it is not used")
+    else:
+        number = names.Numbers(class_names)
+        validation = sorted((number(folder.name, validation_root), folder) for folder in subfolders(validation_root))
+        if not any(_has_images(folder) for _, folder in validation):
+            raise InputError(f"{validation_root} has no images in class folders")
+        parents.append(validation_root)
 
-    validation, notes = None, []
-    if validation_root is not None:
-        if not subfolders(validation_root) and list_images(validation_root, []):
-            notes.append(f"{validation_root} has no class folders, so it is not used")
-        else:
-            validation = _load_validation(validation_root, class_names, others)
-    used = {training_root, validation_root, *(training_root / name for name in class_names)}
-    if unused := [path.name for path in subfolders(root) if path not in used and _has_images(path)]:
-        notes.append(f"folders of images in {root} that are not used: {len(unused):,}, such as {unused[0]}")
-    sets = [training_root, validation_root] if validation and validation_root else [training_root]
-    if loose := [path for folder in sets for path in names.files_in(folder) if names.is_image(path.name)]:
-        notes.append(f"images that are in no class folder are left out: {len(loose):,}, such as {loose[0]}")
+    others: list[str] = []
+    images, held = _labelled(training, others), _labelled(validation, others)
+    if empty := set(range(len(class_names))).difference(images.labels.tolist()):
+        raise InputError(f"{training[min(empty)][1]} has no images")
+    used = {validation_root, *parents, *(folder for _, folder in training + validation)}
+    unused = [path for parent in dict.fromkeys([root, *parents]) for path in subfolders(parent) if path not in used]
+    if unused := list(filter(_has_images, unused)):
+        example = unused[0].relative_to(root)
+        notes.append(f"folders of images in {root} that are not used: {len(unused):,}, such as {example}")
+    if loose := [path for folder in parents for path in names.files_in(folder) if names.is_image(path.name)]:
+        place = "class folder" if training[0][1].parent == training_root else "class's set"
+        notes.append(f"images that are in no {place} are left out: {len(loose):,}, such as {loose[0]}")
     if others:
         notes.append(f"files that are not named as images are left out: {len(others):,}, such as {others[0]}")
-    training = _labelled(list(enumerate(classes)))
-    return Dataset(f"class folders in {root}", class_names, training, validation, tuple(notes))
+    return Dataset(f"class folders in {root}", class_names, images, held if len(held) else None, tuple(notes))
 
 
 def class_folders(root: Path) -> list[Path]:
@@ -84,6 +96,23 @@ def _find_sets(root: Path) -> tuple[Path, Path | None]:
     return root, next(iter(_mirrors(folders)), None)
 
 
+def _holds_sets(folder: Path) -> bool:
+    training, validation = _find_sets(folder)
+    return training != folder and validation is not None
+
+
+def _sets_in_classes(classes: list[_Class], split: Path) -> tuple[list[_Class], list[_Class]]:
+    """Return the training and the validation folders inside the classes, of which `split` is known to have both."""
+    training, validation = [], []
+    for number, folder in classes:
+        inner = subfolders(folder)
+        if (own := next(iter(_named(inner, TRAINING)), None)) is None:
+            raise InputError(f"{split} holds a training and a validation set, but {folder} has no train folder")
+        training.append((number, own))
+        validation += [(number, other) for other in _named(inner, VALIDATION) if other != own][:1]
+    return training, validation
+
+
 def _mirrors(folders: list[Path]) -> list[Path]:
     """Return the validation and test sets that lie among the class folders."""
     classes = {fold(folder.name) for folder in folders}
@@ -105,14 +134,6 @@ def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
     return exact + [folder for word in words for folder in folders if word in names.words(folder.name)]
 
 
-def _load_validation(root: Path, class_names: tuple[str, ...], others: list[str]) -> Images:
-    number = names.Numbers(class_names)
-    classes = sorted((number(folder.name, root), list_images(folder, others)) for folder in subfolders(root))
-    if not any(files for _, files in classes):
-        raise InputError(f"{root} has no images in class folders")
-    return _labelled(classes)
-
-
 def _holds_runs(folder: Path) -> bool:
     """Training from inside a dataset's folder leaves its results there."""
     return (folder / "metrics.jsonl").exists() or (folder.name == "runs" and any(folder.glob("*/metrics.jsonl")))
@@ -126,5 +147,6 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[str]:
                 yield from _walk(Path(entry), above | {real}) if entry.is_dir() else [entry.path]
 
 
-def _labelled(classes: list[tuple[int, list[str]]]) -> Images:
-    return Images.of([name for _, files in classes for name in files], [n for n, files in classes for _ in files])
+def _labelled(classes: list[_Class], others: list[str]) -> Images:
+    found = [(number, list_images(folder, others)) for number, folder in classes]
+    return Images.of([name for _, files in found for name in files], [n for n, files in found for _ in files])

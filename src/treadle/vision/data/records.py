@@ -66,7 +66,8 @@ def recognises(path: Path) -> bool:
 
 
 def load(path: Path) -> Dataset:
-    training, validation = (shards.indexes(paths, _index) for paths in shards.find(path, _NAME.fullmatch))
+    sets = shards.find(path, _NAME.fullmatch)
+    training, validation = (shards.indexes(paths, _index) for paths in sets)
     texts = {label: text for _, rows in training for _, _, label, text in rows if text is not None}
     # ImageNet's labels start at 1, which keeps 0 for a background class that no image has.
     first, last = min(min(texts), 1), max(texts)
@@ -85,7 +86,8 @@ def load(path: Path) -> Dataset:
         items = [_Record(shard, offset, size) for shard, rows in indexes for offset, size, _, _ in rows]
         return Images.of(items, [row[2] - first for _, rows in indexes for row in rows])
 
-    return Dataset(f"TFRecords in {path}", class_names, images(training), images(validation) if validation else None)
+    held, notes = images(validation) if validation else None, shards.gaps(sets)
+    return Dataset(f"TFRecords in {path}", class_names, images(training), held, tuple(notes))
 
 
 def peek_shape(path: Path) -> Shape | None:

@@ -5,8 +5,9 @@ So the order can be any permutation, and a run resumes at any update, with only 
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,13 @@ def find(path: Path, is_shard: Callable[[str], object]) -> tuple[list[Path], lis
     """Return the training and the validation shards in a folder, and in those of its folders that name a set."""
     if not path.is_dir():
         return [path] if is_shard(path.name) else [], []
+    return names.sets_of([file for file in candidates(path) if is_shard(file.name)], path)
+
+
+def candidates(root: Path) -> list[Path]:
     sets = {*names.TRAINING, *names.VALIDATION}
-    places = [path, *(folder for folder in folders.subfolders(path) if sets.intersection(names.words(folder.name)))]
-    return names.sets_of([file for place in places for file in names.files_in(place) if is_shard(file.name)], path)
+    places = [root, *(folder for folder in folders.subfolders(root) if sets.intersection(names.words(folder.name)))]
+    return [file for place in places for file in names.files_in(place)]
 
 
 def indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> list[tuple[str, Index]]:
@@ -40,6 +45,20 @@ def indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> list[tuple[
     if paths and not any(rows for _, rows in found):
         raise InputError(f"{paths[0]} holds no images")
     return found
+
+
+def gaps(sets: Iterable[Sequence[Path]]) -> list[str]:
+    """Return a note for each numbered series that skips a number. With no `-of-N`, that may be on purpose."""
+    series: dict[Path, set[int]] = {}
+    for path in chain(*sets):
+        if (match := re.fullmatch(r"(.*?)(\d{1,18})(\D*)", path.name)) and not match[1].endswith("-of-"):
+            series.setdefault(path.with_name(f"{match[1]}*{match[3]}"), set()).add(int(match[2]))
+    notes = []
+    for pattern, numbers in series.items():
+        if count := max(numbers) - min(numbers) + 1 - len(numbers):
+            first = min({number + 1 for number in numbers} - numbers)
+            notes.append(f"numbers that the shards {pattern} skip: {count:,}, such as {first}")
+    return notes
 
 
 def _check_complete(paths: Sequence[Path]) -> None:

@@ -42,7 +42,8 @@ def recognises(path: Path) -> bool:
 
 
 def load(path: Path) -> Dataset:
-    training, validation = (shards.indexes(paths, _index) for paths in shards.find(path, _is_shard))
+    sets = shards.find(path, _is_shard)
+    training, validation = (shards.indexes(paths, _index) for paths in sets)
     class_names = names.ordered(row[3] for _, rows in training for row in rows)
     number = names.Numbers(class_names)
 
@@ -50,8 +51,10 @@ def load(path: Path) -> Dataset:
         items = [_Member(shard, *row[:3]) for shard, rows in indexes for row in rows]
         return Images.of(items, [number(row[3], shard) for shard, rows in indexes for row in rows])
 
-    held = images(validation) if validation else None
-    return Dataset(f"WebDataset shards in {path}", class_names, images(training), held)
+    held, notes = images(validation) if validation else None, shards.gaps(sets)
+    if path.is_dir() and (packed := _still_compressed(shards.candidates(path))):
+        notes.append(f"compressed files are left out until they are unpacked: {len(packed):,}, such as {packed[0]}")
+    return Dataset(f"WebDataset shards in {path}", class_names, images(training), held, tuple(notes))
 
 
 def peek_shape(path: Path) -> Shape | None:
@@ -63,6 +66,17 @@ def peek_shape(path: Path) -> Shape | None:
 
 def _is_shard(name: str) -> bool:
     return name.lower().endswith(".tar")
+
+
+def _still_compressed(files: Sequence[Path]) -> list[Path]:
+    """Return the archives that have no plain shard of the same name beside them."""
+    present = {str(file).lower() for file in files}
+    return [
+        file
+        for file in files
+        for suffix in _COMPRESSED
+        if (name := str(file).lower()).endswith(suffix) and f"{name.removesuffix(suffix)}.tar" not in present
+    ]
 
 
 def _index(path: Path) -> shards.Index:
