@@ -108,7 +108,9 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--weights absent.safetensors", "absent.safetensors does not exist"),
         ("--model-name absent:make", "No module named 'absent'"),
         ("--model-name os:getcwd", "returned a str"),
-        ("--pixel-mean 1 2", "has 2 values for images of 1 channels"),
+        ("--pixel-mean 0.1 0.2", "has 2 values for images of 1 channels"),
+        ("--pixel-mean 127.5", "pixel-mean has 127.5, but pixels run from 0 to 1 here; over 255, it is 0.5"),
+        ("--pixel-mean 0.5 --pixel-std 51", "pixel-std has 51"),
         ("--checkpoint-input-dir .", "holds no checkpoints"),
         ("--num-replicas 8 --dbn-replica-group-size 3", "does not divide num-replicas=8; use 1, 2, 4 or 8"),
         ("--global-batch-size 64 --gradient-accumulation-count 2", "give one"),
@@ -201,3 +203,14 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(per_epoch, 
     assert 0 < update - saved["position"]["updates"] <= 2
     assert all(tensor.isfinite().all() for tensor in saved["model"].values())
     assert not (tmp_path / "run/model.keras").exists()
+
+
+@pytest.mark.parametrize("under_torchrun", [False, True])
+def test_more_processes_than_gpus_are_refused(under_torchrun, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    if under_torchrun:
+        monkeypatch.setattr("treadle.cli.workers.follow_parent", lambda: None)
+        monkeypatch.setenv("WORLD_SIZE", "8")
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert train(*[] if under_torchrun else ["--processes", "4"]) == 2
+    assert "4 processes on this host need a GPU each, but it has 2" in capsys.readouterr().err

@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
     if (joined := workers.count_in_job()) > 1:
         workers.follow_parent()
+        _check_gpus(workers.count_on_host())
         from treadle.engine import cluster
 
         on_first, restarted = cluster.world().from_first, cluster.world().any(restarted)
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     processes = joined if "WORLD_SIZE" in os.environ else job.recipe.processes or _gpus_that_fit(job)
     job = spread(job, processes)
     if processes > joined:
+        _check_gpus(processes)
         return workers.start(processes, [*arguments.words, f"--run-dir={directory.path}"], directory.resume_command)
     return _train(job, directory, resume)
 
@@ -83,6 +85,17 @@ def _gpus_that_fit(job: Job) -> int:
     if (count := max(n for n in plans_by_processes(job.plan) if n <= gpus)) < gpus:
         say(f"the plan fits {count} of the {gpus} GPUs; to use all, make --num-replicas a multiple of {gpus}")
     return count
+
+
+def _check_gpus(processes: int) -> None:
+    """NCCL cannot join two processes that share a GPU, and says so only at their first message."""
+    import torch
+
+    if 0 < (gpus := torch.cuda.device_count()) < processes:
+        raise InputError(
+            f"{processes} processes on this host need a GPU each, but it has {gpus}; start fewer, "
+            "since one process hosts any number of replicas, or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        )
 
 
 def _train(job: Job, directory: RunDirectory, resume: bool) -> int:

@@ -16,6 +16,10 @@ def count_in_job() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def count_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def start(count: int, arguments: Sequence[str], resume_command: str) -> int:
     """Run `treadle` with these arguments in `count` processes, and return the exit status."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
