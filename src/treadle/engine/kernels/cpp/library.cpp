@@ -1,0 +1,5 @@
+// The kernels, as one translation unit.
+#include "forward.h"
+#include "pool.h"
+#include "to_input.h"
+#include "to_weights.h"

@@ -1,0 +1,52 @@
+"""The passes over a traced graph, in order."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from treadle.engine.kernels import native, nodes, norm
+from treadle.engine.kernels.fusion import FUSIONS
+from treadle.engine.kernels.lowering import LOWERINGS
+
+aten = torch.ops.aten
+
+_OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.relu_.default: aten.relu.default}
+
+
+def rewrite(module: fx.GraphModule) -> None:
+    """Put the native operators into a graph from `make_fx`, if this machine runs them, and inline the formulas left."""
+    graph = module.graph
+    if _has_work(graph) and native.available():
+        _apply(graph, [(target, _out_of_place) for target in _OUT_OF_PLACE])
+        _apply(graph, LOWERINGS.items())
+        if not nodes.writes_to_images(graph):
+            _apply(graph, FUSIONS)
+        graph.eliminate_dead_code()
+    _apply(graph, [(target, _inline) for target in (norm.moments, norm.affine, norm.gradient_sums)])
+    module.recompile()
+
+
+def _has_work(graph: fx.Graph) -> bool:
+    described = all("val" in node.meta for node in graph.find_nodes(op="placeholder"))
+    return described and any(node.target in LOWERINGS and nodes.is_images(node.args[0]) for node in graph.nodes)
+
+
+def _apply(graph: fx.Graph, rules: Iterable[tuple[Any, Callable[[fx.Node], None]]]) -> None:
+    for target, rule in rules:
+        for node in [node for node in graph.nodes if node.target is target]:
+            with graph.inserting_before(node):
+                rule(node)
+
+
+def _out_of_place(node: Any) -> None:
+    """Undo a module's `out += shortcut` or `ReLU(inplace=True)` on a new tensor that nothing else has seen."""
+    changed = node.args[0]
+    fresh = changed.target in (norm.affine, aten.add.Tensor, aten.convolution.default) and len(changed.users) == 1
+    if fresh and all(map(nodes.is_images, node.args)):
+        node.target = _OUT_OF_PLACE[node.target]
+
+
+def _inline(node: Any) -> None:
+    node.target = node.target.overloadpacket.inline
