@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine import watch
-from treadle.engine.kernels import DECOMPOSITIONS
+from treadle.engine.kernels import DECOMPOSITIONS, rewrite
 from treadle.engine.program import Restart
 from treadle.engine.watch import Watched
 
@@ -176,6 +176,7 @@ def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Cal
     from torch._inductor import standalone_compile
 
     _use_lasting_cache()
+    rewrite(module)
     with torch.no_grad():
         examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
         options = {"config_patches": _INDUCTOR_OPTIONS}
