@@ -1,6 +1,5 @@
 import gzip
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,12 +14,14 @@ from treadle.vision.data import idx, sources
 from treadle.vision.data.augment import DRAWS, Augmentation
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.decode import View
-from treadle.vision.data.loader import InOrder, Reader, TrainingBatches
+from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.loader import InOrder, TrainingBatches, training_reader
+from treadle.vision.data.reader import Reader
 
 
 @pytest.fixture(scope="module")
 def pool():
-    with ThreadPoolExecutor(2) as executor:
+    with Decoders(2) as executor:
         yield executor
 
 
@@ -154,19 +155,6 @@ def test_idx_files_that_do_not_fit_are_refused(tmp_path):
         idx.read(tmp_path / "huge.gz")
 
 
-@given(height=st.integers(60, 250), width=st.integers(60, 250), draws=st.lists(st.floats(0, 1), min_size=4, max_size=4))
-def test_a_random_crop_has_the_drawn_area_and_a_mild_aspect(height, width, draws):
-    # Each pixel holds its own coordinates, so the crop's corners show where it was taken.
-    rows, columns = np.mgrid[:height, :width].astype(np.uint8)
-    crop = View((250, 250, 3)).random_crop(np.dstack([rows, columns, rows]), 0.4, 0, draws).astype(int)
-    tall, wide = crop[-1, -1, :2] - crop[0, 0, :2] + 1
-    assert 0.7 < wide / tall < 1.4
-    area = height * width * (0.4 + 0.6 * draws[0])
-    assert tall * wide == pytest.approx(area, rel=0.06) or (
-        tall * wide < area and (tall >= height - 1 or wide >= width - 1)
-    )
-
-
 @given(shift=st.integers(0, 3), flip=st.booleans(), seed=st.integers(0, 99))
 def test_batch_augmentation_equals_a_loop_over_images(shift, flip, seed):
     generator = np.random.default_rng(seed)
@@ -196,7 +184,8 @@ def stream(reader, augmentation, plan, updates, seed=0):
 )
 def test_an_update_depends_on_its_number_alone(start, micro, area, mixing, pool):
     images = Images(np.random.default_rng(0).integers(0, 256, (20, 5, 5, 1), np.uint8), np.arange(20))
-    reader, augmentation = Reader(images, View((5, 5, 1)), pool), Augmentation(True, 1, area, 0, mixing, mixing)
+    augmentation = Augmentation(True, 1, area, 0, mixing, mixing)
+    reader = training_reader(images, View((5, 5, 1)), augmentation, pool)
     whole = stream(reader, augmentation, Plan(6), range(12))
 
     resumed = stream(reader, augmentation, Plan(micro, replicas=6 // micro), range(start, 12))

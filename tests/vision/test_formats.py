@@ -5,7 +5,6 @@ import http.server
 import os
 import tarfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,8 +15,9 @@ from tests.datasets import encoded, write_cifar, write_folders, write_idx, write
 from treadle.errors import InputError
 from treadle.vision.data import cache, download, records, sources
 from treadle.vision.data.decode import View
+from treadle.vision.data.decoders import Decoders
 from treadle.vision.data.known import DATASETS
-from treadle.vision.data.loader import Reader
+from treadle.vision.data.reader import Reader
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -31,6 +31,13 @@ def as_folders(root):
         for n in indices:
             (root / part / str(LABELS[n])).mkdir(parents=True)
             (root / part / str(LABELS[n]) / f"{n}.png").write_bytes(encoded(PIXELS[n]))
+
+
+def as_sets_in_classes(root):
+    for part, indices in PARTS.items():
+        for n in indices:
+            (root / str(LABELS[n]) / part).mkdir(parents=True)
+            (root / str(LABELS[n]) / part / f"{n}.png").write_bytes(encoded(PIXELS[n]))
 
 
 def as_lists(root):
@@ -72,11 +79,13 @@ def as_tars(root):
 
 
 def contents(images):
-    with ThreadPoolExecutor(1) as pool:
+    with Decoders(1) as pool:
         return Reader(images, View((32, 32, 3)), pool).plain(np.arange(len(images))), images.labels
 
 
-@pytest.mark.parametrize("write", [as_folders, as_lists, as_idx, as_cifar10, as_cifar100, as_records, as_tars])
+@pytest.mark.parametrize(
+    "write", [as_folders, as_sets_in_classes, as_lists, as_idx, as_cifar10, as_cifar100, as_records, as_tars]
+)
 def test_every_format_gives_the_same_samples_and_labels(write, tmp_path):
     write(tmp_path)
     (tmp_path / ".DS_Store").write_bytes(b"")
@@ -193,6 +202,37 @@ def test_a_shard_is_in_one_set_once(shards, tmp_path):
     data = sources.find(tmp_path, None)
     assert [item.shard for item in (*data.training.items, *data.validation.items)] == list(map(str, paths))
     assert len(data.training) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "notes"),
+    [
+        ("train-08.tar train-09.tar train-10.tar val-0.tar train-09.tar.gz", []),
+        ("train-0.tar train-1.tar train-4.tar val-0.tar", ["numbers that the shards ./train-*.tar skip: 2, such as 2"]),
+        ("train-0.tar val.tar.gz", ["compressed files are left out until they are unpacked: 1, such as ./val.tar.gz"]),
+    ],
+)
+def test_shards_that_may_be_missing_are_noted(files, notes, tmp_path):
+    for name in files.split():
+        write_tar(tmp_path / name, {"0.png": encoded(PIXELS[0]), "0.cls": b"0"})
+    assert [note.replace(str(tmp_path), ".") for note in sources.find(tmp_path, None).notes] == notes
+
+
+def test_a_missing_cifar_file_is_noted(tmp_path):
+    for name in ("data_batch_1", "data_batch_2", "data_batch_4", "data_batch_5", "test_batch"):
+        write_cifar(tmp_path / f"{name}.bin", PIXELS[:2], LABELS[:2])
+    assert sources.find(tmp_path, None).notes == (f"{tmp_path} is only a part of CIFAR-10: it lacks data_batch_3.bin",)
+    write_cifar(tmp_path / "data_batch_3.bin", PIXELS[:2], LABELS[:2])
+    assert sources.find(tmp_path, None).notes == ()
+
+
+def test_sets_inside_classes_leave_nothing_out_in_silence(tmp_path):
+    write_folders(tmp_path, {"a": 1, "a/train": 2, "a/val": 1, "a/test": 3, "b/Train": 1})
+    data = sources.find(tmp_path, None)
+    assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 0, 1], [0])
+    assert [note.rpartition(" as ")[2] for note in data.notes] == ["a/test", f"{tmp_path}/a/000.png"]
+    with pytest.raises(InputError, match="c has no train folder"):
+        sources.find(write_folders(tmp_path, {"c": 1}), None)
 
 
 def test_a_sample_of_a_tar_is_not_dropped_or_given_a_label(tmp_path):

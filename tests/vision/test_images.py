@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from tests.datasets import encoded, write_records
-from treadle.vision.data import sources
+from tests.datasets import encoded
 from treadle.vision.data.decode import UnreadableImage, View
 
 GREY = np.random.default_rng(0).integers(0, 256, (40, 56), np.uint8)
@@ -83,14 +82,3 @@ def test_an_image_cut_anywhere_is_named(kind, share, tmp_path):
     (tmp_path / "cut").write_bytes(content[: int(share * len(content))])
     with pytest.raises(UnreadableImage, match=str(tmp_path / "cut")):
         VIEW.centre(str(tmp_path / "cut"))
-
-
-def test_a_crop_keeps_its_share_of_an_annotated_object(tmp_path):
-    pixels = np.zeros((60, 60), np.uint8)
-    pixels[:12, 48:] = 255
-    box = {"xmin": [0.8], "ymin": [0.0], "xmax": [1.0], "ymax": [0.2]}
-    example = {"image/encoded": encoded(pixels), "image/class/label": 1}
-    write_records(tmp_path / "a.tfrecord", [example | {f"image/object/bbox/{k}": v for k, v in box.items()}])
-    (item,), draws = sources.find(tmp_path, None).training.items, np.random.default_rng(0).random((20, 4))
-    seen = {cover: [View((30, 30, 1)).random_crop(item, 0.1, cover, row).max() for row in draws] for cover in (0, 0.2)}
-    assert (min(seen[0]), min(seen[0.2])) == (0, 255)

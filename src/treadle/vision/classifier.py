@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from treadle.engine import hardware
 from treadle.engine.trainer import Trainer
 from treadle.vision import optimizer
 from treadle.vision.job import Job
@@ -19,8 +18,8 @@ from treadle.vision.schedule import learning_rate
 if TYPE_CHECKING:
     from treadle.engine.survey import Layer
 
-# A GPU is kept busy by queueing many updates. A CPU gains nothing from it, and answers Ctrl-C sooner without.
-_MAX_EXECUTION = {"cuda": 32, "cpu": 1}
+# This bounds the outfeed. `pacing.py` ends most executions sooner.
+_MAX_EXECUTION = 10_000
 
 
 def build_trainer(job: Job, network: Network) -> Trainer:
@@ -28,7 +27,7 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     weights = [weight for weight in network.program.weights().values() if weight.requires_grad]
     stepper = optimizer.build(job, [w for w in weights if id(w) not in head], [w for w in weights if id(w) in head])
     # The average of the weights is taken between executions.
-    limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION[hardware.default_device().type]
+    limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
     return Trainer(
         network.program,
         partial(_loss, smoothing=job.recipe.label_smoothing or 0.0),

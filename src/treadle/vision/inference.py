@@ -1,8 +1,6 @@
 """Uses a trained model: predictions, scores and export. All of it is in float32."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +15,8 @@ from treadle.errors import UnsupportedError
 from treadle.vision.data import names
 from treadle.vision.data.dataset import Dataset
 from treadle.vision.data.decode import UnreadableImage
-from treadle.vision.data.loader import Reader
+from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.reader import Reader
 from treadle.vision.networks import origins
 from treadle.vision.networks.network import probe
 from treadle.vision.scores import Scores
@@ -45,7 +44,7 @@ class Predictor:
             except UnreadableImage as error:
                 return error
 
-        with _decoders() as threads:
+        with Decoders() as threads:
             for start in range(0, len(paths), self._batch):
                 part = paths[start : start + self._batch]
                 images = list(threads.map(read, part))
@@ -69,7 +68,7 @@ class Predictor:
             name = data.class_names[label]
             by_number = numbered and int(name) < len(self.card.class_names)
             labels[label] = int(name) if by_number else number(name, data.description)
-        with _decoders() as threads:
+        with Decoders() as threads:
             reader = Reader(replace(images, labels=labels[images.labels]), self.card.view, threads)
             yield Scores.of(lambda batches: torch.cat([*map(self._logits, batches)]), reader, self._batch), reader
 
@@ -97,7 +96,3 @@ class Predictor:
         # A GPU's convolutions would round to 10 bits.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return self._network.logits(torch.tensor(pixels, dtype=torch.float32, device=self._device)).cpu()
-
-
-def _decoders() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "treadle-decode")

@@ -124,6 +124,7 @@ class Recipe(values.Options):
     crop_cover: Share = _option(AUGMENT, 0.0, "The share of an annotated object, or the image, that a crop keeps.", "X")
     mixup: Amount = _option(AUGMENT, 0.0, "Blend pairs of images, by a share from Beta(X, X). Try 0.2.", "X")
     cutmix: Amount = _option(AUGMENT, 0.0, "Paste a box of another image, with an area from Beta(X, X). Try 1.", "X")
+    augment_on_device: bool = _option(AUGMENT, False, "Shift, flip and mix on the GPU. The pixels are the same.")
     label_smoothing: Share | None = _option(AUGMENT, None, "The share of a target spread over all classes.", "X")
 
     model_args: values.Arguments = _option(MODEL, {}, "Keyword arguments for module:function.", "YAML")

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from treadle import files
-from treadle.vision.data.loader import Reader
+from treadle.vision.data.reader import Reader
 from treadle.vision.history import Record
 from treadle.vision.networks.card import Card
 from treadle.vision.recipe import Recipe

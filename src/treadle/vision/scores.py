@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.vision.data.loader import InOrder, Reader
+from treadle.vision.data.loader import InOrder
+from treadle.vision.data.reader import Reader
 
 MISTAKES_KEPT = 48
 _BATCHES_AT_ONCE = 16

@@ -3,11 +3,9 @@
 import errno
 import logging
 import math
-import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,12 +16,14 @@ from treadle.engine.checkpoint import DamagedCheckpoint
 from treadle.engine.infeed import SyntheticData
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
-from treadle.vision import classifier, report, stored, trackers
+from treadle.vision import classifier, compile_workers, pacing, report, stored, trackers
 from treadle.vision.averaging import Average
 from treadle.vision.data.augment import Augmentation
-from treadle.vision.data.dataset import Images
 from treadle.vision.data.decode import UnreadableImage
-from treadle.vision.data.loader import Reader, TrainingBatches
+from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.loader import TrainingBatches, training_reader
+from treadle.vision.data.on_device import OnDevice
+from treadle.vision.data.reader import Reader
 from treadle.vision.history import History, Record
 from treadle.vision.job import Job
 from treadle.vision.networks import origins
@@ -57,8 +57,9 @@ class Training:
         self._on_first = self._everyone.from_first
         self._trainer = classifier.build_trainer(job, self.network)
         self._average = Average(self.network.program, job.recipe.weight_averaging)
-        self._threads = ThreadPoolExecutor(job.recipe.pipeline_num_parallel or os.cpu_count(), "treadle-decode")
-        self._validation = self._reader(job.data.validation) if job.data.validation else None
+        self._threads, self._cache_bytes = Decoders(job.recipe.pipeline_num_parallel), job.recipe.cache_mib << 20
+        view, held_out = self.network.card.view, job.data.validation
+        self._validation = Reader(held_out, view, self._threads, self._cache_bytes) if held_out else None
         self._history = History()
         self._scores: Scores | None = None
         self._stopping = False
@@ -75,7 +76,7 @@ class Training:
 
     def compile(self) -> bool:
         """Run one update, which fills the compiler's cache. Return whether it was compiled."""
-        with self._threads:
+        with compile_workers.dismissed_after(), self._threads:
             self._trainer.run(self._batches(range(1)))
         return self._trainer.compiled
 
@@ -88,7 +89,7 @@ class Training:
         job, directory = self.job, self._directory
         if len(set(self._everyone.gather(job.data.fingerprint()))) > 1:
             raise InputError("the processes have found different images; every host needs the same dataset")
-        with ExitStack() as stack, self._threads:
+        with ExitStack() as stack, compile_workers.dismissed_after(), self._threads:
             self._on_first(lambda: stack.enter_context(directory.opened(job, resume=resume)))
             stack.enter_context(self._advising())
             if resume:
@@ -111,7 +112,7 @@ class Training:
     def _train(self, watcher: Watcher, others: list[trackers.Tracker], throughput: Throughput) -> None:
         job, trainer, history = self.job, self._trainer, self._history
         start = time.perf_counter() - history.seconds
-        with closing(trainer.executions(self._batches(range(trainer.updates, job.updates)))) as executions:
+        with closing(pacing.executions(trainer, self._batches(range(trainer.updates, job.updates)))) as executions:
             for execution in executions:
                 updates, loss = execution.updates, self._tally(execution)
                 self._average.update(updates)
@@ -137,15 +138,12 @@ class Training:
         job, recipe = self.job, self.job.recipe
         augmentation = Augmentation(**recipe.model_dump(include=set(Augmentation.__annotations__)))
         shuffle = recipe.shuffle and not recipe.deterministic
-        batches = TrainingBatches(
-            self._reader(job.data.training), augmentation, job.plan, updates, recipe.seed, shuffle
-        )
-        if recipe.synthetic_data is None or not updates:
-            return batches
-        return SyntheticData(next(iter(replace(batches, updates=range(1)))), len(batches), recipe.synthetic_data)
-
-    def _reader(self, images: Images) -> Reader:
-        return Reader(images, self.network.card.view, self._threads, self.job.recipe.cache_mib << 20)
+        view = self.network.card.view
+        reader = training_reader(job.data.training, view, augmentation, self._threads, self._cache_bytes)
+        batches = TrainingBatches(reader, augmentation, job.plan, updates, recipe.seed, shuffle)
+        if recipe.synthetic_data is not None and updates:
+            return SyntheticData(next(iter(replace(batches, updates=range(1)))), len(batches), recipe.synthetic_data)
+        return replace(batches, on_device=OnDevice(hardware.default_device())) if recipe.augment_on_device else batches
 
     def _warm_up(self) -> None:
         """Compile by running an update, and take it back."""
@@ -156,15 +154,17 @@ class Training:
 
     def _tally(self, execution: Execution) -> float:
         """Add an execution to the log period, and return its mean loss."""
-        losses = execution.outfeed["loss"].double()
-        by_update = losses.view(-1, self.job.plan.accumulation * self.job.plan.replicas).mean(1).tolist()
-        for update, loss in enumerate(by_update, start=execution.updates - len(by_update) + 1):
-            if not math.isfinite(loss):
+        history, parts = self._history, self.job.plan.accumulation * self.job.plan.replicas
+        losses, accuracies = (execution.outfeed[name].reshape(-1, parts).tolist() for name in ("loss", "accuracy"))
+        # Update by update, so that the rounding does not depend on where executions end.
+        for update, row in enumerate(losses, start=execution.updates - len(losses) + 1):
+            if not math.isfinite(loss := sum(row) / parts):
                 raise self._diverged(f"the loss became {'NaN' if math.isnan(loss) else 'infinite'}", update)
-        self._history.loss_sum += sum(by_update)
-        self._history.accuracy_sum += execution.outfeed["accuracy"].double().mean().item() * len(by_update)
-        self._history.updates += len(by_update)
-        return losses.mean().item()
+            history.loss_sum += loss
+        for row in accuracies:
+            history.accuracy_sum += sum(row) / parts
+        history.updates += len(losses)
+        return sum(map(sum, losses)) / (parts * len(losses))
 
     def _close_period(self, throughput: Throughput, *, validates: bool) -> Record:
         job, updates, history = self.job, self._trainer.updates, self._history

@@ -1,10 +1,11 @@
 """Augmentation of whole uint8 batches.
 
 It is NumPy because it runs on the infeed's thread, where torch would start a second team of threads to
-compete with the step's.
+compete with the step's. `on_device.py` does the same on a GPU.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -30,18 +31,27 @@ class Augmentation:
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
+    def corners(self, draws: NDArray[np.float64]) -> NDArray[np.int64]:
+        """Return the tops and the lefts of the shifted images, within images that have a margin of `shift`."""
+        return (draws[:, 4:6] * (2 * self.shift + 1)).astype(np.int64).T
+
+    def mirrored(self, draws: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return (draws[:, 6] < 0.5) & self.flip
+
     def apply(self, pixels: NDArray[np.uint8], draws: NDArray[np.float64]) -> NDArray[np.uint8]:
         """Shift and flip images of shape [N, height, width, channels]. Pixels that shift in are black."""
         if self.shift:
             margin = (self.shift, self.shift)
             padded = np.pad(pixels, ((0, 0), margin, margin, (0, 0)))
             windows = sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
-            tops, lefts = (draws[:, 4:6] * (2 * self.shift + 1)).astype(int).T
-            pixels = windows[np.arange(len(pixels)), tops, lefts, 0]
+            pixels = windows[np.arange(len(pixels)), *self.corners(draws), 0]
         if self.flip:
-            mirrored = draws[:, 6] < 0.5
-            pixels = pixels.copy()
-            pixels[mirrored] = pixels[mirrored, :, ::-1]
+            mirrored, pixels = self.mirrored(draws), pixels.copy()
+            chosen = pixels[mirrored]
+            flipped = np.empty_like(chosen)
+            for channel in range(pixels.shape[3]):  # Otherwise NumPy's inner loop would be one pixel long.
+                flipped[..., channel] = chosen[:, :, ::-1, channel]
+            pixels[mirrored] = flipped
         return pixels
 
     def draw_mixes(self, generator: np.random.Generator, count: int) -> NDArray[np.float64]:
@@ -53,18 +63,32 @@ class Augmentation:
         return np.column_stack([cut, np.where(cut, share, np.maximum(share, 1 - share)), generator.random((count, 2))])
 
 
-def mix(
-    pixels: NDArray[np.uint8], partners: NDArray[np.uint8], draws: NDArray[np.float64]
-) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """Blend each image with its partner, or paste a box of the partner in. Also return the share left of each."""
-    mixed, shares = pixels.copy(), draws[:, 1].astype(np.float32)
-    sides = np.array(pixels.shape[1:3])
-    for index, (cut, share, *centre) in enumerate(draws):
-        if cut:
-            corners = sides * (centre + np.sqrt(1 - share) * np.array([[-0.5], [0.5]]))
-            (top, left), (bottom, right) = corners.round().clip(0, sides).astype(int)
-            mixed[index, top:bottom, left:right] = partners[index, top:bottom, left:right]
-            shares[index] = 1 - (bottom - top) * (right - left) / sides.prod()
-        else:
-            mixed[index] = np.rint(shares[index] * pixels[index] + (1 - shares[index]) * partners[index])
-    return mixed, shares
+class Mixes(NamedTuple):
+    """How each image is mixed with its partner: blended, or with a box of the partner pasted in."""
+
+    cut: NDArray[np.bool_]
+    starts: NDArray[np.int64]
+    """The top and left of each box. A blend's box is empty."""
+    ends: NDArray[np.int64]
+    shares: NDArray[np.float32]
+    """How much of each image is left."""
+
+    @classmethod
+    def of(cls, draws: NDArray[np.float64], height: int, width: int) -> "Mixes":
+        cut, sides = draws[:, 0] > 0, np.array([height, width])
+        reach = np.where(cut, np.sqrt(1 - draws[:, 1]) / 2, 0)[:, None]
+        starts, ends = ((sides * (draws[:, 2:] + way)).round().clip(0, sides).astype(int) for way in (-reach, reach))
+        shares = np.where(cut, 1 - (ends - starts).prod(1) / sides.prod(), draws[:, 1])
+        return cls(cut, starts, ends, shares.astype(np.float32))
+
+    def apply(
+        self, pixels: NDArray[np.uint8], own: NDArray[np.int64], partners: NDArray[np.int64]
+    ) -> NDArray[np.uint8]:
+        """Return the images at the places `own`, each mixed with the one at its place in `partners`."""
+        mixed = pixels[own]
+        for image, partner, cut, (top, left), (bottom, right), share in zip(mixed, partners, *self, strict=True):
+            if cut:
+                image[top:bottom, left:right] = pixels[partner, top:bottom, left:right]
+            else:
+                image[:] = np.rint(share * image + (1 - share) * pixels[partner])
+        return mixed

@@ -1,7 +1,6 @@
 """One image, however it was saved, to pixels of the model's input shape. Training and prediction share this."""
 
 import io
-import math
 import struct
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +19,6 @@ MAX_PIXELS = 250_000_000
 """A phone's camera makes up to 200 million."""
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-_MAX_ASPECT = 4 / 3
-_CROP_TRIES = 100
-_WHOLE = (0.0, 0.0, 1.0, 1.0)
 # What undoes each EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on odd ones.
 _UPRIGHT = dict(
     enumerate(
@@ -57,35 +53,19 @@ class View:
         An image that has the input's size is taken whole. A JPEG is decoded at full size, so that it gives the
         same pixels as a lossless copy.
         """
-        image, _ = self._load(item, None)
+        image, _ = self.load(item, None)
         height, width, _ = self.shape
         side = 1 if image.size == (width, height) else self.centre_crop
         scale = side * min(image.height / height, image.width / width)
-        return self._resize(image, _place(image, width * scale, height * scale, 0.5, 0.5))
+        return self.resize(image, _centred(image, width * scale, height * scale))
 
-    def random_crop(self, item: Item, least_area: float, cover: float, draws: Sequence[float]) -> NDArray[np.uint8]:
-        """Return a box whose area, proportions and place come from four uniform draws.
-
-        It is drawn again until it holds the share `cover` of an annotated object, or of the image if there is none.
-        """
-        image, objects = self._load(item, math.ceil(max(self.shape[:2]) / math.sqrt(least_area)))
-        for tried in range(_CROP_TRIES):
-            area = image.width * image.height * (least_area + (1 - least_area) * draws[0])
-            aspect = self.shape[1] / self.shape[0] * _MAX_ASPECT ** (2 * draws[1] - 1)
-            width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
-            fit = min(1, image.width / width, image.height / height)
-            box = _place(image, width * fit, height * fit, draws[2], draws[3])
-            if not cover or any(_covered(thing, box, image) >= cover for thing in objects or [_WHOLE]):
-                return self._resize(image, box)
-            draws = np.random.default_rng([tried, *(int(draw * 2**32) for draw in draws[:4])]).random(4).tolist()
-        return self._resize(image, (0, 0, *image.size))
-
-    def _load(self, item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
+    def load(self, item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
+        """Like the function `load`, but with the input's channels."""
         image, objects = load(item, least_side)
         mode = "L" if self.shape[2] == 1 else "RGB"
         return image if image.mode == mode else image.convert(mode), objects
 
-    def _resize(self, image: Image.Image, box: Box) -> NDArray[np.uint8]:
+    def resize(self, image: Image.Image, box: Box | None = None) -> NDArray[np.uint8]:
         resampling = Image.Resampling[self.interpolation.upper()]
         return np.asarray(image.resize((self.shape[1], self.shape[0]), resampling, box)).reshape(self.shape)
 
@@ -101,7 +81,7 @@ def load(item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]
         if least_side:
             image.draft(None, (least_side, least_side))
         image.load()
-        if (turn := _turn(image)) is not None:
+        if (turn := upright_turn(image)) is not None:
             image = image.transpose(turn)
         if image.mode.startswith(("I", "F")):
             image = _eight_bits(image)
@@ -142,7 +122,7 @@ def _opened(item: str | Packed) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
         raise UnreadableImage(f"{item} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, struct.error):  # Viewers show such an image as it is stored.
@@ -158,15 +138,6 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.where(hidden, 255, values >> 8).astype(np.uint8))
 
 
-def _place(image: Image.Image, width: float, height: float, across: float, down: float) -> Box:
-    left, top = max(image.width - width, 0) * across, max(image.height - height, 0) * down
+def _centred(image: Image.Image, width: float, height: float) -> Box:
+    left, top = max(image.width - width, 0) / 2, max(image.height - height, 0) / 2
     return left, top, min(left + width, image.width), min(top + height, image.height)
-
-
-def _covered(thing: Box, box: Box, image: Image.Image) -> float:
-    """Return the share of `thing`, which is in shares of the sides, that lies in `box`, which is in pixels."""
-    share = 1.0
-    for axis, side in enumerate(image.size):
-        low, high = thing[axis] * side, thing[axis + 2] * side
-        share *= max(min(high, box[axis + 2]) - max(low, box[axis]), 0) / max(high - low, 1e-9)
-    return share

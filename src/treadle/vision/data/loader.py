@@ -5,53 +5,32 @@ So a run resumes at any update without replaying the earlier ones, and cutting a
 micro-batches does not change it.
 """
 
-import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from treadle.engine.plan import Plan
-from treadle.vision.data.augment import DRAWS, Augmentation, Mixed, mix
+from treadle.vision.data.augment import DRAWS, Augmentation, Mixed, Mixes
+from treadle.vision.data.crops import RandomCrop
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.decode import View
+from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.on_device import OnDevice
+from treadle.vision.data.reader import CropReader, Indices, Pixels, Reader
 
-Pixels = NDArray[np.uint8]
-Indices = NDArray[np.int64]
+Batch = tuple[Pixels | Tensor, Indices | Mixed]
 
 
-class Reader:
-    """Reads images as a model sees them. The first ones, as far as they fit in `cache_bytes`, are decoded once."""
-
-    def __init__(self, images: Images, view: View, threads: Executor, cache_bytes: int = 0) -> None:
-        self.images = images
-        self._view = view
-        self._threads = threads
-        # Pages that are never written take no memory.
-        self._cache = np.empty((min(len(images), cache_bytes // math.prod(view.shape)), *view.shape), np.uint8)
-        self._cached = np.zeros(len(images), bool)
-
-    def plain(self, indices: Indices) -> Pixels:
-        if self.images.items.shape[1:] == self._view.shape:
-            return self.images.take(indices)
-        pixels, cached = np.empty((len(indices), *self._view.shape), np.uint8), self._cached[indices]
-        pixels[cached] = self._cache[indices[cached]]
-        if len(missing := np.flatnonzero(~cached)):
-            pixels[missing] = list(self._threads.map(self._view.centre, self.images.take(indices[missing])))
-            kept = missing[indices[missing] < len(self._cache)]
-            self._cache[indices[kept]], self._cached[indices[kept]] = pixels[kept], True
-        return pixels
-
-    def augmented(self, indices: Indices, augmentation: Augmentation, draws: NDArray[np.float64]) -> Pixels:
-        area, cover = augmentation.crop_area, augmentation.crop_cover
-        if area == 1:
-            return augmentation.apply(self.plain(indices), draws)
-        items = self.images.take(indices)
-        crops = self._threads.map(lambda item, row: self._view.random_crop(item, area, cover, row), items, draws)
-        return augmentation.apply(np.stack(list(crops)), draws)
+def training_reader(
+    images: Images, view: View, augmentation: Augmentation, threads: Decoders, cache_bytes: int = 0
+) -> Reader | CropReader:
+    if augmentation.crop_area == 1:
+        return Reader(images, view, threads, cache_bytes)
+    return CropReader(images, RandomCrop(view, augmentation.crop_area, augmentation.crop_cover), threads, cache_bytes)
 
 
 @dataclass(frozen=True)
@@ -75,12 +54,14 @@ class InOrder:
 class TrainingBatches:
     """The micro-batches of a range of updates. Each pass over the data leaves out its last short update."""
 
-    reader: Reader
+    reader: Reader | CropReader
     augmentation: Augmentation
     plan: Plan
     updates: range
     seed: int
     shuffle: bool
+    on_device: OnDevice | None = None
+    """What shifts, flips and mixes the images, if not NumPy."""
 
     def __len__(self) -> int:
         return len(self.updates) * self.plan.replicas * self.plan.accumulation
@@ -88,7 +69,7 @@ class TrainingBatches:
     def __iter__(self) -> Iterator[Any]:
         return self.own_share(lambda _: True)
 
-    def own_share(self, reads: Callable[[int], bool]) -> Iterator[tuple[Pixels, Indices | Mixed] | None]:
+    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Batch | None]:
         count, size, micro = len(self.reader.images), self.plan.global_batch, self.plan.micro_batch
         order = np.arange(count)
         for update in self.updates:
@@ -105,14 +86,27 @@ class TrainingBatches:
 
     def _batch(
         self, indices: Indices, own: Indices, draws: NDArray[np.float64], mixes: NDArray[np.float64] | None
-    ) -> tuple[Pixels, Indices | Mixed]:
+    ) -> Batch:
         """Return the images at the places `own` of an update."""
         labels = self.reader.images.labels
         if mixes is None:
-            return self.reader.augmented(indices[own], self.augmentation, draws[own]), labels[indices[own]]
+            return self._images(indices[own], draws[own]), labels[indices[own]]
         # Neighbours in the update are partners, so a micro-batch needs at most two images besides its own.
         partners = np.minimum(own ^ 1, len(indices) - 1)
         needed = np.union1d(own, partners)
-        pixels = self.reader.augmented(indices[needed], self.augmentation, draws[needed])
-        mixed, shares = mix(pixels[own - needed[0]], pixels[partners - needed[0]], mixes[own])
-        return mixed, (labels[indices[own]], labels[indices[partners]], shares)
+        pixels = self._images(indices[needed], draws[needed])
+        how, places = Mixes.of(mixes[own], *pixels.shape[1:3]), (own - needed[0], partners - needed[0])
+        mixed = self.on_device.mix(pixels, *places, how) if self.on_device else how.apply(pixels, *places)
+        return mixed, (labels[indices[own]], labels[indices[partners]], how.shares)
+
+    def _images(self, indices: Indices, draws: NDArray[np.float64]) -> Any:
+        """Return images that are cropped, shifted and flipped, in that order."""
+        rest = self.augmentation
+        if isinstance(self.reader, CropReader):
+            # With no shift between them, the thread that cuts an image flips it too, which saves copies of the batch.
+            early = rest.flip and not rest.shift and not self.on_device
+            pixels = self.reader.crops(indices, draws, rest.mirrored(draws) & early)
+            rest = replace(rest, flip=False) if early else rest
+        else:
+            pixels = self.reader.plain(indices)
+        return self.on_device.move(pixels, rest, draws) if self.on_device else rest.apply(pixels, draws)

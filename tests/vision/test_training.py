@@ -1,0 +1,84 @@
+import threading
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from tests.datasets import write_folders
+from treadle.errors import InputError
+from treadle.vision import compile_workers, pacing
+from treadle.vision.job import prepare
+from treadle.vision.run_directory import RunDirectory
+from treadle.vision.train import Training
+
+OPTIONS = {"model-name": "toy_model_bn", "num-epochs": 2, "weight-updates-per-epoch": 7, "micro-batch-size": 4}
+OPTIONS |= {"crop-area": 0.5, "flip": True, "shift": 1, "mixup": 1, "compile": "off"}
+
+
+class Watcher:
+    def __init__(self, action=lambda updates: None):
+        self.ends, self.means, self._action = [], [], action
+
+    def started(self, updates):
+        self._action(updates)
+
+    def advanced(self, updates, loss, images_per_second):
+        self.ends.append(updates)
+        self._action(updates)
+
+    def logged(self, record):
+        self.means.append((record["loss"], record["training_accuracy"], record["validation_loss"]))
+
+
+@pytest.fixture
+def training(tmp_path):
+    data = write_folders(tmp_path / "data", {"a": 9, "b": 9})
+
+    def build(name="run", **options):
+        job = prepare(OPTIONS | {"dataset-path": data} | options, lambda: "32.32")
+        return Training(job, RunDirectory(tmp_path / name))
+
+    return build
+
+
+def test_neither_the_length_of_executions_nor_the_place_of_augmentation_changes_a_bit(training, monkeypatch):
+    monkeypatch.setattr(pacing, "SECONDS", 1000)
+    runs, watchers = [training("long"), training("short", **{"augment-on-device": True})], [Watcher(), Watcher()]
+    runs[0].run(watchers[0], resume=False)
+    # This timer's time is up as it starts.
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timer.function() or threading.Thread.start(timer))
+    runs[1].run(watchers[1], resume=False)
+    assert [watcher.ends for watcher in watchers] == [[1, 2, 3, 7, 14], list(range(1, 15))]
+    assert watchers[0].means == watchers[1].means
+    torch.testing.assert_close(*(run.network.tensors() for run in runs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("end", ["finished", "stopped", "failed", "interrupted"])
+def test_no_thread_outlives_a_run(end, training, tmp_path):
+    def act(updates):
+        if (end, updates) == ("stopped", 2):
+            run.stop()
+        if (end, updates) == ("interrupted", 2):
+            raise KeyboardInterrupt
+        if (end, updates) == ("failed", 0):
+            for path in tmp_path.glob("data/a/*"):
+                path.write_bytes(b"")
+
+    before, run = set(threading.enumerate()), training()
+    error = {"failed": InputError, "interrupted": KeyboardInterrupt}.get(end)
+    with pytest.raises(error) if error else nullcontext():
+        assert (run.run(Watcher(act), resume=False) is None) == (end == "stopped")
+    assert set(threading.enumerate()) <= before
+
+
+def test_the_compilers_threads_end_and_can_start_again():
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+    from torch.hub import tqdm
+
+    before = set(threading.enumerate())
+    for _ in range(2):
+        with config.patch(compile_threads=2), compile_workers.dismissed_after():
+            assert AsyncCompile.submit(int).result() == 0
+            tqdm(disable=True).close()
+        assert set(threading.enumerate()) <= before
