@@ -49,11 +49,19 @@ class BasicBlock(nn.Module):
         return F.relu(self.body(x) + self.shortcut(x), inplace=True)
 
 
+def cifar_resnet8(channels: int = 3) -> nn.Module:
+    return _cifar_resnet(1, channels)
+
+
 def cifar_resnet20() -> nn.Module:
-    layers: list[nn.Module] = [conv_bn(3, 16, 3), nn.ReLU(True)]
+    return _cifar_resnet(3, 3)
+
+
+def _cifar_resnet(depth: int, channels: int) -> nn.Module:
+    layers: list[nn.Module] = [conv_bn(channels, 16, 3), nn.ReLU(True)]
     inputs = 16
     for width in (16, 32, 64):
-        for _ in range(3):
+        for _ in range(depth):
             layers.append(CifarBlock(inputs, width, width // inputs))
             inputs = width
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 10))

@@ -1,0 +1,79 @@
+"""JPEG photographs to randomly cropped and flipped batches, against a DataLoader: python -m benchmarks.loader FOLDER"""
+
+import ctypes
+import platform
+from collections import deque
+from functools import partial
+from pathlib import Path
+
+from benchmarks import image_folders, turns
+from treadle import Plan
+from treadle.engine import hardware
+from treadle.vision.data.augment import Augmentation
+from treadle.vision.data.dataset import Images
+from treadle.vision.data.decode import View
+from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.loader import TrainingBatches, training_reader
+from treadle.vision.recipe import Recipe
+
+SIDE, LEAST_AREA, BATCH = 224, 0.08, 32
+UPDATES_PER_ROUND = 48
+
+
+def treadle_loader(folder: Path, *, first_pass: bool) -> turns.Train:
+    """With `first_pass`, every pass starts with an empty cache, and pays for the memory that it fills."""
+    hardware.keep_freed_memory()
+    images, augmentation = Images.of(*image_folders.listed(folder)), Augmentation(flip=True, crop_area=LEAST_AREA)
+    view, per_pass = View((SIDE, SIDE, 3)), len(images) // BATCH
+    new_reader = partial(training_reader, images, view, augmentation, Decoders(), Recipe().cache_mib << 20)
+    reader, done = new_reader(), 0
+
+    def load(updates: int) -> None:
+        nonlocal reader, done
+        for start in range(done, done + updates, per_pass):
+            if first_pass:
+                reader = new_reader()
+                if platform.libc_ver()[0] == "glibc":  # Otherwise the last cache's pages would come free of charge.
+                    ctypes.CDLL(None).malloc_trim(0)
+            # Without shuffling, `per_pass` updates in a row hold no image twice, wherever they start.
+            part = range(start, min(start + per_pass, done + updates))
+            deque(TrainingBatches(reader, augmentation, Plan(BATCH), part, 0, shuffle=not first_pass), 0)
+        done += updates
+
+    if not first_pass:
+        load(2 * per_pass)
+    return load
+
+
+def data_loader(folder: Path, workers: list[int]) -> turns.Train:
+    """It gets the allocator setting too."""
+    hardware.keep_freed_memory()
+    transform = partial(image_folders.resized_crop, side=SIDE, least_area=LEAST_AREA)
+    images = image_folders.ImageFolder(*image_folders.listed(folder), "RGB", transform)
+    return image_folders.at_best_worker_count(partial(deque, maxlen=0), images, BATCH, workers, UPDATES_PER_ROUND)
+
+
+def main() -> None:
+    parser = turns.parser(__doc__)
+    parser.add_argument("folder", type=Path, help="photographs, in folders of any depth")
+    parser.add_argument("--workers", type=int, nargs="+", default=image_folders.WORKERS, help="the peer's, to try")
+    arguments = parser.parse_args()
+    if len(image_folders.listed(arguments.folder)[0]) < BATCH:
+        parser.error(f"{arguments.folder} has fewer than {BATCH} photographs")
+    contenders = {
+        "treadle, first pass": partial(treadle_loader, arguments.folder, first_pass=True),
+        "treadle, later passes": partial(treadle_loader, arguments.folder, first_pass=False),
+        "DataLoader": partial(data_loader, arguments.folder, arguments.workers),
+    }
+    turns.compare(
+        f"loader at {SIDE} px",
+        contenders,
+        peer="DataLoader",
+        batch=BATCH,
+        updates_per_round=UPDATES_PER_ROUND,
+        rounds=arguments.rounds,
+    )
+
+
+if __name__ == "__main__":
+    main()
