@@ -28,7 +28,7 @@ struct FinishForward {
   Half* result;
   const float* bias;
 
-  void expect(Index at) const { __builtin_prefetch(result + at, 1); }
+  PREFETCHING void expect(Index at) const { __builtin_prefetch(result + at, 1); }
 
   void operator()(__m512 values, Index at, Index channel, __m512& sum, __m512& squares) const {
     const __m256i rounded = narrow(bias ? values + _mm512_loadu_ps(bias + channel) : values);
@@ -47,7 +47,7 @@ struct FinishGradient {
   const Half* normed;
   const float* mean;
 
-  void expect(Index at) const {
+  PREFETCHING void expect(Index at) const {
     __builtin_prefetch(result + at, 1);
     if (addend) __builtin_prefetch(addend + at);
     if (gate.data) __builtin_prefetch(gate.data + at);

@@ -55,7 +55,8 @@ class Correlation {
         // Pixels a power of two apart would crowd into a few sets of the cache. A run across pixels can have no gaps.
         spacing_(x.channels + (window.width == 1 && x.channels % 128 == 0 ? LANES : 0)),
         pitch_(rows_.width() * spacing_),
-        bands_(ceil_div(x.count, 2), window.down, window.across, BAND_PIXELS),
+        bands_(ceil_div(x.count, 2), window.down, window.across,
+               std::clamp<Index>(BAND_PAIRS / (x.channels + incoming.channels), 200, 512)),
         most_(bands_.most_images() * bands_.most_rows() * window.across),
         padded_(threads, bands_.most_images() * rows_.under(bands_.most_rows()) * pitch_ + LANES),
         paired_(threads, (most_ + 1) * incoming.channels),
@@ -75,19 +76,24 @@ class Correlation {
     ahead.spread_over(window_.height * ceil_div(run, 3 * LANES) * (end - begin) / TILE_FILTERS * count);
     constexpr std::array kernels{correlate<1>, correlate<2>, correlate<3>};
     for (Index row = 0; row < window_.height; row++) {
+      // Pixels go by row first, so those for which this row of the window is on the padding are at the ends.
+      Index above = 0, below = band.rows;
+      while (above < below && row < rows_.touching(band.row + above).begin) above++;
+      while (above < below && row >= rows_.touching(band.row + below - 1).end) below--;
+      const Index first = above * band.images * window_.across, real = (below - above) * band.images * window_.across;
       for (Index at = 0, vectors; at < run; at += vectors * LANES) {
         const Index left = ceil_div(run - at, LANES);
         vectors = left == 4 ? 2 : std::min<Index>(left, 3);  // One vector alone is bound by its loads.
         for (Index f = begin; f < end; f += TILE_FILTERS)
-          kernels[vectors - 1](padded_[thread] + row * pitch_ + at, starts_[thread], count,
-                               paired(f, thread) + f % LANES, ahead.take(count),
+          kernels[vectors - 1](padded_[thread] + row * pitch_ + at, starts_[thread] + first, real,
+                               paired(f, thread) + first * LANES + f % LANES, ahead.take(real),
                                result + f * filter() + row * run + at, filter(), run - at, fresh);
       }
     }
   }
 
  private:
-  static constexpr Index BAND_PIXELS = 128;
+  static constexpr Index BAND_PAIRS = 1 << 17;
 
   Pair* paired(Index f, Index thread) const { return paired_[thread] + f / LANES * (most_ + 1) * LANES; }
 
@@ -103,23 +109,25 @@ class Correlation {
         else
           for (Index x = 0; x < width; x++) pair_up(a + x * channels_, b + x * channels_, channels_, to + x * spacing_);
       }
-      for (Index y = 0; y < band.rows; y++)
-        for (Index x = 0; x < window_.across; x++)
-          *starts++ = (couple * height + y * stride) * pitch_ + x * stride * spacing_;
     }
+    const Index across = window_.across, step = stride * spacing_;
+    for (Index y = 0; y < band.rows; y++)
+      for (Index couple = 0; couple < band.images; couple++)
+        for (Index x = 0, start = (couple * height + y * stride) * pitch_; x < across; x++) *starts++ = start + x * step;
   }
 
   void pair_incoming(const Band& band, Index begin, Index end, Index thread) const {
-    const Index pixels = band.rows * window_.across, filters = incoming_.channels, jump = (most_ + 1) * LANES;
-    for (Index couple = 0; couple < band.images; couple++) {
-      const Index image = 2 * (band.image + couple);
-      const Half* a = incoming_.row(image, band.row);
-      const Half* b = image + 1 < incoming_.count ? incoming_.row(image + 1, band.row) : nullptr;
-      Pair* first = paired(begin, thread) + couple * pixels * LANES;
-      for (Index pixel = 0; pixel < pixels; pixel++) {
-        Pair* to = first + pixel * LANES;
-        for (Index at = pixel * filters + begin; at < pixel * filters + end; at += LANES, to += jump)
-          _mm512_store_si512(to, interleave(load(a + at), b ? load(b + at) : _mm256_setzero_si256()));
+    const Index across = window_.across, filters = incoming_.channels, jump = (most_ + 1) * LANES;
+    Pair* pixel = paired(begin, thread);
+    for (Index y = band.row; y < band.row + band.rows; y++) {
+      for (Index image = 2 * band.image; image < 2 * (band.image + band.images); image += 2) {
+        const Half* a = incoming_.row(image, y);
+        const Half* b = image + 1 < incoming_.count ? incoming_.row(image + 1, y) : nullptr;
+        for (Index x = 0; x < across; x++, pixel += LANES) {
+          Pair* to = pixel;
+          for (Index at = x * filters + begin; at < x * filters + end; at += LANES, to += jump)
+            _mm512_store_si512(to, interleave(load(a + at), b ? load(b + at) : _mm256_setzero_si256()));
+        }
       }
     }
   }

@@ -10,6 +10,8 @@
 #include <new>
 
 #define UNROLLED _Pragma("GCC unroll 16")
+// GCC drops a call to a function that only prefetches, unless it has inlined it first.
+#define PREFETCHING __attribute__((always_inline))
 
 using Index = int64_t;
 using Half = uint16_t;  // The bits of a bfloat16 value.

@@ -26,6 +26,10 @@ struct Window {
   Index height, width, stride, top, left, down, across;
 };
 
+struct Range {
+  Index begin, end;
+};
+
 // The padded rows under a window. Pixels that a window of 1x1 strides over are left out.
 class Rows {
  public:
@@ -35,6 +39,12 @@ class Rows {
   Index stride() const { return window_.stride / skip_; }
   Index width() const { return (window_.across - 1) * stride() + window_.width; }
   Index under(Index places) const { return (places - 1) * stride() + window_.height; }
+
+  // Returns the rows of the window that are on the image, at a place down it.
+  Range touching(Index place) const {
+    const Index above = window_.top - place * window_.stride;
+    return {std::max<Index>(above, 0), std::min(images_.height + above, window_.height)};
+  }
 
   // Returns row `y` under the band, which is either the image's own or is made in `spare`.
   const Half* read(Index image, const Band& band, Index y, Half* spare) const {
@@ -53,8 +63,13 @@ class Rows {
     Half* to = spare + begin * channels;
     if (images_.gain) {
       const Images images = images_;  // A local copy stays in registers across the stores.
-      for (Index x = begin; x < end; x++, from += skip_ * channels, to += channels)
-        for (Index c = 0; c < channels; c += LANES) store(to + c, images.activated(from, c));
+      const Index jump = skip_ * channels;
+      // One flat loop, since a narrow pixel would make an inner one all overhead.
+      for (Index c = 0; to < spare + end * channels; to += LANES) {
+        store(to, images.activated(from, c));
+        c += LANES;
+        if (c == channels) c = 0, from += jump;
+      }
     } else if (skip_ == 1) {
       std::copy_n(from, (end - begin) * channels, to);
     } else {
