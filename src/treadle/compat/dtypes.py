@@ -1,5 +1,6 @@
 """`tf.float32` and its kin, and the descriptions of tensors."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -88,12 +89,22 @@ class TensorShape(tuple[int | None, ...]):
     def __new__(cls, dims: int | Iterable[int | None]) -> "TensorShape":
         return super().__new__(cls, dims if isinstance(dims, Iterable) else [dims])
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return TensorShape(found) if isinstance(index, slice) else found
+
     def as_list(self) -> list[int | None]:
         return list(self)
 
     @property
     def rank(self) -> int:
         return len(self)
+
+    ndims = rank
+
+    def num_elements(self) -> int | None:
+        known = [size for size in self if size is not None]
+        return math.prod(known) if len(known) == len(self) else None
 
 
 @export("tf.TensorSpec")

@@ -14,7 +14,7 @@ _PROVIDERS = (
     *("addons", "control", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
     *("ops.arrays", "ops.image", "ops.maths", "ops.nn", "ops.random"),
     *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.modules"),
-    *("keras2.optimizers", "keras2.saving"),
+    *("keras2.optimizers", "keras2.saving", "keras2.shapes"),
 )
 _APPLICATION = {
     **dict.fromkeys(("model", "optimizers", "utilities"), None),

@@ -15,11 +15,14 @@ NAMES: dict[str, Any] = {}
 HINTS: dict[str, Sequence[str]] = {}
 """The arguments that have no effect, by what takes them."""
 
+_ABSENT = ("compat", "distribute", "estimator", "io", "ragged", "signal", "sparse", "strings", "summary", "train")
+"""These are TensorFlow's, and no misspelling of anything."""
+
 _Value = TypeVar("_Value")
 
 
 def missing(owner: str, name: str, known: Iterable[str] = ()) -> str:
-    hint = nearest(name, [word for word in known if not word.startswith("_")])
+    hint = "" if name in _ABSENT else nearest(name, [word for word in known if not word.startswith("_")])
     return f"{owner}.{name} is not provided by `treadle run`{hint or '.'} {PORTING}"
 
 

@@ -1,5 +1,7 @@
 """A TensorFlow tensor is a torch tensor. This converts values to one, and gives it TensorFlow's habits."""
 
+import ctypes
+import gc
 import operator
 import sys
 from collections.abc import Callable
@@ -133,6 +135,10 @@ def behave_as_tensorflow() -> None:
         methods[f"__i{name}__"] = _rebinding(getattr(Tensor, f"__i{name}__"), getattr(operator, f"__{name}__"))
     for name, method in methods.items():
         setattr(Tensor, name, method)
+    # torch.Size is a C type, which refuses setattr. A Python `Tensor.shape` would slow down all of torch instead.
+    (members,) = gc.get_referents(vars(torch.Size))
+    members.update({name: vars(TensorShape)[name] for name in ("as_list", "ndims", "num_elements", "rank")})
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Size))
 
 
 def _set_shape(self: Tensor, shape: Any) -> None:

@@ -23,6 +23,9 @@ log = logging.getLogger("treadle")
 
 
 class IPUStrategy:
+    num_replicas_in_sync = 1
+    """Scripts multiply their batch size by this. Each replica takes whole batches here, so that must not grow."""
+
     def __init__(self, *, enable_keras_extensions: bool = True, **hints: Any) -> None:
         check_hints("IPUStrategy", hints)
         if not enable_keras_extensions:

@@ -44,7 +44,7 @@ def test_import_spellings(statement, expected):
     ("statement", "error", "name"),
     [
         ("tf.Session", AttributeError, "tensorflow.Session"),
-        ("tf.compat.v1", AttributeError, "tensorflow.compat"),
+        ("tf.compat.v1", AttributeError, r"tensorflow.compat is not provided by `treadle run`\."),
         ("tf.reduce_men", AttributeError, "did you mean reduce_mean"),
         ("tf.nn.conv2d", AttributeError, "tensorflow.nn.conv2d"),
         ("tf.keras.layers.LocallyConnected2D", AttributeError, "keras.layers.LocallyConnected2D"),

@@ -484,3 +484,65 @@ def case_a_subclass_with_a_layer_that_it_never_calls():
             return self.used(x)
 
     return fitted(Net(), "mse")
+
+
+def case_shapes_have_as_list():
+    seen = []
+
+    class Scale(layers.Layer):
+        def build(self, input_shape):
+            self.factor = self.add_weight("factor", input_shape.as_list()[1:], initializer="ones")
+
+        def call(self, x):
+            return tf.reshape(x, [-1, *x.shape.as_list()[1:]]) * self.factor
+
+        def compute_output_shape(self, input_shape):
+            return tf.TensorShape(input_shape.as_list())
+
+    model = keras.Sequential([layers.Dense(2, input_dim=3), Scale()])
+    for holder in (tf.constant(X), tf.Variable(X), model.input, model.output, model.weights[0]):
+        seen.append([holder.shape.as_list(), holder.shape[1:].as_list(), holder.shape.rank, holder.get_shape()[-1]])
+        seen.append([holder.shape.ndims, holder.shape.num_elements()])
+    result = fitted(model, "mse")
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model")
+        loaded = keras.models.load_model(f"{folder}/model", custom_objects={"Scale": Scale})
+    return seen, result, loaded(X[:1]), [(layer.input_shape, layer.output_shape) for layer in model.layers]
+
+
+def case_a_layer_starts_from_the_weights_that_it_is_given():
+    def dense(**options):
+        return layers.Dense(1, weights=[X[:3, :1], np.ones(1)], **options)
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = dense()
+
+        def call(self, x):
+            return self.dense(x)
+
+    return dense()(X), fitted(keras.Sequential([dense(input_dim=3)]), "mse"), fitted(Net(), "mse")
+
+
+def case_loading_a_checkpoint_returns_a_status():
+    saved, model = small_model(), small_model()
+    with tempfile.TemporaryDirectory() as folder:
+        saved.save_weights(f"{folder}/weights")
+        model.load_weights(f"{folder}/weights").expect_partial().assert_existing_objects_matched()
+    return model.get_weights()
+
+
+def case_an_epsilon_of_none():
+    names = ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop")
+    sizes = [1e7 * getattr(keras.optimizers, name)(epsilon=None).epsilon for name in names]
+    return sizes, trained(keras.optimizers.Adam(0.1, epsilon=None))
+
+
+def case_a_variable_as_the_learning_rate():
+    rate = tf.Variable(0.1)
+    optimizer = keras.optimizers.SGD(rate)
+    halve = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: rate.assign(rate / 2))
+    result = trained(optimizer, callbacks=[halve])
+    optimizer.lr = 0.5
+    return result, rate

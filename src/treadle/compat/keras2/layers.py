@@ -4,13 +4,14 @@ from numbers import Integral
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 from keras.src import activations
 
-from treadle.compat.dtypes import TensorShape
 from treadle.compat.keras2.spelling import Function, Spelling, around
 from treadle.compat.names import export, provide
 from treadle.compat.ops.nn import KERAS_ACTIVATIONS
+from treadle.errors import DimensionError
 
 _WEIGHT_ORDER = ("name", "shape", "dtype", "initializer", "regularizer", "trainable", "constraint")
 
@@ -25,9 +26,27 @@ def _layer(initialise: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     shape, size = kwargs.pop("input_shape", None), kwargs.pop("batch_size", None)
     shape = _shape(kwargs.pop("input_dim", None) if shape is None else shape)
     whole = kwargs.pop("batch_input_shape", None if shape is None else (size, *shape))
+    weights = kwargs.pop("weights", None)
     initialise(self, *args, **kwargs)
     if whole is not None:
         self._batch_input_shape = tuple(whole)
+    if weights is not None:
+        vars(self)["_given_weights"] = [np.array(array) for array in weights]
+
+
+@around(keras.Layer, "_post_build")
+def _set_given_weights(finish: Function, self: Any) -> None:
+    """`weights=` takes effect when the layer is built."""
+    if (arrays := vars(self).pop("_given_weights", None)) is not None:
+        own, given = [weight.shape for weight in self.weights], [array.shape for array in arrays]
+        if own != given:
+            raise DimensionError(f"{self.name} was given weights of shapes {given}, but has {own}")
+        for weight, array in zip(self.weights, arrays, strict=True):
+            if weight._value is None:  # Inside a symbolic call, where an assignment would be thrown away.
+                weight._initializer = lambda _, dtype, array=array: keras.ops.convert_to_tensor(array, dtype)
+            else:
+                weight._direct_assign(keras.ops.convert_to_tensor(array, weight._dtype))
+    finish(self)
 
 
 @around(layers.Embedding, "__init__")
@@ -103,12 +122,4 @@ def _get_name(self: Any) -> str:
         raise AttributeError("name") from None
 
 
-class _OutputShape:
-    """It has no `__set__`, since some layers keep an argument of this name."""
-
-    def __get__(self, layer: Any, owner: type) -> Any:
-        return self if layer is None else keras.tree.map_structure(lambda x: TensorShape(x.shape), layer.output)
-
-
 keras.Layer.name = keras.Layer._name = property(_get_name, lambda self, name: vars(self).update(name=name))
-keras.Layer.output_shape = _OutputShape()

@@ -71,6 +71,19 @@ def _build(build: Function, self: Any, input_shape: Any = None) -> None:
     build(self, first.batch_shape if isinstance(first, keras.layers.InputLayer) else input_shape)
 
 
+def _end_of_graph(name: str) -> property:
+    """Keras 3 gives a Sequential model an `input` and an `output` only once it has been called."""
+    called = getattr(keras.Sequential, name).fget
+
+    def get(self: Any) -> Any:
+        return called(self) if self._functional is None else getattr(self._functional, name)
+
+    return property(get)
+
+
+keras.Sequential.input, keras.Sequential.output = _end_of_graph("input"), _end_of_graph("output")
+
+
 @around(keras.Model, "build")
 def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
     """A subclass with no `build` of its own makes its weights, as it did in Keras 2."""

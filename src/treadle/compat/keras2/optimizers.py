@@ -29,11 +29,15 @@ def _optimizer(initialise: Function, self: Any, learning_rate: Any, *args: Any, 
         raise UnsupportedError(f"{type(self).__name__} defines {name}, which Keras 3 never calls. {PORTING}")
     rate, decay = kwargs.pop("lr", learning_rate), kwargs.pop("decay", 0)
     transformers = kwargs.pop("gradient_transformers", None)
-    rate = float(rate) if isinstance(rate, (Real, Tensor)) else rate
-    if decay and not isinstance(rate, float):
+    variable = rate if isinstance(rate, keras.Variable) else None
+    rate = float(rate) if isinstance(rate, (Real, Tensor, keras.Variable)) else rate
+    if decay and (variable is not None or not isinstance(rate, float)):
         raise UnsupportedError("decay needs a learning rate that is a number; put the decay in the schedule")
     rate = keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay) if decay else rate
     initialise(self, rate, *args, **kwargs)
+    if variable is not None:  # It takes the place of the optimizer's own, so that assigning to it changes the rate.
+        self._variables[:] = [variable if own is self._learning_rate else own for own in self._variables]
+        vars(self)["_learning_rate"] = variable
     if transformers and (self.clipnorm or self.clipvalue or self.global_clipnorm):
         raise InputError("an optimizer with gradient_transformers cannot also clip; clip in a transformer")
     self.gradient_transformers = list(transformers or ())
@@ -45,6 +49,11 @@ Spelling(only={"gradient_aggregator": None}).teach(BaseOptimizer, what="an optim
 @around(keras.optimizers.SGD, "__init__")
 def _sgd(initialise: Function, self: Any, learning_rate: Any = 0.01, momentum: Any = 0, *rest: Any, **kw: Any) -> None:
     initialise(self, learning_rate, float(momentum), *rest, **kw)
+
+
+_EPSILON = Spelling(converted={"epsilon": lambda given: keras.config.epsilon() if given is None else given})
+for _name in ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop"):
+    _EPSILON.teach(getattr(keras.optimizers, _name))
 
 
 @around(BaseOptimizer, "_backend_apply_gradients")

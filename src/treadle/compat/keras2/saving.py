@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import keras
 from keras.src.legacy.saving import legacy_h5_format, saving_utils
@@ -59,9 +59,25 @@ def _save_weights(
             legacy_h5_format.save_weights_to_hdf5_group(file, self)
 
 
+class _LoadStatus:
+    """What loading a checkpoint returns. Keras 3 has raised already if a weight was not in the file."""
+
+    def expect_partial(self) -> Self:
+        return self
+
+    assert_existing_objects_matched = assert_nontrivial_match = expect_partial
+
+    def assert_consumed(self) -> NoReturn:
+        raise UnsupportedError(
+            "assert_consumed is not supported, since Keras 3 does not look for weights that the model lacks; "
+            "use assert_existing_objects_matched"
+        )
+
+
 @around(keras.Model, "load_weights")
-def _load_weights(load: Function, self: Any, filepath: Any, by_name: bool = False, *args: Any, **kwargs: Any) -> None:
+def _load_weights(load: Function, self: Any, filepath: Any, by_name: bool = False, *args: Any, **kwargs: Any) -> Any:
     load(self, _existing(filepath), *args, **kwargs, **{"by_name": True} if by_name else {})
+    return None if str(filepath).endswith(_HDF5) else _LoadStatus()
 
 
 @around(keras.callbacks.ModelCheckpoint, "__init__")
