@@ -224,3 +224,15 @@ def test_torch_compiles_exports_and_copies_it(batch):
         )
         assert_same_tensors(twin, module, 1e-6)
     torch.testing.assert_close(torch.export.export(module, (x,)).module()(x), module(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_backbone_and_a_new_head_export_as_one_file(tmp_path):
+    net = Cnn().eval()
+    model, x = export(net, 1, training=False), net.sample(1)
+    features = model.graph.node[-1].input[0]
+    whole = nn.Sequential(load(model, outputs=features), head := nn.Linear(net.fc.in_features, 7)).eval()
+    torch.onnx.export(whole, (x,), tmp_path / "whole.onnx", input_names=["x"], verbose=False)
+    net.fc = head
+    (found,) = runtime(tmp_path / "whole.onnx", {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), net(x).detach())
