@@ -9,7 +9,7 @@ BATCH = 25
 
 
 def load_data():
-    """Return 5,000 and 1,000 images, in the form of `keras.datasets.fashion_mnist.load_data`."""
+    """Return 6,000 and 1,000 images, in the form of `keras.datasets.fashion_mnist.load_data`."""
     data = sources.sample()
     return [(part.items[..., 0], part.labels.astype("uint8")) for part in (data.training, data.validation)]
 

@@ -63,7 +63,7 @@ class Card(Options):
         for name, given, own, usual in zip(
             ("pixel-mean", "pixel-std"),
             (recipe.pixel_mean, recipe.pixel_std),
-            habits[4:6],
+            (habits.mean, habits.std),
             _MOMENTS[channels],
             strict=True,
         ):
@@ -108,8 +108,11 @@ class Card(Options):
 
     @property
     def habits(self) -> Habits:
-        normalisation = self.pixel_mean, self.pixel_std, self.standardise_images
-        return Habits(self.shape[:2], self.shape[2], self.interpolation, self.centre_crop, *normalisation)
+        return Habits(self.shape[:2], self.shape[2], self.interpolation, self.centre_crop, *self._normalisation)
+
+    @property
+    def _normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...], bool]:
+        return self.pixel_mean, self.pixel_std, self.standardise_images
 
     @property
     def scale(self) -> list[float]:
@@ -128,7 +131,7 @@ class Card(Options):
     def continued(self, job: Job, path: Path) -> "Card":
         """Return the card for training this model on. Its normalisation is part of it."""
         card = Card.for_job(job, self.model_name, self.habits)
-        if card.habits[4:] != self.habits[4:]:
+        if card._normalisation != self._normalisation:
             raise InputError(f"{path} normalises images itself; leave out pixel-mean, pixel-std and standardise-images")
         return card.model_copy(update={"model_args": self.model_args})
 
