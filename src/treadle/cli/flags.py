@@ -45,6 +45,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if argv[:1] == ["run"]:
         end = 3 if argv[1:2] == ["-m"] else 2
         return parser.parse_args(argv[:end], argparse.Namespace(rest=argv[end:]))
+    if any(word.partition("=")[0] == "--device" for word in argv):  # It would pass for a short --device-mapping.
+        parser.error("there is no flag --device; CUDA_VISIBLE_DEVICES chooses the GPUs, or the CPU if it is empty")
     arguments, unknown = parser.parse_known_args(argv)
     if arguments.command == "predict" and not any(word.startswith("-") for word in unknown):
         arguments.paths, unknown = arguments.paths + unknown, []  # Those that came after a flag.
@@ -58,6 +60,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if arguments.command is None:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
     arguments.options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    if (name := arguments.options.get("dataset")) and "/" in name:
+        parser.error(f"--dataset takes a name; for the path {name}, use --dataset-path")
     arguments.words = argv
     return arguments
 

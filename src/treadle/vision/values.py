@@ -101,6 +101,8 @@ def _model(value: str) -> str:
         return name
     if value.lower().endswith(MODEL_FILES):
         return str(files.absolute(Path(value).parent) / Path(value).name)
+    if value.startswith(HUB_PREFIXES) and ".py:" not in value:
+        raise ValueError("a model on the Hub goes in --weights")
     module, _, function = value.rpartition(":")
     if not (module and all(map(str.isidentifier, function.split(".")))):
         raise ValueError(

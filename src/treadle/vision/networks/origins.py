@@ -18,6 +18,11 @@ def build(job: Job) -> Network:
     name, source = job.recipe.model_name, job.recipe.weights
     torch.manual_seed(job.recipe.seed)
     if source and not source.startswith(HUB_PREFIXES):
+        if not Path(source).exists():
+            raise InputError(
+                f"weights={source} does not exist; give a file or a run, "
+                "or name a model on the Hub, as in timm/resnet18.a1_in1k or hf-hub:OWNER/NAME"
+            )
         source = str(model_in(Path(source)))
     if source and source.lower().endswith(MODEL_FILES):
         network = _from_file(job, Path(source))
