@@ -114,6 +114,18 @@ def test_max_pooling_and_its_gradient_equal_atens_with_ties(seed):
 
 
 @needs_native
+@pytest.mark.parametrize("seed", range(12))
+def test_combining_equals_its_formula(seed):
+    x, rectify = Case(seed, [16, 48, 80]).x, seed % 2 == 0
+    other, (gain, offset, other_gain) = whole(*x.shape), whole(3, x.shape[1], dtype=torch.float32)
+    last, term = [((None, None), 0), ((other, None), other), ((other, other_gain), other * per_channel(other_gain))][
+        seed % 3
+    ]
+    expected = x * per_channel(gain) + per_channel(offset) + term
+    assert_equal(operators.combine(x, gain, offset, *last, rectify), F.relu(expected) if rectify else expected)
+
+
+@needs_native
 def test_nan_passes_through_a_fused_relu_and_a_pool():
     x, weights, ones = whole(2, 16, 6, 6), whole(16, 16, 3, 3, dtype=torch.float32), torch.ones(16)
     x[1, 3, 2, 2] = math.nan
@@ -185,12 +197,12 @@ def module_block(x, first, second, third):
 
 @needs_native
 @pytest.mark.parametrize(("block", "axes"), [(keras_block, (0, 2, 3, 1)), (module_block, (0, 1, 2, 3))])
-def test_a_residual_block_fuses_all_but_its_last_norm_and_relu(block, axes):
+def test_a_residual_block_stores_only_the_relu_at_its_end(block, axes):
     weights = [whole(16, 16, 3, 3, dtype=torch.float32) for _ in range(3)]
     left = rewritten(block, whole(4, 16, 16, 16).permute(axes), *weights)
     assert [left[name] for name in ("convolve", "to_input", "to_weights", "max_pool", "unpool")] == [3, 3, 3, 1, 1]
-    assert [left[name] for name in ("affine", "relu", "threshold_backward", "gradient_sums")] == [1, 1, 1, 1]
-    assert not any(left[name] for name in ("moments", "constant_pad_nd", "convolution", "convolution_backward"))
+    assert [left[name] for name in ("combine", "threshold_backward", "gradient_sums")] == [1 + 3, 1, 1]
+    assert not any(left[name] for name in ("moments", "affine", "relu", "constant_pad_nd", "convolution_backward"))
 
 
 def changed_in_place(x, w):
@@ -214,6 +226,7 @@ AWKWARD = {
     "changed in place": changed_in_place,
     "read twice": read_twice,
     "indices wanted": pooled_with_indices,
+    "two norms": lambda x, w: F.relu(normed(F.conv2d(x, w) + 1) + normed(F.conv2d(x * x, w))),
     "bias": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0]),
     "dilation": lambda x, w: F.conv2d(x, w, dilation=2),
     "groups": lambda x, w: F.conv2d(x, w[:, :8], groups=2),

@@ -16,6 +16,7 @@ from treadle.engine.kernels.nodes import (
     IN_ORDER,
     View,
     arguments,
+    emit,
     emit_named,
     inverse,
     is_channels_last,
@@ -125,8 +126,12 @@ def _alike(*nodes: Any) -> bool:
     return all(is_images(node) and value(node).shape == value(nodes[0]).shape for node in nodes)
 
 
+def _is_sum(node: fx.Node) -> bool:
+    return node.target is aten.add.Tensor and _alike(*node.args[:2]) and arguments(node)["alpha"] == 1
+
+
 def _add(node: fx.Node) -> None:
-    if _alike(*node.args[:2]) and arguments(node)["alpha"] == 1:
+    if _is_sum(node):
         for index in (1, 0):
             call, axes = _unfinished(node, index, "addend", "gate", "normed")
             if call:
@@ -149,6 +154,30 @@ def _gradient_sums(node: Any) -> None:
         replace(node, item(call, 1))
 
 
+def _activate(relu: fx.Node) -> None:
+    """Store a ReLU that is still needed. Inductor would store it once for each operator that reads it."""
+    if not is_images(relu) or not any(readers(relu)):
+        return
+
+    def terms(axes: tuple[int, ...]) -> list[View]:
+        total = View(relu, axes).operand()
+        found = [total.operand(0), total.operand(1)] if _is_sum(total.node) else [total]
+        return sorted(found, key=lambda term: term.node.target is not norm.affine)
+
+    axes = inverse(terms(IN_ORDER)[0].axes)
+    (normed, *rest), result = terms(axes), value(relu).permute(axes)
+    if normed.node.target is not norm.affine or result.shape[1] % operators.LANES or not is_channels_last(result):
+        return
+    (x, gain, offset), other, other_gain = normed.node.args, None, None
+    for term in rest:
+        if term.node.target is norm.affine and term.axes == IN_ORDER:
+            other, other_gain, other_offset = term.node.args
+            offset = emit(aten.add.Tensor, offset, other_offset)
+        else:
+            other = term.emit()
+    replace(relu, View(emit(operators.combine, x, gain, offset, other, other_gain, True), inverse(axes)).emit())
+
+
 FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
     (operators.convolve, _read_input),
     (operators.to_weights, _read_input),
@@ -161,5 +190,6 @@ FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
     (aten.add.Tensor, _add),
     (aten.threshold_backward.default, _gate),
     (norm.gradient_sums, _gradient_sums),
+    (aten.relu.default, _activate),
 ]
 """In the order in which an operator does the work."""

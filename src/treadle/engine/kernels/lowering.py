@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.kernels import operators
+from treadle.engine.kernels import norm, operators
 from treadle.engine.kernels.nodes import (
     arguments,
     emit,
@@ -90,8 +90,14 @@ def _max_pool(node: fx.Node) -> None:
             replace(old, item(emit(operators.unpool, old.args[0], list(value(x).shape), choices, *window), 0))
 
 
+def _input_gradient(node: fx.Node) -> None:
+    if is_images(node.args[3]) and is_images(node) and value(node).shape[1] % LANES == 0:
+        replace(node, emit(operators.combine, *node.args, False))
+
+
 LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _max_pool,
+    norm.input_gradient: _input_gradient,
 }

@@ -65,6 +65,11 @@ def gradient_sums(gradient: Tensor, x: Tensor, mean: Tensor) -> Tensor:
     return torch.stack([_total(incoming), _total(incoming * (_blocks(x) - mean))])
 
 
+@formula
+def input_gradient(x: Tensor, slope: Tensor, offset: Tensor, gradient: Tensor, gain: Tensor) -> Tensor:
+    return _like(x, _blocks(x) * slope + offset + _blocks(gradient) * gain)
+
+
 def forward(
     x: Tensor,
     scale: Tensor | None,
@@ -106,6 +111,6 @@ def backward(
     sums, count = gradient_sums(gradient, x, mean), x.numel() // x.shape[1]
     to_shift, to_scale = sums[0].clone(), sums[1] * inverse
     gain = inverse if scale is None else inverse * scale
-    slope, offset = to_scale * inverse * gain / count, to_shift * gain / count
-    to_x = _blocks(gradient) * _stored(gain) - (_blocks(x) - mean) * _stored(slope) - _stored(offset)
-    return tuple(g if wanted else None for g, wanted in zip((_like(x, to_x), to_scale, to_shift), needed, strict=True))
+    slope = -to_scale * inverse * gain / count
+    to_x = input_gradient(x, _stored(slope), _stored(-to_shift * gain / count - mean * slope), gradient, _stored(gain))
+    return tuple(g if wanted else None for g, wanted in zip((to_x, to_scale, to_shift), needed, strict=True))

@@ -159,3 +159,14 @@ def unpool(
     """Return the gradient of a max pool's input of this shape."""
     window = _window(size, stride, padding, incoming)
     return _gradient("unpool", incoming, shape, window, choices, addend, gate, gain, offset, normed, mean)
+
+
+@kernel(lambda x, *_: _blank(x, x.shape, torch.bfloat16))
+def combine(
+    x: Tensor, gain: Tensor, offset: Tensor, other: Tensor | None, other_gain: Tensor | None, rectify: bool
+) -> Tensor:
+    """Return x * gain + offset + other * other_gain, through a ReLU only if `rectify`."""
+    x, gain, offset, other, other_gain = map(_dense, (x, gain, offset, other, other_gain))
+    result = _blank(x, x.shape, torch.bfloat16)
+    native.call("combine", _images(x.shape, x, gain, offset), other, other_gain, rectify, result)
+    return result

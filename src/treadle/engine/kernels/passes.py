@@ -12,6 +12,7 @@ from treadle.engine.kernels.lowering import LOWERINGS
 
 aten = torch.ops.aten
 
+_FORMULAS = norm.moments, norm.affine, norm.gradient_sums, norm.input_gradient
 _OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.relu_.default: aten.relu.default}
 
 
@@ -24,7 +25,7 @@ def rewrite(module: fx.GraphModule) -> None:
         if not nodes.writes_to_images(graph):
             _apply(graph, FUSIONS)
         graph.eliminate_dead_code()
-    _apply(graph, [(target, _inline) for target in (norm.moments, norm.affine, norm.gradient_sums)])
+    _apply(graph, [(target, _inline) for target in _FORMULAS])
     module.recompile()
 
 

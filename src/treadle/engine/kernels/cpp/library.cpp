@@ -1,4 +1,5 @@
 // The kernels, as one translation unit.
+#include "combine.h"
 #include "forward.h"
 #include "pool.h"
 #include "to_input.h"

@@ -137,7 +137,8 @@ void sweep(const Images& images, const Window& window, const Panels& panels, con
     }
     constexpr std::array kernels{sweep_panel<8, 1, Finish>, sweep_panel<8, 2, Finish>, sweep_panel<8, 3, Finish>,
                                  sweep_panel<6, 4, Finish>};
-    kernels[panels.vectors - 1](padded[thread], pitch, pixels, panels, task % panels.count(), ahead, sums[index], finish);
+    kernels[panels.vectors - 1](padded[thread], pitch, pixels, panels, task % panels.count(), ahead,
+                                sums[index], finish);
   });
   sums.add_to(totals);
 }

@@ -113,7 +113,8 @@ class Correlation {
     const Index across = window_.across, step = stride * spacing_;
     for (Index y = 0; y < band.rows; y++)
       for (Index couple = 0; couple < band.images; couple++)
-        for (Index x = 0, start = (couple * height + y * stride) * pitch_; x < across; x++) *starts++ = start + x * step;
+        for (Index x = 0, start = (couple * height + y * stride) * pitch_; x < across; x++)
+          *starts++ = start + x * step;
   }
 
   void pair_incoming(const Band& band, Index begin, Index end, Index thread) const {
