@@ -202,10 +202,10 @@ def _complete(
         raise InputError("model-args needs --model-name module:function")
     if recipe.standardise_images and (recipe.pixel_mean or recipe.pixel_std):
         raise InputError("standardise-images takes the place of pixel-mean and pixel-std; give one or the other")
-    for name, values in {"pixel-mean": recipe.pixel_mean, "pixel-std": recipe.pixel_std}.items():
+    for flag, values in {"pixel-mean": recipe.pixel_mean, "pixel-std": recipe.pixel_std}.items():
         if max(values, default=0) > 1:
             scaled = " ".join(f"{value / 255:.4g}" for value in values)
-            raise InputError(f"{name} has {max(values):g}, but pixels run from 0 to 1 here; over 255, it is {scaled}")
+            raise InputError(f"{flag} has {max(values):g}, but pixels run from 0 to 1 here; over 255, it is {scaled}")
     if not recipe.validation and (recipe.checkpoint_input_dir or not recipe.training):
         raise InputError("with validation=false, neither training=false nor checkpoint-input-dir has anything to do")
     if recipe.sweep and recipe.target_accuracy is None:
