@@ -57,7 +57,7 @@ def _convolution_backward(node: fx.Node) -> None:
     incoming, x, weights = given["grad_output"], given["input"], given["weight"]
     window = given["stride"][0], _sides(given["padding"])
     for old in items(node, 1) if given["output_mask"][1] else ():
-        if is_channels_last(value(old)):
+        if is_channels_last(value(old)) and len(value(x)) > 1:  # The kernel takes images in pairs.
             wide = emit(operators.to_weights, x, list(value(weights).shape), incoming, *window)
             replace(old, _cast(wide, torch.bfloat16))
     for old in items(node, 0) if given["output_mask"][0] else ():

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import logging
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -85,7 +86,7 @@ def _in_c(value: Tensor | ctypes.Structure | int | float | None) -> object:
 @functools.cache
 def _library() -> ctypes.CDLL:
     command = [os.environ.get("CXX", "g++"), *_FLAGS]
-    recipe = repr([command, os.confstr("CS_GNU_LIBC_VERSION")]).encode()
+    recipe = repr([command, platform.libc_ver()]).encode()
     digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())))
     built = platformdirs.user_cache_path("treadle") / "kernels" / f"{digest.hexdigest()[:32]}.so"
     if not built.exists():
