@@ -29,9 +29,9 @@ MOST_ELEMENTS = 20_000
 EXPANDED_WITHOUT_GRADIENT = {"BlackmanWindow", "DynamicQuantizeLinear", "HammingWindow", "HannWindow", "Pack", "Unpack"}
 DIFFERENTIABLE = {
     f"{name}-{form.since}": (name, form)
-    for (_, name), forms in OPERATORS.items()
+    for (domain, name), forms in OPERATORS.items()
     for form in forms
-    if form.differentiable
+    if form.differentiable and not domain
 } | {name: (name, None) for name in EXPANDED - EXPANDED_WITHOUT_GRADIENT}
 
 

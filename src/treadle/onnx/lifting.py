@@ -36,6 +36,8 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], stacks: int, no
     random = node is not None and node.operator is not None and node.operator.random
     if not stacked and not (random and not any(isinstance(leaf, Tensor) for leaf in leaves)):
         return function(*operands)
+    if node is not None and node.op_type == "BitCast":  # It is elementwise, and torch 2.11 cannot map it.
+        return tuple(map(Stacked, function(*stacked)))
     if node is not None and (axes := _batch_axes(node, operands)):
         return _as_one_batch(function, operands, stacks, axes)
 
