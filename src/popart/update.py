@@ -11,7 +11,7 @@ from popart import names, optimizers
 from popart.enums import DataType
 from popart.errors import popart_exception, require
 from popart.rules import RULES
-from treadle.engine.capture import Captured, Compiler
+from treadle.engine.capture import Bound, Captured, Compiler
 from treadle.engine.cluster import Group
 from treadle.engine.frame import Tensors
 from treadle.engine.scaling import LossScale
@@ -58,6 +58,7 @@ class SessionOptimizer(Optimizer):
             narrow = {key for key in state if given.choices.get(_TYPES.get(key, "")) is DataType.FLOAT16}
             self._states.append({key: x.half() if key in narrow else x for key, x in state.items()})
         self._apply = Captured(self._update, "the optimizer step", compiler)
+        self._bound: Bound | None = None
 
     def state(self) -> Tensors:
         return {
@@ -90,21 +91,27 @@ class SessionOptimizer(Optimizer):
         self._scaling = given.getLossScalingVal()
 
     def begin_execution(self, weights: Tensors) -> list[str]:
+        self._bound = None
         return self._names
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         if self.gradients is not None:
             self.gradients = dict(gradients)
-        own = [index for index, name in enumerate(self._names) if name in weights]
-        moved = [weights[self._names[index]].detach() for index in own]
         # A weight in a branch that was not taken has no gradient, but still decays.
-        sums = [
-            gradients[name] if (name := self._names[index]) in gradients else torch.zeros_like(x)
-            for index, x in zip(own, moved, strict=True)
-        ]
-        if moved or self.joint_norm:
-            scale = 1.0 if self.updater.loss_scale is None else torch.tensor(1 / unscale, device=self._device)
-            (self._apply if moved else self._update)(dict(zip(own, moved, strict=True)), sums, scale)
+        sums = [gradients[n] if n in gradients else torch.zeros_like(weights[n]) for n in self._names if n in weights]
+        if self._bound is None:
+            own = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
+            self._bound = self._apply.given(own)
+        if sums or self.joint_norm:
+            scale = 1.0 if self.updater.loss_scale is None else torch.full((), 1 / unscale, device=self._device)
+            self._bound(sums, scale) if sums else self._update({}, sums, scale)
+
+    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+        usual = self.gradients is None and len(gradients) == len(self._names)
+        if usual and self._bound and (graph := self._bound.graph):
+            graph([*gradients.values()])
+        else:
+            self.step(weights, gradients, 1.0)
 
     def slots(self) -> dict[str, list[Tensor]]:
         return {name: list(state.values()) for name, state in zip(self._names, self._states, strict=True)}
@@ -115,7 +122,7 @@ class SessionOptimizer(Optimizer):
 
     def _update(self, weights: dict[int, Tensor], sums: Sequence[Tensor], scale: Any) -> None:
         """`weights` are by their place among all of the session's."""
-        states = self._states  # Not an argument, since those are checked on every call.
+        weights, states = {index: weight.detach() for index, weight in weights.items()}, self._states
         rules, divisor = list(self._rules.values()), scale * self._divisor
         plain = isinstance(divisor, float) and divisor == 1
         gradients = {index: x if plain else x / divisor for index, x in zip(weights, sums, strict=True)}

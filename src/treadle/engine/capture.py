@@ -1,24 +1,22 @@
-"""Captures a function of tensors as a graph, and compiles it with Inductor."""
+"""Captures a function of tensors as a graph, and runs the compiled graph in its place."""
 
 import gc
 import logging
-import os
-import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-import platformdirs
-import torch
 from torch import Tensor
 from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine import watch
-from treadle.engine.kernels import DECOMPOSITIONS, rewrite
+from treadle.engine.inductor import compile_graph
 from treadle.engine.program import Restart
+from treadle.engine.replay import Replayed
+from treadle.engine.tracing import Trace, separate_outputs, tensors_in, trace
 from treadle.engine.watch import Watched
 
 log = logging.getLogger("treadle")
@@ -26,16 +24,15 @@ log = logging.getLogger("treadle")
 MAX_GRAPHS = 4
 """Compilations of one function. Data whose shape keeps changing would otherwise compile for ever."""
 
-# Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
-_INDUCTOR_OPTIONS: dict[str, Any] = {"layout_optimization": False}
-# By default it wakes a thread for 512 elements, which takes longer than the work.
-_INDUCTOR_OPTIONS["cpp.min_chunk_size"] = 4096
+Graph = Callable[[list[Tensor], list[Tensor]], Any]
+"""Takes the tensors of the fixed arguments and of the others."""
 
 
 @dataclass
 class Compiler:
     """Whether a loop's captured functions compile. After a failure none does, so one line is logged."""
 
+    cuda_graphs: bool = False
     wanted: bool = False
     failed: bool = False
     busy: bool = False
@@ -70,7 +67,7 @@ class Captured:
         self._watched = watched
         self._optional = optional
         self._settings: object = None
-        self._graphs: list[tuple[object, Callable[[list[Tensor]], Any]]] = []
+        self._graphs: list[tuple[object, Graph]] = []
         self._open = True
 
     @property
@@ -82,26 +79,28 @@ class Captured:
         self._settings = settings
 
     def __call__(self, *arguments: Any) -> Any:
-        if not (self._compiler.active and (self._open or self._graphs)):
-            return self._function(*arguments)
+        return self.given()(*arguments)
+
+    def given(self, *fixed: Any) -> "Bound":
+        """Return the function with its first arguments filled in, for use until the next `look_again`.
+
+        Those are examined once and not on every call, so their tensors must keep their forms.
+        """
+        return Bound(self, fixed)
+
+    def _find(self, arguments: Sequence[Any]) -> Graph | None:
         if self._settings is None:
             self._settings = watch.settings(self._watched())
-        leaves, structure = pytree.tree_flatten(arguments)
-        tensors, forms = [], list(leaves)
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor):
-                tensors.append(leaf)
-                forms[index] = leaf.shape, leaf.stride(), leaf.dtype, not leaf._backward_hooks
-        signature = (structure, forms, self._settings)
+        signature = examine(arguments)[1], self._settings
         graph = next((graph for known, graph in self._graphs if known == signature), None)
         if graph is None and self._open:
-            graph = self._try_to_compile(leaves, structure)
+            graph = self._try_to_compile(arguments)
             if graph is not None:
                 self._graphs.append((signature, graph))
                 gc.collect()  # The compiler leaves large cycles, and the step is about to need the memory.
-        return self._function(*arguments) if graph is None else graph(tensors)
+        return graph
 
-    def _try_to_compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any] | None:
+    def _try_to_compile(self, arguments: Sequence[Any]) -> Graph | None:
         if len(self._graphs) == MAX_GRAPHS:
             log.warning(
                 "%s has %d compiled forms; with other shapes or Python values it runs uncompiled",
@@ -114,7 +113,7 @@ class Captured:
             self._compiler.busy = True
             log.info("compiling %s", self._description)
             with _quiet():
-                return self._compile(leaves, structure)
+                return self._compile(arguments)
         except Restart:
             raise
         except Exception as error:
@@ -127,136 +126,54 @@ class Captured:
         finally:
             self._compiler.busy = False
 
-    def _compile(self, leaves: list[Any], structure: Any) -> Callable[[list[Tensor]], Any]:
-        module, outside, (rebuild,) = self._trace(lambda *arguments: (self._function(*arguments),), leaves, structure)
-        compiled = compile_graph(module, [*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *outside])
-        return lambda tensors: rebuild(compiled(*tensors, *outside))
+    def _compile(self, arguments: Sequence[Any]) -> Graph:
+        module, outside, (rebuild,) = self._trace(lambda *given: (self._function(*given),), arguments)
+        separate_outputs(module)
+        compiled = compile_graph(module, tensors_in(arguments) + outside)
+        if not self._compiler.cuda_graphs:
+            return lambda fixed, varying: rebuild(compiled(fixed + varying + outside))
+        replayed = Replayed(compiled, self._description)
+        return lambda fixed, varying: rebuild(
+            replayed(fixed, varying, outside) if fixed else compiled(varying + outside)
+        )
 
-    def _trace(
-        self, function: Callable[..., Sequence[Any]], leaves: list[Any], structure: Any
-    ) -> tuple[torch.fx.GraphModule, list[Tensor], list["_Nest"]]:
-        """Return the graph, the tensors that it takes after the arguments', and the form of each of the results."""
-        from torch._subclasses.fake_tensor import FakeTensorMode
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        results: list[tuple[list[Any], Any]] = []
-
-        def flat(*tensors: Tensor) -> list[Tensor]:
-            results[:] = map(pytree.tree_flatten, function(*structure.unflatten(_refill(leaves, tensors))))
-            return [leaf for result, _ in results for leaf in result if isinstance(leaf, Tensor)]
-
-        # Fake tensors have no values, so code that branches on one raises instead of being traced one way.
-        mode = FakeTensorMode(allow_non_fake_inputs=True)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if any(tensor._backward_hooks for tensor in tensors):
-            raise RuntimeError("a weight has a gradient hook")
-        fakes = [mode.from_tensor(stand_in(tensor)) for tensor in tensors]
+    def _trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Trace:
         self._compiler.pause_others()
-        with watch.unchanged(self._watched()), _no_host_randomness(), _same_storage(fakes), mode:
-            module = make_fx(flat, DECOMPOSITIONS)(*fakes)
-        return module, _lift_outside_tensors(module), [_Nest(*result) for result in results]
+        return trace(function, arguments, self._watched())
 
 
-@dataclass(frozen=True)
-class _Nest:
-    """Called with new tensors, it puts them in the places of its own."""
+class Bound:
+    """A captured function with its first arguments. It remembers the graph of its last call."""
 
-    leaves: list[Any]
-    structure: Any
+    def __init__(self, captured: Captured, fixed: Sequence[Any]) -> None:
+        self._captured, self._fixed = captured, fixed
+        self._form: object = None
+        self.graph: Callable[[list[Tensor]], Any] | None = None
+        """The graph that the last call ran, if any. It takes the tensors of other arguments of the same form."""
 
-    @property
-    def tensors(self) -> int:
-        return sum(isinstance(leaf, Tensor) for leaf in self.leaves)
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        return self.structure.unflatten(_refill(self.leaves, tensors))
-
-
-def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Callable[..., Any]:
-    from torch._inductor import standalone_compile
-
-    _use_lasting_cache()
-    rewrite(module)
-    with torch.no_grad():
-        examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
-        options = {"config_patches": _INDUCTOR_OPTIONS}
-        compiled = standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options)
-
-    def run(*tensors: Tensor) -> Any:
-        with torch.no_grad():
-            return compiled(*tensors)
-
-    return run
+    def __call__(self, *varying: Any) -> Any:
+        captured = self._captured
+        if not (captured._compiler.active and (captured._open or captured._graphs)):
+            self.graph = self._form = None
+        else:
+            tensors, form = examine(varying)
+            if form != self._form:
+                graph = captured._find((*self._fixed, *varying))
+                self.graph, self._form = graph and partial(graph, tensors_in(self._fixed)), form
+            if self.graph is not None:
+                return self.graph(tensors)
+        return captured._function(*self._fixed, *varying)
 
 
-def stand_in(tensor: Tensor) -> Tensor:
-    """Return a tensor of the same form that shares memory with no other, so no graph relies on sharing."""
-    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return blank.requires_grad_(tensor.requires_grad)
-
-
-def _refill(leaves: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
-    remaining = iter(tensors)
-    return [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-
-def _lift_outside_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
-    """Turn the tensors that the function reached by itself, such as class weights, into inputs.
-
-    As constants they would be copied into the compiled code, and a later change to them would be missed.
-    """
-    graph = module.graph
-    last = graph.find_nodes(op="placeholder")[-1]
-    inputs: dict[int, tuple[Tensor, torch.fx.Node]] = {}
-    for node in graph.find_nodes(op="get_attr"):
-        value = getattr(module, str(node.target))
-        if isinstance(value, torch.Generator):
-            raise RuntimeError("it draws from a torch.Generator of its own")
-        literal = any(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
-        if literal or not isinstance(value, Tensor):
-            continue
-        if value.requires_grad:
-            raise RuntimeError("it uses a weight through a reference kept outside the model")
-        if id(value) not in inputs:
-            with graph.inserting_after(last):
-                last = graph.placeholder(f"outside_{len(inputs)}")
-            last.meta = node.meta
-            inputs[id(value)] = value, last
-        node.replace_all_uses_with(inputs[id(value)][1])
-        graph.erase_node(node)
-    module.recompile()
-    return [tensor for tensor, _ in inputs.values()]
-
-
-@contextmanager
-def _same_storage(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Raise if the block assigns to a tensor's `data`, which a trace does not see."""
-    before = [tensor.untyped_storage() for tensor in tensors]
-    yield
-    if any(tensor.untyped_storage() is not storage for tensor, storage in zip(tensors, before, strict=True)):
-        raise RuntimeError("it assigns to the .data of a weight or buffer")
-
-
-@contextmanager
-def _no_host_randomness() -> Iterator[None]:
-    """Raise if the block draws from the global generator of Python or NumPy: a graph would repeat the draw."""
-
-    def states() -> object:
-        return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
-
-    before = states()
-    yield
-    if states() != before:
-        raise RuntimeError("it draws random numbers from Python or NumPy")
-
-
-def _use_lasting_cache() -> None:
-    """Keep Inductor's output in the user's cache folder. Its own default is a temporary one."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    # torch writes its default into this variable on import, so being set does not mean being chosen.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("treadle") / "inductor")
+def examine(arguments: Sequence[Any]) -> tuple[list[Tensor], object]:
+    """Return the tensors, and all else about the arguments that a graph depends on."""
+    leaves, structure = pytree.tree_flatten(arguments)
+    tensors = []
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            leaves[index] = leaf.shape, leaf.stride(), leaf.dtype, not leaf._backward_hooks
+    return tensors, (structure, leaves)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +25,7 @@ _WORD = 0xFFFFFFFF
 def make_key(seed: int, *position: object) -> Tensor:
     """Return two 32-bit words, as int64, for a position in a run."""
     digest = hashlib.blake2b(repr((seed, *position)).encode(), digest_size=8).digest()
-    return torch.tensor(struct.unpack("<2I", digest))
+    return torch.from_numpy(np.array(struct.unpack("<2I", digest), np.int64))  # `torch.tensor` takes twice as long.
 
 
 def _mix(words: Tensor, salt: Tensor | int) -> Tensor:

@@ -1,5 +1,6 @@
 """The infeed: checks micro-batches and moves them to the device ahead of the step."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -14,6 +15,8 @@ from torch.utils import _pytree as pytree
 
 from treadle.engine.shares import Reads, own_share
 from treadle.errors import DimensionError, InputError
+
+_ARRAYS = Tensor, np.ndarray
 
 
 class MicroBatch(NamedTuple):
@@ -49,45 +52,70 @@ class SyntheticData:
         return self.count
 
 
-@dataclass(frozen=True)
 class Transfer:
-    """Turns what the user's iterable yields into a `MicroBatch` that the engine owns."""
+    """Turns what the user's iterable yields into a `MicroBatch` that the engine owns.
 
-    device: torch.device
-    dtype: torch.dtype
-    max_samples: int | None
+    With `overlap`, copies to a GPU run beside the step's kernels. The thread that reads the data waits for them.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, max_samples: int | None, *, overlap: bool) -> None:
+        self._device, self._dtype, self._max_samples = device, dtype, max_samples
+        self._on_cpu = device.type == "cpu"
+        self._streams = (torch.cuda.current_stream(device), _copy_stream(device)) if overlap else None
 
     def __call__(self, batch: Any) -> MicroBatch:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
             found = f"{len(batch)} items" if isinstance(batch, (tuple, list)) else type(batch).__name__
             raise InputError(f"a micro-batch must be an (inputs, target) pair; found {found}")
-        parts = tuple(dict(part) if isinstance(part, Mapping) else part for part in batch)
-        inputs, target = pytree.tree_map_only((Tensor, np.ndarray), self._copy, parts)
+        inputs, target = self._copy_nest(batch[0]), self._copy_nest(batch[1])
+        if self._streams:
+            self._streams[1].record_event().synchronize()
         samples = count_samples(inputs)
-        if self.max_samples is not None and samples > self.max_samples:
+        if self._max_samples is not None and samples > self._max_samples:
             raise DimensionError(
-                f"a micro-batch has {samples} samples, but micro_batch={self.max_samples}; "
+                f"a micro-batch has {samples} samples, but micro_batch={self._max_samples}; "
                 "each item of the data is one replica's micro-batch"
             )
         return MicroBatch(inputs, target, samples)
 
+    def _copy_nest(self, nest: Any) -> Any:
+        """The usual nests are taken apart here, since the general way takes longer than a small model's step."""
+        if isinstance(nest, _ARRAYS):
+            return self._copy(nest)
+        if type(nest) is tuple:
+            return tuple([None if part is None else self._copy_nest(part) for part in nest])
+        return pytree.tree_map_only(_ARRAYS, self._copy, dict(nest) if isinstance(nest, Mapping) else nest)
+
     def _copy(self, array: Any) -> Tensor:
         # Always a copy, because the source may refill its buffer while this micro-batch waits in the queue.
-        if isinstance(array, Tensor):
-            tensor, owned = array.detach(), False
-        else:
-            tensor, owned = torch.from_numpy(array.copy()), True
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self.device, dtype, copy=not owned)
+        owned = isinstance(array, np.ndarray)
+        tensor = torch.from_numpy(array.copy()) if owned else array.detach() if array.requires_grad else array
+        dtype = self._dtype if tensor.dtype.is_floating_point else tensor.dtype
+        if tensor.dtype == dtype and (tensor.is_cpu if self._on_cpu else tensor.device == self._device):
+            return tensor if owned else tensor.clone()
+        if not (self._streams and tensor.is_cpu and tensor.layout == torch.strided):
+            return tensor.to(self._device, dtype, copy=True)
+        user, copier = self._streams
+        with torch.cuda.stream(copier):
+            copied = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+            copied = copied.to(self._device, non_blocking=True)
+        copied.record_stream(user)  # Its memory is not to be reused before the step's kernels have read it.
+        return copied
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since each stream keeps freed memory to itself."""
+    return torch.cuda.Stream(device)
 
 
 def count_samples(inputs: Any) -> int:
     """Return the length of the first input's first axis."""
-    for leaf in pytree.tree_leaves(inputs):
-        if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim:
-            if not len(leaf):
+    for leaf in [inputs] if isinstance(inputs, _ARRAYS) else pytree.tree_leaves(inputs):
+        if isinstance(leaf, _ARRAYS) and leaf.ndim:
+            if not (samples := leaf.shape[0]):
                 raise DimensionError("the inputs have no samples")
-            return len(leaf)
+            return samples
     raise InputError("the inputs hold no tensor or array with an axis of samples")
 
 

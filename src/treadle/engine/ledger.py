@@ -18,6 +18,8 @@ from treadle.engine.team import Team
 from treadle.engine.update import accumulate
 from treadle.errors import InputError
 
+ByReplica = dict[str, dict[int, Any]]
+"""By name and then by replica, in order."""
 _GLIMPSE = 16
 """About how many values of each target the processes of a pipeline compare."""
 
@@ -37,15 +39,11 @@ class Turn(NamedTuple):
 class Row(NamedTuple):
     """The results of a micro-step."""
 
-    named: dict[str, dict[int, Any]]
-    """By name and then by replica, in order."""
+    named: ByReplica
     messages: list[Message]
 
     def take(self, names: Sequence[str]) -> dict[str, list[Any]]:
-        for name in names:
-            if name not in self.named:
-                raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
-        return {name: list(self.named.pop(name).values()) for name in names}
+        return {name: list(self.named.pop(name).values()) for name in names if name in self.named}
 
 
 class Ledger:
@@ -96,6 +94,12 @@ class Ledger:
             for part in range(len(self.statistics)):
                 self.held(step + 1, part)
 
+    def withhold(self) -> list[ByReplica]:
+        """Take out each micro-step's named tensors, so that `share` does not send them."""
+        named = [row.named for row in self.rows]
+        self.rows = [Row({}, row.messages) for row in self.rows]
+        return named
+
     def share(self, team: Team) -> None:
         """Add the other processes' samples, named tensors, messages and tallies. Tallies are taken to be sums."""
         if team.everyone.size == 1:
@@ -105,15 +109,25 @@ class Ledger:
         reports = team.everyone.gather((self.samples if team.device == 0 else 0, own, seen))
         _check_same_data([seen for _, _, seen in reports], team.chain.size)
         self.samples = sum(samples for samples, _, _ in reports)
-        self.rows = [Row({}, []) for _ in self.rows]
-        for _, rows, _ in reports:
-            for row, (named, messages) in zip(self.rows, rows, strict=True):
-                for name, values in named.items():
-                    row.named.setdefault(name, {}).update(values)
-                row.messages.extend(Message(sink_at(to), replica, content) for to, replica, content in messages)
+        self.rows = [
+            Row(
+                merged([named for named, _ in parts]),
+                [Message(sink_at(to), replica, content) for _, sent in parts for to, replica, content in sent],
+            )
+            for parts in zip(*(rows for _, rows, _ in reports), strict=True)
+        ]
         if before := self._held.tallies:
             gains = team.everyone.total({name: value - before[name] for name, value in self.tallies.items()})
             self.tallies = {name: before[name] + gain for name, gain in gains.items()}
+
+
+def merged(parts: Sequence[ByReplica]) -> ByReplica:
+    """Join the processes' named tensors of one micro-step."""
+    whole: ByReplica = {}
+    for part in parts:
+        for name, values in part.items():
+            whole.setdefault(name, {}).update(values)
+    return whole
 
 
 def _check_same_data(glimpses: Sequence[Tensor], depth: int) -> None:

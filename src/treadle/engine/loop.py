@@ -4,10 +4,10 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +16,15 @@ from treadle.engine import cluster, hardware, payback
 from treadle.engine.capture import Captured, Compiler
 from treadle.engine.cluster import ALONE
 from treadle.engine.draws import Draws, make_key
+from treadle.engine.express import Express
 from treadle.engine.frame import Message, Sink
 from treadle.engine.infeed import Infeed, MicroBatch, Transfer
-from treadle.engine.ledger import Ledger, Turn
+from treadle.engine.ledger import ByReplica, Ledger, Row, Turn, merged
 from treadle.engine.objective import Objective
 from treadle.engine.outfeed import Outfeed
 from treadle.engine.plan import Plan
 from treadle.engine.program import Program, restarting
+from treadle.engine.rounding import NARROW
 from treadle.engine.shares import Reads
 from treadle.engine.statistics import store
 from treadle.engine.step import INFERRED, Held, Pass, Request, Step
@@ -48,6 +50,19 @@ class Position:
     auto_compiled: bool = False
 
 
+class _Work(NamedTuple):
+    """What the updates of one execution share."""
+
+    held: Held
+    request: Request
+    updater: Updater
+    outfeed: Outfeed
+    train: Callable[..., Pass]
+    """`Step.train`, from its state on."""
+    withheld: list[ByReplica] | None
+    """Scores that the processes exchange only at the end, since sending a tensor waits for the device."""
+
+
 class Loop:
     """Runs a program by a plan. It moves the program to `device`, which defaults to a GPU where there is one.
 
@@ -56,8 +71,9 @@ class Loop:
 
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
-        self.compiler = Compiler()
         self._device = cluster.claim(device)
+        self.compiler = Compiler(cuda_graphs=self._on_gpu("cuda_graphs"))
+        self._overlap = self._on_gpu("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
         # Automatic splits wait for the first micro-batch.
@@ -88,7 +104,10 @@ class Loop:
         return self.team.reads if self.team.peers.size > 1 else None
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
-        transfer = Transfer(self._device, self._dtypes.data, self.plan.micro_batch if training else None)
+        limit = self.plan.micro_batch if training else None
+        transfer = Transfer(self._device, self._dtypes.data, limit, overlap=self._overlap)
+        # On a CPU, a list leaves a thread nothing to wait for, and taking turns with one costs more than the copy.
+        ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
         return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.reads)
 
     def updates_in(self, micro_batches: int) -> int:
@@ -111,21 +130,31 @@ class Loop:
         request = Request(updater.optimizer.begin_execution(held.weights), outfeed.names, dynamic)
         (self._pipeline or self._train).look_again()
         self.compiler.pause_others = infeed.wait_until_full
-        samples = 0
-        while infeed.has_next():
-            if plan.compile == "auto" and not position.auto_compiled:
-                position.auto_compiled = payback.repays(position.updates_to_repay, position.updates, planned)
-            wanted = position.auto_compiled if plan.compile == "auto" else plan.compile == "on"
-            self.compiler.wanted = wanted and not plan.check_numerics
-            unmeasured = plan.compile == "auto" and position.updates_to_repay is None and not wanted and planned != 0
-            with payback.Meter() if unmeasured else nullcontext() as meter:
-                steps = itertools.islice(_chunks(infeed, plan.replicas), plan.accumulation)
-                samples += self._update(steps, held, request, updater, outfeed)
-            if meter is not None:
-                passes = plan.accumulation * math.ceil(len(team.replicas) / plan.norm_group)
-                position.updates_to_repay = team.everyone.from_first(partial(meter.updates_to_repay, passes))
-            if team.everyone.any(ends()):
+        alone, train = team.everyone.size == 1, self._train.given(self._step, request, None, held.weights)
+        only_scores = bool(outfeed.names) and set(outfeed.names) <= set(self._objective.names)
+        work = _Work(held, request, updater, outfeed, train, [] if only_scores and not alone else None)
+        express = self._express(work)
+        steps, samples, size = _chunks(infeed, plan.replicas), 0, plan.global_batch
+        for first in steps:
+            if not (samples and self.compiler.wanted):
+                self._choose_compiling(planned)
+            if express and self.compiler.active and team.is_full(first):
+                messages = express.update(first).messages
+                position.updates += 1
+                position.micro_steps += 1
+                samples += size
+                if messages:
+                    self._deliver([message._replace(replica=message.replica or 0) for message in messages])
+            else:
+                if express:
+                    express.interrupt()
+                with self._measuring(planned):
+                    rest = itertools.islice(steps, plan.accumulation - 1)
+                    samples += self._update(itertools.chain([first], rest), work)
+            if ends() if alone else team.everyone.any(ends()):
                 break
+        for parts in zip(*team.everyone.gather(work.withheld), strict=True) if work.withheld else ():
+            outfeed.add_step(Row(merged(parts), []).take(outfeed.names))
         if samples:
             self.publish(updater)
         return samples
@@ -162,11 +191,29 @@ class Loop:
 
         return survey(self._program, self._objective, self.plan, batch, self._idle_key)
 
-    def _update(
-        self, steps: Iterable[list[MicroBatch]], held: Held, request: Request, updater: Updater, outfeed: Outfeed
-    ) -> int:
+    def _choose_compiling(self, planned: int | None) -> None:
+        plan, position = self.plan, self.position
+        if plan.compile == "auto" and not position.auto_compiled:
+            position.auto_compiled = payback.repays(position.updates_to_repay, position.updates, planned)
+        wanted = position.auto_compiled if plan.compile == "auto" else plan.compile == "on"
+        self.compiler.wanted = wanted and not plan.check_numerics
+
+    @contextmanager
+    def _measuring(self, planned: int | None) -> Iterator[None]:
+        """Measure the update in the block, if `auto` has yet to learn what compiling would save."""
+        plan, position, team = self.plan, self.position, self.team
+        if plan.compile != "auto" or position.updates_to_repay is not None or position.auto_compiled or planned == 0:
+            yield
+            return
+        with payback.Meter() as meter:
+            yield
+        passes = plan.accumulation * math.ceil(len(team.replicas) / plan.norm_group)
+        position.updates_to_repay = team.everyone.from_first(partial(meter.updates_to_repay, passes))
+
+    def _update(self, steps: Iterable[list[MicroBatch]], work: _Work) -> int:
         """Run one update, and return its number of samples. If a pass fails, the model is left as it was."""
         plan, position, team, pipeline = self.plan, self.position, self.team, self._pipeline
+        held, request, updater, outfeed, *_ = work
         ledger = Ledger(held, self._program.pooled_norms, team.peers, pipeline.parts if pipeline else 1)
         full = self._divisor(plan.global_batch, plan.accumulation)
         scale = self._scale_tensor(updater.scale / full)
@@ -174,15 +221,17 @@ class Loop:
             pipeline.train(self._turns(steps, ledger, outfeed), ledger, held, scale, request)
         else:
             for turn in self._turns(steps, ledger, outfeed):
-                ledger.add(turn, self._run_pass(ledger.held(turn.step), turn, scale, request))
+                ledger.add(turn, self._run_pass(ledger.held(turn.step), turn, scale, work))
         ledger.end_steps()
+        if work.withheld is not None:
+            work.withheld.extend(ledger.withhold())
         ledger.share(team)
         if pipeline:
             weights, gradients = pipeline.holdings.prepare(held.weights, ledger.gradients, updater.optimizer)
         else:
             weights, gradients = held.weights, team.peers.total(ledger.gradients)
         ledger.gradients = {}
-        for row in ledger.rows if team.everyone.size > 1 else ():
+        for row in ledger.rows if team.everyone.size > 1 and work.withheld is None else ():
             outfeed.add_step(row.take(outfeed.names))
 
         # Each pass was scaled for a full update. A short one averages over what it has.
@@ -199,6 +248,16 @@ class Loop:
             self._deliver(row.messages)
         return ledger.samples
 
+    def _express(self, work: _Work) -> Express | None:
+        plan, (held, request, updater, outfeed, *_) = self.plan, work
+        one_pass = self.team.everyone.size == 1 and plan.accumulation == 1 and plan.replicas == plan.norm_group
+        narrow = any(weight.dtype in NARROW for weight in held.weights.values())
+        if not one_pass or narrow or updater.loss_scale or self._program.pooled_norms:
+            return None
+        train = self._train.given(self._step, request, None, *held)
+        scale = self._scale_tensor(1 / self._divisor(plan.global_batch, 1))
+        return Express(train, held, scale, lambda: self._key(self.position.micro_steps, 0), updater.optimizer, outfeed)
+
     def _turns(self, steps: Iterable[list[MicroBatch]], ledger: Ledger, outfeed: Outfeed) -> Iterator[Turn]:
         """A process that is alone feeds each micro-step out before it reads the next, which may wait for that."""
         for batches in steps:
@@ -210,9 +269,19 @@ class Loop:
             if self.team.everyone.size == 1:
                 outfeed.add_step(ledger.rows[step].take(outfeed.names))
 
-    def _run_pass(self, held: Held, turn: Turn, scale: Tensor, request: Request) -> Pass:
-        run = self._train if self.team.is_full(turn.batches) else Step.train
-        return restarting(run, self._step, held, turn.batches, turn.key, scale, request, turn.span)
+    def _run_pass(self, held: Held, turn: Turn, scale: Tensor, work: _Work) -> Pass:
+        varying = held.state, held.tallies, turn.batches, turn.key, scale
+        full = self.team.is_full(turn.batches)
+        if full and turn.span is None:
+            return restarting(work.train, *varying)
+        run = self._train if full else Step.train
+        return restarting(run, self._step, work.request, turn.span, held.weights, *varying)
+
+    def _on_gpu(self, option: str) -> bool:
+        if (wanted := getattr(self.plan, option)) and self._device.type != "cuda":
+            log.warning("%s has no effect on the device %s", option, self._device)
+            return False
+        return wanted
 
     def _split(self, batch: MicroBatch) -> None:
         from treadle.engine.survey import balanced
@@ -258,7 +327,8 @@ class Loop:
         return Draws(self._key("rounding", self.position.micro_steps, name)) if self.plan.stochastic_rounding else None
 
     def _key(self, *position: object) -> Tensor:
-        return make_key(self.position.seed, *position).to(self._device, non_blocking=True)
+        key = make_key(self.position.seed, *position)
+        return key if key.device == self._device else key.to(self._device, non_blocking=True)
 
 
 def _chunks(batches: Iterator[MicroBatch], size: int) -> Iterator[list[MicroBatch]]:

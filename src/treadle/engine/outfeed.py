@@ -37,15 +37,18 @@ class Outfeed:
         self._replicas = replicas
         self._steps = 0
         self._parts: dict[str, list[Tensor]] = {name: [] for name in modes}
+        self._rows: dict[str, list[list[Tensor]]] = {name: [] for name in modes}
 
     def add_step(self, named: Mapping[str, Sequence[Tensor]]) -> None:
         """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out."""
         self._steps += 1
         for name, mode in self.modes.items():
-            row = stack(named[name], _filler(mode), self._replicas)
+            if name not in named:
+                raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
             if mode == "all":
-                self._parts[name].append(row.unsqueeze(0))
+                self._rows[name].append([tensor.clone() for tensor in named[name]])  # It may be a view of a weight.
             else:
+                row = stack(named[name], _filler(mode), self._replicas)
                 self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)
 
     def add_execution(self, drained: Tensors) -> None:
@@ -61,6 +64,9 @@ class Outfeed:
         drained = {}
         for name in self.modes if names is None else names:
             parts = self._parts[name]
+            if rows := self._rows[name]:
+                parts.append(_table(rows, self._replicas))
+                rows.clear()
             drained[name] = _join(parts, math.nan).cpu() if parts else torch.empty(0, self._replicas)
             parts.clear()
         return drained
@@ -85,6 +91,14 @@ def stack(tensors: Sequence[Tensor], filler: float = math.nan, length: int | Non
         return torch.stack([tensors[0]])
     stacked = _join([tensor[None] for tensor in tensors], filler)
     return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), filler)
+
+
+def _table(rows: Sequence[Sequence[Tensor]], length: int) -> Tensor:
+    """Stack each row to `length`, and then the rows. Full ones of one shape take a single copy."""
+    tensors = [tensor for row in rows for tensor in row]
+    if len(tensors) == len(rows) * length and len({tensor.shape for tensor in tensors}) == 1:
+        return torch.stack(tensors).unflatten(0, (len(rows), length))
+    return _join([stack(row, math.nan, length)[None] for row in rows], math.nan)
 
 
 def _filler(mode: Mode) -> float:

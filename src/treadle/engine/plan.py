@@ -48,6 +48,8 @@ class Plan:
         compile: "on", "off", or "auto" to compile when the run is long enough to repay it.
         updates_per_execution: Updates between two returns to the caller.
         prefetch: Micro-steps that the infeed reads ahead on its own thread. 0 reads on the caller's.
+        overlap_copies: On a GPU, copy micro-batches through pinned memory, on a stream of their own.
+        cuda_graphs: On a GPU, replay the compiled pass and optimizer step as CUDA graphs.
 
     `splits` and all after it change the result by float rounding only.
 
@@ -75,6 +77,8 @@ class Plan:
     compile: str = "auto"
     updates_per_execution: int = 32
     prefetch: int = 2
+    overlap_copies: bool = False
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         for name in ("micro_batch", "accumulation", "replicas", "norm_group", "updates_per_execution"):
@@ -95,11 +99,13 @@ class Plan:
         self._check_choice("compile", COMPILE_MODES)
         self._check_choice("reduction", REDUCTIONS)
         self._check_choice("schedule", SCHEDULES)
-        for name in ("stochastic_rounding", "check_numerics", "recompute"):
+        for name in ("stochastic_rounding", "check_numerics", "recompute", "overlap_copies", "cuda_graphs"):
             self._check_choice(name, (False, True))
         scale = self.loss_scale
         if scale not in (None, "dynamic") and (scale is True or not (isinstance(scale, Real) and 0 < scale < math.inf)):
             raise InputError(f"loss_scale={scale!r} is not valid; use a positive number, 'dynamic' or None")
+        if self.cuda_graphs and self.compile == "off":
+            raise InputError("cuda_graphs=True replays compiled code, but compile='off'; use 'on' or 'auto'")
         self._check_pipeline()
 
     @property

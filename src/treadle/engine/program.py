@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +28,10 @@ class Restart(Exception):
 
 def restarting(run_pass: Callable[..., Any], *arguments: Any) -> Any:
     while True:
-        with suppress(Restart):
+        try:
             return run_pass(*arguments)
+        except Restart:
+            continue
 
 
 def stage_starts(splits: Sequence[str], places: Mapping[str, int], kind: str) -> list[int]:

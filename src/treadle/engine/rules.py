@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 Group = dict[str, Any]
+_COUNTS = WeakIdKeyDictionary()
 
 
 class Operands(NamedTuple):
@@ -22,6 +24,8 @@ class Operands(NamedTuple):
     """These reach the graph as a tensor, so that a schedule never causes a recompilation."""
     switches: list[bool]
     """These are compiled in."""
+    steady: bool = False
+    """Whether the next step has the same operands, unless the group changes, and needs no `prepare`."""
 
 
 class Rule(NamedTuple):
@@ -39,11 +43,13 @@ def slot(state: dict[str, Any], name: str, weight: Tensor) -> Tensor:
 
 def _prepare_sgd(group: Group, weight: Tensor, state: dict[str, Any]) -> Operands:
     # torch does not dampen the first step.
-    dampening = 0 if state.get("momentum_buffer") is None else group["dampening"]
+    first = state.get("momentum_buffer") is None
+    dampening = 0 if first else group["dampening"]
     return Operands(
         [slot(state, "momentum_buffer", weight)] if group["momentum"] else [],
         [group["lr"], group["weight_decay"], group["momentum"], 1 - dampening],
         [group["maximize"], group["nesterov"]],
+        steady=not (first and group["momentum"]),
     )
 
 
@@ -58,10 +64,20 @@ def _apply_sgd(
     weight.sub_(rate * direction)
 
 
+def _count_step(counter: Tensor) -> float:
+    """Add one and return the count. A counter on a GPU is read only when something else has changed it."""
+    if counter.is_cpu:
+        return float(counter.add_(1))
+    version, count = _COUNTS.get(counter, (None, 0.0))
+    count = 1 + (count if version == counter._version else float(counter))
+    _COUNTS[counter] = counter.add_(1)._version, count
+    return count
+
+
 def _prepare_adam(group: Group, weight: Tensor, state: dict[str, Any]) -> Operands:
     if "step" not in state:
         state["step"] = torch.zeros((), device=weight.device if group["fused"] or group["capturable"] else None)
-    step = float(state["step"].add_(1))
+    step = _count_step(state["step"])
     rate, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
     shrink, l2 = (1 - rate * decay, 0.0) if group["decoupled_weight_decay"] else (1.0, decay)
     names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]

@@ -93,7 +93,7 @@ class Statistics:
 def store(own: Tensors, values: Tensors) -> None:
     """Copy the values that are new into the model's own tensors."""
     if moved := [name for name, value in values.items() if value is not own[name]]:
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # `no_grad` takes twice as long.
             torch._foreach_copy_([own[name] for name in moved], [values[name] for name in moved])
 
 

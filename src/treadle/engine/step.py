@@ -64,6 +64,8 @@ class Pass(NamedTuple):
     moments: dict[str, Moments]
     named: Named
     messages: list[Message]
+    drew: bool = False
+    """Whether the key was used."""
 
 
 class Step:
@@ -83,10 +85,21 @@ class Step:
         return [*self.program.layers(), *self._objective.watched()]
 
     def train(
-        self, held: Held, group: Sequence[MicroBatch], key: Tensor, scale: Tensor, request: Request, span: Span | None
+        self,
+        request: Request,
+        span: Span | None,
+        weights: Tensors,
+        state: Tensors,
+        tallies: Tensors,
+        group: Sequence[MicroBatch],
+        key: Tensor,
+        scale: Tensor,
     ) -> Pass:
-        """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples."""
-        frame = self.frame(held, key, request)
+        """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples.
+
+        The arguments that change least often come first, for `Captured.given`.
+        """
+        frame = self.frame(Held(weights, state, tallies), key, request)
         if span is not None:
             frame.draws.part = span.before, sum(batch.samples for batch in group)
         with self.passing(frame):
@@ -191,7 +204,7 @@ class Step:
         sizes = [batch.samples for batch in group]
         messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
         named = named | self.named(frame, group, frame.wanted)
-        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
+        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages, frame.draws.used)
         return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
     def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> Pass:

@@ -1,5 +1,6 @@
 """One process's place in a layout, and the groups that it talks to."""
 
+import operator
 from collections.abc import Iterator, Sequence
 
 from treadle.engine import cluster
@@ -7,6 +8,8 @@ from treadle.engine.infeed import MicroBatch
 from treadle.engine.layout import fit
 from treadle.engine.norms import Span
 from treadle.engine.plan import Plan
+
+_SAMPLES = operator.attrgetter("samples")
 
 
 class Team:
@@ -42,7 +45,7 @@ class Team:
     def is_full(self, group: Sequence[MicroBatch]) -> bool:
         """Return whether no sample of a pass is missing. Short ones are too rare to repay compiling."""
         replicas = min(self._plan.norm_group, len(self.replicas))
-        return sum(batch.samples for batch in group) >= self._plan.micro_batch * replicas
+        return sum(map(_SAMPLES, group)) >= self._plan.micro_batch * replicas
 
     def groups(self, step: Sequence[MicroBatch]) -> Iterator[tuple[int, Sequence[MicroBatch], Span | None]]:
         """Yield this process's part of each norm group of a micro-step, after the number of its first replica."""

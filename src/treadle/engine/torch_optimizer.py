@@ -4,14 +4,15 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from treadle.engine.capture import Captured, Compiler
+from treadle.engine.capture import Bound, Captured, Compiler
 from treadle.engine.frame import Tensors
 from treadle.engine.rounding import widened
-from treadle.engine.rules import RULES
+from treadle.engine.rules import RULES, Group
 from treadle.engine.update import Optimizer
 from treadle.errors import InputError
 
@@ -43,12 +44,19 @@ class TorchOptimizer(Optimizer):
         self._compiler = compiler
         self._names: list[str] = []
         self._fused = Captured(self._apply_rule, "the optimizer step", compiler)
+        self._steady: object = None
+        """The settings of the last step, if the next with the same ones needs nothing new from the host."""
+        self._groups: dict[int, Group] = {}
+        self._bound: tuple[object, Bound] | None = None
+        self._table: tuple[list[list[float]], Tensor] | None = None
         if optimizer.state:
             # Loading casts the state to the weights' device and type, which may just have changed.
             self._load(optimizer.state_dict())
 
     def begin_execution(self, weights: Tensors) -> list[str]:
         names = {id(weight): name for name, weight in weights.items()}
+        self._groups = {id(weight): group for group in self._optimizer.param_groups for weight in group["params"]}
+        self._bound = self._table = None
         held = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
         for weight in held:
             if id(weight) not in names:
@@ -62,12 +70,18 @@ class TorchOptimizer(Optimizer):
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         moved = [weights[name] for name in gradients]
-        self._names = list(gradients)
+        self._names, self._steady = list(gradients), None
         if moved and self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
             self._step_fused(moved, list(gradients.values()), unscale)
         else:
             self._step_plain(moved, list(gradients.values()), unscale)
         self._advance_schedule()
+
+    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+        if self._steady == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
+            graph([*gradients.values(), self._table[1]])
+        else:
+            self.step(weights, gradients, 1.0)
 
     def skip(self) -> None:
         self._advance_schedule()
@@ -132,28 +146,33 @@ class TorchOptimizer(Optimizer):
         self._optimizer.zero_grad()
 
     def _step_fused(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
-        optimizer = self._optimizer
-        groups = {id(weight): group for group in optimizer.param_groups for weight in group["params"]}
-        prepare = RULES[type(optimizer)].prepare
-        slots, scalars, switches = zip(
-            *(prepare(groups[id(weight)], weight, optimizer.state[weight]) for weight in weights), strict=True
-        )
-        table = torch.tensor([[unscale, *row] for row in scalars], dtype=weights[0].dtype)
-        table = table.to(weights[0].device, non_blocking=True)
-        self._fused([weight.detach() for weight in weights], gradients, slots, table, switches)
+        optimizer, rows, operands, steady = self._optimizer, [], [], self._scheduler is None
+        prepare, state = RULES[type(optimizer)].prepare, optimizer.state
+        for weight in weights:
+            slots, scalars, switches, stays = prepare(self._groups[id(weight)], weight, state[weight])
+            steady &= stays and not any(isinstance(scalar, Tensor) for scalar in scalars)
+            rows.append([unscale, *map(float, scalars)])  # A rate may be a tensor that is changed in place.
+            operands.append((weight, slots, switches))
+        # A scheduler may have replaced a slot or turned momentum off, and a branch may have left a weight out.
+        key = [(id(weight), *map(id, slots), *switches) for weight, slots, switches in operands]
+        if self._bound is None or self._bound[0] != key:
+            self._bound = key, self._fused.given(operands)
+        if self._table is None or self._table[0] != rows:
+            table = torch.from_numpy(np.array(rows, np.float64)).to(weights[0].dtype)
+            self._table = rows, table.to(weights[0].device, non_blocking=True)
+        self._bound[1](gradients, self._table[1])
+        self._steady = self._settings() if steady else None
+
+    def _settings(self) -> object:
+        return [[*group.values()] for group in self._optimizer.param_groups]
 
     def _apply_rule(
-        self,
-        weights: Sequence[Tensor],
-        gradients: Sequence[Tensor],
-        slots: Sequence[list[Tensor]],
-        table: Tensor,
-        switches: Sequence[list[bool]],
+        self, operands: Sequence[tuple[Tensor, list[Tensor], list[bool]]], gradients: Sequence[Tensor], table: Tensor
     ) -> None:
         apply = RULES[type(self._optimizer)].apply
         gradients = self._clip([gradient * table[0, 0] for gradient in gradients])
-        for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
-            apply(weight, gradient, slots[index], table[index, 1:], *switches[index])
+        for index, ((weight, slots, switches), gradient) in enumerate(zip(operands, gradients, strict=True)):
+            apply(weight.detach(), gradient, slots, table[index, 1:], *switches)
 
     def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
         """Limit the joint L2 norm, by the formula of `torch.nn.utils.clip_grad_norm_`."""

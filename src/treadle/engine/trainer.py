@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from treadle.engine.survey import Layer
 
 OutfeedRequest = Mapping[str, Mode] | Iterable[str]
+_UNWATCHED_EXECUTION = 1024
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,10 @@ class Trainer:
         """
         modes = self._modes(outfeed)
         whole = Outfeed(modes, self._plan.replicas)
-        with closing(self.executions(batches, outfeed=modes)) as executions:
+        # Each execution starts by looking for what the user's code has changed. Here, none runs in between.
+        unwatched = self._callback is None and type(batches) in (list, tuple) and not outfeed
+        length = max(self._plan.updates_per_execution, _UNWATCHED_EXECUTION if unwatched else 0)
+        with closing(self._executions(batches, modes, length)) as executions:
             for execution in executions:
                 whole.add_execution(execution.outfeed)
                 if self._callback is not None:
@@ -148,6 +152,11 @@ class Trainer:
         Executions end where `updates` is a multiple of the plan's `updates_per_execution`. If `batches`
         is an iterator and is passed again, training goes on at its first unused micro-batch.
         """
+        return self._executions(batches, outfeed, self._plan.updates_per_execution)
+
+    def _executions(
+        self, batches: Iterable[Any], outfeed: OutfeedRequest, length: int
+    ) -> Generator[Execution, None, None]:
         collected = Outfeed(self._modes(outfeed), self._plan.replicas)
         count = length_of(batches)
         planned = None if count is None else self.updates + self._loop.updates_in(count)
@@ -158,7 +167,7 @@ class Trainer:
 
         def ends() -> bool:
             asked, self._returning = self._returning, False
-            return asked or self.updates % self._plan.updates_per_execution == 0
+            return asked or self._loop.position.updates % length == 0
 
         with infeed:
             while samples := self._loop.execute(infeed, collected, self._updater, planned, ends):

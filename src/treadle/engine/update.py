@@ -38,6 +38,10 @@ class Optimizer(ABC):
         In a pipeline of processes, `weights` are only those of this one.
         """
 
+    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+        """As `step`, right after one that had gradients of the same names and forms, and also an `unscale` of 1."""
+        self.step(weights, gradients, 1.0)
+
     def norm(self, norms: Tensors) -> Tensor:
         """Return the joint L2 norm of gradients, given that of each."""
         return self.joint_norm(norms) if self.joint_norm else torch.linalg.vector_norm(torch.stack([*norms.values()]))

@@ -25,6 +25,7 @@ Batch = tuple[Any, tuple[Any, Any]]
 """(inputs, (target, sample weight))"""
 
 _LIGHT_BYTES = 2**16
+_LIGHT_BATCHES = 64
 
 
 class Feed:
@@ -68,8 +69,9 @@ class Feed:
             leaves = [leaf for leaf in tree.flatten(arrays._inputs) if leaf is not None]
             self.in_memory = all(isinstance(leaf, (np.ndarray, Tensor)) for leaf in leaves)
             if self.in_memory:
-                self._hooks, self._open = _array_batches(arrays, batch_size, shuffle)
                 self.light = sum(leaf[:batch_size].nbytes for leaf in leaves) <= _LIGHT_BYTES
+                together = _LIGHT_BATCHES if self.light and shuffle != "batch" else 1
+                self._hooks, self._open = _array_batches(arrays, batch_size, shuffle, together)
             else:
                 self._hooks, self._open = arrays, arrays.get_torch_dataloader
             self._length = arrays.num_batches
@@ -141,9 +143,11 @@ class Feed:
             warnings.warn(f"Your input ran out of data after {count} batches of this epoch.", stacklevel=1)
 
     def _standard(self, batch: Any) -> Batch:
-        if not isinstance(batch, _Sliced):
+        if isinstance(batch, _Sliced):
+            x, y, sample_weight = batch
+        else:
             batch = tree.map_structure(_as_array, dict(batch) if isinstance(batch, Mapping) else batch)
-        x, y, sample_weight = unpack(batch, self._class_weight)
+            x, y, sample_weight = unpack(batch, self._class_weight)
         return self._adapt((x, (y, sample_weight)))
 
 
@@ -174,17 +178,19 @@ class _Numbers(keras.utils.PyDataset):
 
 
 class _Sliced(tuple[Any, ...]):
-    """A batch that is known to hold nothing but arrays."""
+    """Inputs, target and sample weights that are known to hold nothing but arrays."""
 
 
 def _as_array(leaf: Any) -> Any:
     return leaf if isinstance(leaf, Tensor) or not hasattr(leaf, "__array__") else np.asarray(leaf)
 
 
-def _array_batches(arrays: Any, size: int, shuffle: bool | str) -> tuple[Any, Callable[[], Iterable[Any]]]:
-    """Return the adapter that counts the epochs, and a function that opens one."""
+def _array_batches(
+    arrays: Any, size: int, shuffle: bool | str, together: int
+) -> tuple[Any, Callable[[], Iterable[Any]]]:
+    """Return the adapter that counts the epochs, and a function that opens one, `together` batches at a time."""
     # Only the order is left to Keras. Its loader costs as much as a small model's step, and narrows float64.
-    order = ArrayDataAdapter(np.empty((arrays._num_samples, 0), "float32"), batch_size=size, shuffle=shuffle)
+    order = ArrayDataAdapter(np.empty((arrays._num_samples, 0), "float32"), batch_size=size * together, shuffle=shuffle)
     parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)
 
     def take(part: Any, rows: Any) -> Any:
@@ -195,7 +201,9 @@ def _array_batches(arrays: Any, size: int, shuffle: bool | str) -> tuple[Any, Ca
     def batches() -> Iterator[Any]:
         for indices in order.get_torch_dataloader().batch_sampler:
             rows = np.array(indices)
-            yield _Sliced(take(part, rows) for part in parts)
+            cuts = [slice(start, start + size) for start in range(0, len(rows), size)]
+            gathered = [take(part, rows) for part in parts]
+            yield from map(_Sliced, zip(*([take(part, cut) for cut in cuts] for part in gathered), strict=True))
 
     return order, batches
 

@@ -53,6 +53,7 @@ class KerasOptimizer(Optimizer):
         self._compiler = compiler
         self._trained: dict[str, Any] = {}
         self._apply_captured = Captured(self._apply_to, "the optimizer step", compiler, self._watched, optional=True)
+        self._apply_bound = self._apply_captured.given()
         self._widest = torch.float32
         self._fit_slots()
 
@@ -60,6 +61,7 @@ class KerasOptimizer(Optimizer):
         self._trained = {name: self._program.variables[name] for name in weights}
         self._optimizer._check_variables_are_known(self._trained.values())
         self._apply_captured.look_again()
+        self._apply_bound = self._apply_captured.given([variable._value for variable in self._variables()])
         if not weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
         return list(weights)
@@ -81,8 +83,14 @@ class KerasOptimizer(Optimizer):
             return
         # A schedule runs on the host, so that it may branch, and reaches the graph as a tensor.
         scheduled = not isinstance(optimizer._learning_rate, keras.Variable)
-        rate = keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None
-        self._apply_captured([variable._value.detach() for variable in self._variables()], found, rate)
+        self._apply_bound(found, keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None)
+
+    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+        # A schedule's branches may give rates of different types, so those are examined.
+        if (graph := self._apply_bound.graph) and isinstance(self._optimizer._learning_rate, keras.Variable):
+            graph([*gradients.values()])
+        else:
+            self.step(weights, gradients, 1.0)
 
     def _apply(self, gradients: Sequence[Tensor | None]) -> None:
         optimizer, variables = self._optimizer, list(self._trained.values())
@@ -119,7 +127,7 @@ class KerasOptimizer(Optimizer):
     def _apply_to(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: Tensor | None) -> None:
         """Change `tensors` in place, as `apply` would change the variables."""
         optimizer, scope = self._optimizer, _InPlaceScope()
-        scope.state_mapping = dict(zip(map(id, self._variables()), tensors, strict=True))
+        scope.state_mapping = dict(zip(map(id, self._variables()), map(Tensor.detach, tensors), strict=True))
         with scope, _setting(optimizer, "_learning_rate", optimizer._learning_rate if rate is None else rate):
             self._apply(gradients)
 

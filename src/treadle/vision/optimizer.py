@@ -27,7 +27,7 @@ class _Ruled(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:
-                    slots, scalars, switches = rule.prepare(group, weight, self.state[weight])
+                    slots, scalars, switches, _ = rule.prepare(group, weight, self.state[weight])
                     rule.apply(weight, weight.grad, slots, scalars, *switches)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from treadle.engine.kernels import lstm, norm
+from treadle.engine.kernels import lstm, norm, products
 from treadle.engine.kernels.passes import rewrite
 
 __all__ = ["DECOMPOSITIONS", "rewrite"]
@@ -21,4 +21,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit.default: norm.forward,
     aten.native_batch_norm_backward.default: norm.backward,
     aten.mkldnn_rnn_layer_backward.default: lstm.backward,
+    aten.mm.default: products.product,
+    aten.addmm.default: products.product_with_bias,
 }

@@ -1,0 +1,52 @@
+"""Compiled updates of a single pass, on a single process.
+
+They have nothing to add up or share, and a ledger's work takes longer than a small model's kernels. Once one has
+run, the next on micro-batches of the same form goes straight to the same graphs.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from treadle.engine.capture import Bound, examine
+from treadle.engine.infeed import MicroBatch
+from treadle.engine.outfeed import Outfeed
+from treadle.engine.program import restarting
+from treadle.engine.statistics import store
+from treadle.engine.step import Held, Pass
+from treadle.engine.update import Optimizer
+
+
+class Express:
+    """Serves one execution, with no loss scale and no 16-bit weights. `train` takes (group, key, scale)."""
+
+    def __init__(
+        self, train: Bound, held: Held, scale: Tensor, key: Callable[[], Tensor], optimizer: Optimizer, outfeed: Outfeed
+    ) -> None:
+        self._train, self._held, self._optimizer, self._outfeed = train, held, optimizer, outfeed
+        self._scale, self._next_key = scale, key
+        self._form: object = None
+        self._idle_key: Tensor | None = None
+
+    def update(self, group: Sequence[MicroBatch]) -> Pass:
+        held, graph = self._held, self._train.graph
+        tensors, form = examine(group)
+        if graph is not None and form == self._form:
+            result = graph([*tensors, self._next_key() if self._idle_key is None else self._idle_key, self._scale])
+            self._outfeed.add_step(result.named)
+            self._optimizer.step_alike(held.weights, result.gradients)
+        else:
+            key = self._next_key()
+            result = restarting(self._train, group, key, self._scale)
+            self._outfeed.add_step(result.named)
+            self._optimizer.step(held.weights, result.gradients, 1.0)
+            self._form, self._idle_key = form, None if result.drew else key
+        if result.new_state:
+            store(held.state, result.new_state)
+        if result.new_tallies:
+            store(held.tallies, result.new_tallies)
+        return result
+
+    def interrupt(self) -> None:
+        """Note that the optimizer is to step by another way."""
+        self._form = None

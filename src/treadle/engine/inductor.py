@@ -1,0 +1,109 @@
+"""Compiles a traced graph with Inductor, and calls the result with little Python in between."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import platformdirs
+import torch
+from torch import Tensor
+
+from treadle.engine.kernels import rewrite
+from treadle.engine.tracing import stand_in
+
+Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+# Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
+_OPTIONS: dict[str, Any] = {"layout_optimization": False}
+# By default it wakes a thread for 512 elements, which takes longer than the work.
+_OPTIONS["cpp.min_chunk_size"] = 4096
+
+
+def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Compiled:
+    from torch._inductor import standalone_compile
+
+    _use_lasting_cache()
+    rewrite(module)
+    with torch.no_grad():
+        examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
+        options = {"config_patches": _OPTIONS}
+        try:
+            return _Direct(standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options))
+        finally:
+            _end_workers()
+
+
+class _Direct:
+    """Goes around the wrappers that torch puts on Inductor's code, which take as long as a small model's kernels.
+
+    The first call goes through them. They are left out from then on only if they handed the same tensors in and out,
+    which they do not if they have views to rebuild.
+    """
+
+    def __init__(self, wrapped: Callable[..., Sequence[Tensor]]) -> None:
+        self._wrapped = wrapped
+        self._inner: Compiled | None = None
+        self._constants: list[Tensor] = []
+        self._changed: list[int] | None = None
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            if self._changed is None:
+                return self._first_call(tensors)
+            if self._inner is None or torch._C._is_any_autocast_enabled():
+                return self._wrapped(*tensors)
+            if self._changed:
+                torch._C._increment_version([tensors[place] for place in self._changed])
+            return self._inner([*self._constants, *tensors])
+        finally:
+            torch._C._set_grad_enabled(enabled)
+
+    def _first_call(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        from torch._inductor.output_code import CompiledFxGraph
+
+        call, seen = CompiledFxGraph.__call__, []
+
+        def noting(graph: Any, inputs: Sequence[Tensor]) -> Any:
+            given = list(inputs)  # The call empties the list.
+            outputs = call(graph, inputs)
+            seen.append((graph, given, list(outputs)))
+            return outputs
+
+        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        CompiledFxGraph.__call__ = noting  # type: ignore[method-assign, assignment]
+        try:
+            results = self._wrapped(*tensors)
+        finally:
+            CompiledFxGraph.__call__ = call  # type: ignore[method-assign]
+        self._changed = [n for n, x in enumerate(tensors) if not x.is_inference() and x._version != versions[n]]
+        for graph, given, outputs in seen if len(seen) == 1 else ():
+            first = len(given) - len(tensors)  # The graph's own constants come before.
+            if _identical(given[first:], tensors) and _identical(outputs, results):
+                self._inner, self._constants = graph.current_callable, given[:first]
+        return results
+
+
+def _identical(some: Sequence[object], others: Sequence[object]) -> bool:
+    return len(some) == len(others) and all(map(operator.is_, some, others))
+
+
+def _end_workers() -> None:
+    """Inductor would keep its threads, and with Triton its processes, for ever. It starts new ones when needed."""
+    from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
+
+    shutdown_compile_workers()
+    if AsyncCompile.pool.cache_info().currsize:
+        AsyncCompile.pool().shutdown()
+        AsyncCompile.pool.cache_clear()
+
+
+def _use_lasting_cache() -> None:
+    """Keep Inductor's output in the user's cache folder. Its own default is a temporary one."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch writes its default into this variable on import, so being set does not mean being chosen.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("treadle") / "inductor")

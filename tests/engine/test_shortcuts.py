@@ -1,0 +1,136 @@
+"""The ways around the general loop and around torch's wrappers give the plain loop's results."""
+
+import copy
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
+from treadle import Plan, Trainer
+from treadle.engine import loop, replay
+from treadle.engine.capture import Captured, Compiler
+from treadle.engine.express import Express
+from treadle.engine.kernels import products
+
+COMPILED = {"precision": "64.64", "compile": "on", "seed": 0}
+
+
+def damped(model):
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, dampening=0.5)
+
+
+@pytest.mark.parametrize("make", [damped, lambda model: torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)])
+def test_updates_of_one_pass_follow_a_rate_that_changes_and_a_short_batch(make, monkeypatch):
+    def changing(optimizer):
+        yield from batches[:6]
+        optimizer.param_groups[0]["lr"] /= 3
+        yield from batches[6:]
+
+    taken, update = [], Express.update
+    monkeypatch.setattr(Express, "update", lambda *arguments: taken.append(1) or update(*arguments))
+    batches, model, expected = micro_batches([4] * 9 + [3] + [4] * 3), small_cnn(), small_cnn()
+    optimizer, reference = make(model), make(expected)
+    out = Trainer(model, F.cross_entropy, optimizer, Plan(4, prefetch=0, **COMPILED)).run(changing(optimizer))
+    losses = [loss for batch in changing(reference) for loss in plain_loop(expected, reference, [batch])]
+
+    assert len(taken) == 12
+    assert out["loss"].flatten().tolist() == pytest.approx(losses, abs=1e-9)
+    assert_match(model, expected)
+
+
+def test_a_label_out_of_range_leaves_the_model_as_the_updates_before_it_did():
+    batches, model, expected = micro_batches([4] * 5), small_cnn(), small_cnn()
+    batches[4][1][2] = 3
+    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, **COMPILED))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        trainer.run(batches)
+    plain_loop(expected, sgd(expected), batches[:4])
+    assert trainer.updates == 4
+    assert_match(model, expected)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """Stands in for CUDA: recording changes nothing, and each replay writes to the same outputs."""
+    made, copy_in = [], replay.Replayed._record
+
+    def record(self, fixed, varying, outside):
+        def fake(work):
+            before = [tensor.detach().clone() for tensor in fixed]
+            outputs = self._compiled(fixed + varying + outside)
+            replay._copy(fixed, before)
+            made.append(self._description)
+            return lambda: replay._copy(outputs, work()), outputs
+
+        monkeypatch.setattr(replay, "record", fake)
+        copy_in(self, fixed, varying, outside)
+
+    monkeypatch.setattr(replay.Replayed, "_record", record)
+    monkeypatch.setattr(loop, "Compiler", lambda cuda_graphs: Compiler(cuda_graphs=True))
+    return made
+
+
+@pytest.mark.parametrize("layout", [{}, {"replicas": 2, "accumulation": 2}])
+def test_replaying_on_fixed_buffers_keeps_gradients_outfeeds_and_dropout_masks(layout, recordings):
+    def train(compile):
+        model = small_cnn().insert(3, nn.Dropout(0.3))
+        plan = Plan(4, updates_per_execution=2, **layout, **COMPILED | {"compile": compile})
+        trainer = Trainer(model, F.cross_entropy, sgd(model), plan, device="cpu")
+        return model, trainer.run(micro_batches([4] * 20), outfeed={"output": "all"})
+
+    (model, out), (expected, wanted) = train("on"), train("off")
+    assert recordings == ["the training step", "the optimizer step"]
+    torch.testing.assert_close(out, wanted, atol=1e-9, rtol=0)
+    assert_match(model, expected)
+
+
+def test_tensors_that_keep_moving_are_recorded_only_a_few_times(recordings):
+    replayed, kept = replay.Replayed(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
+    for number in range(10):
+        kept.append(torch.tensor(number))
+        sums = [replayed(kept[-1:], [torch.tensor(step)], [])[0] for step in range(3)]
+        assert sums == [number, number + 1, number + 2]
+    assert len(recordings) == replay.MAX_RECORDINGS
+
+
+@pytest.mark.parametrize("option", ["cuda_graphs", "overlap_copies"])
+def test_an_option_for_a_gpu_is_named_on_a_cpu(option, warned):
+    model = small_cnn()
+    Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64", **{option: True}), device="cpu")
+    assert warned() == [f"{option} has no effect on the device cpu"]
+    with pytest.raises(ValueError, match="cuda_graphs=True replays compiled code"):
+        Plan(4, cuda_graphs=True, compile="off")
+
+
+def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
+    def function(total, x):
+        total.add_(x * torch.tensor([1.0, 2.0]))
+        double = 2 * x
+        return x, double, double[1:], "text"
+
+    before = set(threading.enumerate()), psutil.Process().children()
+    captured, total = Captured(function, "a function", Compiler(wanted=True)), torch.zeros(2)
+    bound, expected = captured.given(total), copy.deepcopy(total)
+    for x in torch.randn(3, 2):
+        version = total._version
+        torch.testing.assert_close(bound(x)[:3], function(expected, x)[:3])
+        assert total._version > version
+    assert bound.graph is not None
+    torch.testing.assert_close(total, expected)
+    assert set(threading.enumerate()) <= before[0]
+    assert psutil.Process().children() == before[1]
+
+
+@given(st.tuples(*[st.integers(1, 20)] * 3), st.booleans())
+def test_a_tiny_product_is_the_matrix_product(sizes, row_of_biases):
+    rows, inner, columns = sizes
+    left, right, bias = torch.randn(inner, rows).T, torch.randn(inner, columns), torch.randn(rows, columns)
+    bias = bias[0] if row_of_biases else bias
+    torch.testing.assert_close(products.product_with_bias(bias, left, right), torch.addmm(bias, left, right))
+    assert products.product_with_bias(bias, left, right, alpha=2) is NotImplemented
