@@ -1,8 +1,10 @@
 """`treadle train`."""
 
 import argparse
+import gc
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -100,8 +102,9 @@ def _check_gpus(processes: int) -> None:
 
 def _train(job: Job, directory: RunDirectory, resume: bool) -> int:
     # torch and Keras take seconds to load, so bad input has been refused by now.
-    from treadle.engine import cluster, hardware
-    from treadle.vision.train import Training
+    with _loading():
+        from treadle.engine import cluster, hardware
+        from treadle.vision.train import Training
 
     hardware.keep_freed_memory()
     training, everyone, device = Training(job, directory), cluster.world(), hardware.default_device().type
@@ -149,9 +152,24 @@ def _run_to_resume(flag: str | bool | None, run_dir: Path | None) -> Path:
 
 
 def _fastest_precision() -> str:
-    from treadle.engine import hardware
+    with _loading():
+        from treadle.engine import hardware
 
     return hardware.fastest_precision(hardware.default_device())
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Keep the garbage collector off the modules that the block loads. Walking them again and again takes seconds."""
+    modules, enabled = len(sys.modules), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

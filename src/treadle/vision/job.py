@@ -173,6 +173,8 @@ def plan_of(recipe: Recipe) -> Plan:
         device_mapping=recipe.device_mapping,
         schedule=recipe.pipeline_schedule,
         recompute=recipe.recomputation,
+        overlap_copies=recipe.overlap_copies,
+        cuda_graphs=recipe.cuda_graphs,
     )
 
 

@@ -179,6 +179,8 @@ class Recipe(values.Options):
         LAYOUT, "grouped", "grouped (GPipe), interleaved (1F1B) or sequential.", "NAME"
     )
     recomputation: bool = _option(LAYOUT, False, "Keep only each stage's inputs, and run it again going backward.")
+    overlap_copies: bool = _option(LAYOUT, False, "Copy images to the GPU through pinned memory, beside the step.")
+    cuda_graphs: bool = _option(LAYOUT, False, "Replay the compiled step as CUDA graphs.")
 
     optimizer: Annotated[str, one_of(*OPTIMIZERS)] = _option(OPTIMIZER, "sgd", f"{either(OPTIMIZERS)}.", "NAME")
     optimizer_params: values.OptimizerParams = _option(OPTIMIZER, values.OptimizerParams(), _keys(OPTIMIZERS), "YAML")
