@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-long lint reference benchmark
+.PHONY: install demo test test-long lint reference benchmark gpu
 
 install: .venv/installed
 
@@ -38,11 +38,21 @@ reference: install
 	done; \
 	[ -n "$$name" ] || { echo "$(DIR) has no .txt or .py files" >&2; exit 2; }; exit $$status
 
+gpu: install
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks.training_step --gpu --models resnet50 --contenders treadle
+
 benchmark: install
+	@test -d "$(PHOTOS)" || { echo "usage: make benchmark PHOTOS=folder-of-jpegs" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.epoch
+	$(BIN)/python -m benchmarks.loader "$(PHOTOS)"
+	$(BIN)/python -m benchmarks.small_model
+	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.long_run
 	$(BIN)/python -m benchmarks.keras_fit
 	$(BIN)/python -m benchmarks.onnx_step
-	$(BIN)/python -m benchmarks.popart_session
 	$(BIN)/python -m benchmarks.recomputation
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.dataset_size

@@ -69,6 +69,8 @@ def tuned_pytorch(work: Work, *, keep_memory: bool, distributed: bool = False) -
     model = getattr(native, work.model)().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=1e-4, fused=True)
     batch = [torch.from_numpy(array) for array in work.data()]
+    if device.type == "cuda":
+        batch = [tensor.pin_memory() for tensor in batch]
 
     @torch.compile
     def loss(pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -119,4 +121,10 @@ CONTENDERS: dict[str, Callable[[Work], Train]] = {
     "treadle, default allocator": partial(treadle_engine, keep_memory=False),
     "tuned PyTorch, our allocator": partial(tuned_pytorch, keep_memory=True),
     "Keras fit": stock_keras,
+}
+GPU_CONTENDERS: dict[str, Callable[[Work], Train]] = {
+    "treadle, overlapped copies": partial(treadle_engine, keep_memory=True, options={"overlap-copies": True}),
+    "treadle, overlapped copies and CUDA graphs": partial(
+        treadle_engine, keep_memory=True, options={"overlap-copies": True, "cuda-graphs": True}
+    ),
 }

@@ -46,15 +46,19 @@ def trainer(mode: str) -> turns.Train:
     return warmed(lambda updates: made.run(batches[:updates]), mode)
 
 
-def fit(mode: str) -> turns.Train:
+def keras_model(loss: Any, mode: str) -> Any:
     import treadle.keras
 
     import keras  # isort: skip
 
     layers = keras.layers.Dense(SIZES[1], "relu"), keras.layers.Dense(SIZES[2], "softmax")
     model = keras.Sequential([keras.Input(SIZES[:1]), *layers])
-    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), "sparse_categorical_crossentropy")
-    treadle.keras.accelerate(model, treadle.Plan(BATCH, compile=mode))
+    model.compile(keras.optimizers.SGD(0.01, momentum=0.9), loss)
+    return treadle.keras.accelerate(model, treadle.Plan(BATCH, compile=mode))
+
+
+def fit(mode: str) -> turns.Train:
+    model = keras_model("sparse_categorical_crossentropy", mode)
     x, y = map(np.concatenate, data(ROUND))
     return warmed(lambda updates: model.fit(x[: updates * BATCH], y[: updates * BATCH], verbose=0), mode)
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks import turns
-from benchmarks.contenders import CONTENDERS, PEER, Work
+from benchmarks.contenders import CONTENDERS, GPU_CONTENDERS, PEER, Work
 
 WORKS = {
     "cifar_resnet20": Work("cifar_resnet20", "cifar10", side=32, classes=10, batch=128, updates_per_round=10),
@@ -15,13 +15,13 @@ def main() -> None:
     parser = turns.parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--batch", type=int, help="in place of each model's own")
+    parser.add_argument("--gpu", action="store_true", help="batch 256, longer rounds, and treadle's options for a GPU")
     arguments = parser.parse_args()
     for model in arguments.models:
-        work = WORKS[model]._replace(batch=arguments.batch or WORKS[model].batch)
-        chosen = {
-            name: partial(make, work) for name, make in CONTENDERS.items() if name in (*arguments.contenders, PEER)
-        }
+        work, makers = WORKS[model], {name: CONTENDERS[name] for name in (*arguments.contenders, PEER)}
+        if arguments.gpu:
+            work, makers = work._replace(batch=256, updates_per_round=32), makers | GPU_CONTENDERS
+        chosen = {name: partial(make, work) for name, make in makers.items()}
         turns.compare(
             model,
             chosen,
