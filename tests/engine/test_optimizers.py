@@ -32,7 +32,7 @@ def test_a_rule_takes_turns_with_the_optimizers_own_step(name):
         if turn % 3 == 2:
             optimizer.step()
         else:
-            slots, scalars, switches = rule.prepare(optimizer.param_groups[0], ours, optimizer.state[ours])
+            slots, scalars, switches, _ = rule.prepare(optimizer.param_groups[0], ours, optimizer.state[ours])
             rule.apply(ours, ours.grad, slots, torch.tensor(scalars, dtype=torch.float64), *switches)
     torch.testing.assert_close(ours, theirs, atol=1e-12, rtol=0)
 

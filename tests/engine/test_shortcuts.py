@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine import loop, replay
+from treadle.engine import compile_workers, loop, replay
 from treadle.engine.capture import Captured, Compiler
 from treadle.engine.express import Express
 from treadle.engine.kernels import products
@@ -125,6 +125,19 @@ def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
     torch.testing.assert_close(total, expected)
     assert set(threading.enumerate()) <= before[0]
     assert psutil.Process().children() == before[1]
+
+
+def test_the_compilers_threads_end_and_can_start_again():
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+    from torch.hub import tqdm
+
+    before = set(threading.enumerate())
+    for _ in range(2):
+        with config.patch(compile_threads=2), compile_workers.dismissed_after():
+            assert AsyncCompile.submit(int).result() == 0
+            tqdm(disable=True).close()
+        assert set(threading.enumerate()) <= before
 
 
 @given(st.tuples(*[st.integers(1, 20)] * 3), st.booleans())

@@ -6,7 +6,7 @@ import torch
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
-from treadle.vision import compile_workers, pacing
+from treadle.vision import pacing
 from treadle.vision.job import prepare
 from treadle.vision.run_directory import RunDirectory
 from treadle.vision.train import Training
@@ -69,16 +69,3 @@ def test_no_thread_outlives_a_run(end, training, tmp_path):
     with pytest.raises(error) if error else nullcontext():
         assert (run.run(Watcher(act), resume=False) is None) == (end == "stopped")
     assert set(threading.enumerate()) <= before
-
-
-def test_the_compilers_threads_end_and_can_start_again():
-    from torch._inductor import config
-    from torch._inductor.async_compile import AsyncCompile
-    from torch.hub import tqdm
-
-    before = set(threading.enumerate())
-    for _ in range(2):
-        with config.patch(compile_threads=2), compile_workers.dismissed_after():
-            assert AsyncCompile.submit(int).result() == 0
-            tqdm(disable=True).close()
-        assert set(threading.enumerate()) <= before

@@ -20,23 +20,20 @@ from treadle.engine.update import Optimizer
 class Express:
     """Serves one execution, with no loss scale and no 16-bit weights. `train` takes (group, key, scale)."""
 
-    def __init__(
-        self, train: Bound, held: Held, scale: Tensor, key: Callable[[], Tensor], optimizer: Optimizer, outfeed: Outfeed
-    ) -> None:
-        self._train, self._held, self._optimizer, self._outfeed = train, held, optimizer, outfeed
-        self._scale, self._next_key = scale, key
+    def __init__(self, train: Bound, held: Held, scale: Tensor, optimizer: Optimizer, outfeed: Outfeed) -> None:
+        self._train, self._held, self._scale, self._optimizer, self._outfeed = train, held, scale, optimizer, outfeed
         self._form: object = None
         self._idle_key: Tensor | None = None
 
-    def update(self, group: Sequence[MicroBatch]) -> Pass:
+    def update(self, group: Sequence[MicroBatch], next_key: Callable[[], Tensor]) -> Pass:
         held, graph = self._held, self._train.graph
         tensors, form = examine(group)
         if graph is not None and form == self._form:
-            result = graph([*tensors, self._next_key() if self._idle_key is None else self._idle_key, self._scale])
+            result = graph([*tensors, next_key() if self._idle_key is None else self._idle_key, self._scale])
             self._outfeed.add_step(result.named)
             self._optimizer.step_alike(held.weights, result.gradients)
         else:
-            key = self._next_key()
+            key = next_key()
             result = restarting(self._train, group, key, self._scale)
             self._outfeed.add_step(result.named)
             self._optimizer.step(held.weights, result.gradients, 1.0)

@@ -1,7 +1,7 @@
 """One pass through a program: what its stages read, and what they leave besides their outputs."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -52,6 +52,15 @@ class Message(NamedTuple):
     replica: int | None
     """The sender's place in its norm group. None is a layer, which works on the whole group at once."""
     content: Any
+
+
+def deliver(messages: Iterable[Message], replicas: int) -> None:
+    """Hand one micro-step's messages to their sinks."""
+    by_sink: dict[Sink, dict[Any, Any]] = {}
+    for sink, replica, content in messages:
+        by_sink.setdefault(sink, {})[replica] = content
+    for sink, contents in by_sink.items():
+        sink(contents, replicas)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import platformdirs
 import torch
 from torch import Tensor
 
+from treadle.engine import compile_workers
 from treadle.engine.kernels import rewrite
 from treadle.engine.tracing import stand_in
 
@@ -25,13 +26,10 @@ def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Com
 
     _use_lasting_cache()
     rewrite(module)
-    with torch.no_grad():
+    with torch.no_grad(), compile_workers.dismissed_after():
         examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
         options = {"config_patches": _OPTIONS}
-        try:
-            return _Direct(standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options))
-        finally:
-            _end_workers()
+        return _Direct(standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options))
 
 
 class _Direct:
@@ -88,16 +86,6 @@ class _Direct:
 
 def _identical(some: Sequence[object], others: Sequence[object]) -> bool:
     return len(some) == len(others) and all(map(operator.is_, some, others))
-
-
-def _end_workers() -> None:
-    """Inductor would keep its threads, and with Triton its processes, for ever. It starts new ones when needed."""
-    from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
-
-    shutdown_compile_workers()
-    if AsyncCompile.pool.cache_info().currsize:
-        AsyncCompile.pool().shutdown()
-        AsyncCompile.pool.cache_clear()
 
 
 def _use_lasting_cache() -> None:

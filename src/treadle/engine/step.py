@@ -73,16 +73,19 @@ class Step:
 
     def __init__(self, program: Program, objective: Objective, plan: Plan) -> None:
         self.program = program
-        self._objective = objective
-        self._plan = plan
+        self.objective = objective
+        self.plan = plan
         self._dtypes = hardware.dtypes(plan.precision)
         self.stages = program.cut(plan.splits)
         check_device_mapping(plan.device_mapping, len(self.stages))
         if plan.recompute and len(self.stages) == 1:
             raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
 
+    def held(self) -> Held:
+        return Held(self.program.weights(), self.program.state(), self.program.tallies())
+
     def watched(self) -> list[Watched]:
-        return [*self.program.layers(), *self._objective.watched()]
+        return [*self.program.layers(), *self.objective.watched()]
 
     def train(
         self,
@@ -119,10 +122,10 @@ class Step:
     def frame(self, held: Held, key: Tensor, request: Request | None) -> Frame:
         """With no request, the pass is one of inference."""
         wanted = request.wanted if request else ()
-        inner = [name for name in wanted if name != "output" and name not in self._objective.names]
+        inner = [name for name in wanted if name != "output" and name not in self.objective.names]
         backward = request is not None and not request.overflow_expected
         return Frame(
-            *held, bool(request), Draws(key), inner, Checks(backward=backward) if self._plan.check_numerics else None
+            *held, bool(request), Draws(key), inner, Checks(backward=backward) if self.plan.check_numerics else None
         )
 
     @contextmanager
@@ -152,7 +155,7 @@ class Step:
             for index in stages:
                 stage = partial(spanning.run, self.stages[index]) if spanning else self.stages[index]
                 # The last stage's backward pass comes next, so recomputing that saves nothing.
-                again = recompute and self._plan.recompute and frame.training and index < last
+                again = recompute and self.plan.recompute and frame.training and index < last
                 values = recomputed(stage, values, frame) if again else stage(values, frame)
         if last not in stages:
             return values
@@ -166,7 +169,7 @@ class Step:
         named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
         if "output" in request.wanted:
             named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
-        shares = sizes if self._plan.reduction == "mean" else [1] * len(sizes)
+        shares = sizes if self.plan.reduction == "mean" else [1] * len(sizes)
         return sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)), named
 
     def differentiate(
@@ -219,7 +222,7 @@ class Step:
 
     def _score(self, replica: int, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
         frame.replica = replica
-        scores = self._objective.score(batch, output, frame)
+        scores = self.objective.score(batch, output, frame)
         if frame.checks:
             frame.checks.after("the loss", scores["loss"])
         return scores

@@ -16,11 +16,12 @@ from torch.utils import _pytree as pytree
 from treadle.engine import checkpoint, cluster, hardware
 from treadle.engine.frame import Tensors
 from treadle.engine.infeed import Infeed, count_samples, length_of
-from treadle.engine.loop import Loop, Position
+from treadle.engine.loop import Loop
 from treadle.engine.module import program_for
 from treadle.engine.objective import Score, Scores
 from treadle.engine.outfeed import Mode, Outfeed, check_modes
 from treadle.engine.plan import Plan
+from treadle.engine.position import Position
 from treadle.engine.program import Program
 from treadle.engine.scaling import LossScale
 from treadle.engine.shares import Unlabelled

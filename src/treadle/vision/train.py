@@ -16,7 +16,7 @@ from treadle.engine.checkpoint import DamagedCheckpoint
 from treadle.engine.infeed import SyntheticData
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
-from treadle.vision import classifier, compile_workers, pacing, report, stored, trackers
+from treadle.vision import classifier, pacing, report, stored, trackers
 from treadle.vision.averaging import Average
 from treadle.vision.data.augment import Augmentation
 from treadle.vision.data.decode import UnreadableImage
@@ -76,7 +76,7 @@ class Training:
 
     def compile(self) -> bool:
         """Run one update, which fills the compiler's cache. Return whether it was compiled."""
-        with compile_workers.dismissed_after(), self._threads:
+        with self._threads:
             self._trainer.run(self._batches(range(1)))
         return self._trainer.compiled
 
@@ -89,7 +89,7 @@ class Training:
         job, directory = self.job, self._directory
         if len(set(self._everyone.gather(job.data.fingerprint()))) > 1:
             raise InputError("the processes have found different images; every host needs the same dataset")
-        with ExitStack() as stack, compile_workers.dismissed_after(), self._threads:
+        with ExitStack() as stack, self._threads:
             self._on_first(lambda: stack.enter_context(directory.opened(job, resume=resume)))
             stack.enter_context(self._advising())
             if resume:

@@ -13,6 +13,10 @@ def dismissed_after() -> Iterator[None]:
     before = set(threading.enumerate())
     try:
         yield
+    except BaseException:
+        if utils := sys.modules.get("torch._inductor.utils"):
+            utils.clear_caches()  # They hold the jobs that are about to be cancelled.
+        raise
     finally:
         if inductor := sys.modules.get("torch._inductor.async_compile"):  # Importing it would take seconds.
             inductor.shutdown_compile_workers()
