@@ -1,0 +1,44 @@
+"""Where a compiled update's time goes: python -m benchmarks.profile"""
+
+import argparse
+from collections import Counter
+
+from torch import profiler
+
+from benchmarks.contenders import CONTENDERS, PEER
+from benchmarks.training_step import WORKS
+from benchmarks.turns import Train
+
+# treadle's own convolutions include the batch norm, ReLU and residual sums that are fused into them.
+CONVOLUTIONS = {
+    "treadle::convolve": "forward",
+    "treadle::to_input": "input gradients",
+    "treadle::to_weights": "weight gradients",
+    "aten::convolution": "forward, in oneDNN",
+    "aten::convolution_backward": "gradients, in oneDNN",
+}
+
+
+def shares(train: Train, updates: int) -> dict[str, float]:
+    """Return the fraction of the time that each kind of convolution takes."""
+    train(3)
+    with profiler.profile(activities=[profiler.ProfilerActivity.CPU]) as recorded, profiler.record_function("all"):
+        train(updates)
+    spent = Counter({event.key: event.cpu_time_total for event in recorded.key_averages()})
+    return {label: spent[name] / spent["all"] for name, label in CONVOLUTIONS.items() if spent[name]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--contender", choices=["treadle", PEER], default="treadle")
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        work = WORKS[model]
+        found = shares(CONTENDERS[arguments.contender](work), 3 * work.updates_per_round)
+        parts = ", ".join(f"{label} {share:.0%}" for label, share in found.items())
+        print(f"{model}: {sum(found.values()):.0%} of an update is in convolutions ({parts})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
