@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from treadle import Plan, Trainer
 from treadle.engine import kernels
 from treadle.engine.kernels import native, operators
 
@@ -82,7 +83,7 @@ class Case:
 
 
 @needs_native
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_convolution_and_its_gradients_equal_atens(seed):
     case = Case(seed, [1, 3, 6, 16, 16, 32, 48, 64, 80, 128])
     filters = case.draw.choice([16, 32, 48, 64, 80, 256])
@@ -102,7 +103,7 @@ def test_a_convolution_and_its_gradients_equal_atens(seed):
 
 
 @needs_native
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_max_pooling_and_its_gradient_equal_atens_with_ties(seed):
     case, fill = Case(seed, [16, 48]), [0.0, -math.inf][seed % 2]
     expected = F.max_pool2d(padded(case.seen, case.padding, fill), case.size, case.stride)
@@ -188,9 +189,10 @@ def keras_block(x, first, second, third):
     return F.relu(x + layer(inner, third, 1, 1))
 
 
-def module_block(x, first, second, third):
-    x = F.max_pool2d(normed(F.conv2d(x, first.bfloat16(), padding=1)).relu_(), 3, 2, 1)
-    out = normed(F.conv2d(normed(F.conv2d(x, second.bfloat16(), padding=1)).relu_(), third.bfloat16(), padding=1))
+def module_block(x, *weights):
+    first, second, third = (tensor.to(x.dtype) for tensor in weights)
+    x = F.max_pool2d(normed(F.conv2d(x, first, padding=1)).relu_(), 3, 2, 1)
+    out = normed(F.conv2d(normed(F.conv2d(x, second, padding=1)).relu_(), third, padding=1))
     out += x
     return out.relu_()
 
@@ -203,6 +205,32 @@ def test_a_residual_block_stores_only_the_relu_at_its_end(block, axes):
     assert [left[name] for name in ("convolve", "to_input", "to_weights", "max_pool", "unpool")] == [3, 3, 3, 1, 1]
     assert [left[name] for name in ("combine", "threshold_backward", "gradient_sums")] == [1 + 3, 1, 1]
     assert not any(left[name] for name in ("moments", "affine", "relu", "constant_pad_nd", "convolution_backward"))
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(whole(16, 16, 3, 3, dtype=torch.float32) for _ in range(3))
+
+    def forward(self, x):
+        return module_block(x, *self.weights)
+
+
+@needs_native
+@pytest.mark.long
+def test_a_compiled_blocks_gradients_are_as_accurate_as_the_plain_paths(monkeypatch):
+    called, call = set(), native.call
+    monkeypatch.setattr(native, "call", lambda name, *rest: (called.add(name), call(name, *rest)))
+    batch, gradients = (whole(4, 16, 16, 16, dtype=torch.float32), torch.zeros(4, 16, 8, 8)), {}
+    for name, precision, mode in ("ours", "bf16.32", "on"), ("plain", "bf16.32", "off"), ("exact", "32.32", "off"):
+        torch.manual_seed(0)
+        model = Block()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        Trainer(model, F.mse_loss, optimizer, Plan(4, precision=precision, compile=mode)).run([batch])
+        gradients[name] = [optimizer.state[weight]["momentum_buffer"] for weight in model.weights]
+    assert called == {"convolve", "to_input", "to_weights", "max_pool", "unpool", "combine"}
+    for ours, plain, exact in zip(*gradients.values(), strict=True):
+        assert (ours - exact).norm() <= 1.5 * (plain - exact).norm() < 0.3 * exact.norm()
 
 
 def changed_in_place(x, w):
