@@ -17,8 +17,8 @@ Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 # Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
 _OPTIONS: dict[str, Any] = {"layout_optimization": False}
-# By default it wakes a thread for 512 elements, which takes longer than the work.
-_OPTIONS["cpp.min_chunk_size"] = 4096
+# By default it wakes a thread for 512 elements, which takes longer than the work. This is ATen's own grain.
+_OPTIONS["cpp.min_chunk_size"] = 32768
 
 
 def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Compiled:
