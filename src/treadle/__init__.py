@@ -15,6 +15,10 @@ __all__ = ["DimensionError", "Plan", "SyntheticData", "Trainer"]
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> object:
     # These names load torch, which `treadle --help` must not wait for.
     if name in __all__:

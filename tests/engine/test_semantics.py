@@ -236,3 +236,28 @@ def test_misuse_is_refused_by_name():
         trainer_for(nn.Sequential(nn.Linear(2, 3), nn.Flatten(0))).predict(torch.zeros(4, 2))
     with pytest.raises(DimensionError, match="no data to evaluate"):
         trainer_for(model).evaluate([])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"loss_fn": nn.CrossEntropyLoss}, "loss_fn must be a function .* but is the class CrossEntropyLoss"),
+        ({"optimizer": torch.optim.SGD}, "optimizer must be a torch optimizer .* but is the class SGD"),
+        ({"plan": 8}, "plan must be a treadle.Plan, but is of type int"),
+        ({"metrics": ["accuracy"]}, "metrics must be a dict"),
+        ({"metrics": {"top": "accuracy"}}, "the metric 'top' must be a function"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(mistake, message):
+    model = nn.Linear(2, 2)
+    with pytest.raises(TypeError, match=message):
+        Trainer(model, **{"loss_fn": F.cross_entropy, "optimizer": sgd(model), "plan": Plan(4)} | mistake)
+
+
+def test_a_run_on_a_used_iterator_says_so(warned):
+    model, batches = small_cnn(), iter(micro_batches([4]))
+    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64"))
+    trainer.run(batches)
+    assert warned() == []
+    trainer.run(batches)
+    assert "used up" in warned()[0]

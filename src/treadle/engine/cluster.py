@@ -209,6 +209,9 @@ def write_once(write: Callable[[], object]) -> None:
 
 def _join() -> None:
     if (device := hardware.default_device()).type == "cuda":
+        # With one visible device, the launcher may have given each process its own.
+        if 1 < (gpus := torch.cuda.device_count()) < (here := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))):
+            raise InputError(f"this host has {here} processes but {gpus} GPUs; start at most one for each")
         torch.cuda.set_device(device)
     store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
     # torchrun's store outlives a restart, and still holds the addresses of the processes that are gone.

@@ -1,11 +1,12 @@
 """Trains a torch module with a torch optimizer, on the engine's loop."""
 
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ from treadle.errors import DimensionError, InputError
 
 if TYPE_CHECKING:
     from treadle.engine.survey import Layer
+
+log = logging.getLogger("treadle")
 
 OutfeedRequest = Mapping[str, Mode] | Iterable[str]
 _UNWATCHED_EXECUTION = 1024
@@ -78,8 +81,7 @@ class Trainer:
         callback: Callable[[Execution], object] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        if taken := (metrics or {}).keys() & {"loss", "output", "samples"}:
-            raise InputError(f"a metric cannot be named {min(taken)!r}")
+        _check_parts(loss_fn, optimizer, plan, metrics or {})
         self._plan = plan
         self._callback = callback
         self._program = model if isinstance(model, Program) else program_for(model, loss_fn)
@@ -140,11 +142,14 @@ class Trainer:
         # Each execution starts by looking for what the user's code has changed. Here, none runs in between.
         unwatched = self._callback is None and type(batches) in (list, tuple) and not outfeed
         length = max(self._plan.updates_per_execution, _UNWATCHED_EXECUTION if unwatched else 0)
+        before = self.updates
         with closing(self._executions(batches, modes, length)) as executions:
             for execution in executions:
                 whole.add_execution(execution.outfeed)
                 if self._callback is not None:
                     self._callback(execution)
+        if self.updates == before:
+            log.warning("run has trained nothing: the data is empty, or is an iterator that has been used up")
         return whole.drain()
 
     def executions(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Generator[Execution, None, None]:
@@ -261,6 +266,24 @@ class Trainer:
     def _modes(self, request: OutfeedRequest) -> dict[str, Mode]:
         always: dict[str, Mode] = dict.fromkeys(self._objective.names, "all")
         return always | check_modes(request, [*always, "output", *self._program.names])
+
+
+def _check_parts(loss_fn: object, optimizer: object, plan: object, metrics: object) -> None:
+    def refuse(name: str, found: object, wanted: str) -> NoReturn:
+        kind = f"the class {found.__name__}" if isinstance(found, type) else f"of type {type(found).__name__}"
+        raise TypeError(f"{name} must be {wanted}, but is {kind}")
+
+    if not isinstance(metrics, Mapping):
+        refuse("metrics", metrics, "a dict of names and functions")
+    for name, score in [("loss_fn", loss_fn), *((f"the metric {name!r}", score) for name, score in metrics.items())]:
+        if isinstance(score, type) or not callable(score):
+            refuse(name, score, "a function of (output, target), or a module such as nn.CrossEntropyLoss()")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        refuse("optimizer", optimizer, "a torch optimizer over the model's parameters")
+    if not isinstance(plan, Plan):
+        refuse("plan", plan, "a treadle.Plan")
+    if taken := metrics.keys() & {"loss", "output", "samples"}:
+        raise InputError(f"a metric cannot be named {min(taken)!r}")
 
 
 def _cut(inputs: Any, size: int) -> Iterator[Any]:
