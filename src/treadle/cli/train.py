@@ -106,8 +106,9 @@ def _train(job: Job, directory: RunDirectory, resume: bool) -> int:
         from treadle.engine import cluster, hardware
         from treadle.vision.train import Training
 
-    hardware.keep_freed_memory()
-    training, everyone, device = Training(job, directory), cluster.world(), hardware.default_device().type
+        hardware.keep_freed_memory()
+        training = Training(job, directory)
+    everyone, device = cluster.world(), hardware.default_device().type
     where = device if everyone.size == 1 else f"{device}, in {everyone.size} processes"
     display = Display(training.job, directory, where, training.network, silent=everyone.rank > 0)
     if job.recipe.compile_only:
@@ -167,6 +168,7 @@ def _loading() -> Iterator[None]:
         yield
     finally:
         if len(sys.modules) > modules:
+            gc.collect(0)  # What is frozen is never freed, and a model file may have left large cycles.
             gc.freeze()
         if enabled:
             gc.enable()

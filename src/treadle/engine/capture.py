@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine import watch
-from treadle.engine.inductor import compile_graph
+from treadle.engine.inductor import compile_graph, warming_up
 from treadle.engine.program import Restart
 from treadle.engine.replay import Replayed
 from treadle.engine.tracing import Trace, separate_outputs, tensors_in, trace
@@ -139,7 +139,8 @@ class Captured:
 
     def _trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Trace:
         self._compiler.pause_others()
-        return trace(function, arguments, self._watched())
+        with warming_up():
+            return trace(function, arguments, self._watched())
 
 
 class Bound:

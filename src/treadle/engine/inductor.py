@@ -2,7 +2,9 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import platformdirs
@@ -21,10 +23,21 @@ _OPTIONS: dict[str, Any] = {"layout_optimization": False}
 _OPTIONS["cpp.min_chunk_size"] = 32768
 
 
+@contextmanager
+def warming_up() -> Iterator[None]:
+    """Let Inductor try out the CPU's vector instructions during the block, which takes it seconds of waiting."""
+    _use_lasting_cache()
+    from torch._inductor import codecache, cpu_vec_isa  # noqa: F401  # The thread is to import nothing.
+
+    with ThreadPoolExecutor(1, "treadle-probe") as thread:
+        thread.submit(cpu_vec_isa.pick_vec_isa)  # An error comes again when the answer is needed.
+        yield
+        from torch._inductor import compile_fx  # noqa: F401
+
+
 def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Compiled:
     from torch._inductor import standalone_compile
 
-    _use_lasting_cache()
     rewrite(module)
     with torch.no_grad(), compile_workers.dismissed_after():
         examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
