@@ -59,6 +59,7 @@ class SessionOptimizer(Optimizer):
             self._states.append({key: x.half() if key in narrow else x for key, x in state.items()})
         self._apply = Captured(self._update, "the optimizer step", compiler)
         self._bound: Bound | None = None
+        self._bound_count = 0
 
     def state(self) -> Tensors:
         return {
@@ -99,9 +100,11 @@ class SessionOptimizer(Optimizer):
             self.gradients = dict(gradients)
         # A weight in a branch that was not taken has no gradient, but still decays.
         sums = [gradients[n] if n in gradients else torch.zeros_like(weights[n]) for n in self._names if n in weights]
-        if self._bound is None:
+        # In a pipeline, this process's weights become fewer as branches are taken for the first time.
+        if self._bound is None or len(sums) != self._bound_count:
             own = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
             self._bound = self._apply.given(own)
+            self._bound_count = len(own)
         if sums or self.joint_norm:
             scale = 1.0 if self.updater.loss_scale is None else torch.full((), 1 / unscale, device=self._device)
             self._bound(sums, scale) if sums else self._update({}, sums, scale)

@@ -36,6 +36,7 @@ def test_a_gpu_gives_the_cpus_weights_dropout_included(layout, options, tmp_path
     assert warned() == []
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("fused", [False, True])
 def test_nothing_inside_an_execution_waits_for_the_device(fused, monkeypatch):
     def batches():

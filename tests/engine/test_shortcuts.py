@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import UserDict
 
 import psutil
 import pytest
@@ -10,12 +11,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
 from treadle.engine import compile_workers, loop, replay
-from treadle.engine.capture import Captured, Compiler
+from treadle.engine.capture import Bound, Captured, Compiler
 from treadle.engine.express import Express
+from treadle.engine.infeed import Transfer
 from treadle.engine.kernels import products
 
 COMPILED = {"precision": "64.64", "compile": "on", "seed": 0}
@@ -55,13 +58,47 @@ def test_a_label_out_of_range_leaves_the_model_as_the_updates_before_it_did():
     assert_match(model, expected)
 
 
+def test_a_rate_that_changes_while_the_optimizer_steps_holds_from_the_next_update(monkeypatch):
+    def stepping(bound, *arguments):
+        result = call(bound, *arguments)
+        if result is None and trainer.updates == 1:  # As a generator may, on the infeed's thread.
+            optimizer.param_groups[0]["lr"] = 0.01
+        return result
+
+    call, batches, model, expected = Bound.__call__, micro_batches([4] * 5), small_cnn(), small_cnn()
+    monkeypatch.setattr(Bound, "__call__", stepping)
+    optimizer, reference = sgd(model), sgd(expected)
+    trainer = Trainer(model, F.cross_entropy, optimizer, Plan(4, **COMPILED))
+    trainer.run(batches)
+    plain_loop(expected, reference, batches[:2])
+    reference.param_groups[0]["lr"] = 0.01
+    plain_loop(expected, reference, batches[2:])
+    assert_match(model, expected)
+
+
+def test_a_weight_that_a_scheduler_unfreezes_trains_from_the_next_execution():
+    model = nn.Linear(5, 3).double().requires_grad_(False)
+    model.bias.requires_grad_()
+    before, optimizer = model.weight.clone(), sgd(model)
+    scheduler = LambdaLR(optimizer, lambda update: float(model.weight.requires_grad_(update > 0).requires_grad))
+    plan = Plan(4, precision="64.64", compile="off")
+    Trainer(model, F.cross_entropy, optimizer, plan, scheduler=scheduler).run(micro_batches([4] * 33, (5,)))
+    assert not torch.equal(model.weight, before)
+
+
+def test_a_mapping_inside_the_inputs_keeps_its_class():
+    options = UserDict(gain=2)
+    batch = Transfer(torch.device("cpu"), torch.float32, 4, overlap=False)(((torch.ones(4), options), options))
+    assert (type(batch.inputs[1]), type(batch.target)) == (UserDict, dict)
+
+
 @pytest.fixture
 def recordings(monkeypatch):
     """Stands in for CUDA: recording changes nothing, and each replay writes to the same outputs."""
     made, copy_in = [], replay.Replayed._record
 
     def record(self, fixed, varying, outside):
-        def fake(work):
+        def fake(device, work):
             before = [tensor.detach().clone() for tensor in fixed]
             outputs = self._compiled(fixed + varying + outside)
             replay._copy(fixed, before)
@@ -147,3 +184,4 @@ def test_a_tiny_product_is_the_matrix_product(sizes, row_of_biases):
     bias = bias[0] if row_of_biases else bias
     torch.testing.assert_close(products.product_with_bias(bias, left, right), torch.addmm(bias, left, right))
     assert products.product_with_bias(bias, left, right, alpha=2) is NotImplemented
+    assert products.product(torch.ones(rows, inner + 1), torch.ones(1, columns)) is NotImplemented

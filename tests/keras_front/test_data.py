@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.keras_models import CASES, assert_same_weights, compiled, floats, labels, mlp
-from treadle import DimensionError, Plan
-from treadle.keras import accelerate
+from treadle import DimensionError, Plan, Trainer
+from treadle.keras import accelerate, lower
 from treadle.keras.data import Feed
 
 X, Y = floats(22, 4), labels(22)
@@ -145,3 +145,34 @@ def test_stop_training_ends_an_epoch_of_arrays_that_no_callback_hears():
     model = accelerate(compiled(mlp, loss=loss), Plan(4, compile="off"))
     model.fit(floats(40, 4), labels(40), verbose=0)
     assert model.optimizer.iterations.numpy() == 3
+
+
+@pytest.mark.parametrize(("hook", "steps"), [("on_epoch_end", 2), ("on_train_batch_end", None)])
+def test_arrays_that_a_callback_edits_are_read_anew(hook, steps):
+    def losses(wrap):
+        y, model = np.zeros((32, 1), "float32"), keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.0), "mae")
+        edit = keras.callbacks.LambdaCallback(**{hook: lambda _, logs: np.add(y, 1, out=y)})
+        return wrap(model).fit(y * 0, y, 4, epochs=2, steps_per_epoch=steps, callbacks=[edit], verbose=0).history
+
+    assert losses(lambda model: accelerate(model, Plan(4)))["loss"] == ([0, 1] if steps else [3.5, 11.5])
+
+
+def test_a_compiled_layer_that_computes_from_its_seed_gets_a_new_one_in_each_update():
+    class Noise(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.generator = keras.random.SeedGenerator(1)
+
+        def call(self, x):
+            return x + keras.ops.cast(self.generator.next()[0] % 1000, "float32")
+
+    def losses(compile):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros"), Noise()])
+        optimizer, plan = torch.optim.SGD(model.parameters(), 0), Plan(2, compile=compile, seed=0)
+        trainer = Trainer(lower(model), lambda output, _: output, optimizer, plan)
+        return trainer.run([(torch.ones(2, 1), None)] * 4)["loss"].flatten().tolist(), trainer.compiled
+
+    plain, _ = losses("off")
+    assert len(set(plain)) == 4
+    assert losses("on") == (plain, True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils import _cxx_pytree as pytree
@@ -16,7 +16,7 @@ from treadle.engine import watch
 from treadle.engine.inductor import compile_graph, warming_up
 from treadle.engine.program import Restart
 from treadle.engine.replay import Replayed
-from treadle.engine.tracing import Trace, separate_outputs, tensors_in, trace
+from treadle.engine.tracing import Trace, inputs_read, separate_outputs, tensors_in, trace
 from treadle.engine.watch import Watched
 
 log = logging.getLogger("treadle")
@@ -24,8 +24,12 @@ log = logging.getLogger("treadle")
 MAX_GRAPHS = 4
 """Compilations of one function. Data whose shape keeps changing would otherwise compile for ever."""
 
-Graph = Callable[[list[Tensor], list[Tensor]], Any]
-"""Takes the tensors of the fixed arguments and of the others."""
+
+class Graph(NamedTuple):
+    run: Callable[[list[Tensor], list[Tensor]], Any]
+    """Takes the tensors of the fixed arguments and of the others."""
+    reads: Sequence[bool]
+    """Whether each of those tensors matters."""
 
 
 @dataclass
@@ -129,13 +133,16 @@ class Captured:
     def _compile(self, arguments: Sequence[Any]) -> Graph:
         module, outside, (rebuild,) = self._trace(lambda *given: (self._function(*given),), arguments)
         separate_outputs(module)
-        compiled = compile_graph(module, tensors_in(arguments) + outside)
-        if not self._compiler.cuda_graphs:
-            return lambda fixed, varying: rebuild(compiled(fixed + varying + outside))
-        replayed = Replayed(compiled, self._description)
-        return lambda fixed, varying: rebuild(
-            replayed(fixed, varying, outside) if fixed else compiled(varying + outside)
-        )
+        tensors = tensors_in(arguments)
+        reads, compiled = inputs_read(module.graph)[: len(tensors)], compile_graph(module, tensors + outside)
+        replayed = Replayed(compiled, self._description) if self._compiler.cuda_graphs else None
+
+        def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
+            if replayed and fixed:
+                return rebuild(replayed(fixed, varying, outside))
+            return rebuild(compiled(fixed + varying + outside))
+
+        return Graph(run, reads)
 
     def _trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Trace:
         self._compiler.pause_others()
@@ -151,6 +158,7 @@ class Bound:
         self._form: object = None
         self.graph: Callable[[list[Tensor]], Any] | None = None
         """The graph that the last call ran, if any. It takes the tensors of other arguments of the same form."""
+        self.reads: Sequence[bool] = ()
 
     def __call__(self, *varying: Any) -> Any:
         captured = self._captured
@@ -160,7 +168,8 @@ class Bound:
             tensors, form = examine(varying)
             if form != self._form:
                 graph = captured._find((*self._fixed, *varying))
-                self.graph, self._form = graph and partial(graph, tensors_in(self._fixed)), form
+                self.graph, self._form = graph and partial(graph.run, tensors_in(self._fixed)), form
+                self.reads = graph.reads if graph else ()
             if self.graph is not None:
                 return self.graph(tensors)
         return captured._function(*self._fixed, *varying)

@@ -37,7 +37,8 @@ class Express:
             result = restarting(self._train, group, key, self._scale)
             self._outfeed.add_step(result.named)
             self._optimizer.step(held.weights, result.gradients, 1.0)
-            self._form, self._idle_key = form, None if result.drew else key
+            # Making a key takes a tenth of a small model's update.
+            self._form, self._idle_key = form, key if self._train.graph and not self._train.reads[-2] else None
         if result.new_state:
             store(held.state, result.new_state)
         if result.new_tallies:

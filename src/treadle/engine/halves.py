@@ -55,7 +55,7 @@ class CapturedHalves(Captured):
 
             return rebuild[0](made[: len(first)]), finish
 
-        return run
+        return Graph(run, [True] * (len(inputs) - len(outside)))
 
 
 def _value(node: fx.Node) -> Tensor:
@@ -65,6 +65,8 @@ def _value(node: fx.Node) -> Tensor:
 def _compiled(module: fx.GraphModule, inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]) -> Compiled:
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, placeholder in copies.items():
+        placeholder.meta = node.meta.copy()
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in outputs])

@@ -67,7 +67,7 @@ class Transfer:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
             found = f"{len(batch)} items" if isinstance(batch, (tuple, list)) else type(batch).__name__
             raise InputError(f"a micro-batch must be an (inputs, target) pair; found {found}")
-        inputs, target = self._copy_nest(batch[0]), self._copy_nest(batch[1])
+        inputs, target = self._copy_part(batch[0]), self._copy_part(batch[1])
         if self._streams:
             self._streams[1].record_event().synchronize()
         samples = count_samples(inputs)
@@ -78,13 +78,16 @@ class Transfer:
             )
         return MicroBatch(inputs, target, samples)
 
-    def _copy_nest(self, nest: Any) -> Any:
+    def _copy_part(self, part: Any) -> Any:
         """The usual nests are taken apart here, since the general way takes longer than a small model's step."""
-        if isinstance(nest, _ARRAYS):
-            return self._copy(nest)
-        if type(nest) is tuple:
-            return tuple([None if part is None else self._copy_nest(part) for part in nest])
-        return pytree.tree_map_only(_ARRAYS, self._copy, dict(nest) if isinstance(nest, Mapping) else nest)
+        if isinstance(part, _ARRAYS):
+            return self._copy(part)
+        if type(part) is tuple:
+            return tuple([None if item is None else self._copy_nest(item) for item in part])
+        return self._copy_nest(dict(part) if isinstance(part, Mapping) else part)
+
+    def _copy_nest(self, nest: Any) -> Any:
+        return self._copy(nest) if isinstance(nest, _ARRAYS) else pytree.tree_map_only(_ARRAYS, self._copy, nest)
 
     def _copy(self, array: Any) -> Tensor:
         # Always a copy, because the source may refill its buffer while this micro-batch waits in the queue.
@@ -96,7 +99,7 @@ class Transfer:
         if not (self._streams and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(self._device, dtype, copy=True)
         user, copier = self._streams
-        with torch.cuda.stream(copier):
+        with torch.cuda.device(self._device), torch.cuda.stream(copier):  # A new thread starts on the first GPU.
             copied = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
             copied = copied.to(self._device, non_blocking=True)
         copied.record_stream(user)  # Its memory is not to be reused before the step's kernels have read it.

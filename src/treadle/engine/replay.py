@@ -15,12 +15,14 @@ MAX_RECORDINGS = 4
 """Each waits for the device, so tensors that keep moving would make a run slower."""
 
 
-def record(work: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Sequence[Tensor]]:
+def record(device: torch.device, work: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Sequence[Tensor]]:
     """Do not run `work`, but return a function that does, and the tensors that this fills."""
-    graph = torch.cuda.CUDAGraph()
-    # The infeed's thread goes on copying meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = work()
+    # After a recording that fails, torch leaves its stream current.
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+        graph = torch.cuda.CUDAGraph()
+        # The infeed's thread goes on copying meanwhile.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            outputs = work()
     return graph.replay, outputs
 
 
@@ -59,7 +61,7 @@ class Replayed:
         try:
             if len({tensor.device for tensor in fixed + varying + outside}) > 1:
                 raise RuntimeError("it reads a tensor on the host")
-            self._replay, self._outputs = record(lambda: self._compiled(fixed + inputs + outside))
+            self._replay, self._outputs = record(fixed[0].device, lambda: self._compiled(fixed + inputs + outside))
             self._inputs = inputs
         except RuntimeError as error:
             self._recordings = MAX_RECORDINGS

@@ -64,8 +64,6 @@ class Pass(NamedTuple):
     moments: dict[str, Moments]
     named: Named
     messages: list[Message]
-    drew: bool = False
-    """Whether the key was used."""
 
 
 class Step:
@@ -207,7 +205,7 @@ class Step:
         sizes = [batch.samples for batch in group]
         messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
         named = named | self.named(frame, group, frame.wanted)
-        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages, frame.draws.used)
+        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
         return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
     def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> Pass:

@@ -128,6 +128,10 @@ class TorchOptimizer(Optimizer):
             self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers warn without it.
             self._scheduler.step()
 
+    def is_plain(self) -> bool:
+        """Return whether a step runs none of the user's code."""
+        return self._scheduler is None and self._has_rule()
+
     def _has_rule(self) -> bool:
         optimizer = self._optimizer
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
@@ -148,6 +152,7 @@ class TorchOptimizer(Optimizer):
     def _step_fused(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
         optimizer, rows, operands, steady = self._optimizer, [], [], self._scheduler is None
         prepare, state = RULES[type(optimizer)].prepare, optimizer.state
+        settings = self._settings()  # Before they are used, since the infeed's thread may change them.
         for weight in weights:
             slots, scalars, switches, stays = prepare(self._groups[id(weight)], weight, state[weight])
             steady &= stays and not any(isinstance(scalar, Tensor) for scalar in scalars)
@@ -161,7 +166,7 @@ class TorchOptimizer(Optimizer):
             table = torch.from_numpy(np.array(rows, np.float64)).to(weights[0].dtype)
             self._table = rows, table.to(weights[0].device, non_blocking=True)
         self._bound[1](gradients, self._table[1])
-        self._steady = self._settings() if steady else None
+        self._steady = settings if steady else None
 
     def _settings(self) -> object:
         return [[*group.values()] for group in self._optimizer.param_groups]

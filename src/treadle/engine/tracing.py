@@ -83,6 +83,15 @@ def separate_outputs(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
+def inputs_read(graph: torch.fx.Graph) -> list[bool]:
+    """Return for each input whether a result or an effect depends on it."""
+    live: set[torch.fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if not live.isdisjoint(node.users) or (node.op != "placeholder" and node.is_impure()):
+            live.add(node)
+    return [node in live for node in graph.find_nodes(op="placeholder")]
+
+
 def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 

@@ -140,8 +140,10 @@ class Trainer:
         modes = self._modes(outfeed)
         whole = Outfeed(modes, self._plan.replicas)
         # Each execution starts by looking for what the user's code has changed. Here, none runs in between.
-        unwatched = self._callback is None and type(batches) in (list, tuple) and not outfeed
-        length = max(self._plan.updates_per_execution, _UNWATCHED_EXECUTION if unwatched else 0)
+        unwatched = self._callback is None and type(batches) in (list, tuple) and self._optimizer.is_plain()
+        length = self._plan.updates_per_execution
+        if unwatched and not outfeed and length == Plan.updates_per_execution:
+            length = _UNWATCHED_EXECUTION
         before = self.updates
         with closing(self._executions(batches, modes, length)) as executions:
             for execution in executions:

@@ -60,6 +60,7 @@ class Feed:
         self._class_weight = None
         self._current: Iterator[Any] | None = None
         self._taken = 0
+        self._ahead = False
         self.in_memory = self.light = False
         self._hooks = DataAdapter()
         self._indexed = x if isinstance(x, keras.utils.PyDataset) else None
@@ -71,7 +72,7 @@ class Feed:
             if self.in_memory:
                 self.light = sum(leaf[:batch_size].nbytes for leaf in leaves) <= _LIGHT_BYTES
                 together = _LIGHT_BATCHES if self.light and shuffle != "batch" else 1
-                self._hooks, self._open = _array_batches(arrays, batch_size, shuffle, together)
+                self._hooks, self._open = _array_batches(arrays, batch_size, shuffle, together, lambda: self._ahead)
             else:
                 self._hooks, self._open = arrays, arrays.get_torch_dataloader
             self._length = arrays.num_batches
@@ -106,8 +107,11 @@ class Feed:
         raise DimensionError("the data is empty")
 
     @contextmanager
-    def epoch(self, reads: Reads | None = None, replicas: int = 1) -> Iterator[Iterator[Batch | None]]:
-        """A batch that is for another process may come as None."""
+    def epoch(
+        self, reads: Reads | None = None, replicas: int = 1, *, undisturbed: bool = False
+    ) -> Iterator[Iterator[Batch | None]]:
+        """A batch that is for another process may come as None. An `undisturbed` epoch runs no callback's code."""
+        self._ahead = undisturbed and self._steps is None
         # A pass over the data that runs on into the next epoch would change hands, unless epochs are whole micro-steps.
         reads = None if (self._steps or 0) % replicas else reads
         if reads is not None and self._indexed is not None:
@@ -186,9 +190,12 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _array_batches(
-    arrays: Any, size: int, shuffle: bool | str, together: int
+    arrays: Any, size: int, shuffle: bool | str, together: int, ahead: Callable[[], bool]
 ) -> tuple[Any, Callable[[], Iterable[Any]]]:
-    """Return the adapter that counts the epochs, and a function that opens one, `together` batches at a time."""
+    """Return the adapter that counts the epochs, and a function that opens one.
+
+    While nothing can change the arrays `ahead` of their use, `together` batches are gathered in one go.
+    """
     # Only the order is left to Keras. Its loader costs as much as a small model's step, and narrows float64.
     order = ArrayDataAdapter(np.empty((arrays._num_samples, 0), "float32"), batch_size=size * together, shuffle=shuffle)
     parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)
@@ -202,8 +209,11 @@ def _array_batches(
         for indices in order.get_torch_dataloader().batch_sampler:
             rows = np.array(indices)
             cuts = [slice(start, start + size) for start in range(0, len(rows), size)]
-            gathered = [take(part, rows) for part in parts]
-            yield from map(_Sliced, zip(*([take(part, cut) for cut in cuts] for part in gathered), strict=True))
+            if ahead():
+                gathered = [take(part, rows) for part in parts]
+                yield from map(_Sliced, zip(*([take(part, cut) for cut in cuts] for part in gathered), strict=True))
+            else:
+                yield from (_Sliced(take(part, rows[cut]) for part in parts) for cut in cuts)
 
     return order, batches
 

@@ -41,7 +41,7 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
         return position.updates >= end or time.monotonic() > deadline or (model.stop_training and not chosen)
 
     with (
-        feed.epoch(loop.reads, loop.plan.replicas) as batches,
+        feed.epoch(loop.reads, loop.plan.replicas, undisturbed=not listening) as batches,
         loop.infeed(batches, training=True, ahead=not feed.light) as infeed,
     ):
         while infeed.has_next():
