@@ -11,6 +11,7 @@ An input's gradient has `addend` added, and is then zeroed where `gate` is not p
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from treadle.engine.kernels import native
 from treadle.engine.kernels.registry import kernel
 
 LANES = 16
+_ALIGNMENT = 64
 
 
 def _dense(tensor: Tensor | None) -> Any:
@@ -27,7 +29,13 @@ def _dense(tensor: Tensor | None) -> Any:
 
 
 def _blank(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
+    """torch asks glibc for aligned memory, which never fits the hole that a tensor of the same size has left."""
+    blank = torch.empty(shape, dtype=dtype, device="meta", memory_format=torch.channels_last)
+    if like.is_meta:
+        return blank
+    memory = np.empty(blank.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return torch.from_numpy(memory[start : start + blank.nbytes]).view(dtype).as_strided(shape, blank.stride())
 
 
 def _blank_with_sums(like: Tensor, shape: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
