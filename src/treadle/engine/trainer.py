@@ -278,7 +278,7 @@ def _check_parts(loss_fn: object, optimizer: object, plan: object, metrics: obje
     if not isinstance(metrics, Mapping):
         refuse("metrics", metrics, "a dict of names and functions")
     for name, score in [("loss_fn", loss_fn), *((f"the metric {name!r}", score) for name, score in metrics.items())]:
-        if isinstance(score, type) or not callable(score):
+        if isinstance(score, type) or not (callable(score) or score is None):  # `predict` needs no loss.
             refuse(name, score, "a function of (output, target), or a module such as nn.CrossEntropyLoss()")
     if not isinstance(optimizer, torch.optim.Optimizer):
         refuse("optimizer", optimizer, "a torch optimizer over the model's parameters")
