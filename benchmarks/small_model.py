@@ -119,9 +119,12 @@ FRONT_ENDS = {"Trainer": trainer, "Keras": fit, "PopART": session}
 
 
 def main() -> None:
-    arguments = turns.parser(__doc__).parse_args()
+    parser = turns.parser(__doc__)
+    parser.add_argument("--uncompiled", action="store_true", help='also with compile="off", which takes minutes')
+    arguments = parser.parse_args()
     contenders = {name: partial(make, "auto") for name, make in FRONT_ENDS.items()}
-    contenders |= {f"{name}, not compiled": partial(make, "off") for name, make in FRONT_ENDS.items()}
+    if arguments.uncompiled:
+        contenders |= {f"{name}, not compiled": partial(make, "off") for name, make in FRONT_ENDS.items()}
     contenders[PEER] = plain_pytorch
     turns.compare("32-64-10 MLP", contenders, peer=PEER, batch=BATCH, updates_per_round=ROUND, rounds=arguments.rounds)
 
