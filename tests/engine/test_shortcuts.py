@@ -47,6 +47,16 @@ def test_updates_of_one_pass_follow_a_rate_that_changes_and_a_short_batch(make, 
     assert_match(model, expected)
 
 
+def test_autograd_refuses_a_graph_whose_weights_a_compiled_run_has_moved():
+    batches, model = micro_batches([4] * 3), small_cnn()
+    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, **COMPILED))
+    trainer.run(batches)
+    penalty = model[0].weight.square().sum()
+    trainer.run(batches)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        penalty.backward()
+
+
 def test_a_label_out_of_range_leaves_the_model_as_the_updates_before_it_did():
     batches, model, expected = micro_batches([4] * 5), small_cnn(), small_cnn()
     batches[4][1][2] = 3
@@ -155,9 +165,7 @@ def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
     captured, total = Captured(function, "a function", Compiler(wanted=True)), torch.zeros(2)
     bound, expected = captured.given(total), copy.deepcopy(total)
     for x in torch.randn(3, 2):
-        version = total._version
         torch.testing.assert_close(bound(x)[:3], function(expected, x)[:3])
-        assert total._version > version
     assert bound.graph is not None
     torch.testing.assert_close(total, expected)
     assert set(threading.enumerate()) <= before[0]

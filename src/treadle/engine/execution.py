@@ -50,6 +50,8 @@ class Updates:
         dynamic = updater.loss_scale is not None and updater.loss_scale.period is not None
         self._request = Request(updater.optimizer.begin_execution(self._held.weights), outfeed.names, dynamic)
         (pipeline or train).look_again()
+        # Compiled code changes the weights unseen. A graph that the user built on them is no longer to be trusted.
+        torch.autograd.graph.increment_version([self._held.weights[name] for name in self._request.trained])
         self._train_bound = train.given(step, self._request, None, self._held.weights)
         self._idle_key = position.key(device)
         self._scale: tuple[float, Tensor] | None = None

@@ -30,7 +30,7 @@ class Express:
         tensors, form = examine(group)
         if graph is not None and form == self._form:
             result = graph([*tensors, next_key() if self._idle_key is None else self._idle_key, self._scale])
-            self._outfeed.add_step(result.named)
+            self._outfeed.add_step(result.named, fresh=True)
             self._optimizer.step_alike(held.weights, result.gradients)
         else:
             key = next_key()

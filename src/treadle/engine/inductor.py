@@ -41,33 +41,44 @@ def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Com
     rewrite(module)
     with torch.no_grad(), compile_workers.dismissed_after():
         examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
-        options = {"config_patches": _OPTIONS}
+        # Callers have checked the inputs' forms. Checking them again takes a tenth of a small model's update.
+        options = {"config_patches": _OPTIONS | {"size_asserts": any(map(_is_library_call, module.graph.nodes))}}
         return _Direct(standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options))
+
+
+def _is_library_call(node: torch.fx.Node) -> bool:
+    """Return whether Inductor has to trust a prediction of the result's strides."""
+    from torch._inductor.decomposition import decompositions
+    from torch._inductor.lowering import fallbacks, lowerings
+
+    if not isinstance(target := node.target, torch._ops.OpOverload):
+        return False
+    generated = target not in fallbacks and (target in lowerings or target in decompositions)
+    return not generated or target.namespace not in ("aten", "prims") or "convolution" in target.name()
 
 
 class _Direct:
     """Goes around the wrappers that torch puts on Inductor's code, which take as long as a small model's kernels.
 
     The first call goes through them. They are left out from then on only if they handed the same tensors in and out,
-    which they do not if they have views to rebuild.
+    which they do not if they have views to rebuild. They would also count changes in place for autograd, which is left
+    to the caller.
     """
 
     def __init__(self, wrapped: Callable[..., Sequence[Tensor]]) -> None:
         self._wrapped = wrapped
         self._inner: Compiled | None = None
         self._constants: list[Tensor] = []
-        self._changed: list[int] | None = None
+        self._called = False
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         try:
-            if self._changed is None:
+            if not self._called:
                 return self._first_call(tensors)
             if self._inner is None or torch._C._is_any_autocast_enabled():
                 return self._wrapped(*tensors)
-            if self._changed:
-                torch._C._increment_version([tensors[place] for place in self._changed])
             return self._inner([*self._constants, *tensors])
         finally:
             torch._C._set_grad_enabled(enabled)
@@ -83,13 +94,12 @@ class _Direct:
             seen.append((graph, given, list(outputs)))
             return outputs
 
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
         CompiledFxGraph.__call__ = noting  # type: ignore[method-assign, assignment]
         try:
             results = self._wrapped(*tensors)
         finally:
             CompiledFxGraph.__call__ = call  # type: ignore[method-assign]
-        self._changed = [n for n, x in enumerate(tensors) if not x.is_inference() and x._version != versions[n]]
+        self._called = True
         for graph, given, outputs in seen if len(seen) == 1 else ():
             first = len(given) - len(tensors)  # The graph's own constants come before.
             if _identical(given[first:], tensors) and _identical(outputs, results):

@@ -37,16 +37,19 @@ class Outfeed:
         self._replicas = replicas
         self._steps = 0
         self._parts: dict[str, list[Tensor]] = {name: [] for name in modes}
-        self._rows: dict[str, list[list[Tensor]]] = {name: [] for name in modes}
+        self._rows: dict[str, list[Sequence[Tensor]]] = {name: [] for name in modes}
 
-    def add_step(self, named: Mapping[str, Sequence[Tensor]]) -> None:
-        """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out."""
+    def add_step(self, named: Mapping[str, Sequence[Tensor]], *, fresh: bool = False) -> None:
+        """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out.
+
+        They are copied unless they are `fresh`, since one may be a view of a weight.
+        """
         self._steps += 1
         for name, mode in self.modes.items():
             if name not in named:
                 raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
             if mode == "all":
-                self._rows[name].append([tensor.clone() for tensor in named[name]])  # It may be a view of a weight.
+                self._rows[name].append(named[name] if fresh else [tensor.clone() for tensor in named[name]])
             else:
                 row = stack(named[name], _filler(mode), self._replicas)
                 self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)

@@ -92,9 +92,13 @@ class Statistics:
 
 def store(own: Tensors, values: Tensors) -> None:
     """Copy the values that are new into the model's own tensors."""
-    if moved := [name for name, value in values.items() if value is not own[name]]:
-        with torch.set_grad_enabled(False):  # `no_grad` takes twice as long.
-            torch._foreach_copy_([own[name] for name in moved], [values[name] for name in moved])
+    targets, sources = [], []
+    for name, value in values.items():
+        if value is not (target := own[name]):
+            targets.append(target.detach() if target.requires_grad else target)
+            sources.append(value.detach() if value.requires_grad else value)
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def _pool(groups: Sequence[Moments]) -> Moments:

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -201,17 +201,23 @@ def _array_batches(
     parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)
 
     def take(part: Any, rows: Any) -> Any:
+        if type(part) is np.ndarray and part.flags.c_contiguous and not isinstance(rows, slice):
+            return part.take(rows, 0)  # Several times as fast as indexing, for short rows.
         if isinstance(part, (np.ndarray, Tensor)):
             return part[rows]
         return part and tree.map_structure(lambda leaf: take(leaf, rows), part)
+
+    def pieces(part: Any, cuts: list[slice]) -> Iterable[Any]:
+        if part is None:
+            return [None] * len(cuts)
+        return map(part.__getitem__ if isinstance(part, np.ndarray) else partial(take, part), cuts)
 
     def batches() -> Iterator[Any]:
         for indices in order.get_torch_dataloader().batch_sampler:
             rows = np.array(indices)
             cuts = [slice(start, start + size) for start in range(0, len(rows), size)]
             if ahead():
-                gathered = [take(part, rows) for part in parts]
-                yield from map(_Sliced, zip(*([take(part, cut) for cut in cuts] for part in gathered), strict=True))
+                yield from map(_Sliced, zip(*(pieces(take(part, rows), cuts) for part in parts), strict=True))
             else:
                 yield from (_Sliced(take(part, rows[cut]) for part in parts) for cut in cuts)
 
