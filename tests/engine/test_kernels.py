@@ -285,3 +285,59 @@ def test_without_a_compiler_atens_operators_stay(monkeypatch):
     monkeypatch.setattr(native, "available", native.available.__wrapped__)
     left = rewritten(lambda x, w: normed(F.conv2d(x, w)) * x[:, :, 2:, 2:], whole(2, 16, 8, 8), whole(16, 16, 3, 3))
     assert (left["convolution"], left["convolve"]) == (1, 0)
+
+
+def forward_only(function, *inputs):
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        module = make_fx(function, kernels.DECOMPOSITIONS)(*map(mode.from_tensor, inputs))
+    kernels.rewrite(module)
+    return module
+
+
+@needs_native
+def test_a_write_through_a_flatter_view_reaches_the_batch_norm():
+    def function(x, w):
+        y = F.conv2d(x, w)
+        y[:, 0] += 100
+        return normed(y)
+
+    inputs = whole(2, 16, 8, 8), whole(16, 16, 3, 3)
+    torch.testing.assert_close(forward_only(function, *inputs)(*inputs), function(*inputs), atol=0.05, rtol=0)
+
+
+@needs_native
+def test_a_batch_norm_whose_output_is_unused_still_moves_its_statistics():
+    def function(x, w, mean, variance):
+        y = F.conv2d(x, w)
+        F.batch_norm(y.float().mean((2, 3)), mean, variance, training=True)
+        return y
+
+    inputs = whole(2, 16, 8, 8), whole(16, 16, 3, 3)
+    found, expected = ([torch.zeros(16), torch.ones(16)] for _ in "ab")
+    forward_only(function, *inputs, *found)(*inputs, *found)
+    function(*inputs, *expected)
+    torch.testing.assert_close(found, expected)
+
+
+@needs_native
+def test_a_convolutions_variance_survives_a_large_mean():
+    x, weights = torch.randn(8, 16, 32, 32).bfloat16(), torch.randn(16, 16, 1, 1) / 4
+    result, sums = operators.convolve(x, weights, 1, [0] * 4, torch.full((16,), 30.0))
+    mean, square = sums.double() / (8 * 32 * 32)
+    torch.testing.assert_close(square - mean**2, result.double().var((0, 2, 3), correction=0), rtol=2e-3, atol=0)
+
+
+@needs_native
+def test_pooling_channels_first_down_to_one_pixel_keeps_the_gradients_layout():
+    def function(x, images, w):
+        return F.max_pool2d(x.view(2, 16, 8, 8), 8) + F.conv2d(images, w)
+
+    rewritten(function, whole(2, 1024), whole(2, 16, 3, 3), whole(16, 16, 3, 3))
+
+
+@needs_native
+def test_a_batch_norm_with_bfloat16_moments_is_left_to_aten():
+    def function(x, w, scale, shift):
+        return torch._native_batch_norm_legit(F.conv2d(x, w), scale, shift, True, 0.1, 1e-5)[0] * x[:, :, 2:, 2:]
+
+    assert not rewritten(function, whole(2, 16, 8, 8), whole(16, 16, 3, 3), whole(16), whole(16))["combine"]

@@ -75,7 +75,8 @@ def _max_pool(node: fx.Node) -> None:
     x, size = given["self"], _pair(given["kernel_size"])
     strides, padding = set(given["stride"] or size), _sides(given["padding"])
     plain = len(strides) == 1 and set(given["dilation"]) == {1} and not given["ceil_mode"] and math.prod(size) <= 256
-    if not (plain and is_images(x) and is_channels_last(value(node)[0]) and value(x).shape[1] % LANES == 0):
+    laid_out = is_images(x) and is_channels_last(value(x)) and is_channels_last(value(node)[0])
+    if not (plain and laid_out and value(x).shape[1] % LANES == 0):
         return
     backwards = [reader for indices in items(node, 1) for reader in readers(indices)]
     if any(reader.target is not aten.max_pool2d_with_indices_backward.default for reader in backwards):

@@ -94,8 +94,6 @@ def _library() -> ctypes.CDLL:
         # Several processes may build at once, and none may load half a file.
         with tempfile.TemporaryDirectory(dir=built.parent) as folder:
             draft = Path(folder) / built.name
-            subprocess.run(
-                [*command, _SOURCES / "library.cpp", "-o", draft], check=True, capture_output=True, text=True
-            )
+            subprocess.run([*command, _SOURCES / "library.cpp", "-o", draft], check=True, capture_output=True)
             draft.replace(built)
     return ctypes.CDLL(str(built))

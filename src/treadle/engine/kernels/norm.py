@@ -80,7 +80,7 @@ def forward(
     momentum: float,
     epsilon: float,
 ) -> Any:
-    if not _applies(x, training):
+    if not _applies(x, training) or any(v is not None and v.dtype == torch.float64 for v in (scale, shift)):
         return NotImplemented
     sums, count = moments(x), x.numel() // x.shape[1]
     mean = _stored(sums[0] / count)
@@ -106,7 +106,7 @@ def backward(
     epsilon: float,
     needed: list[bool],
 ) -> Any:
-    if not _applies(x, training):
+    if not _applies(x, training) or mean.dtype != torch.float32:  # The kernels read these vectors as float32.
         return NotImplemented
     sums, count = gradient_sums(gradient, x, mean), x.numel() // x.shape[1]
     to_shift, to_scale = sums[0].clone(), sums[1] * inverse

@@ -21,10 +21,12 @@ def rewrite(module: fx.GraphModule) -> None:
     graph = module.graph
     if _has_work(graph) and native.available():
         _apply(graph, [(target, _out_of_place) for target in _OUT_OF_PLACE])
+        writes = nodes.writes_to_images(graph)  # A lowered node no longer shares its fake memory with its views.
         _apply(graph, LOWERINGS.items())
-        if not nodes.writes_to_images(graph):
+        if not writes:
             _apply(graph, FUSIONS)
-        graph.eliminate_dead_code()
+        # That operator's schema does not say that it moves the statistics.
+        graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
     _apply(graph, [(target, _inline) for target in _FORMULAS])
     module.recompile()
 

@@ -75,11 +75,12 @@ __attribute__((noinline)) void sweep_panel(const Half* band, Index pitch, const 
 
     UNROLLED for (int v = 0; v < VECTORS; v++) {
       const Index channel = first + v * LANES;
-      __m512 a = _mm512_load_ps(sums + channel), b = _mm512_load_ps(sums + panels.outputs + channel);
+      // A tile is summed apart, since the variance magnifies the rounding of a long running sum.
+      __m512 a = _mm512_setzero_ps(), b = a;
       UNROLLED for (int p = 0; p < PIXELS; p++)
         if (p < real) finish(tile[p][v], places[p] + channel, channel, a, b);
-      _mm512_store_ps(sums + channel, a);
-      _mm512_store_ps(sums + panels.outputs + channel, b);
+      _mm512_store_ps(sums + channel, a + _mm512_load_ps(sums + channel));
+      _mm512_store_ps(sums + panels.outputs + channel, b + _mm512_load_ps(sums + panels.outputs + channel));
     }
   }
 }
