@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from treadle import Plan, Trainer
 from treadle.engine import kernels
-from treadle.engine.kernels import native, operators
+from treadle.engine.kernels import native, norm, operators
 
 
 @pytest.fixture
@@ -112,6 +112,16 @@ def test_max_pooling_and_its_gradient_equal_atens_with_ties(seed):
     found, choices = operators.max_pool(case.x, case.size, case.stride, case.padding, fill, *case.affine)
     assert_equal(found, expected.detach())
     case.check_gradient(operators.unpool, incoming, case.x.shape, choices, case.size)
+
+
+@needs_native
+def test_a_padded_window_of_minus_infinity_keeps_its_gradient():
+    x = whole(2, 16, 6, 6)
+    x[:, :, :2], x[:, :, :, :2] = -math.inf, -math.inf
+    seen, incoming = x.float().contiguous().requires_grad_(), whole(2, 16, 3, 3)
+    F.max_pool2d(seen, 3, 2, 1).backward(incoming.float())
+    _, choices = operators.max_pool(x, [3, 3], 2, [1] * 4, -math.inf)
+    assert_equal(operators.unpool(incoming, x.shape, choices, [3, 3], 2, [1] * 4)[0], seen.grad)
 
 
 @needs_native
@@ -279,8 +289,15 @@ def test_the_rewrite_keeps_the_results_of_what_it_does_not_cover(name):
     rewritten(AWKWARD[name], whole(2, 16, 8, 8), whole(16, 16, 3, 3))
 
 
-def test_without_a_compiler_atens_operators_stay(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.parametrize("script", [None, r"printf 'erreur \351' >&2; exit 1"], ids=["missing", "failing in Latin-1"])
+def test_without_a_working_compiler_atens_operators_stay(script, monkeypatch, tmp_path):
+    import torch._inductor.config  # noqa: F401  # It keeps the CXX that it finds on import, for all later tests.
+
+    compiler = tmp_path / "c++"
+    if script:
+        compiler.write_text(f"#!/bin/sh\n{script}\n")
+        compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setattr(native, "_library", native._library.__wrapped__)
     monkeypatch.setattr(native, "available", native.available.__wrapped__)
     left = rewritten(lambda x, w: normed(F.conv2d(x, w)) * x[:, :, 2:, 2:], whole(2, 16, 8, 8), whole(16, 16, 3, 3))
@@ -341,3 +358,16 @@ def test_a_batch_norm_with_bfloat16_moments_is_left_to_aten():
         return torch._native_batch_norm_legit(F.conv2d(x, w), scale, shift, True, 0.1, 1e-5)[0] * x[:, :, 2:, 2:]
 
     assert not rewritten(function, whole(2, 16, 8, 8), whole(16, 16, 3, 3), whole(16), whole(16))["combine"]
+
+
+@pytest.mark.parametrize(("dtype", "replaced"), [(torch.float32, True), (torch.float64, False)])
+def test_a_batch_norm_with_float64_scales_is_left_to_aten(dtype, replaced):
+    vectors = whole(2, 16, dtype=dtype)
+    assert (norm.forward(whole(2, 16, 4, 4), *vectors, None, None, True, 0.1, 1e-5) is not NotImplemented) == replaced
+
+
+@pytest.mark.parametrize(("width", "library_calls"), [(8, 0), (128, 3)])
+def test_a_trace_keeps_the_library_for_large_products_only(width, library_calls):
+    module = traced(F.linear, torch.randn(16, width), torch.randn(width, width), torch.randn(width))
+    products = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
+    assert sum(node.target in products for node in module.graph.nodes) == library_calls

@@ -11,9 +11,11 @@ extern "C" bool max_pool(const Images& x, const Window& window, float padding, H
       Index at = task * window.across * x.channels;
       for (Index place = 0; place < window.across; place++) {
         const Index left = place * window.stride - window.left;
+        // Where nothing beats minus infinity, the gradient goes to the first pixel that is not padding.
+        const Index first = std::max<Index>(-top, 0) * window.width + std::max<Index>(-left, 0);
         for (Index c = 0; c < x.channels; c += LANES, at += LANES) {
           __m512 best = _mm512_set1_ps(-__builtin_inff());
-          __m128i choice = _mm_setzero_si128();
+          __m128i choice = _mm_set1_epi8(first);
           for (Index row = top, tap = 0; row < top + window.height; row++) {
             for (Index column = left; column < left + window.width; column++, tap++) {
               __m512 values = _mm512_set1_ps(padding);

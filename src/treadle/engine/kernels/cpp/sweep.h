@@ -130,7 +130,8 @@ void sweep(const Images& images, const Window& window, const Panels& panels, con
           }
         }
       }
-      // A run of odd length reads one value more, against a weight of zero. A short tile repeats the first pixel.
+      // A run of odd length reads one value more, against a weight of zero, so an infinite input makes NaN one pixel
+      // beyond its windows. A short tile repeats the first pixel.
       padded[thread][band.images * height * pitch] = 0;
       std::fill_n(pixels.starts + count, MOST_PIXELS, 0);
       if (index + 1 < bands.count()) rows.expect(bands[index + 1], ahead);
