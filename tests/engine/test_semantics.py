@@ -236,6 +236,8 @@ def test_misuse_is_refused_by_name():
         trainer_for(nn.Sequential(nn.Linear(2, 3), nn.Flatten(0))).predict(torch.zeros(4, 2))
     with pytest.raises(DimensionError, match="no data to evaluate"):
         trainer_for(model).evaluate([])
+    with pytest.raises(TypeError, match=r"2 items of a batch's inputs .* leave any target out"):
+        trainer_for(model).predict(micro_batches([4]))
 
 
 @pytest.mark.parametrize(

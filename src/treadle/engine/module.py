@@ -177,7 +177,13 @@ def program_for(model: nn.Module, loss_fn: object) -> Program:
 def call(model: Callable[..., Any], inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return model(**inputs)
-    return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
+    if not isinstance(inputs, (tuple, list)):
+        return model(inputs)
+    try:
+        return model(*inputs)
+    except TypeError as error:
+        error.add_note(f"The {len(inputs)} items of a batch's inputs are the model's arguments; leave any target out.")
+        raise
 
 
 def _checked(output: Any, frame: Frame) -> Any:
