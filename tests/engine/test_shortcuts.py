@@ -172,6 +172,16 @@ def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
     assert psutil.Process().children() == before[1]
 
 
+def test_a_compiled_function_goes_around_torchs_wrappers_after_its_first_call(monkeypatch):
+    from torch._inductor.output_code import CompiledFxGraph
+
+    bound = Captured(torch.mul, "a product", Compiler(wanted=True)).given(torch.full((3,), 2.0))
+    bound(torch.ones(3))
+    monkeypatch.setattr(CompiledFxGraph, "__call__", lambda *_: pytest.fail("the call went through the wrappers"))
+    assert bound(torch.arange(3.0)).tolist() == [0, 2, 4]
+    assert bound.graph is not None
+
+
 def test_the_compilers_threads_end_and_can_start_again():
     from torch._inductor import config
     from torch._inductor.async_compile import AsyncCompile

@@ -101,6 +101,15 @@ def test_run_calls_a_function_once_and_its_results_have_numpy(configure):
     assert (len(calls), result["output"].numpy(), weight.numpy(), number.numpy(), nothing) == (1, 4, 3, 2.5, None)
 
 
+def test_a_batch_sized_by_replicas_in_sync_is_one_replicas(configure):
+    configure(2)
+    strategy = IPUStrategy()
+    with strategy.scope():
+        model = compiled(scalar, lambda: keras.optimizers.SGD(0.1), loss="mse")
+    model.fit(np.ones((12, 1)), np.ones((12, 1)), batch_size=3 * strategy.num_replicas_in_sync, **QUIET)
+    assert model.optimizer.iterations.numpy() == 2
+
+
 def test_keras_is_untouched_outside_the_scope():
     classes = keras.Model, keras.Sequential, keras.Operation, keras.src.ops.node.Node
     before = [dict(vars(cls)) for cls in classes]

@@ -72,6 +72,26 @@ def popart_sessions(folder, pipelined):
     return trained, run(session, {"x": x[0, :2]})
 
 
+@scenario(2)
+def popart_branch_first_taken_in_a_later_update(folder):
+    builder = popart.Builder()
+    x, flag = builder.addInputTensor("DOUBLE", [2], "x"), builder.addInputTensor("BOOL", [], "flag")
+    first, late, last = (builder.addInitializedInputTensor(np.array([1.0, 2.0]), name) for name in ("a", "b", "c"))
+    with builder.virtualGraph(0):
+        y = builder.aiOnnx.mul([x, first])
+    with builder.virtualGraph(1):
+        branches = [builder.createSubgraphBuilder() for _ in range(2)]
+        for branch, factor in zip(branches, (last, late), strict=True):
+            branch.addOutputTensor(branch.aiOnnx.mul([y, factor]))
+        loss = builder.aiGraphcore.l1loss(builder.aiOnnx.logical_if([flag], 1, *branches), 1)
+    options = options_for(pipelined=True, accumulation=4)
+    options.replicatedGraphCount = 1
+    flow, device = popart.DataFlow(3, [loss, first, late, last]), popart.DeviceManager().createCpuDevice()
+    optimizer = popart.ConstSGD(0.01, 0.5)
+    session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
+    return run(session, {"x": np.ones((3, 4, 2)), "flag": np.arange(12).reshape(3, 4) > 5})
+
+
 @scenario(span=((4,), {"norm_group": 2}), pipeline=((2,), {"stages": 2}))
 def onnx_module(folder, **plan):
     builder, _, _, logits = graph(training=False)

@@ -11,6 +11,7 @@ from torch import nn
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import DimensionError, Plan, Trainer
 from treadle.cli.main import main
+from treadle.engine import cluster
 from treadle.engine.layout import fit, layouts
 from treadle.engine.packing import Form, Packing
 from treadle.engine.survey import Layer, balanced
@@ -35,6 +36,15 @@ def test_a_layout_that_does_not_fit_names_those_that_do():
         DimensionError, match=r"5 processes .* replicas=4, norm_group=2, stages on 3 .* 1, 2, 3, 4 or 6"
     ):
         fit(Plan(1, replicas=4, norm_group=2), 3, 5)
+
+
+def test_more_processes_than_gpus_are_refused_before_they_meet(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    with pytest.raises(ValueError, match="3 processes but 2 GPUs"):
+        cluster._join()
 
 
 @given(
