@@ -57,6 +57,36 @@ def test_autograd_refuses_a_graph_whose_weights_a_compiled_run_has_moved():
         penalty.backward()
 
 
+@pytest.mark.parametrize("mode", ["on", "off"])
+def test_autograd_accepts_a_graph_that_was_built_after_the_last_update(mode):
+    model, penalties = small_cnn(), []
+    plan = Plan(4, **COMPILED | {"compile": mode})
+    note = {"callback": lambda _: penalties.append(model[0].weight.square().sum())}
+    Trainer(model, F.cross_entropy, sgd(model), plan, **note).run(micro_batches([4] * 3))
+    torch.testing.assert_close(torch.autograd.grad(penalties[-1], model[0].weight)[0], 2 * model[0].weight)
+
+
+def test_an_output_that_only_repeats_a_weight_is_fed_out_as_it_was():
+    class Constant(nn.Linear):
+        def forward(self, x):
+            return self.weight + torch.full(x.shape, 0.0)
+
+    model = Constant(3, 2, bias=False)
+    nn.init.ones_(model.weight)
+    trainer = Trainer(model, F.mse_loss, torch.optim.SGD(model.parameters(), 1.5), Plan(2, compile="on"))
+    out = trainer.run([(torch.ones(2, 3), torch.zeros(2, 3))] * 5, outfeed=["output"])
+    assert trainer.compiled
+    assert out["output"][:, 0, 0, 0].tolist() == pytest.approx([1, 1 / 2, 1 / 4, 1 / 8, 1 / 16])
+
+
+def test_a_tensor_in_a_closure_may_change_its_layout():
+    gains = torch.ones(3)
+    captured = Captured(lambda x: x * gains, "a product", Compiler(wanted=True))
+    assert captured(torch.ones(3)).tolist() == [1, 1, 1]
+    gains.data = torch.arange(6.0)[::2]
+    assert captured(torch.ones(3)).tolist() == [0, 2, 4]
+
+
 def test_a_label_out_of_range_leaves_the_model_as_the_updates_before_it_did():
     batches, model, expected = micro_batches([4] * 5), small_cnn(), small_cnn()
     batches[4][1][2] = 3

@@ -30,6 +30,8 @@ class Graph(NamedTuple):
     """Takes the tensors of the fixed arguments and of the others."""
     reads: Sequence[bool]
     """Whether each of those tensors matters."""
+    outside: list[Tensor]
+    """The tensors that the function reaches by itself."""
 
 
 @dataclass
@@ -95,12 +97,16 @@ class Captured:
     def _find(self, arguments: Sequence[Any]) -> Graph | None:
         if self._settings is None:
             self._settings = watch.settings(self._watched())
-        signature = examine(arguments)[1], self._settings
-        graph = next((graph for known, graph in self._graphs if known == signature), None)
+        form = examine(arguments)[1]
+
+        def signature(graph: Graph) -> object:
+            return form, self._settings, examine(graph.outside)[1]
+
+        graph = next((graph for known, graph in self._graphs if known == signature(graph)), None)
         if graph is None and self._open:
             graph = self._try_to_compile(arguments)
             if graph is not None:
-                self._graphs.append((signature, graph))
+                self._graphs.append((signature(graph), graph))
                 gc.collect()  # The compiler leaves large cycles, and the step is about to need the memory.
         return graph
 
@@ -142,7 +148,7 @@ class Captured:
                 return rebuild(replayed(fixed, varying, outside))
             return rebuild(compiled(fixed + varying + outside))
 
-        return Graph(run, reads)
+        return Graph(run, reads, outside)
 
     def _trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Trace:
         self._compiler.pause_others()

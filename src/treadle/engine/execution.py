@@ -50,8 +50,6 @@ class Updates:
         dynamic = updater.loss_scale is not None and updater.loss_scale.period is not None
         self._request = Request(updater.optimizer.begin_execution(self._held.weights), outfeed.names, dynamic)
         (pipeline or train).look_again()
-        # Compiled code changes the weights unseen. A graph that the user built on them is no longer to be trusted.
-        torch.autograd.graph.increment_version([self._held.weights[name] for name in self._request.trained])
         self._train_bound = train.given(step, self._request, None, self._held.weights)
         self._idle_key = position.key(device)
         self._scale: tuple[float, Tensor] | None = None
@@ -72,6 +70,10 @@ class Updates:
         if self._express:
             self._express.interrupt()
         return self._update(itertools.chain([first], itertools.islice(later, self._plan.accumulation - 1)))
+
+    def mark_weights_changed(self) -> None:
+        """Compiled code changes the weights unseen, and autograd is to refuse a graph that the user built on them."""
+        torch.autograd.graph.increment_version([self._held.weights[name] for name in self._request.trained])
 
     def finish(self) -> None:
         for parts in zip(*self._team.everyone.gather(self._withheld), strict=True) if self._withheld else ():

@@ -55,7 +55,7 @@ class CapturedHalves(Captured):
 
             return rebuild[0](made[: len(first)]), finish
 
-        return Graph(run, [True] * (len(inputs) - len(outside)))
+        return Graph(run, [True] * (len(inputs) - len(outside)), outside)
 
 
 def _value(node: fx.Node) -> Tensor:

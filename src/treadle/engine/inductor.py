@@ -21,6 +21,8 @@ Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _OPTIONS: dict[str, Any] = {"layout_optimization": False}
 # By default it wakes a thread for 512 elements, which takes longer than the work. This is ATen's own grain.
 _OPTIONS["cpp.min_chunk_size"] = 32768
+# Folding `weight + zeros` would make the weight itself a result, and callers keep results without copying them.
+_OPTIONS["joint_graph_constant_folding"] = False
 
 
 @contextmanager

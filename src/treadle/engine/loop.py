@@ -106,6 +106,8 @@ class Loop:
                 samples += updates.run(first, steps, compiled=compiler.active)
             else:
                 self._choose_compiling(planned)
+                if compiler.wanted:
+                    updates.mark_weights_changed()
                 with self._measuring(planned):
                     samples += updates.run(first, steps, compiled=compiler.active)
             if ends() if everyone.size == 1 else everyone.any(ends()):
