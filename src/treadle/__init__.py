@@ -1,16 +1,31 @@
 """State a batch plan, and train on one fast engine."""
 
+import importlib
 import os
 from typing import TYPE_CHECKING
 
 from treadle.engine.plan import Plan
-from treadle.errors import DimensionError
+from treadle.errors import DimensionError, InputError, UnsupportedError
+from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from treadle.engine.hardware import keep_freed_memory
     from treadle.engine.infeed import SyntheticData
-    from treadle.engine.trainer import Trainer
+    from treadle.engine.trainer import Execution, Trainer
 
-__all__ = ["DimensionError", "Plan", "SyntheticData", "Trainer"]
+__all__ = [
+    "DimensionError",
+    "Execution",
+    "InputError",
+    "Plan",
+    "SyntheticData",
+    "Trainer",
+    "UnsupportedError",
+    "keep_freed_memory",
+]
+
+# These names load torch, which `treadle --help` must not wait for.
+_HOMES = {"Execution": "trainer", "SyntheticData": "infeed", "Trainer": "trainer", "keep_freed_memory": "hardware"}
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
@@ -20,10 +35,6 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> object:
-    # These names load torch, which `treadle --help` must not wait for.
-    if name in __all__:
-        from treadle.engine.infeed import SyntheticData
-        from treadle.engine.trainer import Trainer
-
-        return {"SyntheticData": SyntheticData, "Trainer": Trainer}[name]
-    raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"treadle.engine.{_HOMES[name]}"), name)

@@ -2,11 +2,11 @@
 
 import argparse
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, NoReturn
 
 from treadle.cli.tables import PREDICTIONS
 from treadle.errors import InputError, either, nearest
+from treadle.version import __version__
 from treadle.vision.config import BUILT_IN
 from treadle.vision.recipe import ALIASES, COMMON, HINTS, OPTIONS, RUN, extra, in_group
 
@@ -21,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: list[str]) -> argparse.Namespace:
     """Return the arguments, with the recipe options that were given in `options`, or a script's own in `rest`."""
     parser = _Parser(prog="treadle", description="Train image classifiers, fast, by a batch plan.")
-    parser.add_argument("--version", action="version", version=f"treadle {version('treadle')}")
+    parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     train = commands.add_parser(
         "train",

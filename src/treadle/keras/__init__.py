@@ -13,8 +13,9 @@ import keras
 if keras.backend.backend() != "torch":
     raise InputError(f"Keras was loaded on {keras.backend.backend()}; set KERAS_BACKEND=torch before that")
 
+from treadle.keras import enqueuers, optimizers
 from treadle.keras.outfeed import OutfeedQueue
 from treadle.keras.program import lower
 from treadle.keras.runner import accelerate
 
-__all__ = ["OutfeedQueue", "accelerate", "lower"]
+__all__ = ["OutfeedQueue", "accelerate", "enqueuers", "lower", "optimizers"]

@@ -12,6 +12,8 @@ from treadle.vision.values import Loader
 
 Options = dict[str, Any]
 
+FORMAT_VERSION = 1
+"""Of a recipe that has no `format-version`."""
 MAX_BYTES = 1 << 18
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 GRAPHCORE = "graphcore"
@@ -122,6 +124,8 @@ def _parse(path: Path) -> dict[Any, Any]:
 
 def _checked(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Options:
     options = {_flag_name(key, any_prefix=any_prefix): value for key, value in content.items()}
+    if (version := options.pop("format-version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{where} has format version {version}, and this treadle reads {FORMAT_VERSION}; upgrade it")
     # An empty value puts an option back to its default, as in a recipe that inherits it.
     defaults = Recipe().to_options()
     options = {key: defaults.get(key) if value is None else value for key, value in options.items()}

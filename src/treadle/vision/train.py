@@ -16,6 +16,7 @@ from treadle.engine.checkpoint import DamagedCheckpoint
 from treadle.engine.infeed import SyntheticData
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
+from treadle.version import __version__
 from treadle.vision import classifier, pacing, report, stored, trackers
 from treadle.vision.averaging import Average
 from treadle.vision.data.augment import Augmentation
@@ -291,4 +292,5 @@ class Training:
             "classes": len(job.data.class_names),
             "class_names": job.data.class_names,
             "data_fingerprint": job.data.fingerprint(),
+            "treadle_version": __version__,
         }
