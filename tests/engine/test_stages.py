@@ -99,6 +99,30 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+class ScaleGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(x, y, factor=3.0):
+        return x + y, x - y
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.factor = float(inputs[2])
+
+    @staticmethod
+    def backward(context, first, second):
+        return context.factor * first, second, None
+
+
+class Halve(Reverse):
+    @classmethod
+    def apply(cls, x):
+        return super().apply(x / 2)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient / 4
+
+
 class Counting(nn.Module):
     def __init__(self, persistent):
         super().__init__()
@@ -178,6 +202,21 @@ def with_a_custom_backward(model, x, reverse=Reverse.apply):
     return model.act(reverse(x) * 2)
 
 
+def with_a_custom_backward_and_a_context(model, x):
+    first, second = ScaleGradients.apply(x, x.sin(), 2.0)
+    return model.act(first * ScaleGradients.apply(second, x)[0])
+
+
+def with_an_inherited_forward(model, x):
+    with torch.no_grad():
+        fixed = Halve.apply(x)
+    return model.act(Halve.apply(x) * fixed + Reverse.forward(None, x))
+
+
+def with_a_custom_backward_of_a_parameter(model, x):
+    return model.act(x) * Reverse.apply(next(model.inner.parameters())).mean()
+
+
 def asking_for_types(model, x):
     right = isinstance(x, torch.Tensor) and torch.is_tensor(x) and not isinstance(x, tuple) and not hasattr(x, "logits")
     return model.act(x * 2 if right else x)
@@ -200,6 +239,9 @@ def counting_in_buffers(model, x):
         reading_a_replaced_buffer,
         reading_the_parameters,
         with_a_custom_backward,
+        with_a_custom_backward_and_a_context,
+        with_an_inherited_forward,
+        with_a_custom_backward_of_a_parameter,
         asking_for_types,
         counting_in_buffers,
     ],

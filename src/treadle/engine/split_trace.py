@@ -7,6 +7,7 @@ part of `+=`. This tracer records those too, and raises for what a graph cannot 
 import builtins
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
@@ -67,11 +68,9 @@ class Tracer(fx.Tracer):
         self._device = device
 
     def run(self) -> fx.Graph:
-        # `Function.apply` ends in its base's, so this also catches an `apply` that was looked up earlier.
-        base: Any = torch.autograd.Function.__base__
         with ExitStack() as stack:
             stack.enter_context(_buffers_unassigned(self.root))
-            stack.enter_context(patch.object(base, "apply", classmethod(partial(_apply, base))))
+            stack.enter_context(_functions_whole(self))
             for question in (isinstance, hasattr):
                 stack.enter_context(patch.object(builtins, question.__name__, partial(_ask, question)))
             stack.enter_context(_RealTensors(self))
@@ -153,12 +152,36 @@ class _RealTensors(TorchFunctionMode):
         return self._tracer.create_proxy("call_function", func, args, kwargs)
 
 
-def _apply(base: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keep an autograd Function whole, with its backward."""
-    for leaf in pytree.tree_leaves((args, kwargs)):
-        if isinstance(leaf, fx.Proxy):
-            return leaf.tracer.create_proxy("call_function", function.apply, args, kwargs)
-    return super(base, function).apply(*args, **kwargs)
+@contextmanager
+def _functions_whole(tracer: Tracer) -> Iterator[None]:
+    """Record each autograd Function that this thread applies as one node, which keeps its backward.
+
+    `apply` cannot be replaced: it is C++ from torch 2.14, and models look it up on import. So this answers its
+    look-ups on the class. It asks for `_backward_cls`, turns gradients off, and then asks for `forward`.
+    """
+    thread, base = threading.get_ident(), torch.autograd.Function
+    grad_before: dict[type, bool] = {}
+
+    def sets_up(function: type) -> bool:
+        return type.__getattribute__(function, "setup_context") is not type.__getattribute__(base, "setup_context")
+
+    def record(function: type, grad: bool, *args: Any, **kwargs: Any) -> fx.Proxy:
+        apply = vars(base)["apply"].__get__(None, function)  # A subclass's own `apply` has been traced by now.
+        with torch.set_grad_enabled(grad):
+            return tracer.create_proxy("call_function", apply, args if sets_up(function) else args[1:], kwargs)
+
+    def look_up(function: type, name: str) -> Any:
+        if threading.get_ident() == thread:
+            if name == "_backward_cls":
+                grad_before[function] = torch.is_grad_enabled()
+            elif name == "forward" and function in grad_before:
+                return partial(record, function, grad_before.pop(function))
+            elif name == "setup_context" and sets_up(function):
+                return lambda context, inputs, output: None
+        return type.__getattribute__(function, name)
+
+    with patch.object(type(base), "__getattribute__", look_up):
+        yield
 
 
 def _ask(question: Callable[[Any, Any], bool], value: Any, argument: Any) -> bool:
