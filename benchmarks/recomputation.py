@@ -1,10 +1,12 @@
 """What recomputation saves and costs, on resnet50 in five stages: python -m benchmarks.recomputation
 
 Activation memory is the most that torch holds at once during an update, over what it held before. So it
-counts the gradients and the kernels' scratch space too.
+counts the gradients and the kernels' scratch space too. treadle's own kernels take their results' memory from NumPy,
+whose peak is added.
 """
 
 import itertools
+import tracemalloc
 from functools import partial
 
 from benchmarks import turns
@@ -46,10 +48,13 @@ def activation_mib(train: turns.Train) -> float:
         train(1)
         return (torch.cuda.max_memory_allocated() - before) / 2**20
     with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
         train(1)
+        _, in_numpy = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(itertools.accumulate(changes)) / 2**20
+    return (max(itertools.accumulate(changes)) + in_numpy) / 2**20
 
 
 def main() -> None:
