@@ -2,7 +2,7 @@
 # Measured.
 dataset: fashion_mnist
 model-name: small_cnn
-num-epochs: 14
+num-epochs: 20
 micro-batch-size: 128
 flip: true
 shift: 1
