@@ -20,6 +20,7 @@ from tests.datasets import write_folders
 from treadle.engine import checkpoint
 from treadle.vision import classifier
 from treadle.vision.run_directory import RunDirectory
+from treadle.vision.scores import Scores
 
 RUN = RunDirectory(Path("run"))
 SMALL = [*BRIEF, "--dataset-path", "data", "--precision", "32.32", "--run-dir", "run"]
@@ -41,15 +42,20 @@ def steady(records):
 
 
 def test_the_best_checkpoint_and_the_newest_are_kept():
-    # The rate is ruinous after the second epoch.
-    steps = ["--lr-schedule", "stepped", "--lr-schedule-params", "{boundaries: [2], values: [0.05, 3]}"]
-    assert (
-        train(*SMALL, *steps, "--epochs", 6, "--keep-checkpoints", 2, "--lr-warmup-params", "{warmup_epochs: 0}") == 0
-    )
-    best = max(metrics("run"), key=lambda record: (record["validation_accuracy"], -record["validation_loss"]))
-    assert best["epoch"] == summary("run")["best_epoch"] < 5
-    assert kept() == [best["updates"], 20, 24]
-    saved = checkpoint.read(RUN.checkpoint(best["updates"]))["model"]
+    # The scores are scripted, since which epoch of a real run validates best depends on rounding.
+    # Epochs 2 to 4 tie in accuracy, and of those the third has the least loss.
+    accuracies, losses = [0.5, 0.9, 0.9, 0.9, 0.8, 0.7], [0.1, 0.4, 0.2, 0.3, 0.1, 0.1]
+    scripted = zip(accuracies, losses, strict=True)
+
+    def scores(self, real=Scores.summary):
+        accuracy, loss = next(scripted)
+        return real(self) | {"accuracy": accuracy, "loss": loss}
+
+    with mock.patch.object(Scores, "summary", scores):
+        assert train(*SMALL, "--epochs", 6, "--keep-checkpoints", 2) == 0
+    assert summary("run")["best_epoch"] == 3
+    assert kept() == [12, 20, 24]
+    saved = checkpoint.read(RUN.checkpoint(12))["model"]
     np.testing.assert_array_equal(weights("run", "best.keras")[0], saved["conv2d/kernel"])
 
 
