@@ -7,24 +7,28 @@ from typing import Any
 import yaml
 
 from treadle.errors import InputError, either, nearest
-from treadle.vision.recipe import ALIASES, OPTIONS, Recipe
+from treadle.vision.recipe import ALIASES, FORMAT_VERSION, OPTIONS, Recipe
 from treadle.vision.values import Loader
 
 Options = dict[str, Any]
 
-FORMAT_VERSION = 1
-"""Of a recipe that has no `format-version`."""
 MAX_BYTES = 1 << 18
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 GRAPHCORE = "graphcore"
 """The built-in recipe that holds Graphcore's defaults."""
+PLANNED = ("image-size", "resize-mode", "max-images", "tune-depth", "num-epochs", "weight-updates-per-epoch")
+"""What `--time-limit` chooses, unless it is given."""
 _GRAPHCORE_FILE = Path("configs.yml")
 
 # Two ways to say one thing. Giving either sets aside what a weaker source said the other way.
 _RIVALS = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
 _RIVALS |= {second: first for first, second in _RIVALS.items()}
 # What is set aside when an option changes, since it was meant for the old choice.
-_DEPENDENT = {"optimizer": "optimizer-params", "model-name": "model-args"}
+_DEPENDENT = {"optimizer": ("optimizer-params",), "model-name": ("model-args",), "time-limit": PLANNED}
+_ADDED_IN_FORMAT_2 = (
+    *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
+    *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
+)
 # Options that Graphcore's files cannot mean, and that would make their abbreviations ambiguous.
 _NEWER = (
     "model-args",
@@ -34,6 +38,7 @@ _NEWER = (
     "validation-split",
     "learning-rate",
     "compile",
+    *_ADDED_IN_FORMAT_2,
 )
 
 
@@ -73,9 +78,9 @@ def stack(*sources: Mapping[str, Any]) -> Options:
         for key, rival in _RIVALS.items():
             if source.get(key):
                 merged.pop(rival, None)
-        for key, dependent in _DEPENDENT.items():
+        for key, dependents in _DEPENDENT.items():
             if key in source and key in merged and _value(source, key) != _value(merged, key):
-                merged.pop(dependent, None)
+                merged = {name: value for name, value in merged.items() if name not in dependents}
         if source.get("lr-schedule-params") is not None:
             params = _value(source, "lr-schedule-params")
             if params.initial_learning_rate is not None or params.values:
@@ -124,10 +129,13 @@ def _parse(path: Path) -> dict[Any, Any]:
 
 def _checked(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Options:
     options = {_flag_name(key, any_prefix=any_prefix): value for key, value in content.items()}
-    if (version := options.pop("format-version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := options.pop("format-version", 1)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{where} has format version {version}, and this treadle reads {FORMAT_VERSION}; upgrade it")
     # An empty value puts an option back to its default, as in a recipe that inherits it.
     defaults = Recipe().to_options()
+    # A whole recipe of format 1, as a run wrote it, leaves nothing to the built-in recipes.
+    if version == 1 and options.keys() >= defaults.keys() - _ADDED_IN_FORMAT_2:
+        options = dict.fromkeys(_ADDED_IN_FORMAT_2) | options
     options = {key: defaults.get(key) if value is None else value for key, value in options.items()}
     try:
         Recipe.from_options(options)

@@ -27,7 +27,9 @@ from treadle.vision.values import (
     one_of,
 )
 
+FORMAT_VERSION = 2
 ALIASES = {"epochs": "num-epochs", "batch-size": "micro-batch-size", "lr": "learning-rate", "model": "model-name"}
+ALIASES |= {"color-jitter": "colour-jitter"}
 OPTIMIZERS = {
     "sgd": ("momentum",),
     "adamw": ("beta_1", "beta_2", "epsilon"),
@@ -76,7 +78,10 @@ class Recipe(values.Options):
         COMMON, None, f"{either(DATASETS)}. All but the last are downloaded if need be.", "NAME"
     )
     weights: values.Weights | None = _option(
-        COMMON, None, "Start from these: timm/resnet18.a1_in1k, a safetensors file, or an earlier run.", "FROM"
+        COMMON, None, "OWNER/NAME on the Hugging Face Hub, a copy of it, a safetensors file, a run, or none.", "FROM"
+    )
+    time_limit: values.Duration | None = _option(
+        COMMON, None, "Plan the run to end in this time, such as 90s, 10m or 2h.", "TIME"
     )
     model_name: values.ModelName | None = _option(
         COMMON, None, f"{', '.join(values.MODEL_NAMES)}, a .keras or .onnx file, or module:function.", "NAME"
@@ -100,6 +105,10 @@ class Recipe(values.Options):
     validation_split: Annotated[Share, Field(gt=0)] = _option(
         DATA, 0.1, "The share of each class to hold out when the data has no validation set.", "X"
     )
+    folds: Annotated[Count, Field(ge=2, le=20)] | None = _option(
+        DATA, None, "Cross-validate the linear probe, and hold nothing out. Without it, 5 for up to 2,000 images."
+    )
+    max_images: Count | None = _option(DATA, None, "Train on a balanced sample of this many, and validate on fewer.")
     shuffle: bool = _option(DATA, True, "Draw a new order for each pass over the data.")
     deterministic: bool = _option(DATA, False, "Turn shuffling off. A run is repeatable without this.")
     interpolation: Annotated[str, one_of("bilinear", "bicubic", "nearest", "lanczos")] | None = _option(
@@ -108,17 +117,31 @@ class Recipe(values.Options):
     centre_crop: Part | None = _option(
         DATA, None, "The share of the short side that validation sees. Without it, the model's own, or 1.", "X"
     )
+    resize_mode: Annotated[str, one_of("crop", "squash", "pad")] | None = _option(
+        DATA, None, "crop, squash or pad, to fit an image to the input. Without it, the model's own, or crop.", "NAME"
+    )
+    aspect_ratio: Annotated[values.Frequency, Field(ge=1 / 16, le=16)] | None = _option(
+        DATA, None, "The input's width over its height, as a number or a/b. Its area stays the same.", "X"
+    )
     pixel_mean: Annotated[tuple[Number, ...], Listed] = _option(
         DATA, (), "Subtracted from pixels of 0 to 1. Without it, the model's own, or ImageNet's.", "X"
     )
     pixel_std: Annotated[tuple[Positive, ...], Listed] = _option(DATA, (), "What they are then divided by.", "X")
     standardise_images: bool = _option(DATA, False, "Normalise each image by its own mean and deviation instead.")
     cache_mib: Size = _option(DATA, 1024, "Memory for decoded images, for each of the two sets.")
+    feature_cache_mib: Size = _option(DATA, 2048, "Disk space for the features of all runs. 0 keeps none.")
     pipeline_num_parallel: Annotated[Count, Field(le=1024)] | None = _option(
         DATA, None, "Threads that decode images. Without it, one for each core."
     )
 
     flip: bool = _option(AUGMENT, False, "Mirror half of the training images.")
+    vertical_flip: bool = _option(AUGMENT, False, "Turn half of the training images upside down.")
+    rotate: Annotated[Amount, Field(le=180)] = _option(
+        AUGMENT, 0.0, "Rotate training images by up to this many degrees, either way.", "X"
+    )
+    colour_jitter: Share = _option(
+        AUGMENT, 0.0, "Change brightness, contrast and saturation by up to this share. Try 0.3.", "X"
+    )
     shift: Size = _option(AUGMENT, 0, "Move training images by up to this many pixels.")
     crop_area: Part = _option(AUGMENT, 1.0, "Train on random crops that keep at least this share of the area.", "X")
     crop_cover: Share = _option(AUGMENT, 0.0, "The share of an annotated object, or the image, that a crop keeps.", "X")
@@ -127,6 +150,12 @@ class Recipe(values.Options):
     augment_on_device: bool = _option(AUGMENT, False, "Shift, flip and mix on the GPU. The pixels are the same.")
     label_smoothing: Share | None = _option(AUGMENT, None, "The share of a target spread over all classes.", "X")
 
+    linear_probe: bool = _option(
+        MODEL, False, "First fit the head on the backbone's features; keep fine-tuning only if it wins."
+    )
+    tune_depth: Annotated[values.Frequency, Field(le=1)] = _option(
+        MODEL, 1.0, "The share of the backbone that trains, from its last layer back, as a number or a/b.", "X"
+    )
     model_args: values.Arguments = _option(MODEL, {}, "Keyword arguments for module:function.", "YAML")
     norm_layer: values.NormLayer | None = _option(
         MODEL,
@@ -202,6 +231,7 @@ class Recipe(values.Options):
         RUN, 0, "Decides the first weights, the split, the order and the augmentation."
     )
     training: bool = _option(RUN, True, "With false, the run only validates.")
+    patience: Count | None = _option(RUN, None, "Stop after this many validations in a row without a gain.")
     compile_only: bool = _option(RUN, False, "Fill the compiler's cache, and stop.")
     logs_per_epoch: Frequency = _option(RUN, 1.0, "A number or a/b. 0 logs the end of the run only.", "X")
     ckpts_per_epoch: Frequency = _option(RUN, 1.0, "A number or a/b. 0 saves only when interrupted.", "X")
@@ -272,7 +302,8 @@ class Recipe(values.Options):
         return {name: value for name, value in options.items() if name not in left_out}
 
     def to_yaml(self, *, places: bool = False) -> str:
-        return yaml.dump(self.to_options(places=places), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        options = {"format-version": FORMAT_VERSION} | self.to_options(places=places)
+        return yaml.dump(options, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):

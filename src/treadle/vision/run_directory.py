@@ -27,7 +27,7 @@ _LOCK = ".lock"
 _FREE_ON_RESUME = {
     *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
     *("logs-per-epoch", "ckpts-per-epoch", "first-ckpt-epoch", "keep-checkpoints", "checkpoint-input-dir", "clean-dir"),
-    *("augment-on-device", "tensorboard", "wandb", "wandb-run-name", "wandb-tags"),
+    *("feature-cache-mib", "augment-on-device", "tensorboard", "wandb", "wandb-run-name", "wandb-tags"),
     *in_group(LAYOUT),
     *in_group(HINTS),
 }

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from treadle import files
 from treadle.errors import either, nearest
@@ -21,6 +22,10 @@ MODEL_NAMES = (
 )
 MODEL_FILES = (".keras", ".onnx")
 HUB_PREFIXES = ("timm/", "hf-hub:")
+NO_WEIGHTS = "none"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
+_WEIGHT_FILES = (*MODEL_FILES, ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".h5")
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
 class Loader(yaml.SafeLoader):
@@ -113,9 +118,28 @@ def _model(value: str) -> str:
 
 
 def _weights(value: str) -> str:
+    """Return `none`, a name on the Hub, or an absolute path. What starts with a folder that exists is a path."""
     # The last part is left as it is: in the Hugging Face cache it is a link to a file with no suffix.
     path = files.absolute(Path(value).parent) / Path(value).name if Path(value).suffix else files.absolute(value)
-    return value if value.startswith(HUB_PREFIXES) and not path.exists() else str(path)
+    if value.strip().lower() == NO_WEIGHTS:
+        return NO_WEIGHTS
+    name = value.strip().removeprefix("https://huggingface.co/").rstrip("/")
+    named = _HUB_NAME.fullmatch(name) and not (Path(name).parent.exists() or name.lower().endswith(_WEIGHT_FILES))
+    return name if (named or name.startswith(HUB_PREFIXES)) and not path.exists() else str(path)
+
+
+def on_hub(weights: str) -> bool:
+    return not Path(weights).is_absolute()
+
+
+def _seconds(value: object) -> object:
+    """Read `90s`, `10 min`, `1.5h` or `1h30m`."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    part = r"\s*(\d+(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
+    if not (isinstance(value, str) and re.fullmatch(f"(?:{part}){{1,3}}", value.lower())):
+        raise ValueError("use a number and its unit, such as 90s, 10m or 2h")
+    return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, value.lower()))
 
 
 Whole = Annotated[int, BeforeValidator(_number)]
@@ -131,6 +155,9 @@ Text = Annotated[str, BeforeValidator(_text)]
 Place = Annotated[Path, BeforeValidator(_text), AfterValidator(files.absolute)]
 ModelName = Annotated[Text, AfterValidator(_model)]
 Weights = Annotated[Text, AfterValidator(_weights)]
+Duration = Annotated[
+    float, Field(ge=1, le=1e9), BeforeValidator(_seconds), PlainSerializer(lambda seconds: f"{seconds:.15g}s")
+]
 Listed = BeforeValidator(_words)
 _Plain = bool | int | float | str | None
 Arguments = Annotated[dict[str, _Plain | list[_Plain]], BeforeValidator(_mapping)]

@@ -51,7 +51,7 @@ class RandomCrop:
         """Return a box whose area, proportions and place come from four uniform draws."""
         left, top, right, bottom = self._box(source, draws)
         part, (height, width, channels) = source.pixels[top:bottom, left:right], self.view.shape
-        if self.view.interpolation in _VECTORISED:
+        if self.view.interpolation in _VECTORISED and self.view.resize_mode != "pad":
             # With the stride of 0 that NumPy gives a new axis, torch would not see that channels come last.
             planes = torch.from_numpy(part)[None].permute(0, 3, 1, 2)
             planes = F.interpolate(planes, (height, width), mode=self.view.interpolation, antialias=True)
@@ -62,9 +62,10 @@ class RandomCrop:
     def _box(self, source: Source, draws: Sequence[float]) -> tuple[int, int, int, int]:
         """Draw again until the box covers enough, or else take the whole image."""
         height, width, _ = source.pixels.shape
+        proportions = self.view.shape[1] / self.view.shape[0] if self.view.resize_mode == "crop" else width / height
         for tried in range(_TRIES):
             area = width * height * (self.least_area + (1 - self.least_area) * draws[0])
-            aspect = self.view.shape[1] / self.view.shape[0] * _MAX_ASPECT ** (2 * draws[1] - 1)
+            aspect = proportions * _MAX_ASPECT ** (2 * draws[1] - 1)
             across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
             fit = min(1, width / across, height / down)
             (left, right), (top, bottom) = _span(across * fit, width, draws[2]), _span(down * fit, height, draws[3])

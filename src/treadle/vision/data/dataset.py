@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from treadle.errors import InputError
 from treadle.vision.data.known import Shape
+from treadle.vision.data.sampling import balanced_order
 
 SMALL = 64
 """Images with no side longer than this are used at their own size."""
 PHOTO_SHAPE = (224, 224, 3)
+_LEAST_VALIDATION = 100
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom."""
@@ -67,10 +69,10 @@ class Images:
     def name(self, index: int) -> str:
         return str(self.take(index)) if self.encoded else f"image {index if self.rows is None else self.rows[index]}"
 
-    def select(self, chosen: NDArray[np.bool_]) -> "Images":
-        return Images(
-            self.items, self.labels[chosen], np.flatnonzero(chosen) if self.rows is None else self.rows[chosen]
-        )
+    def select(self, chosen: NDArray[np.bool_] | NDArray[np.int64]) -> "Images":
+        """Take a mask, or indices."""
+        rows = np.arange(len(self)) if self.rows is None else self.rows
+        return Images(self.items, self.labels[chosen], rows[chosen])
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,18 @@ class Dataset:
             raise InputError("every class has one image, so none can be held out; pass --validation false")
         split = replace(self, training=self.training.select(~held), validation=self.training.select(held))
         return split.noting(f"there is no validation set, so {held.sum():,} training images are held out")
+
+    def limited(self, count: int, seed: int) -> "Dataset":
+        """Keep a balanced sample of `count` training images, and a quarter as many of the validation images."""
+        data, count = self, max(count, 2 * len(self.class_names))
+        if count < len(self.training):
+            data = replace(data, training=self.training.select(np.sort(balanced_order(self.training.labels, seed)[:count])))
+            data = data.noting(f"a balanced sample of the {len(self.training):,} training images is used")
+        if self.validation and (count := max(count // 4, _LEAST_VALIDATION)) < len(self.validation):
+            chosen = np.random.default_rng([seed, *b"sample"]).choice(len(self.validation), count, replace=False)
+            data = replace(data, validation=self.validation.select(np.sort(chosen)))
+            data = data.noting(f"a random sample of the {len(self.validation):,} validation images is used")
+        return data
 
     def fingerprint(self) -> str:
         """Changes when the classes do, or the number of images in any of them."""

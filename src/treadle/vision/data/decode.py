@@ -46,9 +46,12 @@ class View:
     shape: Shape
     interpolation: str = "bilinear"
     centre_crop: float = 1.0
+    resize_mode: str = "crop"
+    """How an image of other proportions gets the input's: crop, squash or pad."""
+    padding: tuple[int, ...] = (0,)
 
     def centre(self, item: Item) -> NDArray[np.uint8]:
-        """Return the largest centred box of the input's proportions, with its sides scaled by `centre_crop`.
+        """Give an image the input's proportions, and return its middle, whose sides are `centre_crop` of the whole.
 
         An image that has the input's size is taken whole. A JPEG is decoded at full size, so that it gives the
         same pixels as a lossless copy.
@@ -56,7 +59,9 @@ class View:
         image, _ = self.load(item, None)
         height, width, _ = self.shape
         side = 1 if image.size == (width, height) else self.centre_crop
-        scale = side * min(image.height / height, image.width / width)
+        if self.resize_mode == "squash":
+            return self.resize(image, _centred(image, image.width * side, image.height * side))
+        scale = side * (max if self.resize_mode == "pad" else min)(image.height / height, image.width / width)
         return self.resize(image, _centred(image, width * scale, height * scale))
 
     def load(self, item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
@@ -66,8 +71,15 @@ class View:
         return image if image.mode == mode else image.convert(mode), objects
 
     def resize(self, image: Image.Image, box: Box | None = None) -> NDArray[np.uint8]:
-        resampling = Image.Resampling[self.interpolation.upper()]
-        return np.asarray(image.resize((self.shape[1], self.shape[0]), resampling, box)).reshape(self.shape)
+        resampling, (height, width, _) = Image.Resampling[self.interpolation.upper()], self.shape
+        if self.resize_mode != "pad":
+            return np.asarray(image.resize((width, height), resampling, box)).reshape(self.shape)
+        left, top, right, bottom = box or (0, 0, *image.size)
+        scale = min(width / (right - left), height / (bottom - top))
+        across, down = (max(round(side * scale), 1) for side in (right - left, bottom - top))
+        pixels, x, y = np.full(self.shape, self.padding, np.uint8), (width - across) // 2, (height - down) // 2
+        pixels[y : y + down, x : x + across] = np.atleast_3d(image.resize((across, down), resampling, box))
+        return pixels
 
 
 def load(item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
@@ -96,6 +108,14 @@ def suitable_shape(items: Iterable[Item]) -> Shape:
     heights, widths, channels = zip(*map(_read_shape, items), strict=True)
     height, width = int(np.median(heights)), int(np.median(widths))
     return (height, width, max(channels)) if max(height, width) <= SMALL else PHOTO_SHAPE
+
+
+def aspect_ratio(item: Item) -> float:
+    """Return an upright image's width over its height."""
+    if isinstance(item, np.ndarray):
+        return item.shape[1] / item.shape[0]
+    image, _ = load(item, 64)
+    return image.width / image.height
 
 
 def _read_shape(item: Item) -> Shape:

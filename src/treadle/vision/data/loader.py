@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engine.plan import Plan
+from treadle.vision.data import distortion
 from treadle.vision.data.augment import DRAWS, Augmentation, Mixed, Mixes
 from treadle.vision.data.crops import RandomCrop
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.decode import View
 from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.distortion import Distortion
 from treadle.vision.data.on_device import OnDevice
 from treadle.vision.data.reader import CropReader, Indices, Pixels, Reader
 
@@ -62,6 +64,7 @@ class TrainingBatches:
     shuffle: bool
     on_device: OnDevice | None = None
     """What shifts, flips and mixes the images, if not NumPy."""
+    distortion: Distortion = Distortion()
 
     def __len__(self) -> int:
         return len(self.updates) * self.plan.replicas * self.plan.accumulation
@@ -80,6 +83,8 @@ class TrainingBatches:
             generator = np.random.default_rng([self.seed, update, *b"augment"])
             draws = generator.random((size, DRAWS))
             mixes = self.augmentation.draw_mixes(generator, size) if self.augmentation.mixes else None
+            if self.distortion:
+                draws = np.hstack([draws, generator.random((size, distortion.DRAWS))])
             for start in range(0, size, micro):
                 own = np.arange(start, start + micro)
                 yield self._batch(indices, own, draws, mixes) if reads(start // micro) else None
@@ -100,13 +105,15 @@ class TrainingBatches:
         return mixed, (labels[indices[own]], labels[indices[partners]], how.shares)
 
     def _images(self, indices: Indices, draws: NDArray[np.float64]) -> Any:
-        """Return images that are cropped, shifted and flipped, in that order."""
+        """Return images that are cropped, distorted, shifted and flipped, in that order."""
         rest = self.augmentation
         if isinstance(self.reader, CropReader):
-            # With no shift between them, the thread that cuts an image flips it too, which saves copies of the batch.
-            early = rest.flip and not rest.shift and not self.on_device
+            # With nothing between them, the thread that cuts an image flips it too, which saves copies of the batch.
+            early = rest.flip and not (rest.shift or self.distortion or self.on_device)
             pixels = self.reader.crops(indices, draws, rest.mirrored(draws) & early)
             rest = replace(rest, flip=False) if early else rest
         else:
             pixels = self.reader.plain(indices)
+        if self.distortion:
+            pixels = self.distortion.apply(pixels, draws[:, DRAWS:], self.reader.threads)
         return self.on_device.move(pixels, rest, draws) if self.on_device else rest.apply(pixels, draws)

@@ -26,7 +26,7 @@ class Reader:
     def __init__(self, images: Images, view: View, threads: Decoders, cache_bytes: int = 0) -> None:
         self.images = images
         self._view = view
-        self._threads = threads
+        self.threads = threads
         # Pages that are never written take no memory.
         self._cache = np.empty((min(len(images), cache_bytes // math.prod(view.shape)), *view.shape), np.uint8)
         self._cached = np.zeros(len(images), bool)
@@ -42,7 +42,7 @@ class Reader:
         def read(number: int) -> None:
             pixels[missing[number]] = self._view.centre(items[number])
 
-        self._threads.each(read, len(missing))
+        self.threads.each(read, len(missing))
         kept = missing[indices[missing] < len(self._cache)]
         self._cache[indices[kept]], self._cached[indices[kept]] = pixels[kept], True
         return pixels
@@ -57,7 +57,7 @@ class CropReader:
     def __init__(self, images: Images, crop: RandomCrop, threads: Decoders, cache_bytes: int = 0) -> None:
         self.images = images
         self._crop = crop
-        self._threads = threads
+        self.threads = threads
         self._sources: dict[int, Source] = {}
         self._room = cache_bytes if images.encoded else 0
         self._free = np.empty(0, np.uint8)
@@ -71,7 +71,7 @@ class CropReader:
             index, row, mirror = orders[place]
             pixels[place] = self._crop.cut(self._sources.get(index) or self._decode(index), row, mirrored=mirror)
 
-        self._threads.each(read, len(indices))
+        self.threads.each(read, len(indices))
         return pixels
 
     def _decode(self, index: int) -> Source:
