@@ -287,6 +287,10 @@ class Recipe(values.Options):
             raise InputError(f"{name}={reprlib.repr(first['input'])} is not valid; {reason}") from None
 
     @property
+    def states_normalisation(self) -> bool:
+        return bool(self.pixel_mean or self.pixel_std or self.standardise_images)
+
+    @property
     def hints(self) -> list[str]:
         """The hardware hints that were given."""
         return [name for name in in_group(HINTS) if getattr(self, name.replace("-", "_")) not in (None, ())]

@@ -108,7 +108,9 @@ class Dataset:
         """Keep a balanced sample of `count` training images, and a quarter as many of the validation images."""
         data, count = self, max(count, 2 * len(self.class_names))
         if count < len(self.training):
-            data = replace(data, training=self.training.select(np.sort(balanced_order(self.training.labels, seed)[:count])))
+            data = replace(
+                data, training=self.training.select(np.sort(balanced_order(self.training.labels, seed)[:count]))
+            )
             data = data.noting(f"a balanced sample of the {len(self.training):,} training images is used")
         if self.validation and (count := max(count // 4, _LEAST_VALIDATION)) < len(self.validation):
             chosen = np.random.default_rng([seed, *b"sample"]).choice(len(self.validation), count, replace=False)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +12,45 @@ from treadle.engine.draws import Draws, make_key
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.program import Program, restarting
 from treadle.vision.networks.card import Card
+from treadle.vision.task import TASKS
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+
+_Layer = TypeVar("_Layer")
+
+
+class Linear(NamedTuple):
+    """A linear head."""
+
+    weight: Tensor
+    """[outputs, features]"""
+    bias: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None) -> "Linear":
+        return cls(weight.detach(), weight.new_zeros(len(weight)) if bias is None else bias.detach())
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias, features, self.weight.T)
+
+    @torch.no_grad()
+    def assign(self, other: "Linear") -> None:
+        self.weight.copy_(other.weight)
+        self.bias.copy_(other.bias)
+
+    def for_two_classes(self) -> "Linear":
+        """Return the head whose softmax is the sigmoid of this one's single output."""
+        return Linear(*(torch.cat([torch.zeros_like(part), part]) for part in self))
+
+    def carried_over(self, earlier: Sequence[str], names: Sequence[str]) -> "Linear | None":
+        """Return this head's rows for other classes, if any is known. A new class gets the mean of the rows."""
+        places = {name: place for place, name in enumerate(earlier)}
+        if places.keys().isdisjoint(names):
+            return None
+        rows = [places.get(name, len(earlier)) for name in names]
+        return Linear(*(torch.cat([part, part.mean(0, keepdim=True)])[rows] for part in self))
 
 
 class Network(ABC):
@@ -23,13 +59,51 @@ class Network(ABC):
     suffix: str
     """Of the file that it is saved as."""
 
-    def __init__(self, card: Card, program: Program, head: Sequence[Tensor], notes: Sequence[str] = ()) -> None:
+    stride = 16
+    """The sides of an input are best a multiple of this."""
+
+    def __init__(
+        self, card: Card, program: Program, head: Sequence[Tensor], notes: Sequence[str] = (), *, pretrained: bool
+    ) -> None:
         self.card = card
+        self.task = TASKS[card.task](card.class_names)
+        self.pretrained = pretrained
         self.program = program
         self.head = list(head)
         self.notes = notes
         """What the user should know about how the model was understood."""
         self._key = make_key(0)
+
+    @property
+    @abstractmethod
+    def has_batch_norm(self) -> bool: ...
+
+    @abstractmethod
+    def features(self, pixels: Tensor) -> Tensor:
+        """Return what the head receives, in inference mode."""
+
+    @property
+    def feature_widths(self) -> list[int]:
+        """The lengths of the leading parts of the features that a linear probe may choose among."""
+        linear = self.linear()
+        return [linear.weight.shape[1]] if linear else []
+
+    def linear(self) -> Linear | None:
+        """Return the head's own tensors, if it is a linear layer that can be fitted alone."""
+        return None
+
+    def set_linear(self, head: Linear) -> None:
+        own = self.linear()
+        assert own
+        own.assign(head)
+
+    def takes(self, card: Card) -> bool:
+        """Whether the model can be given this card, which differs from its own in how images are resized."""
+        return card.shape == self.card.shape
+
+    @abstractmethod
+    def freeze(self, depth: float) -> None:
+        """Leave the head and this share of the other layers to train, counted from the last."""
 
     @abstractmethod
     def save(self, path: Path) -> None:
@@ -44,16 +118,26 @@ class Network(ABC):
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Run in inference mode, outside the engine's loop."""
-        return restarting(self._infer, pixels)
+        return restarting(self._infer, self.program, pixels)
 
-    def _infer(self, pixels: Tensor) -> Tensor:
-        program, draws = self.program, Draws(self._key.to(pixels.device))
+    def _infer(self, program: Program, pixels: Tensor) -> Tensor:
+        draws = Draws(self._key.to(pixels.device))
         frame = Frame(program.weights(), program.state(), program.tallies(), False, draws)
         output = pixels
         with program.bind(frame):
             for stage in program.cut(()):
                 output = stage(output, frame)
         return output
+
+
+def frozen_part(layers: Sequence[_Layer], depth: float) -> Sequence[_Layer]:
+    return layers[: round(len(layers) * (1 - depth))]
+
+
+def head_note(earlier: Sequence[str], names: Sequence[str]) -> str:
+    if not (known := len(set(earlier) & set(names))):
+        return f"it has a new head for {len(names):,} classes"
+    return "its head is kept" + f" for {known:,} of the {len(names):,} classes" * (known < len(names))
 
 
 def probe(shape: Sequence[int], count: int = 2) -> Tensor:

@@ -1,10 +1,11 @@
 """Keras models: the built-in ones, pretrained ResNets, .keras files, and what a function returns."""
 
+import math
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +17,24 @@ import keras  # isort: skip
 
 from treadle import files
 from treadle.engine.plan import PRECISIONS
-from treadle.errors import InputError
+from treadle.engine.program import Program, restarting
+from treadle.errors import InputError, UnsupportedError
 from treadle.keras.graph import functional_of, maker_of
 from treadle.vision.data.known import Shape
 from treadle.vision.job import Job
 from treadle.vision.models.factory import ModelFactory, follow
 from treadle.vision.networks import factories, resnet_weights, tracing
-from treadle.vision.networks.card import Card, Habits
-from treadle.vision.networks.network import Network, are_probabilities, probe
+from treadle.vision.networks.card import Card, least_variance
+from treadle.vision.networks.habits import Habits, first_input
+from treadle.vision.networks.network import Linear, Network, are_probabilities, frozen_part, head_note, probe
 from treadle.vision.networks.pretrained import Pretrained
-from treadle.vision.values import NormLayer
+from treadle.vision.values import NO_WEIGHTS, NormLayer
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+_ENDINGS = ("Softmax", "LogSoftmax", "Sigmoid")
+"""Layers and operations, by the name of their class."""
 _CARD = "assets/treadle.json"
 _TORCH_NORM = NormLayer(name="batch_norm", momentum=0.9)
 
@@ -37,14 +42,38 @@ _TORCH_NORM = NormLayer(name="batch_norm", momentum=0.9)
 class KerasNetwork(Network):
     suffix = ".keras"
 
-    def __init__(self, model: keras.Model, card: Card, notes: tuple[str, ...] = (), *, frozen: bool = False) -> None:
+    def __init__(self, model: keras.Model, card: Card, notes: tuple[str, ...] = (), *, pretrained: bool) -> None:
         self.model = model
-        head = [layer for layer in model.layers if layer.weights][-1]
-        for layer in model.layers if frozen else ():
-            if layer is not head:
-                layer.trainable = False
-        last = [layer for layer in head._flatten_layers() if layer._trainable_variables][-1:]
-        super().__init__(card, lower(model, logits=True), [v.value for layer in last for v in layer.weights], notes)
+        self._top = [layer for layer in model.layers if layer.weights][-1]
+        last = [layer for layer in self._top._flatten_layers() if layer._trainable_variables][-1:]
+        head = [variable.value for layer in last for variable in layer.weights]
+        super().__init__(card, lower(model, logits=True), head, notes, pretrained=pretrained)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(layer, keras.layers.BatchNormalization) for layer in self.model._flatten_layers())
+
+    def linear(self) -> Linear | None:
+        ends = maker_of(self.model.outputs[0])[0] is self._top
+        dense = ends and type(self._top) is keras.layers.Dense and len(self.head) == 2
+        return Linear(self.head[0].T, self.head[1]) if dense else None
+
+    def features(self, pixels: torch.Tensor) -> torch.Tensor:
+        return restarting(self._infer, self._backbone, pixels).flatten(1)
+
+    @cached_property
+    def _backbone(self) -> Program:
+        if self.linear() is None:
+            raise UnsupportedError(f"{self.card.model_name} does not end in a Dense layer, so it has no features")
+        return lower(keras.Model(self.model.inputs[0], maker_of(self.model.outputs[0])[1][0]))
+
+    def freeze(self, depth: float) -> None:
+        if depth == 1:
+            return
+        others = [layer for layer in self.model.layers if layer is not self._top]
+        for layer in frozen_part([*_weighted(others)], depth) if depth else others:
+            layer.trainable = False
+        self.program = lower(self.model, logits=True)
 
     def save(self, path: Path) -> None:
         with files.replacing(path) as scratch:
@@ -66,7 +95,7 @@ def built_in(job: Job, name: str) -> KerasNetwork:
             norm_layer=job.recipe.norm_layer,
             preprocessing=partial(_normalise, card),
         )
-    return KerasNetwork(model, card, frozen=job.recipe.freeze_backbone)
+    return KerasNetwork(model, card, pretrained=False)
 
 
 def pretrained_resnet(job: Job, weights: Pretrained) -> KerasNetwork:
@@ -76,8 +105,8 @@ def pretrained_resnet(job: Job, weights: Pretrained) -> KerasNetwork:
     card = Card.for_job(job, name, weights.habits or Habits((224, 224), 3))
     with _building(job):
         model = resnet_weights.build(weights, keras.Input(card.shape, name="images"), partial(_normalise, card), norm)
-        model, note = _with_head(model, card, keep=True)
-    return KerasNetwork(model, card, (note,), frozen=job.recipe.freeze_backbone)
+        model, note = _with_head(model, card, None)
+    return KerasNetwork(model, card, (note,), pretrained=True)
 
 
 def from_file(job: Job, path: Path) -> KerasNetwork:
@@ -88,8 +117,8 @@ def from_file(job: Job, path: Path) -> KerasNetwork:
     model = _recast(model, PRECISIONS[job.plan.precision][1], card.shape)
     model.trainable = True
     with _building(job):
-        model, note = _with_head(model, card, keep=card.class_names == earlier.class_names)
-    return _finish(job, model, card, (note,))
+        model, note = _with_head(model, card, earlier.class_names)
+    return _finish(job, model, card, (note,), pretrained=True)
 
 
 def from_model(job: Job, model: keras.Model, name: str) -> KerasNetwork:
@@ -98,27 +127,33 @@ def from_model(job: Job, model: keras.Model, name: str) -> KerasNetwork:
     if graph and (len(graph.inputs) != 1 or len(graph.outputs) != 1 or len(graph.inputs[0].shape) != 4):
         raise InputError(f"{name} needs one input of shape (batch, height, width, channels), and one output")
     height, width, channels = graph.inputs[0].shape[1:] if graph else (None, None, None)
-    card = Card.for_job(job, name, Habits((height, width) if height and width else None, channels))
+    habits = Habits((height, width) if height and width else None, channels)
+    card = Card.for_job(job, name, habits)
     own = [layer for layer in model._flatten_layers() if isinstance(layer, _NORMALISING)]
-    normalised = recipe.pixel_mean or recipe.pixel_std or recipe.standardise_images or not own
-    notes = () if normalised else (f"it gets pixels from 0 to 255, since it has the layer {own[0].name}",)
+    normalised = recipe.states_normalisation or not own
+    notes = [] if normalised else [f"it gets pixels from 0 to 255, since it has the layer {own[0].name}"]
     if graph:
         model = _recast(model, PRECISIONS[job.plan.precision][1], card.shape)
     with _building(job), _blaming(name):
         model(probe(card.shape), training=False)  # Builds it, if it is not.
         keras.saving.serialize_keras_object(model)  # One that cannot be saved is refused before it is trained.
+        if not (own or recipe.states_normalisation):
+            flat, layers = torch.ones(2, *card.shape), [*_weighted(model.layers)]
+            habits, notes = habits.with_own_normalisation(
+                lambda value: first_input(layers, lambda: model(flat * value, training=False))
+            )
+            card = Card.for_job(job, name, habits)
+        trained = recipe.weights != NO_WEIGHTS and (recipe.freeze_backbone or _is_trained(model))
         images = keras.Input(card.shape, name="images")
-        model, note = _with_head(
-            model, card, keep=True, front=(images, _normalise(card, images) if normalised else images)
-        )
-    return _finish(job, model, card, (*notes, note))
+        model, note = _with_head(model, card, None, (images, _normalise(card, images) if normalised else images))
+    return _finish(job, model, card, (*notes, note), pretrained=trained)
 
 
 def load(path: Path, *, trust: bool) -> KerasNetwork:
     model, card = _read(path, trust=trust)
     if card is None:
         raise InputError(f"{path} was not written by treadle, so its classes are unknown")
-    return KerasNetwork(model, card)
+    return KerasNetwork(model, card, pretrained=True)
 
 
 def seed(job: Job) -> None:
@@ -141,12 +176,12 @@ def load_keras_2_weights(network: Network, path: Path) -> None:
 _NORMALISING = keras.layers.Rescaling, keras.layers.Normalization
 
 
-def _finish(job: Job, model: keras.Model, card: Card, notes: tuple[str, ...]) -> KerasNetwork:
+def _finish(job: Job, model: keras.Model, card: Card, notes: tuple[str, ...], *, pretrained: bool) -> KerasNetwork:
     if norm := _batch_norm(job):
         for layer in model._flatten_layers():
             if type(layer) is keras.layers.BatchNormalization:
                 follow(norm, layer)
-    return KerasNetwork(model, card, notes, frozen=job.recipe.freeze_backbone)
+    return KerasNetwork(model, card, notes, pretrained=pretrained)
 
 
 def _batch_norm(job: Job) -> NormLayer | None:
@@ -173,48 +208,79 @@ def _read(path: Path, *, trust: bool) -> tuple[keras.Model, Card | None]:
 def _normalise(card: Card, images: keras.KerasTensor) -> keras.KerasTensor:
     if not card.standardise_images:
         return keras.layers.Rescaling(card.scale, card.offset, name="normalise")(images)
-    standardise = keras.layers.LayerNormalization([1, 2, 3], card.least_variance, False, False, name="standardise")
+    epsilon = least_variance(math.prod(card.shape))
+    standardise = keras.layers.LayerNormalization([1, 2, 3], epsilon, False, False, name="standardise")
     return standardise(keras.layers.Rescaling(1 / 255, name="normalise")(images))
 
 
 def _with_head(
-    model: keras.Model, card: Card, *, keep: bool, front: tuple[Any, Any] | None = None
+    model: keras.Model, card: Card, earlier: tuple[str, ...] | None, front: tuple[Any, Any] | None = None
 ) -> tuple[keras.Model, str]:
     """Return a model that ends in a softmax over the card's classes, and a note on its head.
 
     Args:
-        keep: Whether a head of the right size stays.
+        earlier: The classes of its head. If they are unknown, a head of the right size stays.
         front: A new input, and what the model is to be given of it.
     """
-    classes, old = len(card.class_names), None
-    if graph := functional_of(model):
-        layer, sources = maker_of(graph.outputs[0])
-        while isinstance(layer, (keras.layers.Activation, keras.layers.Softmax)):
-            layer, sources = maker_of(sources[0])
-        if type(layer) is keras.layers.Dense and len(sources[0].shape) == 2:
-            old, model = layer, keras.Model(graph.inputs[0], sources[0], name=model.name)
+    names, classes = card.class_names, len(card.class_names)
+    model, old = _without_head(model)
     images, x = (front[0], model(front[1])) if front else (model.inputs[0], model.outputs[0])
 
     with torch.no_grad():
         probabilities = old is None and are_probabilities(model(probe(card.shape), training=False))
-    if old is None and x.shape[1:] == (classes,) and keep:
+    if old is None and x.shape[1:] == (classes,) and earlier in (None, names):
         x = keras.ops.log(keras.ops.maximum(x, 1e-30)) if probabilities else x
-        return keras.Model(images, keras.layers.Softmax()(x), name=model.name), "its head is kept"
+        return keras.Model(images, keras.layers.Softmax()(x), name=model.name), head_note(names, names)
     if probabilities or len(x.shape) not in (2, 4):
         raise InputError(
             f"{card.model_name} gives {x.shape[1:]} for {classes} classes, and has no last Dense to replace"
         )
     x = keras.layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x
-    kept = old is not None and keep and old.units == classes
     initializer = keras.initializers.RandomNormal(stddev=0.01)
     head = keras.layers.Dense(
         classes, "softmax", kernel_initializer=initializer, name=old.name if old else "predictions"
     )
     model = keras.Model(images, head(x), name=model.name)
-    if old is not None and kept:
-        for new, value in zip(head.weights, old.get_weights(), strict=False):
-            new.assign(value)
-    return model, "its head is kept" if kept else f"it has a new head for {classes:,} classes"
+    if old is None:
+        return model, head_note((), names)
+    rows = Linear.of(old.weights[0].value.T, old.bias.value if old.use_bias else None)
+    rows = rows.for_two_classes() if (old.units, classes) == (1, 2) else rows
+    earlier = earlier or (names if len(rows.bias) == classes else ())
+    if kept := rows.carried_over(earlier, names):
+        Linear(head.weights[0].value.T, head.bias.value).assign(kept)
+    return model, head_note(earlier, names)
+
+
+def _without_head(model: keras.Model) -> tuple[keras.Model, keras.layers.Dense | None]:
+    """Return the model up to its last Dense, which may be inside nested models, and that layer."""
+    if (graph := functional_of(model)) is None:
+        return model, None
+    layer, sources = maker_of(graph.outputs[0])
+    while isinstance(layer, keras.layers.Activation) or type(layer).__name__ in _ENDINGS:
+        layer, sources = maker_of(sources[0])
+    if type(layer) is keras.layers.Dense and len(sources[0].shape) == 2:
+        if sources[0] is graph.inputs[0]:
+            sources = [keras.layers.Identity()(sources[0])]
+        return keras.Model(graph.inputs[0], sources[0], name=model.name), layer
+    if isinstance(layer, keras.Model) and len(sources) == 1:
+        inner, head = _without_head(layer)
+        if head is not None:
+            return keras.Model(graph.inputs[0], inner(sources[0]), name=model.name), head
+    return model, None
+
+
+def _weighted(layers: Iterable[keras.Layer]) -> Iterator[keras.Layer]:
+    """Yield the layers that have weights of their own, in order."""
+    for layer in layers:
+        if layer._trainable_variables:
+            yield layer
+        yield from _weighted(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def _is_trained(model: keras.Model) -> bool:
+    """A new model's norms scale every channel alike."""
+    scales = [variable.value for variable in model.weights if variable.name == "gamma"]
+    return any(bool((scale != scale.flatten()[0]).any()) for scale in scales)
 
 
 def _recast(model: keras.Model, dtype: str, shape: Shape) -> keras.Model:

@@ -3,7 +3,9 @@
 Hooks adapt a module to pixels and logits, so its names stay its own, in splits and in model.safetensors.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,45 +13,85 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.hooks import RemovableHandle
 
 from treadle import files
 from treadle.engine.frame import Tensors
 from treadle.engine.module import program_for
-from treadle.errors import DimensionError, InputError
-from treadle.vision.job import Job
-from treadle.vision.networks import factories, tracing
-from treadle.vision.networks.card import KEY, Card, Habits
-from treadle.vision.networks.network import Network, are_probabilities, probe
-from treadle.vision.networks.pretrained import Pretrained
+from treadle.errors import InputError
+from treadle.vision.networks import tracing
+from treadle.vision.networks.card import KEY, Card, least_variance
+from treadle.vision.networks.network import Linear, Network, frozen_part, probe
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 
 class TorchNetwork(Network):
+    """Its module maps pixels to logits.
+
+    Args:
+        head: The name of its last layer with weights.
+        linear: Whether the logits are that layer's output.
+    """
+
     suffix = ".safetensors"
 
-    def __init__(self, module: nn.Module, card: Card, weights: Pretrained | None, *, frozen: bool = False) -> None:
-        if not list(module.parameters()):
-            raise InputError(f"{card.model_name} has no weights to train")
+    def __init__(
+        self,
+        module: nn.Module,
+        card: Card,
+        head: str,
+        notes: Sequence[str] = (),
+        *,
+        pretrained: bool,
+        linear: bool = True,
+    ) -> None:
         self.module = module
-        module.register_forward_pre_hook(lambda own, inputs: _normalised(card, inputs[0], next(own.parameters()).dtype))
-        module.register_forward_hook(lambda _, __, output: _first_tensor(output))
-        name, fresh = _fit_head(module, card)
-        if weights is not None:
-            fresh = not _load(module, weights, name, card)
-        head = module.get_submodule(name)
-        if frozen:
-            module.requires_grad_(False).eval()
-            module.training = True  # Or the engine would put all of it back into training mode.
-            head.requires_grad_(True).train()
-        notes = [f"it has a new head for {len(card.class_names):,} classes"] if fresh else []
-        super().__init__(card, program_for(module, None), list(head.parameters()), notes)
+        self._head = module.get_submodule(head)
+        self._is_linear = linear and isinstance(self._head, nn.Linear) and self._head.bias is not None
+        super().__init__(card, program_for(module, None), list(self._head.parameters()), notes, pretrained=pretrained)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(layer, _BatchNorm) for layer in self.module.modules())
+
+    def linear(self) -> Linear | None:
+        return Linear(*self.head) if self._is_linear else None
+
+    def features(self, pixels: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+        with self._head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self.logits(pixels)
+        return seen[-1][: len(pixels)].flatten(1)
+
+    def takes(self, card: Card) -> bool:
+        try:
+            trial(self.module, probe(card.shape).to(self.head[0].device), card)
+        except InputError:
+            return False
+        return True
+
+    def freeze(self, depth: float) -> None:
+        if depth == 1:
+            return
+        if depth == 0:
+            self.module.requires_grad_(False).eval()
+            self._head.requires_grad_(True).train()
+        else:
+            if not self.module.training:
+                self.module.train()
+            for layer in frozen_part([x for x in weighted_layers(self.module).values() if x is not self._head], depth):
+                layer.training = False
+                for weight in layer.parameters(recurse=False):
+                    weight.requires_grad_(False)
+        self.module.training = True  # Or the engine would put all of it back into training mode.
 
     def save(self, path: Path) -> None:
         tensors = {
             name: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).contiguous()
-            for name, tensor in self.module.state_dict().items()
+            for name, tensor in self._stored().items()
         }
         with files.replacing(path) as scratch:
             scratch.write_bytes(safetensors.torch.save(tensors, {KEY: self.card.to_json()}))
@@ -57,88 +99,51 @@ class TorchNetwork(Network):
     def to_onnx(self) -> "ModelProto":
         return tracing.to_onnx(self.module, self.card)
 
-
-def from_module(job: Job, module: nn.Module, name: str, weights: Pretrained | None) -> TorchNetwork:
-    if job.recipe.norm_layer:
-        raise InputError(f"norm-layer is for Keras models, and {name} is a torch module; leave it out")
-    habits = weights.habits if weights else None
-    if habits is None and isinstance(config := getattr(module, "pretrained_cfg", None), Mapping):
-        habits = Habits.of_timm(dict(config))
-    first = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    if habits is None or first not in (None, habits.channels):
-        habits = Habits(habits.size if habits else None, first)
-    return TorchNetwork(module, Card.for_job(job, name, habits), weights, frozen=job.recipe.freeze_backbone)
+    def _stored(self) -> Tensors:
+        return self.module.state_dict()
 
 
-def rebuild(weights: Pretrained, path: Path, *, trust: bool) -> tuple[nn.Module, Card]:
-    """Return a new module of the kind that a run's model.safetensors is of."""
-    if (card := weights.card) is None:
-        raise InputError(f"{path} was not written by treadle, so its model and classes are unknown")
-    factories.check_trusted(card, path, trust=trust)
-    return factories.call(card.model_name, card.model_args, len(card.class_names), card.shape), card
+def take_pixels(module: nn.Module, card: Card, *, contiguous: bool = False) -> RemovableHandle:
+    """Have the module normalise its input. One of three axes is not pixels but a transformer's tokens."""
+
+    def prepare(own: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
+        if inputs[0].ndim == 3:
+            return inputs[0]
+        images = normalised(card, own, inputs[0])
+        return images.contiguous() if contiguous else images
+
+    return module.register_forward_pre_hook(prepare)
 
 
-def _normalised(card: Card, images: Tensor, dtype: torch.dtype) -> Tensor:
-    x = images.to(dtype)
+def normalised(card: Card, module: nn.Module, images: Tensor) -> Tensor:
+    x = images.to(next(module.parameters()).dtype)
     if card.standardise_images:
-        x = F.layer_norm(x / 255, card.shape, eps=card.least_variance)
+        x = F.layer_norm(x / 255, x.shape[1:], eps=least_variance(math.prod(x.shape[1:])))
     else:
         x = x * x.new_tensor(card.scale) + x.new_tensor(card.offset)
     return x.permute(0, 3, 1, 2)
 
 
-def _first_tensor(output: Any) -> Any:
-    """Auxiliary heads and hidden states come after the logits."""
-    if isinstance(output, Mapping):
-        return output.get("logits", next(iter(output.values())))
-    return output[0] if isinstance(output, (tuple, list)) else output
+def weighted_layers(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: layer for name, layer in module.named_modules() if list(layer.parameters(recurse=False))}
 
 
-def _fit_head(module: nn.Module, card: Card) -> tuple[str, bool]:
-    """See that the module gives a logit for each class. Return its last layer, and whether that is new."""
-    called = [""]
-    layers = {name: layer for name, layer in module.named_modules() if list(layer.parameters(recurse=False))}
-    hooks = [layer.register_forward_hook(lambda *_, name=name: called.append(name)) for name, layer in layers.items()]
-    output = _try(module, card)
-    for hook in hooks:
-        hook.remove()
-    if are_probabilities(output):
-        module.register_forward_hook(lambda _, __, output: output.clamp(min=1e-30).log())
-    name, classes = called[-1], len(card.class_names)
-    if output.shape[1:] == (classes,):
-        return name, False
-    if not (name and isinstance(old := layers[name], nn.Linear) and output.shape[1:] == (old.out_features,)):
-        raise DimensionError(
-            f"{card.model_name} gives {tuple(output.shape[1:])} for {classes} classes, and has no Linear to replace"
-        )
-    module.set_submodule(name, nn.Linear(old.in_features, classes))
-    return name, True
-
-
-def _try(module: nn.Module, card: Card) -> Tensor:
-    modes = {layer: layer.training for layer in module.modules()}
+def trial(module: nn.Module, inputs: Tensor, card: Card) -> Any:
     try:
-        with torch.no_grad():
-            return module.float().eval()(probe(card.shape))
-    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        with inferring(module):
+            return module(inputs)
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
         shape = "x".join(map(str, card.shape))
         raise InputError(f"{card.model_name} fails on images of {shape}; try --image-size: {error}") from error
+
+
+@contextmanager
+def inferring(module: nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
     finally:
         for layer, mode in modes.items():
             layer.training = mode
-
-
-def _load(module: nn.Module, weights: Pretrained, head: str, card: Card) -> bool:
-    """Load all but a head that is for other classes. Return whether the head was loaded."""
-    own, given = module.state_dict(), dict(weights.tensors)
-    heads = [key for key in own if key.rpartition(".")[0] == head]
-    fits = all(key in given and given[key].shape == own[key].shape for key in heads)
-    fits = fits and (weights.card is None or weights.card.class_names == card.class_names)
-    fresh: Tensors = {} if fits else {key: own[key] for key in heads}
-    try:
-        module.load_state_dict(given | fresh)
-    except RuntimeError as error:
-        raise InputError(
-            f"{weights.name} does not fit {card.model_name}: {str(error).splitlines()[1].strip()[:300]}"
-        ) from None
-    return fits

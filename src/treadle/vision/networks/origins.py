@@ -1,55 +1,53 @@
 """Decides which kind of model the options or a path mean. Keras and ONNX are loaded only if they are needed."""
 
+import random
+import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from treadle.errors import InputError
 from treadle.vision.job import Job
-from treadle.vision.networks import factories, of_torch, pretrained
+from treadle.vision.networks import factories, of_backbone, of_module, pretrained
+from treadle.vision.networks.model_folder import CONFIG
 from treadle.vision.networks.network import Network
+from treadle.vision.networks.pretrained import Pretrained
 from treadle.vision.run_directory import model_in
-from treadle.vision.values import HUB_PREFIXES, MODEL_FILES, MODEL_NAMES
+from treadle.vision.values import MODEL_FILES, MODEL_NAMES, NO_WEIGHTS, on_hub
 
 
 def build(job: Job) -> Network:
     """Return the model that a job starts from."""
-    name, source = job.recipe.model_name, job.recipe.weights
+    return build_pinned(job)[0]
+
+
+def build_pinned(job: Job) -> tuple[Network, str | None]:
+    """Also return the job's `weights` with its commit, if it is a name on the Hub."""
+    name, source = job.recipe.model_name, None if job.recipe.weights == NO_WEIGHTS else job.recipe.weights
     torch.manual_seed(job.recipe.seed)
-    if source and not source.startswith(HUB_PREFIXES):
+    if source and not on_hub(source) and not Path(source, CONFIG).is_file():
         if not Path(source).exists():
             raise InputError(
-                f"weights={source} does not exist; give a file or a run, "
-                "or name a model on the Hub, as in timm/resnet18.a1_in1k or hf-hub:OWNER/NAME"
+                f"weights={source} does not exist; give a file, a folder or a run, "
+                "or name a model on the Hub, as in facebook/dinov2-small or hf-hub:OWNER/NAME"
             )
         source = str(model_in(Path(source)))
     if source and source.lower().endswith(MODEL_FILES):
         network = _from_file(job, Path(source))
         if name not in (None, network.card.model_name):
             raise InputError(f"{source} is a {network.card.model_name}, but model-name={name}; leave that out")
-        return network
+        return network, None
     if name and name.lower().endswith(MODEL_FILES):
-        if source:
+        if job.recipe.weights:
             raise InputError(f"{name} has weights of its own; leave out --weights")
-        return _from_file(job, model_in(Path(name)))
-
+        return _from_file(job, model_in(Path(name))), None
     weights = pretrained.read(source) if source else None
-    if name is None and weights and weights.card:
-        module, earlier = of_torch.rebuild(weights, Path(weights.name), trust=False)
-        job = replace(job, recipe=job.recipe.model_copy(update={"model_args": earlier.model_args}))
-        return of_torch.from_module(job, module, earlier.model_name, weights)
-
-    from treadle.vision.networks import of_keras
-
-    of_keras.seed(job)
-    if name is not None and name not in MODEL_NAMES:
-        return _from_factory(job, name, weights)
-    if weights:
-        return of_keras.pretrained_resnet(job, weights)
-    if name is None:
-        raise InputError("model-name is empty; give one, or --weights")
-    return of_keras.built_in(job, name)
+    return _from_weights(job, name, weights), weights.name if weights and on_hub(weights.name) else None
 
 
 def load(path: Path, *, trust: bool = False) -> Network:
@@ -62,8 +60,41 @@ def load(path: Path, *, trust: bool = False) -> Network:
         from treadle.vision.networks import of_keras
 
         return of_keras.load(path, trust=trust)
-    weights = pretrained.read(str(path.absolute()))  # A run directory may be called timm.
-    return of_torch.TorchNetwork(*of_torch.rebuild(weights, path, trust=trust), weights)
+    weights = pretrained.read(str(path.absolute()))
+    if weights.card and weights.card.backbone:
+        return of_backbone.load(weights, weights.card)
+    return of_module.adapted(*of_module.rebuild(weights, path, trust=trust), weights, [], pretrained=True)
+
+
+def _from_weights(job: Job, name: str | None, weights: Pretrained | None) -> Network:
+    if name is not None and name not in MODEL_NAMES:
+        return _from_factory(job, name, weights)
+    if weights and _is_backbone(weights):
+        if name is not None:
+            raise InputError(f"{weights.name} is not a {name}; leave out model-name")
+        return of_backbone.from_weights(job, weights)
+    if name is None and weights and weights.card:
+        module, earlier = of_module.rebuild(weights, Path(weights.name), trust=False)
+        job = replace(job, recipe=job.recipe.model_copy(update={"model_args": earlier.model_args}))
+        return of_module.from_module(job, module, earlier.model_name, weights, pretrained=True)
+
+    from treadle.vision.networks import of_keras
+
+    of_keras.seed(job)
+    if weights:
+        return of_keras.pretrained_resnet(job, weights)
+    if name is None:
+        raise InputError("model-name is empty; give one, or --weights")
+    return of_keras.built_in(job, name)
+
+
+def _is_backbone(weights: Pretrained) -> bool:
+    """timm's plain ResNets are the built-in ones, with Graphcore's layer names."""
+    if weights.card:
+        return weights.card.backbone is not None
+    if "architecture" in weights.config:
+        return not re.fullmatch(r"resnet\d+", str(weights.config["architecture"])) or "model_args" in weights.config
+    return "model_type" in weights.config
 
 
 def _from_file(job: Job, path: Path) -> Network:
@@ -77,18 +108,53 @@ def _from_file(job: Job, path: Path) -> Network:
     return of_keras.from_file(job, path)
 
 
-def _from_factory(job: Job, name: str, weights: pretrained.Pretrained | None) -> Network:
-    from treadle.vision.networks import of_keras
-
-    model = factories.call(name, job.recipe.model_args, len(job.data.class_names), job.data.shape)
-    if not isinstance(model, torch.nn.Module):
+def _from_factory(job: Job, name: str, weights: Pretrained | None) -> Network:
+    model = _call(job, name, job.recipe.seed)
+    if not isinstance(model, nn.Module):
         raise InputError(f"{name} returned a {type(model).__name__}; it must return a Keras model or a torch module")
     network: Network
     if not hasattr(model, "stateless_call"):
-        network = of_torch.from_module(job, model, name, weights)
+        trained = job.recipe.weights != NO_WEIGHTS and (weights is not None or _is_trained(job, name, model))
+        network = of_module.from_module(job, model, name, weights, pretrained=trained)
     elif weights:
         raise InputError(f"{weights.name} holds a torch module's weights, but {name} returned a Keras model")
     else:
+        from treadle.vision.networks import of_keras
+
         network = of_keras.from_model(job, model, name)
     factories.vouch_for(network.card)
     return network
+
+
+def _call(job: Job, name: str, seed: int) -> object:
+    """Keras draws from Python's generator, so a function that imports it is seeded too."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    if "keras" in sys.modules:
+        sys.modules["keras"].utils.set_random_seed(seed)
+    return factories.call(name, job.recipe.model_args, len(job.data.class_names), job.data.shape)
+
+
+def _is_trained(job: Job, name: str, module: nn.Module) -> bool:
+    """A new module's norms scale every channel alike, and its other weights follow the seed."""
+    if job.recipe.freeze_backbone or job.recipe.model_args.get("pretrained"):
+        return True
+    norms = [layer for layer in module.modules() if "Norm" in type(layer).__name__]
+    if scales := [
+        w for layer in norms if isinstance(w := getattr(layer, "weight", None), torch.Tensor) and not is_lazy(w)
+    ]:
+        return any(bool((scale != scale.flatten()[0]).any()) for scale in scales) and _ignores_seed(job, name, module)
+    return _ignores_seed(job, name, module)
+
+
+def _ignores_seed(job: Job, name: str, module: nn.Module) -> bool:
+    """Whether the function gives most kernels the same values under another seed, without setting one of its own."""
+    if torch.initial_seed() != job.recipe.seed or any(map(is_lazy, module.parameters())):
+        return False
+    with torch.random.fork_rng(devices=[]):
+        other = _call(job, name, seed := (job.recipe.seed + 1) % 2**32)
+        if torch.initial_seed() != seed or not isinstance(other, nn.Module):
+            return False
+    pairs = [(a, b) for a, b in zip(module.parameters(), other.parameters(), strict=False) if a.ndim > 1]
+    return 2 * sum(torch.equal(a, b) for a, b in pairs) >= max(len(pairs), 1)

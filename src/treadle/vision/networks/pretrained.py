@@ -1,6 +1,5 @@
-"""Weights in a safetensors file, from the Hugging Face Hub or from disk, with timm's config if there is one."""
+"""Weights in safetensors files, from the Hugging Face Hub or from disk, with the configuration beside them."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,19 @@ from safetensors import SafetensorError, safe_open
 
 from treadle.engine.frame import Tensors
 from treadle.errors import InputError
-from treadle.vision.networks.card import KEY, Card, Habits
-from treadle.vision.values import HUB_PREFIXES
+from treadle.vision.networks import model_folder
+from treadle.vision.networks.card import KEY, Card
+from treadle.vision.networks.habits import Habits
+from treadle.vision.values import on_hub
 
 
 @dataclass(frozen=True)
 class Pretrained:
     name: str
+    """A path, or a name on the Hub with its commit."""
     tensors: Tensors
     config: dict[str, Any]
+    preprocessor: dict[str, Any]
     card: Card | None
     """If treadle wrote the file."""
 
@@ -25,34 +28,36 @@ class Pretrained:
     def habits(self) -> Habits | None:
         if self.card:
             return self.card.habits
-        return Habits.of_timm(self.config["pretrained_cfg"]) if "pretrained_cfg" in self.config else None
+        try:
+            if "pretrained_cfg" in self.config or "input_size" in self.config:  # Older files have it at the top.
+                return Habits.of_timm(self.config.get("pretrained_cfg", self.config))
+            return Habits.of_transformers(self.preprocessor) if self.preprocessor else None
+        except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(f"the preprocessing of {self.name} cannot be understood: {error!r}") from None
 
 
 def read(source: str) -> Pretrained:
-    path = _download(source) if source.startswith(HUB_PREFIXES) else Path(source)
-    try:
-        with safe_open(path, "pt") as file:
-            tensors, metadata = {key: file.get_tensor(key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except SafetensorError as error:
-        pickled = path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
-        cause = "a pickle can run code, so convert it first" if pickled else error
-        raise InputError(f"{source} is not a safetensors file: {cause}") from None
-    config = {}
-    if (beside := path.with_name("config.json")).is_file():
+    path = Path(source)
+    if on_hub(source):
+        from treadle.vision.networks import hub
+
+        path, source = hub.fetch(source)
+    folder, paths = (path, model_folder.weight_files(path)) if path.is_dir() else (path.parent, [path])
+    tensors, metadata = {}, {}
+    for part in paths:
         try:
-            config = dict(json.loads(beside.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{beside} is not a JSON object: {error}") from None
-    return Pretrained(source, tensors, config, Card.read(metadata[KEY], path) if KEY in metadata else None)
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    repository = name.removeprefix("hf-hub:")
-    try:
-        hf_hub_download(repository, "config.json")
-        return Path(hf_hub_download(repository, "model.safetensors"))
-    except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{name} cannot be fetched from the Hugging Face Hub: {cause}") from None
+            with safe_open(part, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                metadata |= file.metadata() or {}
+        except SafetensorError as error:
+            pickled = part.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
+            cause = (
+                "a pickle can run code, so convert it first" if pickled else f"{error}; if it was cut, fetch it again"
+            )
+            raise InputError(f"{part} is not a safetensors file: {cause}") from None
+    if KEY in metadata:
+        return Pretrained(source, tensors, {}, {}, Card.read(metadata[KEY], path))
+    config, preprocessor = (
+        model_folder.read_object(folder / n) for n in (model_folder.CONFIG, model_folder.PREPROCESSOR)
+    )
+    return Pretrained(source, tensors, config, preprocessor, None)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from treadle.errors import UnsupportedError
 from treadle.vision.networks.card import Card
 from treadle.vision.networks.network import probe
+from treadle.vision.task import TASKS
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -19,12 +20,13 @@ OPSET = 18
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, logits: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], card: Card) -> None:
         super().__init__()
         self.logits = logits
+        self.activation = TASKS[card.task](card.class_names).activation
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.logits(images).softmax(-1)
+        return self.activation(self.logits(images))
 
 
 def to_onnx(logits: Callable[[Tensor], Tensor], card: Card) -> "ModelProto":
@@ -32,7 +34,7 @@ def to_onnx(logits: Callable[[Tensor], Tensor], card: Card) -> "ModelProto":
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
-                _Probabilities(logits).eval(),
+                _Probabilities(logits, card).eval(),
                 (probe(card.shape),),
                 input_names=["images"],
                 output_names=["probabilities"],
