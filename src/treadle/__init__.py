@@ -12,20 +12,29 @@ if TYPE_CHECKING:
     from treadle.engine.hardware import keep_freed_memory
     from treadle.engine.infeed import SyntheticData
     from treadle.engine.trainer import Execution, Trainer
+    from treadle.vision.api import Model, load, train
 
 __all__ = [
     "DimensionError",
     "Execution",
     "InputError",
+    "Model",
     "Plan",
     "SyntheticData",
     "Trainer",
     "UnsupportedError",
     "keep_freed_memory",
+    "load",
+    "train",
 ]
 
 # These names load torch, which `treadle --help` must not wait for.
-_HOMES = {"Execution": "trainer", "SyntheticData": "infeed", "Trainer": "trainer", "keep_freed_memory": "hardware"}
+_HOMES = {
+    **dict.fromkeys(("Execution", "Trainer"), "engine.trainer"),
+    **dict.fromkeys(("Model", "load", "train"), "vision.api"),
+    "SyntheticData": "engine.infeed",
+    "keep_freed_memory": "engine.hardware",
+}
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
@@ -37,4 +46,4 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"treadle.engine.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"treadle.{_HOMES[name]}"), name)

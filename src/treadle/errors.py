@@ -1,6 +1,7 @@
 """The errors that treadle raises on purpose, and the wording that they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -20,6 +21,11 @@ def either(choices: Iterable[object]) -> str:
     """Return `1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def printable(text: str) -> str:
+    """Escape the characters that a terminal would act on."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from treadle.errors import InputError
 from treadle.vision import pacing
 from treadle.vision.job import prepare
 from treadle.vision.run_directory import RunDirectory
-from treadle.vision.train import Training
+from treadle.vision.run import Run
 
 OPTIONS = {"model-name": "toy_model_bn", "num-epochs": 2, "weight-updates-per-epoch": 7, "micro-batch-size": 4}
 OPTIONS |= {"crop-area": 0.5, "flip": True, "shift": 1, "mixup": 1, "compile": "off"}
@@ -36,7 +36,7 @@ def training(tmp_path):
 
     def build(name="run", **options):
         job = prepare(OPTIONS | {"dataset-path": data} | options, lambda: "32.32")
-        return Training(job, RunDirectory(tmp_path / name))
+        return Run(job, RunDirectory(tmp_path / name))
 
     return build
 

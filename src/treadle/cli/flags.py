@@ -26,10 +26,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     train = commands.add_parser(
         "train",
         help="train a classifier",
-        description="Train an image classifier. With no flags, it trains on a sample of Fashion-MNIST.",
-        usage="treadle train [flags]",
+        description="Train an image classifier on DATA. With no arguments, it trains on a sample of Fashion-MNIST.",
+        usage="treadle train [DATA] [flags]",
         epilog=_EPILOG,
     )
+    train.add_argument("data", metavar="DATA", nargs="?", help="The images; the same as --dataset-path.")
     add = _add_recipe_flags(train)
     add("--resume", nargs="?", const=True, metavar="DIR", help="Go on with the run in DIR, or in --run-dir.")
     add("--dry-run", action="store_true", help="Print the resolved recipe as YAML, and stop.")
@@ -53,13 +54,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
-            advice = "; to name a folder of images, use --dataset-path" * (arguments.command != "export")
+            advice = "; to name a folder of images, use --dataset-path" * (arguments.command not in ("export", "train"))
             parser.error(f"{word!r} follows no flag{advice}")
         flags = commands.choices.get(arguments.command, parser)._option_string_actions
         parser.error(f"there is no flag {word}{nearest(word, flags)}")
     if arguments.command is None:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
     arguments.options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    if (data := getattr(arguments, "data", None)) is not None:
+        if "dataset-path" in arguments.options:
+            parser.error(f"{data!r} follows no flag, and --dataset-path already names the images")
+        arguments.options["dataset-path"] = data
     if (name := arguments.options.get("dataset")) and "/" in name:
         parser.error(f"--dataset takes a name; for the path {name}, use --dataset-path")
     arguments.words = argv

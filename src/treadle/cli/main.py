@@ -7,8 +7,7 @@ import os
 import sys
 
 from treadle.cli import flags, model_commands, run, summary, train
-from treadle.cli.tables import printable
-from treadle.errors import InputError
+from treadle.errors import InputError, printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _COMMANDS = {

@@ -9,13 +9,11 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from treadle.errors import printable
+
 Predictions = Iterable[tuple[str, list[float]]]
 
 _WIDEST = 80
-
-
-def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def print_scores(notes: Sequence[str], result: Mapping[str, Any], classes: Sequence[Mapping[str, Any]]) -> None:

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from treadle.engine.trainer import Trainer
@@ -23,6 +21,7 @@ _MAX_EXECUTION = 10_000
 
 
 def build_trainer(job: Job, network: Network) -> Trainer:
+    network.freeze(job.depth)
     head = {id(weight) for weight in network.head}
     weights = [weight for weight in network.program.weights().values() if weight.requires_grad]
     stepper = optimizer.build(job, [w for w in weights if id(w) not in head], [w for w in weights if id(w) in head])
@@ -30,11 +29,11 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
     return Trainer(
         network.program,
-        partial(_loss, smoothing=job.recipe.label_smoothing or 0.0),
+        partial(network.task.loss, smoothing=job.recipe.label_smoothing or 0.0),
         stepper,
         replace(job.plan, updates_per_execution=job.execution_length(limit)),
         scheduler=LambdaLR(stepper, lambda update: learning_rate(job, update)),
-        metrics={"accuracy": _correct},
+        metrics=network.task.metrics,
     )
 
 
@@ -46,17 +45,3 @@ def survey(job: Job, network: Network) -> "list[Layer]":
 
 def is_finite(network: Network) -> bool:
     return all(torch.stack([tensor.isfinite().all().cpu() for tensor in network.tensors().values()]).tolist())
-
-
-def _loss(logits: Tensor, target: Any, smoothing: float) -> Tensor:
-    if isinstance(target, Tensor):
-        return F.cross_entropy(logits, target, label_smoothing=smoothing)
-    own, partner = (
-        F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing) for labels in target[:2]
-    )
-    return target[2] * own + (1 - target[2]) * partner
-
-
-def _correct(logits: Tensor, target: Any) -> Tensor:
-    """A mixed image counts as the class that has more of it."""
-    return logits.argmax(-1) == (target if isinstance(target, Tensor) else target[0].where(target[2] >= 0.5, target[1]))

@@ -1,15 +1,19 @@
 """Completes the user's options from the built-in recipe that suits them and the data."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.vision import config
 from treadle.vision.data.dataset import SMALL
 from treadle.vision.data.known import Shape
-from treadle.vision.recipe import LR_SCHEDULES, Recipe
+from treadle.vision.recipe import AUGMENT, LR_SCHEDULES, OPTIMIZER, Recipe, in_group
 from treadle.vision.values import MODEL_FILES, MODEL_NAMES
 
+_TIMM_RESNET = re.compile(r"timm/(resnet\d+)\.\w+(@.+)?")
+_OF_EPOCHS = {
+    name.replace("-", "_") for name in ("num-epochs", "learning-rate", *in_group(AUGMENT), *in_group(OPTIMIZER))
+}
 # Graphcore's application prepares each dataset in its own way.
 _GRAPHCORE_DATA: dict[str, config.Options] = {
     "mnist": {"pixel-mean": [0], "pixel-std": [1]},
@@ -25,25 +29,62 @@ _OPTIMIZERS: dict[str, config.Options] = {
 }
 
 
-def complete(options: Mapping[str, Any], shape: Shape, name: str | None) -> tuple[str, Recipe]:
+def complete(
+    options: Mapping[str, Any], shape: Shape, name: str | None, has_gpu: Callable[[], bool] = bool
+) -> tuple[str, Recipe]:
     """Return the built-in recipe's name, and the options laid over it."""
     given = Recipe.from_options(options)
+    if name is None and _takes_default_backbone(given, shape):
+        name = "transfer_gpu" if has_gpu() else "transfer"
     name = name or _suitable(given, shape)
     base = config.read(name)
     if name == config.GRAPHCORE:
         base |= _GRAPHCORE_DATA.get(given.dataset or ("imagenet" if max(shape[:2]) > SMALL else ""), {})
     else:
         base = _adapted(base, given)
-    if given.weights or given.model_name not in (None, *MODEL_NAMES):
+    if name == "transfer_cnn" and max(shape[:2]) <= SMALL:  # These are often characters.
+        base |= {"flip": False, "crop-area": 1}
+    if given.model_name:
+        base.pop("weights", None)
+    if given.pretrained_weights or given.model_name not in (None, *MODEL_NAMES):
         base = {key: value for key, value in base.items() if key not in ("model-name", "norm-layer")}
-        if match := re.fullmatch(r"timm/(resnet\d+)\.\w+", given.weights or ""):
+        if match := _TIMM_RESNET.fullmatch(given.weights or ""):
             base |= {"model-name": match[1]} if match[1] in MODEL_NAMES else {}
     return name, Recipe.from_options(config.stack(base, options))
 
 
+def for_model(recipe: Recipe, name: str, shape: Shape, *, pretrained: bool, linear: bool, batch_norm: bool) -> str:
+    """Return the built-in recipe to take in place of `name`, now that the model is known."""
+    if not pretrained:
+        return name
+    if not (linear and _may_probe(recipe)):
+        return _fine_tune(shape)
+    return "transfer_cnn" if batch_norm else "transfer_gpu" if name == "transfer_gpu" else "transfer"
+
+
+def _takes_default_backbone(given: Recipe, shape: Shape) -> bool:
+    """Any of these options is about a model that trains from random weights."""
+    chosen = given.weights or given.model_name or given.norm_layer or given.pipeline_splits or given.dataset
+    return bool(given.dataset_path) and not chosen and max(shape[:2]) > SMALL and _may_probe(given)
+
+
+def _may_probe(recipe: Recipe) -> bool:
+    earlier = recipe.earlier_model
+    is_file = earlier and any(
+        earlier.name.lower().endswith(suffix) or (earlier / f"model{suffix}").exists() for suffix in MODEL_FILES
+    )
+    return recipe.training and recipe.synthetic_data is None and not is_file
+
+
+def _fine_tune(shape: Shape) -> str:
+    return "fine_tune" if max(shape[:2]) > SMALL else "fine_tune_small"
+
+
 def _suitable(given: Recipe, shape: Shape) -> str:
-    if given.weights or (given.model_name or "").lower().endswith(MODEL_FILES) or given.model_args.get("pretrained"):
-        return "fine_tune" if max(shape[:2]) > SMALL else "fine_tune_small"
+    if given.pretrained_weights or given.earlier_model or given.model_args.get("pretrained"):
+        if not _may_probe(given):
+            return _fine_tune(shape)
+        return "transfer_cnn" if "resnet" in (given.weights or "").lower() else "transfer"
     if given.dataset_path is None and given.synthetic_data is None and given.dataset is None:
         return "sample"
     if given.dataset in ("fashion_mnist", "cifar10") and given.synthetic_data is None:
@@ -63,6 +104,8 @@ def _adapted(base: config.Options, given: Recipe) -> config.Options:
         base["micro-batch-size"] = max(min(base["micro-batch-size"], given.global_batch_size // replicas), 1)
     if "optimizer" in stated and given.optimizer != base.get("optimizer", "sgd"):
         base |= {"optimizer": given.optimizer, "optimizer-params": {}, **_OPTIMIZERS[given.optimizer]}
+    if base.get("linear-probe"):
+        base |= _adapted_phases(given)
     if given.freeze_backbone and "learning_rate" not in stated:
         base["head-lr-factor"] = 10  # A head that learns alone cannot spoil the features.
     if given.optimizer_params.weight_decay is not None:
@@ -71,3 +114,16 @@ def _adapted(base: config.Options, given: Recipe) -> config.Options:
         used = LR_SCHEDULES[given.lr_schedule]
         base["lr-schedule-params"] = {k: v for k, v in base.get("lr-schedule-params", {}).items() if k in used}
     return base
+
+
+def _adapted_phases(given: Recipe) -> config.Options:
+    stated, changes = given.model_fields_set, config.Options()
+    if "num_epochs" in stated:
+        changes["patience"] = None
+    if given.freeze_backbone and not stated & _OF_EPOCHS:
+        changes["tune-depth"] = 0  # The probe is the best head that there is for these features.
+    if "linear_probe" in stated and not given.linear_probe:
+        changes |= {"head-lr-factor": 20, "patience": None}  # The head starts from nothing.
+    if stated & {"keep_checkpoints", "checkpoint_output_dir", "ckpts_per_epoch", "first_ckpt_epoch"}:
+        changes["clean-dir"] = False
+    return changes

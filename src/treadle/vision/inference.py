@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,9 +15,10 @@ from torch import Tensor
 from treadle.engine import hardware
 from treadle.errors import UnsupportedError
 from treadle.vision.data import names
-from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.dataset import Dataset, Item
 from treadle.vision.data.decode import UnreadableImage
 from treadle.vision.data.decoders import Decoders
+from treadle.vision.data.loader import in_chunks
 from treadle.vision.data.reader import Reader
 from treadle.vision.networks import origins
 from treadle.vision.networks.network import probe
@@ -23,6 +26,7 @@ from treadle.vision.scores import Scores
 
 _PIXELS_IN_BATCH = 16 * 224 * 224
 _EXPORT_TOLERANCE = 1e-3
+_Item = TypeVar("_Item", bound=Item)
 
 
 class Predictor:
@@ -30,35 +34,49 @@ class Predictor:
         self._network = origins.load(path, trust=trust)
         self._device = device or hardware.default_device()
         self._network.program.place(self._device, torch.float32)
-        self.card = self._network.card
+        self.card, self.task = self._network.card, self._network.task
         self._batch = min(max(_PIXELS_IN_BATCH // (self.card.shape[0] * self.card.shape[1]), 1), 256)
 
     def predict(
-        self, paths: Sequence[str], unreadable: Callable[[UnreadableImage], None]
-    ) -> Iterator[tuple[str, list[float]]]:
+        self, items: Sequence[_Item], unreadable: Callable[[UnreadableImage], None] | None = None
+    ) -> Iterator[tuple[_Item, list[float]]]:
         """Yield each image's probabilities. `unreadable` is called in its turn for one that has none."""
+        for item, row in self._rows(items, lambda pixels: self.task.activation(self._logits(pixels)), unreadable):
+            yield item, row.tolist()
 
-        def read(path: str) -> NDArray[np.uint8] | UnreadableImage:
+    def embed(self, items: Sequence[Item]) -> NDArray[np.float32]:
+        rows = [row for _, row in self._rows(items, partial(self._run, self._network.features), None)]
+        return torch.stack(rows).numpy() if rows else np.empty((0, 0), np.float32)
+
+    def _rows(
+        self,
+        items: Sequence[_Item],
+        compute: Callable[[NDArray[np.uint8]], Tensor],
+        unreadable: Callable[[UnreadableImage], None] | None,
+    ) -> Iterator[tuple[_Item, Tensor]]:
+        def read(item: _Item) -> NDArray[np.uint8] | UnreadableImage:
             try:
-                return self.card.view.centre(path)
+                return self.card.view.centre(item)
             except UnreadableImage as error:
                 return error
 
         with Decoders() as threads:
-            for start in range(0, len(paths), self._batch):
-                part = paths[start : start + self._batch]
+            for start in range(0, len(items), self._batch):
+                part = items[start : start + self._batch]
                 images = list(threads.map(read, part))
                 good = [image for image in images if isinstance(image, np.ndarray)]
-                rows = iter(self._logits(np.stack(good)).softmax(-1).tolist() if good else ())
-                for path, image in zip(part, images, strict=True):
-                    if isinstance(image, UnreadableImage):
+                rows = iter(compute(np.stack(good)) if good else ())
+                for item, image in zip(part, images, strict=True):
+                    if not isinstance(image, UnreadableImage):
+                        yield item, next(rows)
+                    elif unreadable:
                         unreadable(image)
                     else:
-                        yield path, next(rows)
+                        raise image
 
     @contextmanager
-    def scored(self, data: Dataset) -> Iterator[tuple[Scores, Reader]]:
-        """Score the validation set or, if there is none, all images. Classes are matched by name."""
+    def scored(self, data: Dataset, outputs: NDArray[np.float32] | None = None) -> Iterator[tuple[Scores, Reader]]:
+        """Score the validation set or, if there is none, all images, by `outputs` if given. Classes match by name."""
         images, number = data.validation or data.training, names.Numbers(self.card.class_names, "the model")
         labels = np.zeros(len(data.class_names), np.int64)
         # Files that only number their classes mean the model's numbers.
@@ -70,7 +88,11 @@ class Predictor:
             labels[label] = int(name) if by_number else number(name, data.description)
         with Decoders() as threads:
             reader = Reader(replace(images, labels=labels[images.labels]), self.card.view, threads)
-            yield Scores.of(lambda batches: torch.cat([*map(self._logits, batches)]), reader, self._batch), reader
+            scores = self.task.scores()
+            for chunk in in_chunks(reader, self._batch):
+                known = None if outputs is None else torch.tensor(outputs[chunk.indices])
+                scores.add(torch.cat([*map(self._logits, chunk)]) if known is None else known, chunk.labels)
+            yield scores, reader
 
     def export(self, path: Path) -> None:
         """Write an ONNX file, after checking it on a batch size that it was not made with."""
@@ -78,8 +100,13 @@ class Predictor:
         from treadle.onnx import files
         from treadle.vision.networks.of_onnx import with_card
 
-        model, images = with_card(self._network.to_onnx(), self.card), probe(self.card.shape, 3)
-        expected = self._logits(images.numpy()).softmax(-1)
+        images = probe(self.card.shape, 3)
+        expected = self.task.activation(self._logits(images.numpy()))
+        self._network.program.place(torch.device("cpu"), torch.float32)
+        try:
+            model = with_card(self._network.to_onnx(), self.card)
+        finally:
+            self._network.program.place(self._device, torch.float32)
         try:
             with torch.no_grad():
                 found = onnx.load(model).eval()(images)
@@ -93,6 +120,9 @@ class Predictor:
         files.write(files.File(model, external=False), path)
 
     def _logits(self, pixels: NDArray[np.generic]) -> Tensor:
+        return self._run(self._network.logits, pixels)
+
+    def _run(self, function: Callable[[Tensor], Tensor], pixels: NDArray[np.generic]) -> Tensor:
         # A GPU's convolutions would round to 10 bits.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self._network.logits(torch.tensor(pixels, dtype=torch.float32, device=self._device)).cpu()
+            return function(torch.tensor(pixels, dtype=torch.float32, device=self._device)).cpu()

@@ -12,8 +12,12 @@ from treadle.vision import defaults
 from treadle.vision.data import sources
 from treadle.vision.data.dataset import Dataset
 from treadle.vision.data.known import DATASETS, Shape
+from treadle.vision.lineage import Lineage
 from treadle.vision.recipe import LR_SCHEDULES, OPTIMIZERS, Recipe
 
+FOLDS = 5
+_MOST_CROSS_VALIDATED = 2000
+"""With more images, a tenth held out is enough for a score, and costs the model little."""
 _LEAST_TUNING_UPDATES = 6
 """In an epoch. One pass over a few dozen photographs would leave the new head close to guessing."""
 
@@ -29,7 +33,22 @@ class Job:
 
     @property
     def updates(self) -> int:
-        return self.updates_per_epoch * self.recipe.num_epochs if self.recipe.training else 0
+        trains = self.recipe.training and not (self.phased and self.recipe.tune_depth == 0)
+        return self.updates_per_epoch * self.recipe.num_epochs if trains else 0
+
+    @property
+    def phased(self) -> bool:
+        """Whether a linear probe comes first."""
+        return _is_phased(self.recipe)
+
+    @property
+    def cross_validates(self) -> bool:
+        return bool(self.recipe.folds) and self.recipe.validation and self.data.validation is None
+
+    @property
+    def depth(self) -> float:
+        """The share of the backbone that trains."""
+        return 0 if self.recipe.freeze_backbone else self.recipe.tune_depth
 
     @property
     def log_period(self) -> int:
@@ -65,24 +84,36 @@ class Job:
         return span // min(divisors(span), key=lambda count: abs(count - per_epoch * epochs))
 
 
-def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str], base: str | None = None) -> Job:
+def prepare(
+    options: Mapping[str, Any],
+    fastest_precision: Callable[[], str],
+    base: str | None = None,
+    data: Dataset | None = None,
+    has_gpu: Callable[[], bool] = bool,
+) -> Job:
     """Complete the user's options from the built-in recipe `base`, or from the one that suits the data."""
-    data = find_data(Recipe.from_options(options))
+    data = data or find_data(Recipe.from_options(options))
     if len(data.class_names) < 2:
         raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
-    built_in, recipe = _complete(options, data.shape, fastest_precision, base)
+    built_in, recipe = _complete(options, data.shape, fastest_precision, base, has_gpu)
+    if not options.keys() & {"folds", "validation-split"} and _suits_folds(recipe, data):
+        recipe = recipe.model_copy(update={"folds": FOLDS})
     if not recipe.validation:
         data = replace(data, validation=None)
     elif data.validation is None:
-        data = data.hold_out(recipe.validation_split, recipe.seed)
+        data = data if recipe.folds else data.hold_out(recipe.validation_split, recipe.seed)
     elif recipe.validation_split != Recipe().validation_split:
         data = data.noting("there is a validation set, so validation-split is not used")
+    if recipe.max_images:
+        data = data.limited(recipe.max_images, recipe.seed)
     if recipe.image_size is not None:
         data = replace(data, shape=(recipe.image_size, recipe.image_size, data.shape[2]))
-    if recipe.weights is None and recipe.shift >= min(data.shape[:2]):
+    if recipe.pretrained_weights is None and recipe.shift >= min(data.shape[:2]):
         raise InputError(f"shift={recipe.shift} would move images of {min(data.shape[:2])} pixels out of view")
 
     images = len(data.training)
+    if recipe.folds and recipe.validation and data.validation is None:  # One fold judges the fine-tuning.
+        images -= math.ceil(images / recipe.folds)
     if "micro-batch-size" not in options and recipe.global_batch_size is None:
         most = images // (recipe.num_replicas * (recipe.gradient_accumulation_count or 1))
         recipe = recipe.model_copy(update={"micro_batch_size": max(min(recipe.micro_batch_size, most), 1)})
@@ -92,19 +123,24 @@ def prepare(options: Mapping[str, Any], fastest_precision: Callable[[], str], ba
             f"an update takes {plan.global_batch:,} images, but there are {images:,} to train on; "
             "use a smaller batch, or fewer replicas"
         )
-    too_few = built_in.startswith("fine_tune") and images < _LEAST_TUNING_UPDATES * plan.global_batch
+    too_few = built_in.startswith(("fine_tune", "transfer")) and images < _LEAST_TUNING_UPDATES * plan.global_batch
     if too_few and not {"num-epochs", "weight-updates-per-epoch"} & options.keys():
         recipe = recipe.model_copy(update={"weight_updates_per_epoch": _LEAST_TUNING_UPDATES})
     per_epoch = recipe.weight_updates_per_epoch
     return Job(recipe, built_in, data, plan, max(images // plan.global_batch, 1) if per_epoch < 0 else per_epoch)
 
 
-def preview(options: Mapping[str, Any], fastest_precision: Callable[[], str], base: str | None) -> tuple[str, Recipe]:
+def preview(
+    options: Mapping[str, Any],
+    fastest_precision: Callable[[], str],
+    base: str | None,
+    has_gpu: Callable[[], bool] = bool,
+) -> tuple[str, Recipe]:
     """Return the recipe for `--dry-run`, which reads no images and also works where the data is not."""
     given = Recipe.from_options(options)
     shape = sources.peek_shape(given.dataset_path) if given.dataset_path and not given.synthetic_data else None
     default = "cifar10" if given.synthetic_data else "imagenet" if given.dataset_path else "fashion_mnist"
-    return _complete(options, shape or DATASETS[given.dataset or default].shape, fastest_precision, base)
+    return _complete(options, shape or DATASETS[given.dataset or default].shape, fastest_precision, base, has_gpu)
 
 
 def find_data(given: Recipe) -> Dataset:
@@ -123,6 +159,9 @@ def without_effect(recipe: Recipe) -> list[str]:
         unused.append("initial_learning_rate")
     idle = {
         "crop-cover": recipe.crop_cover and recipe.crop_area == 1,
+        "validation-split": recipe.folds and recipe.validation_split != Recipe().validation_split,
+        "patience": recipe.patience and not recipe.validation and not recipe.linear_probe,
+        "linear-probe": recipe.linear_probe and not _is_phased(recipe),
         "wandb-run-name": recipe.wandb_run_name and not recipe.wandb,
         "wandb-tags": recipe.wandb_tags and not recipe.wandb,
     }
@@ -195,10 +234,30 @@ def spread(job: Job, processes: int) -> Job:
     return replace(job, plan=plans[processes])
 
 
+def _is_phased(recipe: Recipe) -> bool:
+    return recipe.linear_probe and recipe.training and recipe.synthetic_data is None
+
+
+def _suits_folds(recipe: Recipe, data: Dataset) -> bool:
+    """An earlier run with no record of its images is scored as it was, on the images that it held out."""
+    earlier = recipe.earlier_model and Lineage.file_of(recipe.earlier_model)
+    unknown = earlier and earlier.with_name("config.yaml").exists() and not earlier.exists()
+    few = data.validation is None and len(data.training) <= _MOST_CROSS_VALIDATED
+    return few and _is_phased(recipe) and recipe.validation and not unknown
+
+
 def _complete(
-    options: Mapping[str, Any], shape: Shape, fastest_precision: Callable[[], str], base: str | None
+    options: Mapping[str, Any],
+    shape: Shape,
+    fastest_precision: Callable[[], str],
+    base: str | None,
+    has_gpu: Callable[[], bool],
 ) -> tuple[str, Recipe]:
-    name, recipe = defaults.complete(options, shape, base)
+    name, recipe = defaults.complete(options, shape, base, has_gpu)
+    if recipe.folds and not _is_phased(recipe):
+        raise InputError(
+            "folds cross-validates a linear probe, and this run has none; add --linear-probe, or leave it out"
+        )
     _check_optimizer(recipe)
     if recipe.model_args and ":" not in (recipe.model_name or ""):
         raise InputError("model-args needs --model-name module:function")

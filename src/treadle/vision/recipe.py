@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
@@ -285,6 +286,22 @@ class Recipe(values.Options):
             name = ".".join(map(str, first["loc"][:2]))
             reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             raise InputError(f"{name}={reprlib.repr(first['input'])} is not valid; {reason}") from None
+
+    @property
+    def pretrained_weights(self) -> str | None:
+        return None if self.weights == values.NO_WEIGHTS else self.weights
+
+    @property
+    def earlier_model(self) -> Path | None:
+        """The run or the file on disk that this run starts from."""
+        file = self.model_name if (self.model_name or "").lower().endswith(values.MODEL_FILES) else None
+        source = file or self.pretrained_weights
+        return Path(source) if source and not values.on_hub(source) else None
+
+    @property
+    def augments(self) -> bool:
+        names = set(in_group(AUGMENT)) - {"label-smoothing", "augment-on-device", "crop-cover"}
+        return any(getattr(self, name.replace("-", "_")) != OPTIONS[name].default for name in names)
 
     @property
     def states_normalisation(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from treadle import files
-from treadle.vision.data.reader import Reader
+from treadle.vision.data.loader import Inputs
 from treadle.vision.history import Record
 from treadle.vision.networks.card import Card
 from treadle.vision.recipe import Recipe
@@ -35,7 +35,7 @@ class Page:
     card: Card
     summary: Record
     scores: Scores | None
-    reader: Reader | None
+    reader: Inputs | None
 
     def write(self, path: Path, title: str, records: Sequence[Record] = (), recipe: Recipe | None = None) -> None:
         environment = jinja2.Environment(
@@ -67,7 +67,7 @@ class Page:
         ]
         return {"names": [names[label] for label in shown], "rows": rows}
 
-    def _mistake(self, mistake: Mistake, reader: Reader) -> dict[str, Any]:
+    def _mistake(self, mistake: Mistake, reader: Inputs) -> dict[str, Any]:
         pixels = reader.plain(np.array([mistake.image]))[0]
         image, encoded = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
         kind = "jpeg" if max(image.size) > _THUMBNAIL else "png"

@@ -23,6 +23,7 @@ from treadle.vision.recipe import HINTS, LAYOUT, in_group
 
 MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 _LOCK = ".lock"
+_FIRST_MODEL = ".first-model"
 # What a resumed run may change, because the weights do not depend on it.
 _FREE_ON_RESUME = {
     *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
@@ -45,11 +46,24 @@ def model_in(path: Path, *, best: bool = False) -> Path:
     for suffix in MODEL_SUFFIXES:
         if run.model(suffix, best=best).is_file():
             return run.model(suffix, best=best)
+    if best and run.config_file.exists() and run.saved_options().get("linear-probe"):
+        return model_in(path)  # Such a run's model is its best.
     if not run.config_file.exists():
         raise InputError(f"{path} is not a run directory: it has no model and no {run.config_file.name}")
     if best:
         raise InputError(f"the run in {path} has no best model, since it has not validated")
     raise InputError(f"the run in {path} has not finished; run `{run.resume_command}`, or take its best model so far")
+
+
+def output_file(name: str | os.PathLike[str], suffix: str, model: Path) -> Path:
+    """Check the name of a file to make from `model`, and make its folder."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(f"{name} is not the name of a {suffix} file")
+    if path.exists() and path.samefile(model):
+        raise InputError(f"{path} is the model itself; export to another file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 @dataclass(frozen=True)
@@ -59,7 +73,7 @@ class RunDirectory:
     @classmethod
     def unused(cls, job: Job) -> "RunDirectory":
         source = Path((job.recipe.model_name or job.recipe.weights or "").rpartition(":")[2])
-        stem = f"{source.name.partition('.')[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
+        stem = f"{source.name.partition('@')[0].partition('.')[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
         return cls(next(path for path in paths if not path.exists()))
 
@@ -118,6 +132,16 @@ class RunDirectory:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        (self.path / _FIRST_MODEL).unlink(missing_ok=True)
+
+    def note_first_model(self, seconds: float) -> bool:
+        """Keep the time for the summary, which another process may write. Return False if there was a model before."""
+        if first := not (self.path / _FIRST_MODEL).exists():
+            files.write_text(self.path / _FIRST_MODEL, str(seconds))
+        return first
+
+    def seconds_to_first_model(self) -> float:
+        return float((self.path / _FIRST_MODEL).read_text(encoding="utf-8"))
 
     @property
     def finished(self) -> bool:

@@ -2,18 +2,15 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.vision.data.loader import InOrder
-from treadle.vision.data.reader import Reader
-
 MISTAKES_KEPT = 48
-_BATCHES_AT_ONCE = 16
 
 
 class Mistake(NamedTuple):
@@ -32,21 +29,12 @@ class Scores:
         self._loss = 0.0
         self._in_top_5 = 0
 
-    @classmethod
-    def of(cls, predict: Callable[[InOrder], Tensor], reader: Reader, size: int, replicas: int = 1) -> "Scores":
-        """`predict` returns the logits of batches of pixels."""
-        scores, count, stride = cls(), len(reader.images), size * replicas * _BATCHES_AT_ONCE
-        for start in range(0, count, stride):
-            labels = torch.from_numpy(reader.images.labels[start : start + stride])
-            scores._add(predict(InOrder(reader, range(start, start + len(labels)), size)), labels, start)
-        return scores
-
     def summary(self) -> dict[str, Any]:
         samples = self.confusion.total()
         return {
-            "loss": self._loss / samples,
             "accuracy": sum(count for (label, guess), count in self.confusion.items() if label == guess) / samples,
             "top5_accuracy": self._in_top_5 / samples,
+            "loss": self._loss / samples,
             "samples": samples,
         }
 
@@ -67,7 +55,9 @@ class Scores:
             for label, (name, count) in enumerate(zip(class_names, samples.tolist(), strict=True))
         ]
 
-    def _add(self, logits: Tensor, labels: Tensor, start: int) -> None:
+    def add(self, logits: Tensor, targets: NDArray[np.int64]) -> Self:
+        """Count the next images of the set."""
+        labels, start = torch.from_numpy(targets), self.confusion.total()
         logs = logits.double().log_softmax(-1)
         losses, (best, guesses) = -logs.gather(1, labels[:, None])[:, 0], logs.max(-1)
         self._loss += losses.sum().item()
@@ -79,3 +69,4 @@ class Scores:
         columns = losses[wrong], wrong + start, guesses[wrong], best[wrong].exp()
         found = map(Mistake._make, zip(*(column.tolist() for column in columns), strict=True))
         self.mistakes = heapq.nlargest(MISTAKES_KEPT, [*self.mistakes, *found])
+        return self

@@ -27,6 +27,7 @@ class Prediction:
 class Task(ABC):
     curvature: float
     """A bound on the second derivative of the loss by the outputs. It sets the linear probe's step."""
+    score_names: tuple[str, ...]
     metrics: Mapping[str, Callable[[Tensor, Any], Tensor]]
     """What training logs besides the loss."""
 
@@ -81,6 +82,7 @@ class SingleLabel(Task):
     """Each image has one class. Its label is the class's number."""
 
     curvature = 0.5
+    score_names = "accuracy", "top5_accuracy", "loss"
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)

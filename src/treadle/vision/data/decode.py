@@ -92,15 +92,20 @@ def load(item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]
     with _opened(item) as (image, objects):
         if least_side:
             image.draft(None, (least_side, least_side))
-        image.load()
-        if (turn := upright_turn(image)) is not None:
-            image = image.transpose(turn)
-        if image.mode.startswith(("I", "F")):
-            image = _eight_bits(image)
-        if image.has_transparency_data:
-            # What lies under transparent pixels is arbitrary, and often black, as are the lines of a drawing.
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image if image.mode in ("L", "RGB") else image.convert("RGB"), objects
+        return as_shown(image), objects
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """Return an image upright, on white, and as grey or RGB of 8 bits."""
+    image.load()
+    if (turn := upright_turn(image)) is not None:
+        image = image.transpose(turn)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    if image.has_transparency_data:
+        # What lies under transparent pixels is arbitrary, and often black, as are the lines of a drawing.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
 def suitable_shape(items: Iterable[Item]) -> Shape:

@@ -4,14 +4,11 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Images, Item, Packed
 from treadle.vision.data.decode import UnreadableImage
 from treadle.vision.data.decoders import Decoders
-
-DIGEST = np.dtype("V16")
-Digests = NDArray[np.void]
+from treadle.vision.lineage import DIGEST, Digests
 
 
 def digests(images: Images, threads: Decoders) -> Digests:

@@ -6,8 +6,8 @@ micro-batches does not change it.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from treadle.vision.data.on_device import OnDevice
 from treadle.vision.data.reader import CropReader, Indices, Pixels, Reader
 
 Batch = tuple[Pixels | Tensor, Indices | Mixed]
+_BATCHES_AT_ONCE = 16
 
 
 def training_reader(
@@ -35,13 +36,25 @@ def training_reader(
     return CropReader(images, RandomCrop(view, augmentation.crop_area, augmentation.crop_cover), threads, cache_bytes)
 
 
+class Inputs(Protocol):
+    """What a model is given for each image of a set, without augmentation."""
+
+    @property
+    def images(self) -> Images: ...
+    def plain(self, indices: Indices) -> Any: ...
+
+
 @dataclass(frozen=True)
 class InOrder:
     """The pixels of a range of images, without augmentation. The last batch may be short."""
 
-    reader: Reader
+    reader: Inputs
     indices: range
     size: int
+
+    @property
+    def labels(self) -> Indices:
+        return self.reader.images.labels[self.indices.start : self.indices.stop]
 
     def __iter__(self) -> Iterator[Any]:
         return self.own_share(lambda _: True)
@@ -50,6 +63,13 @@ class InOrder:
         for place, start in enumerate(self.indices[:: self.size]):
             end = min(start + self.size, self.indices.stop)
             yield self.reader.plain(np.arange(start, end)) if reads(place) else None
+
+
+def in_chunks(inputs: Inputs, size: int, replicas: int = 1) -> Iterator[InOrder]:
+    """Yield a few batches for each replica at a time, so that the outputs of a large set are never all in memory."""
+    count, stride = len(inputs.images), size * replicas * _BATCHES_AT_ONCE
+    for start in range(0, count, stride):
+        yield InOrder(inputs, range(start, min(start + stride, count)), size)
 
 
 @dataclass(frozen=True)
@@ -64,7 +84,7 @@ class TrainingBatches:
     shuffle: bool
     on_device: OnDevice | None = None
     """What shifts, flips and mixes the images, if not NumPy."""
-    distortion: Distortion = Distortion()
+    distortion: Distortion = field(default_factory=Distortion)
 
     def __len__(self) -> int:
         return len(self.updates) * self.plan.replicas * self.plan.accumulation

@@ -68,6 +68,8 @@ class Network(ABC):
         self.card = card
         self.task = TASKS[card.task](card.class_names)
         self.pretrained = pretrained
+        self.continued = False
+        """Whether it is an earlier run's model, whose head knows some of the classes."""
         self.program = program
         self.head = list(head)
         self.notes = notes
@@ -115,6 +117,19 @@ class Network(ABC):
 
     def tensors(self) -> Tensors:
         return self.program.weights() | self.program.state()
+
+    def snapshot(self) -> Tensors:
+        """Return a copy of all that training changes."""
+        changing = {name: weight for name, weight in self.program.weights().items() if weight.requires_grad}
+        return {
+            name: tensor.detach().to("cpu", copy=True) for name, tensor in (changing | self.program.state()).items()
+        }
+
+    @torch.no_grad()
+    def restore(self, snapshot: Tensors) -> None:
+        own = self.tensors()
+        for name, tensor in snapshot.items():
+            own[name].copy_(tensor)
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Run in inference mode, outside the engine's loop."""

@@ -1,7 +1,9 @@
 """ONNX classifiers. The graph is edited to take pixels and give probabilities, and trains up to its logits."""
 
+import itertools
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,17 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 import treadle.onnx
 from treadle.engine.module import program_for
-from treadle.errors import DimensionError, InputError
+from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.onnx import files
 from treadle.vision.job import Job
-from treadle.vision.networks.card import KEY, Card, Habits
-from treadle.vision.networks.network import Network, are_probabilities, probe
+from treadle.vision.networks.card import KEY, Card
+from treadle.vision.networks.habits import Habits
+from treadle.vision.networks.network import Linear, Network, are_probabilities, frozen_part, head_note, probe
 
 _IMAGES, _LOGITS, _PROBABILITIES = "images", "logits", "probabilities"
 _ENDINGS = ("Softmax", "LogSoftmax", "Identity")
+_SHAPING = ("Flatten", "Cast", "Squeeze", "Reshape")
+_LAYERS = ("Conv", "Gemm", "MatMul", "BatchNormalization")
 _Steps = list[tuple[str, list[str], dict[str, Any]]]
 """Operators in a row, each with its other inputs and its attributes."""
 
@@ -27,8 +32,8 @@ _Steps = list[tuple[str, list[str], dict[str, Any]]]
 class OnnxNetwork(Network):
     suffix = ".onnx"
 
-    def __init__(self, file: files.File, card: Card, notes: Sequence[str] = (), *, frozen: bool = False) -> None:
-        graph = file.model.graph
+    def __init__(self, file: files.File, card: Card, notes: Sequence[str] = ()) -> None:
+        graph = self._graph = file.model.graph
         logits = _before_ending(graph)
         self._external = file.external
         self.module = treadle.onnx.load(file.model, outputs=logits)
@@ -36,9 +41,29 @@ class OnnxNetwork(Network):
         weights = self.module.weights()
         last = next(node for node in reversed(graph.node) if not weights.keys().isdisjoint(node.input))
         head = [name for node in _head(graph, logits) or [last] for name in node.input if name in weights]
-        if frozen:
-            self.module.freeze().unfreeze(*head)
-        super().__init__(card, program_for(self.module, None), [weights[name] for name in head], notes)
+        self._head_names = head
+        super().__init__(card, program_for(self.module, None), [weights[n] for n in head], notes, pretrained=True)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return bool(self.module.statistics())
+
+    def features(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self._backbone.to(pixels.device)(pixels.float()).flatten(1)
+
+    @cached_property
+    def _backbone(self) -> torch.nn.Module:
+        if not (head := _head(self._graph, _before_ending(self._graph, (*_ENDINGS, "Flatten", "Cast")))):
+            raise UnsupportedError(f"{self.card.model_name} does not end in a Gemm or MatMul, so it has no features")
+        return treadle.onnx.load(self._model(), outputs=head[0].input[0]).eval()
+
+    def freeze(self, depth: float) -> None:
+        own = (self.module.weights() | self.module.statistics()).keys() - set(self._head_names)
+        layers = [names for node in self._graph.node if (names := own & set(node.input))]
+        if depth == 0:
+            self.module.freeze().unfreeze(*self._head_names)
+        elif frozen := [name for names in frozen_part(layers, depth) for name in names]:
+            self.module.freeze(*frozen)
 
     def save(self, path: Path) -> None:
         files.write(files.File(self._model(), self._external), path)
@@ -94,17 +119,44 @@ def from_file(job: Job, path: Path) -> OnnxNetwork:
     sizes = [dim.dim_value for dim in dims[1:]]
     channels_first = earlier is None and sizes[2] not in (1, 3)
     height, width, channels = (*sizes[1:], sizes[0]) if channels_first else sizes
+    notes: list[str] = []
     if earlier:
         card = earlier.continued(job, path)
     else:
-        card = Card.for_job(job, str(path), Habits((height, width) if height and width else None, channels))
+        habits = Habits((height, width) if height and width else None, channels)
+        card = Card.for_job(job, str(path), habits)
+        if not job.recipe.states_normalisation and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
+            flat = torch.ones(dims[0].dim_value or 2, *card.shape)
+            flat = flat.permute(0, 3, 1, 2) if channels_first else flat
+            habits, notes = habits.with_own_normalisation(lambda value: _first_input(file.model, flat * value))
+            card = Card.for_job(job, str(path), habits)
     if height and width and (height, width) != card.shape[:2]:
         raise DimensionError(f"{path} takes images of {height}x{width} only; leave out --image-size")
     batch = dims[0].dim_value or "batch"
     if earlier is None:
         _prepend_normalisation(graph, inputs[0], card, batch, channels_first=channels_first)
-    note = _fit_head(file.model, card, batch, keep=earlier is None or earlier.class_names == card.class_names)
-    return OnnxNetwork(file, card, [note], frozen=job.recipe.freeze_backbone)
+    note = _fit_head(file.model, card, batch, earlier.class_names if earlier else None)
+    network = OnnxNetwork(file, card, [*notes, note])
+    # The constants of a normalisation are not weights to train.
+    if notes and (fixed := network.module.weights().keys() & _before_first_layer(graph)):
+        network.module.freeze(*fixed)
+    return network
+
+
+def _first_layer(graph: onnx.GraphProto) -> NodeProto | None:
+    return next((node for node in graph.node if node.op_type in _LAYERS), None)
+
+
+def _before_first_layer(graph: onnx.GraphProto) -> set[str]:
+    first = _first_layer(graph)
+    return {name for node in itertools.takewhile(lambda node: node is not first, graph.node) for name in node.input}
+
+
+def _first_input(model: ModelProto, images: torch.Tensor) -> torch.Tensor | None:
+    if (first := _first_layer(model.graph)) is None or first.input[0] not in _makers(model.graph):
+        return None
+    with torch.no_grad():
+        return treadle.onnx.load(model, outputs=first.input[0]).eval()(images)
 
 
 def _card(model: ModelProto, path: Path) -> Card | None:
@@ -130,16 +182,21 @@ def _prepend_normalisation(
     graph.input.append(helper.make_tensor_value_info(_IMAGES, TensorProto.FLOAT, [batch, *card.shape]))
 
 
-def _fit_head(model: ModelProto, card: Card, batch: int | str, *, keep: bool) -> str:
+def _fit_head(model: ModelProto, card: Card, batch: int | str, earlier: tuple[str, ...] | None) -> str:
+    """`earlier` are the classes of the head. If they are unknown, a head of the right size stays."""
     graph, classes = model.graph, len(card.class_names)
     _vacate(graph, _PROBABILITIES, "own_probabilities")
     _vacate(graph, _LOGITS, "own_logits")
-    logits = _before_ending(graph)
-    head = _head(graph, logits)
+    logits = _before_ending(graph, (*_ENDINGS, "Sigmoid"))
+    if not (head := _head(graph, logits)) and (inner := _before_ending(graph, (*_ENDINGS, "Sigmoid", *_SHAPING))):
+        head = _head(graph, inner)
+        logits = inner if head else logits
     features = head[0].input[0] if head else logits
     with torch.no_grad():
         found = treadle.onnx.load(model, outputs=[logits, features]).eval()(probe(card.shape))
-    kept = keep and found[0].shape[1:].numel() == classes and not are_probabilities(found[0])
+    width = found[0].shape[1:].numel()
+    known: tuple[str, ...] = ()
+    kept = earlier in (None, card.class_names) and width == classes and not are_probabilities(found[0])
     nodes: _Steps = [("Cast", [], {"to": TensorProto.FLOAT}), ("Flatten", [], {})]
     if not kept:
         if are_probabilities(found[1]):
@@ -148,9 +205,13 @@ def _fit_head(model: ModelProto, card: Card, batch: int | str, *, keep: bool) ->
             )
         if found[1].ndim == 4:
             nodes.insert(1, ("GlobalAveragePool", [], {}))
-        width = found[1].shape[1] if found[1].ndim == 4 else found[1].shape[1:].numel()
-        kernel = _constant(graph, "head.weight", (torch.randn(width, classes) * 0.01).numpy())
-        nodes.append(("Gemm", [kernel, _constant(graph, "head.bias", np.zeros(classes, np.float32))], {}))
+        inputs = found[1].shape[1] if found[1].ndim == 4 else found[1].shape[1:].numel()
+        rows = Linear((torch.randn(inputs, classes) * 0.01).T, torch.zeros(classes))
+        if found[1].ndim == 2 and (old := _linear(graph, head)):
+            known = card.class_names if (width, classes) == (1, 2) else earlier or ()
+            rows = (old.for_two_classes() if width == 1 else old).carried_over(known, card.class_names) or rows
+        kernel = _constant(graph, "head.weight", rows.weight.T.numpy())
+        nodes.append(("Gemm", [kernel, _constant(graph, "head.bias", rows.bias.numpy())], {}))
     elif found[0].ndim == 2:
         nodes = nodes[:1] if _is_narrow(graph) else [("Identity", [], {})]
     graph.node.extend(_chain(graph, logits if kept else features, nodes, _LOGITS))
@@ -158,7 +219,22 @@ def _fit_head(model: ModelProto, card: Card, batch: int | str, *, keep: bool) ->
     del graph.output[:]
     graph.output.append(helper.make_tensor_value_info(_PROBABILITIES, TensorProto.FLOAT, [batch, classes]))
     _drop_unused(graph)
-    return "its head is kept" if kept else f"it has a new head for {classes:,} classes"
+    return head_note(card.class_names if kept else known, card.class_names)
+
+
+def _linear(graph: onnx.GraphProto, head: Sequence[NodeProto]) -> Linear | None:
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    if not head or head[0].input[1] not in stored:
+        return None
+    kernel, *bias = (
+        torch.tensor(numpy_helper.to_array(stored[name]), dtype=torch.float32)
+        for node in head
+        for name in node.input
+        if name in stored
+    )
+    options = {attribute.name: helper.get_attribute_value(attribute) for attribute in head[0].attribute}
+    weight = (kernel if options.get("transB") else kernel.T) * options.get("alpha", 1)
+    return Linear.of(weight, bias[0].flatten().expand(len(weight)) * options.get("beta", 1) if bias else None)
 
 
 def _chain(graph: onnx.GraphProto, source: str, steps: _Steps, result: str) -> list[NodeProto]:
@@ -173,9 +249,9 @@ def _is_narrow(graph: onnx.GraphProto) -> bool:
     return graph.output[0].type.tensor_type.elem_type != TensorProto.FLOAT
 
 
-def _before_ending(graph: onnx.GraphProto) -> str:
+def _before_ending(graph: onnx.GraphProto, endings: Sequence[str] = _ENDINGS) -> str:
     makers, name = _makers(graph), graph.output[0].name
-    while name in makers and makers[name].op_type in _ENDINGS:
+    while name in makers and makers[name].op_type in endings:
         name = makers[name].input[0]
     return name
 

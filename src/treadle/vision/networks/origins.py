@@ -28,7 +28,7 @@ def build(job: Job) -> Network:
 
 def build_pinned(job: Job) -> tuple[Network, str | None]:
     """Also return the job's `weights` with its commit, if it is a name on the Hub."""
-    name, source = job.recipe.model_name, None if job.recipe.weights == NO_WEIGHTS else job.recipe.weights
+    name, source = job.recipe.model_name, job.recipe.pretrained_weights
     torch.manual_seed(job.recipe.seed)
     if source and not on_hub(source) and not Path(source, CONFIG).is_file():
         if not Path(source).exists():
@@ -47,7 +47,10 @@ def build_pinned(job: Job) -> tuple[Network, str | None]:
             raise InputError(f"{name} has weights of its own; leave out --weights")
         return _from_file(job, model_in(Path(name))), None
     weights = pretrained.read(source) if source else None
-    return _from_weights(job, name, weights), weights.name if weights and on_hub(weights.name) else None
+    network = _from_weights(job, name, weights)
+    if weights and weights.card:
+        network.continued = not set(weights.card.class_names).isdisjoint(network.card.class_names)
+    return network, weights.name if weights and on_hub(weights.name) else None
 
 
 def load(path: Path, *, trust: bool = False) -> Network:

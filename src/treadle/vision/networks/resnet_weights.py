@@ -78,5 +78,5 @@ def _torch_name(layer: str) -> str:
 def _misfit(weights: Pretrained, cause: str) -> InputError:
     return InputError(
         f"{weights.name} is not a plain ResNet of timm or torchvision: {cause}; "
-        "name the function that builds its model, as in --model-name timm.models:convnext_tiny"
+        "put its config.json beside it, or name the function that builds it by --model-name module:function"
     )

@@ -1,4 +1,4 @@
-# Photographs, from pretrained weights.
+# Photographs, from a pretrained model file: all layers train at once, with no linear probe.
 # Measured.
 num-epochs: 12
 micro-batch-size: 16

@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
@@ -16,20 +18,34 @@ def count_in_job() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def is_first() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def count_on_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def start(count: int, arguments: Sequence[str], resume_command: str) -> int:
+def start(count: int, arguments: Sequence[str], resume_command: str, variables: Mapping[str, str]) -> int:
     """Run `treadle` with these arguments in `count` processes, and return the exit status."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(_cores() // count, 1)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    logging.disable(logging.ERROR)  # The agent's account of a failure runs to a page.
-    with tempfile.TemporaryDirectory() as logs:
+    defaults = {
+        "OMP_NUM_THREADS": str(max(_cores() // count, 1)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    with tempfile.TemporaryDirectory() as logs, ExitStack() as undo:
+        # The caller may be a program that goes on, and the agent leaves its own signal handlers behind.
+        for name in (defaults | dict(variables)).keys() - os.environ.keys():
+            os.environ[name] = (defaults | dict(variables))[name]
+            undo.callback(os.environ.pop, name)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+                undo.callback(signal.signal, number, signal.getsignal(number))
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)  # The agent's account of a failure runs to a page.
         address = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
         config = LaunchConfig(1, 1, count, DefaultLogsSpecs(logs), "treadle", max_restarts=0, **address)  # type: ignore[arg-type]
         try:

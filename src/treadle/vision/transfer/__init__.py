@@ -1,0 +1,1 @@
+"""The phases of a run that starts from a pretrained backbone: features, a linear probe, and fine-tuning."""

@@ -1,0 +1,76 @@
+"""Features on disk, shared by all runs. Those that were used longest ago make room for new ones."""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+
+from treadle.vision.data import cache
+
+log = logging.getLogger("treadle")
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+CREATE TABLE IF NOT EXISTS features (key BLOB NOT NULL UNIQUE, value BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS uses (key BLOB PRIMARY KEY, time REAL NOT NULL) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_time ON uses (time);
+"""
+
+
+class FeatureCache:
+    """A run does without a cache that it cannot read or write, and replaces a damaged one."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        """In bytes."""
+        self._path = cache.folder() / "features.sqlite"
+
+    def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        found: dict[bytes, bytes] = {}
+        if self._limit:
+            with self._tolerating(), self._opened() as database:
+                for key in keys:
+                    found.update(database.execute("SELECT key, value FROM features WHERE key = ?", (key,)))
+                _touch(database, found)
+        return found
+
+    def write(self, entries: Mapping[bytes, bytes]) -> None:
+        if not (self._limit and entries):
+            return
+        with self._tolerating(), self._opened() as database:
+            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", entries.items())
+            _touch(database, entries)
+            while _size(database) > self._limit and (
+                oldest := database.execute("SELECT key FROM uses ORDER BY time LIMIT 16").fetchall()
+            ):
+                database.executemany("DELETE FROM features WHERE key = ?", oldest)
+                database.executemany("DELETE FROM uses WHERE key = ?", oldest)
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        """The block is one transaction."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
+            database.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
+            yield database
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            self._limit = 0
+            log.warning("features are not cached, since %s cannot be used: %s", self._path, error)
+        except sqlite3.DatabaseError:
+            with suppress(OSError):
+                self._path.unlink()
+
+
+def _touch(database: sqlite3.Connection, entries: Mapping[bytes, bytes]) -> None:
+    now = time.time()
+    database.executemany("INSERT OR REPLACE INTO uses VALUES (?, ?)", ((key, now) for key in entries))
+
+
+def _size(database: sqlite3.Connection) -> int:
+    query = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    return database.execute(query).fetchone()[0]
