@@ -35,6 +35,9 @@ class Paused:
     def started(self, updates: int) -> None:
         self.asked.get()
 
+    def passed(self, name: str, done: int, total: int) -> None:
+        """A run from random weights has no feature pass."""
+
     def advanced(self, updates: int, loss: float, images_per_second: float) -> None:
         """There is no progress bar."""
 
@@ -53,15 +56,15 @@ def write(images: Images, folder: Path) -> None:
 def treadle_train(folder: Path) -> turns.Train:
     """One run of what `treadle train --compile on` does. Its first epoch, which decodes the files, is the warm-up."""
     from treadle.vision.job import prepare
+    from treadle.vision.run import Run
     from treadle.vision.run_directory import RunDirectory
-    from treadle.vision.train import Training
 
     hardware.keep_freed_memory()
     options = {"dataset-path": folder, "model-name": "cifar_resnet8", "micro-batch-size": BATCH, "num-epochs": 1001}
     options |= {"flip": True, "shift": SHIFT, "label-smoothing": SMOOTHING, "l2-regularization": DECAY}
     options |= {"learning-rate": RATE, "lr-warmup-params": None, "validation": False, "ckpts-per-epoch": 0}
     job = prepare(options | {"compile": "on"}, lambda: hardware.fastest_precision(hardware.default_device()))
-    training, paused = Training(job, RunDirectory(folder.with_name("run"))), Paused()
+    training, paused = Run(job, RunDirectory(folder.with_name("run"))), Paused()
 
     def run() -> None:
         try:

@@ -8,8 +8,8 @@ from tests.datasets import write_folders
 from treadle.errors import InputError
 from treadle.vision import pacing
 from treadle.vision.job import prepare
-from treadle.vision.run_directory import RunDirectory
 from treadle.vision.run import Run
+from treadle.vision.run_directory import RunDirectory
 
 OPTIONS = {"model-name": "toy_model_bn", "num-epochs": 2, "weight-updates-per-epoch": 7, "micro-batch-size": 4}
 OPTIONS |= {"crop-area": 0.5, "flip": True, "shift": 1, "mixup": 1, "compile": "off"}

@@ -94,9 +94,9 @@ def train(
         if options.pop(name, False):
             raise UnsupportedError(f"{name} makes no model to return; use it on the command line")
     places = {"config": config, "config-path": config_path, "resume": resume or None}
-    given: dict[str, Any] = {key: x if x is None or x is True else os.fspath(x) for key, x in places.items()}  # type: ignore[arg-type]
+    given: dict[str, Any] = {key: x if x is None or x is True else os.fspath(x) for key, x in places.items()}
     words = ["train", *(word for name, value in (options | given).items() for word in _words(name, value))]
-    status, directory = launch.train(launch.Request(options, *given.values(), words, started))  # type: ignore[call-arg, arg-type]
+    status, directory = launch.train(launch.Request(options, *given.values(), words, started))  # type: ignore[call-arg]
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if status == 128 + signal.SIGTERM:

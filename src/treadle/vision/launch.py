@@ -1,4 +1,4 @@
-"""From a user's options to a finished run, in this process or in several. torch loads only once the input is checked."""
+"""From a user's options to a finished run, in this process or in several. torch loads once the input is checked."""
 
 import gc
 import os

@@ -38,9 +38,8 @@ def say(line: str) -> None:
 
 def say_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "Task") -> None:
     if summary is None:
-        say(
-            f"stopped{', with a checkpoint saved' * bool(directory.checkpoints())}. To go on:\n{directory.resume_command}"
-        )
+        saved = ", with a checkpoint saved" if directory.checkpoints() else ""
+        say(f"stopped{saved}. To go on:\n{directory.resume_command}")
         return
     if summary["warning"]:
         say(printable(f"warning: {summary['warning']}"))

@@ -78,7 +78,7 @@ class View:
         scale = min(width / (right - left), height / (bottom - top))
         across, down = (max(round(side * scale), 1) for side in (right - left, bottom - top))
         pixels, x, y = np.full(self.shape, self.padding, np.uint8), (width - across) // 2, (height - down) // 2
-        pixels[y : y + down, x : x + across] = np.atleast_3d(image.resize((across, down), resampling, box))
+        pixels[y : y + down, x : x + across] = np.atleast_3d(np.asarray(image.resize((across, down), resampling, box)))
         return pixels
 
 

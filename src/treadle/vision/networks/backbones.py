@@ -145,7 +145,7 @@ def _of_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Backbon
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
     settings = _harmless(spec.config)
-    if (kind := settings.get("model_type")) not in CONFIG_MAPPING:
+    if (kind := str(settings.get("model_type"))) not in CONFIG_MAPPING:
         raise UnsupportedError(
             f"{name} is a {kind}, which transformers {transformers.__version__} does not have, and treadle runs no "
             "code from a model's repository; upgrade transformers, or choose another model"
@@ -155,12 +155,13 @@ def _of_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Backbon
         raise refusal
     config = CONFIG_MAPPING[kind].from_dict(settings)
     config = getattr(config, "vision_config", config)
-    if type(config) not in MODEL_MAPPING or (maker := MODEL_MAPPING[type(config)]).main_input_name != "pixel_values":
+    maker: Any = MODEL_MAPPING.get(type(config), None)
+    if getattr(maker, "main_input_name", None) != "pixel_values":
         raise refusal
     if hasattr(config, "mask_ratio"):  # A masked autoencoder hides most patches.
         config.mask_ratio = 0.0
     # A classifier's file has no weights for the dense layer that some poolers have.
-    unpooled = kind in ("vit", "deit") and _takes(maker.__init__, "add_pooling_layer")
+    unpooled = kind in ("vit", "deit") and _takes(maker, "add_pooling_layer")
     model, found = maker.from_pretrained(
         None,
         config=config,

@@ -43,7 +43,7 @@ def read(source: str) -> Pretrained:
 
         path, source = hub.fetch(source)
     folder, paths = (path, model_folder.weight_files(path)) if path.is_dir() else (path.parent, [path])
-    tensors, metadata = {}, {}
+    tensors, metadata = Tensors(), dict[str, str]()
     for part in paths:
         try:
             with safe_open(part, "pt") as file:

@@ -97,7 +97,7 @@ class Phases:
         def late(done: int) -> bool:
             return done >= 2 * len(self._task.names) and time.monotonic() - started > _DRAFT_SECONDS
 
-        choices = []
+        choices = list[float]()
         for card in drafts:
             progress = self._progress("first model" if publishes and not choices else "resizing")
             features = torch.empty(0)
@@ -213,13 +213,13 @@ class Phases:
         """Images that an earlier run has tuned the backbone on are not scored."""
         images, unseen = self._job.data.training.select(self._rows), ~np.isin(self._digests, self._inherited.tuned)
         outputs = torch.zeros(len(features), len(self._task.names))
-        for mask, head in zip(held, heads, strict=True):
-            outputs[mask] = head(features[mask])
+        for rows, head in zip(map(torch.from_numpy, held), heads, strict=True):
+            outputs[rows] = head(features[rows])
         if not unseen.all():
             log.info("%d images are not scored, since the starting weights were trained on them", (~unseen).sum())
         scored, first = (mask & unseen for mask in (np.any(held, 0), held[0]))
         self.held_out, self._first_judges = (
-            HeldOut(images.select(mask), self._digests[mask], outputs[mask]) if mask.any() else None
+            HeldOut(images.select(mask), self._digests[mask], outputs[torch.from_numpy(mask)]) if mask.any() else None
             for mask in (scored, first)
         )
         self._first_fold, self._first_head = first, heads[0]

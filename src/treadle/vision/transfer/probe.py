@@ -67,7 +67,9 @@ class Probe:
             heads = self._fit(width, [(~mask, strength) for strength in STRENGTHS for mask in held], None)
             for strength in STRENGTHS:
                 total = sum(self._loss(next(heads), mask) for mask in held)
-                choices.append(Choice(total / float(self._weights[np.any(held, 0)].sum()), width, strength))
+                choices.append(
+                    Choice(total / float(self._weights[torch.from_numpy(np.any(held, 0))].sum()), width, strength)
+                )
         return min(choices)
 
     def fit(self, choice: Choice, held: Sequence[Mask] = (), prior: Linear | None = None) -> list[Linear]:
@@ -76,7 +78,8 @@ class Probe:
         return list(self._fit(choice.width, [(mask, choice.strength) for mask in masks], prior))
 
     def _loss(self, head: Linear, mask: Mask) -> float:
-        return float(self._task.losses(head(self._features[mask]), self._labels[mask]) @ self._weights[mask])
+        rows = torch.from_numpy(mask)
+        return float(self._task.losses(head(self._features[rows]), self._labels[rows]) @ self._weights[rows])
 
     def _fit(self, width: int, problems: Sequence[tuple[Mask, float]], prior: Linear | None) -> Iterator[Linear]:
         axes, outputs = self._axes(width), len(self._task.names)
