@@ -1,0 +1,39 @@
+import pytest
+
+from tests.transfer.backbones import save_backbone, write_photos
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch, own_cache):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return save_backbone(tmp_path_factory.mktemp("tiny-dinov2"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def hard_photos(tmp_path_factory):
+    """Enough to judge fine-tuning by, and hard enough that it is tried."""
+    return write_photos(tmp_path_factory.mktemp("hard-photos"), 40, signal=25)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Counts the images that go through a backbone for their features."""
+    from treadle.vision.transfer.features import Extractor
+
+    counts, real = [], Extractor._batch
+
+    def counting(self, reader, view, indices, tokens):
+        counts.append(len(indices))
+        return real(self, reader, view, indices, tokens)
+
+    monkeypatch.setattr(Extractor, "_batch", counting)
+    return counts

@@ -1,0 +1,181 @@
+"""Models as people write them."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+import treadle
+from tests.cli.commands import printed, summary
+from tests.transfer.backbones import write_photos
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+NORMALISED = np.float32((PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
+STILL = {"epochs": 1, "lr": 0, "precision": "32.32", "run_dir": "run"}
+"""Trains without moving a weight, so that the result can be compared with the model as it was."""
+
+
+@pytest.fixture
+def data():
+    return write_photos(Path("data"), 8, (32, 32), ["blue", "red"])
+
+
+def answers(model, pixels=PIXELS):
+    return np.array([list(answer.probabilities.values()) for answer in model.predict(pixels)])
+
+
+def both(positive):
+    return np.stack([1 - positive.ravel(), positive.ravel()], 1)
+
+
+def module(layers, forward):
+    """Return the function's name, and the module that it makes."""
+    Path("net.py").write_text(
+        "import torch\nfrom torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        f"        self.body, self.head = {layers}\n"
+        "    def forward(self, x):\n"
+        f"        return {forward}\n"
+    )
+    exec(Path("net.py").read_text(), names := {"__name__": "net"})
+    torch.manual_seed(0)
+    return "net.py:Net", names["Net"]().eval()
+
+
+POOLED = "nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1))"
+
+
+@pytest.mark.parametrize(
+    ("layers", "forward", "given", "activation"),
+    [
+        ("nn.Conv2d(3, 4, 3, 4), nn.Linear(256, 2)", "self.head(self.body(x).view(len(x), -1))", NORMALISED, "softmax"),
+        ("nn.Identity(), nn.Linear(3072, 2)", "self.head(x.view(x.size(0), -1))", NORMALISED, "softmax"),
+        (f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body(x).squeeze()).log_softmax(1)", NORMALISED, "softmax"),
+        (f"{POOLED}, nn.Linear(8, 1)", "self.head(self.body(x).flatten(1)).sigmoid().squeeze()", NORMALISED, "binary"),
+        (
+            f"{POOLED}, nn.Sequential(nn.Linear(8, 2), nn.Sigmoid())",
+            "self.head(self.body(x).flatten(1))",
+            NORMALISED,
+            "logit",
+        ),
+        (f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body(x / 255).flatten(1))", PIXELS, "softmax"),
+        (f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body((x - 0.45) / 0.2).flatten(1))", PIXELS / 255, "softmax"),
+    ],
+)
+def test_a_torch_module_is_given_what_it_expects_and_keeps_its_function(layers, forward, given, activation, data):
+    name, own = module(layers, forward)
+    model = treadle.train(data, model=name, **STILL)
+    output = own(torch.tensor(given).float().permute(0, 3, 1, 2).contiguous()).detach()
+    expected = (
+        both(output.numpy())
+        if activation == "binary"
+        else (output.logit() if activation == "logit" else output).softmax(1)
+    )
+    np.testing.assert_allclose(answers(model), expected, atol=1e-5)
+    np.testing.assert_allclose(answers(model, PIXELS[:1]), expected[:1], atol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flatten", ["squeeze()", "view(len(x), -1)"])
+def test_such_modules_export_for_any_batch(flatten, data):
+    import onnxruntime
+
+    name, _ = module(f"{POOLED}, nn.Linear(8, 1)", f"self.head(self.body(x).{flatten}).sigmoid()")
+    model = treadle.train(data, model=name, **STILL)
+    session = onnxruntime.InferenceSession(model.export("model.onnx"))
+    for pixels in (PIXELS, PIXELS[:1]):
+        np.testing.assert_allclose(
+            session.run(None, {"images": np.float32(pixels)})[0], answers(model, pixels), atol=1e-5
+        )
+
+
+def test_a_sigmoid_does_not_bound_what_a_model_can_learn(data):
+    name, _ = module(f"{POOLED}, nn.Linear(8, 1)", "self.head(self.body(x).flatten(1)).sigmoid()")
+    model = treadle.train(data, model=name, epochs=10, batch_size=4, lr=0.1)
+    assert model.predict(data / "red/000.png")[0].probabilities["red"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("body", "flags", "recipe"),
+    [
+        ("Net()", [], "small_colour"),
+        ("torch.manual_seed(5) and Net()", [], "small_colour"),
+        ("Net()", ["--freeze-backbone"], "transfer"),
+        ("loaded(Net())", [], "transfer"),
+        ("loaded(Net())", ["--weights", "none"], "small_colour"),
+    ],
+)
+def test_a_pretrained_module_gets_the_phases(body, flags, recipe, data):
+    _, own = module(f"{POOLED}, nn.Linear(8, 1000)", "self.head(self.body(x).flatten(1))")
+    torch.save(own.state_dict(), "net.pt")
+    with Path("net.py").open("a") as file:
+        file.write("def loaded(net):\n    net.load_state_dict(torch.load('net.pt'))\n    return net\n")
+        file.write(f"def make():\n    return {body}\n")
+    assert f"recipe  {recipe}:" in printed(
+        "train", data, "--model", "net.py:make", "--run-dir", "run", "--epochs", 1, *flags
+    )
+    assert recipe != "transfer" or summary("run")["validation_accuracy"] == 1
+
+
+def keras_model(kind):
+    keras.utils.set_random_seed(0)
+    images = keras.Input((32, 32, 3))
+    x = images / 127.5 - 1 if kind == "scaling" else images
+    x = keras.layers.GlobalAveragePooling2D()(keras.layers.Conv2D(8, 3)(x))
+    if kind == "nested":
+        return keras.Model(images, keras.Sequential([keras.Sequential([keras.layers.Dense(1, "sigmoid")])])(x))
+    return keras.Model(images, keras.ops.sigmoid(keras.layers.Dense(1)(x)))
+
+
+@pytest.mark.parametrize("kind", ["scaling", "nested", "operation"])
+def test_a_keras_model_is_given_what_it_expects_and_keeps_its_function(kind, data):
+    (own := keras_model(kind)).save("own.keras")
+    expected = both(own(np.float32(PIXELS) if kind == "scaling" else NORMALISED).detach().numpy())
+    np.testing.assert_allclose(answers(treadle.train(data, model="own.keras", **STILL)), expected, atol=1e-5)
+
+
+def onnx_model(*, scales):
+    kernel, bias = np.float32([[0.3], [-0.2], [0.5]]), np.float32([0.1])
+    nodes = [
+        helper.make_node("Div", ["x", "top"], ["scaled"]),
+        helper.make_node("GlobalAveragePool", ["scaled"], ["pooled"]),
+    ]
+    nodes += [
+        helper.make_node("Flatten", ["pooled"], ["flat"]),
+        helper.make_node("Gemm", ["flat", "kernel", "bias"], ["z"]),
+    ]
+    nodes.append(helper.make_node("Sigmoid", ["z"], ["y"]))
+    stored = {"top": np.float32([255 if scales else 1]), "kernel": kernel, "bias": bias}
+    ends = (
+        [helper.make_tensor_value_info(name, 1, shape)]
+        for name, shape in {"x": ["n", 3, 32, 32], "y": ["n", 1]}.items()
+    )
+    graph = helper.make_graph(nodes, "own", *ends, [numpy_helper.from_array(x, name) for name, x in stored.items()])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "own.onnx")
+    return both(1 / (1 + np.exp(-((PIXELS / 255 if scales else NORMALISED).mean((1, 2)) @ kernel + bias))))
+
+
+@pytest.mark.parametrize("scales", [False, True])
+def test_an_onnx_model_is_given_what_it_expects_and_keeps_its_function(scales, data):
+    expected = onnx_model(scales=scales)
+    np.testing.assert_allclose(answers(treadle.train(data, model="own.onnx", **STILL)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["keras", "onnx", "torch"])
+def test_a_further_class_keeps_the_rows_of_the_others(kind, data):
+    keras_model("nested").save("own.keras") if kind == "keras" else onnx_model(scales=False)
+    name = (
+        module(f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body(x).flatten(1))")[0]
+        if kind == "torch"
+        else f"own.{kind}"
+    )
+    before = answers(treadle.train(data, model=name, **STILL))
+    write_photos(data, 8, (32, 32), ["green"])
+    after = answers(treadle.train(data, weights="run", linear_probe=False, **STILL | {"run_dir": "next"}))[:, ::2]
+    np.testing.assert_allclose(after / after.sum(1, keepdims=True), before, atol=1e-5)

@@ -1,0 +1,101 @@
+"""The linear probe, against L-BFGS on the objective that it states, and the samples and folds that it works on."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle.vision.data.sampling import UNSCORED, balanced_order, folds_of
+from treadle.vision.networks.network import Linear
+from treadle.vision.task import SingleLabel
+from treadle.vision.transfer import probe as probing
+from treadle.vision.transfer.probe import STRENGTHS, Choice, Probe
+
+
+def problem(count, width, classes=3, signal=1.0):
+    labels = np.arange(count) % classes
+    centres = torch.randn(classes, width) * signal / width**0.5
+    return (centres[labels] + torch.randn(count, width)) * torch.logspace(-1, 1, width) + 5, labels
+
+
+def exact(features, labels, weights, strength, rows, offsets=0):
+    x, share = features.double(), torch.tensor(weights / weights.sum())
+    centred = x - share @ x
+    variances = share @ centred.square()
+    x = centred / ((variances + 0.01 * variances.mean()) * x.shape[1]).sqrt()
+    head = torch.nn.Linear(x.shape[1], labels.max() + 1).double()
+    optimizer = torch.optim.LBFGS(
+        head.parameters(), max_iter=1000, line_search_fn="strong_wolfe", tolerance_change=1e-14
+    )
+
+    def loss():
+        optimizer.zero_grad()
+        losses = F.cross_entropy(head(x) + offsets, torch.tensor(labels), reduction="none")
+        value = losses[rows] @ share[rows] / share[rows].sum() + strength / 2 * head.weight.square().sum()
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    return (head(x) + offsets).softmax(1).float().detach()
+
+
+@pytest.mark.parametrize(("count", "width", "classes"), [(60, 100, 3), (120, 20, 2), (90, 30, 9)])
+@pytest.mark.parametrize("values", [1 << 24, 200])
+def test_heads_reach_the_optimum_with_weights_a_prior_and_any_micro_batch(count, width, classes, values, monkeypatch):
+    monkeypatch.setattr(probing, "_VALUES_IN_MICRO_BATCH", values)
+    features, labels = problem(count, width, classes)
+    weights, held = 1.0 + labels, np.arange(count) >= count // 2
+    prior = Linear(torch.randn(classes, width) * 0.01, torch.randn(classes))
+    probe = Probe(SingleLabel("abcdefghi"[:classes]), features, labels, weights)
+    whole, part = probe.fit(Choice(0, width, 1e-3), [held], prior)
+    expected = exact(features, labels, weights, 1e-3, slice(None), prior(features).double())
+    torch.testing.assert_close(whole(features).softmax(1), expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(
+        part(features).softmax(1), exact(features, labels, weights, 1e-3, ~held), atol=5e-3, rtol=0
+    )
+
+
+def test_cross_validation_penalises_noise_most_and_leaves_out_features_that_add_nothing():
+    folds, task = np.arange(150) % 5, SingleLabel("abc")
+    noise, labels = problem(150, 40, signal=0)
+    assert Probe(task, noise, labels, np.ones(150)).choose(folds, [40], 1e9).strength == STRENGTHS[0]
+    clear = problem(150, 8, signal=6)[0]
+    first, last = (Probe(task, torch.cat(x, 1), labels, np.ones(150)) for x in ([clear, noise], [noise, clear]))
+    assert first.choose(folds, [8, 48], 1e9).width == 8
+    assert first.choose(folds, [8], 1e9).strength < STRENGTHS[0]
+    assert last.choose(folds, [8, 48], 1e9).width == 48
+
+
+def test_features_that_never_vary_give_the_shares_of_the_classes():
+    labels = np.array([0, 0, 0, 1] * 5)
+    (head,) = Probe(SingleLabel("ab"), torch.ones(20, 4), labels, np.ones(20)).fit(Choice(0, 4, 1e-4))
+    assert head(torch.ones(1, 4)).softmax(1)[0].tolist() == pytest.approx([0.75, 0.25], abs=0.01)
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=60), st.integers(0, 9), st.integers(1, 60))
+def test_any_prefix_of_the_order_is_balanced(strata, seed, length):
+    strata = np.array(strata)
+    order = balanced_order(strata, seed)
+    assert sorted(order) == list(range(len(strata)))
+    taken, there = (np.bincount(x, minlength=5) for x in (strata[order[:length]], strata))
+    assert ((taken >= taken.max() - 1) | (taken == there)).all()
+
+
+@given(st.lists(st.integers(0, 29), min_size=1, max_size=60), st.integers(2, 6), st.integers(0, 9))
+def test_copies_share_a_fold_and_no_fold_takes_a_whole_class(contents, count, seed):
+    contents = np.array(contents)
+    strata, digests = contents % 4, np.array([bytes([c]) * 16 for c in contents], "V16")
+    folds = folds_of(strata, digests, count, seed)
+    assert all(len(set(folds[contents == content])) == 1 for content in contents)
+    for fold in set(folds) - {UNSCORED}:
+        assert set(strata[folds != fold]) == set(strata)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "loss", "wins"), [(0.81, 0.4, True), (0.81, 0.6, False), (0.79, 0.4, False), (0.85, 0.6, True)]
+)
+def test_a_small_gain_wins_only_if_the_loss_agrees(accuracy, loss, wins):
+    baseline = {"validation_accuracy": 0.8, "validation_loss": 0.5, "validation_samples": 100}
+    assert SingleLabel("ab").wins({"validation_accuracy": accuracy, "validation_loss": loss}, baseline) == wins
