@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-long lint reference benchmark gpu
+.PHONY: install demo test test-long test-timm lint reference benchmark gpu
 
 install: .venv/installed
 
@@ -19,6 +19,13 @@ test: install
 
 test-long: install
 	$(PYTEST) -m long
+
+# timm needs a torchvision, which needs one exact torch. So they have an environment of their own.
+test-timm:
+	$(PYTHON) -m venv .venv-timm
+	.venv-timm/bin/python -m pip install --editable '.[dev,timm]'
+	.venv-timm/bin/python -c "import timm"
+	.venv-timm/bin/python -m pytest tests/transfer/test_timm.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,6 +52,7 @@ gpu: install
 
 benchmark: install
 	@test -d "$(PHOTOS)" || { echo "usage: make benchmark PHOTOS=folder-of-jpegs" >&2; exit 2; }
+	$(if $(SETS),$(BIN)/python -m benchmarks.default_run $(SETS) --time-limit 60s)
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.epoch
 	$(BIN)/python -m benchmarks.loader "$(PHOTOS)"

@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 PROMISED = {
-    "treadle": "DimensionError Execution InputError Plan SyntheticData Trainer UnsupportedError keep_freed_memory",
+    "treadle": "DimensionError Execution InputError Model Plan SyntheticData Trainer UnsupportedError "
+    "keep_freed_memory load train",
     "treadle.keras": "OutfeedQueue accelerate enqueuers lower optimizers",
     "treadle.onnx": "Backend Module load save",
 }
