@@ -46,7 +46,12 @@ def recipes():
         batch = recipe.global_batch_size or recipe.micro_batch_size
         rate = recipe.learning_rate or recipe.lr_schedule_params.initial_learning_rate * batch
         purpose, measured = (line.removeprefix("# ") for line in path.read_text().splitlines()[:2])
-        figures = recipe.model_name or (recipe.weights or "").partition("@")[0], recipe.num_epochs, batch, f"{recipe.optimizer}, {rate:.3g}"
+        figures = (
+            recipe.model_name or (recipe.weights or "").partition("@")[0],
+            recipe.num_epochs,
+            batch,
+            f"{recipe.optimizer}, {rate:.3g}",
+        )
         return f"`{name}`", purpose, *figures, {"Measured.": "yes", "Not measured.": "no"}[measured]
 
     header = [

@@ -18,9 +18,9 @@ from keras.src.legacy.saving import legacy_h5_format
 from tests.cli.commands import BRIEF, metrics, summary, train, weights
 from tests.datasets import write_folders
 from treadle.engine import checkpoint
-from treadle.vision import classifier
 from treadle.vision.run_directory import RunDirectory
 from treadle.vision.scores import Scores
+from treadle.vision.task import SingleLabel
 
 RUN = RunDirectory(Path("run"))
 SMALL = [*BRIEF, "--dataset-path", "data", "--precision", "32.32", "--run-dir", "run"]
@@ -45,7 +45,7 @@ def test_the_best_checkpoint_and_the_newest_are_kept():
     # The scores are scripted, since which epoch of a real run validates best depends on rounding.
     # Epochs 2 to 4 tie in accuracy, and of those the third has the least loss.
     accuracies, losses = [0.5, 0.9, 0.9, 0.9, 0.8, 0.7], [0.1, 0.4, 0.2, 0.3, 0.1, 0.1]
-    scripted = zip(accuracies, losses, strict=True)
+    scripted = zip([*accuracies, 0.7], [*losses, 0.1], strict=True)  # The summary asks for the last again.
 
     def scores(self, real=Scores.summary):
         accuracy, loss = next(scripted)
@@ -116,7 +116,7 @@ def test_the_loss_of_mixed_images_is_that_of_their_soft_targets():
     logits, own, partner, share = torch.randn(5, 3), torch.randint(3, (5,)), torch.randint(3, (5,)), torch.rand(5)
     soft = share[:, None] * torch.eye(3)[own] + (1 - share[:, None]) * torch.eye(3)[partner]
     expected = -((0.8 * soft + 0.2 / 3) * logits.log_softmax(1)).sum(1)
-    torch.testing.assert_close(classifier._loss(logits, (own, partner, share), 0.2), expected)
+    torch.testing.assert_close(SingleLabel("abc").loss(logits, (own, partner, share), 0.2), expected)
 
 
 def test_the_head_moves_by_its_factor():

@@ -106,7 +106,7 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--norm-layer {name:~group_norm,num_groups:~5}", "does not divide the 16 channels of conv1_gn"),
         ("--available-memory-proportion 1 2 3", "has 3 values"),
         ("--weights absent.safetensors", "absent.safetensors does not exist"),
-        ("--weights imagenet", "name a model on the Hub, as in timm/resnet18.a1_in1k"),
+        ("--weights imagenet", "name a model on the Hub, as in facebook/dinov2-small"),
         ("--model-name timm/resnet18.a1_in1k", "goes in --weights"),
         ("--dataset data/photos", "for the path data/photos, use --dataset-path"),
         ("--device 0", "CUDA_VISIBLE_DEVICES chooses the GPUs"),
@@ -130,7 +130,8 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--dataset-path ~nobody-at-all/x", "does not exist"),
         ("--resume absent", "no run to resume"),
         ("--run-dir /dev/null/run", "cannot be used"),
-        ("photos", "use --dataset-path"),
+        ("photos --dataset-path others", "--dataset-path already names the images"),
+        ("--folds 3", "folds cross-validates a linear probe"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_and_writes_nothing(flags, cause, tmp_path, capsys):
@@ -213,7 +214,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(per_epoch, 
 def test_more_processes_than_gpus_are_refused(under_torchrun, monkeypatch, capsys):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     if under_torchrun:
-        monkeypatch.setattr("treadle.cli.workers.follow_parent", lambda: None)
+        monkeypatch.setattr("treadle.vision.workers.follow_parent", lambda: None)
         monkeypatch.setenv("WORLD_SIZE", "8")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert train(*[] if under_torchrun else ["--processes", "4"]) == 2

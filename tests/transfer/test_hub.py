@@ -21,6 +21,8 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if "/resolve/" not in self.path:
+                return self.send_error(404)
             asked.append(self.path)
             _, _, name, _, revision, file = self.path.split("/", 5)
             missing = not (folder / file).exists() or (name == "pickled" and "safetensors" in file)
@@ -35,8 +37,8 @@ def hub(tmp_path, monkeypatch):
             for key, value in (headers | {"ETag": hashlib.sha256(body).hexdigest()}).items():
                 self.send_header(key, value)
             self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body[:100] if name == "cut" and file.startswith("model-") else body)
+            sent = 0 if self.command == "HEAD" else 100 if name == "cut" and file.startswith("model-") else None
+            return self.wfile.write(body[:sent])
 
         do_HEAD = do_GET
 

@@ -48,8 +48,8 @@ def test_heads_reach_the_optimum_with_weights_a_prior_and_any_micro_batch(count,
     features, labels = problem(count, width, classes)
     weights, held = 1.0 + labels, np.arange(count) >= count // 2
     prior = Linear(torch.randn(classes, width) * 0.01, torch.randn(classes))
-    probe = Probe(SingleLabel("abcdefghi"[:classes]), features, labels, weights)
-    whole, part = probe.fit(Choice(0, width, 1e-3), [held], prior)
+    probe = Probe(SingleLabel("abcdefghi"[:classes]), features, labels, weights, prior)
+    whole, part = probe.fit(Choice(0, width, 1e-3), [held])
     expected = exact(features, labels, weights, 1e-3, slice(None), prior(features).double())
     torch.testing.assert_close(whole(features).softmax(1), expected, atol=5e-3, rtol=0)
     torch.testing.assert_close(

@@ -51,7 +51,7 @@ def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
         ("norm-layer: {name: group_norm}", "takes one of num_groups and channels_per_group"),
         ("epochs: 3\n\tlr: 1", "not valid YAML: line 2"),
         ("epochs:\N{NO-BREAK SPACE}3\nlr: 1", "no-break spaces"),
-        ("format-version: 2\nspeed: 9", "has format version 2, and this treadle reads 1; upgrade"),
+        ("format-version: 3\nspeed: 9", "has format version 3, and this treadle reads 2; upgrade"),
         ("# nothing", "has no options"),
         ("epochs = 3", "one set of `option: value` lines"),
         (b"dataset-path: caf\xe9", "save the file as UTF-8"),

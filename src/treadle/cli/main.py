@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+import time
 
 from treadle.cli import flags, model_commands, run, summary, train
 from treadle.errors import InputError, printable
@@ -22,8 +23,11 @@ _COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
+    # As a process of its own, it has so far only been loading modules.
+    started = time.time() - (time.process_time() if argv is None else 0)
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
+        arguments.started = started
         if arguments.command != "run":
             atexit.register(gc.freeze)  # Collecting the objects of torch and Keras at exit takes over a second.
             return _COMMANDS[arguments.command](arguments)

@@ -47,7 +47,7 @@ def settle(
             planned = cluster.world().from_first(lambda: planning.plan(job, network, seconds, stated))
         else:
             planned = _plan_epochs(job, seconds, stated)
-        job, network = changed(prepare(job.recipe.to_options(places=True) | planned, job.built_in))
+        job, network = changed(prepare(options | planned | {"patience": job.recipe.patience}, job.built_in))
     return job, network
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,10 +30,23 @@ class _Probabilities(nn.Module):
         return self.activation(self.logits(images))
 
 
+@contextmanager
+def _symbolic_len(model: object) -> Iterator[None]:
+    """Python's `len` gives a plain number, so `x.view(len(x), -1)` in a user's `forward` would fix the batch size."""
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    names = (getattr(type(layer).forward, "__globals__", {"len": len}) for layer in layers)
+    with ExitStack() as stack:
+        for scope in names:
+            if "len" not in scope and not scope["__name__"].startswith(("torch.", "transformers.")):
+                scope["len"] = lambda sized: sized.shape[0] if isinstance(sized, Tensor) else len(sized)
+                stack.callback(scope.pop, "len")
+        yield
+
+
 def to_onnx(logits: Callable[[Tensor], Tensor], card: Card) -> "ModelProto":
     logging.disable(logging.WARNING)  # It lists the operators of every library that is not installed.
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), _symbolic_len(logits):
             program = torch.onnx.export(
                 _Probabilities(logits, card).eval(),
                 (probe(card.shape),),

@@ -105,7 +105,7 @@ class Phases:
                 features = self._extractor.features(card.view, images, found, progress, enough=late)
                 probe, choice = self._quick_probe(features, rows[: len(features)], found[: len(features)])
                 network.card = card
-                network.set_linear(probe.fit(choice, prior=self._prior)[0])
+                network.set_linear(probe.fit(choice)[0])
                 self._publish(self._inherited.after(found[: len(features)]))
             if len(drafts) > 1:
                 if len(features) < len(rows):
@@ -130,7 +130,7 @@ class Phases:
         probe, folds = self._problem(features, rows, self._digests)
         self._choice = probe.choose(folds, network.feature_widths, _PROBE_WORK)
         held = [folds == fold for fold in np.unique(folds[folds != UNSCORED])] if job.cross_validates else []
-        self._head, *others = probe.fit(self._choice, held, self._prior)
+        self._head, *others = probe.fit(self._choice, held)
         network.set_linear(self._head)
         if publishes:
             self._publish(self._inherited.after(self._digests))
@@ -195,7 +195,8 @@ class Phases:
     def _problem(self, features: Tensor, rows: Indices, found: Digests) -> tuple[Probe, Indices]:
         recipe, strata = self._job.recipe, self._strata[rows]
         weights = np.bincount(self._strata)[strata] / np.bincount(strata)[strata]
-        probe = Probe(self._task, features, self._job.data.training.labels[rows], weights)
+        unseen = len(self._inherited.fitted) > 0 and not np.isin(found, self._inherited.fitted).any()
+        probe = Probe(self._task, features, self._job.data.training.labels[rows], weights, self._prior, unseen=unseen)
         return probe, folds_of(strata, found, recipe.folds or FOLDS, recipe.seed)
 
     def _validated(self, images: Images, head: Linear) -> HeldOut:
@@ -265,7 +266,7 @@ class Phases:
             images = self._job.data.training.select(rows)
             features = self._extractor.features(view, images, None, self._progress("features"))
         probe = self._problem(features, rows, self._digests)[0]
-        self._network.set_linear(probe.fit(self._choice, prior=self._prior)[0])
+        self._network.set_linear(probe.fit(self._choice)[0])
 
     @cached_property
     def _all_digests(self) -> Digests:

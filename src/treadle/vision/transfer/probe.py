@@ -46,10 +46,27 @@ class _Axes(NamedTuple):
 
 
 class Probe:
-    """`weights` say how many images of the whole set each of these stands for."""
+    """Fits heads to one set of features.
 
-    def __init__(self, task: Task, features: Tensor, labels: Labels, weights: NDArray[np.float64]) -> None:
+    Args:
+        weights: How many images of the whole set each of these stands for.
+        prior: What the penalty pulls the head towards, in place of zero.
+        unseen: Whether the prior was fitted without these images. If not, heads that are scored do without it.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        features: Tensor,
+        labels: Labels,
+        weights: NDArray[np.float64],
+        prior: Linear | None = None,
+        *,
+        unseen: bool = False,
+    ) -> None:
         self._task = task
+        self._prior = prior
+        self._unseen = unseen
         self._features = features
         self._labels = torch.from_numpy(labels)
         self._weights = torch.from_numpy(weights / weights.sum()).float()
@@ -64,7 +81,7 @@ class Probe:
             return Choice(math.inf, widths[0], STRENGTHS[len(STRENGTHS) // 2])
         choices = []
         for width in widths:
-            heads = self._fit(width, [(~mask, strength) for strength in STRENGTHS for mask in held], None)
+            heads = self._fit(width, [(~mask, strength) for strength in STRENGTHS for mask in held])
             for strength in STRENGTHS:
                 total = sum(self._loss(next(heads), mask) for mask in held)
                 choices.append(
@@ -72,17 +89,18 @@ class Probe:
                 )
         return min(choices)
 
-    def fit(self, choice: Choice, held: Sequence[Mask] = (), prior: Linear | None = None) -> list[Linear]:
-        """Return a head for all images, whose penalty pulls it to `prior`, and one without each held-out set."""
+    def fit(self, choice: Choice, held: Sequence[Mask] = ()) -> list[Linear]:
+        """Return a head for all images, and one without each held-out set."""
         masks = [np.ones(len(self._labels), bool), *(~mask for mask in held)]
-        return list(self._fit(choice.width, [(mask, choice.strength) for mask in masks], prior))
+        return list(self._fit(choice.width, [(mask, choice.strength) for mask in masks]))
 
     def _loss(self, head: Linear, mask: Mask) -> float:
         rows = torch.from_numpy(mask)
         return float(self._task.losses(head(self._features[rows]), self._labels[rows]) @ self._weights[rows])
 
-    def _fit(self, width: int, problems: Sequence[tuple[Mask, float]], prior: Linear | None) -> Iterator[Linear]:
-        axes, outputs = self._axes(width), len(self._task.names)
+    def _fit(self, width: int, problems: Sequence[tuple[Mask, float]]) -> Iterator[Linear]:
+        axes, outputs, prior = self._axes(width), len(self._task.names), self._prior
+        informed = [self._unseen or bool(mask.all()) for mask, _ in problems]
         weights = torch.stack([self._weights * torch.from_numpy(mask) for mask, _ in problems], 1)
         shares = weights.sum(0)
         # The last axis is the bias, which has no penalty. Leaving images out can raise the curvature.
@@ -93,14 +111,14 @@ class Probe:
         curvatures = (
             self._task.curvature * F.pad(axes.variances, (0, 1), value=1)[:, None] * (0.8 / shares).clamp(min=1)
         )
-        heads = _Heads((curvatures + penalties).rsqrt(), penalties, outputs)
+        heads = _Heads((curvatures + penalties).rsqrt(), penalties, torch.tensor(informed).float(), outputs)
         inputs = F.pad((self._features[:, :width] - axes.mean) @ axes.directions, (0, 1), value=1)
         offsets = prior(self._features) if prior else torch.zeros(len(inputs), 1)
         self._descend(heads, (inputs, offsets), weights / shares)
         for number, found in enumerate(heads.weights().detach().cpu().unbind(1)):
             kernel = (axes.directions @ found[:-1]).T
             head = Linear(F.pad(kernel, (0, self._features.shape[1] - width)), found[-1] - kernel @ axes.mean)
-            yield Linear(head.weight + prior.weight, head.bias + prior.bias) if prior and number == 0 else head
+            yield Linear(head.weight + prior.weight, head.bias + prior.bias) if prior and informed[number] else head
 
     def _descend(self, heads: "_Heads", inputs: tuple[Tensor, Tensor], weights: Tensor) -> None:
         count, replicas = len(weights), cluster.world().size
@@ -128,7 +146,7 @@ class Probe:
         centred = self._features[:, :width] - mean
         variances = self._weights @ centred.square()
         # A feature that hardly varies is not blown up.
-        scale = ((variances + 0.01 * variances.mean() + 1e-20) * width).rsqrt()
+        scale = ((variances + 0.01 * variances.mean() + 1e-6 * mean.square() + 1e-20) * width).rsqrt()
         x = centred * scale * self._weights.sqrt()[:, None]
         few = len(x) < width  # Then the Gram matrix is the smaller one.
         values, vectors = torch.linalg.eigh((x @ x.T if few else x.T @ x).double())
@@ -138,16 +156,18 @@ class Probe:
 
 
 class _Heads(nn.Module):
-    """Many heads on one input. Only the first is given the offsets."""
+    """Many heads on one input. The offsets are added to the outputs of those that are `informed`."""
 
     steps: Tensor
     penalties: Tensor
+    informed: Tensor
 
-    def __init__(self, steps: Tensor, penalties: Tensor, outputs: int) -> None:
+    def __init__(self, steps: Tensor, penalties: Tensor, informed: Tensor, outputs: int) -> None:
         super().__init__()
         self.scaled = nn.Parameter(torch.zeros(*steps.shape, outputs))
         self.register_buffer("steps", steps[..., None], persistent=False)
         self.register_buffer("penalties", penalties[..., None], persistent=False)
+        self.register_buffer("informed", informed[:, None], persistent=False)
 
     def weights(self) -> Tensor:
         """[axes, heads, outputs]"""
@@ -156,5 +176,5 @@ class _Heads(nn.Module):
     def forward(self, inputs: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights()
         outputs = (inputs @ weights.flatten(1)).unflatten(1, weights.shape[1:])
-        outputs = outputs + F.pad(offsets[:, None], (0, 0, 0, weights.shape[1] - 1))
+        outputs = outputs + offsets[:, None] * self.informed
         return outputs, ((self.penalties * weights.square()).sum() / 2).expand(len(inputs))
