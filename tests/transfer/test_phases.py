@@ -319,7 +319,7 @@ def test_two_processes_give_the_model_of_one(backbone, hard_photos):
     ("limit", "plan"),
     [
         ("1h", {"image-size": None, "max-images": None, "num-epochs": 4, "resize-mode": None}),
-        ("200s", {"image-size": None, "max-images": None, "tune-depth": 0, "resize-mode": None}),
+        ("220s", {"image-size": None, "max-images": None, "tune-depth": 0, "resize-mode": None}),
         ("75s", {"image-size": 120, "max-images": None, "tune-depth": 0, "resize-mode": "crop"}),
     ],
 )

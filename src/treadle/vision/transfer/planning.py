@@ -83,9 +83,9 @@ class Outline:
 
     def probing(self, pace: Pace) -> float:
         area, sample = views.area(self.card), min(self.images, PROBE_IMAGES)
-        draft = (
-            min(draft_images(self.job), self.images) * self.views * (pace.decode + pace.pixel * views.draft_area(area))
-        )
+        # A draft at full size leaves its features in the cache.
+        drafts = self.views - (views.draft_area(area) == area and self.job.recipe.feature_cache_mib > 0)
+        draft = min(draft_images(self.job), self.images) * drafts * (pace.decode + pace.pixel * views.draft_area(area))
         work = sample * min(sample, self.network.feature_widths[-1]) * len(self.card.class_names)
         fit = min(work * 35, max(1e10, work * 7)) / _FIT_RATE / 4
         return draft + (sample + self.validation) * (pace.decode + pace.pixel * area) + fit + _FIXED_SECONDS
