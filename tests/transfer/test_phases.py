@@ -97,7 +97,7 @@ def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(flags, backb
     monkeypatch.setattr(SingleLabel, "merit", lambda _, record: (-abs(record["epoch"] - 2),))
     shutil.copytree(hard_photos, "data/train")
     write_photos(Path("data/val"), 10, signal=25, seed=1)
-    assert train("data", "--weights", backbone, "--run-dir", "run", *TUNING, *flags) == 0
+    assert train("data", "--weights", backbone, "--run-dir", "run", "--precision", "32.32", *TUNING, *flags) == 0
     losses = [record["validation_loss"] for record in metrics("run")]
     scores = json.loads(printed("evaluate", "run", "--format", "json"))
     assert scores["validation_loss"] == pytest.approx(losses[1], abs=1e-5)
@@ -337,7 +337,7 @@ def test_a_time_limit_is_planned_once_and_the_plan_repeats_the_run(limit, plan, 
 def test_a_time_limit_that_is_too_short_for_all_images_takes_a_sample(backbone, hard_photos, monkeypatch):
     monkeypatch.setattr(planning.Pace, "measure", lambda *_: planning.Pace(1, 0))
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", "--time-limit", "100s") == 0
-    assert 30 < summary("run")["training_samples"] < 50
+    assert 80 < summary("run")["training_samples"] < 95  # Each takes a second.
 
 
 def test_a_time_limit_sets_the_epochs_of_a_run_from_random_weights(photos):
