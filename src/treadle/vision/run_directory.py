@@ -128,7 +128,7 @@ class RunDirectory:
     def write_config(self, job: Job) -> None:
         files.write_text(self.config_file, job.recipe.to_yaml())
         if job.data.skipped:
-            files.write_text(self.path / "skipped.txt", "".join(f"{line}\n" for line in job.data.skipped))
+            files.write_text(self.path / "skipped.txt", "".join(f"{image.cause}\n" for image in job.data.skipped))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")

@@ -3,9 +3,10 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from treadle.vision.data.sampling import balanced_order
 SMALL = 64
 """Images with no side longer than this are used at their own size."""
 PHOTO_SHAPE = (224, 224, 3)
+WHITE_16_BIT = 65535
+"""The value that is white in a 16-bit image, unless a set uses fewer of the bits."""
 _LEAST_VALIDATION = 100
 
 Box = tuple[float, float, float, float]
@@ -75,6 +78,14 @@ class Images:
         return Images(self.items, self.labels[chosen], rows[chosen])
 
 
+class Skipped(NamedTuple):
+    """An unreadable image."""
+
+    name: str
+    label: str
+    cause: str
+
+
 @dataclass(frozen=True)
 class Dataset:
     description: str
@@ -85,8 +96,13 @@ class Dataset:
     """What the user should know about how the files were understood."""
     shape: Shape = PHOTO_SHAPE
     """The input shape that suits these images."""
-    skipped: tuple[str, ...] = ()
-    """Why each unreadable image was left out."""
+    skipped: tuple[Skipped, ...] = ()
+    test: Images | None = None
+    places: Mapping[str, str] = field(default_factory=dict)
+    """Where the sets `train`, `validation` and `test` were found, as in `val/` or `test.csv`."""
+    root: Path | None = None
+    """The folder that the images' paths are given from."""
+    white_level: int = WHITE_16_BIT
 
     def noting(self, note: str) -> "Dataset":
         return replace(self, notes=(*self.notes, note))

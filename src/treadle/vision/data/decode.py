@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.errors import InputError
-from treadle.vision.data.dataset import PHOTO_SHAPE, SMALL, Box, Item, Packed
+from treadle.vision.data.dataset import PHOTO_SHAPE, SMALL, WHITE_16_BIT, Box, Item, Packed
 from treadle.vision.data.known import Shape
 
 MAX_PIXELS = 250_000_000
@@ -49,6 +49,7 @@ class View:
     resize_mode: str = "crop"
     """How an image of other proportions gets the input's: crop, squash or pad."""
     padding: tuple[int, ...] = (0,)
+    white_level: int = WHITE_16_BIT
 
     def centre(self, item: Item) -> NDArray[np.uint8]:
         """Give an image the input's proportions, and return its middle, whose sides are `centre_crop` of the whole.

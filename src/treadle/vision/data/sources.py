@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.vision.data import cache, cifar, decode, download, folders, idx, lists, records, tars
-from treadle.vision.data.dataset import Dataset, Images, Item, Packed
+from treadle.vision.data.dataset import Dataset, Images, Item, Packed, Skipped
 from treadle.vision.data.known import DATASETS, Shape
 
 FORMATS = (idx, cifar, records, lists, tars)
@@ -38,7 +38,7 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) 
         data = _readable(data)
     if data.validation is not None and data.validation.encoded:
         decode.suitable_shape(_probes(data.validation))
-    return replace(data, shape=_shape_of(data.training))
+    return replace(data, shape=_shape_of(data.training), root=path if path.is_dir() else path.parent)
 
 
 def peek_shape(path: Path) -> Shape | None:
@@ -120,7 +120,7 @@ def _probes(images: Images) -> Iterator[Item]:
 
 def _readable(data: Dataset) -> Dataset:
     """Leave out the images that do not decode. The run is then the one that it would be without their files."""
-    skipped: list[str] = []
+    skipped: list[Skipped] = []
 
     def keep(images: Images, part: str) -> Images:
         if not images.encoded:
@@ -130,7 +130,7 @@ def _readable(data: Dataset) -> Dataset:
         faults = cache.remembered("unreadable 1", paths, lambda: _faults(images))
         if len(faults) == len(images):
             raise InputError(f"none of the {part} images can be read; {faults[0][1]}")
-        skipped.extend(fault for _, fault in faults)
+        skipped.extend(Skipped(images.name(i), data.class_names[images.labels[i]], fault) for i, fault in faults)
         kept = images.select(~np.isin(np.arange(len(images)), [index for index, _ in faults]))
         if part == "training" and len(lost := np.setdiff1d(images.labels, kept.labels)):
             cause = next(fault for index, fault in faults if images.labels[index] == lost[0])
@@ -139,7 +139,7 @@ def _readable(data: Dataset) -> Dataset:
 
     training, validation = keep(data.training, "training"), data.validation and keep(data.validation, "validation")
     data = replace(data, training=training, validation=validation, skipped=tuple(skipped))
-    return data.noting(f"unreadable images are skipped: {len(skipped):,}; {skipped[0]}") if skipped else data
+    return data.noting(f"unreadable images are skipped: {len(skipped):,}; {skipped[0].cause}") if skipped else data
 
 
 def _faults(images: Images) -> list[tuple[int, str]]:

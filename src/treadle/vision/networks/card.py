@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from treadle.errors import DimensionError, InputError
+from treadle.vision.data.dataset import WHITE_16_BIT
 from treadle.vision.data.decode import View
 from treadle.vision.data.known import Shape
 from treadle.vision.job import Job
@@ -46,6 +47,7 @@ class Card(Options):
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
     standardise_images: bool
+    white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
 
     @classmethod
     def for_job(cls, job: Job, model_name: str, habits: Habits, stride: int = 1) -> "Card":
@@ -81,6 +83,7 @@ class Card(Options):
             "pixel_mean": moments[0],
             "pixel_std": moments[1],
             "standardise_images": recipe.standardise_images or (habits.standardise and not stated),
+            "white_level": job.data.white_level,
         }
         return cls._checked(fields, model_name)
 
@@ -105,7 +108,7 @@ class Card(Options):
     @property
     def view(self) -> View:
         padding = tuple(min(max(round(255 * mean), 0), 255) for mean in self.pixel_mean)
-        return View(self.shape, self.interpolation, self.centre_crop, self.resize_mode, padding)
+        return View(self.shape, self.interpolation, self.centre_crop, self.resize_mode, padding, self.white_level)
 
     def resized(self, area: float, ratio: float, stride: int) -> "Card":
         """Return the card for an input of about this many pixels, and this width over its height."""
