@@ -92,7 +92,7 @@ def test_every_format_gives_the_same_samples_and_labels(write, tmp_path):
     data = sources.find(tmp_path, None)
     assert data.class_names == tuple(map(str, range(12)))
     assert data.shape == sources.peek_shape(tmp_path) == (32, 32, 3)
-    for images, indices in zip((data.training, data.validation), PARTS.values(), strict=True):
+    for images, indices in zip((data.training, data.validation or data.test), PARTS.values(), strict=True):
         np.testing.assert_equal(contents(images), (PIXELS[indices], LABELS[indices]))
 
 
@@ -173,7 +173,6 @@ def test_images_that_are_listed_again_are_noted(tmp_path):
     (tmp_path / "val.csv").write_text("cat/001.png,cat\ncat/000.png,cat\n")
     assert sources.find(tmp_path, None).notes == (
         f"images that are listed more than once: 1, such as {tmp_path}/dog/000.png",
-        f"validation images that are also trained on: 1, such as {tmp_path}/cat/000.png",
     )
 
 
@@ -230,7 +229,8 @@ def test_sets_inside_classes_leave_nothing_out_in_silence(tmp_path):
     write_folders(tmp_path, {"a": 1, "a/train": 2, "a/val": 1, "a/test": 3, "b/Train": 1})
     data = sources.find(tmp_path, None)
     assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 0, 1], [0])
-    assert [note.rpartition(" as ")[2] for note in data.notes] == ["a/test", f"{tmp_path}/a/000.png"]
+    assert data.test.labels.tolist() == [0, 0, 0]
+    assert [note.rpartition(" as ")[2] for note in data.notes] == [f"{tmp_path}/a/000.png"]
     with pytest.raises(InputError, match="c has no train folder"):
         sources.find(write_folders(tmp_path, {"c": 1}), None)
 
@@ -358,7 +358,7 @@ def test_a_bad_download_leaves_nothing_that_passes_for_the_dataset(mirror, tmp_p
         sources.find(tmp_path, "mnist")
     assert not list(tmp_path.rglob("*t10k*"))
     served.write_bytes(whole)
-    assert len(sources.find(tmp_path, "mnist").validation) == 15
+    assert len(sources.find(tmp_path, "mnist").test) == 15
     assert len(requests) == 5
 
 

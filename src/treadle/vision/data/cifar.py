@@ -16,7 +16,7 @@ _PIXELS = 3 * 32 * 32
 
 class _Form(NamedTuple):
     training: str
-    validation: str
+    test: str
     class_names: str
     label_bytes: int
     """The last is the label. CIFAR-100 has a coarse one before it."""
@@ -25,7 +25,7 @@ class _Form(NamedTuple):
 
     @property
     def files(self) -> set[str]:
-        return {self.validation, *(self.training.replace("*", str(n + 1)) for n in range(self.parts))}
+        return {self.test, *(self.training.replace("*", str(n + 1)) for n in range(self.parts))}
 
 
 _FORMS = {
@@ -42,15 +42,17 @@ def recognises(folder: Path) -> bool:
 
 def load(folder: Path) -> Dataset:
     title, form = next(item for item in _FORMS.items() if _matching(folder, item[1].training))
-    training = _read(_matching(folder, form.training), form)
-    validation = _read(paths, form) if (paths := _matching(folder, form.validation)) else None
+    training_files, test_files = _matching(folder, form.training), _matching(folder, form.test)
+    training, test = _read(training_files, form), _read(test_files, form) if test_files else None
     class_names = [str(label) for label in range(training.labels.max() + 1)]
     for path in _matching(folder, form.class_names):
         class_names = re.findall(r"\S(?:.*\S)?", path.read_text(encoding="utf-8-sig", errors="replace"))
-    for images in filter(None, (training, validation)):
+    for images in filter(None, (training, test)):
         if images.labels.max() >= len(class_names):
             raise InputError(f"{folder} has the label {images.labels.max()}, but only {len(class_names)} classes")
-    data = Dataset(f"{title} files in {folder}", tuple(class_names), training, validation)
+    places = {"train": form.training if len(training_files) > 1 else training_files[0].name}
+    places |= {"test": test_files[0].name} if test_files else {}
+    data = Dataset(f"{title} files in {folder}", tuple(class_names), training, None, test=test, places=places)
     if missing := sorted(form.files - {path.name.lower() for path in names.files_in(folder)}):
         return data.noting(f"{folder} is only a part of {title}: it lacks {', '.join(missing)}")
     return data

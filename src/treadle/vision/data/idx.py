@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError
+from treadle.vision.data import sets
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.known import Shape
 
@@ -36,14 +37,24 @@ def load(folder: Path) -> Dataset:
 
     parts = {part for part, _ in files}
     training = _read_pair(folder, files, "train")
-    validation = next((_read_pair(folder, files, part) for part in ("val", "t10k", "test") if part in parts), None)
     classes = int(training.labels.max()) + 1
-    if validation is not None:
-        if validation.items.shape[1:] != training.items.shape[1:]:
-            raise InputError(f"the training and validation images in {folder} differ in size")
-        if validation.labels.max() >= classes:
-            raise InputError(f"{folder} has validation label {validation.labels.max()}, but no such training image")
-    return Dataset(f"IDX files in {folder}", tuple(map(str, range(classes))), training, validation)
+
+    def held_out(part: str, title: str) -> Images:
+        images = _read_pair(folder, files, part)
+        if images.items.shape[1:] != training.items.shape[1:]:
+            raise InputError(f"the training and {title} images in {folder} differ in size")
+        if images.labels.max() >= classes:
+            raise InputError(f"{folder} has {title} label {images.labels.max()}, but no such training image")
+        return images
+
+    def place(part: str) -> str:
+        return (files.get((part, "images")) or files[part, "labels"]).name
+
+    validation = sets.Part(place("val"), held_out("val", "validation")) if "val" in parts else None
+    class_names = tuple(map(str, range(classes)))
+    data = sets.dataset(f"IDX files in {folder}", class_names, sets.Part(place("train"), training), validation)
+    test = next((part for part in ("t10k", "test") if part in parts), None)
+    return sets.with_test(data, place(test), lambda: held_out(test, "test")) if test else data
 
 
 def peek_shape(folder: Path) -> Shape | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import InputError, either
-from treadle.vision.data import decode, folders, names
+from treadle.vision.data import decode, folders, names, sets
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.known import Shape
 
@@ -54,26 +54,18 @@ def is_named_in(folder: Path) -> bool:
 
 
 def load(path: Path) -> Dataset:
-    (source, *rivals), others = _find(path) if path.is_dir() else ([path], [])
+    (source, *rivals), validation_lists, test_lists = _find(path) if path.is_dir() else ([path], [], [])
     if rivals:
         raise InputError(f"{path} holds both {source.name} and {rivals[0].name}; give the one to use")
     rows, notes = list(_rows(source)), []
-    parts = {row.part for row in rows}
-    held = next((word for word in names.VALIDATION if word in parts), None)
     training = [row for row in rows if row.part in ("", *names.TRAINING)]
-    validation, validation_source = [row for row in rows if row.part == held], source
+    validation, test = _marked(rows, names.VALIDATION), _marked(rows, names.TEST)
     if not training:
-        training, validation = validation, []
+        training, validation, test = (validation, [], test) if validation else (test, [], [])
     if not training:
         raise InputError(f"{source} lists no images")
-    if unused := len(rows) - len(training) - len(validation):
-        notes.append(f"{unused:,} rows of {source.name} are in a third set, which is not used")
-    if others and not validation:
-        # A competition's test.csv has no labels.
-        if _layout(others[0]) or not {"test", "testing"}.intersection(names.words(others[0].stem)):
-            validation, validation_source = list(_rows(others[0])), others[0]
-        else:
-            notes.append(f"{others[0]} has no labels, so it is not used")
+    if unused := len(rows) - len(training) - len(validation) - len(test):
+        notes.append(f"{unused:,} rows of {source.name} are in a further set, which is not used")
 
     class_names = names.ordered(row.label for row in training)
     spellings: dict[str, str] = {}
@@ -83,9 +75,39 @@ def load(path: Path) -> Dataset:
             raise InputError(
                 f"{source}, line {line}: {other!r} and {name!r} may be one class; spell them alike, or rename one"
             )
+
+    def place(chosen: list[_Row]) -> str:
+        if len(chosen) == len(rows):
+            return source.name
+        marks = dict.fromkeys(row.part for row in chosen)
+        return f"the rows of {source.name} " + " or ".join(f"marked {mark}" if mark else "in no set" for mark in marks)
+
     images = _images(training, source, class_names)
-    held_images = _images(validation, validation_source, class_names) if validation else None
-    return Dataset(f"the list {source}", class_names, images, held_images, (*notes, *_repeats(images, held_images)))
+    held = sets.Part(place(validation), _images(validation, source, class_names)) if validation else None
+    if not held and validation_lists and (listed := list(_rows(validation_lists[0]))):
+        held = sets.Part(validation_lists[0].name, _images(listed, validation_lists[0], class_names))
+    notes += _repeats(images)
+    data = sets.dataset(f"the list {source}", class_names, sets.Part(place(training), images), held, notes)
+    if test:
+        return sets.with_test(data, place(test), lambda: _images(test, source, class_names))
+    return _with_test_list(data, test_lists[0]) if test_lists else data
+
+
+def _with_test_list(data: Dataset, source: Path) -> Dataset:
+    try:
+        rows = list(_rows(source)) if _layout(source) else []
+    except (InputError, OSError) as error:
+        if data.validation is None:
+            raise
+        return sets.without_test(data, source.name, error)
+    if not rows:  # A competition's test.csv has no labels.
+        return sets.without_test(data, source.name, "it has no labels")
+    return sets.with_test(data, source.name, lambda: _images(rows, source, data.class_names))
+
+
+def _marked(rows: list[_Row], words: tuple[str, ...]) -> list[_Row]:
+    """Return the rows of the set that the first of these words names."""
+    return next(filter(None, ([row for row in rows if row.part == word] for word in words)), [])
 
 
 def peek_shape(path: Path) -> Shape | None:
@@ -100,20 +122,16 @@ def _gist(label: str) -> str:
     return "".join(letter for letter in text if letter.isprintable() and letter != " ").removesuffix(".")
 
 
-def _repeats(training: Images, validation: Images | None) -> Iterator[str]:
-    """A list may repeat an image on purpose, but it flatters the validation scores."""
+def _repeats(training: Images) -> Iterator[str]:
     uses = Counter(map(os.path.normpath, training.items))
     if repeated := [path for path, count in uses.items() if count > 1]:
-        risk = "" if validation else ", and may be both trained on and held out"
-        yield f"images that are listed more than once{risk}: {len(repeated):,}, such as {repeated[0]}"
-    if validation and (shared := [path for path in validation.items if os.path.normpath(path) in uses]):
-        yield f"validation images that are also trained on: {len(shared):,}, such as {shared[0]}"
+        yield f"images that are listed more than once: {len(repeated):,}, such as {repeated[0]}"
 
 
-def _find(folder: Path) -> tuple[list[Path], list[Path]]:
+def _find(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
     lists = [path for path in names.files_in(folder) if path.suffix.lower() in _SUFFIXES]
-    training, validation = names.sets_of(lists, folder)
-    return [path for path in training if "labels" in names.words(path.stem)] or training, validation
+    training, validation, test = names.sets_of(lists, folder)
+    return [path for path in training if "labels" in names.words(path.stem)] or training, validation, test
 
 
 def _lines(source: Path) -> Iterator[str]:
@@ -181,7 +199,7 @@ def _row(cells: list[str], layout: _Layout, source: Path, line: int) -> _Row:
         problem = f"there are more than {layout.columns} cells; put quotes around one that holds {layout.separator!r}"
     elif not {"\n", "\r"}.isdisjoint(path + label):
         problem = "a cell runs on to the next line; is a quote left open?"
-    elif part.lower() not in ("", *names.TRAINING, *names.VALIDATION):
+    elif part.lower() not in ("", *names.SETS):
         problem = f"{part!r} is not a set; use train, val or test"
     else:
         # A spreadsheet may have made 3.0 of the class 3.

@@ -9,7 +9,9 @@ from treadle.errors import InputError, nearest
 
 # Whole words of a name, as in `train`, `training_set`, `TrainSet` and `seg_test`. Earlier ones are preferred.
 TRAINING = ("train", "training")
-VALIDATION = ("val", "valid", "validation", "dev", "test", "testing")
+VALIDATION = ("val", "valid", "validation", "dev")
+TEST = ("test", "testing")
+SETS = TRAINING + VALIDATION + TEST
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
     *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"),
@@ -31,7 +33,7 @@ def words(name: str) -> list[str]:
 
 
 def without_sets(name: str) -> list[str]:
-    return [word for word in words(name) if word not in TRAINING + VALIDATION]
+    return [word for word in words(name) if word not in SETS]
 
 
 def fold(name: str) -> str:
@@ -42,23 +44,23 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if is_visible(path.name) and path.is_file())
 
 
-def sets_of(paths: Sequence[Path], root: Path) -> tuple[list[Path], list[Path]]:
-    """Return the files to train on and to validate on. If none is named for training, all the unnamed ones are.
+def sets_of(paths: Sequence[Path], root: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    """Return the training, validation and test files. If none is named for training, all the unnamed ones are.
 
     Files in different folders go by the folder's name. A word that all share, as in `training-val-0`, says nothing.
     """
     together = len({path.parent for path in paths}) == 1
     found = {path: set(words(path.name if together or path.parent == root else path.parent.name)) for path in paths}
     shared = set.intersection(*found.values()) if found else set()
-    sets = {
-        path: next((word for word in TRAINING + VALIDATION if word in own - shared), "") for path, own in found.items()
-    }
+    sets = {path: next((word for word in SETS if word in own - shared), "") for path, own in found.items()}
 
     def named(*choices: str) -> list[Path]:
         return [path for path in paths if sets[path] in choices]
 
-    training, validation = named(*TRAINING) or named(""), next(filter(None, map(named, VALIDATION)), [])
-    return (training, validation) if training else (validation, [])
+    validation, test = (next(filter(None, map(named, choices)), []) for choices in (VALIDATION, TEST))
+    if training := named(*TRAINING) or named(""):
+        return training, validation, test
+    return (validation, [], test) if validation else (test, [], [])
 
 
 def ordered(class_names: Iterable[str]) -> tuple[str, ...]:

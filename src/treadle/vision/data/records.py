@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from treadle.errors import InputError
-from treadle.vision.data import decode, shards
+from treadle.vision.data import decode, sets, shards
 from treadle.vision.data.dataset import Box, Dataset, Images, Packed
 from treadle.vision.data.known import Shape
 
@@ -66,15 +66,11 @@ def recognises(path: Path) -> bool:
 
 
 def load(path: Path) -> Dataset:
-    sets = shards.find(path, _NAME.fullmatch)
-    training, validation = (shards.indexes(paths, _index) for paths in sets)
+    training_shards, validation_shards, test_shards = found = shards.find(path, _NAME.fullmatch)
+    training, validation = (shards.indexes(paths, _index) for paths in (training_shards, validation_shards))
     texts = {label: text for _, rows in training for _, _, label, text in rows if text is not None}
     # ImageNet's labels start at 1, which keeps 0 for a background class that no image has.
     first, last = min(min(texts), 1), max(texts)
-    for shard, rows in validation:
-        for _, _, label, _ in rows:
-            if not first <= label <= last:
-                raise InputError(f"{shard} has the label {label}, but the training set's are {first} to {last}")
     # ImageNet has two classes called crane.
     uses = Counter(texts.values())
     class_names = tuple(
@@ -83,11 +79,19 @@ def load(path: Path) -> Dataset:
     )
 
     def images(indexes: list[tuple[str, shards.Index]]) -> Images:
+        for shard, rows in indexes:
+            for _, _, label, _ in rows:
+                if not first <= label <= last:
+                    raise InputError(f"{shard} has the label {label}, but the training set's are {first} to {last}")
         items = [_Record(shard, offset, size) for shard, rows in indexes for offset, size, _, _ in rows]
         return Images.of(items, [row[2] - first for _, rows in indexes for row in rows])
 
-    held, notes = images(validation) if validation else None, shards.gaps(sets)
-    return Dataset(f"TFRecords in {path}", class_names, images(training), held, tuple(notes))
+    held = sets.Part(shards.place(validation_shards, path), images(validation)) if validation else None
+    trained = sets.Part(shards.place(training_shards, path), images(training))
+    data = sets.dataset(f"TFRecords in {path}", class_names, trained, held, shards.gaps(found))
+    if not test_shards:
+        return data
+    return sets.with_test(data, shards.place(test_shards, path), lambda: images(shards.indexes(test_shards, _index)))
 
 
 def peek_shape(path: Path) -> Shape | None:

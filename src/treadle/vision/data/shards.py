@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
+from string import digits
 from typing import Any
 
 from treadle.errors import InputError
@@ -18,17 +19,27 @@ Index = list[list[Any]]
 """A row for each image of a shard."""
 
 
-def find(path: Path, is_shard: Callable[[str], object]) -> tuple[list[Path], list[Path]]:
-    """Return the training and the validation shards in a folder, and in those of its folders that name a set."""
+def find(path: Path, is_shard: Callable[[str], object]) -> tuple[list[Path], list[Path], list[Path]]:
+    """Return the training, validation and test shards in a folder, and in those of its folders that name a set."""
     if not path.is_dir():
-        return [path] if is_shard(path.name) else [], []
+        return [path] if is_shard(path.name) else [], [], []
     return names.sets_of([file for file in candidates(path) if is_shard(file.name)], path)
 
 
 def candidates(root: Path) -> list[Path]:
-    sets = {*names.TRAINING, *names.VALIDATION}
+    sets = set(names.SETS)
     places = [root, *(folder for folder in folders.subfolders(root) if sets.intersection(names.words(folder.name)))]
     return [file for place in places for file in names.files_in(place)]
+
+
+def place(paths: Sequence[Path], dataset: Path) -> str:
+    """Return a pattern such as `train-*.tar (12 shards)`."""
+    texts = [str(path.relative_to(dataset)) if path != dataset else path.name for path in paths]
+    if len(texts) == 1:
+        return texts[0]
+    start = os.path.commonprefix(texts).rstrip(digits)  # noqa: RUF071
+    end = os.path.commonprefix([text[len(start) :][::-1] for text in texts]).rstrip(digits)[::-1]  # noqa: RUF071
+    return f"{start}*{end} ({len(texts):,} shards)"
 
 
 def indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> list[tuple[str, Index]]:

@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.vision.data import cache, cifar, decode, download, folders, idx, lists, records, tars
+from treadle.vision.data import cache, cifar, decode, download, folders, idx, lists, records, sets, tars
 from treadle.vision.data.dataset import Dataset, Images, Item, Packed, Skipped
 from treadle.vision.data.known import DATASETS, Shape
 
@@ -36,8 +36,10 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) 
         data = replace(data, class_names=DATASETS[name].class_names)
     if skip_unreadable:
         data = _readable(data)
-    if data.validation is not None and data.validation.encoded:
-        decode.suitable_shape(_probes(data.validation))
+    if data.validation is not None:
+        _probed(data.validation)
+    if (test := data.test) is not None:
+        data = sets.with_test(data, data.places["test"], lambda: _probed(test))
     return replace(data, shape=_shape_of(data.training), root=path if path.is_dir() else path.parent)
 
 
@@ -114,6 +116,11 @@ def _shape_of(images: Images) -> Shape:
     return height, width, channels
 
 
+def _probed(images: Images) -> Images:
+    _shape_of(images)
+    return images
+
+
 def _probes(images: Images) -> Iterator[Item]:
     return iter(images.take(np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int))))
 
@@ -138,7 +145,10 @@ def _readable(data: Dataset) -> Dataset:
         return kept
 
     training, validation = keep(data.training, "training"), data.validation and keep(data.validation, "validation")
-    data = replace(data, training=training, validation=validation, skipped=tuple(skipped))
+    data = replace(data, training=training, validation=validation)
+    if (test := data.test) is not None:
+        data = sets.with_test(data, data.places["test"], lambda: keep(test, "test"))
+    data = replace(data, skipped=tuple(skipped))
     return data.noting(f"unreadable images are skipped: {len(skipped):,}; {skipped[0].cause}") if skipped else data
 
 

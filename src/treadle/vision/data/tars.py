@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.vision.data import decode, folders, names, shards
+from treadle.vision.data import decode, folders, names, sets, shards
 from treadle.vision.data.dataset import Box, Dataset, Images, Packed
 from treadle.vision.data.known import Shape
 
@@ -33,7 +33,7 @@ class _Member(Packed):
 
 def recognises(path: Path) -> bool:
     """An archive beside the images that came out of it is not a shard."""
-    packed, _ = shards.find(path, lambda name: name.lower().endswith((".tar", *_COMPRESSED)))
+    packed, _, _ = shards.find(path, lambda name: name.lower().endswith((".tar", *_COMPRESSED)))
     if not packed or (path.is_dir() and any(next(folders.training_images(f), None) for f in folders.subfolders(path))):
         return False
     if not any(shards.find(path, _is_shard)):
@@ -42,8 +42,8 @@ def recognises(path: Path) -> bool:
 
 
 def load(path: Path) -> Dataset:
-    sets = shards.find(path, _is_shard)
-    training, validation = (shards.indexes(paths, _index) for paths in sets)
+    training_shards, validation_shards, test_shards = found = shards.find(path, _is_shard)
+    training, validation = (shards.indexes(paths, _index) for paths in (training_shards, validation_shards))
     class_names = names.ordered(row[3] for _, rows in training for row in rows)
     number = names.Numbers(class_names)
 
@@ -51,10 +51,15 @@ def load(path: Path) -> Dataset:
         items = [_Member(shard, *row[:3]) for shard, rows in indexes for row in rows]
         return Images.of(items, [number(row[3], shard) for shard, rows in indexes for row in rows])
 
-    held, notes = images(validation) if validation else None, shards.gaps(sets)
+    notes = shards.gaps(found)
     if path.is_dir() and (packed := _still_compressed(shards.candidates(path))):
         notes.append(f"compressed files are left out until they are unpacked: {len(packed):,}, such as {packed[0]}")
-    return Dataset(f"WebDataset shards in {path}", class_names, images(training), held, tuple(notes))
+    held = sets.Part(shards.place(validation_shards, path), images(validation)) if validation else None
+    trained = sets.Part(shards.place(training_shards, path), images(training))
+    data = sets.dataset(f"WebDataset shards in {path}", class_names, trained, held, notes)
+    if not test_shards:
+        return data
+    return sets.with_test(data, shards.place(test_shards, path), lambda: images(shards.indexes(test_shards, _index)))
 
 
 def peek_shape(path: Path) -> Shape | None:
