@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+_FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
+
 
 class InputError(ValueError):
     """An option, file or folder cannot be used. The message is one line that names the cause."""
@@ -26,6 +28,11 @@ def either(choices: Iterable[object]) -> str:
 def printable(text: str) -> str:
     """Escape the characters that a terminal would act on."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def inert(cell: str, guard: str) -> str:
+    """Put `guard` before a CSV cell that a spreadsheet would take for a formula."""
+    return guard + cell if _FORMULA.match(cell) and not re.fullmatch(r"[-+]?[\d.]+", cell) else cell
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Paths that users type, and atomic file writes."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_PREFIX = ".partial-"
+NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def absolute(path: str | Path) -> Path:
@@ -30,6 +32,11 @@ def replacing(path: Path) -> Iterator[Path]:
         flush(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -8,6 +8,7 @@ from treadle.cli.tables import PREDICTIONS
 from treadle.errors import InputError, either, nearest
 from treadle.version import __version__
 from treadle.vision.config import BUILT_IN
+from treadle.vision.data.dataset import SETS
 from treadle.vision.recipe import ALIASES, COMMON, HINTS, OPTIONS, RUN, extra, in_group
 
 _EPILOG = "Flags override --config, which overrides the built-in recipe for the data. --dry-run shows the result."
@@ -82,8 +83,11 @@ def _add_model_commands(commands: Any) -> None:
     )
     for parser in (evaluate, predict, export):
         parser.add_argument("run", metavar="RUN", help="A run directory, or a model file that treadle has written.")
-    evaluate.add_argument("--dataset-path", metavar="PATH", help="Other images than the run's validation set.")
-    evaluate.add_argument("--format", type=str.lower, choices=["table", "json"], default="table")
+    evaluate.add_argument("--dataset-path", metavar="PATH", help="Other images than the run's own.")
+    evaluate.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
+    evaluate.add_argument(
+        "--split", type=str.lower, choices=SETS, help="The set to score. train is what the model has seen."
+    )
     evaluate.add_argument("--report", metavar="FILE", help="Also write a report, as HTML.")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Images, or folders of them at any depth.")
     predict.add_argument("--format", type=str.lower, choices=list(PREDICTIONS), default="table")

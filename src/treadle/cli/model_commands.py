@@ -10,22 +10,29 @@ from treadle.cli import tables
 from treadle.errors import InputError, printable
 from treadle.vision import evaluation
 from treadle.vision.data import folders
+from treadle.vision.history import scores_in
+from treadle.vision.progress import described
 from treadle.vision.run_directory import model_in, output_file
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
     model = _model(arguments)
-    found = evaluation.find(
-        Path(arguments.run).expanduser(), arguments.dataset_path, skip_unreadable=arguments.skip_unreadable
-    )
+    found = evaluation.find(model, arguments.dataset_path, arguments.split, skip_unreadable=arguments.skip_unreadable)
     report = output_file(arguments.report, ".html", model) if arguments.report else None
     from treadle.vision.inference import Predictor
 
-    result = evaluation.score(Predictor(model, trust=arguments.trust_code), found, report, str(model))
+    predictor = Predictor(model, trust=arguments.trust_code)
+    result, scores = evaluation.score(predictor, found, report, str(model))
+    if arguments.format == "table":
+        lines = described(scores_in(result), "training" if found.split == "train" else found.split, predictor.task)
+        tables.print_scores([f"{model} on {found.data.description}", *found.data.notes, *lines], result["by_class"])
+        return 0
+    for note in found.data.notes:
+        _note(note)
     if arguments.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        tables.print_scores([f"{model} on {found.data.description}", *found.data.notes], result, result["by_class"])
+        tables.print_answers(found.images.names(), scores.answers, predictor.card.class_names)
     return 0
 
 

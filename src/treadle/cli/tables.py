@@ -2,32 +2,40 @@
 
 import csv
 import json
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 
-from treadle.errors import printable
+from treadle.errors import inert, printable
+
+if TYPE_CHECKING:
+    from treadle.vision.scores import Answers
 
 Predictions = Iterable[tuple[str, list[float]]]
 
 _WIDEST = 80
 
 
-def print_scores(notes: Sequence[str], result: Mapping[str, Any], classes: Sequence[Mapping[str, Any]]) -> None:
-    print(*map(printable, notes), sep="\n")
-    print(
-        f"accuracy {result['validation_accuracy']:.2%}  top-5 {result['validation_top5_accuracy']:.2%}  "
-        f"loss {result['validation_loss']:.4f}  on {result['validation_samples']:,} images\n"
-    )
+def print_scores(lines: Sequence[str], classes: Sequence[Mapping[str, Any]]) -> None:
+    print(*map(printable, lines), sep="\n", end="\n\n")
     width = _width(["class", *(row["class"] for row in classes)])
-    print(_padded("class", width), " images  accuracy  most often mistaken for")
+    print(_padded("class", width), " images  precision  recall     F1  most often mistaken for")
     for row in classes:
-        accuracy = "" if row["accuracy"] is None else f"{row['accuracy']:.1%}"
-        rival = printable(row["mistaken_for"] or "")
-        print(f"{_padded(row['class'], width)} {row['samples']:7,}  {accuracy:>8}  {rival}".rstrip())
+        precision, recall, f1 = (
+            "" if row[key] is None else format(row[key], form)
+            for key, form in {"precision": ".1%", "recall": ".1%", "f1": ".3f"}.items()
+        )
+        figures = f"{row['samples']:7,}  {precision:>9}  {recall:>6}  {f1:>5}"
+        print(f"{_padded(row['class'], width)} {figures}  {printable(row['mistaken_for'] or '')}".rstrip())
+
+
+def print_answers(paths: Iterable[str], answers: "Answers", class_names: Sequence[str]) -> None:
+    writer, names = csv.writer(sys.stdout), [inert(name, "'") for name in class_names]
+    writer.writerow(["path", "label", "prediction", "probability", "loss"])
+    for path, label, prediction, probability, loss, _ in zip(paths, *answers, strict=True):
+        writer.writerow([inert(path, "./"), names[label], names[prediction], f"{probability:.7g}", f"{loss:.7g}"])
 
 
 def _table(predictions: Predictions, class_names: Sequence[str], paths: Sequence[str]) -> None:
@@ -41,7 +49,7 @@ def _csv(predictions: Predictions, class_names: Sequence[str], paths: Sequence[s
     writer = csv.writer(sys.stdout)
     writer.writerow(["path", "label", "probability", *(f"p({name})" for name in class_names)])
     for path, row in predictions:
-        cells = _inert(path, "./"), _inert(_label(row, class_names), "'")
+        cells = inert(path, "./"), inert(_label(row, class_names), "'")
         writer.writerow([*cells, *(f"{probability:.7g}" for probability in (max(row), *row))])
 
 
@@ -56,11 +64,6 @@ PREDICTIONS = {"table": _table, "csv": _csv, "jsonl": _jsonl}
 
 def _label(row: list[float], class_names: Sequence[str]) -> str:
     return class_names[row.index(max(row))]
-
-
-def _inert(cell: str, guard: str) -> str:
-    """A spreadsheet takes a cell that starts with one of these for a formula."""
-    return guard + cell if re.match(r"\s*[-+=@]|[\t\r]", cell) and not re.fullmatch(r"[-+]?[\d.]+", cell) else cell
 
 
 def _width(cells: Iterable[str]) -> int:

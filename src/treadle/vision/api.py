@@ -53,10 +53,12 @@ class Model:
         """Return the features that the head reads, in a row for each image."""
         return self._predictor.embed(_items(images))
 
-    def evaluate(self, data: Place | None = None, *, skip_unreadable: bool = False) -> dict[str, Any]:
+    def evaluate(
+        self, data: Place | None = None, *, split: str | None = None, skip_unreadable: bool = False
+    ) -> dict[str, Any]:
         """Return the scores of `treadle evaluate --format json`, on labelled images or on the run's held-out ones."""
-        found = evaluation.find(self.path, data, skip_unreadable=skip_unreadable)
-        return evaluation.score(self._predictor, found, None, str(self._file))
+        found = evaluation.find(self._file, data, split, skip_unreadable=skip_unreadable)
+        return evaluation.score(self._predictor, found, None, str(self._file))[0]
 
     def export(self, path: Place) -> Path:
         """Write an ONNX file."""

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from treadle.errors import InputError, either, nearest
-from treadle.vision.recipe import ALIASES, FORMAT_VERSION, OPTIONS, Recipe
+from treadle.vision.recipe import ALIASES, FORMAT_VERSION, HELD_OUT_SHARE, OPTIONS, Recipe
 from treadle.vision.values import Loader
 
 Options = dict[str, Any]
@@ -69,6 +69,10 @@ def read(name_or_file: str | Path) -> Options:
     ):
         raise InputError(f"{path} holds named recipes; use --config-path {path} --config {next(iter(content))}")
     return _checked(content, str(path), any_prefix=False)
+
+
+def version(path: Path) -> int:
+    return _parse(path).get("format-version", 1)
 
 
 def stack(*sources: Mapping[str, Any]) -> Options:
@@ -136,6 +140,8 @@ def _checked(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Opt
     # A whole recipe of format 1, as a run wrote it, leaves nothing to the built-in recipes.
     if version == 1 and options.keys() >= defaults.keys() - _ADDED_IN_FORMAT_2:
         options = dict.fromkeys(_ADDED_IN_FORMAT_2) | options
+        if options["validation-split"] == HELD_OUT_SHARE:  # It was written whether or not it was asked for.
+            options["validation-split"] = None
     options = {key: defaults.get(key) if value is None else value for key, value in options.items()}
     try:
         Recipe.from_options(options)

@@ -15,6 +15,11 @@ Record = dict[str, Any]
 _SWEEP_WIDTH = 0.0008
 
 
+def scores_in(record: Record, name: str = "validation") -> Record:
+    """Return one set's scores, without its name before them."""
+    return {key.removeprefix(f"{name}_"): value for key, value in record.items() if key.startswith(f"{name}_")}
+
+
 @dataclass
 class History:
     loss_sum: float = 0.0
@@ -44,12 +49,13 @@ class History:
         metrics = {f"training_{name}": total / self.updates for name, total in self.metric_sums.items()}
         return {"loss": self.loss_sum / self.updates, **metrics}
 
-    def close_period(self, record: Record, task: "Task", target: float | None) -> None:
+    def close_period(self, record: Record, task: "Task", target: float | None, *, chooses: bool) -> None:
+        """If nothing is to be chosen on the images that are scored, the latest model stands for the best."""
         self.loss_sum, self.metric_sums, self.updates, self.latest = 0.0, {}, 0, record
         if "validation_loss" not in record:
             return
         wins = not self.baseline or task.wins(record, self.baseline)
-        if wins and (not self.best or task.merit(record) > task.merit(self.best)):
+        if not chooses or (wins and (not self.best or task.merit(record) > task.merit(self.best))):
             self.best = record
         lower = self.least_loss is None or record["validation_loss"] < self.least_loss
         self.least_loss = record["validation_loss"] if lower else self.least_loss

@@ -13,19 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engine import hardware
-from treadle.errors import UnsupportedError
 from treadle.vision.data import names
-from treadle.vision.data.dataset import Dataset, Item
+from treadle.vision.data.dataset import Dataset, Images, Item
 from treadle.vision.data.decode import UnreadableImage
 from treadle.vision.data.decoders import Decoders
 from treadle.vision.data.loader import in_chunks
 from treadle.vision.data.reader import Reader
 from treadle.vision.networks import origins
-from treadle.vision.networks.network import probe
 from treadle.vision.scores import Scores
 
 _PIXELS_IN_BATCH = 16 * 224 * 224
-_EXPORT_TOLERANCE = 1e-3
 _Item = TypeVar("_Item", bound=Item)
 
 
@@ -75,9 +72,11 @@ class Predictor:
                         raise image
 
     @contextmanager
-    def scored(self, data: Dataset, outputs: NDArray[np.float32] | None = None) -> Iterator[tuple[Scores, Reader]]:
-        """Score the validation set or, if there is none, all images, by `outputs` if given. Classes match by name."""
-        images, number = data.validation or data.training, names.Numbers(self.card.class_names, "the model")
+    def scored(
+        self, data: Dataset, images: Images, outputs: NDArray[np.float32] | None = None
+    ) -> Iterator[tuple[Scores, Reader]]:
+        """Score some images of a dataset, by `outputs` if given. Classes match by name."""
+        number = names.Numbers(self.card.class_names, "the model")
         labels = np.zeros(len(data.class_names), np.int64)
         # Files that only number their classes mean the model's numbers.
         numbered = all(name.isascii() and name.isdigit() for name in data.class_names)
@@ -95,29 +94,15 @@ class Predictor:
             yield scores, reader
 
     def export(self, path: Path) -> None:
-        """Write an ONNX file, after checking it on a batch size that it was not made with."""
-        from treadle import onnx
-        from treadle.onnx import files
-        from treadle.vision.networks.of_onnx import with_card
+        from treadle.vision import export
 
-        images = probe(self.card.shape, 3)
-        expected = self.task.activation(self._logits(images.numpy()))
-        self._network.program.place(torch.device("cpu"), torch.float32)
+        device, self._device = self._device, torch.device("cpu")
         try:
-            model = with_card(self._network.to_onnx(), self.card)
-        finally:
             self._network.program.place(self._device, torch.float32)
-        try:
-            with torch.no_grad():
-                found = onnx.load(model).eval()(images)
-        except UnsupportedError:  # It has an operator that other runtimes have, and treadle's has not.
-            found = expected
-        except (RuntimeError, ValueError):
-            found = expected[:0]
-        free = not model.graph.input[0].type.tensor_type.shape.dim[0].dim_value
-        if not (free and found.shape == expected.shape and torch.allclose(found, expected, 0, _EXPORT_TOLERANCE)):
-            raise UnsupportedError(f"{self.card.model_name} cannot be exported for any batch size: its own is built in")
-        files.write(files.File(model, external=False), path)
+            export.write(self._network, path, lambda pixels: self.task.activation(self._logits(pixels)).numpy())
+        finally:
+            self._device = device
+            self._network.program.place(device, torch.float32)
 
     def _logits(self, pixels: NDArray[np.generic]) -> Tensor:
         return self._run(self._network.logits, pixels)

@@ -3,7 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from treadle.engine.layout import layouts, misfit
 from treadle.engine.plan import Plan, divisors
@@ -11,9 +15,13 @@ from treadle.errors import DimensionError, InputError, either
 from treadle.vision import defaults
 from treadle.vision.data import sources
 from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.identity import identified
 from treadle.vision.data.known import DATASETS, Shape
+from treadle.vision.data.sampling import Indices, folds_of
+from treadle.vision.data.split import Split
 from treadle.vision.lineage import Lineage
-from treadle.vision.recipe import LR_SCHEDULES, OPTIMIZERS, Recipe
+from treadle.vision.manifest import Manifest
+from treadle.vision.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
 
 FOLDS = 5
 _MOST_CROSS_VALIDATED = 2000
@@ -30,6 +38,11 @@ class Job:
     data: Dataset
     plan: Plan
     updates_per_epoch: int
+    split: Split
+    inherited: Lineage
+    """Of the starting weights."""
+    start: Path | None = None
+    """A resumed run's own copy of the starting weights."""
 
     @property
     def updates(self) -> int:
@@ -44,6 +57,23 @@ class Job:
     @property
     def cross_validates(self) -> bool:
         return bool(self.recipe.folds) and self.recipe.validation and self.data.validation is None
+
+    @cached_property
+    def folds(self) -> Indices:
+        """Of each training image. The first judges fine-tuning, so it gets those that no backbone has trained on."""
+        labels, digests = self.data.training.labels, self.data.training.digests
+        rank = np.isin(digests, self.inherited.backbone).astype(int) - np.isin(digests, self.inherited.head)
+        return folds_of(labels, digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
+
+    @property
+    def reported(self) -> str:
+        """The set whose scores are the run's. A test set is, unless the data has a validation set too."""
+        return "test" if self.data.test and (self.data.validation is None or self.split.holds_out) else "validation"
+
+    @property
+    def monitored(self) -> str:
+        """The set that is scored after each epoch. Nothing is chosen on a test set."""
+        return "test" if self.data.test and self.data.validation is None and not self.phased else "validation"
 
     @property
     def depth(self) -> float:
@@ -90,22 +120,29 @@ def prepare(
     base: str | None = None,
     data: Dataset | None = None,
     has_gpu: Callable[[], bool] = bool,
+    past: Lineage | Manifest | None = None,
 ) -> Job:
-    """Complete the user's options from the built-in recipe `base`, or from the one that suits the data."""
+    """Complete the user's options from the built-in recipe `base`, or from the one that suits the data.
+
+    `past` is the lineage of the starting weights, or the manifest of the run that is to be resumed.
+    """
     data = data or find_data(Recipe.from_options(options))
     if len(data.class_names) < 2:
         raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
     built_in, recipe = _complete(options, data.shape, fastest_precision, base, has_gpu)
-    if not options.keys() & {"folds", "validation-split"} and _suits_folds(recipe, data):
-        recipe = recipe.model_copy(update={"folds": FOLDS})
-    if not recipe.validation:
-        data = replace(data, validation=None)
-    elif data.validation is None:
-        data = data if recipe.folds else data.hold_out(recipe.validation_split, recipe.seed)
-    elif recipe.validation_split != Recipe().validation_split:
+    if isinstance(past, Manifest):
+        split, inherited = past.split_of(data), past.inherited
+    else:
+        split = Split.as_given(data).without_leaks((inherited := past or Lineage()).seen)
+        if "folds" not in options and _suits_folds(recipe, split.data, inherited):
+            recipe = recipe.model_copy(update={"folds": FOLDS})
+        split = _held_out(recipe, split, inherited)
+        split = split.limited(recipe.max_images, recipe.seed) if recipe.max_images else split
+    data = split.data
+    if recipe.validation and not (data.validation or data.test or recipe.folds):
+        data = data.noting("no image can be held out from the starting weights, so the run has no score; add new ones")
+    elif recipe.validation_split and data.validation and not split.holds_out:
         data = data.noting("there is a validation set, so validation-split is not used")
-    if recipe.max_images:
-        data = data.limited(recipe.max_images, recipe.seed)
     if recipe.image_size is not None:
         data = replace(data, shape=(recipe.image_size, recipe.image_size, data.shape[2]))
     if recipe.pretrained_weights is None and recipe.shift >= min(data.shape[:2]):
@@ -126,8 +163,9 @@ def prepare(
     too_few = built_in.startswith(("fine_tune", "transfer")) and images < _LEAST_TUNING_UPDATES * plan.global_batch
     if too_few and not {"num-epochs", "weight-updates-per-epoch"} & options.keys():
         recipe = recipe.model_copy(update={"weight_updates_per_epoch": _LEAST_TUNING_UPDATES})
-    per_epoch = recipe.weight_updates_per_epoch
-    return Job(recipe, built_in, data, plan, max(images // plan.global_batch, 1) if per_epoch < 0 else per_epoch)
+    if (per_epoch := recipe.weight_updates_per_epoch) < 0:
+        per_epoch = max(images // plan.global_batch, 1)
+    return Job(recipe, built_in, data, plan, per_epoch, split, inherited)
 
 
 def preview(
@@ -146,10 +184,17 @@ def preview(
 def find_data(given: Recipe) -> Dataset:
     if given.synthetic_data is not None:
         data = sources.synthetic(given.dataset or "cifar10")
+        assert data.validation
+        # They are all one image, but their score is of no interest.
+        training, validation = (
+            replace(images, known_digests=np.full(len(images), number, np.uint64))
+            for number, images in enumerate((data.training, data.validation))
+        )
+        data = replace(data, training=training, validation=validation)
         return data.noting(f"{given.dataset_path} is not read") if given.dataset_path else data
     if given.dataset_path is None and given.dataset is None:
-        return sources.sample()
-    return sources.find(given.dataset_path, given.dataset, skip_unreadable=given.skip_unreadable)
+        return identified(sources.sample())
+    return identified(sources.find(given.dataset_path, given.dataset, skip_unreadable=given.skip_unreadable))
 
 
 def without_effect(recipe: Recipe) -> list[str]:
@@ -159,7 +204,7 @@ def without_effect(recipe: Recipe) -> list[str]:
         unused.append("initial_learning_rate")
     idle = {
         "crop-cover": recipe.crop_cover and recipe.crop_area == 1,
-        "validation-split": recipe.folds and recipe.validation_split != Recipe().validation_split,
+        "validation-split": recipe.validation_split and (recipe.folds or not recipe.validation),
         "patience": recipe.patience and not recipe.validation and not recipe.linear_probe,
         "linear-probe": recipe.linear_probe and not _is_phased(recipe),
         "wandb-run-name": recipe.wandb_run_name and not recipe.wandb,
@@ -238,12 +283,32 @@ def _is_phased(recipe: Recipe) -> bool:
     return recipe.linear_probe and recipe.training and recipe.synthetic_data is None
 
 
-def _suits_folds(recipe: Recipe, data: Dataset) -> bool:
-    """An earlier run with no record of its images is scored as it was, on the images that it held out."""
-    earlier = recipe.earlier_model and Lineage.file_of(recipe.earlier_model)
-    unknown = earlier and earlier.with_name("config.yaml").exists() and not earlier.exists()
+def _suits_folds(recipe: Recipe, data: Dataset, inherited: Lineage) -> bool:
     few = data.validation is None and len(data.training) <= _MOST_CROSS_VALIDATED
-    return few and _is_phased(recipe) and recipe.validation and not unknown
+    settled = recipe.validation_split or _inherits_split(data, inherited)
+    return few and _is_phased(recipe) and recipe.validation and not settled
+
+
+def _inherits_split(data: Dataset, inherited: Lineage) -> bool:
+    return bool(np.isin(data.training.digests, inherited.held_out).any())
+
+
+def _held_out(recipe: Recipe, split: Split, inherited: Lineage) -> Split:
+    """Beside a test set, a validation set is only made if something is to be chosen on it, or if it is asked for."""
+    if not recipe.validation:
+        return split.unscored()
+    data, chooses = split.data, recipe.tune_depth > 0 if _is_phased(recipe) else recipe.patience
+    wanted = data.test is None or chooses or recipe.validation_split or _inherits_split(data, inherited)
+    if data.validation or recipe.folds or not wanted:
+        return split
+    split = split.holding_out(
+        recipe.validation_split or HELD_OUT_SHARE, recipe.seed, inherited.seen, inherited.held_out
+    )
+    if not (split.holds_out or data.test or len(inherited.seen)):
+        raise InputError(
+            "every class has one image, or copies of one, so none can be held out; pass --validation false"
+        )
+    return split
 
 
 def _complete(

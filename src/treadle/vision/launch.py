@@ -8,14 +8,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision import config, trackers, workers
+from treadle.vision import ancestry, config, trackers, workers
 from treadle.vision.job import Job, find_data, plans_by_processes, prepare, preview, spread
+from treadle.vision.manifest import Manifest, OtherImages
 from treadle.vision.progress import Display, say, say_outcome
 from treadle.vision.recipe import Recipe
 from treadle.vision.run_directory import RunDirectory
@@ -71,24 +72,32 @@ def train(request: Request) -> Outcome:
 
         on_first, restarted = cluster.world().from_first, cluster.world().any(restarted)
     options, base, run_dir, resume = on_first(lambda: _resolve(request, restarted=restarted, dry=False))
-    data, loading = find_data(Recipe.from_options(options)), _loading if request.owns_process else nullcontext
+    given, loading = Recipe.from_options(options), _loading if request.owns_process else nullcontext
 
     def asking(question: Callable[[], Any]) -> Any:
         with loading():
             return on_first(question)
 
     def prepared(options: config.Options, base: str | None) -> Job:
-        return prepare(options, lambda: asking(_fastest_precision), base, data, lambda: asking(_has_gpu))
+        job = prepare(options, lambda: asking(_fastest_precision), base, data, lambda: asking(_has_gpu), past)
+        return replace(job, start=start if start and start.exists() else None)
 
-    job = prepared(options, base)
+    resumed = RunDirectory(run_dir) if resume and run_dir else None
+    with _refusing_other_images(resumed, given):
+        data = find_data(given)
+        manifest: Manifest | None = asking(lambda: ancestry.to_resume(resumed, data)) if resumed else None
+        past = manifest or asking(lambda: ancestry.inherited(given, data))
+        start = resumed.path / manifest.start if resumed and manifest and manifest.start else None
+        job = prepared(options, base)
     trackers.check_installed(job.recipe)
-    directory, finished = on_first(lambda: _directory(job, run_dir, resume=resume))
+    directory, finished = on_first(lambda: _directory(job, run_dir, manifest, resume=resume))
     if finished:
         return Outcome(0, directory)
     if joined > 1 and job.recipe.processes not in (None, joined):
         raise InputError(f"processes={job.recipe.processes}, but torchrun has started {joined}; leave it out")
     with loading():
-        processes = joined if "WORLD_SIZE" in os.environ else job.recipe.processes or _gpus_that_fit(job)
+        earlier = manifest.processes if manifest and manifest.processes in plans_by_processes(job.plan) else None
+        processes = joined if "WORLD_SIZE" in os.environ else job.recipe.processes or earlier or _gpus_that_fit(job)
     job = spread(job, processes)
     if processes > joined:
         _check_gpus(processes)
@@ -106,7 +115,7 @@ def train(request: Request) -> Outcome:
         if request.owns_process:
             hardware.keep_freed_memory()
         job, network = settle(job, options, base, lambda *given: spread(prepared(*given), processes), started)
-        run = Run(job, directory, network, started)
+        run = Run(job, directory, network, started, manifest)
     everyone, device = cluster.world(), hardware.default_device().type
     where = device if everyone.size == 1 else f"{device}, in {everyone.size} processes"
     display = Display(run.job, directory, where, network, silent=everyone.rank > 0)
@@ -146,13 +155,29 @@ def _names_commit(weights: str) -> bool:
     return re.search(r"@[0-9a-f]{40}$", weights) is not None
 
 
-def _directory(job: Job, run_dir: Path | None, *, resume: bool) -> tuple[RunDirectory, bool]:
+@contextmanager
+def _refusing_other_images(run: RunDirectory | None, given: Recipe) -> Iterator[None]:
+    if run and given.dataset_path and not (given.dataset or given.synthetic_data or given.dataset_path.exists()):
+        raise InputError(f"{given.dataset_path} does not exist; say where the run's images are now with --dataset-path")
+    try:
+        yield
+    except OtherImages as error:
+        assert run
+        onward = f", or start a new run from its model: `{run.onward_command(given)}`" if run.existing_model() else ""
+        raise InputError(
+            f"the images are no longer those of the run in {run.path}: {error}; restore them{onward}"
+        ) from None
+
+
+def _directory(job: Job, run_dir: Path | None, manifest: Manifest | None, *, resume: bool) -> tuple[RunDirectory, bool]:
     """Also return whether there is nothing left to do."""
     directory = RunDirectory(run_dir) if run_dir else RunDirectory.unused(job)
     if resume:
-        directory.check_same_recipe(job)
+        directory.check_same_recipe(job, manifest)
         if directory.finished:
             say(f"the run in {directory.path} has already finished")
+        else:
+            directory.check_checkpoints_are_there()
     return directory, resume and directory.finished
 
 
@@ -171,7 +196,7 @@ def _check_gpus(processes: int) -> None:
 
     if 0 < (gpus := torch.cuda.device_count()) < processes:
         raise InputError(
-            f"{processes} processes on this host need a GPU each, but it has {gpus}; start fewer, "
+            f"{processes} processes on this host need a GPU each, but it has {gpus}; start fewer with --processes, "
             "since one process hosts any number of replicas, or set CUDA_VISIBLE_DEVICES= to use the CPU"
         )
 

@@ -1,62 +1,80 @@
-"""images.safetensors: the images that a run's model has seen, by content, so that none of them is scored."""
+"""The images that a model and its ancestors have trained on or held out. It is stored in the model's own file."""
 
-from dataclasses import dataclass, field, fields
+import base64
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
-from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
-from treadle import files
 from treadle.errors import InputError
+from treadle.vision.data.dataset import Digests
 
-FILE = "images.safetensors"
-DIGEST = np.dtype("V16")
-Digests = NDArray[np.void]
+CARD_KEY = "treadle"
+"""Of the card in the metadata of ONNX and safetensors files."""
+CARD_MEMBER = "assets/treadle.json"
+"""The card in a Keras archive."""
+PARTS = ("backbone", "head", "held_out")
 
 
-def _none() -> Digests:
-    return np.empty(0, DIGEST)
+def no_digests() -> Digests:
+    return np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
 class Lineage:
-    fitted: Digests = field(default_factory=_none)
-    """What any of the weights were trained on, in this run or one that it descends from."""
-    tuned: Digests = field(default_factory=_none)
-    """Those of them that the backbone was trained on."""
-    inherited: Digests = field(default_factory=_none)
-    """Those that earlier runs were trained on."""
-    held_out: Digests = field(default_factory=_none)
-    outputs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
-    """For each held-out image of a cross-validation, from a model that was trained without it."""
+    """Sets of digests that have none in common."""
 
-    @staticmethod
-    def file_of(model: str | Path) -> Path:
-        """Take a run directory, or a model file in one."""
-        return (path if (path := Path(model)).is_dir() else path.parent) / FILE
+    backbone: Digests = field(default_factory=no_digests)
+    """What the whole model was trained on."""
+    head: Digests = field(default_factory=no_digests)
+    """What only the head was fitted on. A head that is fitted anew has not seen these."""
+    held_out: Digests = field(default_factory=no_digests)
+
+    @cached_property
+    def seen(self) -> Digests:
+        return np.concatenate([self.backbone, self.head])
+
+    def after(self, **added: Digests) -> "Lineage":
+        """Return the lineage of a model that has gone on from this one's, with more images in some parts."""
+        backbone, head, held_out = (np.union1d(getattr(self, part), added.get(part, no_digests())) for part in PARTS)
+        return Lineage(backbone, np.setdiff1d(head, backbone), np.setdiff1d(held_out, np.append(backbone, head)))
+
+    def encoded(self) -> dict[str, str]:
+        return {part: base64.b64encode(getattr(self, part).astype("<u8").tobytes()).decode() for part in PARTS}
 
     @classmethod
-    def of(cls, model: str | Path | None) -> "Lineage":
-        """Return an empty one for a model that has no record."""
-        if model is None or not (path := cls.file_of(model)).is_file():
-            return cls()
+    def decoded(cls, parts: Mapping[str, str], source: Path) -> "Lineage":
         try:
-            stored = safetensors.numpy.load_file(path)
-            return cls(**{key: x if key == "outputs" else x.view(DIGEST) for key, x in stored.items()})
-        except (SafetensorError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+            return cls(*(np.frombuffer(base64.b64decode(parts[part], validate=True), "<u8") for part in PARTS))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{source} is damaged: its lineage cannot be read: {error!r}") from None
 
-    def after(self, fitted: Digests, *, tuned: Digests | None = None) -> "Lineage":
-        """Return the lineage of a model that has gone on from this one's."""
-        return Lineage(
-            np.union1d(self.fitted, fitted), np.union1d(self.tuned, _none() if tuned is None else tuned), self.fitted
-        )
 
-    def write(self, folder: Path) -> None:
-        arrays = {part.name: np.ascontiguousarray(getattr(self, part.name)) for part in fields(self)}
-        with files.replacing(folder / FILE) as scratch:
-            scratch.write_bytes(
-                safetensors.numpy.save({k: x if k == "outputs" else x.view(np.uint8) for k, x in arrays.items()})
-            )
+def card_of(model: Path) -> dict[str, Any]:
+    """Return a model file's card without building the model, or nothing if it has none.
+
+    A file that cannot be read is left to its loader, which says why.
+    """
+    try:
+        if model.suffix.lower() == ".keras":
+            with zipfile.ZipFile(model) as archive:
+                return dict(json.loads(archive.read(CARD_MEMBER)))
+        if model.suffix.lower() == ".onnx":
+            import onnx
+            from google.protobuf.message import DecodeError
+
+            try:
+                entries = onnx.ModelProto.FromString(model.read_bytes()).metadata_props
+            except DecodeError:
+                return {}
+            return dict(json.loads({entry.key: entry.value for entry in entries}[CARD_KEY]))
+        with safe_open(model, "numpy") as file:
+            return dict(json.loads(file.metadata()[CARD_KEY]))
+    except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile, SafetensorError):
+        return {}

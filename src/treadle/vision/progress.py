@@ -9,10 +9,13 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from treadle.errors import printable
+from treadle.vision.data.dataset import Dataset
+from treadle.vision.history import Record, scores_in
 from treadle.vision.job import Job, without_effect
 from treadle.vision.run_directory import RunDirectory
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
     from treadle.vision.task import Task
 
 _SECONDS_BETWEEN_LINES = 15
-_CLASSES_SHOWN = 10
+_CLASSES_SHOWN = 30
 
 
 def say(line: str) -> None:
@@ -43,9 +46,12 @@ def say_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "
         return
     if summary["warning"]:
         say(printable(f"warning: {summary['warning']}"))
-    if summary["validation_samples"]:
-        folds = f", by {summary['folds']}-fold cross-validation" if summary.get("folds") else ""
-        say(f"validation {task.headline(summary)} on {summary['validation_samples']:,} images{folds}")
+    shown = set()
+    for name in (summary["split"], "test", "cross_validation") if summary["split"] else ():
+        if (scores := scores_in(summary, name)) and scores["images"] not in shown:
+            shown.add(scores["images"])
+            for line in described(scores, "the linear probe's" if name == "cross_validation" else name, task):
+                say(printable(line))
     if "target_accuracy" in summary:
         epoch = summary["epoch_to_target"]
         when = "not reached" if epoch is None else f"reached at epoch {epoch:g}, in {summary['time_to_target']:,.0f} s"
@@ -54,6 +60,31 @@ def say_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "
         compiling = f", of which compiling took {seconds:,.0f} s" if (seconds := summary["compile_seconds"]) else ""
         say(f"time to train {summary['time_to_train']:,.0f} s{compiling}")
     say(f"the model is in {directory.path / summary['model_file']}, and the report in {directory.report}")
+
+
+def described(scores: Record, name: str, task: "Task") -> list[str]:
+    return [
+        f"{name} {task.headline(scores)} on {scores['samples']:,} images of {scores['images']}",
+        task.context(scores),
+    ]
+
+
+def _counts(data: Dataset) -> list[str]:
+    """Return a table of the images of each class. With many classes, it has the smallest and the largest."""
+    counts = {name: np.bincount(x.labels, minlength=len(data.class_names)) for name, x in data.sets.items()}
+    shown: list[int] = [*range(len(data.class_names))]
+    if len(shown) > _CLASSES_SHOWN:
+        order = np.argsort(counts["train"], kind="stable").tolist()
+        shown = order[: _CLASSES_SHOWN // 2] + order[-_CLASSES_SHOWN // 2 :]
+    rows = [([*counts], "class")]
+    rows += [([f"{each[label]:,}" for each in counts.values()], data.class_names[label]) for label in shown]
+    lines = [
+        "".join(f"{cell:>{len(name) + 2}}" for cell, name in zip(cells, counts, strict=True)) + f"  {label}"
+        for cells, label in rows
+    ]
+    if hidden := len(data.class_names) - len(shown):
+        lines.insert(1 + _CLASSES_SHOWN // 2, f"  ... {hidden:,} classes of sizes between these; split.csv has all")
+    return lines
 
 
 class _TerminalBar:
@@ -134,19 +165,12 @@ class Display(logging.Handler):
     def started(self, updates: int) -> None:
         job, data, plan = self._job, self._job.data, self._job.plan
         self._say(f"data    {data.description}")
-        sets = (
-            f"images in {job.recipe.folds} folds"
-            if job.cross_validates
-            else f"training and {len(data.validation or ()):,} validation images"
-        )
-        self._say(
-            f"        {len(data.training):,} {sets}, "
-            f"{len(data.class_names):,} classes, {'x'.join(map(str, data.shape))}"
-        )
-        more = ", ..." if len(data.class_names) > _CLASSES_SHOWN else ""
-        self._say(f"        {', '.join(data.class_names[:_CLASSES_SHOWN])}{more}")
-        for note in data.notes:
-            self._say(f"        {note}")
+        lines = [f"{len(data.class_names):,} classes, {'x'.join(map(str, data.shape))}"]
+        for part, images in data.sets.items():
+            folds = f", in {job.recipe.folds} folds" if part == "train" and job.recipe.folds else ""
+            lines.append(f"{part}: {len(images):,} images of {data.place(part)}{folds}")
+        for line in (*lines, *_counts(data), *data.notes):
+            self._say(f"        {line}")
         name, weights = self._network.card.model_name, (job.recipe.pretrained_weights or "").partition("@")[0]
         origin = f" from {weights}" if weights not in ("", name) else ""
         self._say(f"model   {name}{origin} on {self._device}, precision {plan.precision}")
@@ -192,7 +216,7 @@ class Display(logging.Handler):
         if updates % self._job.updates_per_epoch:
             parts.insert(1, f"update {updates:,}/{self._job.updates:,}")
         if "validation_accuracy" in record:
-            parts.append(f"validation {record['validation_accuracy']:.1%}")
+            parts.append(f"{self._job.monitored} {record['validation_accuracy']:.1%}")
         self._say("  ".join(parts if self._bar else [*parts, self._pace]))
 
     def _epoch(self, updates: int) -> str:

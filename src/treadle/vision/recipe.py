@@ -29,6 +29,7 @@ from treadle.vision.values import (
 )
 
 FORMAT_VERSION = 2
+HELD_OUT_SHARE = 0.1
 ALIASES = {"epochs": "num-epochs", "batch-size": "micro-batch-size", "lr": "learning-rate", "model": "model-name"}
 ALIASES |= {"color-jitter": "colour-jitter"}
 OPTIMIZERS = {
@@ -103,8 +104,8 @@ class Recipe(values.Options):
         DATA, None, "Train on one repeated image, fed from the host or kept on the device (or ipu).", "WHERE"
     )
     validation: bool = _option(DATA, True, "Validate at the end of each logged epoch, and of the run.")
-    validation_split: Annotated[Share, Field(gt=0)] = _option(
-        DATA, 0.1, "The share of each class to hold out when the data has no validation set.", "X"
+    validation_split: Annotated[Share, Field(gt=0)] | None = _option(
+        DATA, None, f"The share to hold out if the data has no validation set. Without it, {HELD_OUT_SHARE}.", "X"
     )
     folds: Annotated[Count, Field(ge=2, le=20)] | None = _option(
         DATA, None, "Cross-validate the linear probe, and hold nothing out. Without it, 5 for up to 2,000 images."
@@ -229,7 +230,7 @@ class Recipe(values.Options):
     lr_staircase: bool = _option(OPTIMIZER, False, "Change the learning rate only between epochs.")
 
     seed: Annotated[Size, Field(lt=2**32)] = _option(
-        RUN, 0, "Decides the first weights, the split, the order and the augmentation."
+        RUN, 0, "Decides the first weights, the order, the augmentation, and the split of new images."
     )
     training: bool = _option(RUN, True, "With false, the run only validates.")
     patience: Count | None = _option(RUN, None, "Stop after this many validations in a row without a gain.")

@@ -14,15 +14,15 @@ import numpy as np
 from PIL import Image
 
 from treadle import files
-from treadle.vision.data.loader import Inputs
 from treadle.vision.history import Record
 from treadle.vision.networks.card import Card
 from treadle.vision.recipe import Recipe
-from treadle.vision.scores import Mistake, Scores
+from treadle.vision.scores import Scored, Scores
 
 MATRIX_CLASSES = 30
 _THUMBNAIL = 160
 _MAX_POINTS = 500
+_SETS = {"train": "Training", "validation": "Validation", "test": "Test", "cross_validation": "The linear probe's"}
 _CHARTS = {
     "Loss": {"training": "loss", "validation": "validation_loss"},
     "Accuracy": {"training": "training_accuracy", "validation": "validation_accuracy"},
@@ -34,24 +34,36 @@ _CHARTS = {
 class Page:
     card: Card
     summary: Record
-    scores: Scores | None
-    reader: Inputs | None
+    scored: Sequence[Scored]
+    """The first is shown in full."""
+    monitored: str = "validation"
+    """The set that the curves are of."""
 
     def write(self, path: Path, title: str, records: Sequence[Record] = (), recipe: Recipe | None = None) -> None:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("treadle.vision", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
         )
-        environment.filters["percent"] = "{:.1%}".format
+        environment.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
         content: dict[str, Any] = {"charts": [_chart(name, records) for name in _CHARTS if records]}
-        if self.scores and self.reader:
-            classes = [row for row in self.scores.by_class(self.card.class_names) if row["samples"]]
-            content["classes"] = sorted(classes, key=lambda row: row["accuracy"])
-            content["matrix"] = self._matrix(self.scores)
-            content["mistakes"] = [self._mistake(mistake, self.reader) for mistake in self.scores.mistakes]
+        distinct = {each.place: each for each in reversed(self.scored)}
+        content["sets"] = [self._set(each) for each in self.scored if distinct[each.place] is each]
+        content["monitored"] = self.monitored
+        for first in self.scored[:1]:
+            content["matrix"] = self._matrix(first.scores)
+            content["mistakes"] = [self._mistake(image, first) for image in first.scores.mistakes()]
         page = environment.get_template("report.html").render(
             content, title=title, card=self.card, summary=self.summary, recipe=recipe and recipe.to_yaml()
         )
         files.write_text(path, page)
+
+    def _set(self, scored: Scored) -> dict[str, Any]:
+        classes = [row for row in scored.scores.by_class(self.card.class_names) if row["f1"] is not None]
+        about = {
+            "name": _SETS[scored.name],
+            "place": scored.place,
+            "classes": sorted(classes, key=lambda row: row["f1"]),
+        }
+        return scored.scores.summary() | about
 
     def _matrix(self, scores: Scores) -> dict[str, Any]:
         """With many classes, only those in the most frequent confusions are shown."""
@@ -67,18 +79,18 @@ class Page:
         ]
         return {"names": [names[label] for label in shown], "rows": rows}
 
-    def _mistake(self, mistake: Mistake, reader: Inputs) -> dict[str, Any]:
-        pixels = reader.plain(np.array([mistake.image]))[0]
+    def _mistake(self, index: int, scored: Scored) -> dict[str, Any]:
+        pixels, answers = scored.reader.plain(np.array([index]))[0], scored.scores.answers
         image, encoded = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
         kind = "jpeg" if max(image.size) > _THUMBNAIL else "png"
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
         image.save(encoded, kind)
         return {
             "source": f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}",
-            "name": reader.images.name(mistake.image),
-            "label": self.card.class_names[reader.images.labels[mistake.image]],
-            "predicted": self.card.class_names[mistake.predicted],
-            "confidence": mistake.confidence,
+            "name": scored.reader.images.name(index),
+            "label": self.card.class_names[answers.labels[index]],
+            "predicted": self.card.class_names[answers.predictions[index]],
+            "confidence": answers.probabilities[index],
         }
 
 

@@ -1,7 +1,7 @@
 """Carries out a job in its run directory, from the first phase to the model, the report and the summary."""
 
-import errno
 import logging
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,29 +10,30 @@ from pathlib import Path
 
 import numpy as np
 
+from treadle import files
 from treadle.engine import cluster, hardware
 from treadle.errors import InputError
 from treadle.version import __version__
-from treadle.vision import report, stored, trackers
+from treadle.vision import ancestry, report, stored, trackers
+from treadle.vision.data.dataset import Images
 from treadle.vision.data.decode import UnreadableImage
 from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.identity import digests
-from treadle.vision.data.loader import Inputs
 from treadle.vision.data.reader import Reader
-from treadle.vision.history import Record
+from treadle.vision.data.split import TEST, VALIDATION
+from treadle.vision.history import Record, scores_in
 from treadle.vision.job import Job
 from treadle.vision.lineage import Lineage
+from treadle.vision.manifest import Manifest
 from treadle.vision.networks import origins
 from treadle.vision.networks.network import Network
 from treadle.vision.run_directory import RunDirectory
-from treadle.vision.scores import Scores
+from treadle.vision.scores import Scored
 from treadle.vision.trackers import Tracker
 from treadle.vision.train import Feed, Training, Watcher
 from treadle.vision.transfer import planning, views
-from treadle.vision.transfer.phases import Phases, Stopped
+from treadle.vision.transfer.phases import HeldOut, Phases, Stopped
 
 log = logging.getLogger("treadle")
-_NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class Run:
@@ -40,9 +41,17 @@ class Run:
 
     Args:
         started: The time that `seconds_to_first_model` counts from.
+        manifest: Of the run that is resumed.
     """
 
-    def __init__(self, job: Job, directory: RunDirectory, network: Network | None = None, started: float = 0) -> None:
+    def __init__(
+        self,
+        job: Job,
+        directory: RunDirectory,
+        network: Network | None = None,
+        started: float = 0,
+        manifest: Manifest | None = None,
+    ) -> None:
         self.network = network = network or origins.build(job)
         self._directory, self._started = directory, started or time.time()
         self._everyone = cluster.world()
@@ -52,11 +61,15 @@ class Run:
             raise InputError(f"{network.card.model_name} does not end in a linear layer; leave out --linear-probe")
         self._cards = views.candidates(job, network) if job.phased else [network.card]
         network.card = self._cards[0]
-        self._inherited = self._on_first(lambda: Lineage.of(job.recipe.earlier_model))
-        self.job = job = self._without_seen(replace(job, data=replace(job.data, shape=network.card.shape)))
+        self._shape = [*network.card.shape]
+        if manifest and manifest.input_shape not in (None, self._shape):
+            before, now = ("x".join(map(str, shape or ())) for shape in (manifest.input_shape, self._shape))
+            raise InputError(f"the run in {directory.path} has inputs of {before}; it cannot resume with {now}")
+        self.job = job = replace(job, data=replace(job.data, shape=network.card.shape))
         self._training = Training(job, network, directory, self._threads)
         if (folder := job.recipe.checkpoint_input_dir) and folder != job.recipe.checkpoint_output_dir:
             self._on_first(lambda: stored.find(folder))  # An empty one is refused before training, not after.
+            self._unseen_by(folder)
 
     def stop(self) -> None:
         """Have `run` save what it has and return soon. Meant for a signal handler."""
@@ -80,50 +93,67 @@ class Run:
         with ExitStack() as stack, self._threads:
             self._on_first(lambda: stack.enter_context(self._directory.opened(job, resume=resume)))
             stack.enter_context(self._advising())
+            self._on_first(lambda: self._write_beginning(resume=resume))
             try:
                 return (self._in_phases if job.phased else self._in_one_phase)(watcher, stack, resume)
             except Stopped:
                 return None
 
+    def _write_beginning(self, *, resume: bool) -> None:
+        """A new run can resume once it has its recipe. A run of format 1 is known by its recipe, so that goes last."""
+        job, directory = self.job, self._directory
+        if not resume:
+            directory.write_config(job)
+        start = job.start or origins.copy_start(job, directory.start)
+        manifest = replace(
+            Manifest.of(job.split, job.inherited, job.recipe.to_options()),
+            input_shape=self._shape,
+            processes=self._everyone.size,
+            start=str(start.relative_to(directory.path)) if start else None,
+        )
+        directory.write_manifest(job, manifest)
+        if resume:
+            directory.write_config(job)
+
     def _in_one_phase(self, watcher: Watcher, stack: ExitStack, resume: bool) -> Record | None:
         job, training, network, directory = self.job, self._training, self.network, self._directory
-        feed = training.pixel_feed(job.data.training, job.data.validation)
+        feed = training.pixel_feed(job.data.training, job.data.sets.get(job.monitored))
         if resume:
             training.resume()
-        self._on_first(lambda: directory.write_config(job))
         watcher.started(training.trainer.updates)
-        if len(self._inherited.fitted):
-            seen = digests(job.data.training, self._threads)
-            self._on_first(lambda: self._inherited.after(seen, tuned=seen).write(directory.path))
+        trained = np.append(job.data.training.digests, job.inherited.head)
+        lineage = job.inherited.after(backbone=trained) if job.updates else job.inherited
         others = self._begin_epochs(feed, stack)
-
-        def save_best() -> None:
-            self._on_first(lambda: network.save(directory.model(network.suffix, best=True)))
-
-        if not training.run(feed, watcher, others, save_best):
+        if not training.run(
+            feed, watcher, others, lambda: self._save(lineage, directory.model(network.suffix, best=True))
+        ):
             return None
         with training.average.applied():
-            self._publish(None)
-            if feed.validation and training.scores is None:  # The run has not trained, or has resumed at its end.
-                training.validate(feed.validation)
-        return self._finish(others, training.scores, feed.validation, {})
+            self._publish(lineage)
+            scored = []
+            if feed.validation:
+                if training.scores is None:  # The run has not trained, or has resumed at its end.
+                    training.validate(feed.validation)
+                assert training.scores
+                scored.append(Scored(job.monitored, job.data.place(job.monitored), training.scores, feed.validation))
+            scored += self._test() if job.monitored != "test" else []
+        return self._finish(others, scored, {})
 
     def _in_phases(self, watcher: Watcher, stack: ExitStack, resume: bool) -> Record | None:
         job, training, network, directory = self.job, self._training, self.network, self._directory
         start, others, opened = time.perf_counter(), list[Tracker](), list[Feed]()
-        self._on_first(lambda: directory.write_config(job))
         watcher.started(0)
         has_model, has_tuned = self._on_first(
             lambda: (directory.model(network.suffix).exists(), bool(directory.checkpoints()))
         )
         if not resume:
             self._on_first(lambda: planning.announce(job, network, self._cards))
-        phases = Phases(
-            job, network, self._cards, self._inherited, self._threads, watcher, self._publish, lambda: training.stopping
-        )
+        phases = Phases(job, network, self._cards, self._threads, watcher, self._publish, lambda: training.stopping)
         phases.draft(publishes=not has_model)
         probe = phases.probe(publishes=not (has_model and has_tuned))
-        log.info("linear probe%s", f"  {self._described(probe, folds=True)}" if probe else " fitted")
+        place = self._folds_place(whole=True) if job.cross_validates else job.data.place("validation")
+        log.info("linear probe%s", f"  {self._described(probe, place)}" if probe else " fitted")
+        place = self._folds_place(whole=False) if job.cross_validates else place
         seconds = time.perf_counter() - start
 
         def train(feed: Feed, on_best: Callable[[], None]) -> bool:
@@ -132,7 +162,7 @@ class Run:
             if training.trainer.updates:
                 log.info("fine-tuning resumes after update %d", training.trainer.updates)
             elif baseline := training.history.baseline:
-                log.info("fine-tuning has to beat %s", self._described(baseline, folds=False))
+                log.info("fine-tuning has to beat %s", self._described(baseline, place))
             opened.append(feed)
             others.extend(self._begin_epochs(feed, stack))
             return training.run(feed, watcher, others, on_best)
@@ -145,28 +175,47 @@ class Run:
             others.extend(self._begin_epochs(None, stack))
         if opened or has_tuned:
             self._publish(phases.lineage)
-        else:
-            self._on_first(lambda: phases.lineage.write(directory.path))
-        scores = reader = None
-        if held_out := phases.held_out:
-            scores = network.task.scores().add(held_out.outputs, held_out.images.labels)
-            reader = Reader(held_out.images, network.card.view, self._threads)
+        scored = [self._scored("validation", place, phases.held_out)] if phases.held_out else []
+        if folds := phases.cross_validation:
+            scored.append(self._scored("cross_validation", self._folds_place(whole=True), folds))
+            if phases.held_out is folds:
+                scored[0] = replace(scored[1], name="validation")
+        if job.cross_validates and (held := phases.held_out):
+            self._on_first(lambda: directory.write_fold_outputs(held.images.digests, held.outputs.numpy()))
         more = {
             "fine_tuned": phases.tuned,
-            "folds": job.recipe.folds if job.cross_validates and held_out and not phases.tuned else None,
+            "folds": job.recipe.folds if folds else None,
             "probe_validation_accuracy": probe and probe["validation_accuracy"],
             "time_to_train": seconds + training.history.seconds,
         }
         if not phases.tuned:
             more |= {"best_validation_accuracy": more["probe_validation_accuracy"], "best_epoch": probe and 0}
-        return self._finish(others, scores, reader, more)
+        return self._finish(others, scored + self._test(), more)
 
-    def _described(self, record: Record, *, folds: bool) -> str:
-        how = f"{self.job.recipe.folds}-fold cross-validation of" if folds and self.job.cross_validates else "held-out"
-        count = f"{record['validation_samples']:,}"
-        return f"{self.network.task.headline(record)} " + (
-            f"by {how} {count} images" if "fold" in how else f"on {count} {how} images"
-        )
+    def _folds_place(self, *, whole: bool) -> str:
+        folds, place = self.job.recipe.folds, self.job.data.place("train")
+        return f"{place}, by {folds}-fold cross-validation" if whole else f"the first of {folds} folds of {place}"
+
+    def _scored(self, name: str, place: str, held_out: HeldOut) -> Scored:
+        scores = self.network.task.scores().add(held_out.outputs, held_out.images.labels)
+        return Scored(name, place, scores, Reader(held_out.images, self.network.card.view, self._threads))
+
+    def _described(self, record: Record, place: str) -> str:
+        return f"{self.network.task.headline(scores_in(record))} on {record['validation_samples']:,} images of {place}"
+
+    def _test(self) -> list[Scored]:
+        """Score the test set, if there is one. The model is saved by now, so a bad image loses only this score."""
+        if (images := self.job.data.test) is None:
+            return []
+        reader = Reader(images, self.network.card.view, self._threads)
+        try:
+            return [Scored("test", self.job.data.place("test"), self._training.score(reader), reader)]
+        except UnreadableImage as error:
+            if self._everyone.size > 1:  # The others are waiting for this one's share.
+                raise
+            words = "treadle", "evaluate", str(self._directory.path), "--split", "test", "--skip-unreadable"
+            log.warning("the test set is not scored, since %s; run `%s`", error, shlex.join(words))
+            return []
 
     def _begin_epochs(self, feed: Feed | None, stack: ExitStack) -> list[Tracker]:
         job, training, others = self.job, self._training, list[Tracker]()
@@ -177,29 +226,16 @@ class Run:
         self._on_first(lambda: others.extend(stack.enter_context(opening)))
         return others
 
-    def _publish(self, lineage: Lineage | None) -> None:
-        """Save the network as the run's model. What it has seen goes first, so that a crash cannot hide any of it."""
-        directory, network = self._directory, self.network
+    def _publish(self, lineage: Lineage) -> None:
+        """Save the network as the run's model."""
+        self._save(lineage, self._directory.model(self.network.suffix))
+        seconds = time.time() - self._started
+        if self._on_first(lambda: self._directory.note_first_model(seconds)) and self.job.phased:
+            log.info("first model after %.0f s; the run can predict from now on", seconds)
 
-        def write() -> None:
-            if lineage:
-                lineage.write(directory.path)
-            network.save(directory.model(network.suffix))
-            if directory.note_first_model(seconds := time.time() - self._started) and lineage:
-                log.info("first model after %.0f s; `treadle predict` can use the run from now on", seconds)
-
-        self._on_first(write)
-
-    def _without_seen(self, job: Job) -> Job:
-        """Leave out the validation images that the starting weights were trained on."""
-        if not (job.data.validation and len(self._inherited.fitted)):
-            return job
-        seen = np.isin(digests(job.data.validation, self._threads), self._inherited.fitted)
-        if not seen.any():
-            return job
-        data = replace(job.data, validation=None if seen.all() else job.data.validation.select(~seen))
-        note = f"{seen.sum():,} validation images are left out, since the starting weights were trained on them"
-        return replace(job, data=data.noting(note))
+    def _save(self, lineage: Lineage, path: Path) -> None:
+        held = np.append(self.job.split.digests(VALIDATION), self.job.split.digests(TEST))
+        self._on_first(lambda: self.network.save_with(lineage.after(held_out=held), path))
 
     @contextmanager
     def _advising(self) -> Iterator[None]:
@@ -208,43 +244,64 @@ class Run:
         try:
             yield
         except UnreadableImage as error:
+            for images in self.job.data.sets.values() if self._directory.path.exists() else ():
+                self._directory.note_damaged(images.digests[[name == str(error.item) for name in images.names()]])
             advice = f"replace it and run `{resume}`, or start a new run with --skip-unreadable"
             raise InputError(f"{error}; {advice}") from None
         except OSError as error:
-            if error.errno not in _NO_SPACE:
+            if error.errno not in files.NO_SPACE:
                 raise
-            newest = self._directory.newest_checkpoint()
-            advice = f"{newest} is whole; make room and run `{resume}`" if newest else "make room and start again"
-            raise OSError(f"the disk is full ({error.strerror}); {advice}") from None
+            newest, begun = self._directory.newest_checkpoint(), self._directory.config_file.exists()
+            advice = f"make room and run `{resume}`" if begun else "make room and start again"
+            whole = f"{newest} is whole; " if newest else ""
+            raise OSError(f"the disk is full ({error.strerror}); {whole}{advice}") from None
 
-    def _finish(self, others: Sequence[Tracker], scores: Scores | None, reader: Inputs | None, more: Record) -> Record:
-        job, directory = self.job, self._directory
-        summary = self._summary(scores) | more
-        summary["warning"] = self.network.task.shortfall(summary, reader.images.labels) if reader else None
-        page = report.Page(self.network.card, summary, scores, reader)
+    def _finish(self, others: Sequence[Tracker], scored: Sequence[Scored], more: Record) -> Record:
+        """The `validation_` keys are those of the set that the run reports, which may be a test set."""
+        job, directory, task = self.job, self._directory, self.network.task
+        scored = sorted(scored, key=lambda each: each.name != job.reported)
+        summary: Record = {f"validation_{key}": None for key in (*task.score_names, "images")}
+        summary["validation_samples"] = 0
+        for each in scored[1:]:
+            summary |= each.record(task, each.name)
+        summary |= {"split": None, "warning": None}
+        for first in scored[:1]:
+            summary |= first.record(task, first.name) | first.record(task, "validation") | {"split": first.name}
+            summary["warning"] = task.shortfall(scores_in(summary), first.reader.images.labels)
+        summary |= self._summary() | more
+        page = report.Page(self.network.card, summary, scored, job.monitored)
         self._on_first(lambda: page.write(directory.report, directory.path.name, directory.read_metrics(), job.recipe))
-        if (folder := job.recipe.checkpoint_input_dir) and reader:
-            summary["checkpoints"] = self._validate_stored(folder, reader)
+        if (folder := job.recipe.checkpoint_input_dir) and (images := self._unseen_by(folder)):
+            summary["checkpoints"] = self._validate_stored(folder, images)
         for tracker in others:
             tracker.finished(summary)
         self._on_first(lambda: directory.write_summary(summary))
-        if job.recipe.clean_dir:
-            self._on_first(lambda: directory.prune(job.updates, 0, None))
+        self._on_first(lambda: directory.clean(job))
         return summary
 
-    def _validate_stored(self, folder: Path, reader: Inputs) -> dict[str, Record]:
-        results = {}
+    def _unseen_by(self, folder: Path) -> Images | None:
+        """Return the images to score the checkpoints in a folder on. They may be another run's."""
+        job, images = self.job, self.job.data.validation or self.job.data.test
+        run = next((r for r in map(RunDirectory, (folder, *folder.parents[:2])) if r.config_file.exists()), None)
+        lineage = self._on_first(lambda: ancestry.of_run(run, job.split.source) if run else None)
+        if images is None or lineage is None:
+            return images
+        if (seen := np.isin(images.digests, lineage.seen)).all():
+            raise InputError(f"the checkpoints in {folder} were trained on all the images that would score them")
+        return images.select(~seen)
+
+    def _validate_stored(self, folder: Path, images: Images) -> dict[str, Record]:
+        results, reader = {}, Reader(images, self.network.card.view, self._threads, self.job.recipe.cache_mib << 20)
+        place = self.job.data.place("validation" if self.job.data.validation else "test")
         for path in self._on_first(lambda: stored.find(folder)):
             stored.load(path, self.network)
             results[path.name] = self._training.validate(reader)
-            log.info("%s  validation %.1f%%", path, 100 * results[path.name]["validation_accuracy"])
+            log.info("%s  %s", path, self._described(results[path.name], place))
         return results
 
-    def _summary(self, scores: Scores | None) -> Record:
+    def _summary(self) -> Record:
         job, training, trainer = self.job, self._training, self._training.trainer
-        found = scores.summary() if scores else dict.fromkeys(self.network.task.score_names) | {"samples": 0}
         return {
-            **{f"validation_{name}": value for name, value in found.items()},
             "training_samples": len(job.data.training),
             "skipped_images": len(job.data.skipped),
             "updates": trainer.updates,

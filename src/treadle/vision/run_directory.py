@@ -13,17 +13,25 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError
 
 from treadle import files
 from treadle.errors import InputError
 from treadle.vision import config
-from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.dataset import Digests
 from treadle.vision.job import Job
-from treadle.vision.recipe import HINTS, LAYOUT, in_group
+from treadle.vision.manifest import Manifest, write_table
+from treadle.vision.recipe import HINTS, LAYOUT, Recipe, in_group
 
 MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 _LOCK = ".lock"
 _FIRST_MODEL = ".first-model"
+_DAMAGED = ".damaged"
+_OWNER = ".run"
+"""In a folder of checkpoints outside its run: the path of that run."""
 # What a resumed run may change, because the weights do not depend on it.
 _FREE_ON_RESUME = {
     *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
@@ -43,16 +51,17 @@ def model_in(path: Path, *, best: bool = False) -> Path:
             raise InputError(f"--best needs a run directory, and {path} is a file")
         return path
     run = RunDirectory(path)
-    for suffix in MODEL_SUFFIXES:
-        if run.model(suffix, best=best).is_file():
-            return run.model(suffix, best=best)
+    if model := run.existing_model(best=best):
+        return model
     if best and run.config_file.exists() and run.saved_options().get("linear-probe"):
         return model_in(path)  # Such a run's model is its best.
     if not run.config_file.exists():
         raise InputError(f"{path} is not a run directory: it has no model and no {run.config_file.name}")
     if best:
         raise InputError(f"the run in {path} has no best model, since it has not validated")
-    raise InputError(f"the run in {path} has not finished; run `{run.resume_command}`, or take its best model so far")
+    state = "has lost its model" if run.summary_file.exists() else "has not finished"
+    other = ", or take its best model so far" if run.existing_model(best=True) else ""
+    raise InputError(f"the run in {path} {state}; run `{run.resume_command}`{other}")
 
 
 def output_file(name: str | os.PathLike[str], suffix: str, model: Path) -> Path:
@@ -82,15 +91,38 @@ class RunDirectory:
         return self.path / "config.yaml"
 
     @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.safetensors"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def start(self) -> Path:
+        """The folder for a copy of the starting weights."""
+        return self.path / "start"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
     def model(self, suffix: str, *, best: bool = False) -> Path:
         return self.path / f"{'best' if best else 'model'}{suffix}"
 
+    def existing_model(self, *, best: bool = False) -> Path | None:
+        return next((path for suffix in MODEL_SUFFIXES if (path := self.model(suffix, best=best)).is_file()), None)
+
     @property
     def resume_command(self) -> str:
-        return shlex.join(["treadle", "train", "--resume", str(self.path)])
+        return shlex.join(["treadle", "train", "--resume", str(self.path.absolute())])
+
+    def onward_command(self, recipe: Recipe, *flags: str) -> str:
+        """Return the command for a new run that starts from this one's model, on the recipe's data."""
+        data = [str(recipe.dataset_path)] if recipe.dataset_path else []
+        data += ["--dataset", recipe.dataset] if recipe.dataset else []
+        data += ["--skip-unreadable"] * recipe.skip_unreadable + ["--validation", "false"] * (not recipe.validation)
+        return shlex.join(["treadle", "train", *data, "--weights", str(self.path.absolute()), *flags])
 
     def check_unused(self) -> None:
         if self.config_file.exists():
@@ -103,13 +135,32 @@ class RunDirectory:
             raise InputError(f"there is no run to resume in {self.path}: it has no {self.config_file.name}")
         return config.read(self.config_file)
 
-    def check_same_recipe(self, job: Job) -> None:
-        saved = job.recipe.from_options(self.saved_options()).to_options()
+    def check_same_recipe(self, job: Job, manifest: Manifest | None) -> None:
+        saved = Recipe.from_options(self.saved_options()).to_options()
+        first = Recipe.from_options(manifest.options).to_options() if manifest else saved
         for key, value in job.recipe.to_options().items():
-            if key not in _FREE_ON_RESUME and value != saved[key]:
-                raise InputError(f"the run in {self.path} has {key}={saved[key]}; it cannot resume with {value}")
+            if key in _FREE_ON_RESUME or value == first[key]:
+                continue
+            cause = f"the run in {self.path} has {key}={first[key]}; it cannot resume with {value}"
+            if key == "num-epochs" and value > first[key]:
+                onward = self.onward_command(job.recipe, "--epochs", str(value - first[key]))
+                finish = "" if self.finished else f"finish it with `{self.resume_command}`, and "
+                cause += f", since its schedule ends there. To train on, {finish}start from its model: `{onward}`"
+            raise InputError(f"{self.config_file} has been edited; undo that: " * (saved[key] != first[key]) + cause)
         if (wanted := job.recipe.checkpoint_output_dir) not in (None, own := files.absolute(self._checkpoints)):
             raise InputError(f"the run in {self.path} keeps its checkpoints in {own}; it cannot resume with {wanted}")
+
+    def check_checkpoints_are_there(self) -> None:
+        """A link that leads nowhere, or to the empty place of a disk that is not mounted, must not restart the run."""
+        folder = self._checkpoints
+        lost = [link for link in (folder, *folder.glob("update-*")) if link.is_symlink() and not link.exists()]
+        if folder.is_symlink() and self.read_metrics() and not (self.checkpoints() or (folder / _OWNER).exists()):
+            lost.append(folder)
+        if lost:
+            raise InputError(
+                f"{lost[0]} links to {lost[0].readlink()}, where the run's checkpoints no longer are; "
+                "mount or restore them, or point the link at them. To do without them, delete the link"
+            )
 
     @contextmanager
     def opened(self, job: Job, *, resume: bool) -> Iterator[None]:
@@ -118,20 +169,57 @@ class RunDirectory:
             stack.enter_context(_locked(self.path))
             if not resume:
                 self.check_unused()
+            elif self._checkpoints.is_symlink() and not self._owns_checkpoints(deletes=job.recipe.clean_dir):
+                self._copy_checkpoints()
             if elsewhere := files.absolute(self._checkpoints) if resume else job.recipe.checkpoint_output_dir:
                 if elsewhere != files.absolute(self.path):
                     stack.enter_context(_locked(elsewhere))
                 if not resume:
                     self._link_checkpoints(elsewhere)
+                if self._checkpoints.is_symlink():
+                    files.write_bytes(elsewhere / _OWNER, os.fsencode(files.absolute(self.path)))
             yield
 
     def write_config(self, job: Job) -> None:
         files.write_text(self.config_file, job.recipe.to_yaml())
+
+    def write_manifest(self, job: Job, manifest: Manifest) -> None:
         if job.data.skipped:
             files.write_text(self.path / "skipped.txt", "".join(f"{image.cause}\n" for image in job.data.skipped))
+        if job.recipe.synthetic_data is None:
+            write_table(self.path / "split.csv", job.split, job.folds if job.recipe.folds else None)
+        manifest.write(self.manifest_file)
+
+    def note_damaged(self, digests: Digests) -> None:
+        with (self.path / _DAMAGED).open("ab") as file:
+            file.write(digests.astype("<u8").tobytes())
+
+    def damaged_images(self) -> Digests:
+        """Those that have stopped the run, and that it may resume without."""
+        return np.fromfile(path, "<u8") if (path := self.path / _DAMAGED).exists() else np.empty(0, np.uint64)
+
+    def write_fold_outputs(self, digests: Digests, outputs: NDArray[np.float32]) -> None:
+        files.write_bytes(self._fold_outputs, safetensors.numpy.save({"digests": digests, "outputs": outputs}))
+
+    def read_fold_outputs(self) -> tuple[Digests, NDArray[np.float32]]:
+        """Return the images that a cross-validation has scored, and their outputs."""
+        if not self._fold_outputs.exists():
+            return np.empty(0, np.uint64), np.empty(0, np.float32)
+        try:
+            stored = safetensors.numpy.load_file(self._fold_outputs)
+            return stored["digests"], stored["outputs"]
+        except (SafetensorError, KeyError) as error:
+            raise InputError(f"{self._fold_outputs} is damaged: {error}") from None
+
+    def clean(self, job: Job) -> None:
+        """Delete what only a resume needs, if it is not wanted."""
+        if job.recipe.clean_dir:
+            self.prune(job.updates, 0, None)
+        if self.start.exists() and not self.checkpoints():
+            shutil.rmtree(self.start.rename(self.start.with_name(files.PARTIAL_PREFIX + self.start.name)))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        files.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        files.write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")
         (self.path / _FIRST_MODEL).unlink(missing_ok=True)
 
     def note_first_model(self, seconds: float) -> bool:
@@ -145,11 +233,7 @@ class RunDirectory:
 
     @property
     def finished(self) -> bool:
-        return (self.path / "summary.json").exists()
-
-    def trained_on(self, data: Dataset) -> bool:
-        """Whether the training set is the one in the summary, if there is a summary yet."""
-        return not self.finished or data.fingerprint().encode() in (self.path / "summary.json").read_bytes()
+        return self.summary_file.exists() and self.existing_model() is not None
 
     def checkpoint(self, updates: int) -> Path:
         return self._checkpoints / f"update-{updates:09d}"
@@ -183,10 +267,14 @@ class RunDirectory:
     def read_metrics(self) -> list[dict[str, Any]]:
         """A line that a power cut has damaged is left out."""
         records = []
-        for line in self._metrics.read_bytes().splitlines():
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             with suppress(ValueError):
                 records.append(json.loads(line))
         return records
+
+    @property
+    def _fold_outputs(self) -> Path:
+        return self.path / "folds.safetensors"
 
     @property
     def _metrics(self) -> Path:
@@ -200,7 +288,24 @@ class RunDirectory:
         if any(elsewhere.glob("update-*")):
             raise InputError(f"{elsewhere} holds another run's checkpoints; choose another --checkpoint-output-dir")
         if elsewhere != files.absolute(self._checkpoints):
+            self._checkpoints.unlink(missing_ok=True)
             self._checkpoints.symlink_to(elsewhere, target_is_directory=True)
+
+    def _owns_checkpoints(self, *, deletes: bool) -> bool:
+        """A copy of a run has the same link to them. A folder with no owner on record is taken, but not emptied."""
+        target = files.absolute(self._checkpoints)
+        if not (target / _OWNER).exists():
+            return not deletes
+        owner = Path(os.fsdecode((target / _OWNER).read_bytes()))
+        return owner == files.absolute(self.path) or files.absolute(RunDirectory(owner)._checkpoints) != target
+
+    def _copy_checkpoints(self) -> None:
+        scratch = self._checkpoints.with_name(files.PARTIAL_PREFIX + self._checkpoints.name)
+        scratch.mkdir(exist_ok=True)
+        for folder in self.checkpoints():
+            shutil.copytree(folder, scratch / folder.name, dirs_exist_ok=True)
+        self._checkpoints.unlink()
+        scratch.rename(self._checkpoints)
 
 
 @contextmanager
@@ -217,4 +322,9 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _is_scratch(path: Path) -> bool:
-    return path.name == _LOCK or path.name.startswith(files.PARTIAL_PREFIX)
+    return path.name in (_LOCK, _OWNER) or path.name.startswith(files.PARTIAL_PREFIX) or _is_unused_link(path)
+
+
+def _is_unused_link(path: Path) -> bool:
+    """A run that is killed before it has written its recipe may leave its link to a folder for checkpoints."""
+    return path.name == "checkpoints" and path.is_symlink() and not any(path.glob("update-*"))

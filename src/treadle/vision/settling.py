@@ -66,7 +66,9 @@ def _plan_epochs(job: Job, seconds: float, stated: frozenset[str]) -> dict[str, 
     update, seconds = cluster.world().from_first(
         lambda: (times[-1], 0.93 * seconds - (time.perf_counter() - start) - 2)
     )
-    closing = update * len(job.data.validation or ()) / job.plan.global_batch / 2.5 + 0.5
+    closing = update * len(job.data.sets.get(job.monitored, ())) / job.plan.global_batch / 2.5 + 0.5
+    if job.data.test and job.monitored != "test":
+        seconds -= update * len(job.data.test) / job.plan.global_batch / 2.5
     if "num-epochs" in stated:
         epochs = job.recipe.num_epochs
     else:

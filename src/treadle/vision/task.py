@@ -70,19 +70,23 @@ class Task(ABC):
     def is_perfect(self, record: Record) -> bool: ...
 
     @abstractmethod
-    def shortfall(self, record: Record, labels: Labels) -> str | None:
+    def shortfall(self, scores: Record, labels: Labels) -> str | None:
         """Return a sentence if the model does no better on images with these labels than a constant answer."""
 
     @abstractmethod
-    def headline(self, record: Record) -> str:
-        """Return the leading score with its name."""
+    def headline(self, scores: Record) -> str:
+        """Return the leading score with its name and its interval."""
+
+    @abstractmethod
+    def context(self, scores: Record) -> str:
+        """Return the other scores, and that of a constant answer."""
 
 
 class SingleLabel(Task):
     """Each image has one class. Its label is the class's number."""
 
     curvature = 0.5
-    score_names = "accuracy", "top5_accuracy", "loss"
+    score_names = "accuracy", "accuracy_low", "accuracy_high", "baseline_accuracy", "macro_f1", "top5_accuracy", "loss"
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
@@ -109,7 +113,7 @@ class SingleLabel(Task):
         return labels
 
     def scores(self) -> Scores:
-        return Scores()
+        return Scores(len(self.names))
 
     def merit(self, record: Record) -> tuple[float, ...]:
         return record["validation_accuracy"], -record["validation_loss"]
@@ -124,17 +128,25 @@ class SingleLabel(Task):
     def is_perfect(self, record: Record) -> bool:
         return record["validation_accuracy"] == 1
 
-    def shortfall(self, record: Record, labels: Labels) -> str | None:
+    def shortfall(self, scores: Record, labels: Labels) -> str | None:
         counts = np.bincount(labels)
-        if np.count_nonzero(counts) < 2 or record["validation_accuracy"] > counts.max() / len(labels):
+        if np.count_nonzero(counts) < 2 or scores["accuracy"] > counts.max() / len(labels):
             return None
         return (
             f"the model is no better than always answering {self.names[counts.argmax()]!r}, which scores "
             f"{counts.max() / len(labels):.1%}; check the labels, or train on more images or for longer"
         )
 
-    def headline(self, record: Record) -> str:
-        return f"accuracy {record['validation_accuracy']:.2%}"
+    def headline(self, scores: Record) -> str:
+        interval = f"95% interval {scores['accuracy_low']:.1%} to {scores['accuracy_high']:.1%}"
+        return f"accuracy {scores['accuracy']:.2%} ({interval})"
+
+    def context(self, scores: Record) -> str:
+        top = f", top-5 accuracy {share:.1%}" if (share := scores.get("top5_accuracy")) is not None else ""
+        return (
+            f"macro F1 {scores['macro_f1']:.3f}{top}, loss {scores['loss']:.4f}; "
+            f"guessing the commonest class scores {scores['baseline_accuracy']:.1%}"
+        )
 
 
 TASKS: dict[str, Callable[[Sequence[str]], Task]] = {"single-label": SingleLabel}

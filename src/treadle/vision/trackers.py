@@ -98,7 +98,7 @@ class _MlPerf:
         self._file = (folder / "mlperf.log").open("a", encoding="utf-8")
         self._write("POINT_IN_TIME", "global_batch_size", job.plan.global_batch)
         self._write("POINT_IN_TIME", "train_samples", len(job.data.training))
-        self._write("POINT_IN_TIME", "eval_samples", len(job.data.validation or ()))
+        self._write("POINT_IN_TIME", "eval_samples", len(job.data.sets.get(job.monitored, ())))
         self._write("INTERVAL_START", "run_start", None)
 
     def logged(self, record: Record) -> None:

@@ -113,7 +113,7 @@ class Training:
             except DamagedCheckpoint as error:
                 log.warning("%s; going on from %s", error, checkpoints[-1].name if checkpoints else "the start")
                 continue
-            if extra["data"] != self._job.data.fingerprint():
+            if extra["data"] != self._job.data.labels_fingerprint():
                 raise InputError(f"the training images are no longer those of the run in {self._directory.path}")
             self.history, self.average.tensors = History.from_stored(extra["history"]), extra["average"]
             self.best = extra.get("best", {})
@@ -143,12 +143,16 @@ class Training:
         return self.finished
 
     def validate(self, inputs: Inputs) -> Record:
-        self.scores = self._network.task.scores()
-        for chunk in in_chunks(inputs, *self._validation_batch):
-            self.scores.add(self.trainer.predict(chunk), chunk.labels)
+        self.scores = self.score(inputs)
         if not math.isfinite((scores := self.scores.summary())["loss"]):
             raise self._diverged("the validation loss became NaN or infinite", self.trainer.updates)
         return {f"validation_{name}": value for name, value in scores.items()}
+
+    def score(self, inputs: Inputs) -> Scores:
+        scores = self._network.task.scores()
+        for chunk in in_chunks(inputs, *self._validation_batch):
+            scores.add(self.trainer.predict(chunk), chunk.labels)
+        return scores
 
     def outputs(self, inputs: Inputs) -> Tensor:
         return torch.cat([self.trainer.predict(chunk).float() for chunk in in_chunks(inputs, *self._validation_batch)])
@@ -182,7 +186,7 @@ class Training:
                     for tracker in trackers:
                         tracker.logged(record)
                 stopping = self._everyone.any(self.stopping)
-                is_best = history.best.get("updates") == updates and updates >= job.first_checkpoint
+                is_best = history.best.get("updates") == updates >= job.first_checkpoint and job.monitored != "test"
                 if (
                     stopping
                     or job.checkpoint_due(updates)
@@ -220,7 +224,8 @@ class Training:
             if validation:
                 stack.enter_context(self.average.applied())
                 record |= self.validate(validation)
-            history.close_period(record, self._network.task, job.recipe.target_accuracy)
+            chooses = job.monitored != "test"
+            history.close_period(record, self._network.task, job.recipe.target_accuracy, chooses=chooses)
             if history.best is record:
                 self.best = self._network.snapshot() if job.phased else {}
                 on_best()
@@ -230,8 +235,10 @@ class Training:
     def _save(self) -> None:
         self._check_weights()
         updates, history, keep = self.trainer.updates, self.history, self._job.recipe.keep_checkpoints
-        extra = {"data": self._job.data.fingerprint(), "history": asdict(history), "average": self.average.tensors}
-        self.trainer.save(self._directory.checkpoint(updates), extra=extra | {"best": self.best})
+        extra = {"history": asdict(history), "average": self.average.tensors, "best": self.best}
+        self.trainer.save(
+            self._directory.checkpoint(updates), extra=extra | {"data": self._job.data.labels_fingerprint()}
+        )
         if keep:
             best = None if self.best else history.best.get("updates")
             self._on_first(lambda: self._directory.prune(updates, keep, best))

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.errors import InputError
 from treadle.vision.data.known import Shape
-from treadle.vision.data.sampling import balanced_order
 
 SMALL = 64
 """Images with no side longer than this are used at their own size."""
 PHOTO_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
 """The value that is white in a 16-bit image, unless a set uses fewer of the bits."""
-_LEAST_VALIDATION = 100
+SETS = ("train", "validation", "test")
+
+Digests = NDArray[np.uint64]
+"""For each image, the XXH3 hash of its file, or of its pixels if it has no file."""
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom."""
@@ -54,6 +55,7 @@ class Images:
     labels: NDArray[np.int64]
     rows: NDArray[np.int64] | None = None
     """The item of each label, if this is a selection. The items may be a mapped file, which is not to be copied."""
+    known_digests: Digests | None = None
 
     @classmethod
     def of(cls, items: Sequence[str | Packed], labels: Sequence[int]) -> "Images":
@@ -66,16 +68,25 @@ class Images:
     def encoded(self) -> bool:
         return self.items.ndim == 1
 
+    @property
+    def digests(self) -> Digests:
+        assert self.known_digests is not None, "identity.identified finds them"
+        return self.known_digests
+
     def take(self, indices: Any) -> Any:
         return self.items[indices if self.rows is None else self.rows[indices]]
 
     def name(self, index: int) -> str:
         return str(self.take(index)) if self.encoded else f"image {index if self.rows is None else self.rows[index]}"
 
+    def names(self) -> Iterator[str]:
+        return map(str, self.take(slice(None))) if self.encoded else map(self.name, range(len(self)))
+
     def select(self, chosen: NDArray[np.bool_] | NDArray[np.int64]) -> "Images":
         """Take a mask, or indices."""
         rows = np.arange(len(self)) if self.rows is None else self.rows
-        return Images(self.items, self.labels[chosen], rows[chosen])
+        digests = None if self.known_digests is None else self.known_digests[chosen]
+        return Images(self.items, self.labels[chosen], rows[chosen], digests)
 
 
 class Skipped(NamedTuple):
@@ -107,33 +118,21 @@ class Dataset:
     def noting(self, note: str) -> "Dataset":
         return replace(self, notes=(*self.notes, note))
 
-    def hold_out(self, share: float, seed: int) -> "Dataset":
-        """Move `share` of each class to validation. A class of two or more images keeps one on each side."""
-        labels = self.training.labels
-        order = np.random.default_rng([seed, *b"split"]).permutation(len(labels))
-        by_class = order[np.argsort(labels[order], kind="stable")]
-        held = np.zeros(len(labels), bool)
-        for members in np.split(by_class, np.cumsum(np.bincount(labels))[:-1]):
-            held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
-        if not held.any():
-            raise InputError("every class has one image, so none can be held out; pass --validation false")
-        split = replace(self, training=self.training.select(~held), validation=self.training.select(held))
-        return split.noting(f"there is no validation set, so {held.sum():,} training images are held out")
+    @property
+    def sets(self) -> dict[str, Images]:
+        """Those that it has."""
+        return {name: x for name, x in zip(SETS, (self.training, self.validation, self.test), strict=True) if x}
 
-    def limited(self, count: int, seed: int) -> "Dataset":
-        """Keep a balanced sample of `count` training images, and a quarter as many of the validation images."""
-        data, count = self, max(count, 2 * len(self.class_names))
-        if count < len(self.training):
-            data = replace(
-                data, training=self.training.select(np.sort(balanced_order(self.training.labels, seed)[:count]))
-            )
-            data = data.noting(f"a balanced sample of the {len(self.training):,} training images is used")
-        if self.validation and (count := max(count // 4, _LEAST_VALIDATION)) < len(self.validation):
-            chosen = np.random.default_rng([seed, *b"sample"]).choice(len(self.validation), count, replace=False)
-            data = replace(data, validation=self.validation.select(np.sort(chosen)))
-            data = data.noting(f"a random sample of the {len(self.validation):,} validation images is used")
-        return data
+    def place(self, name: str) -> str:
+        return self.places.get(name, f"the {name} set")
+
+    def labels_fingerprint(self) -> str:
+        """Changes with the classes and the training labels. Checkpoints have it."""
+        return hashlib.sha256(ascii(self.class_names).encode() + self.training.labels.tobytes()).hexdigest()
 
     def fingerprint(self) -> str:
-        """Changes when the classes do, or the number of images in any of them."""
-        return hashlib.sha256(ascii(self.class_names).encode() + self.training.labels.tobytes()).hexdigest()
+        """Changes with the classes, and with the content, label, order or set of any image."""
+        digest = hashlib.sha256(ascii(self.class_names).encode())
+        for name, images in self.sets.items():
+            digest.update(name.encode() + images.digests.tobytes() + images.labels.tobytes())
+        return digest.hexdigest()

@@ -16,8 +16,6 @@ from treadle.vision.networks.habits import Habits
 from treadle.vision.values import Count, Options, Part, Size
 
 FORMAT_VERSION = 2
-KEY = "treadle"
-"""Of the card in the metadata of ONNX and safetensors files."""
 
 # ImageNet's means and standard deviations, by the number of channels.
 _MOMENTS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
@@ -48,6 +46,8 @@ class Card(Options):
     pixel_std: tuple[float, ...]
     standardise_images: bool
     white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
+    lineage: dict[str, str] | None = None
+    """An encoded `Lineage`. Format 1 has none."""
 
     @classmethod
     def for_job(cls, job: Job, model_name: str, habits: Habits, stride: int = 1) -> "Card":

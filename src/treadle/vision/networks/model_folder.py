@@ -26,6 +26,14 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
+def all_files(source: Path) -> list[Path]:
+    """Return what is read of a model's folder, or of a safetensors file and the folder that it is in."""
+    folder, weights = (
+        (source, [*weight_files(source), source / INDEX]) if source.is_dir() else (source.parent, [source])
+    )
+    return [path for path in (*weights, folder / CONFIG, folder / PREPROCESSOR) if path.is_file()]
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]

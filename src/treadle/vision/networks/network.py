@@ -11,6 +11,7 @@ from torch import Tensor
 from treadle.engine.draws import Draws, make_key
 from treadle.engine.frame import Frame, Tensors
 from treadle.engine.program import Program, restarting
+from treadle.vision.lineage import Lineage
 from treadle.vision.networks.card import Card
 from treadle.vision.task import TASKS
 
@@ -114,6 +115,10 @@ class Network(ABC):
     @abstractmethod
     def to_onnx(self) -> "ModelProto":
         """Return a graph from `images` to `probabilities`, for any batch size. The weights must be float32."""
+
+    def save_with(self, lineage: Lineage, path: Path) -> None:
+        self.card = self.card.model_copy(update={"lineage": lineage.encoded()})
+        self.save(path)
 
     def tensors(self) -> Tensors:
         return self.program.weights() | self.program.state()

@@ -110,4 +110,4 @@ def _restored(weights: Pretrained, card: Card) -> tuple[Backbone, Linear]:
 
 
 def _folder_name(path: Path) -> str:
-    return path.name if path.is_dir() else path.parent.name
+    return path.parent.name if path.suffix.lower() == ".safetensors" else path.name

@@ -22,6 +22,7 @@ from treadle.errors import InputError, UnsupportedError
 from treadle.keras.graph import functional_of, maker_of
 from treadle.vision.data.known import Shape
 from treadle.vision.job import Job
+from treadle.vision.lineage import CARD_MEMBER
 from treadle.vision.models.factory import ModelFactory, follow
 from treadle.vision.networks import factories, resnet_weights, tracing
 from treadle.vision.networks.card import Card, least_variance
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 _ENDINGS = ("Softmax", "LogSoftmax", "Sigmoid")
 """Layers and operations, by the name of their class."""
-_CARD = "assets/treadle.json"
 _TORCH_NORM = NormLayer(name="batch_norm", momentum=0.9)
 
 
@@ -79,7 +79,7 @@ class KerasNetwork(Network):
         with files.replacing(path) as scratch:
             _recast(self.model, "float32", self.card.shape).save(scratch)
             with zipfile.ZipFile(scratch, "a") as archive:
-                archive.writestr(_CARD, self.card.to_json())
+                archive.writestr(CARD_MEMBER, self.card.to_json())
 
     def to_onnx(self) -> "ModelProto":
         return tracing.to_onnx(self.logits, self.card)
@@ -194,7 +194,7 @@ def _read(path: Path, *, trust: bool) -> tuple[keras.Model, Card | None]:
     """Load in safe mode. Only a model whose own code is trusted gets that code's layers, and its lambdas."""
     with _blaming(str(path)):
         with zipfile.ZipFile(path) as archive:
-            card = Card.read(archive.read(_CARD), path) if _CARD in archive.namelist() else None
+            card = Card.read(archive.read(CARD_MEMBER), path) if CARD_MEMBER in archive.namelist() else None
         try:
             return keras.saving.load_model(path, compile=False, safe_mode=True), card
         except (TypeError, ValueError):
@@ -323,5 +323,7 @@ def _blaming(name: str) -> Iterator[None]:
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, RuntimeError, OSError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None) in files.NO_SPACE:  # Keras unpacks a model to read it.
+            raise
         lines = re.sub(r"\x1b\[\d+m", "", str(error)).strip().splitlines()
         raise InputError(f"{name} cannot be used: {' '.join(lines[:3])[:400]}") from error

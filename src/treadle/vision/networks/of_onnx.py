@@ -17,7 +17,8 @@ from treadle.engine.module import program_for
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.onnx import files
 from treadle.vision.job import Job
-from treadle.vision.networks.card import KEY, Card
+from treadle.vision.lineage import CARD_KEY
+from treadle.vision.networks.card import Card
 from treadle.vision.networks.habits import Habits
 from treadle.vision.networks.network import Linear, Network, are_probabilities, frozen_part, head_note, probe
 
@@ -93,7 +94,7 @@ class OnnxNetwork(Network):
 
 
 def with_card(model: ModelProto, card: Card) -> ModelProto:
-    own = {KEY: card.to_json(), "class_names": json.dumps(card.class_names)}
+    own = {CARD_KEY: card.to_json(), "class_names": json.dumps(card.class_names)}
     helper.set_model_props(model, {entry.key: entry.value for entry in model.metadata_props} | own)
     return model
 
@@ -160,7 +161,7 @@ def _first_input(model: ModelProto, images: torch.Tensor) -> torch.Tensor | None
 
 
 def _card(model: ModelProto, path: Path) -> Card | None:
-    return next((Card.read(entry.value, path) for entry in model.metadata_props if entry.key == KEY), None)
+    return next((Card.read(entry.value, path) for entry in model.metadata_props if entry.key == CARD_KEY), None)
 
 
 def _prepend_normalisation(

@@ -20,8 +20,9 @@ from treadle import files
 from treadle.engine.frame import Tensors
 from treadle.engine.module import program_for
 from treadle.errors import InputError
+from treadle.vision.lineage import CARD_KEY
 from treadle.vision.networks import tracing
-from treadle.vision.networks.card import KEY, Card, least_variance
+from treadle.vision.networks.card import Card, least_variance
 from treadle.vision.networks.network import Linear, Network, frozen_part, probe
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class TorchNetwork(Network):
             for name, tensor in self._stored().items()
         }
         with files.replacing(path) as scratch:
-            scratch.write_bytes(safetensors.torch.save(tensors, {KEY: self.card.to_json()}))
+            scratch.write_bytes(safetensors.torch.save(tensors, {CARD_KEY: self.card.to_json()}))
 
     def to_onnx(self) -> "ModelProto":
         return tracing.to_onnx(self.module, self.card)

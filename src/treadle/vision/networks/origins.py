@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +12,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from treadle import files
 from treadle.errors import InputError
 from treadle.vision.job import Job
-from treadle.vision.networks import factories, of_backbone, of_module, pretrained
+from treadle.vision.networks import factories, model_folder, of_backbone, of_module, pretrained
 from treadle.vision.networks.model_folder import CONFIG
 from treadle.vision.networks.network import Network
 from treadle.vision.networks.pretrained import Pretrained
@@ -28,29 +30,56 @@ def build(job: Job) -> Network:
 
 def build_pinned(job: Job) -> tuple[Network, str | None]:
     """Also return the job's `weights` with its commit, if it is a name on the Hub."""
-    name, source = job.recipe.model_name, job.recipe.pretrained_weights
+    name, (source, pinned) = job.recipe.model_name, locate(job)
     torch.manual_seed(job.recipe.seed)
-    if source and not on_hub(source) and not Path(source, CONFIG).is_file():
-        if not Path(source).exists():
-            raise InputError(
-                f"weights={source} does not exist; give a file, a folder or a run, "
-                "or name a model on the Hub, as in facebook/dinov2-small or hf-hub:OWNER/NAME"
-            )
-        source = str(model_in(Path(source)))
-    if source and source.lower().endswith(MODEL_FILES):
-        network = _from_file(job, Path(source))
-        if name not in (None, network.card.model_name):
+    if source and source.suffix.lower() in MODEL_FILES:
+        network = _from_file(job, source)
+        if job.recipe.pretrained_weights and name not in (None, network.card.model_name):
             raise InputError(f"{source} is a {network.card.model_name}, but model-name={name}; leave that out")
         return network, None
-    if name and name.lower().endswith(MODEL_FILES):
-        if job.recipe.weights:
-            raise InputError(f"{name} has weights of its own; leave out --weights")
-        return _from_file(job, model_in(Path(name))), None
-    weights = pretrained.read(source) if source else None
+    shown = pinned or (job.recipe.pretrained_weights if job.start else None)
+    weights = pretrained.read(source, shown) if source else None
     network = _from_weights(job, name, weights)
     if weights and weights.card:
         network.continued = not set(weights.card.class_names).isdisjoint(network.card.class_names)
-    return network, weights.name if weights and on_hub(weights.name) else None
+    return network, pinned
+
+
+def locate(job: Job) -> tuple[Path | None, str | None]:
+    """Return the file or folder that has the starting weights, and their name with its commit if they are the Hub's."""
+    name, weights = job.recipe.model_name, job.recipe.pretrained_weights
+    if name and name.lower().endswith(MODEL_FILES):
+        if job.recipe.weights:
+            raise InputError(f"{name} has weights of its own; leave out --weights")
+        return job.start or model_in(Path(name)), None
+    if job.start or weights is None:
+        return job.start, weights if weights and on_hub(weights) else None
+    if on_hub(weights):
+        from treadle.vision.networks import hub
+
+        return hub.fetch(weights)
+    if not Path(weights).exists():
+        raise InputError(
+            f"weights={weights} does not exist; give a file, a folder or a run, "
+            "or name a model on the Hub, as in facebook/dinov2-small or hf-hub:OWNER/NAME"
+        )
+    return Path(weights) if Path(weights, CONFIG).is_file() else model_in(Path(weights)), None
+
+
+def copy_start(job: Job, folder: Path) -> Path | None:
+    """Copy the files of the starting weights into a folder, and return what `locate` is to give for them there."""
+    if (source := locate(job)[0]) is None:
+        return None
+    folder.mkdir(exist_ok=True)
+    if source.suffix.lower() == ".onnx":  # It may have external data.
+        from treadle.onnx import files as onnx_files
+
+        onnx_files.write(onnx_files.read(source), folder / source.name)
+    else:
+        for path in [source] if source.suffix.lower() == ".keras" else model_folder.all_files(source):
+            with files.replacing(folder / path.name) as scratch:
+                shutil.copyfile(path, scratch)
+    return folder if source.is_dir() else folder / source.name
 
 
 def load(path: Path, *, trust: bool = False) -> Network:
@@ -63,7 +92,7 @@ def load(path: Path, *, trust: bool = False) -> Network:
         from treadle.vision.networks import of_keras
 
         return of_keras.load(path, trust=trust)
-    weights = pretrained.read(str(path.absolute()))
+    weights = pretrained.read(path.absolute())
     if weights.card and weights.card.backbone:
         return of_backbone.load(weights, weights.card)
     return of_module.adapted(*of_module.rebuild(weights, path, trust=trust), weights, [], pretrained=True)

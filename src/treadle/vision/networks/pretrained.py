@@ -8,10 +8,10 @@ from safetensors import SafetensorError, safe_open
 
 from treadle.engine.frame import Tensors
 from treadle.errors import InputError
+from treadle.vision.lineage import CARD_KEY
 from treadle.vision.networks import model_folder
-from treadle.vision.networks.card import KEY, Card
+from treadle.vision.networks.card import Card
 from treadle.vision.networks.habits import Habits
-from treadle.vision.values import on_hub
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,8 @@ class Pretrained:
             raise InputError(f"the preprocessing of {self.name} cannot be understood: {error!r}") from None
 
 
-def read(source: str) -> Pretrained:
-    path = Path(source)
-    if on_hub(source):
-        from treadle.vision.networks import hub
-
-        path, source = hub.fetch(source)
+def read(path: Path, name: str | None = None) -> Pretrained:
+    source = name or str(path)
     folder, paths = (path, model_folder.weight_files(path)) if path.is_dir() else (path.parent, [path])
     tensors, metadata = Tensors(), dict[str, str]()
     for part in paths:
@@ -55,8 +51,8 @@ def read(source: str) -> Pretrained:
                 "a pickle can run code, so convert it first" if pickled else f"{error}; if it was cut, fetch it again"
             )
             raise InputError(f"{part} is not a safetensors file: {cause}") from None
-    if KEY in metadata:
-        return Pretrained(source, tensors, {}, {}, Card.read(metadata[KEY], path))
+    if CARD_KEY in metadata:
+        return Pretrained(source, tensors, {}, {}, Card.read(metadata[CARD_KEY], path))
     config, preprocessor = (
         model_folder.read_object(folder / n) for n in (model_folder.CONFIG, model_folder.PREPROCESSOR)
     )

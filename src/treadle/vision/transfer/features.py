@@ -15,13 +15,12 @@ from torch import Tensor
 
 from treadle.engine import cluster, hardware
 from treadle.errors import InputError
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import Digests, Images
 from treadle.vision.data.decode import View
 from treadle.vision.data.decoders import Decoders
 from treadle.vision.data.reader import Reader
 from treadle.vision.data.sampling import Indices
 from treadle.vision.job import Job
-from treadle.vision.lineage import Digests
 from treadle.vision.networks.network import Network, probe
 from treadle.vision.networks.of_backbone import BackboneNetwork
 from treadle.vision.transfer.feature_cache import FeatureCache
@@ -51,28 +50,28 @@ class Extractor:
         self,
         view: View,
         images: Images,
-        digests: Digests | None,
         progress: Progress,
         *,
+        cached: bool = True,
         tokens: Tokens | None = None,
         enough: Callable[[int], bool] = lambda _: False,
     ) -> Tensor:
         """Return a row for each image.
 
         Args:
-            digests: Without them, the cache is not used.
+            cached: Whether to use the cache.
             tokens: Keeps the tokens that are made on the way.
             enough: Is asked with the number of leading images that are done. If it agrees, only they are returned.
         """
         on_first = self._everyone.from_first
-        keys = [] if digests is None else on_first(lambda: self._keys(view, digests))
+        keys = on_first(lambda: self._keys(view, images.digests)) if cached else []
         found = torch.empty(len(images), self._network.feature_widths[-1])
-        cached = on_first(lambda: self._cache.read(keys))
+        stored = on_first(lambda: self._cache.read(keys))
         known = np.zeros(len(images), bool)
         for index, key in enumerate(keys):
-            if key in cached:
-                found.numpy()[index], known[index] = np.frombuffer(cached[key], np.float32), True
-        del cached
+            if key in stored:
+                found.numpy()[index], known[index] = np.frombuffer(stored[key], np.float32), True
+        del stored
         missing, fresh, written = np.flatnonzero(~known), dict[bytes, bytes](), time.monotonic()
         reader, step = Reader(images, view, self._threads), self.batch(view) * self._everyone.size
         try:
@@ -145,7 +144,7 @@ class Extractor:
             settings = view, self._checksum, self._precision, self.batch(view), torch.get_num_threads(), PIL.__version__
             behaviour = self.run(probe(view.shape, 1)).numpy().tobytes()
             self._fingerprints[view] = hashlib.sha256(repr(settings).encode() + behaviour).digest()[:16]
-        return [self._fingerprints[view] + digest for digest in digests.tolist()]
+        return [self._fingerprints[view] + digest.to_bytes(8) for digest in digests.tolist()]
 
     @cached_property
     def _checksum(self) -> int:

@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,11 +16,10 @@ from treadle.engine import cluster
 from treadle.vision.data.augment import Augmentation
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.identity import digests
-from treadle.vision.data.sampling import UNSCORED, Indices, balanced_order, folds_of
+from treadle.vision.data.sampling import UNSCORED, Indices, balanced_order
 from treadle.vision.history import Record
-from treadle.vision.job import FOLDS, Job
-from treadle.vision.lineage import Digests, Lineage
+from treadle.vision.job import Job
+from treadle.vision.lineage import Lineage
 from treadle.vision.networks.card import Card
 from treadle.vision.networks.network import Linear, Network
 from treadle.vision.train import Feed, Training, Watcher
@@ -50,7 +48,6 @@ class HeldOut:
     """Images, and the outputs of a model that has not trained on them."""
 
     images: Images
-    digests: Digests
     outputs: Tensor
 
 
@@ -66,22 +63,26 @@ class Phases:
         job: Job,
         network: Network,
         cards: list[Card],
-        inherited: Lineage,
         threads: Decoders,
         watcher: Watcher,
         publish: Callable[[Lineage], None],
         stopping: Callable[[], bool],
     ) -> None:
-        self._job, self._network, self._cards, self._inherited = job, network, cards, inherited
-        self._threads, self._watcher, self._publish, self._stopping = threads, watcher, publish, stopping
+        self._job, self._network, self._cards, self._inherited = job, network, cards, job.inherited
+        self._watcher, self._publish, self._stopping = watcher, publish, stopping
         self._task, self._extractor = network.task, Extractor(job, network, threads)
         self._strata = network.task.strata(job.data.training.labels)
-        self._order = balanced_order(self._strata, job.recipe.seed)
+        self._order = balanced_order(self._strata, job.data.training.digests, job.recipe.seed)
         head = network.linear()
         self._prior = Linear(*(x.detach().float().cpu().clone() for x in head)) if head and network.continued else None
         self._tokens: Tokens | None = None
         self._validation_tokens: Tokens | None = None
+        self._first_judges: HeldOut | None = None
+        self.lineage = job.inherited
         self.held_out: HeldOut | None = None
+        """What the model that is in the network has been judged on."""
+        self.cross_validation: HeldOut | None = None
+        """Of the linear probe."""
         self.tuned = False
 
     def draft(self, *, publishes: bool) -> None:
@@ -92,7 +93,6 @@ class Phases:
         if len(drafts) == 1 and (not publishes or (drafts == self._cards and len(rows) == len(self._order) <= 100)):
             return
         images = job.data.training.select(rows)
-        found = digests(images, self._threads)
 
         def late(done: int) -> bool:
             return done >= 2 * len(self._task.names) and time.monotonic() - started > _DRAFT_SECONDS
@@ -102,15 +102,15 @@ class Phases:
             progress = self._progress("first model" if publishes and not choices else "resizing")
             features = torch.empty(0)
             if publishes and not choices:
-                features = self._extractor.features(card.view, images, found, progress, enough=late)
-                probe, choice = self._quick_probe(features, rows[: len(features)], found[: len(features)])
+                features = self._extractor.features(card.view, images, progress, enough=late)
+                probe, choice = self._quick_probe(features, rows[: len(features)])
                 network.card = card
                 network.set_linear(probe.fit(choice)[0])
-                self._publish(self._inherited.after(found[: len(features)]))
+                self._publish(self._inherited.after(head=images.digests[: len(features)]))
             if len(drafts) > 1:
                 if len(features) < len(rows):
-                    features = self._extractor.features(card.view, images, found, progress)
-                    choice = self._quick_probe(features, rows, found)[1]
+                    features = self._extractor.features(card.view, images, progress)
+                    choice = self._quick_probe(features, rows)[1]
                 choices.append(choice.loss)
         network.card = self._cards[int(np.argmin(choices)) if choices else 0]
 
@@ -122,31 +122,27 @@ class Phases:
         if job.updates and (transformer := transformer_for(job, network, network.card)):
             self._tokens = Tokens.empty(training, transformer.prefix)
             self._validation_tokens = Tokens.empty(validation, transformer.prefix) if validation else None
-        self._digests = digests(training.select(rows), self._threads)
+        self.lineage = self._inherited.after(head=training.digests[rows])
         tokens = self._tokens and self._tokens.select(rows)
-        features = self._extractor.features(
-            view, training.select(rows), self._digests, self._progress("features"), tokens=tokens
-        )
-        probe, folds = self._problem(features, rows, self._digests)
+        features = self._extractor.features(view, training.select(rows), self._progress("features"), tokens=tokens)
+        probe, folds = self._problem(features, rows), job.folds[rows]
         self._choice = probe.choose(folds, network.feature_widths, _PROBE_WORK)
-        held = [folds == fold for fold in np.unique(folds[folds != UNSCORED])] if job.cross_validates else []
+        scored = job.recipe.folds and job.recipe.validation
+        held = [folds == fold for fold in np.unique(folds[folds != UNSCORED])] if scored else []
         self._head, *others = probe.fit(self._choice, held)
         network.set_linear(self._head)
         if publishes:
-            self._publish(self._inherited.after(self._digests))
-        if validation:
-            self.held_out = self._validated(validation, self._head)
-        elif held:
-            self._cross_validated(features, held, others)
+            self._publish(self.lineage)
+        if held:
+            self._cross_validate(features, held, others)
+        self.held_out = self._validated(validation, self._head) if validation else self.cross_validation
         return self._record(self.held_out)
 
     def fine_tune(self, training: Training, train: Callable[[Feed, Callable[[], None]], bool]) -> bool:
         """Train on from the probe, and leave the better model in the network. Return False if stopped before."""
         job, network = self._job, self._network
-        trained, judges = np.ones(len(job.data.training), bool), self.held_out
-        if job.cross_validates and judges:
-            trained[self._rows[self._first_fold]] = False
-            judges = self._first_judges
+        digests, judges = job.data.training.digests, self._first_judges if job.cross_validates else self.held_out
+        trained = ~np.isin(digests, judges.images.digests) if judges else np.ones(len(digests), bool)
         baseline = self._record(judges)
         if reason := self._reason_to_skip(baseline, int(trained.sum())):
             if job.updates:
@@ -155,7 +151,9 @@ class Phases:
         if job.cross_validates and judges:
             network.set_linear(self._first_head)
         before, feed = network.snapshot(), self._feed(training, trained, judges)
-        seen = self._inherited.after(self._all_digests, tuned=self._all_digests[trained] if job.depth else None)
+        # The backbone learns through the head, and so from the images that the head knows.
+        taught = np.setdiff1d(np.append(digests, self._inherited.head), digests[~trained])
+        seen = self._inherited.after(head=digests, backbone=taught if job.depth else taught[:0])
         training.history.baseline = baseline or {}
         try:
             if not train(feed, lambda: self._publish(seen)):
@@ -177,53 +175,43 @@ class Phases:
             )
         if job.cross_validates and judges:
             self._refit()
-        self._seen = seen
+        self.lineage = seen
         return True
 
-    @property
-    def lineage(self) -> Lineage:
-        """Of the model that is now in the network."""
-        seen = self._seen if self.tuned else self._inherited.after(self._digests)
-        if self._job.cross_validates and self.held_out:
-            return replace(seen, held_out=self.held_out.digests, outputs=self.held_out.outputs.numpy())
-        return seen
+    def _quick_probe(self, features: Tensor, rows: Indices) -> tuple[Probe, Choice]:
+        probe = self._problem(features, rows)
+        return probe, probe.choose(self._job.folds[rows], self._network.feature_widths[:1], _DRAFT_WORK)
 
-    def _quick_probe(self, features: Tensor, rows: Indices, found: Digests) -> tuple[Probe, Choice]:
-        probe, folds = self._problem(features, rows, found)
-        return probe, probe.choose(folds, self._network.feature_widths[:1], _DRAFT_WORK)
-
-    def _problem(self, features: Tensor, rows: Indices, found: Digests) -> tuple[Probe, Indices]:
-        recipe, strata = self._job.recipe, self._strata[rows]
+    def _problem(self, features: Tensor, rows: Indices) -> Probe:
+        images, strata, seen = self._job.data.training.select(rows), self._strata[rows], self._inherited.seen
         weights = np.bincount(self._strata)[strata] / np.bincount(strata)[strata]
-        unseen = len(self._inherited.fitted) > 0 and not np.isin(found, self._inherited.fitted).any()
-        probe = Probe(self._task, features, self._job.data.training.labels[rows], weights, self._prior, unseen=unseen)
-        return probe, folds_of(strata, found, recipe.folds or FOLDS, recipe.seed)
+        unseen = len(seen) > 0 and not np.isin(images.digests, seen).any()
+        return Probe(self._task, features, images.labels, weights, self._prior, unseen=unseen)
 
     def _validated(self, images: Images, head: Linear) -> HeldOut:
-        found, outputs, view = digests(images, self._threads), [], self._network.card.view
+        outputs, view = [], self._network.card.view
         for start in range(0, len(images), _CHUNK):
             part = np.arange(start, min(start + _CHUNK, len(images)))
             tokens = self._validation_tokens and self._validation_tokens.select(part)
             progress = self._progress("validation")
-            outputs.append(
-                head(self._extractor.features(view, images.select(part), found[part], progress, tokens=tokens))
-            )
-        return HeldOut(images, found, torch.cat(outputs))
+            outputs.append(head(self._extractor.features(view, images.select(part), progress, tokens=tokens)))
+        return HeldOut(images, torch.cat(outputs))
 
-    def _cross_validated(self, features: Tensor, held: list[Mask], heads: list[Linear]) -> None:
+    def _cross_validate(self, features: Tensor, held: list[Mask], heads: list[Linear]) -> None:
         """Images that an earlier run has tuned the backbone on are not scored."""
-        images, unseen = self._job.data.training.select(self._rows), ~np.isin(self._digests, self._inherited.tuned)
+        images = self._job.data.training.select(self._rows)
+        unseen = ~np.isin(images.digests, self._inherited.backbone)
         outputs = torch.zeros(len(features), len(self._task.names))
         for rows, head in zip(map(torch.from_numpy, held), heads, strict=True):
             outputs[rows] = head(features[rows])
         if not unseen.all():
             log.info("%d images are not scored, since the starting weights were trained on them", (~unseen).sum())
         scored, first = (mask & unseen for mask in (np.any(held, 0), held[0]))
-        self.held_out, self._first_judges = (
-            HeldOut(images.select(mask), self._digests[mask], outputs[torch.from_numpy(mask)]) if mask.any() else None
+        self.cross_validation, self._first_judges = (
+            HeldOut(images.select(mask), outputs[torch.from_numpy(mask)]) if mask.any() else None
             for mask in (scored, first)
         )
-        self._first_fold, self._first_head = first, heads[0]
+        self._first_head = heads[0]
 
     def _record(self, held_out: HeldOut | None) -> Record | None:
         if held_out is None:
@@ -264,14 +252,8 @@ class Phases:
             features = self._extractor.of_tokens(view, self._tokens.select(rows))
         else:
             images = self._job.data.training.select(rows)
-            features = self._extractor.features(view, images, None, self._progress("features"))
-        probe = self._problem(features, rows, self._digests)[0]
-        self._network.set_linear(probe.fit(self._choice)[0])
-
-    @cached_property
-    def _all_digests(self) -> Digests:
-        images = self._job.data.training
-        return self._digests if len(self._digests) == len(images) else digests(images, self._threads)
+            features = self._extractor.features(view, images, self._progress("features"), cached=False)
+        self._network.set_linear(self._problem(features, rows).fit(self._choice)[0])
 
     def _progress(self, name: str) -> Progress:
         def report(done: int, total: int) -> None:

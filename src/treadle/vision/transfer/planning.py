@@ -74,7 +74,9 @@ class Outline:
 
     @property
     def validation(self) -> int:
-        whole = len(self.job.data.validation or ())
+        return self._sampled(len(self.job.data.validation or ()))
+
+    def _sampled(self, whole: int) -> int:
         return whole if self.images == len(self.job.data.training) else min(whole, max(self.images // 4, 100))
 
     @property
@@ -88,7 +90,8 @@ class Outline:
         draft = min(draft_images(self.job), self.images) * drafts * (pace.decode + pace.pixel * views.draft_area(area))
         work = sample * min(sample, self.network.feature_widths[-1]) * len(self.card.class_names)
         fit = min(work * 35, max(1e10, work * 7)) / _FIT_RATE / 4
-        return draft + (sample + self.validation) * (pace.decode + pace.pixel * area) + fit + _FIXED_SECONDS
+        scored = self.validation + self._sampled(len(self.job.data.test or ()))
+        return draft + (sample + scored) * (pace.decode + pace.pixel * area) + fit + _FIXED_SECONDS
 
     def tuning(self, pace: Pace, epochs: int, images_in_epoch: int) -> float:
         forward = pace.pixel * views.area(self.card)

@@ -1,0 +1,81 @@
+"""Finds out what a model or a run has seen, from its own record or, for format 1, from its run and its data."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from treadle.errors import InputError
+from treadle.vision import format_1
+from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.split import TEST, TRAIN, VALIDATION
+from treadle.vision.job import find_data
+from treadle.vision.lineage import Lineage, card_of
+from treadle.vision.manifest import Manifest, OtherImages
+from treadle.vision.recipe import Recipe
+from treadle.vision.run_directory import RunDirectory
+
+
+def of_model(model: Path, data: Dataset, descendants: tuple[Path, ...] = ()) -> Lineage | None:
+    """Return None if treadle has trained the model, and it cannot be told on what. `data` may be its images, moved."""
+    if not (card := card_of(model)):
+        return Lineage()
+    if card.get("lineage") is not None:
+        return Lineage.decoded(card["lineage"], model)
+    return of_run(RunDirectory(model.parent), data, descendants)
+
+
+def of_run(run: RunDirectory, data: Dataset, descendants: tuple[Path, ...] = ()) -> Lineage | None:
+    """Return what holds for all the models and checkpoints of a run."""
+    if run.manifest_file.exists():
+        manifest = Manifest.read(run.manifest_file)
+        held = [each.digests[(each.uses == VALIDATION) | (each.uses == TEST)] for each in manifest.sets.values()]
+        lineage = manifest.inherited.after(backbone=manifest.seen)
+        for digests in held:
+            lineage = lineage.after(held_out=digests)
+        return lineage
+    if not format_1.is_run(run) or run.path in descendants:
+        return None
+    recipe, own = Recipe.from_options(run.saved_options()), None
+    earlier = _of_start(recipe, data, (*descendants, run.path)) or Lineage()
+    if recipe.synthetic_data is not None or not recipe.training:
+        return earlier
+    if recipe.dataset_path is None or recipe.dataset_path.exists():
+        with suppress(InputError):
+            own = find_data(recipe)
+    for candidate in filter(None, (own, data)):
+        if split := format_1.split_of(run, candidate):
+            return earlier.after(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
+    # Its dataset has changed, so any image in it may have been trained on.
+    return earlier.after(backbone=own.training.digests) if own else None
+
+
+def inherited(recipe: Recipe, data: Dataset) -> Lineage:
+    """Return what a new run's starting weights have seen. With no record, that may be any image of their classes."""
+    if (lineage := _of_start(recipe, data, ())) is not None:
+        return lineage
+    model = _start(recipe)
+    related = model and not set(card_of(model).get("class_names", ())).isdisjoint(data.class_names)
+    return Lineage().after(backbone=data.training.digests) if related else Lineage()
+
+
+def to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
+    """Return None if the run was stopped before it had begun."""
+    if run.manifest_file.exists():
+        return Manifest.read(run.manifest_file).with_repairs(data, run.damaged_images())
+    if not format_1.is_run(run):
+        if run.checkpoints() or run.existing_model() or run.existing_model(best=True):
+            raise InputError(f"{run.manifest_file} is missing, so the run's images cannot be checked; restore it")
+        return None
+    if (split := format_1.split_of(run, data)) is None:
+        raise OtherImages("their number, labels or order have changed")
+    recipe = Recipe.from_options(options := run.saved_options())
+    earlier = _of_start(recipe, data, (run.path,)) or Lineage()
+    return Manifest.of(split.without_leaks(earlier.seen), earlier, options)
+
+
+def _of_start(recipe: Recipe, data: Dataset, descendants: tuple[Path, ...]) -> Lineage | None:
+    return of_model(model, data, descendants) if (model := _start(recipe)) else Lineage()
+
+
+def _start(recipe: Recipe) -> Path | None:
+    path = recipe.earlier_model
+    return RunDirectory(path).existing_model() if path and path.is_dir() else path

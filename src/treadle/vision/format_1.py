@@ -1,0 +1,71 @@
+"""Runs of format 1 have no record of their images, and held out by position. This works their split out again."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import InputError
+from treadle.vision import config
+from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
+from treadle.vision.data.split import Split
+from treadle.vision.recipe import HELD_OUT_SHARE, Recipe
+from treadle.vision.run_directory import RunDirectory
+
+
+def is_run(run: RunDirectory) -> bool:
+    return run.config_file.is_file() and not run.manifest_file.exists() and config.version(run.config_file) == 1
+
+
+def split_of(run: RunDirectory, data: Dataset) -> Split | None:
+    """Return None if these are not the run's images, in the run's order."""
+    recipe, split = Recipe.from_options(run.saved_options()), Split.as_given(replace(data, white_level=WHITE_16_BIT))
+    if not recipe.validation:
+        split = split.unscored()
+    elif not (data.validation or data.test):
+        held = _held_out(data.training.labels, recipe.validation_split or HELD_OUT_SHARE, recipe.seed)
+        split = split.validating_on(held)
+    records = [run.summary_file, *(folder / "checkpoint.json" for folder in run.checkpoints()[-1:])]
+    texts, wanted = [path.read_bytes() for path in records if path.exists()], split.data.labels_fingerprint().encode()
+    if texts and not any(wanted in text for text in texts):
+        return None
+    return split if not split.holds_out or _scores_as_recorded(run, recipe, split.data) else None
+
+
+def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.bool_]:
+    order = np.random.default_rng([seed, *b"split"]).permutation(len(labels))
+    by_class, held = order[np.argsort(labels[order], kind="stable")], np.zeros(len(labels), bool)
+    for members in np.split(by_class, np.cumsum(np.bincount(labels))[:-1]):
+        held[members[: min(max(round(share * len(members)), 1), len(members) - 1)]] = True
+    return held
+
+
+def _scores_as_recorded(run: RunDirectory, recipe: Recipe, data: Dataset) -> bool:
+    """Renaming a file keeps the fingerprint, but holds out other images, and that changes the loss."""
+    from treadle.vision.inference import Predictor
+
+    if (recorded := _recorded(run)) is None or data.validation is None:
+        return True
+    model, loss = recorded
+    tolerance = 2e-3 if recipe.precision == "32.32" else 3e-2
+    try:
+        predictor = Predictor(model, trust=False)
+    except InputError:  # The model's function is gone, or not trusted.
+        return True
+    with predictor.scored(data, data.validation) as (scores, _):
+        return math.isclose(scores.summary()["loss"], loss, rel_tol=tolerance, abs_tol=tolerance / 4)
+
+
+def _recorded(run: RunDirectory) -> tuple[Path, float] | None:
+    """Return a model of the run, and the validation loss that it had."""
+    if run.summary_file.exists() and (model := run.existing_model()):
+        loss = json.loads(run.summary_file.read_bytes()).get("validation_loss")
+        return None if loss is None else (model, loss)
+    if (best := run.existing_model(best=True)) and (
+        logged := [r for r in run.read_metrics() if "validation_loss" in r]
+    ):
+        return best, max(logged, key=lambda r: (r["validation_accuracy"], -r["validation_loss"]))["validation_loss"]
+    return None
