@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-long test-timm lint reference benchmark gpu
+.PHONY: install demo test test-long test-timm soak lint reference benchmark gpu
 
 install: .venv/installed
 
@@ -26,6 +26,9 @@ test-timm:
 	.venv-timm/bin/python -m pip install --editable '.[dev,timm]'
 	.venv-timm/bin/python -c "import timm"
 	.venv-timm/bin/python -m pytest tests/transfer/test_timm.py
+
+soak: install
+	$(BIN)/python -m tests.soak
 
 lint: install
 	$(BIN)/ruff check .

@@ -66,14 +66,28 @@ def test_scores_are_those_worked_out_from_keras(root):
     expected = {
         "validation_samples": 18,
         "validation_accuracy": (output.argmax(1) == labels).mean(),
-        "validation_top5_accuracy": (output.argsort(1)[:, -5:] == labels[:, None]).any(1).mean(),
+        "validation_baseline_accuracy": 3 / 18,
         "validation_loss": -np.log(output[np.arange(18), labels]).mean(),
     }
-    assert expected["validation_accuracy"] < expected["validation_top5_accuracy"] < 1
+    assert result["validation_top5_accuracy"] is None
     for found in (result, summary(root / "run"), metrics(root / "run")[-1]):
         assert {key: found[key] for key in expected} == pytest.approx(expected)
     by_class = [(output.argmax(1)[labels == n] == n).mean() if n != 2 else None for n in range(7)]
     assert [row["accuracy"] for row in result["by_class"]] == by_class
+
+
+def test_evaluate_gives_a_row_for_each_image_and_names_the_set(root):
+    paths, labels, output = by_keras(root)
+    rows = list(csv.DictReader(io.StringIO(printed("evaluate", root / "run", "--format", "csv"))))
+    assert [(row["path"], row["label"].lstrip("'"), row["prediction"].lstrip("'")) for row in rows] == [
+        (str(path), path.parent.name, CLASSES[guess]) for path, guess in zip(paths, output.argmax(1), strict=True)
+    ]
+    np.testing.assert_allclose([float(row["loss"]) for row in rows], -np.log(output[np.arange(18), labels]), atol=1e-5)
+    for text in (printed("evaluate", root / "run"), (root / "run/report.html").read_text()):
+        assert "18 images of val/" in text
+        assert "95% interval" in text
+        assert "top-5" not in text.lower()
+    assert "'=1+1" in (root / "run/split.csv").read_text()
 
 
 def test_other_images_are_scored_by_the_names_of_their_classes(root, capsys):

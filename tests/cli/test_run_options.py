@@ -45,10 +45,10 @@ def test_the_best_checkpoint_and_the_newest_are_kept():
     # The scores are scripted, since which epoch of a real run validates best depends on rounding.
     # Epochs 2 to 4 tie in accuracy, and of those the third has the least loss.
     accuracies, losses = [0.5, 0.9, 0.9, 0.9, 0.8, 0.7], [0.1, 0.4, 0.2, 0.3, 0.1, 0.1]
-    scripted = zip([*accuracies, 0.7], [*losses, 0.1], strict=True)  # The summary asks for the last again.
+    scripted = zip(accuracies, losses, strict=True)
 
     def scores(self, real=Scores.summary):
-        accuracy, loss = next(scripted)
+        accuracy, loss = next(scripted, (0.7, 0.1))  # The summary asks for the last again.
         return real(self) | {"accuracy": accuracy, "loss": loss}
 
     with mock.patch.object(Scores, "summary", scores):

@@ -71,7 +71,7 @@ def test_labels_that_mean_nothing_score_as_guesses_and_the_run_says_so_first(bac
     write_photos(Path("noise"), 40, signal=0, classes=["d"])
     lines = printed("train", "noise", "--weights", backbone, "--run-dir", "run").splitlines()
     assert summary("run")["validation_accuracy"] <= 40 / 76
-    assert lines[-4].startswith("warning: the model is no better than always answering 'd', which scores 52.6%")
+    assert lines[-5].startswith("warning: the model is no better than always answering 'd', which scores 52.6%")
     assert "no better than always" in Path("run/report.html").read_text()
     assert json.loads(printed("evaluate", "run", "--format", "json"))["validation_accuracy"] <= 40 / 76
 
@@ -229,10 +229,10 @@ def test_a_further_class_keeps_what_the_head_knows_of_the_others(backbone, hard_
     before, after = probabilities("first", hard_photos), probabilities("kept", hard_photos)[:, 1:]
     np.testing.assert_allclose(after / after.sum(1, keepdims=True), before, atol=1e-5)
     # Two images say little about a colour, so a probe that starts from the earlier head knows more.
-    scores = {}
+    scores, fresh = {}, write_photos(Path("fresh"), 40, signal=25, seed=3)
     for name, weights in {"on": "first", "anew": backbone}.items():
         assert train("more", "--weights", weights, "--run-dir", name) == 0
-        scores[name] = treadle.load(name).evaluate(hard_photos)["validation_accuracy"]
+        scores[name] = treadle.load(name).evaluate(fresh)["validation_accuracy"]
     assert scores["on"] > scores["anew"]
 
 
@@ -241,7 +241,7 @@ def test_validation_images_that_the_starting_weights_have_seen_are_not_scored(ba
     write_photos(Path("data/train"), seed=1)
     write_photos(Path("data/val"), 2, seed=2)
     shutil.copy(photos / "red/005.png", "data/val/red/seen.png")
-    assert "1 validation images are left out" in printed("train", "data", "--weights", "first", "--run-dir", "run")
+    assert "1 images of val/ are left out" in printed("train", "data", "--weights", "first", "--run-dir", "run")
     assert summary("run")["validation_samples"] == treadle.load("run").evaluate()["validation_samples"] == 6
 
 

@@ -77,7 +77,7 @@ def test_features_that_never_vary_give_the_shares_of_the_classes():
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=60), st.integers(0, 9), st.integers(1, 60))
 def test_any_prefix_of_the_order_is_balanced(strata, seed, length):
     strata = np.array(strata)
-    order = balanced_order(strata, seed)
+    order = balanced_order(strata, np.arange(len(strata), dtype=np.uint64), seed)
     assert sorted(order) == list(range(len(strata)))
     taken, there = (np.bincount(x, minlength=5) for x in (strata[order[:length]], strata))
     assert ((taken >= taken.max() - 1) | (taken == there)).all()
@@ -86,7 +86,7 @@ def test_any_prefix_of_the_order_is_balanced(strata, seed, length):
 @given(st.lists(st.integers(0, 29), min_size=1, max_size=60), st.integers(2, 6), st.integers(0, 9))
 def test_copies_share_a_fold_and_no_fold_takes_a_whole_class(contents, count, seed):
     contents = np.array(contents)
-    strata, digests = contents % 4, np.array([bytes([c]) * 16 for c in contents], "V16")
+    strata, digests = contents % 4, contents.astype(np.uint64)
     folds = folds_of(strata, digests, count, seed)
     assert all(len(set(folds[contents == content])) == 1 for content in contents)
     for fold in set(folds) - {UNSCORED}:

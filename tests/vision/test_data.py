@@ -1,5 +1,4 @@
 import gzip
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from treadle import Plan
 from treadle.errors import InputError
 from treadle.vision.data import idx, sources
 from treadle.vision.data.augment import DRAWS, Augmentation
-from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.dataset import Images
 from treadle.vision.data.decode import View
 from treadle.vision.data.decoders import Decoders
 from treadle.vision.data.loader import InOrder, TrainingBatches, training_reader
@@ -29,7 +28,7 @@ def test_the_sample_is_balanced():
     data = sources.sample()
     assert data.shape == (28, 28, 1)
     assert np.bincount(data.training.labels).tolist() == [600] * 10
-    assert np.bincount(data.validation.labels).tolist() == [100] * 10
+    assert np.bincount(data.test.labels).tolist() == [100] * 10
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,8 @@ def test_class_numbers_come_from_the_training_set(train, val, tmp_path):
     write_folders(tmp_path, {f"{train}/ant": 2, f"{train}/bee": 1, f"{train}/猫": 1, f"{val}/BEE": 1, f"{val}/猫": 2})
     data = sources.find(tmp_path, None)
     assert data.class_names == ("ant", "bee", "猫")
-    assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 0, 1, 2], [1, 2, 2])
+    other = data.validation if val == "val" else data.test
+    assert (data.training.labels.tolist(), other.labels.tolist()) == ([0, 0, 1, 2], [1, 2, 2])
 
 
 @pytest.mark.parametrize(
@@ -53,14 +53,13 @@ def test_a_class_may_be_named_like_a_set(names, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "note"),
     [
-        (["a", "b", "val/a", "test/a"], "not used: 1, such as test"),
         (["trainset/a", "trainset/b", "TestSet/a", "extra/a"], "not used: 1, such as extra"),
         (["train", "train/a", "train/b", "val/a"], "in no class folder are left out: 1"),
     ],
 )
 def test_other_sets_are_no_classes_and_what_is_left_out_is_noted(folders, note, tmp_path):
     data = sources.find(write_folders(tmp_path, dict.fromkeys(folders, 1)), None)
-    assert (data.class_names, len(data.training), len(data.validation)) == (("a", "b"), 2, 1)
+    assert (data.class_names, len(data.training), len(data.validation or data.test)) == (("a", "b"), 2, 1)
     assert note in data.notes[0]
 
 
@@ -105,22 +104,6 @@ def test_an_unusable_folder_is_refused(counts, message, tmp_path):
         sources.find(write_folders(tmp_path, counts), None)
 
 
-@given(counts=st.lists(st.integers(1, 30), min_size=1, max_size=5), share=st.floats(0.01, 0.99), seed=st.integers(0, 9))
-def test_the_split_is_a_seeded_stratified_partition(counts, share, seed):
-    counts = [40, *counts]
-    labels = np.repeat(np.arange(len(counts)), counts)
-    data = Dataset("", (), Images(np.arange(len(labels)), labels), None)
-    split = data.hold_out(share, seed)
-
-    assert sorted([*split.training.take(...), *split.validation.take(...)]) == list(range(len(labels)))
-    held = Counter(split.validation.labels.tolist())
-    for label, count in enumerate(counts):
-        assert abs(held[label] - share * count) <= 1
-        assert min(1, count - 1) <= held[label] < count
-    assert np.array_equal(split.validation.rows, data.hold_out(share, seed).validation.rows)
-    assert not np.array_equal(data.hold_out(0.5, seed).validation.rows, data.hold_out(0.5, seed + 1).validation.rows)
-
-
 @pytest.mark.parametrize("pattern", ["{}-{}-idx{}-ubyte", "{}-{}.idx{}-ubyte.gz", "emnist-digits-{}-{}-IDX{}-ubyte"])
 def test_idx_files_are_read_under_their_usual_names(pattern, tmp_path):
     pixels, labels = np.arange(4 * 6).reshape(4, 2, 3), np.array([2, 0, 1, 2])
@@ -129,7 +112,7 @@ def test_idx_files_are_read_under_their_usual_names(pattern, tmp_path):
         write_idx(tmp_path / pattern.format(part, "labels", 1), labels[:count])
     data = sources.find(tmp_path, None)
     assert sources.peek_shape(tmp_path) == data.shape
-    assert (data.shape, data.class_names, len(data.validation)) == ((2, 3, 1), ("0", "1", "2"), 2)
+    assert (data.shape, data.class_names, len(data.test)) == ((2, 3, 1), ("0", "1", "2"), 2)
     np.testing.assert_equal((data.training.items[..., 0], data.training.labels), (pixels, labels))
 
 

@@ -120,7 +120,7 @@ def test_a_global_batch_rounds_to_whole_micro_steps():
 
 
 def test_only_a_built_in_batch_size_shrinks_to_fit_the_data(tmp_path):
-    write_folders(tmp_path, {"a": 10, "b": 10})
+    write_folders(tmp_path, {"train/a": 9, "train/b": 9, "val/a": 1})
     assert job(dataset_path=tmp_path, num_replicas=2).plan.micro_batch == 9
     with pytest.raises(InputError, match="takes 64 images, but there are 18"):
         job(dataset_path=tmp_path, micro_batch_size=64)

@@ -43,7 +43,8 @@ def find(model: Path, named: str | os.PathLike[str] | None, split: str | None, *
     run = RunDirectory(model.parent)
     if not (named or run.config_file.exists()):
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
-    options = {"dataset-path": str(files.absolute(os.fspath(named)))} if named else run.saved_options()
+    data_path = named and files.absolute(os.fspath(named))
+    options = {"dataset-path": str(data_path)} if named else run.saved_options()
     recipe = Recipe.from_options(options | ({"skip-unreadable": True} if skip_unreadable else {}))
     if not named and recipe.dataset_path and not recipe.dataset and not recipe.dataset_path.exists():
         raise InputError(f"the run's images are no longer in {recipe.dataset_path}; name them with --dataset-path")
@@ -55,9 +56,9 @@ def find(model: Path, named: str | os.PathLike[str] | None, split: str | None, *
     if split == "train":
         return _trained_on(data, lineage)
     if (found := _held_out(run, data, lineage or Lineage(), split, own=not named)) is None:
-        words = ["treadle", "evaluate", str(model), *(["--dataset-path", os.fspath(named)] if named else [])]
+        words = ["treadle", "evaluate", str(model.absolute()), *(["--dataset-path", str(data_path)] if named else [])]
         words += ["--skip-unreadable"] * skip_unreadable
-        if run.config_file.exists() and not run.finished and recipe.folds:
+        if run.config_file.exists() and not run.finished and run.saved_options().get("folds"):
             raise InputError(f"the run in {run.path} has not finished its cross-validation; run `{run.resume_command}`")
         raise InputError(
             f"the model was or may have been trained on all these images of {data.description}; name others with "

@@ -213,7 +213,7 @@ class Run:
         except UnreadableImage as error:
             if self._everyone.size > 1:  # The others are waiting for this one's share.
                 raise
-            words = "treadle", "evaluate", str(self._directory.path), "--split", "test", "--skip-unreadable"
+            words = "treadle", "evaluate", str(self._directory.path.absolute()), "--split", "test", "--skip-unreadable"
             log.warning("the test set is not scored, since %s; run `%s`", error, shlex.join(words))
             return []
 

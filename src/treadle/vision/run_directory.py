@@ -216,7 +216,7 @@ class RunDirectory:
         if job.recipe.clean_dir:
             self.prune(job.updates, 0, None)
         if self.start.exists() and not self.checkpoints():
-            shutil.rmtree(self.start.rename(self.start.with_name(files.PARTIAL_PREFIX + self.start.name)))
+            shutil.rmtree(self.start.rename(self.start.with_name(files.PARTIAL_PREFIX + "start")))  # Never half of it.
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")

@@ -1,0 +1,212 @@
+"""No image is scored by a model that trained on it, or on a copy, in its own run or an ancestor's."""
+
+import csv
+import io
+import json
+import random
+import shutil
+import signal
+from contextlib import redirect_stdout
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.cli.commands import BRIEF, metrics, printed, summary, train, treadle, weights
+from tests.datasets import write_folders
+from tests.transfer.backbones import save_backbone, write_photos
+from treadle.vision.progress import Display
+from treadle.vision.task import SingleLabel
+from treadle.vision.train import Training
+from treadle.vision.transfer.phases import Phases
+
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
+
+
+def evaluated(*words):
+    return json.loads(printed("evaluate", *words, "--format", "json"))
+
+
+def table(run):
+    with Path(run, "split.csv").open(newline="") as file:
+        return {row["path"]: row["split"] for row in csv.DictReader(file)}
+
+
+def number_of(path):
+    """An image's first two pixels have its number, so the tests know it without treadle's digests."""
+    with Image.open(path) as image:
+        return image.getpixel((0, 0))[0] * 256 + image.getpixel((1, 0))[0]
+
+
+class Photos:
+    """A list of images that its owner keeps changing."""
+
+    EDITS = ("add", "delete", "rename", "relabel", "copy", "sort", "move", "restore")
+
+    def __init__(self, seed):
+        self.random, self.names, self.rows, self.deleted = random.Random(seed), count(), [], []
+        (root := Path("data")).mkdir()
+        self.root = root.absolute()
+        for _ in range(20):
+            self.add()
+
+    def add(self):
+        for label in "abc":
+            number = next(self.names)
+            pixels = np.random.default_rng(number).integers(0, 256, (32, 32, 3), np.uint8)
+            pixels[0, :2, 0] = divmod(number, 256)
+            Image.fromarray(pixels).save(self.root / f"{number}.png")
+            self.rows.append([f"{number}.png", label])
+
+    def delete(self):
+        self.deleted += [self.rows.pop(self.random.randrange(len(self.rows))) for _ in range(3)]
+
+    def restore(self):
+        self.rows, self.deleted = self.deleted + self.rows, []
+
+    def rename(self):
+        for row in self.random.sample(self.rows, 9):
+            row[0] = (self.root / row[0]).rename(self.root / f"{next(self.names)}.png").name
+
+    def relabel(self):
+        for row in self.random.sample(self.rows, 6):
+            row[1] = self.random.choice("abc")
+
+    def copy(self):
+        for name, label in self.random.sample(self.rows, 6):
+            self.rows.append([shutil.copy(self.root / name, self.root / f"{next(self.names)}.png").name, label])
+
+    def sort(self):
+        self.random.shuffle(self.rows)
+
+    def move(self):
+        self.root = self.root.rename(self.root.with_name(f"data-{next(self.names)}"))
+
+    def edited(self, edits=EDITS):
+        for edit in self.random.sample(edits, 3):
+            getattr(self, edit)()
+        (self.root / "labels.csv").write_text("path,label\n" + "".join(f"{a},{b}\n" for a, b in self.rows))
+        return self.root
+
+
+@pytest.mark.parametrize(
+    ("phased", "seed"),
+    [(False, 0), (True, 0), *(pytest.param(n % 2 == 1, n, marks=pytest.mark.long) for n in range(1, 13))],
+)
+def test_no_edit_of_the_dataset_gets_a_trained_image_scored(phased, seed, monkeypatch):
+    photos, trained, checks = Photos(seed), set(), []
+
+    def numbers(images):
+        return set(map(number_of, images.names()))
+
+    def check(found):
+        checks.append(len(found))
+        assert not found & trained
+
+    def spy(owner, method, action):
+        real = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *given: (action(*given), real(*given))[1])
+
+    spy(Training, "score", lambda _, inputs: check(numbers(inputs.images)))
+    spy(Training, "pixel_feed", lambda _, images, __: trained.update(numbers(images)))
+    if phased:  # A head is fitted anew for each fold, so it is the backbone that must not have seen an image.
+        monkeypatch.setattr(SingleLabel, "wins", lambda *_: True)
+        spy(Phases, "_feed", lambda self, _, mask, __: trained.update(numbers(self._job.data.training.select(mask))))
+        spy(Phases, "_record", lambda _, held: held and not numbers(held.images).isdisjoint(earlier) and check(earlier))
+    model = ["--weights", save_backbone(Path("backbone").absolute())] if phased else BRIEF[:2]
+    for generation in range(3):
+        run, earlier = f"run-{generation}", set(trained)
+        flags = [*model, *BRIEF[2:], "--seed", generation, "--run-dir", run]
+        flags += [] if phased else ["--validation-split", photos.random.choice([0.1, 0.3])]
+        with mock.patch.object(Display, "logged", side_effect=lambda *_: signal.raise_signal(signal.SIGTERM)):
+            assert train(photos.edited(), *flags) == 143
+        assert train("--resume", run, "--dataset-path", photos.edited(("rename", "sort", "move"))) == 0
+        for words in ([run], [run, "--dataset-path", photos.edited()]):
+            with redirect_stdout(io.StringIO()) as output:
+                assert treadle("evaluate", *words, "--format", "csv") in (0, 2)
+            check({number_of(row["path"]) for row in csv.DictReader(io.StringIO(output.getvalue()))})
+        model = ["--weights", photos.random.choice([run, shutil.copy(*Path(run).glob("model.*"), ".")])]
+    assert sum(map(bool, checks)) >= 9
+
+
+def test_later_generations_keep_the_split_even_of_images_that_were_away():
+    write_folders(Path("data"), {"a": 20, "b": 20})
+    assert train("data", *BRIEF, "--validation-split", 0.3, "--run-dir", "first") == 0
+    first = table("first")
+    away = [next(path for path in first if first[path] == side) for side in ("train", "validation")]
+    for number, path in enumerate(away):
+        Path("data", path).rename(f"{number}.png")
+    assert train("data", *BRIEF[2:], "--weights", "first", "--seed", 1, "--run-dir", "second") == 0
+    for number, path in enumerate(away):
+        Path(f"{number}.png").rename(Path("data", path))
+    assert treadle("export", "second", "--to", "shipped.onnx") == 0
+    shutil.rmtree("first")
+    assert train("data", *BRIEF[2:], "--model-name", "shipped.onnx", "--seed", 2, "--run-dir", "third") == 0
+    assert table("third") == first
+    held = [*first.values()].count("validation")
+    scores = evaluated("shipped.onnx", "--dataset-path", "data")
+    assert (scores["validation_samples"], scores["left_out"]) == (held, 40 - held)
+    assert evaluated("third", "--split", "train")["validation_samples"] == 40 - held
+
+
+def test_copies_in_a_users_own_sets_are_left_out_and_the_test_set_is_scored_once():
+    write_folders(Path("data"), {f"{part}/{name}": 8 for part in ("train", "val", "test") for name in "ab"})
+    shutil.copy("data/train/a/000.png", "data/val/a/copy.png")
+    shutil.copy("data/val/b/000.png", "data/test/b/copy.png")
+    with mock.patch.object(Training, "score", autospec=True, side_effect=Training.score) as score:
+        text = printed("train", "data", *BRIEF, "--precision", "32.32", "--run-dir", "run")
+    assert [Path(call.args[1].images.name(0)).parts[-3] for call in score.call_args_list] == ["val", "val", "test"]
+    assert table("run")["val/a/copy.png"] == "copy of a training image"
+    assert table("run")["test/b/copy.png"] == "copy of a validation image"
+    for line in ("train: 16 images of train/", "      8           8     8  a", "on 16 images of test/"):
+        assert line in text
+    for name, words in {"validation": [], "test": ["--split", "test"]}.items():
+        assert evaluated("run", *words)[f"{name}_loss"] == pytest.approx(summary("run")[f"{name}_loss"])
+    assert summary("run")["test_loss"] != summary("run")["validation_loss"]
+
+
+@pytest.mark.parametrize("kind", ["epochs", "patience", "phases"])
+def test_a_lone_test_set_is_reported_and_its_labels_decide_nothing(kind):
+    write_photos(Path("data/train"), 40, signal=25)
+    write_photos(Path("data/test"), 8, signal=25, seed=1)
+    flags = {
+        "epochs": [*BRIEF, "--epochs", 3],
+        "patience": [*BRIEF, "--epochs", 4, "--patience", 1],
+        "phases": ["--weights", save_backbone(Path("backbone").absolute()), "--lr", 1e-3],
+    }[kind]
+    assert train("data", *flags, "--run-dir", "right") == 0
+    for old, new in (("red", "x"), ("blue", "red"), ("green", "blue"), ("x", "green")):
+        Path("data/test", old).rename(Path("data/test", new))
+    assert train("data", *flags, "--run-dir", "wrong") == 0
+    right, wrong = summary("right"), summary("wrong")
+    assert (right["split"], right["validation_samples"], right["validation_loss"]) == ("test", 24, right["test_loss"])
+    assert right["test_loss"] != wrong["test_loss"]
+    assert (right["updates"], right["best_epoch"]) == (wrong["updates"], wrong["best_epoch"])
+    assert printed("predict", "right", "data", "--best") == printed("predict", "wrong", "data", "--best")
+    if kind == "epochs":
+        np.testing.assert_equal(weights("wrong", "best.keras"), weights("wrong"))
+        assert metrics("wrong")[-1]["validation_loss"] == wrong["test_loss"]
+
+
+def test_folds_give_a_rare_class_a_figure_from_all_its_images_beside_a_validation_set():
+    write_photos(Path("data/train"), 12, classes=["red", "green"])
+    write_photos(Path("data/train"), 3, classes=["blue"])
+    write_photos(Path("data/val"), 2, classes=["red", "green"], seed=1)
+    backbone = save_backbone(Path("backbone").absolute())
+    text = printed("train", "data", "--weights", backbone, "--folds", 3, "--run-dir", "run")
+    assert "on 27 images of train/, by 3-fold cross-validation" in text
+    assert (summary("run")["validation_samples"], summary("run")["cross_validation_samples"]) == (4, 27)
+    assert '<td>blue</td><td class="number">3</td>' in Path("run/report.html").read_text()
+
+
+def test_another_runs_checkpoints_are_not_scored_on_their_training_images():
+    write_folders(Path("data"), {"a": 20, "b": 20})
+    assert train("data", *BRIEF, "--validation-split", 0.5, "--run-dir", "first") == 0
+    flags = "--validation-split", 0.5, "--seed", 1, "--training", "false", "--checkpoint-input-dir", "first"
+    assert train("data", *BRIEF, *flags, "--run-dir", "second") == 0
+    both = sum(side == table("second")[path] == "validation" for path, side in table("first").items())
+    assert {scores["validation_samples"] for scores in summary("second")["checkpoints"].values()} == {both}
+    assert both < summary("second")["validation_samples"]
