@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.datasets import encoded
-from treadle.vision.data.decode import UnreadableImage, View
+from treadle.vision.data import levels, sources
+from treadle.vision.data.crops import RandomCrop
+from treadle.vision.data.decode import UnreadableImage, View, as_shown
 
 GREY = np.random.default_rng(0).integers(0, 256, (40, 56), np.uint8)
 COLOUR = np.random.default_rng(1).integers(0, 256, (40, 56, 3), np.uint8)
@@ -62,6 +64,92 @@ def test_a_large_jpeg_gives_the_pixels_of_its_lossless_copy(tmp_path):
 def test_a_drawing_on_a_transparent_ground_lies_on_white(tmp_path):
     Image.fromarray(np.dstack([0 * COLOUR, GREY])).save(tmp_path / "ink.png")
     np.testing.assert_array_equal(View((40, 56, 1)).centre(str(tmp_path / "ink.png"))[..., 0], 255 - GREY)
+
+
+def test_a_white_drawing_on_a_transparent_ground_lies_on_black(tmp_path):
+    for name, ink, alpha, expected in [
+        ("white", 255, GREY, GREY),
+        ("empty", 255, 0 * GREY, 255),
+        ("pale", 240, 255 * (GREY > 99), np.where(GREY > 99, 240, 255)),
+    ]:
+        Image.fromarray(np.dstack([np.full_like(GREY, ink), alpha]).astype(np.uint8)).save(tmp_path / f"{name}.png")
+        np.testing.assert_array_equal(View((40, 56, 1)).centre(str(tmp_path / f"{name}.png"))[..., 0], expected)
+
+
+def write_16_bit(folder, values):
+    """Save RGB values in each way, and return the values that each file holds."""
+
+    def rows(array):
+        return b"".join(b"\0" + row.astype(">u2").tobytes() for row in array)
+
+    def tiff(data, compression):
+        tags = {256: 56, 257: 40, 258: 16, 259: compression, 262: 2, 273: 110, 277: 3, 279: len(data)}
+        entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+        return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + data
+
+    grey, opaque, raw = values[..., :1], np.full((40, 56), 65535), values.astype("<u2").tobytes()
+    files = {
+        "grey.png": png(56, 40, 16, 0, rows(grey)),
+        "grey.tif": encoded(grey[..., 0], "tiff"),
+        "grey-alpha.png": png(56, 40, 16, 4, rows(np.dstack([grey, opaque]))),
+        "rgb.png": png(56, 40, 16, 2, rows(values)),
+        "rgba.png": png(56, 40, 16, 6, rows(np.dstack([values, opaque]))),
+        "rgb.tif": tiff(raw, 1),
+        "deflated.tif": tiff(zlib.compress(raw), 8),
+        "rgb.ppm": b"P6 56 40 65535\n" + values.astype(">u2").tobytes(),
+    }
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return {str(folder / name): grey.repeat(3, 2) if "grey" in name else values for name in files}
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_16_bit_images_are_scaled_by_the_bits_that_their_set_uses(bits, tmp_path):
+    (tmp_path / "a").mkdir()
+    files = write_16_bit(tmp_path / "a", np.random.default_rng(0).integers(0, 2**bits, (40, 56, 3), np.uint16))
+    view = View((40, 56, 3), white_level=sources.find(tmp_path, None).white_level)
+    for path, values in files.items():
+        assert levels.white_level([path]) == view.white_level == 2**bits - 1
+        with Image.open(path) as image:
+            given = [np.asarray(as_shown(image, view.white_level).convert("RGB")) for _ in range(2)]
+        for pixels in (view.centre(path), RandomCrop(view, 1).source(path).pixels, *given):
+            # Pillow rounds a PPM's 16 bits.
+            np.testing.assert_allclose(pixels, values >> (bits - 8), atol=bits == 16 and "ppm" in path, err_msg=path)
+
+
+def test_values_above_the_white_level_are_clipped_and_8_bit_images_are_left_alone(tmp_path):
+    view = View((40, 56, 3), white_level=1023)
+    for path, values in write_16_bit(tmp_path, COLOUR.astype(np.uint16) * 16).items():
+        np.testing.assert_array_equal(view.centre(path), np.minimum(values // 4, 255), path)
+    Image.fromarray(COLOUR).save(tmp_path / "plain.png")
+    np.testing.assert_array_equal(view.centre(str(tmp_path / "plain.png")), COLOUR)
+
+
+@given(order=st.permutations(range(8)))
+def test_the_white_level_depends_on_neither_names_nor_order(order, tmp_path, monkeypatch):
+    def level(numbers):
+        for name, number in enumerate(numbers):
+            (tmp_path / f"{name}.tif").write_bytes(encoded(np.full((2, 2), 200 << number, np.uint16), "tiff"))
+        return levels.white_level([str(tmp_path / f"{name}.tif") for name in range(8)])
+
+    monkeypatch.setattr(levels, "_SAMPLE", 1)
+    assert level(order) == level(range(8))
+
+
+@pytest.mark.parametrize(("suffix", "orientation"), [("png", 6), ("tif", 6), ("tif", 2)])
+def test_a_16_bit_image_is_turned_once(suffix, orientation, tmp_path):
+    exif, paths = Image.Exif(), [str(tmp_path / f"{bits}.{suffix}") for bits in (8, 16)]
+    exif[0x0112] = orientation
+    for path, pixels in zip(paths, (GREY, GREY.astype(np.uint16) << 8), strict=True):
+        Image.fromarray(pixels).save(path, exif=exif)
+    np.testing.assert_array_equal(*map(VIEW.centre, paths))
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_a_16_bit_tiff_with_white_at_zero_is_not_its_negative(bits, tmp_path):
+    Image.fromarray((255 - GREY).astype(np.uint16) << (bits - 8)).save(tmp_path / "a.tif", tiffinfo={262: 0})
+    view = View((40, 56, 1), white_level=2**bits - 1)
+    np.testing.assert_array_equal(view.centre(str(tmp_path / "a.tif"))[..., 0], GREY)
 
 
 def test_the_centre_is_cropped_unless_the_image_has_the_inputs_size():

@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.errors import InputError
+from treadle.vision.data import depth
 from treadle.vision.data.dataset import PHOTO_SHAPE, SMALL, WHITE_16_BIT, Box, Item, Packed
 from treadle.vision.data.known import Shape
 
@@ -19,6 +21,7 @@ MAX_PIXELS = 250_000_000
 """A phone's camera makes up to 200 million."""
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_NEARLY_WHITE = 250
 # What undoes each EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on odd ones.
 _UPRIGHT = dict(
     enumerate(
@@ -39,6 +42,11 @@ class UnreadableImage(InputError):
     pass
 
 
+class Header(NamedTuple):
+    shape: Shape
+    is_16_bit: bool
+
+
 @dataclass(frozen=True)
 class View:
     """How a model sees an image."""
@@ -50,6 +58,7 @@ class View:
     """How an image of other proportions gets the input's: crop, squash or pad."""
     padding: tuple[int, ...] = (0,)
     white_level: int = WHITE_16_BIT
+    """The value that is white in a 16-bit image."""
 
     def centre(self, item: Item) -> NDArray[np.uint8]:
         """Give an image the input's proportions, and return its middle, whose sides are `centre_crop` of the whole.
@@ -67,7 +76,7 @@ class View:
 
     def load(self, item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
         """Like the function `load`, but with the input's channels."""
-        image, objects = load(item, least_side)
+        image, objects = load(item, least_side, self.white_level)
         mode = "L" if self.shape[2] == 1 else "RGB"
         return image if image.mode == mode else image.convert(mode), objects
 
@@ -83,35 +92,40 @@ class View:
         return pixels
 
 
-def load(item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
+def load(item: Item, least_side: int | None, white_level: int = WHITE_16_BIT) -> tuple[Image.Image, Sequence[Box]]:
     """Return an upright grey or RGB image of 8 bits, and the boxes of its objects.
 
     A JPEG decodes much faster at 1/2, 1/4 or 1/8 size, which is used as far as it leaves `least_side` pixels.
     """
     if isinstance(item, np.ndarray):
         return Image.fromarray(item[..., 0] if item.shape[2] == 1 else item), ()
-    with _opened(item) as (image, objects):
+    with opened(item) as (image, objects):
         if least_side:
             image.draft(None, (least_side, least_side))
-        return as_shown(image), objects
+        return as_shown(image, white_level), objects
 
 
-def as_shown(image: Image.Image) -> Image.Image:
-    """Return an image upright, on white, and as grey or RGB of 8 bits."""
-    image.load()
-    if (turn := upright_turn(image)) is not None:
-        image = image.transpose(turn)
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
-    if image.has_transparency_data:
-        # What lies under transparent pixels is arbitrary, and often black, as are the lines of a drawing.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+def as_shown(image: Image.Image, white_level: int = WHITE_16_BIT) -> Image.Image:
+    """Return an image upright, opaque, and as grey or RGB of 8 bits."""
+    if white_level != WHITE_16_BIT:
+        image = depth.reopened(image)  # The caller's image must give the same pixels next time.
+    shown = depth.eight_bits(image, white_level)
+    shown.load()
+    # Pillow turns a TIFF as it decodes it, and drops the tag only from the image that it has loaded.
+    if image.format != "TIFF" and (turn := upright_turn(image)) is not None:
+        shown = shown.transpose(turn)
+    if shown.has_transparency_data:
+        shown = _opaque(shown.convert("RGBA"))
+    return shown if shown.mode in ("L", "RGB") else shown.convert("RGB")
 
 
 def suitable_shape(items: Iterable[Item]) -> Shape:
     """Return the input shape for a set, from the headers of these images."""
-    heights, widths, channels = zip(*map(_read_shape, items), strict=True)
+    return common_shape(map(read_header, items))
+
+
+def common_shape(headers: Iterable[Header]) -> Shape:
+    heights, widths, channels = zip(*(header.shape for header in headers), strict=True)
     height, width = int(np.median(heights)), int(np.median(widths))
     return (height, width, max(channels)) if max(height, width) <= SMALL else PHOTO_SHAPE
 
@@ -124,16 +138,17 @@ def aspect_ratio(item: Item) -> float:
     return image.width / image.height
 
 
-def _read_shape(item: Item) -> Shape:
+def read_header(item: Item) -> Header:
     if isinstance(item, np.ndarray):
-        return item.shape[0], item.shape[1], item.shape[2]
-    with _opened(item) as (image, _):
+        return Header((item.shape[0], item.shape[1], item.shape[2]), False)
+    with opened(item) as (image, _):
         size = load(item, None)[0].size if image.width != image.height and max(image.size) <= SMALL else image.size
-        return size[1], size[0], 1 if Image.getmodebase(image.mode) == "L" else 3
+        return Header((size[1], size[0], 1 if Image.getmodebase(image.mode) == "L" else 3), depth.is_16_bit(image))
 
 
 @contextmanager
-def _opened(item: str | Packed) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
+def opened(item: str | Packed) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
+    """Open an image without decoding it. A fault in the block is reported as the image's."""
     try:
         content, objects = item.read() if isinstance(item, Packed) else (item, ())
         with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS) as image:
@@ -155,13 +170,15 @@ def upright_turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip 16-bit grey, not scale it. It opens a 16-bit PGM as 32-bit."""
-    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-        raise ValueError("its signed or 32-bit values have no fixed range; save it with 8 or 16 bits")
-    values = np.asarray(image)
-    hidden = values == image.info.get("transparency", -1)
-    return Image.fromarray(np.where(hidden, 255, values >> 8).astype(np.uint8))
+def _opaque(image: Image.Image) -> Image.Image:
+    """Lay an RGBA image on white, or on black if it is all but white itself.
+
+    What lies under transparent pixels is arbitrary, and often black, as are the lines of a drawing.
+    """
+    shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.min(shown.getextrema()) >= _NEARLY_WHITE and len(set(image.getchannel("A").getextrema())) > 1:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    return shown
 
 
 def _centred(image: Image.Image, width: float, height: float) -> Box:

@@ -1,7 +1,6 @@
 """Finds the dataset that a recipe points to."""
 
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
@@ -11,8 +10,8 @@ from types import ModuleType
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.vision.data import cache, cifar, decode, download, folders, idx, lists, records, sets, tars
-from treadle.vision.data.dataset import Dataset, Images, Item, Packed, Skipped
+from treadle.vision.data import cache, cifar, decode, download, folders, idx, levels, lists, records, sets, tars
+from treadle.vision.data.dataset import WHITE_16_BIT, Dataset, Images, Packed, Skipped
 from treadle.vision.data.known import DATASETS, Shape
 
 FORMATS = (idx, cifar, records, lists, tars)
@@ -36,11 +35,7 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) 
         data = replace(data, class_names=DATASETS[name].class_names)
     if skip_unreadable:
         data = _readable(data)
-    if data.validation is not None:
-        _probed(data.validation)
-    if (test := data.test) is not None:
-        data = sets.with_test(data, data.places["test"], lambda: _probed(test))
-    return replace(data, shape=_shape_of(data.training), root=path if path.is_dir() else path.parent)
+    return replace(_probed(data), root=path if path.is_dir() else path.parent)
 
 
 def peek_shape(path: Path) -> Shape | None:
@@ -109,20 +104,30 @@ def _holds_data(path: Path) -> bool:
     return any(reader.recognises(path) for reader in FORMATS) or any(folders.training_images(path))
 
 
-def _shape_of(images: Images) -> Shape:
-    if images.encoded:
-        return decode.suitable_shape(_probes(images))
-    _, height, width, channels = images.items.shape
-    return height, width, channels
+def _probed(data: Dataset) -> Dataset:
+    """Read headers from each set, which finds unreadable files early, and set the shape and the white level."""
+    deep: list[str | Packed] = []
 
+    def headers(images: Images) -> list[decode.Header]:
+        items = images.take(np.unique(np.linspace(0, len(images) - 1, _PROBES if images.encoded else 1).astype(int)))
+        found = list(map(decode.read_header, items))
+        deep.extend(item for item, header in zip(items, found, strict=True) if header.is_16_bit)
+        return found
 
-def _probed(images: Images) -> Images:
-    _shape_of(images)
-    return images
+    def checked(images: Images) -> Images:
+        headers(images)
+        return images
 
-
-def _probes(images: Images) -> Iterator[Item]:
-    return iter(images.take(np.unique(np.linspace(0, len(images) - 1, _PROBES).astype(int))))
+    first = headers(data.training)
+    data = replace(data, shape=decode.common_shape(first) if data.training.encoded else first[0].shape)
+    if data.validation is not None:
+        checked(data.validation)
+    if (test := data.test) is not None:
+        data = sets.with_test(data, data.places["test"], lambda: checked(test))
+    if (level := levels.white_level(deep)) == WHITE_16_BIT:
+        return data
+    note = f"the 16-bit images use {level.bit_length()} bits, so {level:,} is read as white"
+    return replace(data, white_level=level).noting(note)
 
 
 def _readable(data: Dataset) -> Dataset:
