@@ -155,7 +155,7 @@ def test_no_text_crashes_the_list_reader(text, header, tmp_path):
         sources.find(tmp_path / "list.csv", None)
 
 
-def test_a_list_may_name_the_sets_and_predictions_beside_classes_are_no_list(tmp_path):
+def test_a_list_may_name_the_sets(tmp_path):
     write_folders(tmp_path, {"cat": 2, "dog": 1})
     (tmp_path / "out.csv").write_text("path,label,split\ncat/000.png,1.0,Train\ndog/000.png,10,\ncat/001.png,10,val")
     data = sources.find(tmp_path / "out.csv", None)
@@ -164,7 +164,6 @@ def test_a_list_may_name_the_sets_and_predictions_beside_classes_are_no_list(tmp
         [0, 1],
         [1],
     )
-    assert sources.find(tmp_path, None).class_names == ("cat", "dog")
 
 
 def test_images_that_are_listed_again_are_noted(tmp_path):

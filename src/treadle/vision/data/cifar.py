@@ -1,13 +1,14 @@
 """The binary form of CIFAR-10 and CIFAR-100: rows of label bytes and three planes of 32 x 32 pixels."""
 
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.vision.data import names
+from treadle.vision.data import tree
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.known import Shape
 
@@ -53,7 +54,7 @@ def load(folder: Path) -> Dataset:
     places = {"train": form.training if len(training_files) > 1 else training_files[0].name}
     places |= {"test": test_files[0].name} if test_files else {}
     data = Dataset(f"{title} files in {folder}", tuple(class_names), training, None, test=test, places=places)
-    if missing := sorted(form.files - {path.name.lower() for path in names.files_in(folder)}):
+    if missing := sorted(form.files - {path.name.lower() for path in tree.files_in(folder, bool)}):
         return data.noting(f"{folder} is only a part of {title}: it lacks {', '.join(missing)}")
     return data
 
@@ -63,7 +64,9 @@ def peek_shape(folder: Path) -> Shape:
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
-    return [path for path in names.files_in(folder) if Path(path.name.lower()).match(pattern)]
+    return tree.files_in(
+        folder, lambda name: name.lower().endswith(pattern[-4:]) and fnmatchcase(name.lower(), pattern)
+    )
 
 
 def _read(paths: list[Path], form: _Form) -> Images:

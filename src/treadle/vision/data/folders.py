@@ -1,76 +1,91 @@
 """Class folders: one folder of images for each class, at the top or under train/, or CLASS/train."""
 
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.vision.data import names, sets
+from treadle.vision.data import labels, masks, names, nesting, sets, tree
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.names import TEST, TRAINING, VALIDATION, fold
+from treadle.vision.data.tree import has_images, subfolders
 
 _Class = tuple[int, Path]
 """A class's number, and a folder of its images."""
 
 
-def load(root: Path) -> Dataset:
+class _Lister:
+    """Lists the images of classes, and keeps what it leaves out."""
+
+    def __init__(self, links: nesting.Links) -> None:
+        self._links = links
+        self.others: list[str] = []
+        self.masks: list[str] = []
+
+    def files(self, classes: list[_Class]) -> dict[Path, list[str]]:
+        found = {}
+        for _, folder in classes:
+            images = _sorted_images(tree.walk(folder, self._links.check(folder)), self.others)
+            self.masks += sorted(left_out := masks.among(images, folder))
+            found[folder] = [path for path in images if path not in left_out] if left_out else images
+        return found
+
+
+def load(root: Path) -> tuple[Dataset, list[str]]:
+    """Return the dataset, and the files in its sets that are not images."""
     training_root, validation_root, test_root = _find_sets(root)
-    class_names = names.ordered(folder.name for folder in class_folders(root))
-    if not class_names:
-        raise InputError(
-            f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
-            "put each class's images in a folder"
-        )
+    class_names = _class_names(root, training_root)
     training = list(enumerate(training_root / name for name in class_names))
     validation: list[_Class] = []
     test: list[_Class] = []
-    parents, notes = [training_root], []
+    parents, notes, nested = [training_root], [], None
     if not (validation_root or test_root):
-        if split := next((folder for _, folder in training if _holds_sets(folder)), None):
+        if nested := next((folder for _, folder in training if _holds_sets(folder)), None):
             parents += [folder for _, folder in training]
-            training, validation, test = _sets_in_classes(training, split)
+            training, validation, test = _sets_in_classes(training, nested)
     elif validation_root and _is_unlabelled(validation_root):
         notes.append(f"{validation_root} has no class folders, so it is not used")
     elif validation_root:
         validation = _classes_in(validation_root, class_names)
         parents.append(validation_root)
 
-    others: list[str] = []
-    images, held = _labelled(training, others), _labelled(validation, others)
-    if empty := set(range(len(class_names))).difference(images.labels.tolist()):
-        raise InputError(f"{training[min(empty)][1]} has no images")
-
-    def place(folder: Path | None, classes: list[_Class]) -> str:
-        return f"{folder.name}/" if folder else ", ".join(dict.fromkeys(f"*/{path.name}/" for _, path in classes))
-
-    nested = training[0][1].parent != training_root
-    where = (
-        place(None, training) if nested else "the class folders" if training_root == root else training_root.name + "/"
-    )
-    validated = sets.Part(place(validation_root, validation), held) if len(held) else None
-    data = sets.dataset(f"class folders in {root}", class_names, sets.Part(where, images), validated, notes)
+    read = [*(folder for _, folder in training + validation + test), *filter(None, (validation_root, test_root))]
+    nesting.refuse_aliases(training + validation)
+    lister = _Lister(nesting.Links(read))
+    files = lister.files(training)
+    if empty := next((folder for folder, images in files.items() if not images), None):
+        raise InputError(f"{empty} has no images")
+    if not nested:
+        nesting.refuse_copies(files)
+        masks.refuse_class(files)
 
     def read_test() -> Images:
-        return _labelled(_classes_in(test_root, class_names) if test_root else test, others)
+        if test_root and _is_unlabelled(test_root):
+            raise sets.Unlabelled("it has no class folders")
+        classes = _classes_in(test_root, class_names) if test_root else test
+        nesting.refuse_aliases(training + classes)
+        return _labelled(classes, lister.files(classes))
 
-    if test_root and _is_unlabelled(test_root):
-        data = sets.without_test(data, place(test_root, test), "it has no class folders")
-    elif test_root or any(_has_images(folder) for _, folder in test):
-        data = sets.with_test(data, place(test_root, test), read_test, optional=validation_root is not None)
+    place = "the class folders" if training_root == root else f"{training_root.name}/"
+    trained = sets.Part(_place(None, training) if nested else place, _labelled(training, files))
+    held = sets.Part(_place(validation_root, validation), _labelled(validation, lister.files(validation)))
+    data = sets.dataset(f"class folders in {root}", class_names, trained, held if held.images else None, notes)
+    if test_root or any(has_images(folder) for _, folder in test):
+        data = sets.with_test(data, _place(test_root, test), read_test, optional=validation_root is not None)
 
-    used = {validation_root, test_root, *parents, *(folder for _, folder in training + validation + test)}
-    unused = [path for parent in dict.fromkeys([root, *parents]) for path in subfolders(parent) if path not in used]
-    if unused := list(filter(_has_images, unused)):
-        example = unused[0].relative_to(root)
-        data = data.noting(f"folders of images in {root} that are not used: {len(unused):,}, such as {example}")
+    used = {*parents, *read}
+    inner = (path for parent in dict.fromkeys([root, *parents]) for path in subfolders(parent))
+    unused = [str(path.relative_to(root)) for path in inner if path not in used]
     parents += [test_root] if test_root and data.test else []
-    if loose := [path for folder in parents for path in names.files_in(folder) if names.is_image(path.name)]:
-        holder = "class's set" if nested else "class folder"
-        data = data.noting(f"images that are in no {holder} are left out: {len(loose):,}, such as {loose[0]}")
-    if others:
-        data = data.noting(f"files that are not named as images are left out: {len(others):,}, such as {others[0]}")
-    return data
+    loose = [str(path) for folder in parents for path in tree.files_in(folder, bool)]
+    holder = "class's set" if nested else "class folder"
+    for text, examples in {
+        f"folders of images in {root} that are not used": [x for x in unused if has_images(root / x)],
+        f"images that are in no {holder} are left out": list(filter(names.is_image, loose)),
+        "files that are not named as images are left out": lister.others,
+        "segmentation masks are left out": lister.masks,
+    }.items():
+        data = data.noting(f"{text}: {len(examples):,}, such as {examples[0]}") if examples else data
+    return data, [*lister.others, *(path for path in loose if not names.is_image(path))]
 
 
 def class_folders(root: Path) -> list[Path]:
@@ -82,20 +97,36 @@ def class_folders(root: Path) -> list[Path]:
 
 def training_images(root: Path) -> Iterator[str]:
     """Yield training images as they are found, without listing the whole set."""
-    return filter(names.is_image, _walk(_find_sets(root)[0], frozenset()))
+    return filter(names.is_image, tree.walk(_find_sets(root)[0]))
 
 
 def list_images(folder: Path, others: list[str]) -> list[str]:
     """Return the images at any depth, in order, and add the other files to `others`."""
+    return _sorted_images(tree.walk(folder), others)
+
+
+def _sorted_images(files: Iterator[str], others: list[str]) -> list[str]:
     images: list[str] = []
-    for path in sorted(_walk(folder, frozenset())):
+    for path in sorted(files):
         (images if names.is_image(path) else others).append(path)
     return images
 
 
-def subfolders(folder: Path) -> list[Path]:
-    folders = (Path(entry) for entry in list(os.scandir(folder)) if entry.is_dir() and names.is_visible(entry.name))
-    return sorted(path for path in folders if not _holds_runs(path))
+def _class_names(root: Path, training_root: Path) -> tuple[str, ...]:
+    if not (class_names := names.ordered(folder.name for folder in class_folders(root))):
+        raise InputError(
+            f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
+            "put each class's images in a folder"
+        )
+    if twins := labels.twins(class_names, letters=True):
+        raise InputError(
+            f"{training_root}: the folders {twins[0]!r} and {twins[1]!r} may be one class; merge them, or rename one"
+        )
+    return class_names
+
+
+def _place(folder: Path | None, classes: list[_Class]) -> str:
+    return f"{folder.name}/" if folder else ", ".join(dict.fromkeys(f"*/{path.name}/" for _, path in classes))
 
 
 def _find_sets(root: Path) -> tuple[Path, Path | None, Path | None]:
@@ -128,13 +159,13 @@ def _holds_sets(folder: Path) -> bool:
 
 
 def _is_unlabelled(folder: Path) -> bool:
-    return _has_images(folder) and not subfolders(folder)
+    return has_images(folder) and not subfolders(folder)
 
 
 def _classes_in(folder: Path, class_names: tuple[str, ...]) -> list[_Class]:
     number = names.Numbers(class_names)
     classes = sorted((number(inner.name, folder), inner) for inner in subfolders(folder))
-    if not any(_has_images(inner) for _, inner in classes):
+    if not any(has_images(inner) for _, inner in classes):
         raise InputError(f"{folder} has no images in class folders")
     return classes
 
@@ -156,17 +187,11 @@ def _sets_in_classes(classes: list[_Class], split: Path) -> tuple[list[_Class], 
 def _mirrors(folders: list[Path]) -> list[Path]:
     """Return the validation and test sets that lie among the class folders."""
     classes = {fold(folder.name) for folder in folders}
-    return [
-        folder
-        for folder in _named(folders, VALIDATION + TEST)
-        if classes & {fold(sub.name) for sub in subfolders(folder)} - {fold(folder.name)}
-    ]
-
-
-def _has_images(folder: Path) -> bool:
-    with suppress(OSError):  # A folder that is not used need not be readable.
-        return any(map(names.is_image, _walk(folder, frozenset())))
-    return False
+    inner = {folder: {fold(sub.name) for sub in subfolders(folder)} for folder in _named(folders, VALIDATION + TEST)}
+    found = [folder for folder, own in inner.items() if classes & own - {fold(folder.name)}]
+    # Beside a validation set that has no such class, a plain folder `test` holds the unlabelled images.
+    absent = set(TEST).difference(*(inner[folder] for folder in found)) if _named(found, VALIDATION) else set()
+    return found + [folder for folder, own in inner.items() if not own and fold(folder.name) in absent]
 
 
 def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
@@ -174,19 +199,6 @@ def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
     return exact + [folder for word in words for folder in folders if word in names.words(folder.name)]
 
 
-def _holds_runs(folder: Path) -> bool:
-    """Training from inside a dataset's folder leaves its results there."""
-    return (folder / "metrics.jsonl").exists() or (folder.name == "runs" and any(folder.glob("*/metrics.jsonl")))
-
-
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[str]:
-    """Yield the files at any depth. Links are followed, unless they lead back up."""
-    if (real := folder.resolve()) not in above:
-        for entry in list(os.scandir(folder)):
-            if names.is_visible(entry.name):
-                yield from _walk(Path(entry), above | {real}) if entry.is_dir() else [entry.path]
-
-
-def _labelled(classes: list[_Class], others: list[str]) -> Images:
-    found = [(number, list_images(folder, others)) for number, folder in classes]
-    return Images.of([name for _, files in found for name in files], [n for n, files in found for _ in files])
+def _labelled(classes: list[_Class], files: dict[Path, list[str]]) -> Images:
+    items = [path for _, folder in classes for path in files[folder]]
+    return Images.of(items, [number for number, folder in classes for _ in files[folder]])

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError
-from treadle.vision.data import sets
+from treadle.vision.data import sets, tree
 from treadle.vision.data.dataset import Dataset, Images
 from treadle.vision.data.known import Shape
 
@@ -24,7 +24,9 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def recognises(folder: Path) -> bool:
-    return folder.is_dir() and any(_NAME.fullmatch(path.name) and path.is_file() for path in folder.iterdir())
+    return folder.is_dir() and any(
+        tree.files_in(folder, lambda name: "ubyte" in name.lower() and _NAME.fullmatch(name))
+    )
 
 
 def load(folder: Path) -> Dataset:

@@ -17,7 +17,7 @@ IMAGE_SUFFIXES = (
     *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"),
 )
 _SET_SUFFIX = re.compile(r"(?<=.)(dataset|set|data|images)$")
-_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r")
+_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
 
 
 def is_visible(name: str) -> bool:
@@ -40,8 +40,9 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if is_visible(path.name) and path.is_file())
+def heading(text: str) -> str:
+    """Return the letters and digits of a column's heading."""
+    return re.sub(r"[\W_]", "", text.lower())
 
 
 def sets_of(paths: Sequence[Path], root: Path) -> tuple[list[Path], list[Path], list[Path]]:

@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from treadle.errors import InputError
-from treadle.vision.data import decode, sets, shards
+from treadle.vision.data import decode, names, sets, shards
 from treadle.vision.data.dataset import Box, Dataset, Images, Packed
 from treadle.vision.data.known import Shape
 
@@ -62,11 +62,11 @@ class _Record(Packed):
 
 
 def recognises(path: Path) -> bool:
-    return any(shards.find(path, _NAME.fullmatch))
+    return any(shards.find(path, _is_shard))
 
 
 def load(path: Path) -> Dataset:
-    training_shards, validation_shards, test_shards = found = shards.find(path, _NAME.fullmatch)
+    training_shards, validation_shards, test_shards = found = shards.find(path, _is_shard)
     training, validation = (shards.indexes(paths, _index) for paths in (training_shards, validation_shards))
     texts = {label: text for _, rows in training for _, _, label, text in rows if text is not None}
     # ImageNet's labels start at 1, which keeps 0 for a background class that no image has.
@@ -95,9 +95,13 @@ def load(path: Path) -> Dataset:
 
 
 def peek_shape(path: Path) -> Shape | None:
-    shard = shards.find(path, _NAME.fullmatch)[0][0]
+    shard = shards.find(path, _is_shard)[0][0]
     items = [_Record(str(shard), offset, len(data)) for offset, data in islice(_records(shard), 16)]
     return decode.suitable_shape(items) if items else None
+
+
+def _is_shard(name: str) -> bool:
+    return not names.is_image(name) and bool(_NAME.fullmatch(name))
 
 
 def _index(path: Path) -> shards.Index:

@@ -8,6 +8,10 @@ from treadle.errors import InputError
 from treadle.vision.data.dataset import Dataset, Images
 
 
+class Unlabelled(InputError):
+    """A test set has no labels, which is usual."""
+
+
 class Part(NamedTuple):
     """One set of a dataset."""
 
@@ -29,11 +33,7 @@ def with_test(data: Dataset, place: str, read: Callable[[], Images], *, optional
     try:
         return replace(data, test=read(), places={**data.places, "test": place})
     except (InputError, OSError) as error:
-        if data.validation is None and not optional:
+        if data.validation is None and not optional and not isinstance(error, Unlabelled):
             raise
-        return without_test(data, place, error)
-
-
-def without_test(data: Dataset, place: str, cause: object) -> Dataset:
-    places = {name: text for name, text in data.places.items() if name != "test"}
-    return replace(data, test=None, places=places).noting(f"the test set, {place}, is not used: {cause}")
+        places = {name: text for name, text in data.places.items() if name != "test"}
+        return replace(data, test=None, places=places).noting(f"the test set, {place}, is not used: {error}")

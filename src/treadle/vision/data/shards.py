@@ -13,7 +13,7 @@ from string import digits
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.vision.data import cache, folders, names
+from treadle.vision.data import cache, names, tree
 
 Index = list[list[Any]]
 """A row for each image of a shard."""
@@ -23,13 +23,13 @@ def find(path: Path, is_shard: Callable[[str], object]) -> tuple[list[Path], lis
     """Return the training, validation and test shards in a folder, and in those of its folders that name a set."""
     if not path.is_dir():
         return [path] if is_shard(path.name) else [], [], []
-    return names.sets_of([file for file in candidates(path) if is_shard(file.name)], path)
+    return names.sets_of(candidates(path, is_shard), path)
 
 
-def candidates(root: Path) -> list[Path]:
+def candidates(root: Path, wanted: Callable[[str], object]) -> list[Path]:
     sets = set(names.SETS)
-    places = [root, *(folder for folder in folders.subfolders(root) if sets.intersection(names.words(folder.name)))]
-    return [file for place in places for file in names.files_in(place)]
+    places = [root, *(folder for folder in tree.subfolders(root) if sets.intersection(names.words(folder.name)))]
+    return [file for place in places for file in tree.files_in(place, wanted)]
 
 
 def place(paths: Sequence[Path], dataset: Path) -> str:

@@ -10,7 +10,21 @@ from types import ModuleType
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.vision.data import cache, cifar, decode, download, folders, idx, levels, lists, records, sets, tars
+from treadle.vision.data import (
+    cache,
+    cifar,
+    decode,
+    download,
+    folders,
+    idx,
+    levels,
+    lists,
+    metadata,
+    records,
+    sets,
+    tars,
+    tree,
+)
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset, Images, Packed, Skipped
 from treadle.vision.data.known import DATASETS, Shape
 
@@ -28,6 +42,8 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) 
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     path, reader = _format_of(path)
     data: Dataset = reader.load(path)
+    if path.is_dir() and reader in (lists, metadata) and (predictions := lists.predictions_in(path)):
+        data = data.noting(f"lists of predictions are not used: {len(predictions):,}, such as {predictions[0].name}")
     for other, known in DATASETS.items():
         if name not in (None, other) and tuple(data.training.labels[:10]) == known.first_labels:
             raise InputError(f"{path} holds {other}, not {name}; change --dataset or --dataset-path")
@@ -42,7 +58,7 @@ def peek_shape(path: Path) -> Shape | None:
     """Return the input shape that a few headers suggest, or None if there are none to read."""
     try:
         path, reader = _format_of(path)
-        if reader is not folders:
+        if reader is not metadata:
             return reader.peek_shape(path)
         first = list(islice(folders.training_images(path), 16))
         return decode.suitable_shape(first) if first else None
@@ -74,11 +90,13 @@ def _format_of(path: Path) -> tuple[Path, ModuleType]:
     if not path.is_dir():
         raise InputError(f"{path} is neither a folder, a CSV list nor a shard")
     # An archive unpacks into a folder of its own.
-    if len(inner := folders.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
+    if len(inner := tree.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
         return _format_of(inner[0])
     if lists.is_named_in(path) and len(folders.class_folders(path)) < 2:
         return path, lists  # Which says what is wrong with the list.
-    return path, folders
+    if (predictions := lists.predictions_in(path)) and len(folders.class_folders(path)) < 2:
+        raise InputError(f"{predictions[0]} holds predictions, not labels; to use it even so, give it as the dataset")
+    return path, metadata
 
 
 def _locate(path: Path | None, name: str) -> Path | None:

@@ -3,6 +3,7 @@
 import json
 import os
 import tarfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.vision.data import decode, folders, names, sets, shards
+from treadle.vision.data import decode, folders, labels, names, sets, shards, tree
 from treadle.vision.data.dataset import Box, Dataset, Images, Packed
 from treadle.vision.data.known import Shape
 
@@ -33,8 +34,8 @@ class _Member(Packed):
 
 def recognises(path: Path) -> bool:
     """An archive beside the images that came out of it is not a shard."""
-    packed, _, _ = shards.find(path, lambda name: name.lower().endswith((".tar", *_COMPRESSED)))
-    if not packed or (path.is_dir() and any(next(folders.training_images(f), None) for f in folders.subfolders(path))):
+    packed, _, _ = shards.find(path, _is_archive)
+    if not packed or (path.is_dir() and any(next(folders.training_images(f), None) for f in tree.subfolders(path))):
         return False
     if not any(shards.find(path, _is_shard)):
         raise InputError(f"{packed[0]} is compressed, so its images cannot be read in any order; unpack it")
@@ -44,7 +45,7 @@ def recognises(path: Path) -> bool:
 def load(path: Path) -> Dataset:
     training_shards, validation_shards, test_shards = found = shards.find(path, _is_shard)
     training, validation = (shards.indexes(paths, _index) for paths in (training_shards, validation_shards))
-    class_names = names.ordered(row[3] for _, rows in training for row in rows)
+    class_names = _class_names(training)
     number = names.Numbers(class_names)
 
     def images(indexes: list[tuple[str, shards.Index]]) -> Images:
@@ -52,7 +53,7 @@ def load(path: Path) -> Dataset:
         return Images.of(items, [number(row[3], shard) for shard, rows in indexes for row in rows])
 
     notes = shards.gaps(found)
-    if path.is_dir() and (packed := _still_compressed(shards.candidates(path))):
+    if path.is_dir() and (packed := _still_compressed(shards.candidates(path, _is_archive))):
         notes.append(f"compressed files are left out until they are unpacked: {len(packed):,}, such as {packed[0]}")
     held = sets.Part(shards.place(validation_shards, path), images(validation)) if validation else None
     trained = sets.Part(shards.place(training_shards, path), images(training))
@@ -73,6 +74,27 @@ def _is_shard(name: str) -> bool:
     return name.lower().endswith(".tar")
 
 
+def _is_archive(name: str) -> bool:
+    return name.lower().endswith((".tar", *_COMPRESSED))
+
+
+def _class_names(training: list[tuple[str, shards.Index]]) -> tuple[str, ...]:
+    def example(label: str) -> str:
+        return next(f"{row[2]} in {shard}" for shard, rows in training for row in rows if row[3] == label)
+
+    counts = Counter(row[3] for _, rows in training for row in rows)
+    if label := min(labels.missing(counts), default=None):
+        raise InputError(
+            f"{example(label)} has the label {label}, which stands for a missing value; "
+            "label or remove the image, or rename the class"
+        )
+    if twins := labels.twins(class_names := names.ordered(counts), letters=True):
+        raise InputError(
+            f"{example(twins[1])}: {twins[0]!r} and {twins[1]!r} may be one class; spell them alike, or rename one"
+        )
+    return class_names
+
+
 def _still_compressed(files: Sequence[Path]) -> list[Path]:
     """Return the archives that have no plain shard of the same name beside them."""
     present = {str(file).lower() for file in files}
@@ -87,7 +109,7 @@ def _still_compressed(files: Sequence[Path]) -> list[Path]:
 def _index(path: Path) -> shards.Index:
     """Return each image's offset, size, name and label."""
     images: dict[str, list[Any]] = {}
-    labels: dict[str, dict[str, str]] = {}
+    texts: dict[str, dict[str, str]] = {}
     for member, file in _members(path):
         folder, _, name = member.name.rpartition("/")
         stem, _, kind = name.partition(".")
@@ -101,11 +123,11 @@ def _index(path: Path) -> shards.Index:
             images[key] = [member.offset_data, member.size, member.name]
         elif kind in _LABEL_FILES:
             content = os.pread(file, min(member.size, _MAX_LABEL_BYTES), member.offset_data)
-            labels.setdefault(key, {})[kind] = _label(content, kind)
-    if lone := next((key for key, kinds in labels.items() if key not in images and "cls" in kinds), None):
+            texts.setdefault(key, {})[kind] = _label(content, kind)
+    if lone := next((key for key, kinds in texts.items() if key not in images and "cls" in kinds), None):
         raise InputError(f"{path}: {lone.lstrip('/')}.cls has no image of the same name, in a format that can be read")
     for key, row in images.items():
-        if not (label := next(filter(None, map(labels.get(key, {}).get, _LABEL_FILES)), None)):
+        if not (label := next(filter(None, map(texts.get(key, {}).get, _LABEL_FILES)), None)):
             raise InputError(f"{path}: {row[2]} has no label; put one in a .cls file of the same name")
         row.append(label)
     return list(images.values())
