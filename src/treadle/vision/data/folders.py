@@ -1,5 +1,6 @@
 """Class folders: one folder of images for each class, at the top or under train/, or CLASS/train."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -154,6 +155,8 @@ def _held_out(folders: list[Path]) -> tuple[Path | None, Path | None]:
 
 
 def _holds_sets(folder: Path) -> bool:
+    if "train" not in "/".join(os.listdir(folder)).lower():  # noqa: PTH208  # Saves a look at each image.
+        return False
     training, validation, test = _find_sets(folder)
     return training != folder and bool(validation or test)
 
