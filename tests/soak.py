@@ -2,6 +2,7 @@
 
 A kill is SIGKILL, at a random time after the command first writes to its run directory. In a job of two processes
 it goes to one of them, or to all. A run is killed again and again until it finishes, and then another begins.
+A kill that comes after the summary is written does not count.
 """
 
 import argparse
@@ -15,7 +16,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 import psutil
@@ -49,7 +49,7 @@ def scenarios(folder):
 
 
 def attempt(run, flags, delay, draws):
-    """Return the seconds from the first write to the end, or None if the run was killed."""
+    """Return the seconds from the first write to the summary, or None if the run was killed."""
 
     def changed():
         return run.path.stat().st_mtime_ns if run.path.exists() else None
@@ -61,11 +61,11 @@ def attempt(run, flags, delay, draws):
     with Path(f"{run.path}.log").open("w+") as log, psutil.Popen(command, env=variables, stdout=log, stderr=log) as job:
         while job.poll() is None and changed() == before:
             time.sleep(0.002)
-        start = time.monotonic()
+        start = time.time()
         with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
             if job.wait(delay):
                 raise SystemExit(f"{' '.join(command)} has failed:\n{Path(log.name).read_text()}")
-            return time.monotonic() - start
+            return run.summary_file.stat().st_mtime - start
         family = [job, *job.children(recursive=True)]
         lone = "--processes" in flags and job.children() and draws.random() < 0.5
         for process in [draws.choice(job.children())] if lone else family:
@@ -84,8 +84,6 @@ def outcome(run):
 
 
 def stage(run):
-    if run.finished:
-        return "after the summary"
     if run.checkpoints():
         return "after a checkpoint"
     return "after the first model" if run.existing_model() else "before any model or checkpoint"
@@ -97,14 +95,13 @@ def soak(folder, flags, kills, seed):
     if "on" in flags:  # The first run also fills the compiler's cache, which would make it a poor guide to the time.
         attempt(RunDirectory(folder.with_suffix(".warm")), flags, None, draws)
     seconds = attempt(whole := RunDirectory(folder), flags, None, draws)
-    for number in count():
-        if stages.total() >= kills:
-            return whole, runs, stages
-        runs.append(run := RunDirectory(folder.with_suffix(f".{number}")))
+    while stages.total() < kills:
+        runs.append(run := RunDirectory(folder.with_suffix(f".{len(runs)}")))
         while not run.finished:
             delay = draws.uniform(0, 0.8 * seconds) if stages.total() < kills else None
-            if attempt(run, flags, delay, draws) is None:
+            if attempt(run, flags, delay, draws) is None and not run.finished:
                 stages[stage(run)] += 1
+    return whole, runs, stages
 
 
 def main():

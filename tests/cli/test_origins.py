@@ -4,6 +4,7 @@ import json
 import shutil
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
+from onnx import TensorProto, helper
 from PIL import Image
 
 from tests.cli import models
@@ -129,6 +131,24 @@ def test_an_onnx_classifier_with_a_fixed_batch_trains_and_exports_with_a_free_on
     np.testing.assert_allclose(probabilities("again", "data"), expected, atol=1e-5)
     assert train(*SHORT, "--model-name", "mine.onnx", "--pipeline-stages", 2, "--run-dir", "split") == 0
     np.testing.assert_allclose(probabilities("split", "data"), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("operator", "domain", "cause"),
+    [("Gelu", "com.microsoft", "are off by"), ("Unheard", "com.microsoft", "ONNX Runtime cannot load it")],
+)
+def test_a_wrong_graph_is_not_exported_even_with_an_operator_that_treadle_lacks(operator, domain, cause, capsys):
+    node = helper.make_node(operator, ["means"], ["probabilities"], domain=domain)
+    nodes = [helper.make_node("ReduceMean", ["images"], ["means"], axes=[1, 2], keepdims=0), node]
+    shapes = {"images": ["batch", 28, 28, 3], "probabilities": ["batch", 3]}
+    values = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in shapes.items()]
+    opsets = [helper.make_opsetid("", 13), helper.make_opsetid(domain, 1)]
+    graph = helper.make_model(helper.make_graph(nodes, "wrong", *values), opset_imports=opsets, ir_version=8)
+    assert train(*SHORT, "--model-name", "toy_model") == 0
+    with mock.patch("treadle.vision.networks.tracing.to_onnx", return_value=graph):
+        assert treadle("export", "run", "--to", "shipped.onnx") == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("shipped.onnx").exists()
 
 
 def test_an_earlier_run_keeps_its_head_for_the_same_classes_only():

@@ -1,22 +1,33 @@
 """Run directories of each released format open, and go on to the weights that they ended with.
 
-Each was written by `treadle train --config config.yaml`, less its report.
+Each was written by `treadle train --config config.yaml`, less its report. Those that hold images out were trained on
+the folder `photos`, which has since moved here.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.cli.commands import metrics, printed, summary, train
+from tests.cli.commands import metrics, printed, summary, train, treadle
 from treadle.engine import checkpoint
 
+HERE = Path(__file__).parent
+RESUMABLE = ["format-1", "format-1-held-out", "format-2"]
 
-@pytest.fixture(params=["format-1"])
-def stored(request):
-    return Path(__file__).with_name(request.param)
+
+@pytest.fixture
+def stored(name):
+    return HERE / name
+
+
+@pytest.fixture
+def data(name, tmp_path):
+    """The flags that say where the run's images are."""
+    return [] if name == "format-1" else ["--dataset-path", shutil.copytree(HERE / "photos", tmp_path / "photos")]
 
 
 @pytest.fixture
@@ -24,17 +35,48 @@ def run(stored, tmp_path, own_cache):
     return shutil.copytree(stored, tmp_path / "run")
 
 
-def test_a_stored_model_scores_as_its_summary_says(run):
-    scores = json.loads(printed("evaluate", run, "--format", "json"))
+def unfinish(run):
+    shutil.rmtree(last := max((run / "checkpoints").iterdir()))
+    for name in ("summary.json", "model.keras"):
+        (run / name).unlink()
+    return last
+
+
+@pytest.mark.parametrize("name", [*RESUMABLE, "format-2-phases"])
+def test_a_stored_model_scores_as_its_summary_says(run, data):
+    scores = json.loads(printed("evaluate", run, *data, "--format", "json"))
+    assert scores["validation_samples"] == summary(run)["validation_samples"]
     assert scores["validation_accuracy"] == pytest.approx(summary(run)["validation_accuracy"], abs=0.0011)
     assert scores["validation_loss"] == pytest.approx(summary(run)["validation_loss"], abs=1e-4)
 
 
-def test_a_stored_run_resumes_to_the_weights_that_it_ended_with(run, stored):
-    last = max((run / "checkpoints").iterdir())
-    shutil.rmtree(last)
-    (run / "summary.json").unlink()
-    assert train("--resume", run) == 0
+@pytest.mark.parametrize("name", RESUMABLE)
+def test_a_stored_run_resumes_to_the_weights_that_it_ended_with(run, stored, data):
+    for _ in range(2):  # The second time, a run of format 1 has been migrated.
+        last = unfinish(run)
+        assert train("--resume", run, *data) == 0
+    assert summary(run)["validation_loss"] == pytest.approx(summary(stored)["validation_loss"], abs=1e-6)
     found, expected = (checkpoint.read(folder / "checkpoints" / last.name)["model"] for folder in (run, stored))
     torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)
     assert metrics(run)[0] == metrics(stored)[0]  # With its timings, so the run did not start over.
+
+
+@pytest.mark.parametrize("name", ["format-1-held-out", "format-2"])
+def test_a_new_run_inherits_a_stored_split(run, data, tmp_path):
+    flags = "--weights", run, "--training", "false", "--seed", 5, "--precision", "64.64", "--run-dir", tmp_path / "new"
+    assert train(*data, *flags) == 0
+    assert summary(tmp_path / "new")["validation_loss"] == pytest.approx(summary(run)["validation_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["format-1-held-out"])
+@pytest.mark.parametrize("change", ["rename", "delete"])
+def test_format_1_scores_nothing_once_its_split_cannot_be_told(change, run, data, tmp_path):
+    config = run / "config.yaml"
+    config.write_text(re.sub("dataset-path: .*", f"dataset-path: {data[1]}", config.read_text()))
+    first = data[1] / "a/000.png"
+    first.rename(first.with_stem("last") if change == "rename" else tmp_path / "gone.png")
+    assert treadle("evaluate", run) == 2
+    assert train(*data, "--weights", run, "--epochs", 1, "--run-dir", tmp_path / "new") == 0
+    assert summary(tmp_path / "new")["validation_samples"] == 0
+    unfinish(run)
+    assert train("--resume", run) == 2

@@ -245,7 +245,7 @@ class Run:
             yield
         except UnreadableImage as error:
             for images in self.job.data.sets.values() if self._directory.path.exists() else ():
-                self._directory.note_damaged(images.digests[[name == str(error.item) for name in images.names()]])
+                self._directory.note_damaged(images.digests[[name == error.name for name in images.names()]])
             advice = f"replace it and run `{resume}`, or start a new run with --skip-unreadable"
             raise InputError(f"{error}; {advice}") from None
         except OSError as error:

@@ -39,7 +39,12 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class UnreadableImage(InputError):
-    pass
+    def __init__(self, item: object, fault: str) -> None:
+        super().__init__(str(item), fault)
+        self.name = str(item)
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 class Header(NamedTuple):
@@ -156,11 +161,11 @@ def opened(item: str | Packed) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
                 raise Image.DecompressionBombError
             yield image, objects
     except UnidentifiedImageError:
-        raise UnreadableImage(f"{item} is not an image that can be read") from None
+        raise UnreadableImage(item, "is not an image that can be read") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnreadableImage(f"{item} has more than the {MAX_PIXELS:,} pixels that an image may have") from None
+        raise UnreadableImage(item, f"has more than the {MAX_PIXELS:,} pixels that an image may have") from None
     except (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, struct.error) as error:
-        raise UnreadableImage(f"{item} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        raise UnreadableImage(item, f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 def upright_turn(image: Image.Image) -> Image.Transpose | None:

@@ -86,7 +86,7 @@ def _digest(item: str | Packed) -> int:
                 digest.update(block)
             return digest.intdigest()
     except (OSError, ValueError) as error:
-        raise UnreadableImage(f"{item} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        raise UnreadableImage(item, f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _file(item: str | Packed) -> str:

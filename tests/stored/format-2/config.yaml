@@ -1,0 +1,95 @@
+format-version: 2
+dataset-path: /tmp/treadle-stored/photos
+dataset: null
+weights: null
+time-limit: null
+model-name: toy_model_bn
+freeze-backbone: false
+num-epochs: 2
+micro-batch-size: 4
+learning-rate: null
+image-size: null
+skip-unreadable: false
+synthetic-data: null
+validation: true
+validation-split: 0.25
+folds: null
+max-images: null
+shuffle: true
+deterministic: false
+interpolation: null
+centre-crop: null
+resize-mode: null
+aspect-ratio: null
+pixel-mean: []
+pixel-std: []
+standardise-images: false
+cache-mib: 1024
+feature-cache-mib: 2048
+pipeline-num-parallel: null
+flip: true
+vertical-flip: false
+rotate: 0.0
+colour-jitter: 0.0
+shift: 1
+crop-area: 1.0
+crop-cover: 0.0
+mixup: 0.0
+cutmix: 0.0
+augment-on-device: false
+label-smoothing: 0.1
+linear-probe: false
+tune-depth: 1.0
+model-args: {}
+norm-layer:
+  name: custom_batch_norm
+  momentum: 0.9
+weight-averaging: 0.0
+num-replicas: 1
+gradient-accumulation-count: null
+global-batch-size: null
+dbn-replica-group-size: 1
+validation-micro-batch-size: null
+weight-updates-per-epoch: -1
+precision: '64.64'
+loss-scaling: null
+auto-loss-scaling: false
+stochastic-rounding: 'ON'
+fp-exceptions: false
+compile: 'off'
+pipeline-splits: []
+pipeline-stages: null
+device-mapping: []
+pipeline-schedule: grouped
+recomputation: false
+overlap-copies: false
+cuda-graphs: false
+optimizer: sgd
+optimizer-params:
+  momentum: 0.9
+weight-decay: 0.0
+l2-regularization: 0.0002
+head-lr-factor: 1.0
+lr-schedule: cosine
+lr-schedule-params:
+  initial_learning_rate: 0.0015625
+lr-warmup-params:
+  warmup_mode: shift
+lr-staircase: false
+seed: 0
+training: true
+patience: null
+compile-only: false
+logs-per-epoch: 1.0
+ckpts-per-epoch: 1.0
+first-ckpt-epoch: 0.0
+keep-checkpoints: 3
+checkpoint-input-dir: null
+clean-dir: false
+target-accuracy: null
+sweep: false
+mlperf-logging: false
+tensorboard: false
+wandb: false
+wandb-run-name: null
+wandb-tags: []
