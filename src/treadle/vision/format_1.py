@@ -45,12 +45,14 @@ def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.
 
 def _scores_as_recorded(run: RunDirectory, recipe: Recipe, data: Dataset) -> bool:
     """Renaming a file keeps the fingerprint, but holds out other images, and that changes the loss."""
+    from treadle.engine import hardware
     from treadle.vision.inference import Predictor
 
     if (recorded := _recorded(run)) is None or data.validation is None:
         return True
     model, loss = recorded
-    tolerance = 2e-3 if recipe.precision == "32.32" else 3e-2
+    # The loss is now found in float32. A GPU's convolutions have trained with fewer bits than that.
+    tolerance = 1e-4 if recipe.precision in ("32.32", "64.64") and hardware.default_device().type == "cpu" else 2e-2
     try:
         predictor = Predictor(model, trust=False)
     except InputError:  # The model's function is gone, or not trusted.
