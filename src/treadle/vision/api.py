@@ -47,11 +47,12 @@ class Model:
 
     def predict(self, images: Picture | Iterable[Picture]) -> "list[Prediction]":
         """Return an answer for each image, in order."""
-        return [self._predictor.task.prediction(row) for _, row in self._predictor.predict(_items(images))]
+        items = _items(images, self._predictor.card.white_level)
+        return [self._predictor.task.prediction(row) for _, row in self._predictor.predict(items)]
 
     def embed(self, images: Picture | Iterable[Picture]) -> NDArray[np.float32]:
         """Return the features that the head reads, in a row for each image."""
-        return self._predictor.embed(_items(images))
+        return self._predictor.embed(_items(images, self._predictor.card.white_level))
 
     def evaluate(
         self, data: Place | None = None, *, split: str | None = None, skip_unreadable: bool = False
@@ -118,15 +119,15 @@ def _words(name: str, value: Any) -> list[str]:
     return [f"--{name}={json.dumps(value) if isinstance(value, Mapping) else value}"]
 
 
-def _items(images: Any) -> list[Item]:
+def _items(images: Any, white_level: int) -> list[Item]:
     if isinstance(images, (str, os.PathLike)) and Path(images).expanduser().is_dir():
         return [*folders.list_images(Path(images).expanduser(), [])]
     single = isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 0) == 2
     single = single or (getattr(images, "ndim", 0) == 3 and images.shape[2] <= 4)
-    return [_item(image) for image in ([images] if single else images)]
+    return [_item(image, white_level) for image in ([images] if single else images)]
 
 
-def _item(image: Any) -> Item:
+def _item(image: Any, white_level: int) -> Item:
     if isinstance(image, (str, os.PathLike)):
         return str(Path(image).expanduser())
     if not isinstance(image, Image.Image):
@@ -143,6 +144,6 @@ def _item(image: Any) -> Item:
             )
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
     try:
-        return np.atleast_3d(np.asarray(decode.as_shown(image)))
+        return np.atleast_3d(np.asarray(decode.as_shown(image, white_level)))
     except (OSError, ValueError) as error:
         raise InputError(f"a PIL image cannot be read: {error}") from None
