@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from treadle.errors import printable
-from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
 from treadle.vision.history import Record, scores_in
 from treadle.vision.job import Job, without_effect
 from treadle.vision.run_directory import RunDirectory
@@ -169,7 +169,10 @@ class Display(logging.Handler):
         for part, images in data.sets.items():
             folds = f", in {job.recipe.folds} folds" if part == "train" and job.recipe.folds else ""
             lines.append(f"{part}: {len(images):,} images of {data.place(part)}{folds}")
-        for line in (*lines, *_counts(data), *data.notes):
+        lines += _counts(data)
+        if (level := data.white_level) != WHITE_16_BIT:
+            lines.append(f"the 16-bit images use {level.bit_length()} bits, so {level:,} is read as white")
+        for line in (*lines, *data.notes):
             self._say(f"        {line}")
         name, weights = self._network.card.model_name, (job.recipe.pretrained_weights or "").partition("@")[0]
         origin = f" from {weights}" if weights not in ("", name) else ""

@@ -25,7 +25,7 @@ from treadle.vision.data import (
     tars,
     tree,
 )
-from treadle.vision.data.dataset import WHITE_16_BIT, Dataset, Images, Packed, Skipped
+from treadle.vision.data.dataset import Dataset, Images, Packed, Skipped
 from treadle.vision.data.known import DATASETS, Shape
 
 FORMATS = (idx, cifar, records, lists, tars)
@@ -142,10 +142,7 @@ def _probed(data: Dataset) -> Dataset:
         checked(data.validation)
     if (test := data.test) is not None:
         data = sets.with_test(data, data.places["test"], lambda: checked(test))
-    if (level := levels.white_level(deep)) == WHITE_16_BIT:
-        return data
-    note = f"the 16-bit images use {level.bit_length()} bits, so {level:,} is read as white"
-    return replace(data, white_level=level).noting(note)
+    return replace(data, white_level=levels.white_level(deep))
 
 
 def _readable(data: Dataset) -> Dataset:
