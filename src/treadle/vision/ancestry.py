@@ -6,7 +6,7 @@ from pathlib import Path
 from treadle.errors import InputError
 from treadle.vision import format_1
 from treadle.vision.data.dataset import Dataset
-from treadle.vision.data.split import TEST, TRAIN, VALIDATION
+from treadle.vision.data.split import TRAIN, VALIDATION
 from treadle.vision.job import find_data
 from treadle.vision.lineage import Lineage, card_of
 from treadle.vision.manifest import Manifest, OtherImages
@@ -24,14 +24,10 @@ def of_model(model: Path, data: Dataset, descendants: tuple[Path, ...] = ()) -> 
 
 
 def of_run(run: RunDirectory, data: Dataset, descendants: tuple[Path, ...] = ()) -> Lineage | None:
-    """Return what holds for all the models and checkpoints of a run."""
+    """Return a lineage that has all that any model or checkpoint of a run may have seen."""
     if run.manifest_file.exists():
         manifest = Manifest.read(run.manifest_file)
-        held = [each.digests[(each.uses == VALIDATION) | (each.uses == TEST)] for each in manifest.sets.values()]
-        lineage = manifest.inherited.after(backbone=manifest.seen)
-        for digests in held:
-            lineage = lineage.after(held_out=digests)
-        return lineage
+        return manifest.inherited.after(backbone=manifest.seen)
     if not format_1.is_run(run) or run.path in descendants:
         return None
     recipe, own = Recipe.from_options(run.saved_options()), None

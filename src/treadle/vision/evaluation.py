@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,5 +128,6 @@ def _cross_validated(run: RunDirectory, data: Dataset, lineage: Lineage) -> Foun
     images, order = data.training.select(known), np.argsort(digests)
     rows = order[np.searchsorted(digests[order], images.digests)]
     data = data.noting("each image is scored by a model that the run trained without it; the final head has seen all")
-    found = Found(data, images, "validation", f"{data.place('train')}, by cross-validation", outputs=outputs[rows])
-    return replace(found, left_out=int(np.isin(data.training.digests[~known], lineage.seen).sum()))
+    if left_out := int(np.isin(data.training.digests[~known], lineage.seen).sum()):
+        data = data.noting(f"{left_out:,} images are left out, since every model of the run was trained on them")
+    return Found(data, images, "validation", f"{data.place('train')}, by cross-validation", left_out, outputs[rows])

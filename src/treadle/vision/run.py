@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from treadle import files
-from treadle.engine import cluster, hardware
+from treadle.engine import cluster
 from treadle.errors import InputError
-from treadle.version import __version__
 from treadle.vision import ancestry, report, stored, trackers
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.decode import UnreadableImage
@@ -28,6 +27,7 @@ from treadle.vision.networks import origins
 from treadle.vision.networks.network import Network
 from treadle.vision.run_directory import RunDirectory
 from treadle.vision.scores import Scored
+from treadle.vision.summary import of_scores, of_training
 from treadle.vision.trackers import Tracker
 from treadle.vision.train import Feed, Training, Watcher
 from treadle.vision.transfer import planning, views
@@ -257,18 +257,11 @@ class Run:
             raise OSError(f"the disk is full ({error.strerror}); {whole}{advice}") from None
 
     def _finish(self, others: Sequence[Tracker], scored: Sequence[Scored], more: Record) -> Record:
-        """The `validation_` keys are those of the set that the run reports, which may be a test set."""
-        job, directory, task = self.job, self._directory, self.network.task
+        job, directory, network = self.job, self._directory, self.network
         scored = sorted(scored, key=lambda each: each.name != job.reported)
-        summary: Record = {f"validation_{key}": None for key in (*task.score_names, "images")}
-        summary["validation_samples"] = 0
-        for each in scored[1:]:
-            summary |= each.record(task, each.name)
-        summary |= {"split": None, "warning": None}
-        for first in scored[:1]:
-            summary |= first.record(task, first.name) | first.record(task, "validation") | {"split": first.name}
-            summary["warning"] = task.shortfall(scores_in(summary), first.reader.images.labels)
-        summary |= self._summary() | more
+        summary = of_scores(scored, network.task) | of_training(job, self._training, network.card) | more
+        summary["seconds_to_first_model"] = self._on_first(directory.seconds_to_first_model)
+        summary["model_file"] = directory.model(network.suffix).name
         page = report.Page(self.network.card, summary, scored, job.monitored)
         self._on_first(lambda: page.write(directory.report, directory.path.name, directory.read_metrics(), job.recipe))
         if (folder := job.recipe.checkpoint_input_dir) and (images := self._unseen_by(folder)):
@@ -298,29 +291,3 @@ class Run:
             results[path.name] = self._training.validate(reader)
             log.info("%s  %s", path, self._described(results[path.name], place))
         return results
-
-    def _summary(self) -> Record:
-        job, training, trainer = self.job, self._training, self._training.trainer
-        return {
-            "training_samples": len(job.data.training),
-            "skipped_images": len(job.data.skipped),
-            "updates": trainer.updates,
-            "skipped_updates": trainer.skipped_updates,
-            "epochs": trainer.updates // job.updates_per_epoch,
-            "global_batch_size": job.plan.global_batch,
-            "images_per_second": training.throughput.images_per_second
-            or training.history.latest.get("images_per_second"),
-            **training.history.summary(job.recipe),
-            "seconds_to_first_model": self._on_first(self._directory.seconds_to_first_model),
-            "model_name": self.network.card.model_name,
-            "model_file": self._directory.model(self.network.suffix).name,
-            "input_shape": self.network.card.shape,
-            "device": hardware.default_device().type,
-            "processes": self._everyone.size,
-            "precision": job.plan.precision,
-            "compiled": trainer.compiled,
-            "classes": len(job.data.class_names),
-            "class_names": job.data.class_names,
-            "data_fingerprint": job.data.fingerprint(),
-            "treadle_version": __version__,
-        }

@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision import config
+from treadle.vision import checkpoint_link, config
 from treadle.vision.data.dataset import Digests
 from treadle.vision.job import Job
 from treadle.vision.manifest import Manifest, write_table
@@ -30,8 +30,6 @@ MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 _LOCK = ".lock"
 _FIRST_MODEL = ".first-model"
 _DAMAGED = ".damaged"
-_OWNER = ".run"
-"""In a folder of checkpoints outside its run: the path of that run."""
 # What a resumed run may change, because the weights do not depend on it.
 _FREE_ON_RESUME = {
     *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
@@ -151,16 +149,7 @@ class RunDirectory:
             raise InputError(f"the run in {self.path} keeps its checkpoints in {own}; it cannot resume with {wanted}")
 
     def check_checkpoints_are_there(self) -> None:
-        """A link that leads nowhere, or to the empty place of a disk that is not mounted, must not restart the run."""
-        folder = self._checkpoints
-        lost = [link for link in (folder, *folder.glob("update-*")) if link.is_symlink() and not link.exists()]
-        if folder.is_symlink() and self.read_metrics() and not (self.checkpoints() or (folder / _OWNER).exists()):
-            lost.append(folder)
-        if lost:
-            raise InputError(
-                f"{lost[0]} links to {lost[0].readlink()}, where the run's checkpoints no longer are; "
-                "mount or restore them, or point the link at them. To do without them, delete the link"
-            )
+        checkpoint_link.check(self._checkpoints, has_logged=bool(self.read_metrics()))
 
     @contextmanager
     def opened(self, job: Job, *, resume: bool) -> Iterator[None]:
@@ -169,15 +158,14 @@ class RunDirectory:
             stack.enter_context(_locked(self.path))
             if not resume:
                 self.check_unused()
-            elif self._checkpoints.is_symlink() and not self._owns_checkpoints(deletes=job.recipe.clean_dir):
-                self._copy_checkpoints()
+            else:
+                checkpoint_link.detach_copy(self._checkpoints, deletes=job.recipe.clean_dir)
             if elsewhere := files.absolute(self._checkpoints) if resume else job.recipe.checkpoint_output_dir:
                 if elsewhere != files.absolute(self.path):
                     stack.enter_context(_locked(elsewhere))
                 if not resume:
-                    self._link_checkpoints(elsewhere)
-                if self._checkpoints.is_symlink():
-                    files.write_bytes(elsewhere / _OWNER, os.fsencode(files.absolute(self.path)))
+                    checkpoint_link.make(self._checkpoints, elsewhere)
+                checkpoint_link.claim(self._checkpoints)
             yield
 
     def write_config(self, job: Job) -> None:
@@ -284,29 +272,6 @@ class RunDirectory:
     def _checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    def _link_checkpoints(self, elsewhere: Path) -> None:
-        if any(elsewhere.glob("update-*")):
-            raise InputError(f"{elsewhere} holds another run's checkpoints; choose another --checkpoint-output-dir")
-        if elsewhere != files.absolute(self._checkpoints):
-            self._checkpoints.unlink(missing_ok=True)
-            self._checkpoints.symlink_to(elsewhere, target_is_directory=True)
-
-    def _owns_checkpoints(self, *, deletes: bool) -> bool:
-        """A copy of a run has the same link to them. A folder with no owner on record is taken, but not emptied."""
-        target = files.absolute(self._checkpoints)
-        if not (target / _OWNER).exists():
-            return not deletes
-        owner = Path(os.fsdecode((target / _OWNER).read_bytes()))
-        return owner == files.absolute(self.path) or files.absolute(RunDirectory(owner)._checkpoints) != target
-
-    def _copy_checkpoints(self) -> None:
-        scratch = self._checkpoints.with_name(files.PARTIAL_PREFIX + self._checkpoints.name)
-        scratch.mkdir(exist_ok=True)
-        for folder in self.checkpoints():
-            shutil.copytree(folder, scratch / folder.name, dirs_exist_ok=True)
-        self._checkpoints.unlink()
-        scratch.rename(self._checkpoints)
-
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
@@ -322,9 +287,6 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _is_scratch(path: Path) -> bool:
-    return path.name in (_LOCK, _OWNER) or path.name.startswith(files.PARTIAL_PREFIX) or _is_unused_link(path)
-
-
-def _is_unused_link(path: Path) -> bool:
-    """A run that is killed before it has written its recipe may leave its link to a folder for checkpoints."""
-    return path.name == "checkpoints" and path.is_symlink() and not any(path.glob("update-*"))
+    """A run that is killed before it has written its recipe may leave these."""
+    unused_link = path.name == "checkpoints" and checkpoint_link.is_unused(path)
+    return unused_link or path.name in (_LOCK, checkpoint_link.OWNER) or path.name.startswith(files.PARTIAL_PREFIX)
