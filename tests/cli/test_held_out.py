@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import shlex
 import shutil
 import signal
 from contextlib import redirect_stdout
@@ -202,10 +203,37 @@ def test_folds_give_a_rare_class_a_figure_from_all_its_images_beside_a_validatio
     assert '<td>blue</td><td class="number">3</td>' in Path("run/report.html").read_text()
 
 
+def test_a_run_with_nothing_to_hold_out_says_that_it_has_no_score():
+    write_photos(Path("data"), 1)
+    text = printed("train", "data", "--weights", save_backbone(Path("backbone").absolute()), "--run-dir", "run")
+    assert "warning: no image could be held out" in text
+
+
+def test_weights_that_are_replaced_as_a_run_starts_are_not_taken_with_the_old_lineage(capsys):
+    write_folders(Path("data"), {"a": 20, "b": 20})
+    for seed in range(2):
+        assert train("data", *BRIEF, "--seed", seed, "--run-dir", seed) == 0
+    replace = mock.Mock(side_effect=lambda _: shutil.copy("1/model.keras", "0"))
+    with mock.patch("treadle.vision.trackers.check_installed", replace):
+        assert train("data", *BRIEF[2:], "--weights", "./0", "--run-dir", "run") == 2
+    assert treadle(*shlex.split(capsys.readouterr().err.split("`")[1])[1:]) == 0
+    assert table("run") == table("1") != table("0")
+
+
+def test_a_keras_model_from_a_linear_probe_goes_on_with_a_score():
+    write_folders(Path("data"), {"a": 8, "b": 8})
+    probing = "--linear-probe", "--tune-depth", 0
+    assert train("data", "--model-name", "toy_model_bn", *probing, "--run-dir", "first") == 0
+    assert train("data", "--weights", "first", "--run-dir", "second") == 0
+    assert (summary("second")["validation_samples"], summary("second")["folds"]) == (16, 5)
+
+
 def test_another_runs_checkpoints_are_not_scored_on_their_training_images():
     write_folders(Path("data"), {"a": 20, "b": 20})
-    assert train("data", *BRIEF, "--validation-split", 0.5, "--run-dir", "first") == 0
-    flags = "--validation-split", 0.5, "--seed", 1, "--training", "false", "--checkpoint-input-dir", "first"
+    assert (
+        train("data", *BRIEF, "--validation-split", 0.5, "--checkpoint-output-dir", "disk", "--run-dir", "first") == 0
+    )
+    flags = "--validation-split", 0.5, "--seed", 1, "--training", "false", "--checkpoint-input-dir", "disk"
     assert train("data", *BRIEF, *flags, "--run-dir", "second") == 0
     both = sum(side == table("second")[path] == "validation" for path, side in table("first").items())
     assert {scores["validation_samples"] for scores in summary("second")["checkpoints"].values()} == {both}

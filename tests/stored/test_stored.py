@@ -4,9 +4,11 @@ Each was written by `treadle train --config config.yaml`, less its report. Those
 the folder `photos`, which has since moved here.
 """
 
+import io
 import json
 import re
 import shutil
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -80,3 +82,33 @@ def test_format_1_scores_nothing_once_its_split_cannot_be_told(change, run, data
     assert summary(tmp_path / "new")["validation_samples"] == 0
     unfinish(run)
     assert train("--resume", run) == 2
+
+
+@pytest.mark.parametrize("name", ["format-1-held-out"])
+def test_format_1_keeps_its_split_of_a_list_with_flags_that_it_did_not_read_also_in_an_export(run, data, tmp_path):
+    paths = sorted(data[1].glob("*/*"))
+    rows = [f"{path},{path.parent.name},{number % 4 == 0}\n" for number, path in enumerate(paths)]
+    (table := tmp_path / "labels.csv").write_text("".join(["path,label,is_valid\n", *rows]))
+    config, held = run / "config.yaml", printed("evaluate", run, *data, "--format", "csv")
+    config.write_text(re.sub("dataset-path: .*", f"dataset-path: {table}", config.read_text()))
+    assert treadle("export", run, "--to", tmp_path / "shipped.onnx") == 0
+    assert json.loads(printed("evaluate", tmp_path / "shipped.onnx", *data, "--format", "json"))["left_out"] == 12
+    with redirect_stdout(io.StringIO()) as output:
+        assert treadle("evaluate", run, "--format", "csv") in (0, 2)
+    assert all(line.split(",")[0] in held for line in output.getvalue().splitlines())
+    loss = summary(run)["validation_loss"]
+    for _ in range(2):
+        unfinish(run)
+        assert train("--resume", run) == 0
+    assert summary(run)["validation_loss"] == pytest.approx(loss, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["format-1-held-out"])
+def test_format_1_is_not_scored_on_training_images_that_have_moved_to_val(run, data):
+    for name in "ab":
+        (data[1] / "val" / name).mkdir(parents=True)
+        for path in sorted((data[1] / name).iterdir())[:4]:
+            path.rename(data[1] / "val" / name / path.name)
+    config = run / "config.yaml"
+    config.write_text(re.sub("dataset-path: .*", f"dataset-path: {data[1]}", config.read_text()))
+    assert treadle("evaluate", run) == 2

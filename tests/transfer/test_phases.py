@@ -124,9 +124,15 @@ def test_after_a_win_the_scores_are_of_the_fold_that_was_held_out(backbone, hard
 
 def test_training_stops_when_it_no_longer_gains(backbone, hard_photos, verdict):
     verdict(False)
-    flags = "--epochs", 9, "--patience", 2, "--lr", 0
+    flags = "--epochs", 9, "--patience", 2, "--lr", 0, "--logs-per-epoch", 0
     assert "ends early" in printed("train", hard_photos, "--weights", backbone, "--run-dir", "run", *flags)
     assert summary("run")["epochs"] == 3
+
+
+def test_a_backbone_that_cannot_be_split_is_refused_before_anything_is_written(backbone, photos, capsys):
+    assert train(photos, "--weights", backbone, "--pipeline-stages", 2, "--run-dir", "run") == 2
+    assert "cannot be split" in capsys.readouterr().err
+    assert not Path("run").exists()
 
 
 def test_history_of_format_1_is_migrated():
@@ -352,6 +358,7 @@ def test_a_time_limit_sets_the_epochs_of_a_run_from_random_weights(photos):
         ([], "transfer", "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"),
         (["--weights", "none"], "photos", "none"),
         (["--model-name", "resnet18"], "photos", None),
+        (["--pipeline-stages", 2], "photos", None),
         (["--weights", "microsoft/resnet-50"], "transfer_cnn", "microsoft/resnet-50"),
         (["--model-name", "own.onnx"], "fine_tune", None),
     ],

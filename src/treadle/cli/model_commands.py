@@ -17,11 +17,13 @@ from treadle.vision.run_directory import model_in, output_file
 
 def evaluate(arguments: argparse.Namespace) -> int:
     model = _model(arguments)
-    found = evaluation.find(model, arguments.dataset_path, arguments.split, skip_unreadable=arguments.skip_unreadable)
     report = output_file(arguments.report, ".html", model) if arguments.report else None
     from treadle.vision.inference import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code)
+    found = evaluation.find(
+        predictor, arguments.dataset_path, arguments.split, skip_unreadable=arguments.skip_unreadable
+    )
     result, scores = evaluation.score(predictor, found, report, str(model))
     if arguments.format == "table":
         lines = described(scores_in(result), "training" if found.split == "train" else found.split, predictor.task)

@@ -1,7 +1,12 @@
 """Finds out what a model or a run has seen, from its own record or, for format 1, from its run and its data."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from treadle.errors import InputError
 from treadle.vision import format_1
@@ -14,34 +19,42 @@ from treadle.vision.recipe import Recipe
 from treadle.vision.run_directory import RunDirectory
 
 
-def of_model(model: Path, data: Dataset, descendants: tuple[Path, ...] = ()) -> Lineage | None:
-    """Return None if treadle has trained the model, and it cannot be told on what. `data` may be its images, moved."""
-    if not (card := card_of(model)):
+def of_model(
+    model: Path, card: Mapping[str, Any], data: Dataset | None, later: tuple[Path, ...] = ()
+) -> Lineage | None:
+    """Return None if treadle has trained the model, and it cannot be told on what. `data` may be its images, moved.
+
+    `later` has the runs that have led here. One of them may now be where its own starting weights were.
+    """
+    if not card:
         return Lineage()
     if card.get("lineage") is not None:
         return Lineage.decoded(card["lineage"], model)
-    return of_run(RunDirectory(model.parent), data, descendants)
+    return of_run(RunDirectory(model.parent), data, later)
 
 
-def of_run(run: RunDirectory, data: Dataset, descendants: tuple[Path, ...] = ()) -> Lineage | None:
+def of_run(run: RunDirectory, data: Dataset | None, later: tuple[Path, ...] = ()) -> Lineage | None:
     """Return a lineage that has all that any model or checkpoint of a run may have seen."""
     if run.manifest_file.exists():
         manifest = Manifest.read(run.manifest_file)
         return manifest.inherited.after(backbone=manifest.seen)
-    if not format_1.is_run(run) or run.path in descendants:
+    if not format_1.is_run(run) or run.path in later:
         return None
     recipe, own = Recipe.from_options(run.saved_options()), None
-    earlier = _of_start(recipe, data, (*descendants, run.path)) or Lineage()
+    earlier = _of_start(recipe, data, (*later, run.path)) or Lineage()
     if recipe.synthetic_data is not None or not recipe.training:
         return earlier
     if recipe.dataset_path is None or recipe.dataset_path.exists():
         with suppress(InputError):
-            own = find_data(recipe)
+            own = find_data(recipe, checks=False)
     for candidate in filter(None, (own, data)):
         if split := format_1.split_of(run, candidate):
             return earlier.after(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
-    # Its dataset has changed, so any image in it may have been trained on.
-    return earlier.after(backbone=own.training.digests) if own else None
+    if own is None:
+        return None
+    # The dataset has changed, so any image may have been trained on, unless the other sets are still as they were.
+    doubtful = [own.training] if format_1.scores_as_recorded(run, own) else own.sets.values()
+    return earlier.after(backbone=np.concatenate([images.digests for images in doubtful]))
 
 
 def inherited(recipe: Recipe, data: Dataset) -> Lineage:
@@ -53,6 +66,18 @@ def inherited(recipe: Recipe, data: Dataset) -> Lineage:
     return Lineage().after(backbone=data.training.digests) if related else Lineage()
 
 
+def check_unchanged(start: Path, lineage: Lineage, run: RunDirectory) -> None:
+    """The starting weights may be those of a run that goes on, and has replaced them since their lineage was read."""
+    if (stored := card_of(start).get("lineage")) and stored != lineage.encoded():
+        raise InputError(
+            f"the starting weights have just been replaced; run `{run.resume_command}` to take the new ones"
+        )
+
+
+def reads_with_checks(run: RunDirectory) -> bool:
+    return Manifest.read(run.manifest_file).checks if run.manifest_file.exists() else not format_1.is_run(run)
+
+
 def to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
     """Return None if the run was stopped before it had begun."""
     if run.manifest_file.exists():
@@ -62,14 +87,14 @@ def to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
             raise InputError(f"{run.manifest_file} is missing, so the run's images cannot be checked; restore it")
         return None
     if (split := format_1.split_of(run, data)) is None:
-        raise OtherImages("their number, labels or order have changed")
+        raise OtherImages("their number, labels, order or pixels have changed")
     recipe = Recipe.from_options(options := run.saved_options())
     earlier = _of_start(recipe, data, (run.path,)) or Lineage()
-    return Manifest.of(split.without_leaks(earlier.seen), earlier, options)
+    return replace(Manifest.of(split.without_leaks(earlier.seen), earlier, options), checks=False)
 
 
-def _of_start(recipe: Recipe, data: Dataset, descendants: tuple[Path, ...]) -> Lineage | None:
-    return of_model(model, data, descendants) if (model := _start(recipe)) else Lineage()
+def _of_start(recipe: Recipe, data: Dataset | None, later: tuple[Path, ...]) -> Lineage | None:
+    return of_model(model, card_of(model), data, later) if (model := _start(recipe)) else Lineage()
 
 
 def _start(recipe: Recipe) -> Path | None:

@@ -58,7 +58,7 @@ class Model:
         self, data: Place | None = None, *, split: str | None = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
         """Return the scores of `treadle evaluate --format json`, on labelled images or on the run's held-out ones."""
-        found = evaluation.find(self._file, data, split, skip_unreadable=skip_unreadable)
+        found = evaluation.find(self._predictor, data, split, skip_unreadable=skip_unreadable)
         return evaluation.score(self._predictor, found, None, str(self._file))[0]
 
     def export(self, path: Place) -> Path:

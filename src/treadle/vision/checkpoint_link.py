@@ -1,4 +1,4 @@
-"""A run's link to checkpoints in another folder. That folder names its run, since a copy of the run has the link too."""
+"""A run's link to checkpoints in another folder. That folder names its run, since a copy has the link too."""
 
 import os
 import shutil

@@ -7,6 +7,7 @@ from typing import Any
 from treadle.vision import config
 from treadle.vision.data.dataset import SMALL
 from treadle.vision.data.known import Shape
+from treadle.vision.lineage import card_of
 from treadle.vision.recipe import AUGMENT, LR_SCHEDULES, OPTIMIZER, Recipe, in_group
 from treadle.vision.values import MODEL_FILES, MODEL_NAMES
 
@@ -64,16 +65,18 @@ def for_model(recipe: Recipe, name: str, shape: Shape, *, pretrained: bool, line
 
 def _takes_default_backbone(given: Recipe, shape: Shape) -> bool:
     """Any of these options is about a model that trains from random weights."""
-    chosen = given.weights or given.model_name or given.norm_layer or given.pipeline_splits or given.dataset
+    pipelined = given.pipeline_splits or (given.pipeline_stages or 1) > 1
+    chosen = given.weights or given.model_name or given.norm_layer or given.dataset or pipelined
     return bool(given.dataset_path) and not chosen and max(shape[:2]) > SMALL and _may_probe(given)
 
 
 def _may_probe(recipe: Recipe) -> bool:
+    """A Keras or ONNX file trains in one phase, unless it has come from a linear probe."""
     earlier = recipe.earlier_model
-    is_file = earlier and any(
-        earlier.name.lower().endswith(suffix) or (earlier / f"model{suffix}").exists() for suffix in MODEL_FILES
-    )
-    return recipe.training and recipe.synthetic_data is None and not is_file
+    paths = [earlier, *(earlier / f"model{suffix}" for suffix in MODEL_FILES)] if earlier else []
+    file = next((x for x in paths if x.suffix.lower() in MODEL_FILES and (x == earlier or x.exists())), None)
+    probed = file and file.suffix.lower() == ".keras" and (card_of(file).get("lineage") or {}).get("head")
+    return recipe.training and recipe.synthetic_data is None and bool(file is None or probed)
 
 
 def _fine_tune(shape: Shape) -> str:

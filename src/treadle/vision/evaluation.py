@@ -36,11 +36,13 @@ class Found:
     """Those of a cross-validation. The run's model has been fitted on all images, and cannot be asked."""
 
 
-def find(model: Path, named: str | os.PathLike[str] | None, split: str | None, *, skip_unreadable: bool) -> Found:
+def find(
+    predictor: "Predictor", named: str | os.PathLike[str] | None, split: str | None, *, skip_unreadable: bool
+) -> Found:
     """Choose from the data that is named, or else from that of the run which has the model's file."""
     if split not in (None, *SETS):
         raise InputError(f"split={split!r} is not valid; use {either(SETS)}")
-    run = RunDirectory(model.parent)
+    run = RunDirectory((model := predictor.path).parent)
     if not (named or run.config_file.exists()):
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
     data_path = named and files.absolute(os.fspath(named))
@@ -51,7 +53,7 @@ def find(model: Path, named: str | os.PathLike[str] | None, split: str | None, *
     data = find_data(recipe)
     if recipe.synthetic_data is not None and data.validation:
         return Found(data, data.validation, "validation", "synthetic data")
-    if (lineage := ancestry.of_model(model, data)) is None:
+    if (lineage := ancestry.of_model(model, predictor.card.model_dump(), data)) is None:
         data = data.noting("the model has no record of its training images, so any that are here are scored too")
     if split == "train":
         return _trained_on(data, lineage)

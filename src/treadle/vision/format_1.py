@@ -32,7 +32,7 @@ def split_of(run: RunDirectory, data: Dataset) -> Split | None:
     texts, wanted = [path.read_bytes() for path in records if path.exists()], split.data.labels_fingerprint().encode()
     if texts and not any(wanted in text for text in texts):
         return None
-    return split if not split.holds_out or _scores_as_recorded(run, recipe, split.data) else None
+    return split if not split.holds_out or scores_as_recorded(run, split.data) is not False else None
 
 
 def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.bool_]:
@@ -43,22 +43,24 @@ def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.
     return held
 
 
-def _scores_as_recorded(run: RunDirectory, recipe: Recipe, data: Dataset) -> bool:
-    """Renaming a file keeps the fingerprint, but holds out other images, and that changes the loss."""
+def scores_as_recorded(run: RunDirectory, data: Dataset) -> bool | None:
+    """Whether the validation images give the loss that they did, or None if that cannot be tried.
+
+    Renaming a file keeps the fingerprint, but holds out other images.
+    """
     from treadle.engine import hardware
     from treadle.vision.inference import Predictor
 
-    if (recorded := _recorded(run)) is None or data.validation is None:
-        return True
-    model, loss = recorded
+    if (recorded := _recorded(run)) is None or (images := data.validation or data.test) is None:
+        return None
+    (model, loss), recipe = recorded, Recipe.from_options(run.saved_options())
     # The loss is now found in float32. A GPU's convolutions have trained with fewer bits than that.
     tolerance = 1e-4 if recipe.precision in ("32.32", "64.64") and hardware.default_device().type == "cpu" else 2e-2
     try:
-        predictor = Predictor(model, trust=False)
-    except InputError:  # The model's function is gone, or not trusted.
-        return True
-    with predictor.scored(data, data.validation) as (scores, _):
-        return math.isclose(scores.summary()["loss"], loss, rel_tol=tolerance, abs_tol=tolerance / 4)
+        with Predictor(model, trust=False).scored(data, images) as (scores, _):
+            return math.isclose(scores.summary()["loss"], loss, rel_tol=tolerance, abs_tol=tolerance / 4)
+    except InputError:  # The model's function is gone or not trusted, or there is a new class.
+        return None
 
 
 def _recorded(run: RunDirectory) -> tuple[Path, float] | None:

@@ -28,6 +28,7 @@ _Item = TypeVar("_Item", bound=Item)
 
 class Predictor:
     def __init__(self, path: Path, *, trust: bool, device: torch.device | None = None) -> None:
+        self.path = path
         self._network = origins.load(path, trust=trust)
         self._device = device or hardware.default_device()
         self._network.program.place(self._device, torch.float32)
@@ -94,7 +95,10 @@ class Predictor:
             yield scores, reader
 
     def export(self, path: Path) -> None:
-        from treadle.vision import export
+        from treadle.vision import ancestry, export
+
+        if self.card.lineage is None and (lineage := ancestry.of_model(self.path, self.card.model_dump(), None)):
+            self.card = self._network.card = self.card.model_copy(update={"lineage": lineage.encoded()})
 
         device, self._device = self._device, torch.device("cpu")
         try:

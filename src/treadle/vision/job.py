@@ -82,7 +82,8 @@ class Job:
 
     @property
     def log_period(self) -> int:
-        return self._period(self.recipe.logs_per_epoch)
+        """Validation goes with the logs, so a run whose model depends on it logs every epoch at least."""
+        return self._period(max(self.recipe.logs_per_epoch, _least_logs(self.recipe)))
 
     @property
     def checkpoint_period(self) -> int:
@@ -140,7 +141,7 @@ def prepare(
         split = split.limited(recipe.max_images, recipe.seed) if recipe.max_images else split
     data = split.data
     if recipe.validation and not (data.validation or data.test or recipe.folds):
-        data = data.noting("no image can be held out from the starting weights, so the run has no score; add new ones")
+        data = data.noting("the starting weights have seen every image that could be held out, so none is")
     elif recipe.validation_split and data.validation and not split.holds_out:
         data = data.noting("there is a validation set, so validation-split is not used")
     if recipe.image_size is not None:
@@ -181,7 +182,7 @@ def preview(
     return _complete(options, shape or DATASETS[given.dataset or default].shape, fastest_precision, base, has_gpu)
 
 
-def find_data(given: Recipe) -> Dataset:
+def find_data(given: Recipe, *, checks: bool = True) -> Dataset:
     if given.synthetic_data is not None:
         data = sources.synthetic(given.dataset or "cifar10")
         assert data.validation
@@ -194,7 +195,8 @@ def find_data(given: Recipe) -> Dataset:
         return data.noting(f"{given.dataset_path} is not read") if given.dataset_path else data
     if given.dataset_path is None and given.dataset is None:
         return identified(sources.sample())
-    return identified(sources.find(given.dataset_path, given.dataset, skip_unreadable=given.skip_unreadable))
+    found = sources.find(given.dataset_path, given.dataset, skip_unreadable=given.skip_unreadable, checks=checks)
+    return identified(found)
 
 
 def without_effect(recipe: Recipe) -> list[str]:
@@ -207,6 +209,7 @@ def without_effect(recipe: Recipe) -> list[str]:
         "validation-split": recipe.validation_split and (recipe.folds or not recipe.validation),
         "patience": recipe.patience and not recipe.validation and not recipe.linear_probe,
         "linear-probe": recipe.linear_probe and not _is_phased(recipe),
+        "logs-per-epoch": recipe.logs_per_epoch < _least_logs(recipe),
         "wandb-run-name": recipe.wandb_run_name and not recipe.wandb,
         "wandb-tags": recipe.wandb_tags and not recipe.wandb,
     }
@@ -277,6 +280,10 @@ def spread(job: Job, processes: int) -> Job:
     if processes not in (plans := plans_by_processes(job.plan)):
         raise misfit(job.plan, job.plan.stage_count, processes, plans)
     return replace(job, plan=plans[processes])
+
+
+def _least_logs(recipe: Recipe) -> int:
+    return int(recipe.validation and bool(_is_phased(recipe) or recipe.patience))
 
 
 def _is_phased(recipe: Recipe) -> bool:

@@ -84,7 +84,7 @@ def train(request: Request) -> Outcome:
 
     resumed = RunDirectory(run_dir) if resume and run_dir else None
     with _refusing_other_images(resumed, given):
-        data = find_data(given)
+        data = find_data(given, checks=on_first(lambda: not resumed or ancestry.reads_with_checks(resumed)))
         manifest: Manifest | None = asking(lambda: ancestry.to_resume(resumed, data)) if resumed else None
         past = manifest or asking(lambda: ancestry.inherited(given, data))
         start = resumed.path / manifest.start if resumed and manifest and manifest.start else None

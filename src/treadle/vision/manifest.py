@@ -21,7 +21,7 @@ from treadle.vision.data.split import TRAIN, USES, Split
 from treadle.vision.lineage import PARTS, Lineage
 
 FORMAT_VERSION = 2
-_FACTS = ("options", "class_names", "white_level", "input_shape", "processes", "start")
+_FACTS = ("options", "class_names", "white_level", "input_shape", "processes", "start", "checks")
 
 
 class OtherImages(InputError):
@@ -45,6 +45,8 @@ class Manifest:
     processes: int | None = None
     start: str | None = None
     """The copy of the starting weights, from the run directory."""
+    checks: bool = True
+    """How `sources.find` is to read the data."""
 
     @classmethod
     def of(cls, split: Split, inherited: Lineage, options: Mapping[str, Any]) -> "Manifest":

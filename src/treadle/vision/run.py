@@ -61,12 +61,15 @@ class Run:
             raise InputError(f"{network.card.model_name} does not end in a linear layer; leave out --linear-probe")
         self._cards = views.candidates(job, network) if job.phased else [network.card]
         network.card = self._cards[0]
-        self._shape = [*network.card.shape]
+        self._shape, self._checks = [*network.card.shape], not manifest or manifest.checks
+        self._resumes = manifest is not None
         if manifest and manifest.input_shape not in (None, self._shape):
             before, now = ("x".join(map(str, shape or ())) for shape in (manifest.input_shape, self._shape))
             raise InputError(f"the run in {directory.path} has inputs of {before}; it cannot resume with {now}")
         self.job = job = replace(job, data=replace(job.data, shape=network.card.shape))
         self._training = Training(job, network, directory, self._threads)
+        if job.phased and job.plan.stage_count > 1:  # A model that cannot be split is refused now, not after the probe.
+            self._training.outputs(Reader(job.data.training.select(np.arange(1)), network.card.view, self._threads))
         if (folder := job.recipe.checkpoint_input_dir) and folder != job.recipe.checkpoint_output_dir:
             self._on_first(lambda: stored.find(folder))  # An empty one is refused before training, not after.
             self._unseen_by(folder)
@@ -105,9 +108,12 @@ class Run:
         if not resume:
             directory.write_config(job)
         start = job.start or origins.copy_start(job, directory.start)
+        if start and not (job.start or self._resumes):
+            ancestry.check_unchanged(start, job.inherited, directory)
         manifest = replace(
             Manifest.of(job.split, job.inherited, job.recipe.to_options()),
             input_shape=self._shape,
+            checks=self._checks,
             processes=self._everyone.size,
             start=str(start.relative_to(directory.path)) if start else None,
         )
@@ -261,6 +267,8 @@ class Run:
         scored = sorted(scored, key=lambda each: each.name != job.reported)
         summary = of_scores(scored, network.task) | of_training(job, self._training, network.card) | more
         summary["seconds_to_first_model"] = self._on_first(directory.seconds_to_first_model)
+        if job.recipe.validation and not scored:
+            summary["warning"] = "no image could be held out, so the model has no score; add new images"
         summary["model_file"] = directory.model(network.suffix).name
         page = report.Page(self.network.card, summary, scored, job.monitored)
         self._on_first(lambda: page.write(directory.report, directory.path.name, directory.read_metrics(), job.recipe))
@@ -273,7 +281,7 @@ class Run:
         return summary
 
     def _unseen_by(self, folder: Path) -> Images | None:
-        """Return the images to score the checkpoints in a folder on. They may be another run's."""
+        """Return the images to score the checkpoints in a folder on. Those of format 1 do not say what they have seen."""
         job, images = self.job, self.job.data.validation or self.job.data.test
         run = next((r for r in map(RunDirectory, (folder, *folder.parents[:2])) if r.config_file.exists()), None)
         lineage = self._on_first(lambda: ancestry.of_run(run, job.split.source) if run else None)
@@ -284,10 +292,12 @@ class Run:
         return images.select(~seen)
 
     def _validate_stored(self, folder: Path, images: Images) -> dict[str, Record]:
-        results, reader = {}, Reader(images, self.network.card.view, self._threads, self.job.recipe.cache_mib << 20)
+        results = {}
         place = self.job.data.place("validation" if self.job.data.validation else "test")
         for path in self._on_first(lambda: stored.find(folder)):
-            stored.load(path, self.network)
-            results[path.name] = self._training.validate(reader)
+            if not (unseen := images.select(~np.isin(images.digests, stored.load(path, self.network)))):
+                log.warning("%s is not scored, since it was trained on all the images of %s", path, place)
+                continue
+            results[path.name] = self._training.validate(Reader(unseen, self.network.card.view, self._threads))
             log.info("%s  %s", path, self._described(results[path.name], place))
         return results

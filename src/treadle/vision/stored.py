@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from treadle.engine import checkpoint
 from treadle.errors import DimensionError, InputError
+from treadle.vision.data.dataset import Digests
+from treadle.vision.lineage import no_digests
 from treadle.vision.networks.network import Network
 
 
@@ -18,11 +21,13 @@ def find(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: ([float(n) for n in re.findall(r"\d+(?:\.\d+)?", path.stem)], path.name))
 
 
-def load(path: Path, network: Network) -> None:
+def load(path: Path, network: Network) -> Digests:
+    """Return the images that the weights are known to have seen."""
     if path.is_file():
         from treadle.vision.networks import of_keras
 
-        return of_keras.load_keras_2_weights(network, path)
+        of_keras.load_keras_2_weights(network, path)
+        return no_digests()
     content, own = checkpoint.read(path), network.tensors()
     saved = content["model"] | (content["extra"] or {}).get("average", {})
     for name in own | saved:
@@ -31,4 +36,4 @@ def load(path: Path, network: Network) -> None:
     with torch.no_grad():
         for name, tensor in own.items():
             tensor.copy_(saved[name])
-    return None
+    return seen.numpy().view(np.uint64) if (seen := (content["extra"] or {}).get("seen")) is not None else no_digests()

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -235,10 +236,10 @@ class Training:
     def _save(self) -> None:
         self._check_weights()
         updates, history, keep = self.trainer.updates, self.history, self._job.recipe.keep_checkpoints
-        extra = {"history": asdict(history), "average": self.average.tensors, "best": self.best}
-        self.trainer.save(
-            self._directory.checkpoint(updates), extra=extra | {"data": self._job.data.labels_fingerprint()}
-        )
+        seen = np.append(self._job.inherited.seen, self._job.data.training.digests)
+        extra = {"data": self._job.data.labels_fingerprint(), "history": asdict(history), "best": self.best}
+        extra |= {"average": self.average.tensors, "seen": torch.from_numpy(np.unique(seen).view(np.int64))}
+        self.trainer.save(self._directory.checkpoint(updates), extra=extra)
         if keep:
             best = None if self.best else history.best.get("updates")
             self._on_first(lambda: self._directory.prune(updates, keep, best))

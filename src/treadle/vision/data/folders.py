@@ -17,7 +17,8 @@ _Class = tuple[int, Path]
 class _Lister:
     """Lists the images of classes, and keeps what it leaves out."""
 
-    def __init__(self, links: nesting.Links) -> None:
+    def __init__(self, links: nesting.Links | None) -> None:
+        """Without `links`, every image is taken."""
         self._links = links
         self.others: list[str] = []
         self.masks: list[str] = []
@@ -25,16 +26,19 @@ class _Lister:
     def files(self, classes: list[_Class]) -> dict[Path, list[str]]:
         found = {}
         for _, folder in classes:
+            if self._links is None:
+                found[folder] = list_images(folder, self.others)
+                continue
             images = _sorted_images(tree.walk(folder, self._links.check(folder)), self.others)
             self.masks += sorted(left_out := masks.among(images, folder))
             found[folder] = [path for path in images if path not in left_out] if left_out else images
         return found
 
 
-def load(root: Path) -> tuple[Dataset, list[str]]:
+def load(root: Path, *, checks: bool = True) -> tuple[Dataset, list[str]]:
     """Return the dataset, and the files in its sets that are not images."""
     training_root, validation_root, test_root = _find_sets(root)
-    class_names = _class_names(root, training_root)
+    class_names = _class_names(root, training_root, checks)
     training = list(enumerate(training_root / name for name in class_names))
     validation: list[_Class] = []
     test: list[_Class] = []
@@ -50,12 +54,13 @@ def load(root: Path) -> tuple[Dataset, list[str]]:
         parents.append(validation_root)
 
     read = [*(folder for _, folder in training + validation + test), *filter(None, (validation_root, test_root))]
-    nesting.refuse_aliases(training + validation)
-    lister = _Lister(nesting.Links(read))
+    if checks:
+        nesting.refuse_aliases(training + validation)
+    lister = _Lister(nesting.Links(read) if checks else None)
     files = lister.files(training)
     if empty := next((folder for folder, images in files.items() if not images), None):
         raise InputError(f"{empty} has no images")
-    if not nested:
+    if checks and not nested:
         nesting.refuse_copies(files)
         masks.refuse_class(files)
 
@@ -113,13 +118,13 @@ def _sorted_images(files: Iterator[str], others: list[str]) -> list[str]:
     return images
 
 
-def _class_names(root: Path, training_root: Path) -> tuple[str, ...]:
+def _class_names(root: Path, training_root: Path, checks: bool) -> tuple[str, ...]:
     if not (class_names := names.ordered(folder.name for folder in class_folders(root))):
         raise InputError(
             f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
             "put each class's images in a folder"
         )
-    if twins := labels.twins(class_names, letters=True):
+    if checks and (twins := labels.twins(class_names, letters=True)):
         raise InputError(
             f"{training_root}: the folders {twins[0]!r} and {twins[1]!r} may be one class; merge them, or rename one"
         )

@@ -40,12 +40,13 @@ def predictions_in(folder: Path) -> list[Path]:
     return [path for path in lists if not _is_named_plainly(path) and outputs.is_output(path)]
 
 
-def load(path: Path) -> Dataset:
+def load(path: Path, *, checks: bool = True) -> Dataset:
     (source, *rivals), validation_lists, test_lists = _find(path) if path.is_dir() else ([path], [], [])
     if rivals:
         raise InputError(f"{path} holds both {source.name} and {rivals[0].name}; give the one to use")
     table, notes = tables.read(source), []
-    marks = set_columns.marks(table.others, table.where) or [""] * len(table.paths)
+    columns = [each for each in table.others if checks or names.heading(each[0]) in set_columns.PLAIN]
+    marks = set_columns.marks(columns, table.where) or [""] * len(table.paths)
     training, validation, test = _divided(marks)
     if not training:
         raise InputError(f"{source} lists no images")
@@ -59,7 +60,7 @@ def load(path: Path) -> Dataset:
         return f"the rows of {source.name} {' or '.join(words)}"
 
     counts = Counter(table.labels[row] for row in training if table.labels[row])
-    class_names, doubtful = names.ordered(counts), labels.missing(counts)
+    class_names, doubtful = names.ordered(counts), labels.missing(counts) if checks else ()
 
     def images(table: Table, rows: _Rows) -> Images:
         _check_rows(table, rows, doubtful)

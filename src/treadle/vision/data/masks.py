@@ -48,7 +48,8 @@ def _annotate(named: Sequence[str], plain: Sequence[str]) -> bool:
     own, other = PurePath(named[0]).parent, PurePath(plain[0]).parent
     if paired and own != other and own.parent == other.parent and other.name.lower() in _IMAGE_FOLDERS:
         return True
-    return _are_flat(named) and (paired or not _are_flat(plain))
+    # Masks that are named unlike their images are still about as many.
+    return _are_flat(named) and (paired or (2 * len(named) >= len(plain) and not _are_flat(plain)))
 
 
 def _are_paired(named: Sequence[str], plain: Sequence[str]) -> bool:

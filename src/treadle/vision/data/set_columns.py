@@ -8,7 +8,8 @@ from treadle.errors import InputError
 from treadle.vision.data import names
 
 # By the letters of a heading. Earlier ones are preferred.
-_CERTAIN = ("split", "set", "subset", "dataset", "partition")
+PLAIN = ("split", "set", "subset", "dataset")
+_CERTAIN = (*PLAIN, "partition")
 _LIKELY = ("usage", "phase", "stage", "mode", "fold")
 """These may be about something else, as the phase of a cell is."""
 _FLAG = re.compile(r"^(is|in|for|usefor)?(train|training|val|valid|validation|dev|test|testing)(image|img|set|data)?$")
@@ -90,6 +91,11 @@ def _kind_flagged(heading: str) -> str:
 
 
 def _check_flags(flags: Sequence[_Column], where: _Where) -> None:
+    if [names.heading(heading) for heading, _ in flags] == ["test"]:
+        raise InputError(
+            f"{where(0)}: the column {flags[0][0]} may hold a test's result; "
+            "rename it is_test if it marks the test set, or else give it another name"
+        )
     for heading, cells in flags:
         for cell in dict.fromkeys(cells):
             if cell.lower() not in _TRUTH:

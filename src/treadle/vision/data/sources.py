@@ -35,13 +35,19 @@ _PROBES = 10_000
 """Headers read from each set before training. A damaged file in a larger set is found when its turn comes."""
 
 
-def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False) -> Dataset:
-    """Recognise the format from what is there. A known dataset is downloaded if need be, and lends its class names."""
+def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, checks: bool = True) -> Dataset:
+    """Recognise the format from what is there. A known dataset is downloaded if need be, and lends its class names.
+
+    Without `checks`, folders and lists are read as for a run of format 1: with masks, and with no flags for sets.
+    """
     path = _locate(path, name) if name else path
     if path is None or not path.exists():
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     path, reader = _format_of(path)
-    data: Dataset = reader.load(path)
+    if reader is lists:
+        data = lists.load(path, checks=checks)
+    else:
+        data = folders.load(path, checks=False)[0] if reader is metadata and not checks else reader.load(path)
     if path.is_dir() and reader in (lists, metadata) and (predictions := lists.predictions_in(path)):
         data = data.noting(f"lists of predictions are not used: {len(predictions):,}, such as {predictions[0].name}")
     for other, known in DATASETS.items():

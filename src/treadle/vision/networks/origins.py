@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from treadle import files
 from treadle.errors import InputError
 from treadle.vision.job import Job
+from treadle.vision.lineage import card_of
 from treadle.vision.networks import factories, model_folder, of_backbone, of_module, pretrained
 from treadle.vision.networks.model_folder import CONFIG
 from treadle.vision.networks.network import Network
@@ -36,6 +37,7 @@ def build_pinned(job: Job) -> tuple[Network, str | None]:
         network = _from_file(job, source)
         if job.recipe.pretrained_weights and name not in (None, network.card.model_name):
             raise InputError(f"{source} is a {network.card.model_name}, but model-name={name}; leave that out")
+        network.continued = not set(card_of(source).get("class_names", ())).isdisjoint(network.card.class_names)
         return network, None
     shown = pinned or (job.recipe.pretrained_weights if job.start else None)
     weights = pretrained.read(source, shown) if source else None
