@@ -260,6 +260,12 @@ def test_segmentation_masks_are_left_out(image, mask, write, find):
     assert data.notes[0].startswith("segmentation masks are left out: 4")
 
 
+def test_a_few_drawings_that_are_named_like_masks_are_kept(write, find):
+    write("car/a.png car/b.png car/c.png bus/d.png")
+    write("car/ford_gt_1.png", MASK)
+    assert len(find().training) == 5
+
+
 def test_a_folder_of_masks_is_no_class(write, find):
     write(PETS)
     write("masks/0.png masks/2.png", MASK)
@@ -307,6 +313,7 @@ def test_each_way_of_marking_the_sets_gives_the_same_ones(heading, order, tmp_pa
         ("is_train,is_val", "1,0 1,1", "line 3: the columns is_train and is_val give different sets"),
         ("split,is_val", "train,1", "the columns split and is_val give different sets"),
         ("a,b", "train,val val,train", "the columns a and b give different sets"),
+        ("test", "0 0 1", "may hold a test's result"),
         ("phase", "solid liquid", None),
         ("vehicle", "train bus car", None),
         ("train", "0 0 1", None),

@@ -281,7 +281,7 @@ class Run:
         return summary
 
     def _unseen_by(self, folder: Path) -> Images | None:
-        """Return the images to score the checkpoints in a folder on. Those of format 1 do not say what they have seen."""
+        """Return the images to score a folder's checkpoints on. Those of format 1 do not say what they saw."""
         job, images = self.job, self.job.data.validation or self.job.data.test
         run = next((r for r in map(RunDirectory, (folder, *folder.parents[:2])) if r.config_file.exists()), None)
         lineage = self._on_first(lambda: ancestry.of_run(run, job.split.source) if run else None)
