@@ -17,7 +17,8 @@ from treadle.vision.data import cache
 from treadle.vision.data.dataset import Dataset, Digests, Images, Packed
 from treadle.vision.data.decode import UnreadableImage
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _LARGE = 16 << 10
 """Smaller files are read faster by one thread than by several, and about as fast as they are looked up in a cache."""
 _CHUNK = 256
@@ -80,11 +81,13 @@ def _digest(item: str | Packed) -> int:
     try:
         if isinstance(item, Packed):
             return xxh3_64_intdigest(item.read()[0])
-        with open(item, "rb", buffering=0) as file:  # noqa: PTH123  # There may be millions.
-            digest = xxh3_64()
-            while block := file.read(_BLOCK):
+        digest, file = xxh3_64(), os.open(item, _READING)  # For a small file, `open` costs as much as all the rest.
+        try:
+            while block := os.read(file, _BLOCK):
                 digest.update(block)
-            return digest.intdigest()
+        finally:
+            os.close(file)
+        return digest.intdigest()
     except (OSError, ValueError) as error:
         raise UnreadableImage(item, f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
