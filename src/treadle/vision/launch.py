@@ -102,9 +102,7 @@ def train(request: Request) -> Outcome:
     if processes > joined:
         _check_gpus(processes)
         words = [*request.words, f"--run-dir={directory.path}"]
-        return Outcome(
-            workers.start(processes, words, directory.resume_command, {_STARTED: str(request.started)}), directory
-        )
+        return Outcome(workers.start(processes, words, directory, {_STARTED: str(request.started)}), directory)
 
     started = float(os.environ.get(_STARTED, request.started))
     with loading():

@@ -119,6 +119,7 @@ class RunDirectory:
         """Return the command for a new run that starts from this one's model, on the recipe's data."""
         data = [str(recipe.dataset_path)] if recipe.dataset_path else []
         data += ["--dataset", recipe.dataset] if recipe.dataset else []
+        data += ["--synthetic-data", recipe.synthetic_data] if recipe.synthetic_data else []
         data += ["--skip-unreadable"] * recipe.skip_unreadable + ["--validation", "false"] * (not recipe.validation)
         return shlex.join(["treadle", "train", *data, "--weights", str(self.path.absolute()), *flags])
 

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from treadle.vision.run_directory import RunDirectory
+
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
@@ -26,7 +28,7 @@ def count_on_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def start(count: int, arguments: Sequence[str], resume_command: str, variables: Mapping[str, str]) -> int:
+def start(count: int, arguments: Sequence[str], directory: RunDirectory, variables: Mapping[str, str]) -> int:
     """Run `treadle` with these arguments in `count` processes, and return the exit status."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -56,9 +58,9 @@ def start(count: int, arguments: Sequence[str], resume_command: str, variables: 
             rank, first = min(failure.failures.items(), key=lambda item: item[1].exitcode in (-signal.SIGTERM, 1))
             if first.exitcode > 0:  # It has said why.
                 return first.exitcode
-            raise ChildProcessError(
-                f"process {rank} was ended by {first.signal_name()}; go on from the last checkpoint: {resume_command}"
-            ) from None
+            begun = directory.config_file.exists()
+            advice = f"go on from the last checkpoint: {directory.resume_command}" if begun else "start again"
+            raise ChildProcessError(f"process {rank} was ended by {first.signal_name()}; {advice}") from None
     return 0
 
 
