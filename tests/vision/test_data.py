@@ -28,7 +28,7 @@ def test_the_sample_is_balanced():
     data = sources.sample()
     assert data.shape == (28, 28, 1)
     assert np.bincount(data.training.labels).tolist() == [600] * 10
-    assert np.bincount(data.test.labels).tolist() == [100] * 10
+    assert np.bincount(data.validation.labels).tolist() == [100] * 10
 
 
 @pytest.mark.parametrize(

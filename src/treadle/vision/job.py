@@ -194,7 +194,7 @@ def find_data(given: Recipe, *, checks: bool = True) -> Dataset:
         data = replace(data, training=training, validation=validation)
         return data.noting(f"{given.dataset_path} is not read") if given.dataset_path else data
     if given.dataset_path is None and given.dataset is None:
-        return identified(sources.sample())
+        return identified(sources.built_in())
     found = sources.find(given.dataset_path, given.dataset, skip_unreadable=given.skip_unreadable, checks=checks)
     return identified(found)
 

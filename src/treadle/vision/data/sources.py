@@ -72,9 +72,15 @@ def peek_shape(path: Path) -> Shape | None:
         return None
 
 
-def sample() -> Dataset:
+def built_in() -> Dataset:
     data = find(Path(__file__).parent / "sample", "fashion_mnist")
     return replace(data, description="the built-in sample of Zalando's Fashion-MNIST")
+
+
+def sample() -> Dataset:
+    """Return the built-in data for a script that wants two sets, as the examples do. It validates on the test set."""
+    data = built_in()
+    return replace(data, validation=data.test, test=None)
 
 
 def synthetic(name: str) -> Dataset:
