@@ -4,14 +4,11 @@ import csv
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.cells import cell_len
 
 from treadle.errors import inert, printable
-
-if TYPE_CHECKING:
-    from treadle.vision.scores import Answers
 
 Predictions = Iterable[tuple[str, list[float]]]
 
@@ -31,7 +28,8 @@ def print_scores(lines: Sequence[str], classes: Sequence[Mapping[str, Any]]) -> 
         print(f"{_padded(row['class'], width)} {figures}  {printable(row['mistaken_for'] or '')}".rstrip())
 
 
-def print_answers(paths: Iterable[str], answers: "Answers", class_names: Sequence[str]) -> None:
+def print_answers(paths: Iterable[str], answers: Sequence[Iterable[Any]], class_names: Sequence[str]) -> None:
+    """`answers` has the columns of `scores.Answers`."""
     writer, names = csv.writer(sys.stdout), [inert(name, "'") for name in class_names]
     writer.writerow(["path", "label", "prediction", "probability", "loss"])
     for path, label, prediction, probability, loss, _ in zip(paths, *answers, strict=True):
