@@ -107,6 +107,9 @@ def test_no_edit_of_the_dataset_gets_a_trained_image_scored(phased, seed, monkey
         checks.append(len(found))
         assert not found & trained
 
+    def check_against_ancestors(found):
+        assert not found & earlier
+
     def spy(owner, method, action):
         real = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *given: (action(*given), real(*given))[1])
@@ -116,7 +119,7 @@ def test_no_edit_of_the_dataset_gets_a_trained_image_scored(phased, seed, monkey
     if phased:  # A head is fitted anew for each fold, so it is the backbone that must not have seen an image.
         monkeypatch.setattr(SingleLabel, "wins", lambda *_: True)
         spy(Phases, "_feed", lambda self, _, mask, __: trained.update(numbers(self._job.data.training.select(mask))))
-        spy(Phases, "_record", lambda _, held: held and not numbers(held.images).isdisjoint(earlier) and check(earlier))
+        spy(Phases, "_record", lambda _, held: held and check_against_ancestors(numbers(held.images)))
     model = ["--weights", save_backbone(Path("backbone").absolute())] if phased else BRIEF[:2]
     for generation in range(3):
         run, earlier = f"run-{generation}", set(trained)

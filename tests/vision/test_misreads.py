@@ -258,6 +258,7 @@ def test_segmentation_masks_are_left_out(image, mask, write, find):
     data = find()
     assert trained(data) == by_folder(images)
     assert data.notes[0].startswith("segmentation masks are left out: 4")
+    assert trained(find(checks=False)) == by_folder(f"{images} {masks}")  # As a stored run of format 1 needs them.
 
 
 def test_a_few_drawings_that_are_named_like_masks_are_kept(write, find):
