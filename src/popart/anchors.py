@@ -9,8 +9,8 @@ from popart.dataflow import Counts, DataFlow
 from popart.errors import popart_runtime_error
 from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from popart.tensor_info import TensorInfo
-from treadle.engine.frame import Tensors
-from treadle.engine.outfeed import Mode, Outfeed
+from treadle.engine.core import Tensors
+from treadle.engine.data import Mode, Outfeed
 from treadle.errors import nearest
 
 _ONCE_PER_RUN = ("last", "sum")

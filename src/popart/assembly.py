@@ -14,9 +14,8 @@ from popart.options import SessionOptions
 from popart.program import SessionProgram
 from popart.sources import Ids
 from popart.tensor_info import InputShapeInfo
-from treadle.engine import hardware
+from treadle.engine.core import Scores, hardware
 from treadle.engine.loop import Loop
-from treadle.engine.objective import Scores
 from treadle.onnx import files
 
 

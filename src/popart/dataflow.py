@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from popart.enums import AnchorReturnTypeId, ExchangeStrategy, TileSet
 from popart.errors import popart_exception
-from treadle.engine.outfeed import Mode
+from treadle.engine.data import Mode
 
 
 class Counts(NamedTuple):

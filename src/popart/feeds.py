@@ -15,7 +15,8 @@ from popart.enums import SyntheticDataMode
 from popart.errors import popart_runtime_error
 from popart.model import Model
 from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
-from treadle.engine.infeed import Infeed, MicroBatch
+from treadle.engine.core import MicroBatch
+from treadle.engine.data import Infeed
 from treadle.errors import nearest
 
 log = logging.getLogger("treadle")

@@ -10,7 +10,7 @@ from popart.errors import popart_exception, require, translated
 from popart.model import Model
 from popart.stepio import PyWeightsIO, check_buffer
 from popart.tensor_info import TensorInfo
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 from treadle.errors import nearest
 from treadle.onnx import files
 from treadle.onnx.tensors import Stored, from_numpy, to_numpy

@@ -14,9 +14,7 @@ from popart.model import Model
 from popart.names import GRADIENT
 from popart.running import PopartRun
 from popart.sources import Subject
-from treadle.engine.frame import Frame, Tensors
-from treadle.engine.program import Program, Stage
-from treadle.engine.watch import Watched
+from treadle.engine.core import Frame, Program, Stage, Tensors, Watched
 from treadle.onnx.graph import Node
 from treadle.onnx.program import check_node
 from treadle.onnx.run import Run

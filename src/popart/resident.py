@@ -10,7 +10,7 @@ from popart.assembly import Assembly
 from popart.errors import popart_exception
 from popart.tensor_info import TensorInfo
 from popart.update import SessionOptimizer
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 from treadle.errors import nearest
 
 _SCALAR_TYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16}

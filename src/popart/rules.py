@@ -13,7 +13,7 @@ from torch import Tensor
 
 from popart.enums import AdamMode, AdaptiveMode, SGDAccumulatorAndMomentum, WeightDecayMode
 from popart.names import ACCL, ACCL1, ACCL2, ACCL3, STEP
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 
 
 def _is_zero(value: Any) -> bool:

@@ -21,8 +21,8 @@ from popart.resident import Resident, TrainingResident
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.update import SessionOptimizer
-from treadle.engine import cluster
-from treadle.engine.infeed import Infeed
+from treadle.engine.data import Infeed
+from treadle.engine.distributed import collectives
 from treadle.onnx import files
 
 _SHORT_RUN = 200
@@ -106,7 +106,7 @@ class Session(ABC):
         self._require_prepared("modelToHost")
         self.weightsToHost()
         with translated():
-            cluster.write_once(lambda: self._host.save(fn))
+            collectives.write_once(lambda: self._host.save(fn))
 
     def _require_prepared(self, method: str) -> None:
         if not self._prepared:

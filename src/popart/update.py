@@ -11,11 +11,10 @@ from popart import names, optimizers
 from popart.enums import DataType
 from popart.errors import popart_exception, require
 from popart.rules import RULES
-from treadle.engine.capture import Bound, Captured, Compiler
-from treadle.engine.cluster import Group
-from treadle.engine.frame import Tensors
-from treadle.engine.scaling import LossScale
-from treadle.engine.update import Optimizer, Updater
+from treadle.engine.compile import Bound, Captured, Compiler
+from treadle.engine.core import Tensors
+from treadle.engine.distributed import Group
+from treadle.engine.optim import LossScale, Optimizer, Updater
 from treadle.errors import nearest
 
 log = logging.getLogger("treadle")

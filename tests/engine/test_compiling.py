@@ -14,7 +14,8 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine import kernels, payback, watch
+from treadle.engine.compile import kernels
+from treadle.engine.compile import guards, policy
 
 aten = torch.ops.aten
 
@@ -178,18 +179,18 @@ def test_python_values_are_watched_wherever_a_pass_can_reach_them(monkeypatch):
     config, closed_over, model = Settings(), 1.0, nn.Linear(1, 1)
     model.options = types.SimpleNamespace(gain=1.0)
     scores = {"loss": functools.partial(config.loss), "metric": lambda output, target: output * closed_over}
-    roots = [watch.Watched("", model), watch.Watched("", scores)]
-    seen = [watch.settings(roots)]
-    assert watch.settings(roots) == seen[0]
+    roots = [guards.Watched("", model), guards.Watched("", scores)]
+    seen = [guards.settings(roots)]
+    assert guards.settings(roots) == seen[0]
 
     closed_over = 2.0
-    seen.append(watch.settings(roots))
+    seen.append(guards.settings(roots))
     monkeypatch.setitem(globals(), "GLOBAL_GAIN", 2.0)
-    seen.append(watch.settings(roots))
+    seen.append(guards.settings(roots))
     config.values["gains"][0] = 2.0
-    seen.append(watch.settings(roots))
+    seen.append(guards.settings(roots))
     model.options.gain = 2.0
-    seen.append(watch.settings(roots))
+    seen.append(guards.settings(roots))
     assert len(set(map(repr, seen))) == 5
 
 
@@ -210,7 +211,7 @@ def test_auto_compiles_once_the_planned_run_repays_it(monkeypatch):
     trainer.run(micro_batches([4] * 50))
     assert not trainer.compiled
 
-    monkeypatch.setattr(payback.Meter, "updates_to_repay", lambda self, passes: 6)
+    monkeypatch.setattr(policy.Meter, "updates_to_repay", lambda self, passes: 6)
     batches, model, expected = micro_batches([4] * 4), small_cnn(), small_cnn()
     trainer = trainer_for(model, compile="auto")
     trainer.run(batches)
@@ -222,7 +223,7 @@ def test_auto_compiles_once_the_planned_run_repays_it(monkeypatch):
 
 
 def test_auto_compiles_a_stream_after_a_fixed_count_and_a_resumed_run_keeps_that(monkeypatch, tmp_path):
-    monkeypatch.setattr(payback, "UNKNOWN_LENGTH_UPDATES", 3)
+    monkeypatch.setattr(policy, "UNKNOWN_LENGTH_UPDATES", 3)
     trainer = trainer_for(small_cnn(), compile="auto")
     trainer.run(iter(micro_batches([4] * 3)))
     assert not trainer.compiled
@@ -238,7 +239,7 @@ def test_auto_compiles_a_stream_after_a_fixed_count_and_a_resumed_run_keeps_that
 
 def test_larger_work_repays_compiling_sooner():
     def updates_to_repay(elements):
-        with payback.Meter() as meter:
+        with policy.Meter() as meter:
             torch.ones(elements).relu()
         return meter.updates_to_repay(passes=1)
 

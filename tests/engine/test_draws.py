@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.oracle import assert_match, micro_batches, sgd
 from treadle import Plan, Trainer
-from treadle.engine.draws import Draws, make_key
+from treadle.engine.core.rng import Draws, make_key
 
 N = 100_000
 

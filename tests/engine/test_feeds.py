@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from treadle import Plan, SyntheticData, Trainer
-from treadle.engine.infeed import Transfer
+from treadle.engine.data.infeed import Transfer
 
 
 def echo(callback=None, **plan):

@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine.rounding import round_stochastically
+from treadle.engine.core.rounding import round_stochastically
 
 ONE = torch.ones(1, 1)
 

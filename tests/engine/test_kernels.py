@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from treadle import Plan, Trainer
-from treadle.engine import kernels
-from treadle.engine.kernels import native, norm, operators
+from treadle.engine.compile import kernels
+from treadle.engine.compile.kernels import native, norm, operators
 
 
 @pytest.fixture

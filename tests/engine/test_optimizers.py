@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 
 from tests.oracle import assert_match, micro_batches, plain_loop
 from treadle import Plan, Trainer
-from treadle.engine.rules import RULES
+from treadle.engine.optim.functional import RULES
 
 OPTIMIZERS = {
     "plain sgd": lambda w: optim.SGD(w, 0.1),

@@ -15,11 +15,12 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine import compile_workers, loop, replay
-from treadle.engine.capture import Bound, Captured, Compiler
+from treadle.engine import loop
+from treadle.engine.compile import cuda_graphs, workers
+from treadle.engine.compile.graph_cache import Bound, Captured, Compiler
+from treadle.engine.compile.kernels import products
+from treadle.engine.data.infeed import Transfer
 from treadle.engine.express import Express
-from treadle.engine.infeed import Transfer
-from treadle.engine.kernels import products
 
 COMPILED = {"precision": "64.64", "compile": "on", "seed": 0}
 
@@ -135,21 +136,21 @@ def test_a_mapping_inside_the_inputs_keeps_its_class():
 @pytest.fixture
 def recordings(monkeypatch):
     """Stands in for CUDA: recording changes nothing, and each replay writes to the same outputs."""
-    made, copy_in = [], replay.Replayed._record
+    made, copy_in = [], cuda_graphs.Replayed._record
 
     def record(self, fixed, varying, outside):
         def fake(device, work):
             before = [tensor.detach().clone() for tensor in fixed]
             outputs = self._compiled(fixed + varying + outside)
-            replay._copy(fixed, before)
+            cuda_graphs._copy(fixed, before)
             made.append(self._description)
-            return lambda: replay._copy(outputs, work()), outputs
+            return lambda: cuda_graphs._copy(outputs, work()), outputs
 
-        monkeypatch.setattr(replay, "record", fake)
+        monkeypatch.setattr(cuda_graphs, "record", fake)
         copy_in(self, fixed, varying, outside)
 
-    monkeypatch.setattr(replay.Replayed, "_record", record)
-    monkeypatch.setattr(loop, "Compiler", lambda cuda_graphs: Compiler(cuda_graphs=True))
+    monkeypatch.setattr(cuda_graphs.Replayed, "_record", record)
+    monkeypatch.setattr(loop, "Compiler", lambda **_: Compiler(cuda_graphs=True))
     return made
 
 
@@ -168,12 +169,12 @@ def test_replaying_on_fixed_buffers_keeps_gradients_outfeeds_and_dropout_masks(l
 
 
 def test_tensors_that_keep_moving_are_recorded_only_a_few_times(recordings):
-    replayed, kept = replay.Replayed(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
+    replayed, kept = cuda_graphs.Replayed(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
     for number in range(10):
         kept.append(torch.tensor(number))
         sums = [replayed(kept[-1:], [torch.tensor(step)], [])[0] for step in range(3)]
         assert sums == [number, number + 1, number + 2]
-    assert len(recordings) == replay.MAX_RECORDINGS
+    assert len(recordings) == cuda_graphs.MAX_RECORDINGS
 
 
 @pytest.mark.parametrize("option", ["cuda_graphs", "overlap_copies"])
@@ -219,7 +220,7 @@ def test_the_compilers_threads_end_and_can_start_again():
 
     before = set(threading.enumerate())
     for _ in range(2):
-        with config.patch(compile_threads=2), compile_workers.dismissed_after():
+        with config.patch(compile_threads=2), workers.dismissed_after():
             assert AsyncCompile.submit(int).result() == 0
             tqdm(disable=True).close()
         assert set(threading.enumerate()) <= before

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from keras import layers, ops
 
 from treadle import Plan, Trainer
-from treadle.engine import watch
+from treadle.engine.compile import guards
 from treadle.keras import lower
 from treadle.keras.context import POOLED
 from treadle.keras.layers import LOWERINGS, find
@@ -257,13 +257,13 @@ def test_a_custom_layers_private_values_and_frozen_flags_are_watched():
     model = around(Gate())
     model.layers[1]._sharpness = 1
     program = lower(model)
-    seen = [watch.settings(program.layers())]
+    seen = [guards.settings(program.layers())]
     model(torch.ones(1, *IMAGE))
-    assert watch.settings(program.layers()) == seen[0]
+    assert guards.settings(program.layers()) == seen[0]
     model.layers[1]._sharpness = 2
-    seen.append(watch.settings(program.layers()))
+    seen.append(guards.settings(program.layers()))
     model.layers[0].trainable = False
-    assert watch.settings(program.layers()) != seen[1] != seen[0]
+    assert guards.settings(program.layers()) != seen[1] != seen[0]
 
 
 def test_what_cannot_be_lowered_is_refused_by_name():

@@ -6,7 +6,7 @@ import treadle.onnx
 from tests.oracle import micro_batches
 from tests.scale.on_torch import trainer_of
 from tests.scale.scenarios import rank, scenario
-from treadle.engine import cluster
+from treadle.engine.distributed import collectives
 
 
 def graph(*, training=True):
@@ -62,7 +62,7 @@ def popart_sessions(folder, pipelined):
     flow = popart.DataFlow(10, wanted)
     session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
     trained = run(session, {"x": x, "y": y})
-    path = folder / f"popart-{pipelined}-{cluster.world().size}.onnx"
+    path = folder / f"popart-{pipelined}-{collectives.world().size}.onnx"
     session.modelToHost(path)
 
     builder, _, _, logits = graph(training=False)

@@ -11,10 +11,10 @@ from torch import nn
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import DimensionError, Plan, Trainer
 from treadle.cli.main import main
-from treadle.engine import cluster
+from treadle.engine.distributed import collectives
+from treadle.engine.distributed.buckets import Form, Packing
 from treadle.engine.layout import fit, layouts
-from treadle.engine.packing import Form, Packing
-from treadle.engine.survey import Layer, balanced
+from treadle.engine.pipelining.balance import Layer, balanced
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_more_processes_than_gpus_are_refused_before_they_meet(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(ValueError, match="3 processes but 2 GPUs"):
-        cluster._join()
+        collectives._join()
 
 
 @given(

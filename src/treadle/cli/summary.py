@@ -10,15 +10,14 @@ from treadle.vision import config
 from treadle.vision.job import plans_by_processes, prepare
 
 if TYPE_CHECKING:
-    from treadle.engine.survey import Layer
+    from treadle.engine.pipelining import Layer
 
 _COLUMNS = ("parameters", "MFLOPs", "activations MiB", "receives MiB")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from treadle.engine import hardware
-    from treadle.engine.program import stage_starts
-    from treadle.engine.survey import balanced
+    from treadle.engine.core import hardware, stage_starts
+    from treadle.engine.pipelining import balanced
     from treadle.vision import classifier
     from treadle.vision.networks import origins
 

@@ -23,8 +23,8 @@ from treadle.compat.dtypes import to_torch
 from treadle.compat.names import export, provide
 from treadle.compat.philox import BLOCKS_PER_VALUE, Stream
 from treadle.compat.tensors import convert
-from treadle.engine import cluster
-from treadle.engine.frame import active_frame
+from treadle.engine.core import active_frame
+from treadle.engine.distributed import collectives
 
 _LARGEST = 2**31 - 1
 _DEFAULT_SEED = 87654321  # TensorFlow's, for an operation that has a seed when the program has none.
@@ -46,7 +46,7 @@ _unseeded = random.Random()
 
 def agree() -> None:
     """Have all processes of a job shuffle alike when no seed is set, since each takes its share by place."""
-    _unseeded.seed(cluster.world().from_first(lambda: _unseeded.getrandbits(64)))
+    _unseeded.seed(collectives.world().from_first(lambda: _unseeded.getrandbits(64)))
 
 
 def shuffle_key(own: int | None) -> object:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from treadle import files
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 from treadle.errors import InputError
 
 FORMAT_VERSION = 1

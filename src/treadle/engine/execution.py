@@ -8,24 +8,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from treadle.engine import hardware
-from treadle.engine.capture import Captured
-from treadle.engine.draws import Draws
+from treadle.engine.compile import Captured
+from treadle.engine.core import NARROW, Draws, MicroBatch, Position, deliver, hardware, restarting, store
+from treadle.engine.data import Outfeed
+from treadle.engine.distributed import Team
 from treadle.engine.express import Express
-from treadle.engine.frame import deliver
-from treadle.engine.infeed import MicroBatch
-from treadle.engine.ledger import ByReplica, Ledger, Row, Turn, merged
-from treadle.engine.outfeed import Outfeed
-from treadle.engine.position import Position
-from treadle.engine.program import restarting
-from treadle.engine.rounding import NARROW
-from treadle.engine.statistics import store
-from treadle.engine.step import Held, Pass, Request, Step
-from treadle.engine.team import Team
-from treadle.engine.update import Updater
+from treadle.engine.optim import Updater
+from treadle.engine.step import ByReplica, Held, Ledger, Pass, Request, Row, Step, Turn, merged
 
 if TYPE_CHECKING:
-    from treadle.engine.pipeline import Pipeline
+    from treadle.engine.pipelining import Pipeline
 
 log = logging.getLogger("treadle")
 

@@ -8,13 +8,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from treadle.engine.capture import Bound, examine
-from treadle.engine.infeed import MicroBatch
-from treadle.engine.outfeed import Outfeed
-from treadle.engine.program import restarting
-from treadle.engine.statistics import store
+from treadle.engine.compile import Bound, examine
+from treadle.engine.core import MicroBatch, restarting, store
+from treadle.engine.data import Outfeed
+from treadle.engine.optim import Optimizer
 from treadle.engine.step import Held, Pass
-from treadle.engine.update import Optimizer
 
 
 class Express:

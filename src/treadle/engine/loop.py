@@ -11,27 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from treadle.engine import cluster, hardware, payback
-from treadle.engine.capture import Captured, Compiler
-from treadle.engine.cluster import ALONE
+from treadle.engine.compile import Captured, Compiler, policy
+from treadle.engine.core import MicroBatch, Objective, Position, Program, deliver, hardware, restarting, store
+from treadle.engine.data import Infeed, Outfeed, Reads, Transfer
+from treadle.engine.distributed import ALONE, Team, collectives
 from treadle.engine.execution import Updates
-from treadle.engine.frame import deliver
-from treadle.engine.infeed import Infeed, MicroBatch, Transfer
-from treadle.engine.ledger import Ledger, Turn
-from treadle.engine.objective import Objective
-from treadle.engine.outfeed import Outfeed
+from treadle.engine.optim import Updater
 from treadle.engine.plan import Plan
-from treadle.engine.position import Position
-from treadle.engine.program import Program, restarting
-from treadle.engine.shares import Reads
-from treadle.engine.statistics import store
-from treadle.engine.step import INFERRED, Step
-from treadle.engine.team import Team
-from treadle.engine.update import Updater
+from treadle.engine.step import INFERRED, Ledger, Step, Turn
 
 if TYPE_CHECKING:
-    from treadle.engine.pipeline import Pipeline
-    from treadle.engine.survey import Layer
+    from treadle.engine.pipelining import Layer, Pipeline
 
 log = logging.getLogger("treadle")
 
@@ -44,7 +34,7 @@ class Loop:
 
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
-        self._device = cluster.claim(device)
+        self._device = collectives.claim(device)
         self.compiler = Compiler(cuda_graphs=self._on_gpu("cuda_graphs"))
         self._overlap = self._on_gpu("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
@@ -146,14 +136,14 @@ class Loop:
             yield step
 
     def survey(self, batch: MicroBatch) -> "list[Layer]":
-        from treadle.engine.survey import survey  # Its counter of operations is slow to load.
+        from treadle.engine.pipelining import survey  # Its counter of operations is slow to load.
 
         return survey(self._program, self._objective, self.plan, batch, self.position.key(self._device))
 
     def _choose_compiling(self, planned: int | None) -> None:
         plan, position = self.plan, self.position
         if plan.compile == "auto" and not position.auto_compiled:
-            position.auto_compiled = payback.repays(position.updates_to_repay, position.updates, planned)
+            position.auto_compiled = policy.repays(position.updates_to_repay, position.updates, planned)
         wanted = position.auto_compiled if plan.compile == "auto" else plan.compile == "on"
         self.compiler.wanted = wanted and not plan.check_numerics
 
@@ -164,7 +154,7 @@ class Loop:
         if plan.compile != "auto" or position.updates_to_repay is not None or position.auto_compiled or planned == 0:
             yield
             return
-        with payback.Meter() as meter:
+        with policy.Meter() as meter:
             yield
         passes = plan.accumulation * math.ceil(len(team.replicas) / plan.norm_group)
         position.updates_to_repay = team.everyone.from_first(partial(meter.updates_to_repay, passes))
@@ -176,7 +166,7 @@ class Loop:
         return wanted
 
     def _split(self, batch: MicroBatch) -> None:
-        from treadle.engine.survey import balanced
+        from treadle.engine.pipelining import balanced
 
         splits = self.team.everyone.from_first(lambda: balanced(self.survey(batch), self.plan.stage_count))
         log.info("the stages after the first start at %s", ", ".join(splits))
@@ -186,6 +176,6 @@ class Loop:
     def _make_pipeline(self) -> "Pipeline | None":
         if self.team.chain.size == 1:
             return None
-        from treadle.engine.pipeline import Pipeline  # torch's pipelining takes seconds to load.
+        from treadle.engine.pipelining import Pipeline  # torch's pipelining takes seconds to load.
 
         return Pipeline(self._step, self.plan, self.team, self.compiler, self._device)

@@ -14,24 +14,18 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree as pytree
 
-from treadle.engine import checkpoint, cluster, hardware
-from treadle.engine.frame import Tensors
-from treadle.engine.infeed import Infeed, count_samples, length_of
+from treadle.engine import checkpoint
+from treadle.engine.core import Position, Program, Score, Scores, Tensors, hardware
+from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, count_samples, length_of
+from treadle.engine.distributed import collectives
 from treadle.engine.loop import Loop
-from treadle.engine.module import program_for
-from treadle.engine.objective import Score, Scores
-from treadle.engine.outfeed import Mode, Outfeed, check_modes
+from treadle.engine.nn import program_for
+from treadle.engine.optim import LossScale, TorchOptimizer, Updater
 from treadle.engine.plan import Plan
-from treadle.engine.position import Position
-from treadle.engine.program import Program
-from treadle.engine.scaling import LossScale
-from treadle.engine.shares import Unlabelled
-from treadle.engine.torch_optimizer import TorchOptimizer
-from treadle.engine.update import Updater
 from treadle.errors import DimensionError, InputError
 
 if TYPE_CHECKING:
-    from treadle.engine.survey import Layer
+    from treadle.engine.pipelining import Layer
 
 log = logging.getLogger("treadle")
 
@@ -236,7 +230,7 @@ class Trainer:
         }
         for state in self._loop.team.chain.gather(content["optimizer"]["state"]):
             content["optimizer"]["state"] = dict(sorted((content["optimizer"]["state"] | state).items()))
-        cluster.write_once(lambda: checkpoint.write(Path(path), content))
+        collectives.write_once(lambda: checkpoint.write(Path(path), content))
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint, and return its `extra`.

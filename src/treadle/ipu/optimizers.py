@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from torch import Tensor
 
-from treadle.engine.scaling import LossScale
+from treadle.engine.optim import LossScale
 from treadle.errors import InputError, UnsupportedError
 
 

@@ -14,9 +14,8 @@ from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
-from treadle.engine.frame import Frame, Moments
-from treadle.engine.norms import active_spanning
-from treadle.engine.rounding import NARROW
+from treadle.engine.core import NARROW, Frame, Moments
+from treadle.engine.distributed import active_spanning
 from treadle.errors import InputError, UnsupportedError
 
 POOLED = "pools_statistics"

@@ -17,8 +17,7 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 from torch import Tensor
 
-from treadle.engine.infeed import length_of
-from treadle.engine.shares import Reads, own_share
+from treadle.engine.data import Reads, length_of, own_share
 from treadle.errors import DimensionError, InputError
 
 Batch = tuple[Any, tuple[Any, Any]]

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from treadle.engine.frame import Frame, Receiver, active_frame
+from treadle.engine.core import Frame, Receiver, active_frame
 from treadle.errors import InputError
 from treadle.keras.outfeed import OutfeedQueue
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras import tree
 from keras.src.utils import is_default
 
-from treadle.engine.outfeed import Outfeed
+from treadle.engine.data import Outfeed
 from treadle.errors import DimensionError
 from treadle.keras.data import Feed
 from treadle.keras.session import Session

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from keras import activations, layers
 from torch import Tensor
 
-from treadle.engine.norms import batch_norm
+from treadle.engine.distributed import batch_norm
 from treadle.keras.context import Context
 
 

@@ -7,10 +7,7 @@ import keras
 import torch
 from keras import tree
 
-from treadle.engine.frame import Frame, Receiver, Tensors
-from treadle.engine.infeed import MicroBatch
-from treadle.engine.objective import Objective
-from treadle.engine.watch import Watched
+from treadle.engine.core import Frame, MicroBatch, Objective, Receiver, Tensors, Watched
 from treadle.keras.program import KerasProgram
 
 

@@ -11,8 +11,8 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from treadle.engine.frame import Receiver, active_frame
-from treadle.engine.outfeed import stack
+from treadle.engine.core import Receiver, active_frame
+from treadle.engine.data import stack
 from treadle.errors import InputError
 
 

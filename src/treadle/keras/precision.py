@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import torch
 
+from treadle.engine.core import NARROW
 from treadle.engine.plan import PRECISIONS, Plan
-from treadle.engine.rounding import NARROW
 from treadle.errors import InputError
 
 

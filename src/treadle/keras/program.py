@@ -13,10 +13,7 @@ from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
-from treadle.engine.frame import Frame, Tensors
-from treadle.engine.program import PooledNorm, Program, Stage
-from treadle.engine.rounding import NARROW
-from treadle.engine.watch import Watched
+from treadle.engine.core import NARROW, Frame, PooledNorm, Program, Stage, Tensors, Watched
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras import layers, precision
 from treadle.keras.context import POOLED, Context, carried_states, seeded_starts

@@ -8,8 +8,8 @@ from keras import tree
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from keras.src.utils.python_utils import pythonify_logs
 
-from treadle.engine import cluster
-from treadle.engine.infeed import count_samples
+from treadle.engine.data import count_samples
+from treadle.engine.distributed import collectives
 from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.keras import epochs as epoch_loops
@@ -41,7 +41,7 @@ class Runner:
 
     def attach(self) -> None:
         vars(self.model).update(fit=self.fit, evaluate=self.evaluate, predict=self.predict)
-        if cluster.world().size > 1:
+        if collectives.world().size > 1:
             vars(self.model).update({name: partial(self._write, name) for name in ("save", "save_weights")})
 
     def batch_size(self, given: int | None, *, training: bool) -> int:
@@ -170,7 +170,7 @@ class Runner:
         return logs
 
     def _write(self, method: str, *args: Any, **kwargs: Any) -> None:
-        cluster.write_once(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
+        collectives.write_once(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
 
     def _check(self, method: str, step: str) -> None:
         for name in (step, method):

@@ -11,10 +11,10 @@ from keras import tree
 from keras.src.backend import compute_output_spec
 from torch import Tensor
 
-from treadle.engine import hardware
+from treadle.engine.core import hardware
 from treadle.engine.loop import Loop
+from treadle.engine.optim import Updater
 from treadle.engine.plan import Plan
-from treadle.engine.update import Updater
 from treadle.errors import UnsupportedError
 from treadle.keras import precision
 from treadle.keras.data import Batch

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from treadle.engine.program import stage_starts
+from treadle.engine.core import stage_starts
 from treadle.errors import InputError
 from treadle.keras.graph import Call
 

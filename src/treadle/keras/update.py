@@ -11,13 +11,10 @@ import keras
 import torch
 from torch import Tensor
 
-from treadle.engine.capture import Captured, Compiler
-from treadle.engine.frame import Tensors
+from treadle.engine.compile import Captured, Compiler
+from treadle.engine.core import NARROW, Tensors, Watched
+from treadle.engine.optim import LossScale, Optimizer, Updater
 from treadle.engine.plan import Plan
-from treadle.engine.rounding import NARROW
-from treadle.engine.scaling import LossScale
-from treadle.engine.update import Optimizer, Updater
-from treadle.engine.watch import Watched
 from treadle.errors import InputError
 from treadle.keras import precision
 from treadle.keras.program import KerasProgram

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.frame import Tensors
-from treadle.engine.statistics import store
+from treadle.engine.core import Tensors, store
 from treadle.errors import InputError, nearest
 from treadle.onnx import files
 from treadle.onnx.content import Content

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from treadle.engine.frame import Tensors, active_frame
-from treadle.engine.program import Restart
+from treadle.engine.core import Restart, Tensors, active_frame
 from treadle.errors import DimensionError, InputError
 from treadle.onnx.content import Content
 from treadle.onnx.graph import Node

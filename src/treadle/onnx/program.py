@@ -8,11 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.engine.frame import Frame
-from treadle.engine.module import ModuleProgram, call, program_for
-from treadle.engine.numerics import Checks
-from treadle.engine.program import Stage, stage_starts
-from treadle.engine.statistics import store
+from treadle.engine.core import Checks, Frame, Stage, stage_starts, store
+from treadle.engine.nn import ModuleProgram, call, program_for
 from treadle.errors import InputError
 from treadle.onnx.graph import Node
 from treadle.onnx.module import Module

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from treadle.engine.frame import Tensors
-from treadle.engine.program import Program
+from treadle.engine.core import Program, Tensors
 
 
 class Average:

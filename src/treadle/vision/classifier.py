@@ -14,7 +14,7 @@ from treadle.vision.networks.network import Network
 from treadle.vision.schedule import learning_rate
 
 if TYPE_CHECKING:
-    from treadle.engine.survey import Layer
+    from treadle.engine.pipelining import Layer
 
 # This bounds the outfeed. `pacing.py` ends most executions sooner.
 _MAX_EXECUTION = 10_000

@@ -68,9 +68,9 @@ def train(request: Request) -> Outcome:
     if (joined := workers.count_in_job()) > 1:
         workers.follow_parent()
         _check_gpus(workers.count_on_host())
-        from treadle.engine import cluster
+        from treadle.engine.distributed import collectives
 
-        on_first, restarted = cluster.world().from_first, cluster.world().any(restarted)
+        on_first, restarted = collectives.world().from_first, collectives.world().any(restarted)
     options, base, run_dir, resume = on_first(lambda: _resolve(request, restarted=restarted, dry=False))
     given, loading = Recipe.from_options(options), _loading if request.owns_process else nullcontext
 
@@ -106,7 +106,8 @@ def train(request: Request) -> Outcome:
 
     started = float(os.environ.get(_STARTED, request.started))
     with loading():
-        from treadle.engine import cluster, hardware
+        from treadle.engine.core import hardware
+        from treadle.engine.distributed import collectives
         from treadle.vision.run import Run
         from treadle.vision.settling import settle
 
@@ -114,7 +115,7 @@ def train(request: Request) -> Outcome:
             hardware.keep_freed_memory()
         job, network = settle(job, options, base, lambda *given: spread(prepared(*given), processes), started)
         run = Run(job, directory, network, started, manifest)
-    everyone, device = cluster.world(), hardware.default_device().type
+    everyone, device = collectives.world(), hardware.default_device().type
     where = device if everyone.size == 1 else f"{device}, in {everyone.size} processes"
     display = Display(run.job, directory, where, network, silent=everyone.rank > 0)
     if job.recipe.compile_only:
@@ -209,13 +210,13 @@ def _run_to_resume(flag: str | bool | None, run_dir: Path | None) -> Path:
 
 
 def _fastest_precision() -> str:
-    from treadle.engine import hardware
+    from treadle.engine.core import hardware
 
     return hardware.fastest_precision(hardware.default_device())
 
 
 def _has_gpu() -> bool:
-    from treadle.engine import hardware
+    from treadle.engine.core import hardware
 
     return hardware.default_device().type == "cuda"
 

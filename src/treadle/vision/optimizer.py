@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.rules import RULES, Group, Operands, Rule, slot
+from treadle.engine.optim import RULES, Group, Operands, Rule, slot
 from treadle.errors import InputError
 from treadle.vision.job import Job
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle import files
-from treadle.engine import cluster
+from treadle.engine.distributed import collectives
 from treadle.errors import InputError
 from treadle.vision import ancestry, report, stored, trackers
 from treadle.vision.data.dataset import Images
@@ -54,7 +54,7 @@ class Run:
     ) -> None:
         self.network = network = network or origins.build(job)
         self._directory, self._started = directory, started or time.time()
-        self._everyone = cluster.world()
+        self._everyone = collectives.world()
         self._on_first = self._everyone.from_first
         self._threads = Decoders(job.recipe.pipeline_num_parallel)
         if job.phased and network.linear() is None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from treadle.engine import cluster, hardware
+from treadle.engine.core import hardware
+from treadle.engine.distributed import collectives
 from treadle.version import __version__
 from treadle.vision.history import Record, scores_in
 from treadle.vision.job import Job
@@ -38,7 +39,7 @@ def of_training(job: Job, training: Training, card: Card) -> Record:
         "model_name": card.model_name,
         "input_shape": card.shape,
         "device": hardware.default_device().type,
-        "processes": cluster.world().size,
+        "processes": collectives.world().size,
         "precision": job.plan.precision,
         "compiled": trainer.compiled,
         "classes": len(job.data.class_names),

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine import cluster, hardware
 from treadle.engine.checkpoint import DamagedCheckpoint
-from treadle.engine.frame import Tensors
-from treadle.engine.infeed import SyntheticData
+from treadle.engine.core import Tensors, hardware
+from treadle.engine.data import SyntheticData
+from treadle.engine.distributed import collectives
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
 from treadle.vision import classifier, pacing
@@ -63,7 +63,7 @@ class Training:
 
     def __init__(self, job: Job, network: Network, directory: RunDirectory, threads: Decoders) -> None:
         self._job, self._network, self._directory, self._threads = job, network, directory, threads
-        self._everyone = cluster.world()
+        self._everyone = collectives.world()
         self._on_first = self._everyone.from_first
         self.trainer = classifier.build_trainer(job, network)
         self.average = Average(network.program, job.recipe.weight_averaging)

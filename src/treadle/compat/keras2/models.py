@@ -16,7 +16,7 @@ from keras.src.utils.python_utils import is_default
 from treadle.compat.dataset import Dataset
 from treadle.compat.keras2.spelling import Function, Spelling, around
 from treadle.compat.names import export
-from treadle.engine.infeed import length_of
+from treadle.engine.data import length_of
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras.data import unpack
 from treadle.keras.runner import Runner

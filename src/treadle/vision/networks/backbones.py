@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 from treadle.errors import InputError, UnsupportedError
 from treadle.vision.networks.card import BackboneSpec
 

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.engine.draws import Draws, make_key
-from treadle.engine.frame import Frame, Tensors
-from treadle.engine.program import Program, restarting
+from treadle.engine.core import Draws, Frame, Program, Tensors, make_key, restarting
 from treadle.vision.lineage import Lineage
 from treadle.vision.networks.card import Card
 from treadle.vision.task import TASKS

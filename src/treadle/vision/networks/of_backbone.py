@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 from treadle.errors import InputError
 from treadle.vision.job import Job
 from treadle.vision.networks import backbones, of_torch

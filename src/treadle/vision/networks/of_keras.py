@@ -16,8 +16,8 @@ from treadle.keras import lower  # Before Keras itself, so that a wrong backend 
 import keras  # isort: skip
 
 from treadle import files
+from treadle.engine.core import Program, restarting
 from treadle.engine.plan import PRECISIONS
-from treadle.engine.program import Program, restarting
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras.graph import functional_of, maker_of
 from treadle.vision.data.known import Shape

@@ -13,7 +13,7 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 import treadle.onnx
-from treadle.engine.module import program_for
+from treadle.engine.nn import program_for
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.onnx import files
 from treadle.vision.job import Job

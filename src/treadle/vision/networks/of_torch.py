@@ -17,8 +17,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
 from treadle import files
-from treadle.engine.frame import Tensors
-from treadle.engine.module import program_for
+from treadle.engine.core import Tensors
+from treadle.engine.nn import program_for
 from treadle.errors import InputError
 from treadle.vision.lineage import CARD_KEY
 from treadle.vision.networks import tracing

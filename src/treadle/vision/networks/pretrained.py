@@ -6,7 +6,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from treadle.engine.frame import Tensors
+from treadle.engine.core import Tensors
 from treadle.errors import InputError
 from treadle.vision.lineage import CARD_KEY
 from treadle.vision.networks import model_folder

@@ -13,7 +13,8 @@ import PIL
 import torch
 from torch import Tensor
 
-from treadle.engine import cluster, hardware
+from treadle.engine.core import hardware
+from treadle.engine.distributed import collectives
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests, Images
 from treadle.vision.data.decode import View
@@ -42,7 +43,7 @@ class Extractor:
         self._threads = threads
         self._device = hardware.default_device()
         self._precision = job.plan.precision
-        self._everyone = cluster.world()
+        self._everyone = collectives.world()
         self._cache = FeatureCache(job.recipe.feature_cache_mib << 20)
         self._fingerprints: dict[View, bytes] = {}
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine import cluster
+from treadle.engine.distributed import collectives
 from treadle.vision.data.augment import Augmentation
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.decoders import Decoders
@@ -258,7 +258,7 @@ class Phases:
     def _progress(self, name: str) -> Progress:
         def report(done: int, total: int) -> None:
             self._watcher.passed(name, done, total)
-            if cluster.world().any(self._stopping()):
+            if collectives.world().any(self._stopping()):
                 raise Stopped
 
         return report

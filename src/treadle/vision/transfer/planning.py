@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.engine import cluster, hardware
+from treadle.engine.core import hardware
+from treadle.engine.distributed import collectives
 from treadle.vision.data.decoders import Decoders
 from treadle.vision.data.reader import Reader
 from treadle.vision.job import FOLDS, Job
@@ -57,7 +58,7 @@ class Pace:
                 start = time.perf_counter()
                 extractor.run(probe(card.shape, count))
                 times.append(time.perf_counter() - start)
-        processes = cluster.world().size
+        processes = collectives.world().size
         return cls(decode / processes, min(times) / (count * views.area(card) * processes))
 
 

@@ -1,0 +1,137 @@
+"""The Python values that steer a pass, which a traced graph freezes.
+
+They are looked for in the attributes of a model's layers, and in the globals and closures of the user's
+functions, a few references deep.
+"""
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from numbers import Number
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.engine.core import Watched
+
+_MAX_DEPTH = 4
+_MAX_ITEMS = 1000
+_PLAIN = (Number, str, type(None))
+_LIBRARIES = {"torch", "keras", "numpy", "treadle", *sys.stdlib_module_names} - {"types", "argparse"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
+
+
+def _read(watched: Watched) -> dict[Any, Any]:
+    holder = watched.holder
+    if isinstance(holder, nn.Module):
+        own = {k: v for k, v in vars(holder).items() if k not in _MODULE_FIELDS and not watched.skip(k)}
+        return own | {name: holder._buffers[name] for name in holder._non_persistent_buffers_set}
+    if isinstance(holder, FunctionType):
+        values = {name: holder.__globals__[name] for name in holder.__code__.co_names if name in holder.__globals__}
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A variable that has no value yet.
+                values[name] = cell.cell_contents
+        return values
+    if isinstance(holder, (list, tuple, deque, dict)):
+        if len(holder) > _MAX_ITEMS:
+            return {"length": len(holder)}
+        return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
+    return {key: value for key, value in vars(holder).items() if not watched.skip(key)}
+
+
+def _restore(holder: Any, old: dict[Any, Any], key: Any) -> None:
+    """Put back the value that `read` gave for `key`, or take the key away if it gave none."""
+    if isinstance(holder, FunctionType):
+        cells = dict(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
+        if key in cells:
+            cells[key].cell_contents = old.get(key)
+        else:
+            holder.__globals__[key] = old.get(key)
+    elif isinstance(holder, (list, deque, dict)):
+        if old.keys() == {"length"} and len(holder) > _MAX_ITEMS:
+            while len(holder) > old["length"]:
+                holder.popitem() if isinstance(holder, dict) else holder.pop()
+        else:
+            holder.clear()
+            holder.update(old) if isinstance(holder, dict) else holder.extend(old.values())
+    elif key in old:
+        setattr(holder, key, old[key])
+    else:
+        delattr(holder, key)
+
+
+def code_of(holder: Any) -> list[Any]:
+    """Return the functions that run when the holder is called."""
+    found = [getattr(type(holder), name, None) for name in ("forward", "call", "__call__")]
+    if isinstance(holder, nn.Module):
+        found += [hook for table in _HOOKS for hook in getattr(holder, table).values()]
+    return found
+
+
+def settings(roots: Iterable[Watched]) -> list[object]:
+    """Return a value that stays equal for as long as a graph traced now stays right."""
+    return [(key, _identify(value)) for _, values in _walk(roots) for key, value in values.items()]
+
+
+@contextmanager
+def unchanged(roots: Iterable[Watched]) -> Iterator[None]:
+    """Undo what the block does to the watched values, and raise if there was anything to undo.
+
+    A graph replays tensor operations only. It would never advance a counter or append to a list.
+    """
+    before, changed = list(_walk(roots)), []
+    try:
+        yield
+    finally:
+        for watched, old in before:
+            new = _read(watched)
+            for key in new | old:
+                if key not in new or key not in old or _identify(new[key]) != _identify(old[key]):
+                    _restore(watched.holder, old, key)
+                    changed.append(_join(watched.name, key))
+    if changed:
+        raise RuntimeError(f"it changes the Python value {changed[0]}")
+
+
+def _identify(value: object) -> object:
+    """Tensors go by identity, since a graph reads what is in them anew on each call."""
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    return id(value) if isinstance(value, (Tensor, FunctionType, nn.Module)) else type(value)
+
+
+def _join(name: str, key: object) -> str:
+    return f"{name}.{key}".lstrip(".") if isinstance(key, str) else name
+
+
+def _walk(roots: Iterable[Watched]) -> Iterator[tuple[Watched, dict[Any, Any]]]:
+    queue = deque((root, 0) for root in roots)
+    seen = {id(root.holder) for root, _ in queue}
+    while queue:
+        watched, depth = queue.popleft()
+        values = _read(watched)
+        yield watched, values
+        if depth < _MAX_DEPTH:
+            for key, value in (*values.items(), *((None, function) for function in code_of(watched.holder))):
+                for holder in _holders(value):
+                    if id(holder) not in seen:
+                        seen.add(id(holder))
+                        queue.append((Watched(_join(watched.name, key), holder), depth + 1))
+
+
+def _holders(value: Any) -> Iterable[Any]:
+    """Return what is worth looking into. The libraries' own code and objects are not."""
+    if isinstance(value, (*_PLAIN, Tensor, type, ModuleType)):
+        return ()
+    if isinstance(value, functools.partial):
+        return (*_holders(value.func), value.args, value.keywords)
+    if isinstance(value, MethodType):
+        return (*_holders(value.__func__), *_holders(value.__self__))
+    if isinstance(value, (list, tuple, deque, dict)):
+        return (value,)
+    package = str(getattr(value if isinstance(value, FunctionType) else type(value), "__module__", "")).split(".")[0]
+    return (value,) if package not in _LIBRARIES and isinstance(getattr(value, "__dict__", None), Mapping) else ()

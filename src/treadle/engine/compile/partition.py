@@ -1,0 +1,73 @@
+"""Compiles a pass whose backward half runs later than its forward half, as two graphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from treadle.engine.compile.graph_cache import Captured, Graph
+from treadle.engine.compile.inductor import Compiled, compile_graph
+from treadle.engine.compile.tracing import stand_in
+
+
+class CapturedHalves(Captured):
+    """For a function that returns (result, finish), where `finish` takes a tensor like each of `result[0]`.
+
+    Both halves are traced as one graph, which is cut where the second begins.
+    """
+
+    def _compile(self, arguments: Sequence[Any]) -> Graph:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+        incoming: list[fx.Node] = []
+        traced_first: set[fx.Node] = set()
+
+        def both(*given: Any) -> Any:
+            result, finish = self._function(*given)
+            tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+            traced_first.update(tracer.graph.nodes)
+            gradients = [torch.empty_like(tensor) for tensor in result[0]]
+            incoming.extend(get_proxy_slot(tensor, tracer).proxy.node for tensor in gradients)
+            return result, finish(gradients)
+
+        module, outside, rebuild = self._trace(both, arguments)
+        *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder" and node not in incoming)
+        inputs, results = list(module.graph.find_nodes(op="placeholder")), list(output.args[0])
+        early, late = ([node for node in nodes if (node in traced_first) == wanted] for wanted in (True, False))
+        first, second = results[: rebuild[0].tensors], results[rebuild[0].tensors :]
+        needed = {source for node in late for source in node.all_input_nodes} | set(second)
+        kept, reread = ([node for node in some if node in needed] for some in (early, inputs))
+        forward = _compiled(module, inputs, early, first + kept)
+        backward = _compiled(module, reread + kept + incoming, late, second)
+        places = [inputs.index(node) for node in reread]
+
+        def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
+            given = fixed + varying + outside
+            made = forward(given)
+
+            def finish(gradients: Sequence[Tensor]) -> Any:
+                pairs = zip(gradients, incoming, strict=True)
+                laid_out = [
+                    x if x.stride() == _value(node).stride() else stand_in(_value(node)).copy_(x) for x, node in pairs
+                ]
+                return rebuild[1](backward([*(given[place] for place in places), *made[len(first) :], *laid_out]))
+
+            return rebuild[0](made[: len(first)]), finish
+
+        return Graph(run, [True] * (len(inputs) - len(outside)), outside)
+
+
+def _value(node: fx.Node) -> Tensor:
+    return node.meta["val"]
+
+
+def _compiled(module: fx.GraphModule, inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]) -> Compiled:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, placeholder in copies.items():
+        placeholder.meta = node.meta.copy()
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    return compile_graph(fx.GraphModule(module, graph), map(_value, inputs))

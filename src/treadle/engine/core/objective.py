@@ -1,0 +1,44 @@
+"""What a pass minimises and measures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.engine.core.frame import Frame
+from treadle.engine.core.program import Watched
+from treadle.engine.core.tensors import MicroBatch, Tensors
+
+Score = Callable[[Any, Any], Tensor]
+"""A loss or metric: takes (output, target), and returns the mean over the samples or a value for each."""
+
+
+class Objective(ABC):
+    names: Collection[str]
+    """The scalars that `score` returns. One is "loss"."""
+
+    @abstractmethod
+    def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
+        """Score one replica's output. The loss includes the frame's penalties."""
+
+    @abstractmethod
+    def watched(self) -> list[Watched]:
+        """Return the objects whose Python values steer `score`."""
+
+
+class Scores(Objective):
+    """A loss and metrics that are plain functions."""
+
+    def __init__(self, scores: Mapping[str, Score], dtype: torch.dtype) -> None:
+        self.names = list(scores)
+        self._scores = dict(scores)
+        self._dtype = dtype
+
+    def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
+        means = {name: score(output, batch.target).to(self._dtype).mean() for name, score in self._scores.items()}
+        return means | {"loss": sum(frame.penalties, means["loss"])}
+
+    def watched(self) -> list[Watched]:
+        return [Watched("", self._scores)]

@@ -1,0 +1,20 @@
+"""Moves micro-batches to the device (the infeed), and named tensors back to the host (the outfeed)."""
+
+from treadle.engine.data.infeed import Infeed, SyntheticData, Transfer, count_samples, length_of
+from treadle.engine.data.outfeed import Mode, Outfeed, check_modes, stack
+from treadle.engine.data.sharding import Reads, Unlabelled, own_share
+
+__all__ = [
+    "Infeed",
+    "Mode",
+    "Outfeed",
+    "Reads",
+    "SyntheticData",
+    "Transfer",
+    "Unlabelled",
+    "check_modes",
+    "count_samples",
+    "length_of",
+    "own_share",
+    "stack",
+]

@@ -1,0 +1,187 @@
+"""The infeed: checks micro-batches and moves them to the device ahead of the step."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from treadle.engine.core import MicroBatch
+from treadle.engine.data.sharding import Reads, own_share
+from treadle.errors import DimensionError, InputError
+
+_ARRAYS = Tensor, np.ndarray
+
+
+FOREIGN = MicroBatch(None, None, 0)
+"""Holds the place of a micro-batch that is for another process."""
+
+
+@dataclass(frozen=True)
+class SyntheticData:
+    """One `(inputs, target)` micro-batch, `count` times, to measure a model without its data pipeline.
+
+    With `on="host"` every repeat passes through the infeed, so the cost of transfers is measured too.
+    With `on="device"` the micro-batch is transferred once.
+    """
+
+    batch: tuple[Any, Any]
+    count: int
+    on: str = "host"
+
+    def __post_init__(self) -> None:
+        if self.on not in ("host", "device"):
+            raise InputError(f"on={self.on!r} is not supported; use 'host' or 'device'")
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return itertools.repeat(self.batch, self.count)
+
+    def __len__(self) -> int:
+        return self.count
+
+
+class Transfer:
+    """Turns what the user's iterable yields into a `MicroBatch` that the engine owns.
+
+    With `overlap`, copies to a GPU run beside the step's kernels. The thread that reads the data waits for them.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, max_samples: int | None, *, overlap: bool) -> None:
+        self._device, self._dtype, self._max_samples = device, dtype, max_samples
+        self._on_cpu = device.type == "cpu"
+        self._streams = (torch.cuda.current_stream(device), _copy_stream(device)) if overlap else None
+
+    def __call__(self, batch: Any) -> MicroBatch:
+        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+            found = f"{len(batch)} items" if isinstance(batch, (tuple, list)) else type(batch).__name__
+            raise InputError(f"a micro-batch must be an (inputs, target) pair; found {found}")
+        inputs, target = self._copy_part(batch[0]), self._copy_part(batch[1])
+        if self._streams:
+            self._streams[1].record_event().synchronize()
+        samples = count_samples(inputs)
+        if self._max_samples is not None and samples > self._max_samples:
+            raise DimensionError(
+                f"a micro-batch has {samples} samples, but micro_batch={self._max_samples}; "
+                "each item of the data is one replica's micro-batch"
+            )
+        return MicroBatch(inputs, target, samples)
+
+    def _copy_part(self, part: Any) -> Any:
+        """The usual nests are taken apart here, since the general way takes longer than a small model's step."""
+        if isinstance(part, _ARRAYS):
+            return self._copy(part)
+        if type(part) is tuple:
+            return tuple([None if item is None else self._copy_nest(item) for item in part])
+        return self._copy_nest(dict(part) if isinstance(part, Mapping) else part)
+
+    def _copy_nest(self, nest: Any) -> Any:
+        return self._copy(nest) if isinstance(nest, _ARRAYS) else pytree.tree_map_only(_ARRAYS, self._copy, nest)
+
+    def _copy(self, array: Any) -> Tensor:
+        # Always a copy, because the source may refill its buffer while this micro-batch waits in the queue.
+        owned = isinstance(array, np.ndarray)
+        tensor = torch.from_numpy(array.copy()) if owned else array.detach() if array.requires_grad else array
+        dtype = self._dtype if tensor.dtype.is_floating_point else tensor.dtype
+        if tensor.dtype == dtype and (tensor.is_cpu if self._on_cpu else tensor.device == self._device):
+            return tensor if owned else tensor.clone()
+        if not (self._streams and tensor.is_cpu and tensor.layout == torch.strided):
+            return tensor.to(self._device, dtype, copy=True)
+        user, copier = self._streams
+        with torch.cuda.device(self._device), torch.cuda.stream(copier):  # A new thread starts on the first GPU.
+            copied = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+            copied = copied.to(self._device, non_blocking=True)
+        copied.record_stream(user)  # Its memory is not to be reused before the step's kernels have read it.
+        return copied
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since each stream keeps freed memory to itself."""
+    return torch.cuda.Stream(device)
+
+
+def count_samples(inputs: Any) -> int:
+    """Return the length of the first input's first axis."""
+    for leaf in [inputs] if isinstance(inputs, _ARRAYS) else pytree.tree_leaves(inputs):
+        if isinstance(leaf, _ARRAYS) and leaf.ndim:
+            if not (samples := leaf.shape[0]):
+                raise DimensionError("the inputs have no samples")
+            return samples
+    raise InputError("the inputs hold no tensor or array with an axis of samples")
+
+
+def length_of(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # A DataLoader over a stream has `__len__`, but no length.
+        return None
+
+
+class Infeed:
+    """Iterates over micro-batches in order, reading up to `depth` ahead on a thread of its own.
+
+    An error in the source is raised where its micro-batch would have come. Leaving the `with` block
+    ends the thread but keeps what it has read, so the infeed can be entered again without a gap. The micro-batches that
+    `reads` declines come as `FOREIGN`.
+    """
+
+    def __init__(
+        self, batches: Iterable[Any], transfer: Callable[[Any], MicroBatch], depth: int, reads: Reads | None = None
+    ) -> None:
+        self.source = iter(own_share(batches, reads))
+        self._batches: Iterator[MicroBatch] = map(transfer, self.source)
+        if reads is not None:
+            self._batches = map(
+                lambda n, batch: transfer(batch) if reads(n) else FOREIGN, itertools.count(), self.source
+            )
+        self._depth = depth
+        self._queue: deque[Future[MicroBatch | None]] = deque()
+        self._next: MicroBatch | None = None
+        if isinstance(batches, SyntheticData) and batches.on == "device":
+            self._batches, self._depth = itertools.repeat(transfer(batches.batch), batches.count), 0
+
+    def __enter__(self) -> "Infeed":
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="treadle-infeed")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self._queue = deque(read for read in self._queue if not read.cancelled())
+
+    def __iter__(self) -> "Infeed":
+        return self
+
+    def __next__(self) -> MicroBatch:
+        batch, self._next = self._next or self._take(), None
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def has_next(self) -> bool:
+        self._next = self._next or self._take()
+        return self._next is not None
+
+    def peek(self) -> MicroBatch:
+        self._next = next(self)
+        return self._next
+
+    def wait_until_full(self) -> None:
+        """Return when the thread is idle, or when its source seems to be waiting for the caller."""
+        wait(self._queue, timeout=10)
+
+    def _take(self) -> MicroBatch | None:
+        if not self._depth:
+            return self._read()
+        while len(self._queue) <= self._depth:
+            self._queue.append(self._reader.submit(self._read))
+        return self._queue.popleft().result()
+
+    def _read(self) -> MicroBatch | None:
+        return next(self._batches, None)

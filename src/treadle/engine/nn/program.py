@@ -1,0 +1,238 @@
+"""A torch module as a program."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, singledispatch
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree as pytree
+
+from treadle.engine.core import Draws, Frame, Program, Restart, Stage, Tensors, Watched, make_key
+from treadle.engine.nn.split import Carried, SplitModule
+from treadle.engine.step import as_kept, keeping
+from treadle.errors import InputError
+
+# Where a tensor is kept: a module's table of parameters or buffers, and the key. Tied tensors have several.
+_Slot = tuple[dict[str, Any], str]
+# Recurrent layers refresh their flat lists whenever their weights are swapped.
+_BOOKKEEPING = {"_flat_weights", "_flat_weight_refs"}
+
+
+class ModuleProgram(Program):
+    """Runs a module's own `forward` with a frame's tensors swapped in.
+
+    A loss that is a module is included under `loss_fn`, so that its parameters train and are saved.
+    Each submodule's output is a named tensor.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: object) -> None:
+        if hasattr(model, "stateless_call"):
+            raise TypeError("this is a Keras model; use treadle.keras.accelerate, or pass treadle.keras.lower(model)")
+        self._roots = {"": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, nn.Module) else {})
+        self._modules = {
+            path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
+        }
+        self._weight_slots = self._find_slots("_parameters")
+        self._state_slots = self._find_slots("_buffers")
+        self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
+        self._dtype = torch.float32
+        self.names = self._paths = [path for path, _ in model.named_modules() if path]
+
+    def cut(self, splits: Sequence[str]) -> list[Stage]:
+        if not splits:
+            return [self._run_whole]
+        split = SplitModule(self._roots[""], splits, call)
+        self.names = [name for name in self._paths if name not in split.opened]
+        return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
+
+    def layer_names(self, inputs: Any) -> list[str]:
+        """Return the model's children and the members of its containers, which are whole."""
+        containers, called = (nn.Sequential, nn.ModuleList, nn.ModuleDict), dict[str, None]()
+        opened = {""}
+        for path in self._paths:
+            if path.rpartition(".")[0] in opened and isinstance(self._modules[path], containers):
+                opened.add(path)
+        frame = Frame(self.weights(), self.state(), {}, True, Draws(make_key(0)))
+        with ExitStack() as stack, torch.no_grad(), self.bind(frame), frame.draws:
+            for path in self._paths:
+                if path.rpartition(".")[0] in opened and path not in opened:
+                    note = partial(lambda path, *_: called.update({path: None}), path)
+                    stack.enter_context(self._modules[path].register_forward_pre_hook(note))
+            self._run_whole(pytree.tree_map_only(Tensor, Tensor.clone, inputs), frame)
+        return list(called) or ["the model"]
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        for name, weight in self.weights().items():
+            if isinstance(weight, nn.UninitializedParameter):
+                raise InputError(f"{name} has no shape yet; call the model once before training it")
+            if weight.dtype == torch.float64 != dtype:
+                raise InputError(f"{name} is float64; use precision='64.64', or call model.float() first")
+        self._dtype = dtype
+        _move(self._roots[""], device, dtype)
+        if "loss_fn" in self._roots:
+            _move(self._roots["loss_fn"], device, torch.promote_types(dtype, torch.float32))
+
+    def weights(self) -> Tensors:
+        return _read(self._weight_slots)
+
+    def state(self) -> Tensors:
+        return _read(self._state_slots)
+
+    def layers(self) -> list[Watched]:
+        return [Watched(path, module, _BOOKKEEPING.__contains__) for path, module in self._modules.items()]
+
+    @contextmanager
+    def bind(self, frame: Frame) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._mode(frame.training))
+            stack.callback(_write, self._weight_slots, self.weights())
+            stack.callback(_write, self._state_slots, self.state())
+            _write(self._weight_slots, frame.weights)
+            _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
+            for convolution in self._channels_last:
+                stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
+            self._observe(frame, stack)
+            yield
+            frame.new_state = self.state()
+
+    def _observe(self, frame: Frame, stack: ExitStack) -> None:
+        """See to the frame's named tensors and checks, until `stack` is closed."""
+        for name in frame.wanted:
+            stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
+        if frame.checks:
+            stack.enter_context(frame.checks.on_modules({self._modules[name]: name for name in self.names}))
+
+    def _run_whole(self, inputs: Any, frame: Frame) -> Any:
+        with self._layout_fallback():
+            return _checked(call(self._roots[""], self._cast(inputs)), frame)
+
+    def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
+        tables = [module._buffers for module in self._modules.values()]
+        with self._layout_fallback():
+            if frame.replay:
+                # It starts from the first run's values and buffers, persistent or not, and leaves no trace in them.
+                values, buffers = as_kept()
+                with _holding(tables, buffers):
+                    return split.run(stage, values)
+            if stage == 0:
+                values = split.begin(self._cast(values), frame)
+            with keeping((values, tables), stage):
+                values = split.run(stage, values)
+        return values if isinstance(values, Carried) else _checked(values, frame)
+
+    def _cast(self, inputs: Any) -> Any:
+        if self._dtype != torch.float16:
+            return inputs
+        return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
+
+    @contextmanager
+    def _layout_fallback(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            # `x.view(n, -1)` after a convolution only works in torch's default layout.
+            if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
+                raise
+            self._channels_last = []
+            raise Restart from error
+
+    @contextmanager
+    def _mode(self, training: bool) -> Iterator[None]:
+        if training and self._roots[""].training:
+            yield  # Submodules that the user has put in eval mode, such as a frozen batch norm, stay in it.
+            return
+        flags = [(module, module.training) for module in self._modules.values()]
+        for root in self._roots.values():
+            root.train(training)
+        try:
+            yield
+        finally:
+            for module, flag in flags:
+                module.training = flag
+
+    def _find_slots(self, table_name: str) -> dict[str, list[_Slot]]:
+        names: dict[int, str] = {}
+        slots: dict[str, list[_Slot]] = {}
+        for path, module in self._modules.items():
+            table = getattr(module, table_name)
+            for key, tensor in table.items():
+                if tensor is not None and key not in module._non_persistent_buffers_set:
+                    name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
+                    slots.setdefault(name, []).append((table, key))
+        return slots
+
+
+@singledispatch
+def program_for(model: nn.Module, loss_fn: object) -> Program:
+    """A front end whose models are torch modules registers its own kind of program here."""
+    return ModuleProgram(model, loss_fn)
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    if not isinstance(inputs, (tuple, list)):
+        return model(inputs)
+    try:
+        return model(*inputs)
+    except TypeError as error:
+        error.add_note(f"The {len(inputs)} items of a batch's inputs are the model's arguments; leave any target out.")
+        raise
+
+
+def _checked(output: Any, frame: Frame) -> Any:
+    if frame.checks:
+        frame.checks.after("the model", output)
+    return output
+
+
+def _move(root: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """A batch norm's moving statistics stay in float32, since a variance soon overflows float16.
+
+    So do its weights: torch's kernels take float16 inputs then, but need one type for the rest.
+    """
+    norms = [module for module in root.modules() if isinstance(module, _BatchNorm)]
+    own = [tensor for norm in norms for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False))]
+    wide = dict.fromkeys([*own, *(tensor.grad for tensor in own)], torch.promote_types(dtype, torch.float32))
+    root._apply(lambda tensor: tensor.to(device, wide.get(tensor, dtype) if tensor.is_floating_point() else None))
+
+
+@contextmanager
+def _holding(tables: Sequence[dict[str, Any]], contents: Sequence[dict[str, Any]]) -> Iterator[None]:
+    def fill(sources: Sequence[dict[str, Any]]) -> None:
+        for table, source in zip(tables, sources, strict=True):
+            table.clear()
+            table.update(source)
+
+    before = [dict(table) for table in tables]
+    fill(contents)
+    try:
+        yield
+    finally:
+        fill(before)
+
+
+def _read(slots: Mapping[str, list[_Slot]]) -> Tensors:
+    return {name: table[key] for name, ((table, key), *_) in slots.items()}
+
+
+def _write(slots: Mapping[str, list[_Slot]], tensors: Tensors) -> None:
+    for name, places in slots.items():
+        for table, key in places:
+            table[key] = tensors[name]
+
+
+def _to_channels_last(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The weights keep their layout, so that outside the engine the model behaves as it did before."""
+    return tuple(
+        x.to(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x for x in inputs
+    )
+
+
+def _keep(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:
+    if not isinstance(output, Tensor):
+        raise InputError(f"the outfeed takes tensors, but {name} returns a {type(output).__name__}")
+    frame.named[name] = output.clone()  # The next layer may work in place.

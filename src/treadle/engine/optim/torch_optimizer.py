@@ -1,0 +1,188 @@
+"""A torch optimizer, with its scheduler and clipping, on the engine."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from treadle.engine.compile import Bound, Captured, Compiler
+from treadle.engine.core import Tensors, widened
+from treadle.engine.optim.base import Optimizer
+from treadle.engine.optim.functional import RULES, Group
+from treadle.errors import InputError
+
+
+class TorchOptimizer(Optimizer):
+    """When the run is compiled and the optimizer has a rule, the whole step is one graph. Otherwise the
+    optimizer's own `step` runs.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler | None,
+        clip_norm: float | None,
+        compiler: Compiler,
+    ) -> None:
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise InputError(f"{type(optimizer).__name__} is not supported: it needs several passes per update")
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise InputError("ReduceLROnPlateau needs a metric; leave it out, and step it after `evaluate`")
+        if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise InputError("the scheduler belongs to another optimizer")
+        if clip_norm is not None and not clip_norm > 0:
+            raise InputError(f"clip_norm={clip_norm!r} is not valid; use a positive number or None")
+        self._optimizer = optimizer
+        self._scheduler = scheduler
+        self._clip_norm = clip_norm
+        self._compiler = compiler
+        self._names: list[str] = []
+        self._fused = Captured(self._apply_rule, "the optimizer step", compiler)
+        self._steady: object = None
+        """The settings of the last step, if the next with the same ones needs nothing new from the host."""
+        self._groups: dict[int, Group] = {}
+        self._bound: tuple[object, Bound] | None = None
+        self._table: tuple[list[list[float]], Tensor] | None = None
+        if optimizer.state:
+            # Loading casts the state to the weights' device and type, which may just have changed.
+            self._load(optimizer.state_dict())
+
+    def begin_execution(self, weights: Tensors) -> list[str]:
+        names = {id(weight): name for name, weight in weights.items()}
+        self._groups = {id(weight): group for group in self._optimizer.param_groups for weight in group["params"]}
+        self._bound = self._table = None
+        held = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
+        for weight in held:
+            if id(weight) not in names:
+                raise InputError(
+                    f"the optimizer holds a tensor of shape {tuple(weight.shape)} that is not a parameter "
+                    "of the model or of a loss module"
+                )
+        if not held:
+            raise InputError("there is nothing to train: none of the optimizer's weights requires gradients")
+        return [names[id(weight)] for weight in held]
+
+    def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
+        moved = [weights[name] for name in gradients]
+        self._names, self._steady = list(gradients), None
+        if moved and self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
+            self._step_fused(moved, list(gradients.values()), unscale)
+        else:
+            self._step_plain(moved, list(gradients.values()), unscale)
+        self._advance_schedule()
+
+    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+        if self._steady == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
+            graph([*gradients.values(), self._table[1]])
+        else:
+            self.step(weights, gradients, 1.0)
+
+    def skip(self) -> None:
+        self._advance_schedule()
+
+    def confine(self, weights: Tensors, own: Tensors) -> None:
+        for name in weights.keys() - own.keys():
+            self._optimizer.state.pop(weights[name], None)
+        for weight in own.values():
+            state = self._optimizer.state.get(weight, {})
+            state |= {key: x.to(weight.device) for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer_class": type(self._optimizer).__name__,
+            "optimizer": self._optimizer.state_dict(),
+            "scheduler_class": self._scheduler and type(self._scheduler).__name__,
+            "scheduler": self._scheduler and self._scheduler.state_dict(),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Restore the optimizer and the scheduler or, if they are not the ones that were saved, neither."""
+        own = self.state_dict()
+        for part in ("optimizer", "scheduler"):
+            if saved[f"{part}_class"] != own[f"{part}_class"]:
+                raise InputError(
+                    f"the checkpoint's {part} is {saved[f'{part}_class']}, but this trainer's is {own[f'{part}_class']}"
+                )
+        self._load(saved["optimizer"])
+        # Slots are stored in C order, and fused optimizers need them in the order of their weight.
+        for weight, state in self._optimizer.state.items():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
+                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(saved["scheduler"])
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        # The state of 16-bit weights is float32, and loading casts it to their type.
+        with widened(weight for group in self._optimizer.param_groups for weight in group["params"]):
+            self._optimizer.load_state_dict(saved)
+
+    def _advance_schedule(self) -> None:
+        if self._scheduler is not None:
+            self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers warn without it.
+            self._scheduler.step()
+
+    def is_plain(self) -> bool:
+        """Return whether a step runs none of the user's code."""
+        return self._scheduler is None and self._has_rule()
+
+    def _has_rule(self) -> bool:
+        optimizer = self._optimizer
+        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return type(optimizer) in RULES and not hooked
+
+    def _step_plain(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+        if unscale != 1:
+            gradients = [gradient * unscale for gradient in gradients]
+        self._optimizer.zero_grad()
+        seen = set()
+        for weight, gradient in zip(weights, self._clip(gradients), strict=True):
+            # An optimizer may write to a gradient, so no two weights can share one.
+            weight.grad = gradient.clone() if id(gradient) in seen else gradient
+            seen.add(id(gradient))
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _step_fused(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+        optimizer, rows, operands, steady = self._optimizer, [], [], self._scheduler is None
+        prepare, state = RULES[type(optimizer)].prepare, optimizer.state
+        settings = self._settings()  # Before they are used, since the infeed's thread may change them.
+        for weight in weights:
+            slots, scalars, switches, stays = prepare(self._groups[id(weight)], weight, state[weight])
+            steady &= stays and not any(isinstance(scalar, Tensor) for scalar in scalars)
+            rows.append([unscale, *map(float, scalars)])  # A rate may be a tensor that is changed in place.
+            operands.append((weight, slots, switches))
+        # A scheduler may have replaced a slot or turned momentum off, and a branch may have left a weight out.
+        key = [(id(weight), *map(id, slots), *switches) for weight, slots, switches in operands]
+        if self._bound is None or self._bound[0] != key:
+            self._bound = key, self._fused.given(operands)
+        if self._table is None or self._table[0] != rows:
+            table = torch.from_numpy(np.array(rows, np.float64)).to(weights[0].dtype)
+            self._table = rows, table.to(weights[0].device, non_blocking=True)
+        self._bound[1](gradients, self._table[1])
+        self._steady = settings if steady else None
+
+    def _settings(self) -> object:
+        return [[*group.values()] for group in self._optimizer.param_groups]
+
+    def _apply_rule(
+        self, operands: Sequence[tuple[Tensor, list[Tensor], list[bool]]], gradients: Sequence[Tensor], table: Tensor
+    ) -> None:
+        apply = RULES[type(self._optimizer)].apply
+        gradients = self._clip([gradient * table[0, 0] for gradient in gradients])
+        for index, ((weight, slots, switches), gradient) in enumerate(zip(operands, gradients, strict=True)):
+            apply(weight.detach(), gradient, slots, table[index, 1:], *switches)
+
+    def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Limit the joint L2 norm, by the formula of `torch.nn.utils.clip_grad_norm_`."""
+        if self._clip_norm is None:
+            return gradients
+        values = (gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients)
+        norm = self.norm(dict(zip(self._names, map(torch.linalg.vector_norm, values), strict=True)))
+        factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
+        return [gradient * factor for gradient in gradients]

@@ -1,0 +1,281 @@
+"""A pass: the micro-batches of one norm group go through the stages, the loss and the gradients.
+
+The group's micro-batches go through the stages as one batch, which is what makes a batch norm span
+them. The objective sees each replica's part alone. Nothing here has side effects, so these same
+functions run directly and are traced for the compiler.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from treadle.engine.core import (
+    NARROW,
+    Checks,
+    Draws,
+    Frame,
+    Message,
+    MicroBatch,
+    Moments,
+    Objective,
+    Program,
+    Tensors,
+    Watched,
+    check_state,
+    hardware,
+)
+from treadle.engine.distributed import Span, Spanning
+from treadle.engine.plan import Plan, check_device_mapping
+from treadle.engine.step.recompute import recomputed
+from treadle.engine.step.running_stats import Statistics
+from treadle.errors import DimensionError, InputError
+
+Named = dict[str, list[Any]]
+"""One value for each replica of a group."""
+INFERRED = "inferred"
+"""The name of what inference gives: (samples, the output or its scores)."""
+
+
+class Held(NamedTuple):
+    """The program's tensors, as a pass is to see them."""
+
+    weights: Tensors
+    state: Tensors
+    tallies: Tensors
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a training pass is to work out. It is no tuple, so that a compiled step compares it as one value."""
+
+    trained: Sequence[str]
+    wanted: Sequence[str]
+    overflow_expected: bool
+    """A dynamic loss scale is found by letting gradients overflow, so those are not checked."""
+
+
+class Pass(NamedTuple):
+    """What a pass returns."""
+
+    gradients: Tensors
+    """Weights that the loss does not depend on are left out."""
+    new_state: Tensors
+    new_tallies: Tensors
+    moments: dict[str, Moments]
+    named: Named
+    messages: list[Message]
+
+
+class Step:
+    """`train` and `infer` are whole passes. A pipeline of processes makes its own from the parts below them."""
+
+    def __init__(self, program: Program, objective: Objective, plan: Plan) -> None:
+        self.program = program
+        self.objective = objective
+        self.plan = plan
+        self._dtypes = hardware.dtypes(plan.precision)
+        self.stages = program.cut(plan.splits)
+        check_device_mapping(plan.device_mapping, len(self.stages))
+        if plan.recompute and len(self.stages) == 1:
+            raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
+
+    def held(self) -> Held:
+        return Held(self.program.weights(), self.program.state(), self.program.tallies())
+
+    def watched(self) -> list[Watched]:
+        return [*self.program.layers(), *self.objective.watched()]
+
+    def train(
+        self,
+        request: Request,
+        span: Span | None,
+        weights: Tensors,
+        state: Tensors,
+        tallies: Tensors,
+        group: Sequence[MicroBatch],
+        key: Tensor,
+        scale: Tensor,
+    ) -> Pass:
+        """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples.
+
+        The arguments that change least often come first, for `Captured.given`.
+        """
+        frame = self.frame(Held(weights, state, tallies), key, request)
+        if span is not None:
+            frame.draws.part = span.before, sum(batch.samples for batch in group)
+        with self.passing(frame):
+            with self.drawing(frame):
+                output = self.forward(self.inputs(group), frame, range(len(self.stages)), span=span)
+                loss, named = self.score(group, output, frame, request)
+            gradients, _ = self.differentiate([loss * scale], None, frame, request)
+        return self.result(frame, group, named, gradients)
+
+    def infer(self, held: Held, batch: MicroBatch, key: Tensor, scored: bool) -> Pass:
+        frame = self.frame(held, key, None)
+        with self.passing(frame), self.drawing(frame):
+            return self.inferred(
+                batch, self.forward(batch.inputs, frame, range(len(self.stages))), frame, scored=scored
+            )
+
+    def frame(self, held: Held, key: Tensor, request: Request | None) -> Frame:
+        """With no request, the pass is one of inference."""
+        wanted = request.wanted if request else ()
+        inner = [name for name in wanted if name != "output" and name not in self.objective.names]
+        backward = request is not None and not request.overflow_expected
+        return Frame(
+            *held, bool(request), Draws(key), inner, Checks(backward=backward) if self.plan.check_numerics else None
+        )
+
+    @contextmanager
+    def passing(self, frame: Frame) -> Iterator[None]:
+        with torch.set_grad_enabled(frame.training), frame.active(), self.program.bind(frame):
+            yield
+
+    def drawing(self, frame: Frame) -> AbstractContextManager[object]:
+        return frame.draws if self.program.draws else nullcontext()
+
+    def inputs(self, group: Sequence[MicroBatch]) -> Any:
+        return _concatenate([batch.inputs for batch in group])
+
+    def own_inputs(self, group: Sequence[MicroBatch]) -> Any:
+        """Return a copy, for a pass that is not the group's only one. The first layer may work in place."""
+        return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
+
+    def forward(
+        self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, span: Span | None = None
+    ) -> Any:
+        compute, weights, data = self._dtypes
+        mixed, last, spanning = compute != weights, len(self.stages) - 1, span and Spanning(span)
+        if frame.checks and 0 in stages:
+            frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
+        # Autocast's cache of cast weights would outlive a trace.
+        with torch.autocast(frame.draws.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
+            for index in stages:
+                stage = partial(spanning.run, self.stages[index]) if spanning else self.stages[index]
+                # The last stage's backward pass comes next, so recomputing that saves nothing.
+                again = recompute and self.plan.recompute and frame.training and index < last
+                values = recomputed(stage, values, frame) if again else stage(values, frame)
+        if last not in stages:
+            return values
+        return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
+
+    def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, request: Request) -> tuple[Any, Named]:
+        """Return the group's loss, and the scores and output that the request asks for."""
+        sizes = [batch.samples for batch in group]
+        outputs = _split(output, sizes, "the model's output")
+        scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
+        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
+        if "output" in request.wanted:
+            named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
+        shares = sizes if self.plan.reduction == "mean" else [1] * len(sizes)
+        return sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)), named
+
+    def differentiate(
+        self,
+        ends: Sequence[Tensor],
+        incoming: Sequence[Tensor] | None,
+        frame: Frame,
+        request: Request,
+        received: Sequence[Tensor] = (),
+    ) -> tuple[Tensors, list[Tensor | None]]:
+        """Return the gradients of the weights and of `received`, and leave the probes' among the named tensors."""
+        weights = {name: frame.weights[name] for name in request.trained}
+        sources = [*weights.values(), *frame.probes.values(), *(x for x in received if x.requires_grad)]
+        seeds = None if incoming is None else [g for x, g in zip(ends, incoming, strict=True) if x.requires_grad]
+        ends = ends if incoming is None else [x for x in ends if x.requires_grad]
+        frame.draws.closed = True
+        with frame.draws if frame.draws.used else nullcontext():
+            found = iter(torch.autograd.grad(ends, sources, seeds, allow_unused=True) if sources and ends else ())
+        gradients = {
+            name: _laid_out_like(weight, gradient.float() if gradient.dtype in NARROW else gradient)
+            for name, weight in weights.items()
+            if (gradient := next(found, None)) is not None
+        }
+        for name, probe in frame.probes.items():
+            frame.named[name] = torch.zeros_like(probe) if (gradient := next(found, None)) is None else gradient
+        return gradients, [next(found, None) if x.requires_grad else None for x in received]
+
+    def named(self, frame: Frame, group: Sequence[MicroBatch], names: Iterable[str]) -> Named:
+        sizes = [batch.samples for batch in group]
+        return {name: _split(frame.named[name], sizes, name) for name in names if name in frame.named}
+
+    def result(self, frame: Frame, group: Sequence[MicroBatch], named: Named, gradients: Tensors) -> Pass:
+        if frame.checks:
+            self._check_state(frame)
+        sizes = [batch.samples for batch in group]
+        messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
+        named = named | self.named(frame, group, frame.wanted)
+        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
+        return pytree.tree_map_only(Tensor, Tensor.detach, result)
+
+    def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> Pass:
+        result = self._score(0, batch, output, frame) if scored else output
+        return Pass({}, {}, frame.new_tallies, {}, {INFERRED: [(batch.samples, result)]}, frame.messages)
+
+    def _check_state(self, frame: Frame) -> None:
+        statistics = Statistics(frame.state, self.program.pooled_norms)
+        statistics.add_group(frame.new_state, frame.moments)
+        statistics.end_step()
+        check_state(frame.state, statistics.final())
+
+    def _score(self, replica: int, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
+        frame.replica = replica
+        scores = self.objective.score(batch, output, frame)
+        if frame.checks:
+            frame.checks.after("the loss", scores["loss"])
+        return scores
+
+
+def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
+    """Fused optimizers walk a weight and its gradient in memory order, so the two must agree."""
+    if gradient.is_sparse or gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
+
+
+def _concatenate(inputs: Sequence[Any]) -> Any:
+    def join(*leaves: Any) -> Any:
+        if not all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
+            if any(leaf != leaves[0] for leaf in leaves):
+                raise DimensionError("an input without an axis of samples differs within a norm group")
+            return leaves[0]
+        if len(shapes := {tuple(leaf.shape[1:]) for leaf in leaves}) > 1:
+            raise DimensionError(f"the samples of a norm group need one shape; found {sorted(shapes)}")
+        return torch.cat(leaves)
+
+    return inputs[0] if len(inputs) == 1 else pytree.tree_map(join, *inputs)
+
+
+def _split(values: Any, sizes: Sequence[int], what: str | None) -> list[Any]:
+    """Give each replica its samples. A scalar, such as an auxiliary loss, goes to all of them.
+
+    So does any tensor without an axis of samples, unless there is a `what` to name in an error.
+    """
+    if len(sizes) == 1:
+        return [values]
+
+    def parts(leaf: Any) -> Sequence[Any]:
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            if len(leaf) == sum(sizes):
+                return leaf.split(list(sizes))
+            if what is not None:
+                raise DimensionError(
+                    f"{what} has shape {tuple(leaf.shape)} for {sum(sizes)} samples; "
+                    "norm groups need the samples along its first axis"
+                )
+        return [leaf] * len(sizes)
+
+    leaves, structure = pytree.tree_flatten(values)
+    return [structure.unflatten(replica) for replica in zip(*map(parts, leaves), strict=True)]
+
+
+def _by_replica(message: Message, sizes: Sequence[int]) -> list[Message]:
+    if message.replica is not None:
+        return [message]
+    return [Message(message.sink, replica, part) for replica, part in enumerate(_split(message.content, sizes, None))]
