@@ -31,9 +31,9 @@ def treadle_engine(work: Work, *, keep_memory: bool, options: Mapping[str, objec
     """The model and trainer that `treadle train --compile on` builds."""
     from treadle import SyntheticData
     from treadle.engine.core import hardware
-    from treadle.vision import classifier
     from treadle.vision.job import prepare
-    from treadle.vision.networks import origins
+    from treadle.vision.networks import loading
+    from treadle.vision.training.trainer import build_trainer
 
     if keep_memory:
         hardware.keep_freed_memory()
@@ -42,7 +42,7 @@ def treadle_engine(work: Work, *, keep_memory: bool, options: Mapping[str, objec
         options | {"synthetic-data": "host", "compile": "on", "learning-rate": 0.01, "lr-warmup-params": None},
         lambda: hardware.fastest_precision(hardware.default_device()),
     )
-    trainer, batch = classifier.build_trainer(job, origins.build(job)), work.data()
+    trainer, batch = build_trainer(job, loading.build(job)), work.data()
 
     def train(updates: int) -> None:
         trainer.run(SyntheticData(batch, updates * job.plan.replicas * job.plan.accumulation))

@@ -57,7 +57,7 @@ def treadle_train(folder: Path) -> turns.Train:
     """One run of what `treadle train --compile on` does. Its first epoch, which decodes the files, is the warm-up."""
     from treadle.vision.job import prepare
     from treadle.vision.run import Run
-    from treadle.vision.run_directory import RunDirectory
+    from treadle.vision.runs.directory import RunDirectory
 
     hardware.keep_freed_memory()
     options = {"dataset-path": folder, "model-name": "cifar_resnet8", "micro-batch-size": BATCH, "num-epochs": 1001}

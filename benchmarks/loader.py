@@ -9,12 +9,12 @@ from pathlib import Path
 from benchmarks import image_folders, turns
 from treadle import Plan
 from treadle.engine.core import hardware
-from treadle.vision.data.augment import Augmentation
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.decode import View
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.loader import TrainingBatches, training_reader
-from treadle.vision.recipe import Recipe
+from treadle.vision.data.loading.augment import Augmentation
+from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.loader import TrainingBatches, training_reader
+from treadle.vision.options.recipe import Recipe
 
 SIDE, LEAST_AREA, BATCH = 224, 0.08, 32
 UPDATES_PER_ROUND = 48

@@ -13,8 +13,8 @@ from popart import attributes, graphcore, options
 from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
 from treadle.keras.layers import LOWERINGS
 from treadle.onnx.registry import OPERATORS
-from treadle.vision import config
-from treadle.vision.recipe import ALIASES, HINTS, OPTIONS, Recipe, in_group
+from treadle.vision.options import config
+from treadle.vision.options.recipe import ALIASES, HINTS, OPTIONS, Recipe, in_group
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

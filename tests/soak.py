@@ -23,8 +23,8 @@ import torch
 
 from tests.datasets import write_tar
 from tests.transfer.backbones import save_backbone, write_photos
-from treadle.vision.networks import origins
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.networks import loading
+from treadle.vision.runs.directory import RunDirectory
 
 EPOCHS = ["--model-name", "toy_model_bn", "--epochs", 12, "--batch-size", 8, "--flip", "--shift", 2, "--mixup", 0.2]
 TIMINGS = ("images_per_second", "seconds", "peak_memory_mib")
@@ -79,7 +79,7 @@ def attempt(run, flags, delay, draws):
 def outcome(run):
     records = [{key: x for key, x in record.items() if key not in TIMINGS} for record in run.read_metrics()]
     scores = {key: x for key, x in json.loads(run.summary_file.read_bytes()).items() if key.startswith("validation")}
-    tensors = {name: x.detach() for name, x in origins.load(run.existing_model()).tensors().items()}
+    tensors = {name: x.detach() for name, x in loading.load(run.existing_model()).tensors().items()}
     return tensors, (records, scores, (run.path / "split.csv").read_bytes())
 
 

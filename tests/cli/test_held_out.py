@@ -19,9 +19,9 @@ from PIL import Image
 from tests.cli.commands import BRIEF, metrics, printed, summary, train, treadle, weights
 from tests.datasets import write_folders
 from tests.transfer.backbones import save_backbone, write_photos
-from treadle.vision.progress import Display
-from treadle.vision.task import SingleLabel
-from treadle.vision.train import Training
+from treadle.vision.reporting.progress import Display
+from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.training.epochs import Training
 from treadle.vision.transfer.phases import Phases
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -217,7 +217,7 @@ def test_weights_that_are_replaced_as_a_run_starts_are_not_taken_with_the_old_li
     for seed in range(2):
         assert train("data", *BRIEF, "--seed", seed, "--run-dir", seed) == 0
     replace = mock.Mock(side_effect=lambda _: shutil.copy("1/model.keras", "0"))
-    with mock.patch("treadle.vision.trackers.check_installed", replace):
+    with mock.patch("treadle.vision.runs.trackers.check_installed", replace):
         assert train("data", *BRIEF[2:], "--weights", "./0", "--run-dir", "run") == 2
     assert treadle(*shlex.split(capsys.readouterr().err.split("`")[1])[1:]) == 0
     assert table("run") == table("1") != table("0")

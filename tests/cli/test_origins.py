@@ -19,7 +19,7 @@ from tests.cli import models
 from tests.cli.commands import probabilities, summary, train, treadle, weights
 from tests.datasets import write_folders
 from treadle.vision.job import prepare
-from treadle.vision.networks import origins
+from treadle.vision.networks import loading
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 SHORT = ["--dataset-path", "data", "--epochs", 2, "--batch-size", 4, "--precision", "32.32", "--run-dir", "run"]
@@ -54,7 +54,7 @@ def test_pretrained_logits_match_plain_pytorch(name):
     except OSError:
         pytest.skip("the Hugging Face Hub cannot be reached")
     options = {"weights": name, "synthetic-data": "host", "dataset": "imagenet"}
-    network, pixels = origins.build(prepare(options, lambda: "32.32")), 255 * torch.rand(1, 224, 224, 3)
+    network, pixels = loading.build(prepare(options, lambda: "32.32")), 255 * torch.rand(1, 224, 224, 3)
     assert (network.card.interpolation, network.card.centre_crop) == ("bicubic", 0.95)
     with torch.no_grad():
         expected = models.resnet_logits(tensors, normalised(pixels.numpy()))
@@ -145,7 +145,7 @@ def test_a_wrong_graph_is_not_exported_even_with_an_operator_that_treadle_lacks(
     opsets = [helper.make_opsetid("", 13), helper.make_opsetid(domain, 1)]
     graph = helper.make_model(helper.make_graph(nodes, "wrong", *values), opset_imports=opsets, ir_version=8)
     assert train(*SHORT, "--model-name", "toy_model") == 0
-    with mock.patch("treadle.vision.networks.tracing.to_onnx", return_value=graph):
+    with mock.patch("treadle.vision.networks.onnx_export.to_onnx", return_value=graph):
         assert treadle("export", "run", "--to", "shipped.onnx") == 2
     assert cause in capsys.readouterr().err
     assert not Path("shipped.onnx").exists()

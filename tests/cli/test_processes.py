@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from treadle.engine import checkpoint
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.runs.directory import RunDirectory
 
 TREADLE = [sys.executable, "-m", "treadle"]
 FLAGS = shlex.split(

@@ -15,8 +15,8 @@ from tests.cli.commands import BRIEF, printed, probabilities, summary, train, tr
 from tests.datasets import write_folders
 from tests.transfer.backbones import save_backbone
 from treadle import files
-from treadle.vision.networks.habits import Habits
-from treadle.vision.progress import Display
+from treadle.vision.networks.input_format import Habits
+from treadle.vision.reporting.progress import Display
 
 RUN = "my run's folder"
 FLAGS = ["my data", *BRIEF, "--precision", "32.32"]
@@ -82,7 +82,7 @@ def test_an_edited_recipe_and_a_lost_manifest_are_refused(capsys):
 
 def test_another_input_shape_is_refused(capsys, monkeypatch):
     stop(*FLAGS)
-    monkeypatch.setattr("treadle.vision.networks.of_keras.Habits", lambda: Habits((30, 30)))
+    monkeypatch.setattr("treadle.vision.networks.adapters.keras_model.Habits", lambda: Habits((30, 30)))
     assert train("--resume", RUN) == 2
     assert "has inputs of 28x28x1; it cannot resume with 30x30x1" in capsys.readouterr().err
 

@@ -18,9 +18,9 @@ from keras.src.legacy.saving import legacy_h5_format
 from tests.cli.commands import BRIEF, metrics, summary, train, weights
 from tests.datasets import write_folders
 from treadle.engine import checkpoint
-from treadle.vision.run_directory import RunDirectory
-from treadle.vision.scores import Scores
-from treadle.vision.task import SingleLabel
+from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.scoring.scores import Scores
+from treadle.vision.scoring.task import SingleLabel
 
 RUN = RunDirectory(Path("run"))
 SMALL = [*BRIEF, "--dataset-path", "data", "--precision", "32.32", "--run-dir", "run"]

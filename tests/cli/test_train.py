@@ -13,7 +13,7 @@ from tests.datasets import write_folders
 from treadle.cli.main import main
 from treadle.engine import checkpoint
 from treadle.vision.data import sources
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.runs.directory import RunDirectory
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 

@@ -14,8 +14,7 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine.compile import kernels
-from treadle.engine.compile import guards, policy
+from treadle.engine.compile import guards, kernels, policy
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from PIL import Image
 import treadle
 from tests.cli.commands import predictions, printed, train
 from tests.transfer.backbones import CLASSES
-from treadle.vision.progress import Display
+from treadle.vision.reporting.progress import Display
 
 
 @pytest.fixture

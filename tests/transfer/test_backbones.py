@@ -17,8 +17,8 @@ from PIL import Image
 import treadle
 from tests.cli.commands import train
 from tests.transfer.backbones import MAKERS, save_backbone, write_photos
-from treadle.vision.data.decode import View
-from treadle.vision.networks.habits import Habits
+from treadle.vision.data.loading.decode import View
+from treadle.vision.networks.input_format import Habits
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -122,7 +122,7 @@ def test_preprocessing_is_that_of_the_models_own_processor(processor, settings):
 
 @pytest.mark.parametrize(("mode", "ours"), [(None, "crop"), ("squash", "squash"), ("border", "pad")])
 def test_timms_older_flat_configuration_is_read(mode, ours):
-    from treadle.vision.networks.pretrained import Pretrained
+    from treadle.vision.networks.pretrained.weights import Pretrained
 
     config = {"architecture": "x", "input_size": [3, 160, 192], "crop_pct": 0.9, "mean": [0.5] * 3, "crop_mode": mode}
     habits = Pretrained("x", {}, config, {}, None).habits

@@ -19,12 +19,12 @@ from safetensors.torch import load_file
 import treadle
 from tests.cli.commands import metrics, predictions, printed, probabilities, summary, train
 from tests.transfer.backbones import CLASSES, save_backbone, write_photos
-from treadle.vision.history import History
-from treadle.vision.networks import origins
+from treadle.vision.networks import loading
 from treadle.vision.networks.network import Network
-from treadle.vision.progress import Display
-from treadle.vision.task import SingleLabel
-from treadle.vision.transfer import phases, planning
+from treadle.vision.reporting.progress import Display
+from treadle.vision.runs.history import History
+from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.transfer import phases, time_plan
 from treadle.vision.transfer.feature_cache import FeatureCache
 
 TUNING = ["--epochs", 3, "--lr", 1e-3]
@@ -35,7 +35,7 @@ def model(run):
 
 
 def card(run):
-    return origins.load(Path(run, "model.safetensors")).card
+    return loading.load(Path(run, "model.safetensors")).card
 
 
 def changed(run, backbone):
@@ -332,17 +332,17 @@ def test_two_processes_give_the_model_of_one(backbone, hard_photos):
 )
 def test_a_time_limit_is_planned_once_and_the_plan_repeats_the_run(limit, plan, hard_photos, monkeypatch):
     backbone = save_backbone(Path("large").absolute(), side=160)
-    monkeypatch.setattr(planning.Pace, "measure", lambda *_: planning.Pace(0, 0.8 / 160**2 * (limit != "1h")))
+    monkeypatch.setattr(time_plan.Pace, "measure", lambda *_: time_plan.Pace(0, 0.8 / 160**2 * (limit != "1h")))
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", "--time-limit", limit) == 0
     recorded = yaml.safe_load(Path("run/config.yaml").read_text())
     assert {name: recorded[name] for name in plan} == plan
-    monkeypatch.delattr(planning.Pace, "measure")
+    monkeypatch.delattr(time_plan.Pace, "measure")
     assert train("--config", "run/config.yaml", "--run-dir", "again") == 0
     assert_same_bits("run", "again")
 
 
 def test_a_time_limit_that_is_too_short_for_all_images_takes_a_sample(backbone, hard_photos, monkeypatch):
-    monkeypatch.setattr(planning.Pace, "measure", lambda *_: planning.Pace(1, 0))
+    monkeypatch.setattr(time_plan.Pace, "measure", lambda *_: time_plan.Pace(1, 0))
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", "--time-limit", "100s") == 0
     assert 80 < summary("run")["training_samples"] < 95  # Each takes a second.
 

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.vision.data.sampling import UNSCORED, balanced_order, folds_of
+from treadle.vision.data.splits.sampling import UNSCORED, balanced_order, folds_of
 from treadle.vision.networks.network import Linear
-from treadle.vision.task import SingleLabel
-from treadle.vision.transfer import probe as probing
-from treadle.vision.transfer.probe import STRENGTHS, Choice, Probe
+from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.transfer import linear_probe as probing
+from treadle.vision.transfer.linear_probe import STRENGTHS, Choice, Probe
 
 
 def problem(count, width, classes=3, signal=1.0):

@@ -4,10 +4,10 @@ import numpy as np
 
 from treadle import Plan
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.decode import View
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.loader import TrainingBatches, training_reader
-from treadle.vision.data.on_device import OnDevice
+from treadle.vision.data.loading.augment_torch import OnDevice
+from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 
 
 def augmented(augmentation, device=None, *, micro=3, channels=3, seed=0):

@@ -10,13 +10,14 @@ from PIL import Image, ImageOps
 
 from tests.datasets import encoded, write_records
 from treadle import Plan
-from treadle.vision.data import jpeg, sources
-from treadle.vision.data.augment import Augmentation
-from treadle.vision.data.crops import RandomCrop
+from treadle.vision.data import sources
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.decode import UnreadableImage, View
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.loader import TrainingBatches, training_reader
+from treadle.vision.data.loading import jpeg
+from treadle.vision.data.loading.augment import Augmentation
+from treadle.vision.data.loading.crops import RandomCrop
+from treadle.vision.data.loading.decode import UnreadableImage, View
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 
 FOUR_DRAWS = st.lists(st.floats(0, 1), min_size=4, max_size=4)
 
@@ -138,7 +139,7 @@ def test_a_jpeg_that_is_cut_short_is_named_and_not_cropped(share, tmp_path):
 
 
 def test_a_jpeg_past_the_pixel_limit_is_not_cropped(photos, monkeypatch):
-    monkeypatch.setattr("treadle.vision.data.decode.MAX_PIXELS", 599)
+    monkeypatch.setattr("treadle.vision.data.loading.decode.MAX_PIXELS", 599)
     with pytest.raises(UnreadableImage, match=r"a\.jpg has more than the 599 pixels"):
         RandomCrop(View((8, 8, 3)), 0.5).source(photos.items[0])
 

@@ -4,7 +4,7 @@ import torch
 
 from tests.cli.commands import BRIEF, metrics, train
 from tests.vision.streams import augmented, on_host
-from treadle.vision.data.augment import Augmentation
+from treadle.vision.data.loading.augment import Augmentation
 
 
 @pytest.mark.gpu

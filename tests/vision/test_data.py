@@ -9,13 +9,14 @@ from PIL import Image
 from tests.datasets import write_folders, write_idx
 from treadle import Plan
 from treadle.errors import InputError
-from treadle.vision.data import idx, sources
-from treadle.vision.data.augment import DRAWS, Augmentation
+from treadle.vision.data import sources
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.decode import View
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.loader import InOrder, TrainingBatches, training_reader
-from treadle.vision.data.reader import Reader
+from treadle.vision.data.formats import idx
+from treadle.vision.data.loading.augment import DRAWS, Augmentation
+from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.loader import InOrder, TrainingBatches, training_reader
+from treadle.vision.data.loading.reader import Reader
 
 
 @pytest.fixture(scope="module")

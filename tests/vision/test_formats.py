@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 
 from tests.datasets import encoded, write_cifar, write_folders, write_idx, write_records, write_tar
 from treadle.errors import InputError
-from treadle.vision.data import cache, download, records, sources
-from treadle.vision.data.decode import View
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.known import DATASETS
-from treadle.vision.data.reader import Reader
+from treadle.vision.data import cache, download, sources
+from treadle.vision.data.catalog import DATASETS
+from treadle.vision.data.formats import tfrecords
+from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.reader import Reader
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -288,9 +289,9 @@ def test_records_name_their_classes_apart(tmp_path):
 
 
 def test_a_shard_is_indexed_once_until_it_changes(tmp_path, monkeypatch):
-    scanned, scan = [], records._records
+    scanned, scan = [], tfrecords._records
     monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
-    monkeypatch.setattr(records, "_records", lambda path: scanned.append(path.name) or scan(path))
+    monkeypatch.setattr(tfrecords, "_records", lambda path: scanned.append(path.name) or scan(path))
     as_records(tmp_path)
     sources.find(tmp_path, None)
     write_records(

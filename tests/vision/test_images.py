@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.datasets import encoded
-from treadle.vision.data import levels, sources
-from treadle.vision.data.crops import RandomCrop
-from treadle.vision.data.decode import UnreadableImage, View, as_shown
+from treadle.vision.data import sources
+from treadle.vision.data.loading import white_level
+from treadle.vision.data.loading.crops import RandomCrop
+from treadle.vision.data.loading.decode import UnreadableImage, View, as_shown
 
 GREY = np.random.default_rng(0).integers(0, 256, (40, 56), np.uint8)
 COLOUR = np.random.default_rng(1).integers(0, 256, (40, 56, 3), np.uint8)
@@ -109,7 +110,7 @@ def test_16_bit_images_are_scaled_by_the_bits_that_their_set_uses(bits, tmp_path
     files = write_16_bit(tmp_path / "a", np.random.default_rng(0).integers(0, 2**bits, (40, 56, 3), np.uint16))
     view = View((40, 56, 3), white_level=sources.find(tmp_path, None).white_level)
     for path, values in files.items():
-        assert levels.white_level([path]) == view.white_level == 2**bits - 1
+        assert white_level.white_level([path]) == view.white_level == 2**bits - 1
         with Image.open(path) as image:
             given = [np.asarray(as_shown(image, view.white_level).convert("RGB")) for _ in range(2)]
         for pixels in (view.centre(path), RandomCrop(view, 1).source(path).pixels, *given):
@@ -130,9 +131,9 @@ def test_the_white_level_depends_on_neither_names_nor_order(order, tmp_path, mon
     def level(numbers):
         for name, number in enumerate(numbers):
             (tmp_path / f"{name}.tif").write_bytes(encoded(np.full((2, 2), 200 << number, np.uint16), "tiff"))
-        return levels.white_level([str(tmp_path / f"{name}.tif") for name in range(8)])
+        return white_level.white_level([str(tmp_path / f"{name}.tif") for name in range(8)])
 
-    monkeypatch.setattr(levels, "_SAMPLE", 1)
+    monkeypatch.setattr(white_level, "_SAMPLE", 1)
     assert level(order) == level(range(8))
 
 

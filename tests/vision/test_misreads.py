@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from tests.datasets import encoded, write_tar
 from treadle.errors import InputError
-from treadle.vision.data import folders, sources
+from treadle.vision.data import sources
+from treadle.vision.data.formats import folders
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

@@ -6,7 +6,7 @@ from benchmarks import native
 from treadle import DimensionError
 from treadle.vision.models import ModelFactory, ResNet50, ToyModel
 from treadle.vision.models.factory import ARCHITECTURES
-from treadle.vision.values import MODEL_NAMES
+from treadle.vision.options.values import MODEL_NAMES
 
 # The parameter counts are the ones that Graphcore's tests expect.
 TRAINABLE = {

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.vision.streams import augmented, on_host
-from treadle.vision.data.augment import Augmentation
+from treadle.vision.data.loading.augment import Augmentation
 
 ALPHAS = st.sampled_from([0, 0.2, 1])
 

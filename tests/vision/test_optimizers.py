@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from treadle.vision import optimizer
 from treadle.vision.job import prepare
-from treadle.vision.schedule import learning_rate
+from treadle.vision.training import optimizers
+from treadle.vision.training.lr_schedule import learning_rate
 
 
 def job(**options):
@@ -92,7 +92,7 @@ def adamw(w, g, state, rate):
 def test_an_optimizer_follows_its_formula(formula, params, shape):
     options = {"optimizer_params": params, "weight_decay": 0.2, "l2_regularization": 0.05, "micro_batch_size": 8}
     weight, expected, state = torch.ones(shape, dtype=torch.float64), np.ones(shape), {}
-    stepper = optimizer.build(job(optimizer=formula.__name__, **options), [weight], [])
+    stepper = optimizers.build(job(optimizer=formula.__name__, **options), [weight], [])
     for rate in (0.1, 0.3, 0.02):
         stepper.param_groups[0]["lr"], weight.grad = rate, torch.randn_like(weight)
         expected = formula(expected, weight.grad.numpy() + 0.05 * expected, state, rate)

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
-from treadle.vision import config
 from treadle.vision.job import plan_of, prepare, preview, without_effect
-from treadle.vision.recipe import OPTIONS, Recipe
-from treadle.vision.throughput import Throughput
+from treadle.vision.options import config
+from treadle.vision.options.recipe import OPTIONS, Recipe
+from treadle.vision.training.throughput import Throughput
 
 CLEAN = "num-epochs: 3\nlearning-rate: 0.0001\nprecision: '32.32'\ncompile: 'off'\noptimizer-params: {momentum: 0.5}\n"
 

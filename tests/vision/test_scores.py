@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.vision.scores import Scores, interval
+from treadle.vision.scoring.scores import Scores, interval
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.datasets import write_folders, write_tar
-from treadle.vision.data import cache, identity, sources
+from treadle.vision.data import cache, sources
 from treadle.vision.data.dataset import Dataset, Images
-from treadle.vision.data.split import TEST, TRAIN, VALIDATION, Split
-from treadle.vision.lineage import Lineage
-from treadle.vision.manifest import Manifest, OtherImages
+from treadle.vision.data.splits import identity
+from treadle.vision.data.splits.lineage import Lineage
+from treadle.vision.data.splits.manifest import Manifest, OtherImages
+from treadle.vision.data.splits.split import TEST, TRAIN, VALIDATION, Split
 
 NONE = np.empty(0, np.uint64)
 ROWS = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 3)), min_size=1, max_size=80)

@@ -6,10 +6,10 @@ import torch
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
-from treadle.vision import pacing
 from treadle.vision.job import prepare
 from treadle.vision.run import Run
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.training import execution_timer
 
 OPTIONS = {"model-name": "toy_model_bn", "num-epochs": 2, "weight-updates-per-epoch": 7, "micro-batch-size": 4}
 OPTIONS |= {"crop-area": 0.5, "flip": True, "shift": 1, "mixup": 1, "compile": "off"}
@@ -42,7 +42,7 @@ def training(tmp_path):
 
 
 def test_neither_the_length_of_executions_nor_the_place_of_augmentation_changes_a_bit(training, monkeypatch):
-    monkeypatch.setattr(pacing, "SECONDS", 1000)
+    monkeypatch.setattr(execution_timer, "SECONDS", 1000)
     runs, watchers = [training("long"), training("short", **{"augment-on-device": True})], [Watcher(), Watcher()]
     runs[0].run(watchers[0], resume=False)
     # This timer's time is up as it starts.

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 from treadle.cli.tables import PREDICTIONS
 from treadle.errors import InputError, either, nearest
 from treadle.version import __version__
-from treadle.vision.config import BUILT_IN
 from treadle.vision.data.dataset import SETS
-from treadle.vision.recipe import ALIASES, COMMON, HINTS, OPTIONS, RUN, extra, in_group
+from treadle.vision.options.config import BUILT_IN
+from treadle.vision.options.recipe import ALIASES, COMMON, HINTS, OPTIONS, RUN, extra, in_group
 
 _EPILOG = "Flags override --config, which overrides the built-in recipe for the data. --dry-run shows the result."
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from treadle.cli import tables
 from treadle.errors import InputError, printable
 from treadle.vision import evaluation
-from treadle.vision.data import folders
-from treadle.vision.history import scores_in
-from treadle.vision.progress import described
-from treadle.vision.run_directory import model_in, output_file
+from treadle.vision.data.formats import folders
+from treadle.vision.reporting.progress import described
+from treadle.vision.runs.directory import model_in, output_file
+from treadle.vision.scoring.records import scores_in
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
@@ -66,10 +66,11 @@ def export(arguments: argparse.Namespace) -> int:
     target = output_file(arguments.to, ".onnx", model)
     import torch
 
+    from treadle.vision.export import write
     from treadle.vision.inference import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code, device=torch.device("cpu"))
-    predictor.export(target)
+    write(predictor, target)
     shape, classes = ", ".join(map(str, predictor.card.shape)), len(predictor.card.class_names)
     print(f"{target}: images [batch, {shape}], float32 from 0 to 255 -> probabilities [batch, {classes}]")
     return 0

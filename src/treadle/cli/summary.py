@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from treadle.errors import either
-from treadle.vision import config
 from treadle.vision.job import plans_by_processes, prepare
+from treadle.vision.options import config
 
 if TYPE_CHECKING:
     from treadle.engine.pipelining import Layer
@@ -18,8 +18,8 @@ _COLUMNS = ("parameters", "MFLOPs", "activations MiB", "receives MiB")
 def run(arguments: argparse.Namespace) -> int:
     from treadle.engine.core import hardware, stage_starts
     from treadle.engine.pipelining import balanced
-    from treadle.vision import classifier
-    from treadle.vision.networks import origins
+    from treadle.vision.networks import loading
+    from treadle.vision.training import trainer
 
     options, base = config.gather(arguments.config, arguments.config_path, arguments.options)
     if options.get("dataset") and not options.get("dataset-path"):
@@ -27,8 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not (options.get("pipeline-splits") or options.get("pipeline-stages")):
         options["pipeline-stages"] = len(options.get("device-mapping") or ()) or 2
     job = prepare(options, lambda: hardware.fastest_precision(hardware.default_device()), base)
-    network = origins.build(job)
-    plan, layers = job.plan, classifier.survey(job, network)
+    network = loading.build(job)
+    plan, layers = job.plan, trainer.survey(job, network)
     splits = plan.splits or balanced(layers, plan.stage_count)
     starts = stage_starts(splits, {layer.name: place for place, layer in enumerate(layers)}, "a layer of the model")
 

@@ -11,12 +11,12 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.vision import format_1
 from treadle.vision.data.dataset import Dataset
-from treadle.vision.data.split import TRAIN, VALIDATION
+from treadle.vision.data.splits.lineage import Lineage, card_of
+from treadle.vision.data.splits.manifest import Manifest, OtherImages
+from treadle.vision.data.splits.split import TRAIN, VALIDATION
 from treadle.vision.job import find_data
-from treadle.vision.lineage import Lineage, card_of
-from treadle.vision.manifest import Manifest, OtherImages
-from treadle.vision.recipe import Recipe
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.options.recipe import Recipe
+from treadle.vision.runs.directory import RunDirectory
 
 
 def of_model(

@@ -15,13 +15,14 @@ from PIL import Image
 
 from treadle.errors import InputError, UnsupportedError
 from treadle.vision import evaluation, launch
-from treadle.vision.data import decode, folders
 from treadle.vision.data.dataset import Item
-from treadle.vision.recipe import ALIASES
-from treadle.vision.run_directory import model_in, output_file
+from treadle.vision.data.formats import folders
+from treadle.vision.data.loading import decode
+from treadle.vision.options.recipe import ALIASES
+from treadle.vision.runs.directory import model_in, output_file
 
 if TYPE_CHECKING:
-    from treadle.vision.task import Prediction
+    from treadle.vision.scoring.task import Prediction
 
 Place = str | os.PathLike[str]
 Picture = Place | Image.Image | NDArray[np.uint8]
@@ -63,7 +64,9 @@ class Model:
 
     def export(self, path: Place) -> Path:
         """Write an ONNX file."""
-        self._predictor.export(target := output_file(path, ".onnx", self._file))
+        from treadle.vision import export  # Loads ONNX.
+
+        export.write(self._predictor, target := output_file(path, ".onnx", self._file))
         return target
 
 

@@ -13,14 +13,14 @@ from treadle import files
 from treadle.errors import InputError, either
 from treadle.vision import ancestry
 from treadle.vision.data.dataset import SETS, Dataset, Images
+from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.job import find_data
-from treadle.vision.lineage import Lineage
-from treadle.vision.recipe import Recipe
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.options.recipe import Recipe
+from treadle.vision.runs.directory import RunDirectory
 
 if TYPE_CHECKING:
     from treadle.vision.inference import Predictor
-    from treadle.vision.scores import Scores
+    from treadle.vision.scoring.scores import Scores
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,16 @@ def find(
 
 def score(predictor: "Predictor", found: Found, report: Path | None, title: str) -> tuple[dict[str, Any], "Scores"]:
     """Return the result for `--format json`, too."""
-    from treadle.vision.report import Page
-    from treadle.vision.scores import Scored
+    from treadle.vision.reporting.report import Page
+    from treadle.vision.scoring.scores import Scored
 
     with predictor.scored(found.data, found.images, found.outputs) as (scores, reader):
         scored = Scored(found.split, found.place, scores, reader)
-        result = scored.record(predictor.task, "validation") | {"split": found.split, "left_out": found.left_out}
-        result |= scored.record(predictor.task, "test") if found.split == "test" else {}
+        result = scored.record(predictor.task.score_names, "validation") | {
+            "split": found.split,
+            "left_out": found.left_out,
+        }
+        result |= scored.record(predictor.task.score_names, "test") if found.split == "test" else {}
         result["skipped_images"] = len(found.data.skipped)
         if report:
             Page(predictor.card, result, [scored]).write(report, title)

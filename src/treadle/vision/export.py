@@ -1,27 +1,30 @@
 """Writes a model as ONNX, once ONNX Runtime has given the model's own answers with it."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 
 from treadle.errors import UnsupportedError
 from treadle.onnx import files
-from treadle.vision.networks.network import Network, probe
-from treadle.vision.networks.of_onnx import with_card
+from treadle.vision import ancestry
+from treadle.vision.inference import Predictor
+from treadle.vision.networks.adapters.onnx_model import with_card
+from treadle.vision.networks.network import probe
 
 _TOLERANCE = 1e-3
 _BATCH_SIZES = (3, 1)
 """The graph is made with neither."""
 
 
-def write(network: Network, path: Path, expected: Callable[[NDArray[np.float32]], NDArray[np.float32]]) -> None:
-    """The network must be on the CPU, in float32."""
+def write(predictor: Predictor, path: Path) -> None:
+    network, card = predictor.network, predictor.card
+    if card.lineage is None and (lineage := ancestry.of_model(predictor.path, card.model_dump(), None)):
+        predictor.card = network.card = card.model_copy(update={"lineage": lineage.encoded()})
     name, batches = network.card.model_name, [probe(network.card.shape, size).numpy() for size in _BATCH_SIZES]
-    answers = [expected(images) for images in batches]
-    model = with_card(network.to_onnx(), network.card)
+    with predictor.on_cpu():
+        answers = [predictor.activations(images).numpy() for images in batches]
+        model = with_card(network.to_onnx(), network.card)
     built_in = UnsupportedError(f"{name} cannot be exported for any batch size: its own is built in")
     if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value:
         raise built_in

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import InputError
-from treadle.vision import config
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
-from treadle.vision.data.split import Split
-from treadle.vision.recipe import HELD_OUT_SHARE, Recipe
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.data.splits.split import Split
+from treadle.vision.options import config
+from treadle.vision.options.recipe import HELD_OUT_SHARE, Recipe
+from treadle.vision.runs.directory import RunDirectory
 
 
 def is_run(run: RunDirectory) -> bool:

@@ -1,4 +1,4 @@
-"""Uses a trained model: predictions, scores and export. All of it is in float32."""
+"""Uses a trained model: predictions, embeddings and scores. All of it is in float32."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,12 +15,12 @@ from torch import Tensor
 from treadle.engine.core import hardware
 from treadle.vision.data import names
 from treadle.vision.data.dataset import Dataset, Images, Item
-from treadle.vision.data.decode import UnreadableImage
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.loader import in_chunks
-from treadle.vision.data.reader import Reader
-from treadle.vision.networks import origins
-from treadle.vision.scores import Scores
+from treadle.vision.data.loading.decode import UnreadableImage
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.loader import in_chunks
+from treadle.vision.data.loading.reader import Reader
+from treadle.vision.networks import loading
+from treadle.vision.scoring.scores import Scores
 
 _PIXELS_IN_BATCH = 16 * 224 * 224
 _Item = TypeVar("_Item", bound=Item)
@@ -29,21 +29,21 @@ _Item = TypeVar("_Item", bound=Item)
 class Predictor:
     def __init__(self, path: Path, *, trust: bool, device: torch.device | None = None) -> None:
         self.path = path
-        self._network = origins.load(path, trust=trust)
+        self.network = loading.load(path, trust=trust)
         self._device = device or hardware.default_device()
-        self._network.program.place(self._device, torch.float32)
-        self.card, self.task = self._network.card, self._network.task
+        self.network.program.place(self._device, torch.float32)
+        self.card, self.task = self.network.card, self.network.task
         self._batch = min(max(_PIXELS_IN_BATCH // (self.card.shape[0] * self.card.shape[1]), 1), 256)
 
     def predict(
         self, items: Sequence[_Item], unreadable: Callable[[UnreadableImage], None] | None = None
     ) -> Iterator[tuple[_Item, list[float]]]:
         """Yield each image's probabilities. `unreadable` is called in its turn for one that has none."""
-        for item, row in self._rows(items, lambda pixels: self.task.activation(self._logits(pixels)), unreadable):
+        for item, row in self._rows(items, self.activations, unreadable):
             yield item, row.tolist()
 
     def embed(self, items: Sequence[Item]) -> NDArray[np.float32]:
-        rows = [row for _, row in self._rows(items, partial(self._run, self._network.features), None)]
+        rows = [row for _, row in self._rows(items, partial(self._run, self.network.features), None)]
         return torch.stack(rows).numpy() if rows else np.empty((0, 0), np.float32)
 
     def _rows(
@@ -94,22 +94,21 @@ class Predictor:
                 scores.add(torch.cat([*map(self._logits, chunk)]) if known is None else known, chunk.labels)
             yield scores, reader
 
-    def export(self, path: Path) -> None:
-        from treadle.vision import ancestry, export
-
-        if self.card.lineage is None and (lineage := ancestry.of_model(self.path, self.card.model_dump(), None)):
-            self.card = self._network.card = self.card.model_copy(update={"lineage": lineage.encoded()})
-
+    @contextmanager
+    def on_cpu(self) -> Iterator[None]:
         device, self._device = self._device, torch.device("cpu")
         try:
-            self._network.program.place(self._device, torch.float32)
-            export.write(self._network, path, lambda pixels: self.task.activation(self._logits(pixels)).numpy())
+            self.network.program.place(self._device, torch.float32)
+            yield
         finally:
             self._device = device
-            self._network.program.place(device, torch.float32)
+            self.network.program.place(device, torch.float32)
+
+    def activations(self, pixels: NDArray[np.generic]) -> Tensor:
+        return self.task.activation(self._logits(pixels))
 
     def _logits(self, pixels: NDArray[np.generic]) -> Tensor:
-        return self._run(self._network.logits, pixels)
+        return self._run(self.network.logits, pixels)
 
     def _run(self, function: Callable[[Tensor], Tensor], pixels: NDArray[np.generic]) -> Tensor:
         # A GPU's convolutions would round to 10 bits.

@@ -12,16 +12,16 @@ import numpy as np
 from treadle.engine.layout import layouts, misfit
 from treadle.engine.plan import Plan, divisors
 from treadle.errors import DimensionError, InputError, either
-from treadle.vision import defaults
 from treadle.vision.data import sources
+from treadle.vision.data.catalog import DATASETS, Shape
 from treadle.vision.data.dataset import Dataset
-from treadle.vision.data.identity import identified
-from treadle.vision.data.known import DATASETS, Shape
-from treadle.vision.data.sampling import Indices, folds_of
-from treadle.vision.data.split import Split
-from treadle.vision.lineage import Lineage
-from treadle.vision.manifest import Manifest
-from treadle.vision.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
+from treadle.vision.data.splits.identity import identified
+from treadle.vision.data.splits.lineage import Lineage
+from treadle.vision.data.splits.manifest import Manifest
+from treadle.vision.data.splits.sampling import Indices, folds_of
+from treadle.vision.data.splits.split import Split
+from treadle.vision.options import defaults
+from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
 
 FOLDS = 5
 _MOST_CROSS_VALIDATED = 2000

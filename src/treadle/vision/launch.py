@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision import ancestry, config, trackers, workers
+from treadle.vision import ancestry, workers
+from treadle.vision.data.splits.manifest import Manifest, OtherImages
 from treadle.vision.job import Job, find_data, plans_by_processes, prepare, preview, spread
-from treadle.vision.manifest import Manifest, OtherImages
-from treadle.vision.progress import Display, say, say_outcome
-from treadle.vision.recipe import Recipe
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.options import config
+from treadle.vision.options.recipe import Recipe
+from treadle.vision.reporting.progress import Display, say, say_outcome
+from treadle.vision.runs import trackers
+from treadle.vision.runs.directory import RunDirectory
 
 _STARTED = "TREADLE_STARTED"
 """Tells workers when the command began."""
@@ -108,8 +110,8 @@ def train(request: Request) -> Outcome:
     with loading():
         from treadle.engine.core import hardware
         from treadle.engine.distributed import collectives
+        from treadle.vision.prepare import settle
         from treadle.vision.run import Run
-        from treadle.vision.settling import settle
 
         if request.owns_process:
             hardware.keep_freed_memory()

@@ -13,24 +13,26 @@ import numpy as np
 from treadle import files
 from treadle.engine.distributed import collectives
 from treadle.errors import InputError
-from treadle.vision import ancestry, report, stored, trackers
+from treadle.vision import ancestry
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.decode import UnreadableImage
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.reader import Reader
-from treadle.vision.data.split import TEST, VALIDATION
-from treadle.vision.history import Record, scores_in
+from treadle.vision.data.loading.decode import UnreadableImage
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.splits.lineage import Lineage
+from treadle.vision.data.splits.manifest import Manifest
+from treadle.vision.data.splits.split import TEST, VALIDATION
 from treadle.vision.job import Job
-from treadle.vision.lineage import Lineage
-from treadle.vision.manifest import Manifest
-from treadle.vision.networks import origins
+from treadle.vision.networks import checkpoint_weights, loading
 from treadle.vision.networks.network import Network
-from treadle.vision.run_directory import RunDirectory
-from treadle.vision.scores import Scored
-from treadle.vision.summary import of_scores, of_training
-from treadle.vision.trackers import Tracker
-from treadle.vision.train import Feed, Training, Watcher
-from treadle.vision.transfer import planning, views
+from treadle.vision.reporting import report
+from treadle.vision.reporting.summary import of_scores, of_training
+from treadle.vision.runs import trackers
+from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.runs.trackers import Tracker
+from treadle.vision.scoring.records import Record, scores_in
+from treadle.vision.scoring.scores import Scored
+from treadle.vision.training.epochs import Feed, Training, Watcher
+from treadle.vision.transfer import resize_modes, time_plan
 from treadle.vision.transfer.phases import HeldOut, Phases, Stopped
 
 log = logging.getLogger("treadle")
@@ -52,14 +54,14 @@ class Run:
         started: float = 0,
         manifest: Manifest | None = None,
     ) -> None:
-        self.network = network = network or origins.build(job)
+        self.network = network = network or loading.build(job)
         self._directory, self._started = directory, started or time.time()
         self._everyone = collectives.world()
         self._on_first = self._everyone.from_first
         self._threads = Decoders(job.recipe.pipeline_num_parallel)
         if job.phased and network.linear() is None:
             raise InputError(f"{network.card.model_name} does not end in a linear layer; leave out --linear-probe")
-        self._cards = views.candidates(job, network) if job.phased else [network.card]
+        self._cards = resize_modes.candidates(job, network) if job.phased else [network.card]
         network.card = self._cards[0]
         self._shape, self._checks = [*network.card.shape], not manifest or manifest.checks
         self._resumes = manifest is not None
@@ -71,7 +73,9 @@ class Run:
         if job.phased and job.plan.stage_count > 1:  # A model that cannot be split is refused now, not after the probe.
             self._training.outputs(Reader(job.data.training.select(np.arange(1)), network.card.view, self._threads))
         if (folder := job.recipe.checkpoint_input_dir) and folder != job.recipe.checkpoint_output_dir:
-            self._on_first(lambda: stored.find(folder))  # An empty one is refused before training, not after.
+            self._on_first(
+                lambda: checkpoint_weights.find(folder)
+            )  # An empty one is refused before training, not after.
             self._unseen_by(folder)
 
     def stop(self) -> None:
@@ -107,7 +111,7 @@ class Run:
         job, directory = self.job, self._directory
         if not resume:
             directory.write_config(job)
-        start = job.start or origins.copy_start(job, directory.start)
+        start = job.start or loading.copy_start(job, directory.start)
         if start and not (job.start or self._resumes):
             ancestry.check_unchanged(start, job.inherited, directory)
         manifest = replace(
@@ -153,7 +157,7 @@ class Run:
             lambda: (directory.model(network.suffix).exists(), bool(directory.checkpoints()))
         )
         if not resume:
-            self._on_first(lambda: planning.announce(job, network, self._cards))
+            self._on_first(lambda: time_plan.announce(job, network, self._cards))
         phases = Phases(job, network, self._cards, self._threads, watcher, self._publish, lambda: training.stopping)
         phases.draft(publishes=not has_model)
         probe = phases.probe(publishes=not (has_model and has_tuned))
@@ -294,8 +298,8 @@ class Run:
     def _validate_stored(self, folder: Path, images: Images) -> dict[str, Record]:
         results = {}
         place = self.job.data.place("validation" if self.job.data.validation else "test")
-        for path in self._on_first(lambda: stored.find(folder)):
-            if not (unseen := images.select(~np.isin(images.digests, stored.load(path, self.network)))):
+        for path in self._on_first(lambda: checkpoint_weights.find(folder)):
+            if not (unseen := images.select(~np.isin(images.digests, checkpoint_weights.load(path, self.network)))):
                 log.warning("%s is not scored, since it was trained on all the images of %s", path, place)
                 continue
             results[path.name] = self._training.validate(Reader(unseen, self.network.card.view, self._threads))

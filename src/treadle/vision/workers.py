@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from treadle.vision.run_directory import RunDirectory
+from treadle.vision.runs.directory import RunDirectory
 
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 

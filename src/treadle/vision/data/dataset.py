@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.vision.data.known import Shape
+from treadle.vision.data.catalog import Shape
 
 SMALL = 64
 """Images with no side longer than this are used at their own size."""

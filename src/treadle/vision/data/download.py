@@ -13,7 +13,7 @@ from urllib.error import URLError
 import filelock
 
 from treadle import files
-from treadle.vision.data.known import Known
+from treadle.vision.data.catalog import Known
 
 MIRROR = "TREADLE_DATASET_MIRROR"
 UNFINISHED = ".downloading"

@@ -10,25 +10,14 @@ from types import ModuleType
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.vision.data import (
-    cache,
-    cifar,
-    decode,
-    download,
-    folders,
-    idx,
-    levels,
-    lists,
-    metadata,
-    records,
-    sets,
-    tars,
-    tree,
-)
+from treadle.vision.data import cache, download, listing
+from treadle.vision.data.catalog import DATASETS, Shape
 from treadle.vision.data.dataset import Dataset, Images, Packed, Skipped
-from treadle.vision.data.known import DATASETS, Shape
+from treadle.vision.data.formats import cifar, folders, idx, sets, tfrecords, webdataset
+from treadle.vision.data.lists import csv_sets, folder_check
+from treadle.vision.data.loading import decode, white_level
 
-FORMATS = (idx, cifar, records, lists, tars)
+FORMATS = (idx, cifar, tfrecords, csv_sets, webdataset)
 """Each has `recognises`, `load` and `peek_shape`. What none recognises is read as class folders."""
 
 _PROBES = 10_000
@@ -44,11 +33,11 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, 
     if path is None or not path.exists():
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     path, reader = _format_of(path)
-    if reader is lists:
-        data = lists.load(path, checks=checks)
+    if reader is csv_sets:
+        data = csv_sets.load(path, checks=checks)
     else:
-        data = folders.load(path, checks=False)[0] if reader is metadata and not checks else reader.load(path)
-    if path.is_dir() and reader in (lists, metadata) and (predictions := lists.predictions_in(path)):
+        data = folders.load(path, checks=False)[0] if reader is folder_check and not checks else reader.load(path)
+    if path.is_dir() and reader in (csv_sets, folder_check) and (predictions := csv_sets.predictions_in(path)):
         data = data.noting(f"lists of predictions are not used: {len(predictions):,}, such as {predictions[0].name}")
     for other, known in DATASETS.items():
         if name not in (None, other) and tuple(data.training.labels[:10]) == known.first_labels:
@@ -64,7 +53,7 @@ def peek_shape(path: Path) -> Shape | None:
     """Return the input shape that a few headers suggest, or None if there are none to read."""
     try:
         path, reader = _format_of(path)
-        if reader is not metadata:
+        if reader is not folder_check:
             return reader.peek_shape(path)
         first = list(islice(folders.training_images(path), 16))
         return decode.suitable_shape(first) if first else None
@@ -102,13 +91,13 @@ def _format_of(path: Path) -> tuple[Path, ModuleType]:
     if not path.is_dir():
         raise InputError(f"{path} is neither a folder, a CSV list nor a shard")
     # An archive unpacks into a folder of its own.
-    if len(inner := tree.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
+    if len(inner := listing.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
         return _format_of(inner[0])
-    if lists.is_named_in(path) and len(folders.class_folders(path)) < 2:
-        return path, lists  # Which says what is wrong with the list.
-    if (predictions := lists.predictions_in(path)) and len(folders.class_folders(path)) < 2:
+    if csv_sets.is_named_in(path) and len(folders.class_folders(path)) < 2:
+        return path, csv_sets  # Which says what is wrong with the list.
+    if (predictions := csv_sets.predictions_in(path)) and len(folders.class_folders(path)) < 2:
         raise InputError(f"{predictions[0]} holds predictions, not labels; to use it even so, give it as the dataset")
-    return path, metadata
+    return path, folder_check
 
 
 def _locate(path: Path | None, name: str) -> Path | None:
@@ -116,7 +105,7 @@ def _locate(path: Path | None, name: str) -> Path | None:
     known = DATASETS[name]
     home = (path or cache.folder() / "datasets") / known.folder
     places = [(path or Path.cwd()) / child for child in (known.folder, name, "")] + [home]
-    native = idx if known.shape[2] == 1 else cifar if known.files else records
+    native = idx if known.shape[2] == 1 else cifar if known.files else tfrecords
     for place in places:
         if place.is_dir() and native.recognises(place) and not (place / download.UNFINISHED).exists():
             return place
@@ -154,7 +143,7 @@ def _probed(data: Dataset) -> Dataset:
         checked(data.validation)
     if (test := data.test) is not None:
         data = sets.with_test(data, data.places["test"], lambda: checked(test))
-    return replace(data, white_level=levels.white_level(deep))
+    return replace(data, white_level=white_level.white_level(deep))
 
 
 def _readable(data: Dataset) -> Dataset:

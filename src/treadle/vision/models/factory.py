@@ -13,7 +13,7 @@ import keras  # isort: skip
 from treadle.errors import DimensionError, either
 from treadle.vision.models.architectures import Norm, basic_block, bottleneck, cifar_resnet, resnet, small_cnn, toy
 from treadle.vision.models.pipeline import configure_model
-from treadle.vision.values import NormLayer
+from treadle.vision.options.values import NormLayer
 
 _IMAGENET = (224, 224, 3), 1000
 _CIFAR = (32, 32, 3), 10

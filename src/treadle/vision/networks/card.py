@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from treadle.errors import DimensionError, InputError
+from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import WHITE_16_BIT
-from treadle.vision.data.decode import View
-from treadle.vision.data.known import Shape
+from treadle.vision.data.loading.decode import View
 from treadle.vision.job import Job
-from treadle.vision.networks.habits import Habits
-from treadle.vision.values import Count, Options, Part, Size
+from treadle.vision.networks.input_format import Habits
+from treadle.vision.options.values import Count, Options, Part, Size
 
 FORMAT_VERSION = 2
 

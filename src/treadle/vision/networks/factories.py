@@ -16,9 +16,9 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.vision.data import cache
-from treadle.vision.data.known import Shape
+from treadle.vision.data.catalog import Shape
 from treadle.vision.networks.card import Card
-from treadle.vision.values import MODEL_FILES
+from treadle.vision.options.values import MODEL_FILES
 
 
 def is_factory(model_name: str) -> bool:

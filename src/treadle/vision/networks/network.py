@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import Draws, Frame, Program, Tensors, make_key, restarting
-from treadle.vision.lineage import Lineage
+from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.networks.card import Card
-from treadle.vision.task import TASKS
+from treadle.vision.scoring.task import TASKS
 
 if TYPE_CHECKING:
     from onnx import ModelProto

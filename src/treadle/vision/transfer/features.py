@@ -17,15 +17,15 @@ from treadle.engine.core import hardware
 from treadle.engine.distributed import collectives
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests, Images
-from treadle.vision.data.decode import View
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.reader import Reader
-from treadle.vision.data.sampling import Indices
+from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.splits.sampling import Indices
 from treadle.vision.job import Job
+from treadle.vision.networks.adapters.backbone_model import BackboneNetwork
 from treadle.vision.networks.network import Network, probe
-from treadle.vision.networks.of_backbone import BackboneNetwork
 from treadle.vision.transfer.feature_cache import FeatureCache
-from treadle.vision.transfer.tokens import Tokens
+from treadle.vision.transfer.token_cache import Tokens
 
 Progress = Callable[[int, int], None]
 """Is told the images done, and their total. It may raise to end the pass."""

@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from treadle.engine.distributed import collectives
-from treadle.vision.data.augment import Augmentation
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.decoders import Decoders
-from treadle.vision.data.sampling import UNSCORED, Indices, balanced_order
-from treadle.vision.history import Record
+from treadle.vision.data.loading.augment import Augmentation
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.splits.lineage import Lineage
+from treadle.vision.data.splits.sampling import UNSCORED, Indices, balanced_order
 from treadle.vision.job import Job
-from treadle.vision.lineage import Lineage
 from treadle.vision.networks.card import Card
 from treadle.vision.networks.network import Linear, Network
-from treadle.vision.train import Feed, Training, Watcher
-from treadle.vision.transfer import views
+from treadle.vision.scoring.records import Record
+from treadle.vision.training.epochs import Feed, Training, Watcher
+from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import Extractor, Progress
-from treadle.vision.transfer.probe import Choice, Mask, Probe
-from treadle.vision.transfer.tokens import TokenBatches, Tokens, transformer_for
+from treadle.vision.transfer.linear_probe import Choice, Mask, Probe
+from treadle.vision.transfer.token_cache import TokenBatches, Tokens, transformer_for
 
 log = logging.getLogger("treadle")
 
@@ -89,7 +89,7 @@ class Phases:
         """Make the first model, and choose how images are resized."""
         job, network, started = self._job, self._network, time.monotonic()
         rows = self._order[: draft_images(job)]
-        drafts = [views.draft(card, network) for card in self._cards]
+        drafts = [resize_modes.draft(card, network) for card in self._cards]
         if len(drafts) == 1 and (not publishes or (drafts == self._cards and len(rows) == len(self._order) <= 100)):
             return
         images = job.data.training.select(rows)

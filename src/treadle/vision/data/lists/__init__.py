@@ -1,0 +1,1 @@
+"""The reader for CSV lists of images and labels."""

@@ -1,0 +1,1 @@
+"""Decodes, crops and augments images, and batches them as uint8."""

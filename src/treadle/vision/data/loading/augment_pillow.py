@@ -1,0 +1,47 @@
+"""Rotation, vertical flips and colour jitter. Pillow does them, one image at a time, on the decoding threads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance, ImageOps, ImageStat
+
+from treadle.vision.data.loading.decode_pool import Decoders
+
+DRAWS = 5
+"""Uniform draws for each image: one for the flip, one for the angle and three for the colour."""
+_ENHANCERS = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
+
+
+@dataclass(frozen=True)
+class Distortion:
+    vertical_flip: bool = False
+    rotate: float = 0.0
+    """The largest angle, in degrees. The corners that it opens get the image's mean colour."""
+    colour_jitter: float = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self.vertical_flip or self.rotate or self.colour_jitter)
+
+    def apply(self, pixels: NDArray[np.uint8], draws: NDArray[np.float64], threads: Decoders) -> NDArray[np.uint8]:
+        """Return new images of the same shape, [N, height, width, channels]."""
+        result = np.empty_like(pixels)
+
+        def distort(place: int) -> None:
+            image = Image.fromarray(pixels[place, ..., 0] if pixels.shape[3] == 1 else pixels[place])
+            result[place] = np.asarray(self._distorted(image, *(2 * draws[place] - 1))).reshape(pixels.shape[1:])
+
+        threads.each(distort, len(pixels))
+        return result
+
+    def _distorted(self, image: Image.Image, flip: float, angle: float, *colour: float) -> Image.Image:
+        """The draws run from -1 to 1."""
+        if self.vertical_flip and flip < 0:
+            image = ImageOps.flip(image)
+        if self.rotate:
+            fill = tuple(map(round, ImageStat.Stat(image).mean))
+            image = image.rotate(angle * self.rotate, Image.Resampling.BILINEAR, fillcolor=fill)
+        if self.colour_jitter:
+            for enhancer, draw in zip(_ENHANCERS, colour, strict=True):
+                image = enhancer(image).enhance(1 + draw * self.colour_jitter)
+        return image

@@ -1,0 +1,1 @@
+"""Assigns images to training, validation and test by their content, and records what a model has seen."""

@@ -1,0 +1,39 @@
+"""The weights in `--checkpoint-input-dir`: treadle's checkpoints, and the .h5 files of Graphcore's application."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from treadle.engine import checkpoint
+from treadle.errors import DimensionError, InputError
+from treadle.vision.data.dataset import Digests
+from treadle.vision.data.splits.lineage import no_digests
+from treadle.vision.networks.network import Network
+
+
+def find(folder: Path) -> list[Path]:
+    """Return them in the order of the numbers in their names. A run directory stands for its checkpoints."""
+    indexes = (index for depth in ("", "*/", "checkpoints/*/") for index in folder.glob(depth + checkpoint.INDEX))
+    if not (paths := [*(index.parent for index in indexes), *folder.glob("*.h5")]):
+        raise InputError(f"checkpoint-input-dir={folder} holds no checkpoints and no .h5 files")
+    return sorted(paths, key=lambda path: ([float(n) for n in re.findall(r"\d+(?:\.\d+)?", path.stem)], path.name))
+
+
+def load(path: Path, network: Network) -> Digests:
+    """Return the images that the weights are known to have seen."""
+    if path.is_file():
+        from treadle.vision.networks.adapters import keras_model
+
+        keras_model.load_keras_2_weights(network, path)
+        return no_digests()
+    content, own = checkpoint.read(path), network.tensors()
+    saved = content["model"] | (content["extra"] or {}).get("average", {})
+    for name in own | saved:
+        if name not in own or name not in saved or own[name].shape != saved[name].shape:
+            raise DimensionError(f"{path} is of another model: it differs in {name}")
+    with torch.no_grad():
+        for name, tensor in own.items():
+            tensor.copy_(saved[name])
+    return seen.numpy().view(np.uint64) if (seen := (content["extra"] or {}).get("seen")) is not None else no_digests()

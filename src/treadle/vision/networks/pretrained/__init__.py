@@ -1,0 +1,1 @@
+"""Downloads and reads pretrained weights, and builds backbones with transformers or timm."""

@@ -1,0 +1,59 @@
+"""Weights in safetensors files, from the Hugging Face Hub or from disk, with the configuration beside them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from treadle.engine.core import Tensors
+from treadle.errors import InputError
+from treadle.vision.data.splits.lineage import CARD_KEY
+from treadle.vision.networks.card import Card
+from treadle.vision.networks.input_format import Habits
+from treadle.vision.networks.pretrained import model_folder
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    """A path, or a name on the Hub with its commit."""
+    tensors: Tensors
+    config: dict[str, Any]
+    preprocessor: dict[str, Any]
+    card: Card | None
+    """If treadle wrote the file."""
+
+    @property
+    def habits(self) -> Habits | None:
+        if self.card:
+            return self.card.habits
+        try:
+            if "pretrained_cfg" in self.config or "input_size" in self.config:  # Older files have it at the top.
+                return Habits.of_timm(self.config.get("pretrained_cfg", self.config))
+            return Habits.of_transformers(self.preprocessor) if self.preprocessor else None
+        except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(f"the preprocessing of {self.name} cannot be understood: {error!r}") from None
+
+
+def read_weights(path: Path, name: str | None = None) -> Pretrained:
+    source = name or str(path)
+    folder, paths = (path, model_folder.weight_files(path)) if path.is_dir() else (path.parent, [path])
+    tensors, metadata = Tensors(), dict[str, str]()
+    for part in paths:
+        try:
+            with safe_open(part, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                metadata |= file.metadata() or {}
+        except SafetensorError as error:
+            pickled = part.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
+            cause = (
+                "a pickle can run code, so convert it first" if pickled else f"{error}; if it was cut, fetch it again"
+            )
+            raise InputError(f"{part} is not a safetensors file: {cause}") from None
+    if CARD_KEY in metadata:
+        return Pretrained(source, tensors, {}, {}, Card.read(metadata[CARD_KEY], path))
+    config, preprocessor = (
+        model_folder.read_object(folder / n) for n in (model_folder.CONFIG, model_folder.PREPROCESSOR)
+    )
+    return Pretrained(source, tensors, config, preprocessor, None)

@@ -1,0 +1,1 @@
+"""The options of `treadle train`: their table, their value types, recipe files and the built-in recipes."""

@@ -1,0 +1,1 @@
+"""What a run shows: progress, report.html and summary.json."""

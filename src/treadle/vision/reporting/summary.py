@@ -1,0 +1,49 @@
+"""What summary.json says of a run."""
+
+from collections.abc import Sequence
+
+from treadle.engine.core import hardware
+from treadle.engine.distributed import collectives
+from treadle.version import __version__
+from treadle.vision.job import Job
+from treadle.vision.networks.card import Card
+from treadle.vision.scoring.records import Record, scores_in
+from treadle.vision.scoring.scores import Scored
+from treadle.vision.scoring.task import Task
+from treadle.vision.training.epochs import Training
+
+
+def of_scores(scored: Sequence[Scored], task: Task) -> Record:
+    """The first set is the one that the run reports. It has the `validation_` keys, even if it is a test set."""
+    summary: Record = {f"validation_{key}": None for key in (*task.score_names, "images")}
+    summary |= {"validation_samples": 0, "split": None, "warning": None}
+    for each in scored:
+        summary |= each.record(task.score_names, each.name)
+    for first in scored[:1]:
+        summary |= first.record(task.score_names, "validation") | {"split": first.name}
+        summary["warning"] = task.shortfall(scores_in(summary), first.reader.images.labels)
+    return summary
+
+
+def of_training(job: Job, training: Training, card: Card) -> Record:
+    trainer, rate = training.trainer, training.throughput.images_per_second
+    return {
+        "training_samples": len(job.data.training),
+        "skipped_images": len(job.data.skipped),
+        "updates": trainer.updates,
+        "skipped_updates": trainer.skipped_updates,
+        "epochs": trainer.updates // job.updates_per_epoch,
+        "global_batch_size": job.plan.global_batch,
+        "images_per_second": rate or training.history.latest.get("images_per_second"),
+        **training.history.summary(job.recipe),
+        "model_name": card.model_name,
+        "input_shape": card.shape,
+        "device": hardware.default_device().type,
+        "processes": collectives.world().size,
+        "precision": job.plan.precision,
+        "compiled": trainer.compiled,
+        "classes": len(job.data.class_names),
+        "class_names": job.data.class_names,
+        "data_fingerprint": job.data.fingerprint(),
+        "treadle_version": __version__,
+    }

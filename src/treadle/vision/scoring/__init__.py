@@ -1,0 +1,1 @@
+"""The task (its loss, metrics and activation), and scores on labelled images."""

@@ -1,0 +1,11 @@
+"""Scores as they are logged: a flat dict whose keys start with the name of the set."""
+
+from typing import Any
+
+Record = dict[str, Any]
+"""A line of metrics.jsonl."""
+
+
+def scores_in(record: Record, name: str = "validation") -> Record:
+    """Return one set's scores, without its name before them."""
+    return {key.removeprefix(f"{name}_"): value for key, value in record.items() if key.startswith(f"{name}_")}

@@ -1,0 +1,1 @@
+"""The epoch loop on top of the engine, with its optimizers, learning-rate schedule and moving average."""

@@ -1,0 +1,79 @@
+"""What a vision transformer's frozen blocks make of each image, kept so that fine-tuning runs only the others."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.vision.data.dataset import Images
+from treadle.vision.data.loading.loader import TrainingBatches
+from treadle.vision.data.splits.sampling import Indices
+from treadle.vision.job import Job
+from treadle.vision.networks.card import Card
+from treadle.vision.networks.network import Network
+from treadle.vision.networks.pretrained.backbones import VisionTransformer
+
+PATCH_SHARE = 0.6
+"""Of an image's patches that an update sees. Dropping the rest saves time, and is the augmentation."""
+MAX_BYTES = 2 << 30
+
+
+@dataclass
+class _Store:
+    known: NDArray[np.bool_]
+    values: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Reads like a `Reader`."""
+
+    images: Images
+    prefix: int
+    _store: _Store
+    _rows: Indices
+
+    @classmethod
+    def empty(cls, images: Images, prefix: int) -> "Tokens":
+        return cls(images, prefix, _Store(np.zeros(len(images), bool)), np.arange(len(images)))
+
+    def select(self, chosen: Any) -> "Tokens":
+        """The selection shares what is kept."""
+        return replace(self, images=self.images.select(chosen), _rows=self._rows[chosen])
+
+    def missing(self) -> Indices:
+        return np.flatnonzero(~self._store.known[self._rows])
+
+    def keep(self, indices: Indices, tokens: Tensor) -> None:
+        store = self._store
+        if store.values is None:
+            store.values = torch.empty(len(store.known), *tokens.shape[1:], dtype=tokens.dtype)
+        store.values[self._rows[indices]], store.known[self._rows[indices]] = tokens.cpu(), True
+
+    def plain(self, indices: Indices) -> Any:
+        assert self._store.values is not None
+        return self._store.values[self._rows[indices]]
+
+
+@dataclass(frozen=True)
+class TokenBatches(TrainingBatches):
+    def _images(self, indices: Indices, draws: NDArray[np.float64]) -> Any:
+        source: Any = self.reader
+        tokens, prefix = source.plain(indices), source.prefix
+        patches = tokens.shape[1] - prefix
+        orders = [np.random.default_rng(int(draw * 2**53)).permutation(patches) for draw in draws[:, 0]]
+        kept = [[*range(prefix), *prefix + order[: max(round(PATCH_SHARE * patches), 1)]] for order in orders]
+        return tokens[torch.arange(len(tokens))[:, None], torch.tensor(kept)]
+
+
+def transformer_for(job: Job, network: Network, card: Card) -> VisionTransformer | None:
+    """Return the backbone, if this job can fine-tune it from kept tokens."""
+    transformer: VisionTransformer | None = getattr(network, "transformer", None)
+    if transformer is None or job.recipe.augments or job.depth == 1 or job.plan.stage_count > 1:
+        return None
+    count = card.shape[0] * card.shape[1] // transformer.stride**2 + transformer.prefix
+    images = len(job.data.training) + len(job.data.validation or ())
+    return transformer if 4 * images * count * transformer.model.config.hidden_size <= MAX_BYTES else None
