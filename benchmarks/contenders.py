@@ -30,7 +30,7 @@ class Work(NamedTuple):
 def treadle_engine(work: Work, *, keep_memory: bool, options: Mapping[str, object] | None = None) -> Train:
     """The model and trainer that `treadle train --compile on` builds."""
     from treadle import SyntheticData
-    from treadle.engine.core import hardware
+    from treadle.engine import hardware
     from treadle.vision.job import prepare
     from treadle.vision.networks import loading
     from treadle.vision.training.trainer import build_trainer
@@ -59,7 +59,7 @@ def tuned_pytorch(work: Work, *, keep_memory: bool, distributed: bool = False) -
     import torch.nn.functional as F
 
     from benchmarks import native
-    from treadle.engine.core import hardware
+    from treadle.engine import hardware
 
     if keep_memory:
         hardware.keep_freed_memory()

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from benchmarks import image_folders, native, turns
-from treadle.engine.core import hardware
+from treadle.engine import hardware
 from treadle.vision.data import sources
 from treadle.vision.data.dataset import Images
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import image_folders, turns
 from treadle import Plan
-from treadle.engine.core import hardware
+from treadle.engine import hardware
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.loading.augment import Augmentation
 from treadle.vision.data.loading.decode import View

@@ -14,7 +14,7 @@ from torch import nn
 import treadle
 import treadle.onnx
 from benchmarks import native, turns
-from treadle.engine.core import hardware
+from treadle.engine import hardware
 
 PEER, BATCH, SIDE = "native", 16, 224
 

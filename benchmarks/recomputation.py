@@ -21,7 +21,7 @@ def resnet50(mode: str, *, recompute: bool) -> turns.Train:
     import torch
 
     from treadle import SyntheticData, Trainer
-    from treadle.engine.core import hardware
+    from treadle.engine import hardware
     from treadle.keras import lower
     from treadle.vision.models import ResNet50
 

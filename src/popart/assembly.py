@@ -14,7 +14,8 @@ from popart.options import SessionOptions
 from popart.program import SessionProgram
 from popart.sources import Ids
 from popart.tensor_info import InputShapeInfo
-from treadle.engine.core import Scores, hardware
+from treadle.engine import hardware
+from treadle.engine.core import FunctionObjective
 from treadle.engine.loop import Loop
 from treadle.onnx import files
 
@@ -53,6 +54,6 @@ class Assembly:
         if options.enablePipelining:
             planning.check_pipeline(options, model, device, self.counts)
             plan = replace(plan, device_mapping=self.program.device_mapping())
-        objective = Scores({"loss": lambda value, _: value}, hardware.dtypes(plan.precision).data)
+        objective = FunctionObjective({"loss": lambda value, _: value}, hardware.dtypes(plan.precision).data)
         self.device = hardware.default_device()
         self.loop = Loop(self.program, objective, plan, self.device)

@@ -10,7 +10,7 @@ from popart.enums import DeviceType, ReductionType, VirtualGraphMode
 from popart.errors import popart_exception
 from popart.model import Model
 from popart.options import SessionOptions
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.engine.plan import Plan
 
 
@@ -32,7 +32,7 @@ def plan_for(options: SessionOptions, *, training: bool, doubles: bool) -> Plan:
         precision="64.64" if doubles else "32.32",
         stochastic_rounding=bool(options.enableStochasticRounding),
         check_numerics=bool(options.enableFloatingPointChecks),
-        seed=collectives.world().from_first(time.time_ns),
+        seed=world_group().from_rank_zero(time.time_ns),
         compile=options.compile,
     )
 

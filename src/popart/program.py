@@ -14,7 +14,7 @@ from popart.model import Model
 from popart.names import GRADIENT
 from popart.running import PopartRun
 from popart.sources import Subject
-from treadle.engine.core import Frame, Program, Stage, Tensors, Watched
+from treadle.engine.core import Frame, Guarded, Program, Stage, Tensors
 from treadle.onnx.graph import Node
 from treadle.onnx.program import check_node
 from treadle.onnx.run import Run
@@ -41,9 +41,9 @@ class SessionProgram(Program):
         self._uploads = {"of new constants": 0}
         self.tensors: Tensors = {}
         self.names = [*self._anchors.values(), *self._gradients.values()]
-        self.draws = any(node.operator is None or node.operator.random for node in model.graph.walk())
+        self.uses_rng = any(node.operator is None or node.operator.random for node in model.graph.walk())
 
-    def cut(self, splits: Sequence[str]) -> list[Stage]:
+    def make_stages(self, splits: Sequence[str]) -> list[Stage]:
         bounds = [0, *self._first_nodes()[1:], len(self._model.graph.nodes)]
         return [partial(self._stage, start, end) for start, end in pairwise(bounds)]
 
@@ -86,8 +86,8 @@ class SessionProgram(Program):
     def state(self) -> Tensors:
         return {name: self.tensors[name] for name in self._model.statistics}
 
-    def layers(self) -> list[Watched]:
-        return [Watched("uploads", self._uploads)]
+    def guarded(self) -> list[Guarded]:
+        return [Guarded("uploads", self._uploads)]
 
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
         model, graph = self._model, self._model.graph
@@ -124,4 +124,4 @@ class SessionProgram(Program):
         for name in names:
             tensor: Tensor = run.operand(run.values[name])
             own = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-            run.values[name] = frame.probes[self._gradients[name]] = own
+            run.values[name] = frame.retained[self._gradients[name]] = own

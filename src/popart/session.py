@@ -22,7 +22,7 @@ from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.update import SessionOptimizer
 from treadle.engine.data import Infeed
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import write_on_rank_zero
 from treadle.onnx import files
 
 _SHORT_RUN = 200
@@ -76,15 +76,15 @@ class Session(ABC):
 
     def setRandomSeed(self, seedValue: int) -> None:
         self._require_prepared("setRandomSeed")
-        self._loop.position.seed, self._loop.position.micro_steps = int(seedValue), 0
+        self._loop.train_state.seed, self._loop.train_state.micro_steps = int(seedValue), 0
 
     def getRandomSeed(self) -> int:
-        return self._loop.position.seed
+        return self._loop.train_state.seed
 
     def weightsFromHost(self) -> None:
         """Under torchrun, all processes take the first one's."""
         if not self._synthetic:
-            self._resident.upload(self._loop.team.everyone.from_first(lambda: self._host.tensors))
+            self._resident.upload(self._loop.mesh.world.from_rank_zero(lambda: self._host.tensors))
         self._host.uploaded = True
 
     def weightsToHost(self) -> None:
@@ -106,7 +106,7 @@ class Session(ABC):
         self._require_prepared("modelToHost")
         self.weightsToHost()
         with translated():
-            collectives.write_once(lambda: self._host.save(fn))
+            write_on_rank_zero(lambda: self._host.save(fn))
 
     def _require_prepared(self, method: str) -> None:
         if not self._prepared:
@@ -135,7 +135,7 @@ class InferenceSession(Session):
             super().__init__(assembly, Resident(assembly), constant=assembly.options.constantWeights)
 
     def _execute(self, infeed: Infeed, collector: Collector) -> None:
-        position = self._loop.position
+        position = self._loop.train_state
         for step in self._loop.micro_steps(infeed):
             results = [anchors for _, anchors in self._loop.infer(step, position.micro_steps, scored=False)]
             position.micro_steps += 1
@@ -185,12 +185,12 @@ class TrainingSession(Session):
     def _execute(self, infeed: Infeed, collector: Collector) -> None:
         def updated() -> bool:
             if collector.late:
-                self._loop.publish(self._optimizer.updater)
-                self._optimizer.share_gradients(self._loop.team.chain)
+                self._loop.broadcast_weights(self._optimizer.updater)
+                self._optimizer.share_gradients(self._loop.mesh.pipeline_group)
                 collector.add_update(self._resident.snapshot(collector.late))
             return False
 
-        planned = self._loop.position.updates + self.dataFlow.batchesPerStep()
+        planned = self._loop.train_state.updates + self.dataFlow.batchesPerStep()
         self._loop.execute(
             infeed, collector.passes, self._optimizer.updater, planned if planned >= _SHORT_RUN else 0, updated
         )

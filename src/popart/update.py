@@ -11,7 +11,7 @@ from popart import names, optimizers
 from popart.enums import DataType
 from popart.errors import popart_exception, require
 from popart.rules import RULES
-from treadle.engine.compile import Bound, Captured, Compiler
+from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors
 from treadle.engine.distributed import Group
 from treadle.engine.optim import LossScale, Optimizer, Updater
@@ -56,8 +56,8 @@ class SessionOptimizer(Optimizer):
             state = self._rules[name].start(weight.detach().to(torch.promote_types(weight.dtype, torch.float32)))
             narrow = {key for key in state if given.choices.get(_TYPES.get(key, "")) is DataType.FLOAT16}
             self._states.append({key: x.half() if key in narrow else x for key, x in state.items()})
-        self._apply = Captured(self._update, "the optimizer step", compiler)
-        self._bound: Bound | None = None
+        self._apply = GraphCache(self._update, "the optimizer step", compiler)
+        self._bound: BoundFunction | None = None
         self._bound_count = 0
 
     def state(self) -> Tensors:
@@ -102,13 +102,13 @@ class SessionOptimizer(Optimizer):
         # In a pipeline, this process's weights become fewer as branches are taken for the first time.
         if self._bound is None or len(sums) != self._bound_count:
             own = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
-            self._bound = self._apply.given(own)
+            self._bound = self._apply.bind(own)
             self._bound_count = len(own)
         if sums or self.joint_norm:
             scale = 1.0 if self.updater.loss_scale is None else torch.full((), 1 / unscale, device=self._device)
             self._bound(sums, scale) if sums else self._update({}, sums, scale)
 
-    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+    def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         usual = self.gradients is None and len(gradients) == len(self._names)
         if usual and self._bound and (graph := self._bound.graph):
             graph([*gradients.values()])
@@ -120,7 +120,7 @@ class SessionOptimizer(Optimizer):
 
     def share_gradients(self, chain: Group) -> None:
         if self.gradients is not None:
-            self.gradients = {name: x for part in chain.gather(self.gradients) for name, x in part.items()}
+            self.gradients = {name: x for part in chain.all_gather(self.gradients) for name, x in part.items()}
 
     def _update(self, weights: dict[int, Tensor], sums: Sequence[Tensor], scale: Any) -> None:
         """`weights` are by their place among all of the session's."""

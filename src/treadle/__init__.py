@@ -9,8 +9,8 @@ from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from treadle.engine.core import keep_freed_memory
     from treadle.engine.data import SyntheticData
+    from treadle.engine.hardware import keep_freed_memory
     from treadle.engine.trainer import Execution, Trainer
     from treadle.vision.api import Model, load, train
 

@@ -178,18 +178,18 @@ def test_python_values_are_watched_wherever_a_pass_can_reach_them(monkeypatch):
     config, closed_over, model = Settings(), 1.0, nn.Linear(1, 1)
     model.options = types.SimpleNamespace(gain=1.0)
     scores = {"loss": functools.partial(config.loss), "metric": lambda output, target: output * closed_over}
-    roots = [guards.Watched("", model), guards.Watched("", scores)]
-    seen = [guards.settings(roots)]
-    assert guards.settings(roots) == seen[0]
+    roots = [guards.Guarded("", model), guards.Guarded("", scores)]
+    seen = [guards.snapshot(roots)]
+    assert guards.snapshot(roots) == seen[0]
 
     closed_over = 2.0
-    seen.append(guards.settings(roots))
+    seen.append(guards.snapshot(roots))
     monkeypatch.setitem(globals(), "GLOBAL_GAIN", 2.0)
-    seen.append(guards.settings(roots))
+    seen.append(guards.snapshot(roots))
     config.values["gains"][0] = 2.0
-    seen.append(guards.settings(roots))
+    seen.append(guards.snapshot(roots))
     model.options.gain = 2.0
-    seen.append(guards.settings(roots))
+    seen.append(guards.snapshot(roots))
     assert len(set(map(repr, seen))) == 5
 
 
@@ -210,7 +210,7 @@ def test_auto_compiles_once_the_planned_run_repays_it(monkeypatch):
     trainer.run(micro_batches([4] * 50))
     assert not trainer.compiled
 
-    monkeypatch.setattr(policy.Meter, "updates_to_repay", lambda self, passes: 6)
+    monkeypatch.setattr(policy.OpCounter, "updates_to_repay", lambda self, passes: 6)
     batches, model, expected = micro_batches([4] * 4), small_cnn(), small_cnn()
     trainer = trainer_for(model, compile="auto")
     trainer.run(batches)
@@ -238,7 +238,7 @@ def test_auto_compiles_a_stream_after_a_fixed_count_and_a_resumed_run_keeps_that
 
 def test_larger_work_repays_compiling_sooner():
     def updates_to_repay(elements):
-        with policy.Meter() as meter:
+        with policy.OpCounter() as meter:
             torch.ones(elements).relu()
         return meter.updates_to_repay(passes=1)
 

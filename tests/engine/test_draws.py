@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.oracle import assert_match, micro_batches, sgd
 from treadle import Plan, Trainer
-from treadle.engine.core.rng import Draws, make_key
+from treadle.engine.core.rng import KeyedRNG, make_key
 
 N = 100_000
 
@@ -33,11 +33,11 @@ def train(batches, **plan):
     ],
 )
 def test_draws_have_their_distribution_and_are_independent(draw, distribution):
-    with Draws(make_key(0, 1)):
+    with KeyedRNG(make_key(0, 1)):
         first, second = draw(), draw()
-    with Draws(make_key(0, 2)):
+    with KeyedRNG(make_key(0, 2)):
         other_key = draw()
-    with Draws(make_key(0, 1)):
+    with KeyedRNG(make_key(0, 1)):
         assert torch.equal(draw(), first)
 
     # Kolmogorov-Smirnov, at the 0.1% level.
@@ -47,7 +47,7 @@ def test_draws_have_their_distribution_and_are_independent(draw, distribution):
 
 
 def test_dropout_keeps_the_stated_share_and_rescales():
-    with Draws(make_key(0)):
+    with KeyedRNG(make_key(0)):
         output = F.dropout(torch.ones(N), 0.2)
     assert output.unique().tolist() == [0, 1.25]
     assert output.mean().item() == pytest.approx(1, abs=0.01)

@@ -17,7 +17,7 @@ from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
 from treadle.engine import loop
 from treadle.engine.compile import cuda_graphs, workers
-from treadle.engine.compile.graph_cache import Bound, Captured, Compiler
+from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache
 from treadle.engine.compile.kernels import products
 from treadle.engine.data.infeed import Transfer
 from treadle.engine.express import Express
@@ -82,7 +82,7 @@ def test_an_output_that_only_repeats_a_weight_is_fed_out_as_it_was():
 
 def test_a_tensor_in_a_closure_may_change_its_layout():
     gains = torch.ones(3)
-    captured = Captured(lambda x: x * gains, "a product", Compiler(wanted=True))
+    captured = GraphCache(lambda x: x * gains, "a product", Compiler(enabled=True))
     assert captured(torch.ones(3)).tolist() == [1, 1, 1]
     gains.data = torch.arange(6.0)[::2]
     assert captured(torch.ones(3)).tolist() == [0, 2, 4]
@@ -106,8 +106,8 @@ def test_a_rate_that_changes_while_the_optimizer_steps_holds_from_the_next_updat
             optimizer.param_groups[0]["lr"] = 0.01
         return result
 
-    call, batches, model, expected = Bound.__call__, micro_batches([4] * 5), small_cnn(), small_cnn()
-    monkeypatch.setattr(Bound, "__call__", stepping)
+    call, batches, model, expected = BoundFunction.__call__, micro_batches([4] * 5), small_cnn(), small_cnn()
+    monkeypatch.setattr(BoundFunction, "__call__", stepping)
     optimizer, reference = sgd(model), sgd(expected)
     trainer = Trainer(model, F.cross_entropy, optimizer, Plan(4, **COMPILED))
     trainer.run(batches)
@@ -136,7 +136,7 @@ def test_a_mapping_inside_the_inputs_keeps_its_class():
 @pytest.fixture
 def recordings(monkeypatch):
     """Stands in for CUDA: recording changes nothing, and each replay writes to the same outputs."""
-    made, copy_in = [], cuda_graphs.Replayed._record
+    made, copy_in = [], cuda_graphs.CudaGraphRunner._record
 
     def record(self, fixed, varying, outside):
         def fake(device, work):
@@ -149,7 +149,7 @@ def recordings(monkeypatch):
         monkeypatch.setattr(cuda_graphs, "record", fake)
         copy_in(self, fixed, varying, outside)
 
-    monkeypatch.setattr(cuda_graphs.Replayed, "_record", record)
+    monkeypatch.setattr(cuda_graphs.CudaGraphRunner, "_record", record)
     monkeypatch.setattr(loop, "Compiler", lambda **_: Compiler(cuda_graphs=True))
     return made
 
@@ -169,7 +169,7 @@ def test_replaying_on_fixed_buffers_keeps_gradients_outfeeds_and_dropout_masks(l
 
 
 def test_tensors_that_keep_moving_are_recorded_only_a_few_times(recordings):
-    replayed, kept = cuda_graphs.Replayed(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
+    replayed, kept = cuda_graphs.CudaGraphRunner(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
     for number in range(10):
         kept.append(torch.tensor(number))
         sums = [replayed(kept[-1:], [torch.tensor(step)], [])[0] for step in range(3)]
@@ -193,8 +193,8 @@ def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
         return x, double, double[1:], "text"
 
     before = set(threading.enumerate()), psutil.Process().children()
-    captured, total = Captured(function, "a function", Compiler(wanted=True)), torch.zeros(2)
-    bound, expected = captured.given(total), copy.deepcopy(total)
+    captured, total = GraphCache(function, "a function", Compiler(enabled=True)), torch.zeros(2)
+    bound, expected = captured.bind(total), copy.deepcopy(total)
     for x in torch.randn(3, 2):
         torch.testing.assert_close(bound(x)[:3], function(expected, x)[:3])
     assert bound.graph is not None
@@ -206,7 +206,7 @@ def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
 def test_a_compiled_function_goes_around_torchs_wrappers_after_its_first_call(monkeypatch):
     from torch._inductor.output_code import CompiledFxGraph
 
-    bound = Captured(torch.mul, "a product", Compiler(wanted=True)).given(torch.full((3,), 2.0))
+    bound = GraphCache(torch.mul, "a product", Compiler(enabled=True)).bind(torch.full((3,), 2.0))
     bound(torch.ones(3))
     monkeypatch.setattr(CompiledFxGraph, "__call__", lambda *_: pytest.fail("the call went through the wrappers"))
     assert bound(torch.arange(3.0)).tolist() == [0, 2, 4]
@@ -220,7 +220,7 @@ def test_the_compilers_threads_end_and_can_start_again():
 
     before = set(threading.enumerate())
     for _ in range(2):
-        with config.patch(compile_threads=2), workers.dismissed_after():
+        with config.patch(compile_threads=2), workers.shut_down_after():
             assert AsyncCompile.submit(int).result() == 0
             tqdm(disable=True).close()
         assert set(threading.enumerate()) <= before

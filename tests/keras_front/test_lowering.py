@@ -257,13 +257,13 @@ def test_a_custom_layers_private_values_and_frozen_flags_are_watched():
     model = around(Gate())
     model.layers[1]._sharpness = 1
     program = lower(model)
-    seen = [guards.settings(program.layers())]
+    seen = [guards.snapshot(program.guarded())]
     model(torch.ones(1, *IMAGE))
-    assert guards.settings(program.layers()) == seen[0]
+    assert guards.snapshot(program.guarded()) == seen[0]
     model.layers[1]._sharpness = 2
-    seen.append(guards.settings(program.layers()))
+    seen.append(guards.snapshot(program.guarded()))
     model.layers[0].trainable = False
-    assert guards.settings(program.layers()) != seen[1] != seen[0]
+    assert guards.snapshot(program.guarded()) != seen[1] != seen[0]
 
 
 def test_what_cannot_be_lowered_is_refused_by_name():

@@ -54,7 +54,7 @@ def test_fit_recomputes_the_layers_before_the_last_split(recompute, expected):
 def test_a_stage_hands_on_only_what_later_ones_read():
     model, handed = skipping(), []
     program = lower(model)
-    stages = program.cut(["drop", "head"])
+    stages = program.make_stages(["drop", "head"])
 
     def spy(stage):
         return lambda values, frame: handed.append(stage(values, frame)) or handed[-1]

@@ -97,11 +97,11 @@ class Batches(keras.utils.PyDataset):
 
 @scenario(2)
 def keras_files_and_callbacks(folder):
-    folder = folder / f"keras-on-{collectives.world().size}"
+    folder = folder / f"keras-on-{collectives.world_group().size}"
     folder.mkdir(exist_ok=True)
     model, data = accelerate(cnn(), Plan(3, **PLAN)), Batches()
     model.compile("sgd", "sparse_categorical_crossentropy")
-    last = rank() == collectives.world().size - 1
+    last = rank() == collectives.world_group().size - 1
     callbacks = [
         keras.callbacks.CSVLogger(folder / f"log-{rank()}.csv"),
         keras.callbacks.ModelCheckpoint(folder / "model.keras"),
@@ -111,7 +111,7 @@ def keras_files_and_callbacks(folder):
         ),
     ]
     history = model.fit(data, epochs=5, callbacks=callbacks, verbose=0).history
-    assert data.read == 1 + 2 * 16 // collectives.world().size
+    assert data.read == 1 + 2 * 16 // collectives.world_group().size
     assert (len(history["loss"]), [path.name for path in folder.glob("*.csv")]) == (2, ["log-0.csv"])
     return keras.models.load_model(folder / "model.keras").get_weights(), model.get_weights()
 

@@ -62,7 +62,7 @@ def popart_sessions(folder, pipelined):
     flow = popart.DataFlow(10, wanted)
     session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
     trained = run(session, {"x": x, "y": y})
-    path = folder / f"popart-{pipelined}-{collectives.world().size}.onnx"
+    path = folder / f"popart-{pipelined}-{collectives.world_group().size}.onnx"
     session.modelToHost(path)
 
     builder, _, _, logits = graph(training=False)

@@ -88,9 +88,11 @@ def ragged(folder, **plan):
 def compiled(folder, **plan):
     model = small_cnn()
     # The last micro-batch is short, so one process of the span runs it compiled, and the other does not.
-    trainer = trainer_of(model, clip_norm=0.2, **plan | {"compile": "on" if collectives.world().size > 1 else "off"})
+    trainer = trainer_of(
+        model, clip_norm=0.2, **plan | {"compile": "on" if collectives.world_group().size > 1 else "off"}
+    )
     outfeed = trainer.run(micro_batches([3] * 15 + [2]), outfeed=["1"])
-    assert trainer.compiled == (collectives.world().size > 1)
+    assert trainer.compiled == (collectives.world_group().size > 1)
     return model.state_dict(), outfeed
 
 
@@ -139,7 +141,7 @@ def saved_after_an_error(folder):
         yield from micro_batches([3] * 5)
         raise KeyError
 
-    model, path = small_cnn(), folder / f"cut-short-on-{collectives.world().size}"
+    model, path = small_cnn(), folder / f"cut-short-on-{collectives.world_group().size}"
     trainer = trainer_of(small_cnn(), **SPLIT, replicas=1)
     with pytest.raises(KeyError):
         trainer.run(failing())
@@ -169,7 +171,7 @@ def sparse_gradients(folder):
 def first_half(folder, **plan):
     trainer = trainer_of(small_cnn(), adam, **plan)
     trainer.run(micro_batches(TEN_UPDATES)[:80])
-    path = folder / f"{'pipeline' if plan else 'replicas'}-on-{collectives.world().size}"
+    path = folder / f"{'pipeline' if plan else 'replicas'}-on-{collectives.world_group().size}"
     trainer.save(path, extra="half")
     return trainer_of(small_cnn(), adam).load(path)
 
@@ -195,7 +197,7 @@ def a_pipeline_keeps_its_own_optimizer_state(folder):
     trainer.load(folder / "replicas-on-2")
     trainer.run(micro_batches([3]))
     kept = {name[0] for name, weight in model.named_parameters() if weight in optimizer.state}
-    assert kept == ({"0", "1", "4"} if collectives.world().size == 1 else [{"0", "1"}, {"4"}][rank()])
+    assert kept == ({"0", "1", "4"} if collectives.world_group().size == 1 else [{"0", "1"}, {"4"}][rank()])
     return model.state_dict()
 
 
@@ -218,7 +220,7 @@ def each_reads_its_share(folder, loader=False):
     data = Counting([sample for batch in batches for sample in zip(*batch, strict=True)] if loader else batches)
     generator = torch.Generator().manual_seed(rank())
     trainer_of(model).run(DataLoader(data, 3, shuffle=True, generator=generator) if loader else data)
-    assert data.read == len(data) // collectives.world().size
+    assert data.read == len(data) // collectives.world_group().size
     return model.state_dict()
 
 
@@ -240,14 +242,14 @@ def loaders(folder, **plan):
 
 @scenario(2)
 def all_wait_for_a_write_and_hear_if_it_fails(folder):
-    path = folder / f"written-on-{collectives.world().size}"
+    path = folder / f"written-on-{collectives.world_group().size}"
     if rank() == 0:
-        collectives.write_once(lambda: None)
+        collectives.write_on_rank_zero(lambda: None)
     trainer_of(small_cnn()).run(micro_batches([3]))
-    collectives.write_once(lambda: (time.sleep(0.1), path.write_text("whole")))
+    collectives.write_on_rank_zero(lambda: (time.sleep(0.1), path.write_text("whole")))
     text = path.read_text()
     with pytest.raises(OSError, match="Not a directory"):
-        collectives.write_once((path / "below").mkdir)
+        collectives.write_on_rank_zero((path / "below").mkdir)
     return text
 
 
@@ -258,7 +260,7 @@ class Boxing(nn.Module):
 
 @scenario(2)
 def refusals(folder):
-    if collectives.world().size == 1:
+    if collectives.world_group().size == 1:
         return
     with pytest.raises(DimensionError, match="2 processes do not fit a plan with replicas=3; use 1 or 3"):
         trainer_of(small_cnn(), replicas=3)

@@ -12,9 +12,9 @@ from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import DimensionError, Plan, Trainer
 from treadle.cli.main import main
 from treadle.engine.distributed import collectives
-from treadle.engine.distributed.buckets import Form, Packing
+from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
 from treadle.engine.layout import fit, layouts
-from treadle.engine.pipelining.balance import Layer, balanced
+from treadle.engine.pipelining.balance import Layer, balanced_splits
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_message_keeps_values_types_and_memory_order(specs):
         for shape, dtype, random in specs
     ]
     tensors.append(torch.arange(6.0)[::2].expand(2, 3))
-    packing = Packing([Form.of(tensor) for tensor in tensors])
+    packing = FlatBuffer([TensorSpec.of(tensor) for tensor in tensors])
     views = packing.views(packing.pack(tensors))
     torch.testing.assert_close(views, tensors, atol=0, rtol=0)
     assert all(
@@ -85,7 +85,7 @@ def test_no_other_splits_have_a_lighter_heaviest_stage(costs, stages):
     def heaviest(starts):
         return max(itertools.starmap(weight, itertools.pairwise([0, *starts, len(layers)])))
 
-    chosen = [int(name) for name in balanced(layers, stages)]
+    chosen = [int(name) for name in balanced_splits(layers, stages)]
     assert (len(chosen), chosen) == (stages - 1, sorted(set(chosen) - {0}))
     assert heaviest(chosen) == pytest.approx(
         min(map(heaviest, itertools.combinations(range(1, len(layers)), stages - 1)))

@@ -10,14 +10,15 @@ from treadle.vision.job import plans_by_processes, prepare
 from treadle.vision.options import config
 
 if TYPE_CHECKING:
-    from treadle.engine.pipelining import Layer
+    from treadle.engine.pipelining import LayerCost
 
 _COLUMNS = ("parameters", "MFLOPs", "activations MiB", "receives MiB")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from treadle.engine.core import hardware, stage_starts
-    from treadle.engine.pipelining import balanced
+    from treadle.engine import hardware
+    from treadle.engine.core import stage_starts
+    from treadle.engine.pipelining import balanced_splits
     from treadle.vision.networks import loading
     from treadle.vision.training import trainer
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     job = prepare(options, lambda: hardware.fastest_precision(hardware.default_device()), base)
     network = loading.build(job)
     plan, layers = job.plan, trainer.survey(job, network)
-    splits = plan.splits or balanced(layers, plan.stage_count)
+    splits = plan.splits or balanced_splits(layers, plan.stage_count)
     starts = stage_starts(splits, {layer.name: place for place, layer in enumerate(layers)}, "a layer of the model")
 
     shape, width = "x".join(map(str, network.card.shape)), max(len(layer.name) for layer in layers) + 2
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _row(label: str, layers: Sequence["Layer"], width: int) -> str:
+def _row(label: str, layers: Sequence["LayerCost"], width: int) -> str:
     parameters, flops = sum(layer.parameters for layer in layers), sum(layer.flops for layer in layers)
     sizes = sum(layer.activation_bytes for layer in layers), layers[0].received_bytes
     return f"{label:{width}} {parameters:16,} {flops / 1e6:16,.1f} " + " ".join(f"{x / 2**20:16,.2f}" for x in sizes)

@@ -24,7 +24,7 @@ from treadle.compat.names import export, provide
 from treadle.compat.philox import BLOCKS_PER_VALUE, Stream
 from treadle.compat.tensors import convert
 from treadle.engine.core import active_frame
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 
 _LARGEST = 2**31 - 1
 _DEFAULT_SEED = 87654321  # TensorFlow's, for an operation that has a seed when the program has none.
@@ -46,7 +46,7 @@ _unseeded = random.Random()
 
 def agree() -> None:
     """Have all processes of a job shuffle alike when no seed is set, since each takes its share by place."""
-    _unseeded.seed(collectives.world().from_first(lambda: _unseeded.getrandbits(64)))
+    _unseeded.seed(world_group().from_rank_zero(lambda: _unseeded.getrandbits(64)))
 
 
 def shuffle_key(own: int | None) -> object:

@@ -40,11 +40,11 @@ def layouts(plan: Plan, stages: int) -> dict[int, Layout]:
 
 def fit(plan: Plan, stages: int, processes: int) -> Layout:
     if processes not in (fitting := layouts(plan, stages)):
-        raise misfit(plan, stages, processes, fitting)
+        raise layout_error(plan, stages, processes, fitting)
     return fitting[processes]
 
 
-def misfit(plan: Plan, stages: int, processes: int, fitting: Iterable[int]) -> DimensionError:
+def layout_error(plan: Plan, stages: int, processes: int, fitting: Iterable[int]) -> DimensionError:
     given = [f"replicas={plan.replicas}", *[f"norm_group={plan.norm_group}"] * (plan.norm_group > 1)]
     given += [f"stages on {len(set(plan.device_mapping or range(stages)))} devices"] * (stages > 1)
     return DimensionError(f"{processes} processes do not fit a plan with {', '.join(given)}; use {either(fitting)}")

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from treadle.engine.compile import Captured, Compiler, policy
-from treadle.engine.core import MicroBatch, Objective, Position, Program, deliver, hardware, restarting, store
-from treadle.engine.data import Infeed, Outfeed, Reads, Transfer
-from treadle.engine.distributed import ALONE, Team, collectives
-from treadle.engine.execution import Updates
+from treadle.engine import hardware
+from treadle.engine.compile import Compiler, GraphCache, policy
+from treadle.engine.core import MicroBatch, Objective, Program, TrainState, copy_into, deliver, with_retries
+from treadle.engine.data import Infeed, Outfeed, ShardFilter, Transfer
+from treadle.engine.distributed import SINGLE_PROCESS, Mesh, select_device
+from treadle.engine.execution import UpdateRunner
 from treadle.engine.optim import Updater
 from treadle.engine.plan import Plan
-from treadle.engine.step import INFERRED, Ledger, Step, Turn
+from treadle.engine.step import INFERRED, Accumulator, ForwardBackward, PassInput
 
 if TYPE_CHECKING:
-    from treadle.engine.pipelining import Layer, Pipeline
+    from treadle.engine.pipelining import LayerCost, PipelineRunner
 
 log = logging.getLogger("treadle")
 
@@ -34,23 +35,23 @@ class Loop:
 
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
-        self._device = collectives.claim(device)
+        self._device = select_device(device)
         self.compiler = Compiler(cuda_graphs=self._on_gpu("cuda_graphs"))
         self._overlap = self._on_gpu("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
         # Automatic splits wait for the first micro-batch.
         self._splitting = plan.stage_count > len(plan.splits) + 1
-        self._step = Step(
+        self._step = ForwardBackward(
             program, objective, replace(plan, recompute=False, device_mapping=()) if self._splitting else plan
         )
-        self.team = Team(plan, plan.stage_count if self._splitting else len(self._step.stages))
-        self._train = Captured(Step.train, "the training step", self.compiler, self._step.watched)
+        self.mesh = Mesh(plan, plan.stage_count if self._splitting else len(self._step.stages))
+        self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, self._step.guarded)
         self._pipeline = None if self._splitting else self._make_pipeline()
         program.place(self._device, self._dtypes.weights)
-        everyone = self.team.everyone
-        self.position = Position(everyone.from_first(torch.initial_seed) if plan.seed is None else plan.seed)
-        everyone.broadcast([*program.weights().values(), *program.state().values()])
+        world = self.mesh.world
+        self.train_state = TrainState(world.from_rank_zero(torch.initial_seed) if plan.seed is None else plan.seed)
+        world.broadcast([*program.weights().values(), *program.state().values()])
         hardware.warn_if_slow(self._dtypes.compute, self._device)
         if plan.check_numerics and plan.compile == "on":
             log.warning("the training step runs uncompiled: check_numerics looks at each layer's values")
@@ -60,16 +61,16 @@ class Loop:
         return self.compiler.active and (self._pipeline or self._train).has_graph
 
     @property
-    def reads(self) -> Reads | None:
+    def shard_filter(self) -> ShardFilter | None:
         """Which micro-batches this process needs, if not all."""
-        return self.team.reads if self.team.peers.size > 1 else None
+        return self.mesh.reads if self.mesh.replica_group.size > 1 else None
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
         limit = self.plan.micro_batch if training else None
         transfer = Transfer(self._device, self._dtypes.data, limit, overlap=self._overlap)
         # On a CPU, a list leaves a thread nothing to wait for, and taking turns with one costs more than the copy.
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
-        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.reads)
+        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
 
     def updates_in(self, micro_batches: int) -> int:
         return math.ceil(micro_batches / (self.plan.replicas * self.plan.accumulation))
@@ -85,79 +86,86 @@ class Loop:
         """
         if self._splitting and infeed.has_next():
             self._split(infeed.peek())
-        compiler, everyone = self.compiler, self.team.everyone
+        compiler, world = self.compiler, self.mesh.world
         compiler.pause_others = infeed.wait_until_full
-        updates = Updates(
-            self._step, self._train, self._pipeline, self.team, self.position, self._device, updater, outfeed
+        updates = UpdateRunner(
+            self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
         )
         steps, samples = self.micro_steps(infeed), 0
         for first in steps:
-            if samples and compiler.wanted:
+            if samples and compiler.enabled:
                 samples += updates.run(first, steps, compiled=compiler.active)
             else:
                 self._choose_compiling(planned)
-                if compiler.wanted:
+                if compiler.enabled:
                     updates.mark_weights_changed()
                 with self._measuring(planned):
                     samples += updates.run(first, steps, compiled=compiler.active)
-            if ends() if everyone.size == 1 else everyone.any(ends()):
+            if ends() if world.size == 1 else world.any(ends()):
                 break
         updates.finish()
         if samples:
-            self.publish(updater)
+            self.broadcast_weights(updater)
         return samples
 
-    def publish(self, updater: Updater) -> None:
+    def broadcast_weights(self, updater: Updater) -> None:
         """Bring this process's copy of the other stages' weights up to date, as the end of an execution does."""
         if self._pipeline:
-            self._pipeline.holdings.publish(self._step.held(), updater.optimizer)
+            self._pipeline.ownership.broadcast_weights(self._step.model(), updater.optimizer)
 
     def infer(self, step: Sequence[MicroBatch], index: int, *, scored: bool) -> list[tuple[int, Any]]:
         """Run the `index`th micro-step of inference, and return each replica's samples with its scores or output."""
         if self._splitting:
             self._split(step[0])
-        held, own = self._step.held(), self.team.replicas
-        ledger = Ledger(held, {}, ALONE)
-        key = partial(self.position.key, self._device, "inference", self.position.updates)
-        turns = [Turn(0, n, [step[n]], key(index * self.plan.replicas + n)) for n in own if n < len(step)]
-        ledger.begin_step()
+        model, own = self._step.model(), self.mesh.replicas
+        accumulator = Accumulator(model, {}, SINGLE_PROCESS)
+        key = partial(self.train_state.key, self._device, "inference", self.train_state.updates)
+        passes = [PassInput(0, n, [step[n]], key(index * self.plan.replicas + n)) for n in own if n < len(step)]
+        accumulator.begin_step()
         if self._pipeline:
-            self._pipeline.infer(turns, ledger, held, scored=scored)
+            self._pipeline.infer(passes, accumulator, model, scored=scored)
         else:
-            for turn in turns:
-                ledger.add(turn, restarting(self._step.infer, ledger.held(0), *turn.batches, turn.key, scored))
-        ledger.share(self.team)
-        store(held.tallies, ledger.tallies)
-        deliver(ledger.rows[0].messages, self.plan.replicas)
-        return ledger.rows[0].take([INFERRED])[INFERRED]
+            for work in passes:
+                accumulator.add(
+                    work, with_retries(self._step.infer, accumulator.model(0), *work.batches, work.key, scored)
+                )
+        accumulator.share(self.mesh)
+        copy_into(model.metric_state, accumulator.metric_state)
+        deliver(accumulator.rows[0].messages, self.plan.replicas)
+        return accumulator.rows[0].take([INFERRED])[INFERRED]
 
     def micro_steps(self, infeed: Infeed) -> Iterator[list[MicroBatch]]:
         while step := list(itertools.islice(infeed, self.plan.replicas)):
             yield step
 
-    def survey(self, batch: MicroBatch) -> "list[Layer]":
+    def survey(self, batch: MicroBatch) -> "list[LayerCost]":
         from treadle.engine.pipelining import survey  # Its counter of operations is slow to load.
 
-        return survey(self._program, self._objective, self.plan, batch, self.position.key(self._device))
+        return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
 
     def _choose_compiling(self, planned: int | None) -> None:
-        plan, position = self.plan, self.position
-        if plan.compile == "auto" and not position.auto_compiled:
-            position.auto_compiled = policy.repays(position.updates_to_repay, position.updates, planned)
-        wanted = position.auto_compiled if plan.compile == "auto" else plan.compile == "on"
-        self.compiler.wanted = wanted and not plan.check_numerics
+        plan, train_state = self.plan, self.train_state
+        if plan.compile == "auto" and not train_state.auto_compiled:
+            train_state.auto_compiled = policy.repays(train_state.updates_to_repay, train_state.updates, planned)
+        wanted = train_state.auto_compiled if plan.compile == "auto" else plan.compile == "on"
+        self.compiler.enabled = wanted and not plan.check_numerics
 
     @contextmanager
     def _measuring(self, planned: int | None) -> Iterator[None]:
         """Measure the update in the block, if `auto` has yet to learn what compiling would save."""
-        plan, position, team = self.plan, self.position, self.team
-        if plan.compile != "auto" or position.updates_to_repay is not None or position.auto_compiled or planned == 0:
+        plan, train_state, mesh = self.plan, self.train_state, self.mesh
+        if (
+            plan.compile != "auto"
+            or train_state.updates_to_repay is not None
+            or train_state.auto_compiled
+            or planned == 0
+        ):
             yield
             return
-        with policy.Meter() as meter:
+        with policy.OpCounter() as meter:
             yield
-        passes = plan.accumulation * math.ceil(len(team.replicas) / plan.norm_group)
-        position.updates_to_repay = team.everyone.from_first(partial(meter.updates_to_repay, passes))
+        passes = plan.accumulation * math.ceil(len(mesh.replicas) / plan.norm_group)
+        train_state.updates_to_repay = mesh.world.from_rank_zero(partial(meter.updates_to_repay, passes))
 
     def _on_gpu(self, option: str) -> bool:
         if (wanted := getattr(self.plan, option)) and self._device.type != "cuda":
@@ -166,16 +174,16 @@ class Loop:
         return wanted
 
     def _split(self, batch: MicroBatch) -> None:
-        from treadle.engine.pipelining import balanced
+        from treadle.engine.pipelining import balanced_splits
 
-        splits = self.team.everyone.from_first(lambda: balanced(self.survey(batch), self.plan.stage_count))
+        splits = self.mesh.world.from_rank_zero(lambda: balanced_splits(self.survey(batch), self.plan.stage_count))
         log.info("the stages after the first start at %s", ", ".join(splits))
-        self._step = Step(self._program, self._objective, replace(self.plan, splits=splits))
+        self._step = ForwardBackward(self._program, self._objective, replace(self.plan, splits=splits))
         self._splitting, self._pipeline = False, self._make_pipeline()
 
-    def _make_pipeline(self) -> "Pipeline | None":
-        if self.team.chain.size == 1:
+    def _make_pipeline(self) -> "PipelineRunner | None":
+        if self.mesh.pipeline_group.size == 1:
             return None
-        from treadle.engine.pipelining import Pipeline  # torch's pipelining takes seconds to load.
+        from treadle.engine.pipelining import PipelineRunner  # torch's pipelining takes seconds to load.
 
-        return Pipeline(self._step, self.plan, self.team, self.compiler, self._device)
+        return PipelineRunner(self._step, self.plan, self.mesh, self.compiler, self._device)

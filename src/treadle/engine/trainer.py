@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree as pytree
 
-from treadle.engine import checkpoint
-from treadle.engine.core import Position, Program, Score, Scores, Tensors, hardware
+from treadle.engine import checkpoint, hardware
+from treadle.engine.core import FunctionObjective, Program, Score, Tensors, TrainState
 from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, count_samples, length_of
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import write_on_rank_zero
 from treadle.engine.loop import Loop
 from treadle.engine.nn import program_for
 from treadle.engine.optim import LossScale, TorchOptimizer, Updater
@@ -25,7 +25,7 @@ from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError
 
 if TYPE_CHECKING:
-    from treadle.engine.pipelining import Layer
+    from treadle.engine.pipelining import LayerCost
 
 log = logging.getLogger("treadle")
 
@@ -79,7 +79,7 @@ class Trainer:
         self._plan = plan
         self._callback = callback
         self._program = model if isinstance(model, Program) else program_for(model, loss_fn)
-        self._objective = Scores({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
+        self._objective = FunctionObjective({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
         self._loop = Loop(self._program, self._objective, plan, device)
         self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
         self._updater = Updater(self._optimizer, None if plan.loss_scale is None else LossScale.of(plan.loss_scale))
@@ -89,12 +89,12 @@ class Trainer:
     @property
     def updates(self) -> int:
         """Updates so far, including skipped ones and those of a loaded checkpoint."""
-        return self._loop.position.updates
+        return self._loop.train_state.updates
 
     @property
     def skipped_updates(self) -> int:
         """Updates that loss scaling has left out, because their gradients were not finite."""
-        return self._loop.position.skipped
+        return self._loop.train_state.skipped
 
     @property
     def loss_scale(self) -> float:
@@ -169,7 +169,7 @@ class Trainer:
 
         def ends() -> bool:
             asked, self._returning = self._returning, False
-            return asked or self._loop.position.updates % length == 0
+            return asked or self._loop.train_state.updates % length == 0
 
         with infeed:
             while samples := self._loop.execute(infeed, collected, self._updater, planned, ends):
@@ -212,25 +212,25 @@ class Trainer:
             raise DimensionError("the inputs have no samples")
         return pytree.tree_map(_join_outputs, *outputs)
 
-    def survey(self, batch: Any) -> "list[Layer]":
+    def survey(self, batch: Any) -> "list[LayerCost]":
         """Return the cost of each layer that a stage may start at, from a pass over one `(inputs, target)`."""
         with self._loop.infeed([batch], training=True) as infeed:
-            return self._loop.team.everyone.from_first(lambda: self._loop.survey(next(infeed)))
+            return self._loop.mesh.world.from_rank_zero(lambda: self._loop.survey(next(infeed)))
 
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Write a checkpoint folder atomically. `extra` is any nest of plain values and tensors."""
-        self._loop.publish(self._updater)  # An error may have cut the last execution short.
+        self._loop.broadcast_weights(self._updater)  # An error may have cut the last execution short.
         scale = self._updater.loss_scale
         content: dict[str, Any] = {
-            "position": asdict(self._loop.position),
+            "position": asdict(self._loop.train_state),
             "model": self._program.weights() | self._program.state(),
             **self._optimizer.state_dict(),
             "loss_scale": {"value": scale.value, "streak": scale.streak} if scale and scale.period else None,
             "extra": extra,
         }
-        for state in self._loop.team.chain.gather(content["optimizer"]["state"]):
+        for state in self._loop.mesh.pipeline_group.all_gather(content["optimizer"]["state"]):
             content["optimizer"]["state"] = dict(sorted((content["optimizer"]["state"] | state).items()))
-        collectives.write_once(lambda: checkpoint.write(Path(path), content))
+        write_on_rank_zero(lambda: checkpoint.write(Path(path), content))
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint, and return its `extra`.
@@ -238,7 +238,7 @@ class Trainer:
         Raises:
             ValueError: The checkpoint is damaged, or is of another model or optimizer. Nothing has changed.
         """
-        content = self._loop.team.everyone.from_first(lambda: checkpoint.read(Path(path)))
+        content = self._loop.mesh.world.from_rank_zero(lambda: checkpoint.read(Path(path)))
         own, saved = self._program.weights() | self._program.state(), content["model"]
         for name in own | saved:
             here, there = (tuple(side[name].shape) if name in side else "missing" for side in (own, saved))
@@ -251,7 +251,7 @@ class Trainer:
         if (scale := self._updater.loss_scale) and scale.period and content["loss_scale"]:
             scale.value.copy_(content["loss_scale"]["value"])
             scale.streak.copy_(content["loss_scale"]["streak"])
-        self._loop.position = Position(**content["position"])
+        self._loop.train_state = TrainState(**content["position"])
         return content["extra"]
 
     def _infer(self, batches: Iterable[Any], *, scored: bool) -> Iterator[tuple[int, Any]]:

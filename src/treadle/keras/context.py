@@ -14,8 +14,8 @@ from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
-from treadle.engine.core import NARROW, Frame, Moments
-from treadle.engine.distributed import active_spanning
+from treadle.engine.core import HALF_DTYPES, Frame, Moments
+from treadle.engine.distributed import active_sync_mode
 from treadle.errors import InputError, UnsupportedError
 
 POOLED = "pools_statistics"
@@ -38,13 +38,13 @@ class Context:
     def value(self, variable: Any) -> Tensor:
         """Return a variable as its layer reads it, which under a mixed policy is in the narrow type."""
         value = self._stored(variable)
-        return value.to(self.dtype) if self.dtype in NARROW and variable._autocast else value
+        return value.to(self.dtype) if self.dtype in HALF_DTYPES and variable._autocast else value
 
     def assign(self, variable: Any, value: Tensor) -> None:
         name, frame = self.names[id(variable)], self.frame
         if name in frame.weights:
             raise UnsupportedError(f"a layer assigns to the trainable weight {name} during a pass")
-        (frame.new_state if name in frame.state else frame.new_tallies)[name] = value.detach()
+        (frame.new_state if name in frame.state else frame.new_metric_state)[name] = value.detach()
 
     def pool(self, layer: Any, moments: Moments) -> bool:
         """Hand a batch norm's moments to the engine, if it is one whose statistics the engine moves."""
@@ -68,7 +68,7 @@ class Context:
                 value = self._stored(variable)
             else:
                 start = self.seeded.get(id(variable), (stream << 20) + (number << 10))
-                value = ((self.frame.draws.key + start) % 2**30).int()
+                value = ((self.frame.rng.key + start) % 2**30).int()
             scope.state_mapping[id(variable)] = value
         before = dict(scope.state_mapping)
         with scope:
@@ -103,14 +103,14 @@ class Context:
 
     def _stored(self, variable: Any) -> Tensor:
         name, frame = self.names[id(variable)], self.frame
-        tables = frame.weights, frame.new_state, frame.state, frame.new_tallies, frame.tallies
+        tables = frame.weights, frame.new_state, frame.state, frame.new_metric_state, frame.metric_state
         return next(table[name] for table in tables if name in table)
 
 
 @contextmanager
 def _spanning_norms(layers: Iterable[Any]) -> Iterator[None]:
     """If the norm group spans processes, have the batch norms that run their own `call` take its moments."""
-    spanning = active_spanning()
+    spanning = active_sync_mode()
     norms = [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)] if spanning else []
 
     def moments(layer: Any, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

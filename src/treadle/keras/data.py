@@ -17,7 +17,7 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 from torch import Tensor
 
-from treadle.engine.data import Reads, length_of, own_share
+from treadle.engine.data import ShardFilter, length_of, own_share
 from treadle.errors import DimensionError, InputError
 
 Batch = tuple[Any, tuple[Any, Any]]
@@ -107,7 +107,7 @@ class Feed:
 
     @contextmanager
     def epoch(
-        self, reads: Reads | None = None, replicas: int = 1, *, undisturbed: bool = False
+        self, reads: ShardFilter | None = None, replicas: int = 1, *, undisturbed: bool = False
     ) -> Iterator[Iterator[Batch | None]]:
         """A batch that is for another process may come as None. An `undisturbed` epoch runs no callback's code."""
         self._ahead = undisturbed and self._steps is None
@@ -128,13 +128,13 @@ class Feed:
         if self._taken:
             self._current, self._taken = None, 0
 
-    def _open_share(self, reads: Reads | None) -> Iterable[Any]:
+    def _open_share(self, reads: ShardFilter | None) -> Iterable[Any]:
         if reads is None or (indexed := self._indexed) is None:
             return own_share(self._open(), reads)
         numbers = enumerate(self._hooks.get_numpy_iterator())
         return (indexed[int(number)] if reads(place) else None for place, (number,) in numbers)
 
-    def _read_epoch(self, reads: Reads | None) -> Iterator[Any]:
+    def _read_epoch(self, reads: ShardFilter | None) -> Iterator[Any]:
         self._current = self._current or iter(self._open_share(reads))
         count = 0
         for batch in itertools.islice(self._current, self._steps):

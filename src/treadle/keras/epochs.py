@@ -24,7 +24,7 @@ _REDRAW_SECONDS = 0.2
 def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, period: int, epochs_left: int) -> None:
     """Call the batch callbacks around each execution, which has `period` micro-steps if that is above 1."""
     loop, updater = session.loop, session.updater
-    plan, position = loop.plan, loop.position
+    plan, position = loop.plan, loop.train_state
     listening, drawing = _listeners(callbacks, "train")
     chosen = period > 1 or listening
     # Each execution starts by looking for what the user's code has changed. With arrays and no hooks, none has run.
@@ -41,7 +41,7 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, peri
         return position.updates >= end or time.monotonic() > deadline or (model.stop_training and not chosen)
 
     with (
-        feed.epoch(loop.reads, loop.plan.replicas, undisturbed=not listening) as batches,
+        feed.epoch(loop.shard_filter, loop.plan.replicas, undisturbed=not listening) as batches,
         loop.infeed(batches, training=True, ahead=not feed.light) as infeed,
     ):
         while infeed.has_next():
@@ -81,7 +81,7 @@ def predict(model: keras.Model, session: Session, feed: Feed, callbacks: Any, pe
 
 def stops(model: keras.Model, session: Session, flag: str) -> bool:
     """A callback that stops one process stops all."""
-    if stopping := session.loop.team.everyone.any(getattr(model, flag)):
+    if stopping := session.loop.mesh.world.any(getattr(model, flag)):
         setattr(model, flag, True)
     return stopping
 
@@ -89,9 +89,9 @@ def stops(model: keras.Model, session: Session, flag: str) -> bool:
 def _infer(session: Session, feed: Feed, begin: Any, period: int, *, scored: bool) -> Iterator[tuple[int, list[Any]]]:
     """Yield the number of every `period`th micro-step, and the replicas' results up to it."""
     loop, results = session.loop, []
-    loop.position.updates += 1  # A layer that is random in inference draws anew on each call.
+    loop.train_state.updates += 1  # A layer that is random in inference draws anew on each call.
     feed.rewind()
-    with feed.epoch(loop.reads, loop.plan.replicas) as batches, loop.infeed(batches, training=False) as infeed:
+    with feed.epoch(loop.shard_filter, loop.plan.replicas) as batches, loop.infeed(batches, training=False) as infeed:
         for index, step in enumerate(loop.micro_steps(infeed)):
             if index % period == 0:
                 begin(index)

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from keras import activations, layers
 from torch import Tensor
 
-from treadle.engine.distributed import batch_norm
+from treadle.engine.distributed import batch_norm_with_moments
 from treadle.keras.context import Context
 
 
@@ -133,7 +133,7 @@ def _batch_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
     x = x.movedim(layer.axis, 1)
     if not (context.training and layer.trainable):
         return F.batch_norm(x, mean, variance, gamma, beta, eps=layer.epsilon).movedim(1, layer.axis)
-    x, moments = batch_norm(x, gamma, beta, layer.epsilon)
+    x, moments = batch_norm_with_moments(x, gamma, beta, layer.epsilon)
     if not context.pool(layer, moments):
         context.assign(layer.moving_mean, mean.lerp(moments.mean, 1 - layer.momentum))
         context.assign(layer.moving_variance, variance.lerp(moments.variance, 1 - layer.momentum))

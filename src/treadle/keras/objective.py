@@ -7,7 +7,7 @@ import keras
 import torch
 from keras import tree
 
-from treadle.engine.core import Frame, MicroBatch, Objective, Receiver, Tensors, Watched
+from treadle.engine.core import Frame, Guarded, MicroBatch, Objective, Receiver, Tensors
 from treadle.keras.program import KerasProgram
 
 
@@ -50,11 +50,11 @@ class KerasObjective(Objective, Receiver):
             results = self._model.get_metrics_result()
         return dict(self._own_logs) if self._own_logs and self._own_logs.keys() != results.keys() else results
 
-    def watched(self) -> list[Watched]:
+    def guarded(self) -> list[Guarded]:
         metrics = list(_all_metrics(self._model.metrics))
         code = [type(metric).update_state for metric in metrics]
         code += [type(self._model).compute_loss, type(self._model).compute_metrics]
-        return [*(Watched(part.name, part) for part in (*self._losses(), *metrics)), Watched("", code)]
+        return [*(Guarded(part.name, part) for part in (*self._losses(), *metrics)), Guarded("", code)]
 
     def _update_metrics(self, inputs: Any, target: Any, predicted: Any, sample_weight: Any, frame: Frame) -> None:
         model = self._model

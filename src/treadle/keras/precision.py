@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import torch
 
-from treadle.engine.core import NARROW
+from treadle.engine.core import HALF_DTYPES
 from treadle.engine.plan import PRECISIONS, Plan
 from treadle.errors import InputError
 
@@ -53,7 +53,7 @@ def widen_statistics(layers: Iterable[Any]) -> None:
     for layer in layers:
         if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
             for variable in (layer.moving_mean, layer.moving_variance):
-                if variable.value.dtype in NARROW:
+                if variable.value.dtype in HALF_DTYPES:
                     cast_variable(variable, "float32")
 
 

@@ -13,7 +13,7 @@ from keras import tree
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
-from treadle.engine.core import NARROW, Frame, PooledNorm, Program, Stage, Tensors, Watched
+from treadle.engine.core import HALF_DTYPES, Frame, Guarded, PooledNorm, Program, Stage, Tensors
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras import layers, precision
 from treadle.keras.context import POOLED, Context, carried_states, seeded_starts
@@ -92,7 +92,7 @@ class KerasProgram(Program):
                 mean, variance = self._names[id(layer.moving_mean)], self._names[id(layer.moving_variance)]
                 self.pooled_norms[mean] = PooledNorm(mean, variance, layer.momentum)
 
-    def cut(self, splits: Sequence[str]) -> list[Stage]:
+    def make_stages(self, splits: Sequence[str]) -> list[Stage]:
         if self._graph is None:
             if splits:
                 raise UnsupportedError(
@@ -136,20 +136,20 @@ class KerasProgram(Program):
     def state(self) -> Tensors:
         return {name: variable._value for name, variable in self.variables.items() if not variable.trainable}
 
-    def tallies(self) -> Tensors:
+    def metric_state(self) -> Tensors:
         return {name: variable._value for name, variable in self._tallies.items()}
 
-    def layers(self) -> list[Watched]:
+    def guarded(self) -> list[Guarded]:
         rules = {name: variable.regularizer for name, variable in self.variables.items()}
         rules |= {layer.name: layer.activity_regularizer for layer in self._layers}
         return [
-            *(Watched(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers),
-            *(Watched(name, rule) for name, rule in rules.items() if hasattr(rule, "__dict__")),
+            *(Guarded(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers),
+            *(Guarded(name, rule) for name, rule in rules.items() if hasattr(rule, "__dict__")),
         ]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
-        with keras.device(str(frame.draws.key.device)), precision.allowing(self._dtype):
+        with keras.device(str(frame.rng.key.device)), precision.allowing(self._dtype):
             yield
 
     def stateless(self, user: str, frame: Frame) -> Any:
@@ -177,19 +177,19 @@ class KerasProgram(Program):
         if first:
             self._model._assert_input_compatibility(given)
         values = graph.feed(given) if first else dict(given)
-        autocast = torch.is_autocast_enabled(frame.draws.key.device.type)
+        autocast = torch.is_autocast_enabled(frame.rng.key.device.type)
         for step, finished in steps:
             call, name = step.call, step.call.operation.name
-            frame.draws.count = step.position << 16
+            frame.rng.count = step.position << 16
             output = self._run_call(step, values, frame, autocast)
             values.update(zip(call.outputs, tree.flatten(output), strict=True))
             if frame.checks:
                 frame.checks.after(name, output)
-            if name in frame.wanted:
+            if name in frame.requested:
                 frame.named[name] = values[call.outputs[0]]
             for ref in finished:
                 del values[ref]
-        frame.draws.count = len(self._instructions) << 16
+        frame.rng.count = len(self._instructions) << 16
         return self._finish(fill(graph.outputs, values), frame) if last else values
 
     def _run_call(self, step: _Instruction, values: dict[Ref, Any], frame: Frame, autocast: bool) -> Any:
@@ -198,7 +198,7 @@ class KerasProgram(Program):
         if step.lowering and all(_is_plain(values[ref]) for ref in step.inputs):
             dtype = getattr(torch, operation.compute_dtype)
             # Under a plan's mixed precision, a float32 layer takes the narrow tensors as they come.
-            if dtype in NARROW or not autocast:
+            if dtype in HALF_DTYPES or not autocast:
                 values = {ref: values[ref].to(dtype) for ref in step.inputs}
             context = Context(frame, self._names, dtype, training, step.logits)
             inputs = fill(step.call.args[0], values)
@@ -220,7 +220,7 @@ class KerasProgram(Program):
         for name, variable in self.variables.items():
             if variable.regularizer is not None and variable.trainable:
                 weight = frame.weights[name]
-                frame.penalties.append(variable.regularizer(weight.float() if weight.dtype in NARROW else weight))
+                frame.penalties.append(variable.regularizer(weight.float() if weight.dtype in HALF_DTYPES else weight))
         return output
 
 

@@ -9,7 +9,7 @@ from keras.src.trainers.data_adapters.array_slicing import train_validation_spli
 from keras.src.utils.python_utils import pythonify_logs
 
 from treadle.engine.data import count_samples
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group, write_on_rank_zero
 from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.keras import epochs as epoch_loops
@@ -41,7 +41,7 @@ class Runner:
 
     def attach(self) -> None:
         vars(self.model).update(fit=self.fit, evaluate=self.evaluate, predict=self.predict)
-        if collectives.world().size > 1:
+        if world_group().size > 1:
             vars(self.model).update({name: partial(self._write, name) for name in ("save", "save_weights")})
 
     def batch_size(self, given: int | None, *, training: bool) -> int:
@@ -96,7 +96,7 @@ class Runner:
             validation = Feed(*held_out, batch_size=size, steps=validation_steps, adapt=self.adapt)
 
         callbacks = self._callbacks(callbacks, session, feed, verbose, epochs, add_history=True)
-        skipped, logs = session.loop.position.skipped, {}
+        skipped, logs = session.loop.train_state.skipped, {}
         model.stop_training = False
         callbacks.on_train_begin()
         for epoch in range(model._initial_epoch or initial_epoch, epochs):
@@ -109,7 +109,7 @@ class Runner:
             model.eval()
             if validation_data is not None and model._should_eval(epoch, validation_freq):
                 logs |= {f"val_{name}": value for name, value in self._evaluate(validation, callbacks).items()}
-            model.history.skipped_updates = max(session.loop.position.skipped - skipped, 0)
+            model.history.skipped_updates = max(session.loop.train_state.skipped - skipped, 0)
             callbacks.on_epoch_end(epoch, logs)
             if epoch_loops.stops(model, session, "stop_training"):
                 break
@@ -170,7 +170,7 @@ class Runner:
         return logs
 
     def _write(self, method: str, *args: Any, **kwargs: Any) -> None:
-        collectives.write_once(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
+        write_on_rank_zero(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
 
     def _check(self, method: str, step: str) -> None:
         for name in (step, method):
@@ -196,7 +196,7 @@ class Runner:
     ) -> Any:
         if isinstance(given, keras.callbacks.CallbackList):
             return given
-        first, callbacks = session.loop.team.everyone.rank == 0, tree.flatten(given or [])
+        first, callbacks = session.loop.mesh.world.rank == 0, tree.flatten(given or [])
         return keras.callbacks.CallbackList(
             callbacks
             if first

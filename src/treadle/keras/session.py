@@ -11,7 +11,7 @@ from keras import tree
 from keras.src.backend import compute_output_spec
 from torch import Tensor
 
-from treadle.engine.core import hardware
+from treadle.engine import hardware
 from treadle.engine.loop import Loop
 from treadle.engine.optim import Updater
 from treadle.engine.plan import Plan
@@ -43,7 +43,7 @@ class Session:
         self.objective = KerasObjective(model, self._program, hardware.dtypes(plan.precision).data)
         self.loop = Loop(self._program, self.objective, plan, None)
         if earlier is not None:
-            self.loop.position.micro_steps = earlier.loop.position.micro_steps  # No random draw comes twice.
+            self.loop.train_state.micro_steps = earlier.loop.train_state.micro_steps  # No random draw comes twice.
         self._updater: Updater | None = None
 
     @property

@@ -11,8 +11,8 @@ import keras
 import torch
 from torch import Tensor
 
-from treadle.engine.compile import Captured, Compiler
-from treadle.engine.core import NARROW, Tensors, Watched
+from treadle.engine.compile import Compiler, GraphCache
+from treadle.engine.core import HALF_DTYPES, Guarded, Tensors
 from treadle.engine.optim import LossScale, Optimizer, Updater
 from treadle.engine.plan import Plan
 from treadle.errors import InputError
@@ -49,16 +49,16 @@ class KerasOptimizer(Optimizer):
         self._program = program
         self._compiler = compiler
         self._trained: dict[str, Any] = {}
-        self._apply_captured = Captured(self._apply_to, "the optimizer step", compiler, self._watched, optional=True)
-        self._apply_bound = self._apply_captured.given()
+        self._apply_captured = GraphCache(self._apply_to, "the optimizer step", compiler, self._watched, optional=True)
+        self._apply_bound = self._apply_captured.bind()
         self._widest = torch.float32
         self._fit_slots()
 
     def begin_execution(self, weights: Tensors) -> list[str]:
         self._trained = {name: self._program.variables[name] for name in weights}
         self._optimizer._check_variables_are_known(self._trained.values())
-        self._apply_captured.look_again()
-        self._apply_bound = self._apply_captured.given([variable._value for variable in self._variables()])
+        self._apply_captured.refresh_guards()
+        self._apply_bound = self._apply_captured.bind([variable._value for variable in self._variables()])
         if not weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
         return list(weights)
@@ -82,7 +82,7 @@ class KerasOptimizer(Optimizer):
         scheduled = not isinstance(optimizer._learning_rate, keras.Variable)
         self._apply_bound(found, keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None)
 
-    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+    def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         # A schedule's branches may give rates of different types, so those are examined.
         if (graph := self._apply_bound.graph) and isinstance(self._optimizer._learning_rate, keras.Variable):
             graph([*gradients.values()])
@@ -131,19 +131,21 @@ class KerasOptimizer(Optimizer):
     def _variables(self) -> list[Any]:
         return [*self._optimizer._trainable_variables, *self._optimizer.variables]
 
-    def _watched(self) -> list[Watched]:
+    def _watched(self) -> list[Guarded]:
         optimizer = self._optimizer
         settings = [(name, variable.constraint) for name, variable in self._trained.items()]
-        constraints = [Watched(name, rule) for name, rule in settings if rule is not None]
-        own = Watched(optimizer.name, optimizer, {"_learning_rate"}.__contains__)
-        return [own, Watched("", dict(settings)), Watched("", [type(optimizer).update_step]), *constraints]
+        constraints = [Guarded(name, rule) for name, rule in settings if rule is not None]
+        own = Guarded(optimizer.name, optimizer, {"_learning_rate"}.__contains__)
+        return [own, Guarded("", dict(settings)), Guarded("", [type(optimizer).update_step]), *constraints]
 
     def _fit_slots(self) -> None:
         """Give each slot the device and memory order of its weights, and at least float32."""
         weights = {variable.shape: variable.value for variable in self._optimizer._trainable_variables}
         for weight in weights.values():
             self._widest = torch.promote_types(self._widest, weight.dtype)
-        if self._optimizer._iterations.value > 0 and any(v.value.dtype in NARROW for v in self._optimizer.variables):
+        if self._optimizer._iterations.value > 0 and any(
+            v.value.dtype in HALF_DTYPES for v in self._optimizer.variables
+        ):
             log.warning(
                 "the optimizer's state is 16-bit, as Keras loads it for 16-bit weights, so small moments are lost "
                 "and the next updates may jump; to resume exactly, keep the weights in float32"

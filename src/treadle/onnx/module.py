@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.core import Tensors, store
+from treadle.engine.core import Tensors, copy_into
 from treadle.errors import InputError, nearest
 from treadle.onnx import files
 from treadle.onnx.content import Content
@@ -85,7 +85,7 @@ class Module(Branch):
             outputs, moved = torch._dynamo.nonstrict_trace(_traced)(id(self), plain, inputs, named)
         else:
             outputs, moved = self._passes.whole(setting, inputs, named)
-        store(setting.tensors, moved)
+        copy_into(setting.tensors, moved)
         return outputs
 
     def extra_repr(self) -> str:

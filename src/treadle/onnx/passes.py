@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from treadle.engine.core import Restart, Tensors, active_frame
+from treadle.engine.core import RetryPass, Tensors, active_frame
 from treadle.errors import DimensionError, InputError
 from treadle.onnx.content import Content
 from treadle.onnx.graph import Node
@@ -93,4 +93,4 @@ class Passes:
             culprit = self._content.reshape_to_one
             log.warning("%s fixes the batch size at 1, though the file declares otherwise; it is lifted", culprit)
         if active_frame() is not None:
-            raise Restart  # The tries may have used random draws, and must not be part of a trace.
+            raise RetryPass  # The tries may have used random draws, and must not be part of a trace.

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treadle.engine.core import Checks, Frame, Stage, stage_starts, store
+from treadle.engine.core import Frame, NumericsChecks, Stage, copy_into, stage_starts
 from treadle.engine.nn import ModuleProgram, call, program_for
 from treadle.errors import InputError
 from treadle.onnx.graph import Node
@@ -25,10 +25,10 @@ class GraphProgram(ModuleProgram):
         self._passes = model._passes
         self.names = model.tensor_names
 
-    def cut(self, splits: Sequence[str]) -> list[Stage]:
+    def make_stages(self, splits: Sequence[str]) -> list[Stage]:
         """A split names a node, or a tensor that the node computes."""
         if not splits:
-            return super().cut(splits)
+            return super().make_stages(splits)
         if self._model._forward_hooks or self._model._forward_pre_hooks_with_kwargs:
             raise InputError("an ONNX model with a forward hook, or a pre-hook that takes kwargs, cannot be split")
         nodes = self._passes.graph.nodes
@@ -48,10 +48,10 @@ class GraphProgram(ModuleProgram):
             run = replace(carried, values=stored | carried.values)
         else:
             run = call(lambda *inputs, **named: passes.start(setting, self._hooked(inputs), named), carried)
-        run.observe = None if frame.replay else passes.observer
+        run.observe = None if frame.recomputing else passes.observer
         run.advance(passes.graph, passes.graph.nodes[start:end])
-        if not frame.replay:
-            store(setting.tensors, passes.moved(run, setting))
+        if not frame.recomputing:
+            copy_into(setting.tensors, passes.moved(run, setting))
         if end == len(passes.graph.nodes):
             return passes.outputs(run)
         return replace(run, values={name: value for name, value in run.values.items() if name not in stored})
@@ -64,19 +64,19 @@ class GraphProgram(ModuleProgram):
         return inputs
 
     def _observe(self, frame: Frame, stack: ExitStack) -> None:
-        if frame.wanted or frame.checks:
+        if frame.requested or frame.checks:
             self._passes.observer = partial(self._after, frame)
             stack.callback(setattr, self._passes, "observer", None)
 
     def _after(self, frame: Frame, node: Node, run: Run) -> None:
         for name in node.outputs:
-            if name in frame.wanted:
+            if name in frame.requested:
                 frame.named[name] = self._passes.interface.take(run, name)
         if frame.checks:
             check_node(frame.checks, node, run)
 
 
-def check_node(checks: Checks, node: Node, run: Run) -> None:
+def check_node(checks: NumericsChecks, node: Node, run: Run) -> None:
     inputs, outputs = (_tensors([run.values[name] for name in side if name]) for side in (node.inputs, node.outputs))
     # An infinity that a node is handed comes from a mask, since any other was caught where it began.
     if not any(x.detach().isinf().any() for x in inputs) or any(y.detach().isnan().any() for y in outputs):

@@ -48,7 +48,7 @@ def scores_as_recorded(run: RunDirectory, data: Dataset) -> bool | None:
 
     Renaming a file keeps the fingerprint, but holds out other images.
     """
-    from treadle.engine.core import hardware
+    from treadle.engine import hardware
     from treadle.vision.inference import Predictor
 
     if (recorded := _recorded(run)) is None or (images := data.validation or data.test) is None:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.engine.core import hardware
+from treadle.engine import hardware
 from treadle.vision.data import names
 from treadle.vision.data.dataset import Dataset, Images, Item
 from treadle.vision.data.loading.decode import UnreadableImage

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.engine.layout import layouts, misfit
+from treadle.engine.layout import layout_error, layouts
 from treadle.engine.plan import Plan, divisors
 from treadle.errors import DimensionError, InputError, either
 from treadle.vision.data import sources
@@ -278,7 +278,7 @@ def plans_by_processes(plan: Plan) -> dict[int, Plan]:
 
 def spread(job: Job, processes: int) -> Job:
     if processes not in (plans := plans_by_processes(job.plan)):
-        raise misfit(job.plan, job.plan.stage_count, processes, plans)
+        raise layout_error(job.plan, job.plan.stage_count, processes, plans)
     return replace(job, plan=plans[processes])
 
 

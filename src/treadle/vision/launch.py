@@ -70,9 +70,9 @@ def train(request: Request) -> Outcome:
     if (joined := workers.count_in_job()) > 1:
         workers.follow_parent()
         _check_gpus(workers.count_on_host())
-        from treadle.engine.distributed import collectives
+        from treadle.engine.distributed import world_group
 
-        on_first, restarted = collectives.world().from_first, collectives.world().any(restarted)
+        on_first, restarted = world_group().from_rank_zero, world_group().any(restarted)
     options, base, run_dir, resume = on_first(lambda: _resolve(request, restarted=restarted, dry=False))
     given, loading = Recipe.from_options(options), _loading if request.owns_process else nullcontext
 
@@ -108,8 +108,8 @@ def train(request: Request) -> Outcome:
 
     started = float(os.environ.get(_STARTED, request.started))
     with loading():
-        from treadle.engine.core import hardware
-        from treadle.engine.distributed import collectives
+        from treadle.engine import hardware
+        from treadle.engine.distributed import world_group
         from treadle.vision.prepare import settle
         from treadle.vision.run import Run
 
@@ -117,20 +117,20 @@ def train(request: Request) -> Outcome:
             hardware.keep_freed_memory()
         job, network = settle(job, options, base, lambda *given: spread(prepared(*given), processes), started)
         run = Run(job, directory, network, started, manifest)
-    everyone, device = collectives.world(), hardware.default_device().type
+    everyone, device = world_group(), hardware.default_device().type
     where = device if everyone.size == 1 else f"{device}, in {everyone.size} processes"
     display = Display(run.job, directory, where, network, silent=everyone.rank > 0)
     if job.recipe.compile_only:
         with display:
             if not run.compile():
                 raise InputError("compile-only has nothing to do, since the training step runs uncompiled")
-        everyone.from_first(lambda: say("the training step is compiled, and in the compiler's cache"))
+        everyone.from_rank_zero(lambda: say("the training step is compiled, and in the compiler's cache"))
         return Outcome(0)
     with _stopping(run.stop) as caught:
         with display:
             summary = run.run(display, resume=resume)
         # No process leaves before this is said, since torchrun would then end the first.
-        everyone.from_first(lambda: say_outcome(summary, directory, network.task))
+        everyone.from_rank_zero(lambda: say_outcome(summary, directory, network.task))
     return Outcome(0 if summary else 128 + (caught[0] if caught else signal.SIGTERM), directory)
 
 
@@ -212,13 +212,13 @@ def _run_to_resume(flag: str | bool | None, run_dir: Path | None) -> Path:
 
 
 def _fastest_precision() -> str:
-    from treadle.engine.core import hardware
+    from treadle.engine import hardware
 
     return hardware.fastest_precision(hardware.default_device())
 
 
 def _has_gpu() -> bool:
-    from treadle.engine.core import hardware
+    from treadle.engine import hardware
 
     return hardware.default_device().type == "cuda"
 

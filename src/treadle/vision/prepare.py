@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.vision.data.loading.decode_pool import Decoders
 from treadle.vision.job import Job
 from treadle.vision.networks import loading
@@ -44,7 +44,7 @@ def settle(
     if job.recipe.time_limit and not options.keys() >= set(config.PLANNED) and job.recipe.training:
         seconds, stated = started + job.recipe.time_limit - time.time(), frozenset(options)
         if job.phased:
-            planned = collectives.world().from_first(lambda: time_plan.plan(job, network, seconds, stated))
+            planned = world_group().from_rank_zero(lambda: time_plan.plan(job, network, seconds, stated))
         else:
             planned = _plan_epochs(job, seconds, stated)
         job, network = changed(prepare(options | planned | {"patience": job.recipe.patience}, job.built_in))
@@ -58,12 +58,12 @@ def _plan_epochs(job: Job, seconds: float, stated: frozenset[str]) -> dict[str, 
         trial = replace(job, plan=replace(job.plan, compile="off"))
         training = Training(trial, loading.build(trial), RunDirectory(Path()), threads)
         feed, count = training.pixel_feed(job.data.training, None), 1
-        while len(times) < 2 or not collectives.world().any(time.perf_counter() - start > min(seconds / 20, 5)):
+        while len(times) < 2 or not world_group().any(time.perf_counter() - start > min(seconds / 20, 5)):
             before = time.perf_counter()
             training.trainer.run(feed.batches(range(count)))
             times.append((time.perf_counter() - before) / count)
             count = count * 2 if len(times) > 1 else 1
-    update, seconds = collectives.world().from_first(
+    update, seconds = world_group().from_rank_zero(
         lambda: (times[-1], 0.93 * seconds - (time.perf_counter() - start) - 2)
     )
     closing = update * len(job.data.sets.get(job.monitored, ())) / job.plan.global_batch / 2.5 + 0.5

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle import files
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.errors import InputError
 from treadle.vision import ancestry
 from treadle.vision.data.dataset import Images
@@ -56,8 +56,8 @@ class Run:
     ) -> None:
         self.network = network = network or loading.build(job)
         self._directory, self._started = directory, started or time.time()
-        self._everyone = collectives.world()
-        self._on_first = self._everyone.from_first
+        self._everyone = world_group()
+        self._on_first = self._everyone.from_rank_zero
         self._threads = Decoders(job.recipe.pipeline_num_parallel)
         if job.phased and network.linear() is None:
             raise InputError(f"{network.card.model_name} does not end in a linear layer; leave out --linear-probe")
@@ -95,7 +95,7 @@ class Run:
             FloatingPointError: The loss or the weights stopped being finite.
         """
         job = self.job
-        if len(set(self._everyone.gather(job.data.fingerprint()))) > 1:
+        if len(set(self._everyone.all_gather(job.data.fingerprint()))) > 1:
             raise InputError("the processes have found different images; every host needs the same dataset")
         with ExitStack() as stack, self._threads:
             self._on_first(lambda: stack.enter_context(self._directory.opened(job, resume=resume)))

@@ -1,7 +1,15 @@
 """Traces a function of tensors, compiles it with Inductor, and decides when a compiled graph can be reused."""
 
 from treadle.engine.compile import guards, policy
-from treadle.engine.compile.graph_cache import Bound, Captured, Compiler, examine
-from treadle.engine.compile.partition import CapturedHalves
+from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache, flatten_with_signature
+from treadle.engine.compile.partition import PartitionedGraphCache
 
-__all__ = ["Bound", "Captured", "CapturedHalves", "Compiler", "examine", "guards", "policy"]
+__all__ = [
+    "BoundFunction",
+    "Compiler",
+    "GraphCache",
+    "PartitionedGraphCache",
+    "flatten_with_signature",
+    "guards",
+    "policy",
+]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile.inductor import Compiled
-from treadle.engine.compile.tracing import stand_in
+from treadle.engine.compile.tracing import empty_like_strided
 
 log = logging.getLogger("treadle")
 
@@ -26,7 +26,7 @@ def record(device: torch.device, work: Callable[[], Sequence[Tensor]]) -> tuple[
     return graph.replay, outputs
 
 
-class Replayed:
+class CudaGraphRunner:
     """A recording holds addresses. It works on the `fixed` tensors where they are, and on copies of the others.
 
     So the code may change only fixed tensors for the caller. It is recorded on the second call in a row with the same
@@ -42,26 +42,28 @@ class Replayed:
         self._inputs: Sequence[Tensor] = ()
         self._outputs: Sequence[Tensor] = ()
 
-    def __call__(self, fixed: list[Tensor], varying: list[Tensor], outside: list[Tensor]) -> Sequence[Tensor]:
-        addresses = [tensor.data_ptr() for tensor in fixed + outside]
+    def __call__(self, fixed: list[Tensor], varying: list[Tensor], captured_tensors: list[Tensor]) -> Sequence[Tensor]:
+        addresses = [tensor.data_ptr() for tensor in fixed + captured_tensors]
         if addresses != self._addresses:
             self._addresses, self._replay, self._inputs, self._outputs = addresses, None, (), ()
         elif self._replay is None and self._recordings < MAX_RECORDINGS:
-            self._record(fixed, varying, outside)
+            self._record(fixed, varying, captured_tensors)
         if self._replay is None:
-            return self._compiled(fixed + varying + outside)
+            return self._compiled(fixed + varying + captured_tensors)
         _copy(self._inputs, varying)
         self._replay()
         # The next replay overwrites its outputs, and the caller may keep them for longer.
         return _copy([torch.empty_like(output) for output in self._outputs], self._outputs)
 
-    def _record(self, fixed: list[Tensor], varying: list[Tensor], outside: list[Tensor]) -> None:
+    def _record(self, fixed: list[Tensor], varying: list[Tensor], captured_tensors: list[Tensor]) -> None:
         self._recordings += 1
-        inputs = [stand_in(tensor).detach() for tensor in varying]
+        inputs = [empty_like_strided(tensor).detach() for tensor in varying]
         try:
-            if len({tensor.device for tensor in fixed + varying + outside}) > 1:
+            if len({tensor.device for tensor in fixed + varying + captured_tensors}) > 1:
                 raise RuntimeError("it reads a tensor on the host")
-            self._replay, self._outputs = record(fixed[0].device, lambda: self._compiled(fixed + inputs + outside))
+            self._replay, self._outputs = record(
+                fixed[0].device, lambda: self._compiled(fixed + inputs + captured_tensors)
+            )
             self._inputs = inputs
         except RuntimeError as error:
             self._recordings = MAX_RECORDINGS

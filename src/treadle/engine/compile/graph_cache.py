@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine.compile import guards
-from treadle.engine.compile.cuda_graphs import Replayed
+from treadle.engine.compile.cuda_graphs import CudaGraphRunner
 from treadle.engine.compile.inductor import compile_graph, warming_up
 from treadle.engine.compile.tracing import Trace, inputs_read, separate_outputs, tensors_in, trace
-from treadle.engine.core import Restart, Watched
+from treadle.engine.core import Guarded, RetryPass
 
 log = logging.getLogger("treadle")
 
@@ -29,7 +29,7 @@ class Graph(NamedTuple):
     """Takes the tensors of the fixed arguments and of the others."""
     reads: Sequence[bool]
     """Whether each of those tensors matters."""
-    outside: list[Tensor]
+    captured_tensors: list[Tensor]
     """The tensors that the function reaches by itself."""
 
 
@@ -38,7 +38,7 @@ class Compiler:
     """Whether a loop's captured functions compile. After a failure none does, so one line is logged."""
 
     cuda_graphs: bool = False
-    wanted: bool = False
+    enabled: bool = False
     failed: bool = False
     busy: bool = False
     pause_others: Callable[[], None] = lambda: None
@@ -46,10 +46,10 @@ class Compiler:
 
     @property
     def active(self) -> bool:
-        return self.wanted and not self.failed
+        return self.enabled and not self.failed
 
 
-class Captured:
+class GraphCache:
     """A function that runs compiled while its compiler is active, and as it is otherwise.
 
     Arguments and results are nests of tensors and plain values. Each combination of tensor shapes, plain
@@ -62,14 +62,14 @@ class Captured:
         function: Callable[..., Any],
         description: str,
         compiler: Compiler,
-        watched: Callable[[], Iterable[Watched]] = list,
+        guarded: Callable[[], Iterable[Guarded]] = list,
         *,
         optional: bool = False,
     ) -> None:
         self._function = function
         self._description = description
         self._compiler = compiler
-        self._watched = watched
+        self._guarded = guarded
         self._optional = optional
         self._settings: object = None
         self._graphs: list[tuple[object, Graph]] = []
@@ -79,33 +79,33 @@ class Captured:
     def has_graph(self) -> bool:
         return bool(self._graphs)
 
-    def look_again(self, settings: object = None) -> None:
+    def refresh_guards(self, settings: object = None) -> None:
         """Note that the user's code has run, and may have changed a watched value. A caller may have the `settings`."""
         self._settings = settings
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.given()(*arguments)
+        return self.bind()(*arguments)
 
-    def given(self, *fixed: Any) -> "Bound":
+    def bind(self, *fixed: Any) -> "BoundFunction":
         """Return the function with its first arguments filled in, for use until the next `look_again`.
 
         Those are examined once and not on every call, so their tensors must keep their forms.
         """
-        return Bound(self, fixed)
+        return BoundFunction(self, fixed)
 
     def _find(self, arguments: Sequence[Any]) -> Graph | None:
         if self._settings is None:
-            self._settings = guards.settings(self._watched())
-        form = examine(arguments)[1]
+            self._settings = guards.snapshot(self._guarded())
+        signature = flatten_with_signature(arguments)[1]
 
-        def signature(graph: Graph) -> object:
-            return form, self._settings, examine(graph.outside)[1]
+        def cache_key(graph: Graph) -> object:
+            return signature, self._settings, flatten_with_signature(graph.captured_tensors)[1]
 
-        graph = next((graph for known, graph in self._graphs if known == signature(graph)), None)
+        graph = next((graph for known, graph in self._graphs if known == cache_key(graph)), None)
         if graph is None and self._open:
             graph = self._try_to_compile(arguments)
             if graph is not None:
-                self._graphs.append((signature(graph), graph))
+                self._graphs.append((cache_key(graph), graph))
                 gc.collect()  # The compiler leaves large cycles, and the step is about to need the memory.
         return graph
 
@@ -123,7 +123,7 @@ class Captured:
             log.info("compiling %s", self._description)
             with _quiet():
                 return self._compile(arguments)
-        except Restart:
+        except RetryPass:
             raise
         except Exception as error:
             # If the fault is the model's, running it as it is raises the real error.
@@ -136,31 +136,31 @@ class Captured:
             self._compiler.busy = False
 
     def _compile(self, arguments: Sequence[Any]) -> Graph:
-        module, outside, (rebuild,) = self._trace(lambda *given: (self._function(*given),), arguments)
+        module, captured_tensors, (rebuild,) = self._trace(lambda *given: (self._function(*given),), arguments)
         separate_outputs(module)
         tensors = tensors_in(arguments)
-        reads, compiled = inputs_read(module.graph)[: len(tensors)], compile_graph(module, tensors + outside)
-        replayed = Replayed(compiled, self._description) if self._compiler.cuda_graphs else None
+        reads, compiled = inputs_read(module.graph)[: len(tensors)], compile_graph(module, tensors + captured_tensors)
+        replayed = CudaGraphRunner(compiled, self._description) if self._compiler.cuda_graphs else None
 
         def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
             if replayed and fixed:
-                return rebuild(replayed(fixed, varying, outside))
-            return rebuild(compiled(fixed + varying + outside))
+                return rebuild(replayed(fixed, varying, captured_tensors))
+            return rebuild(compiled(fixed + varying + captured_tensors))
 
-        return Graph(run, reads, outside)
+        return Graph(run, reads, captured_tensors)
 
     def _trace(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Trace:
         self._compiler.pause_others()
         with warming_up():
-            return trace(function, arguments, self._watched())
+            return trace(function, arguments, self._guarded())
 
 
-class Bound:
+class BoundFunction:
     """A captured function with its first arguments. It remembers the graph of its last call."""
 
-    def __init__(self, captured: Captured, fixed: Sequence[Any]) -> None:
+    def __init__(self, captured: GraphCache, fixed: Sequence[Any]) -> None:
         self._captured, self._fixed = captured, fixed
-        self._form: object = None
+        self._signature: object = None
         self.graph: Callable[[list[Tensor]], Any] | None = None
         """The graph that the last call ran, if any. It takes the tensors of other arguments of the same form."""
         self.reads: Sequence[bool] = ()
@@ -168,19 +168,19 @@ class Bound:
     def __call__(self, *varying: Any) -> Any:
         captured = self._captured
         if not (captured._compiler.active and (captured._open or captured._graphs)):
-            self.graph = self._form = None
+            self.graph = self._signature = None
         else:
-            tensors, form = examine(varying)
-            if form != self._form:
+            tensors, signature = flatten_with_signature(varying)
+            if signature != self._signature:
                 graph = captured._find((*self._fixed, *varying))
-                self.graph, self._form = graph and partial(graph.run, tensors_in(self._fixed)), form
+                self.graph, self._signature = graph and partial(graph.run, tensors_in(self._fixed)), signature
                 self.reads = graph.reads if graph else ()
             if self.graph is not None:
                 return self.graph(tensors)
         return captured._function(*self._fixed, *varying)
 
 
-def examine(arguments: Sequence[Any]) -> tuple[list[Tensor], object]:
+def flatten_with_signature(arguments: Sequence[Any]) -> tuple[list[Tensor], object]:
     """Return the tensors, and all else about the arguments that a graph depends on."""
     leaves, structure = pytree.tree_flatten(arguments)
     tensors = []

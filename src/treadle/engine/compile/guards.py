@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.engine.core import Watched
+from treadle.engine.core import Guarded
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
@@ -25,10 +25,10 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 
 
-def _read(watched: Watched) -> dict[Any, Any]:
-    holder = watched.holder
+def _read(guarded: Guarded) -> dict[Any, Any]:
+    holder = guarded.holder
     if isinstance(holder, nn.Module):
-        own = {k: v for k, v in vars(holder).items() if k not in _MODULE_FIELDS and not watched.skip(k)}
+        own = {k: v for k, v in vars(holder).items() if k not in _MODULE_FIELDS and not guarded.skip(k)}
         return own | {name: holder._buffers[name] for name in holder._non_persistent_buffers_set}
     if isinstance(holder, FunctionType):
         values = {name: holder.__globals__[name] for name in holder.__code__.co_names if name in holder.__globals__}
@@ -40,7 +40,7 @@ def _read(watched: Watched) -> dict[Any, Any]:
         if len(holder) > _MAX_ITEMS:
             return {"length": len(holder)}
         return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
-    return {key: value for key, value in vars(holder).items() if not watched.skip(key)}
+    return {key: value for key, value in vars(holder).items() if not guarded.skip(key)}
 
 
 def _restore(holder: Any, old: dict[Any, Any], key: Any) -> None:
@@ -72,13 +72,13 @@ def code_of(holder: Any) -> list[Any]:
     return found
 
 
-def settings(roots: Iterable[Watched]) -> list[object]:
+def snapshot(roots: Iterable[Guarded]) -> list[object]:
     """Return a value that stays equal for as long as a graph traced now stays right."""
     return [(key, _identify(value)) for _, values in _walk(roots) for key, value in values.items()]
 
 
 @contextmanager
-def unchanged(roots: Iterable[Watched]) -> Iterator[None]:
+def forbid_mutation(roots: Iterable[Guarded]) -> Iterator[None]:
     """Undo what the block does to the watched values, and raise if there was anything to undo.
 
     A graph replays tensor operations only. It would never advance a counter or append to a list.
@@ -87,12 +87,12 @@ def unchanged(roots: Iterable[Watched]) -> Iterator[None]:
     try:
         yield
     finally:
-        for watched, old in before:
-            new = _read(watched)
+        for guarded, old in before:
+            new = _read(guarded)
             for key in new | old:
                 if key not in new or key not in old or _identify(new[key]) != _identify(old[key]):
-                    _restore(watched.holder, old, key)
-                    changed.append(_join(watched.name, key))
+                    _restore(guarded.holder, old, key)
+                    changed.append(_join(guarded.name, key))
     if changed:
         raise RuntimeError(f"it changes the Python value {changed[0]}")
 
@@ -108,19 +108,19 @@ def _join(name: str, key: object) -> str:
     return f"{name}.{key}".lstrip(".") if isinstance(key, str) else name
 
 
-def _walk(roots: Iterable[Watched]) -> Iterator[tuple[Watched, dict[Any, Any]]]:
+def _walk(roots: Iterable[Guarded]) -> Iterator[tuple[Guarded, dict[Any, Any]]]:
     queue = deque((root, 0) for root in roots)
     seen = {id(root.holder) for root, _ in queue}
     while queue:
-        watched, depth = queue.popleft()
-        values = _read(watched)
-        yield watched, values
+        guarded, depth = queue.popleft()
+        values = _read(guarded)
+        yield guarded, values
         if depth < _MAX_DEPTH:
-            for key, value in (*values.items(), *((None, function) for function in code_of(watched.holder))):
+            for key, value in (*values.items(), *((None, function) for function in code_of(guarded.holder))):
                 for holder in _holders(value):
                     if id(holder) not in seen:
                         seen.add(id(holder))
-                        queue.append((Watched(_join(watched.name, key), holder), depth + 1))
+                        queue.append((Guarded(_join(guarded.name, key), holder), depth + 1))
 
 
 def _holders(value: Any) -> Iterable[Any]:

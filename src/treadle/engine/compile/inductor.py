@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treadle.engine.compile import workers
 from treadle.engine.compile.kernels import rewrite
-from treadle.engine.compile.tracing import stand_in
+from treadle.engine.compile.tracing import empty_like_strided
 
 Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -41,8 +41,8 @@ def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Com
     from torch._inductor import standalone_compile
 
     rewrite(module)
-    with torch.no_grad(), workers.dismissed_after():
-        examples: list[Any] = [stand_in(tensor).detach() for tensor in inputs]
+    with torch.no_grad(), workers.shut_down_after():
+        examples: list[Any] = [empty_like_strided(tensor).detach() for tensor in inputs]
         # Callers have checked the inputs' forms. Checking them again takes a tenth of a small model's update.
         options = {"config_patches": _OPTIONS | {"size_asserts": any(map(_is_library_call, module.graph.nodes))}}
         return _Direct(standalone_compile(module, examples, dynamic_shapes="from_example_inputs", options=options))

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle.engine.compile.graph_cache import Captured, Graph
+from treadle.engine.compile.graph_cache import Graph, GraphCache
 from treadle.engine.compile.inductor import Compiled, compile_graph
-from treadle.engine.compile.tracing import stand_in
+from treadle.engine.compile.tracing import empty_like_strided
 
 
-class CapturedHalves(Captured):
+class PartitionedGraphCache(GraphCache):
     """For a function that returns (result, finish), where `finish` takes a tensor like each of `result[0]`.
 
     Both halves are traced as one graph, which is cut where the second begins.
@@ -31,7 +31,7 @@ class CapturedHalves(Captured):
             incoming.extend(get_proxy_slot(tensor, tracer).proxy.node for tensor in gradients)
             return result, finish(gradients)
 
-        module, outside, rebuild = self._trace(both, arguments)
+        module, captured_tensors, rebuild = self._trace(both, arguments)
         *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder" and node not in incoming)
         inputs, results = list(module.graph.find_nodes(op="placeholder")), list(output.args[0])
         early, late = ([node for node in nodes if (node in traced_first) == wanted] for wanted in (True, False))
@@ -43,19 +43,20 @@ class CapturedHalves(Captured):
         places = [inputs.index(node) for node in reread]
 
         def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
-            given = fixed + varying + outside
+            given = fixed + varying + captured_tensors
             made = forward(given)
 
             def finish(gradients: Sequence[Tensor]) -> Any:
                 pairs = zip(gradients, incoming, strict=True)
                 laid_out = [
-                    x if x.stride() == _value(node).stride() else stand_in(_value(node)).copy_(x) for x, node in pairs
+                    x if x.stride() == _value(node).stride() else empty_like_strided(_value(node)).copy_(x)
+                    for x, node in pairs
                 ]
                 return rebuild[1](backward([*(given[place] for place in places), *made[len(first) :], *laid_out]))
 
             return rebuild[0](made[: len(first)]), finish
 
-        return Graph(run, [True] * (len(inputs) - len(outside)), outside)
+        return Graph(run, [True] * (len(inputs) - len(captured_tensors)), captured_tensors)
 
 
 def _value(node: fx.Node) -> Tensor:

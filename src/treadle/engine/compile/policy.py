@@ -21,7 +21,7 @@ _COMPILE_FIXED = 8.0
 _COMPILE_PER_OPERATION = 0.06
 
 
-class Meter(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     """Measures the work in its block, which is one uncompiled update."""
 
     supports_higher_order_operators = True

@@ -13,7 +13,7 @@ from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine.compile import guards
 from treadle.engine.compile.kernels import DECOMPOSITIONS
-from treadle.engine.core import Watched
+from treadle.engine.core import Guarded
 
 
 class Nest:
@@ -37,11 +37,11 @@ class Nest:
 class Trace(NamedTuple):
     module: torch.fx.GraphModule
     """Takes the arguments' tensors and then `outside`, and returns the results' tensors."""
-    outside: list[Tensor]
+    captured_tensors: list[Tensor]
     results: list[Nest]
 
 
-def trace(function: Callable[..., Sequence[Any]], arguments: Sequence[Any], watched: Iterable[Watched]) -> Trace:
+def trace(function: Callable[..., Sequence[Any]], arguments: Sequence[Any], guarded: Iterable[Guarded]) -> Trace:
     """Trace a function that returns a sequence of nests."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -58,8 +58,8 @@ def trace(function: Callable[..., Sequence[Any]], arguments: Sequence[Any], watc
     tensors = tensors_in(arguments)
     if any(tensor._backward_hooks for tensor in tensors):
         raise RuntimeError("a weight has a gradient hook")
-    fakes = [mode.from_tensor(stand_in(tensor)) for tensor in tensors]
-    with guards.unchanged(watched), _no_host_randomness(), _same_storage(fakes), mode:
+    fakes = [mode.from_tensor(empty_like_strided(tensor)) for tensor in tensors]
+    with guards.forbid_mutation(guarded), _no_host_randomness(), _same_storage(fakes), mode:
         module = make_fx(flat, DECOMPOSITIONS)(*fakes)
     return Trace(module, _lift_outside_tensors(module), results)
 
@@ -96,7 +96,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
-def stand_in(tensor: Tensor) -> Tensor:
+def empty_like_strided(tensor: Tensor) -> Tensor:
     """Return a tensor of the same form that shares memory with no other, so no graph relies on sharing."""
     blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     return blank.requires_grad_(tensor.requires_grad)

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @contextmanager
-def dismissed_after() -> Iterator[None]:
+def shut_down_after() -> Iterator[None]:
     """The compiler starts new ones if it is needed again."""
     before = set(threading.enumerate())
     try:

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from treadle.engine.core.numerics import Checks
-from treadle.engine.core.rng import Draws
+from treadle.engine.core.numerics import NumericsChecks
+from treadle.engine.core.rng import KeyedRNG
 from treadle.engine.core.tensors import Tensors
 
 Sink = Callable[[dict[int, Any], int], None]
@@ -72,22 +72,22 @@ class Frame:
 
     weights: Tensors
     state: Tensors
-    tallies: Tensors
+    metric_state: Tensors
     training: bool
-    draws: Draws
-    wanted: Collection[str] = ()
+    rng: KeyedRNG
+    requested: Collection[str] = ()
     """The named tensors that the outfeed asks for."""
-    checks: Checks | None = None
+    checks: NumericsChecks | None = None
     replica: int | None = None
     """While the objective runs, the place in the norm group of the replica that it scores."""
-    replay: bool = False
+    recomputing: bool = False
     """Whether a stage is being recomputed. Such a frame is thrown away."""
 
     named: Tensors = field(default_factory=dict)
-    probes: Tensors = field(default_factory=dict)
+    retained: Tensors = field(default_factory=dict)
     """Tensors whose gradients are to become the named tensors of these names."""
     new_state: Tensors = field(default_factory=dict)
-    new_tallies: Tensors = field(default_factory=dict)
+    new_metric_state: Tensors = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
     """By the names in `Program.pooled_norms`."""
     penalties: list[Tensor] = field(default_factory=list)
@@ -101,11 +101,11 @@ class Frame:
         copied = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), content)
         self.messages.append(Message(sink, self.replica, copied))
 
-    def for_replay(self) -> "Frame":
+    def for_recompute(self) -> "Frame":
         """Return a frame in which the next stage does again what it is about to do in this one."""
-        state, tallies = self.state | self.new_state, self.tallies | self.new_tallies
-        draws = Draws(self.draws.key, self.draws.count, self.draws.part)
-        return Frame(self.weights, state, tallies, self.training, draws, replay=True)
+        state, metric_state = self.state | self.new_state, self.metric_state | self.new_metric_state
+        rng = KeyedRNG(self.rng.key, self.rng.count, self.rng.part)
+        return Frame(self.weights, state, metric_state, self.training, rng, recomputing=True)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 
-class Checks:
+class NumericsChecks:
     """Looks at each layer's output and, if `backward`, at the gradients that its operations return."""
 
     def __init__(self, *, backward: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core.frame import Frame
-from treadle.engine.core.program import Watched
+from treadle.engine.core.program import Guarded
 from treadle.engine.core.tensors import MicroBatch, Tensors
 
 Score = Callable[[Any, Any], Tensor]
@@ -24,11 +24,11 @@ class Objective(ABC):
         """Score one replica's output. The loss includes the frame's penalties."""
 
     @abstractmethod
-    def watched(self) -> list[Watched]:
+    def guarded(self) -> list[Guarded]:
         """Return the objects whose Python values steer `score`."""
 
 
-class Scores(Objective):
+class FunctionObjective(Objective):
     """A loss and metrics that are plain functions."""
 
     def __init__(self, scores: Mapping[str, Score], dtype: torch.dtype) -> None:
@@ -40,5 +40,5 @@ class Scores(Objective):
         means = {name: score(output, batch.target).to(self._dtype).mean() for name, score in self._scores.items()}
         return means | {"loss": sum(frame.penalties, means["loss"])}
 
-    def watched(self) -> list[Watched]:
-        return [Watched("", self._scores)]
+    def guarded(self) -> list[Guarded]:
+        return [Guarded("", self._scores)]

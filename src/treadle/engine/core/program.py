@@ -24,7 +24,7 @@ class PooledNorm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Watched:
+class Guarded:
     """Something that holds values: a layer, a function, a container or another object."""
 
     name: str
@@ -33,15 +33,15 @@ class Watched:
     """Picks out the attributes that are its framework's own bookkeeping."""
 
 
-class Restart(Exception):
+class RetryPass(Exception):
     """A shortcut that the model cannot take has been given up for good. The pass is to be run again."""
 
 
-def restarting(run_pass: Callable[..., Any], *arguments: Any) -> Any:
+def with_retries(run_pass: Callable[..., Any], *arguments: Any) -> Any:
     while True:
         try:
             return run_pass(*arguments)
-        except Restart:
+        except RetryPass:
             continue
 
 
@@ -64,11 +64,11 @@ class Program(ABC):
     names: Collection[str]
     """The named tensors that a frame may ask for."""
     pooled_norms: Mapping[str, PooledNorm] = {}
-    draws = True
+    uses_rng = True
     """False promises that a pass draws no random numbers, which spares it the watch on every operation."""
 
     @abstractmethod
-    def cut(self, splits: Sequence[str]) -> Sequence[Stage]:
+    def make_stages(self, splits: Sequence[str]) -> Sequence[Stage]:
         """Return the stages, of which all but the first begin at one of the named layers.
 
         The first takes the inputs, and the last returns the model's output. Each other hands the next all
@@ -91,7 +91,7 @@ class Program(ABC):
     def state(self) -> Tensors:
         """Return the model's own tensors that passes change without gradients, such as moving statistics."""
 
-    def tallies(self) -> Tensors:
+    def metric_state(self) -> Tensors:
         """Return the model's own tensors that each pass takes over from the one before, in inference too.
 
         Those of a metric are the usual case. Unlike state, they are never averaged over the norm groups.
@@ -99,7 +99,7 @@ class Program(ABC):
         return {}
 
     @abstractmethod
-    def layers(self) -> list[Watched]:
+    def guarded(self) -> list[Guarded]:
         """Return the objects whose Python values steer the stages. A graph is reused while those stay the same."""
 
     def bind(self, frame: Frame) -> AbstractContextManager[None]:

@@ -35,7 +35,7 @@ def _mix(words: Tensor, salt: Tensor | int) -> Tensor:
     return words ^ (words >> 15)
 
 
-class Draws(TorchDispatchMode):
+class KeyedRNG(TorchDispatchMode):
     """Answers the random operations in its block from `key`.
 
     If the pass has only a `part` of its norm group, given as (samples before it, its own samples), it gets that
@@ -44,16 +44,16 @@ class Draws(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __new__(cls, *_: Any) -> "Draws":
+    def __new__(cls, *_: Any) -> "KeyedRNG":
         """torch hides a mode's Python from Dynamo, and takes a second to load Dynamo for that.
 
         Until something else has loaded it, the model has no part under `torch.compile` to hide from.
         """
-        return super().__new__(_HiddenDraws if "torch._dynamo" in sys.modules else Draws)
+        return super().__new__(_DynamoSkippedRNG if "torch._dynamo" in sys.modules else KeyedRNG)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return cls.__name__ != "Draws"
+        return cls.__name__ != "KeyedRNG"
 
     def __init__(self, key: Tensor, count: int = 0, part: tuple[int, int] = (0, 1)) -> None:
         super().__init__()
@@ -97,8 +97,8 @@ class Draws(TorchDispatchMode):
         return _mix(self.key, self.count * 0x9E3779B9 & _WORD)
 
 
-class _HiddenDraws(Draws):
-    __torch_dispatch__ = Draws.__torch_dispatch__
+class _DynamoSkippedRNG(KeyedRNG):
+    __torch_dispatch__ = KeyedRNG.__torch_dispatch__
 
 
 def _device_of(args: Any, kwargs: Any) -> torch.device:
@@ -106,44 +106,44 @@ def _device_of(args: Any, kwargs: Any) -> torch.device:
     return kwargs.get("device") or default
 
 
-def _rand(draws: Draws, shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _rand(rng: KeyedRNG, shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
-    return draws.uniform(shape, device).to(dtype).clamp(max=1 - torch.finfo(dtype).eps / 2)
+    return rng.uniform(shape, device).to(dtype).clamp(max=1 - torch.finfo(dtype).eps / 2)
 
 
-def _randn(draws: Draws, shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _randn(rng: KeyedRNG, shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
-    uniform = draws.uniform(shape, device).to(torch.promote_types(dtype, torch.float32))
+    uniform = rng.uniform(shape, device).to(torch.promote_types(dtype, torch.float32))
     return (torch.erfinv(2 * uniform - 1) * math.sqrt(2)).to(dtype)
 
 
 def _like(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def like(draws: Draws, x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-        return formula(draws, x.shape, dtype=dtype or x.dtype, device=device or x.device)
+    def like(rng: KeyedRNG, x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+        return formula(rng, x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
     return like
 
 
-def _bernoulli(draws: Draws, x: Tensor, p: Tensor | float | None = None, **_: Any) -> Tensor:
-    return (draws.uniform(x.shape, x.device) < (x if p is None else p)).to(x.dtype)
+def _bernoulli(rng: KeyedRNG, x: Tensor, p: Tensor | float | None = None, **_: Any) -> Tensor:
+    return (rng.uniform(x.shape, x.device) < (x if p is None else p)).to(x.dtype)
 
 
-def _fill_bernoulli(draws: Draws, x: Tensor, p: Tensor | float = 0.5, **_: Any) -> Tensor:
-    return x.copy_(_bernoulli(draws, x, p))
+def _fill_bernoulli(rng: KeyedRNG, x: Tensor, p: Tensor | float = 0.5, **_: Any) -> Tensor:
+    return x.copy_(_bernoulli(rng, x, p))
 
 
-def _fill_uniform(draws: Draws, x: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
-    return x.copy_(_like(_rand)(draws, x) * (high - low) + low)
+def _fill_uniform(rng: KeyedRNG, x: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
+    return x.copy_(_like(_rand)(rng, x) * (high - low) + low)
 
 
-def _fill_normal(draws: Draws, x: Tensor, mean: float = 0, std: float = 1, **_: Any) -> Tensor:
-    return x.copy_(_like(_randn)(draws, x) * std + mean)
+def _fill_normal(rng: KeyedRNG, x: Tensor, mean: float = 0, std: float = 1, **_: Any) -> Tensor:
+    return x.copy_(_like(_randn)(rng, x) * std + mean)
 
 
-def _dropout(draws: Draws, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+def _dropout(rng: KeyedRNG, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = draws.uniform(x.shape, x.device) < 1 - p
+    kept = rng.uniform(x.shape, x.device) < 1 - p
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 

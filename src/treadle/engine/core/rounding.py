@@ -8,27 +8,27 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from treadle.engine.core.rng import Draws
+from treadle.engine.core.rng import KeyedRNG
 
-NARROW = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 @contextmanager
-def widened(weights: Iterable[Tensor], sources: Iterable[Draws | None] = ()) -> Iterator[None]:
+def upcast_to_float32(weights: Iterable[Tensor], sources: Iterable[KeyedRNG | None] = ()) -> Iterator[None]:
     """Make the 16-bit ones among `weights` float32 for the block, then round them back into their own memory.
 
     With a weight's own draws among `sources` the rounding is stochastic, and otherwise to the nearest value.
     """
-    narrow = [(w, w.data, draws) for w, draws in itertools.zip_longest(weights, sources) if w.dtype in NARROW]
+    narrow = [(w, w.data, rng) for w, rng in itertools.zip_longest(weights, sources) if w.dtype in HALF_DTYPES]
     for weight, own, _ in narrow:
         weight.data = own.float()
     try:
         yield
     finally:
-        for weight, own, draws in narrow:
+        for weight, own, rng in narrow:
             wide = weight.data
-            if draws is not None:
-                wide = round_stochastically(wide, own.dtype, draws.uniform(own.shape, own.device))
+            if rng is not None:
+                wide = round_stochastically(wide, own.dtype, rng.uniform(own.shape, own.device))
             weight.data = own.copy_(wide)
 
 

@@ -14,7 +14,7 @@ class MicroBatch(NamedTuple):
     samples: int
 
 
-def store(own: Tensors, values: Tensors) -> None:
+def copy_into(own: Tensors, values: Tensors) -> None:
     """Copy the values that are new into the model's own tensors."""
     targets, sources = [], []
     for name, value in values.items():

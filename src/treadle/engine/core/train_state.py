@@ -9,7 +9,7 @@ from treadle.engine.core.rng import make_key
 
 
 @dataclass
-class Position:
+class TrainState:
     """With the tensors, this is all that a resumed run needs."""
 
     seed: int

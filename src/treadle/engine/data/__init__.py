@@ -2,13 +2,13 @@
 
 from treadle.engine.data.infeed import Infeed, SyntheticData, Transfer, count_samples, length_of
 from treadle.engine.data.outfeed import Mode, Outfeed, check_modes, stack
-from treadle.engine.data.sharding import Reads, Unlabelled, own_share
+from treadle.engine.data.sharding import ShardFilter, Unlabelled, own_share
 
 __all__ = [
     "Infeed",
     "Mode",
     "Outfeed",
-    "Reads",
+    "ShardFilter",
     "SyntheticData",
     "Transfer",
     "Unlabelled",

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from treadle.engine.core import MicroBatch
-from treadle.engine.data.sharding import Reads, own_share
+from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
 
 _ARRAYS = Tensor, np.ndarray
 
 
-FOREIGN = MicroBatch(None, None, 0)
+OTHER_RANK = MicroBatch(None, None, 0)
 """Holds the place of a micro-batch that is for another process."""
 
 
@@ -129,17 +129,21 @@ class Infeed:
 
     An error in the source is raised where its micro-batch would have come. Leaving the `with` block
     ends the thread but keeps what it has read, so the infeed can be entered again without a gap. The micro-batches that
-    `reads` declines come as `FOREIGN`.
+    `reads` declines come as `OTHER_RANK`.
     """
 
     def __init__(
-        self, batches: Iterable[Any], transfer: Callable[[Any], MicroBatch], depth: int, reads: Reads | None = None
+        self,
+        batches: Iterable[Any],
+        transfer: Callable[[Any], MicroBatch],
+        depth: int,
+        reads: ShardFilter | None = None,
     ) -> None:
         self.source = iter(own_share(batches, reads))
         self._batches: Iterator[MicroBatch] = map(transfer, self.source)
         if reads is not None:
             self._batches = map(
-                lambda n, batch: transfer(batch) if reads(n) else FOREIGN, itertools.count(), self.source
+                lambda n, batch: transfer(batch) if reads(n) else OTHER_RANK, itertools.count(), self.source
             )
         self._depth = depth
         self._queue: deque[Future[MicroBatch | None]] = deque()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from treadle.engine.core import NARROW, Tensors
+from treadle.engine.core import HALF_DTYPES, Tensors
 from treadle.errors import InputError, nearest
 
 Mode = str | int
@@ -77,7 +77,7 @@ class Outfeed:
         parts, mode = self._parts[name], self.modes[name]
         if mode == "sum":
             # bfloat16 stops counting at 256, and float16 at 2,048.
-            wide = part.float() if part.dtype in NARROW else part if part.is_floating_point() else part.long()
+            wide = part.float() if part.dtype in HALF_DTYPES else part if part.is_floating_point() else part.long()
             parts[:] = [stack([*parts, wide], 0).sum(0)]
         elif mode == "last":
             parts[:] = [part]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.errors import InputError
 
-Reads = Callable[[int], bool]
+ShardFilter = Callable[[int], bool]
 """Takes a micro-batch's place in the data, and returns whether this process needs it."""
 
 _KEPT_BY_LOADER = (
@@ -18,14 +18,14 @@ _KEPT_BY_LOADER = (
 )
 
 
-def own_share(batches: Any, reads: Reads | None) -> Iterable[Any]:
+def own_share(batches: Any, reads: ShardFilter | None) -> Iterable[Any]:
     """Return the same data, but with None for unwanted micro-batches if it has a way to skip them.
 
     A process that `reads` them all may still have others beside it, and takes a loader's order from the first.
     """
     if hasattr(batches, "own_share"):
         return batches if reads is None else batches.own_share(reads)
-    if isinstance(batches, DataLoader) and collectives.world().size > 1:
+    if isinstance(batches, DataLoader) and world_group().size > 1:
         return _of_loader(batches, reads or (lambda _: True))
     if reads is None:
         return batches
@@ -43,11 +43,11 @@ class Unlabelled:
     def __iter__(self) -> Iterator[Any]:
         return ((part, None) for part in self._inputs)
 
-    def own_share(self, reads: Reads) -> Iterator[Any]:
+    def own_share(self, reads: ShardFilter) -> Iterator[Any]:
         return ((part, None) for part in own_share(self._inputs, reads))
 
 
-def _of_loader(loader: DataLoader[Any], reads: Reads) -> Iterable[Any]:
+def _of_loader(loader: DataLoader[Any], reads: ShardFilter) -> Iterable[Any]:
     """The first process draws the order and the workers' seed, so that all agree on them whatever their seeds are."""
     batched = loader.batch_sampler is not None
     sampler: Any = loader.batch_sampler if batched else loader.sampler
@@ -61,7 +61,7 @@ def _of_loader(loader: DataLoader[Any], reads: Reads) -> Iterable[Any]:
         return loader
     # A loader draws its workers' seed before its order.
     drawn = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-    seed, order = collectives.world().from_first(lambda: (drawn, list(sampler)))
+    seed, order = world_group().from_rank_zero(lambda: (drawn, list(sampler)))
     own = {place: indices for place, indices in enumerate(order) if reads(place)}
     options = {key: getattr(loader, key) for key in _KEPT_BY_LOADER}
     options |= {"batch_sampler": [*own.values()]} if batched else {"sampler": [*own.values()], "batch_size": None}

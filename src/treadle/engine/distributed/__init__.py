@@ -1,22 +1,34 @@
 """The processes of a torchrun job: process groups, collectives and batch norm across processes."""
 
-from treadle.engine.distributed import collectives, sync_batch_norm
-from treadle.engine.distributed.buckets import Form, Packing
-from treadle.engine.distributed.collectives import ALONE, Group, talking
-from treadle.engine.distributed.mesh import Team
-from treadle.engine.distributed.sync_batch_norm import Span, Spanning, active_spanning, batch_norm
+from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
+from treadle.engine.distributed.collectives import (
+    SINGLE_PROCESS,
+    Group,
+    detect_lost_worker,
+    select_device,
+    world_group,
+    write_on_rank_zero,
+)
+from treadle.engine.distributed.mesh import Mesh
+from treadle.engine.distributed.sync_batch_norm import (
+    SyncBatchNormMode,
+    SyncGroup,
+    active_sync_mode,
+    batch_norm_with_moments,
+)
 
 __all__ = [
-    "ALONE",
-    "Form",
+    "SINGLE_PROCESS",
+    "FlatBuffer",
     "Group",
-    "Packing",
-    "Span",
-    "Spanning",
-    "Team",
-    "active_spanning",
-    "batch_norm",
-    "collectives",
-    "sync_batch_norm",
-    "talking",
+    "Mesh",
+    "SyncBatchNormMode",
+    "SyncGroup",
+    "TensorSpec",
+    "active_sync_mode",
+    "batch_norm_with_moments",
+    "detect_lost_worker",
+    "select_device",
+    "world_group",
+    "write_on_rank_zero",
 ]

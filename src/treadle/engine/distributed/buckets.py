@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorSpec:
     """What it takes to receive a tensor. The strides leave no gaps, and keep its order in memory."""
 
     shape: tuple[int, ...]
@@ -24,14 +24,14 @@ class Form:
     sparse: bool = False
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         shape, device = tuple(tensor.shape), tensor.device.type
         if tensor.is_sparse:
             return cls(shape, (), tensor.dtype, device, sparse=True)
         return cls(shape, _dense(shape, tensor.stride()), tensor.dtype, device)
 
     @classmethod
-    def like(cls, shape: Sequence[int], dtype: torch.dtype, device: str) -> "Form":
+    def like(cls, shape: Sequence[int], dtype: torch.dtype, device: str) -> "TensorSpec":
         """Return the form of a contiguous tensor."""
         return cls(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype, device)
 
@@ -40,19 +40,19 @@ class Form:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Packing:
+class FlatBuffer:
     """Lays tensors of these forms out in one buffer of bytes, on the device of the first."""
 
-    def __init__(self, forms: Sequence[Form], device: torch.device | None = None) -> None:
-        self.forms = forms
-        self._device = device or forms[0].device
-        self._starts = [0, *itertools.accumulate(-(-form.nbytes // _ALIGNMENT) * _ALIGNMENT for form in forms)]
+    def __init__(self, specs: Sequence[TensorSpec], device: torch.device | None = None) -> None:
+        self.specs = specs
+        self._device = device or specs[0].device
+        self._starts = [0, *itertools.accumulate(-(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT for spec in specs)]
         self.nbytes = max(self._starts[-1], _ALIGNMENT)
 
     def pack(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """None stands for zeros."""
         # Otherwise the gaps would send out whatever the memory held before.
-        full = self.nbytes == sum(form.nbytes for form, x in zip(self.forms, tensors, strict=True) if x is not None)
+        full = self.nbytes == sum(spec.nbytes for spec, x in zip(self.specs, tensors, strict=True) if x is not None)
         flat = (torch.empty if full else torch.zeros)(self.nbytes, dtype=torch.uint8, device=self._device)
         for view, tensor in zip(self.views(flat), tensors, strict=True):
             if tensor is not None:
@@ -60,10 +60,10 @@ class Packing:
         return flat
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        typed = {dtype: flat.view(dtype) for dtype in {form.dtype for form in self.forms}}
+        typed = {dtype: flat.view(dtype) for dtype in {spec.dtype for spec in self.specs}}
         return [
-            typed[form.dtype].as_strided(form.shape, form.strides, start // form.dtype.itemsize)
-            for form, start in zip(self.forms, self._starts, strict=False)
+            typed[spec.dtype].as_strided(spec.shape, spec.strides, start // spec.dtype.itemsize)
+            for spec, start in zip(self.specs, self._starts, strict=False)
         ]
 
 

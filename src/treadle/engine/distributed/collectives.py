@@ -19,8 +19,8 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 from torch.utils import _pytree as pytree
 
-from treadle.engine.core import hardware
-from treadle.engine.distributed.buckets import Form, Packing
+from treadle.engine import hardware
+from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
 from treadle.errors import InputError
 
 BUCKET_BYTES = 25 << 20
@@ -39,7 +39,7 @@ class WorkerLost(ConnectionError):
 
 
 @contextmanager
-def talking() -> Iterator[None]:
+def detect_lost_worker() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -54,21 +54,21 @@ class Group:
     def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
         self.handle = handle
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
-        self.meetings = 0
+        self.sync_count = 0
         """How often the members have compared numbers, as they do in every update."""
         self._number = len(_GROUPS)
         _GROUPS.append(self)
 
-    def gather(self, value: _Result) -> list[_Result]:
+    def all_gather(self, value: _Result) -> list[_Result]:
         """Return each member's value. Tensors arrive on the host."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with talking():
+        with detect_lost_worker():
             dist.all_gather_object(values, pytree.tree_map_only(Tensor, _Posted.of, value), self.handle)
         return _opened(values)
 
-    def from_first(self, function: Callable[[], _Result]) -> _Result:
+    def from_rank_zero(self, function: Callable[[], _Result]) -> _Result:
         """Call `function` on the first member alone. All get its result, or its complaint about their input."""
         if self.size == 1:
             return function()
@@ -78,7 +78,7 @@ class Group:
                 outcome[0] = function()
             except (InputError, OSError) as error:
                 outcome[1] = error
-        with talking():
+        with detect_lost_worker():
             dist.broadcast_object_list(outcome, group=self.handle, group_src=0)
         if outcome[1] is not None:
             raise outcome[1]
@@ -87,66 +87,66 @@ class Group:
     def any(self, flag: bool) -> bool:
         return bool(self._largest([flag])[0])
 
-    def total(self, tensors: Mapping[_Key, Tensor]) -> dict[_Key, Tensor]:
+    def all_reduce(self, tensors: Mapping[_Key, Tensor]) -> dict[_Key, Tensor]:
         """Add the members' tensors up by key, in a few large messages. A member need not have every key."""
         if self.size == 1:
             return dict(tensors)
-        forms = {key: Form.of(tensor) for key, tensor in tensors.items()}
-        digest = zlib.crc32(repr(forms).encode())
+        specs = {key: TensorSpec.of(tensor) for key, tensor in tensors.items()}
+        digest = zlib.crc32(repr(specs).encode())
         if self._largest([digest, -digest]) != [digest, -digest]:
-            forms = {key: form for others in self.gather(forms) for key, form in others.items()}
+            specs = {key: spec for others in self.all_gather(specs) for key, spec in others.items()}
         sums: dict[_Key, Tensor] = {}
-        if sparse := [key for key, form in forms.items() if form.sparse]:
-            parts = self.gather({key: tensors[key] for key in sparse if key in tensors})
+        if sparse := [key for key, spec in specs.items() if spec.sparse]:
+            parts = self.all_gather({key: tensors[key] for key in sparse if key in tensors})
             for key in sparse:
-                sums[key] = functools.reduce(torch.add, (p[key].to(forms[key].device) for p in parts if key in p))
+                sums[key] = functools.reduce(torch.add, (p[key].to(specs[key].device) for p in parts if key in p))
         pending = []
-        with talking():
-            for bucket in _buckets({key: form for key, form in forms.items() if not form.sparse}):
-                packing = Packing([forms[key] for key in bucket])
-                flat = packing.pack([tensors.get(key) for key in bucket])
-                pending.append(dist.all_reduce(flat.view(forms[bucket[0]].dtype), group=self.handle, async_op=True))
-                sums.update(zip(bucket, packing.views(flat), strict=True))
+        with detect_lost_worker():
+            for bucket in _buckets({key: spec for key, spec in specs.items() if not spec.sparse}):
+                buffer = FlatBuffer([specs[key] for key in bucket])
+                flat = buffer.pack([tensors.get(key) for key in bucket])
+                pending.append(dist.all_reduce(flat.view(specs[bucket[0]].dtype), group=self.handle, async_op=True))
+                sums.update(zip(bucket, buffer.views(flat), strict=True))
             for work in pending:
                 work.wait()
-        return {key: sums[key] for key in forms}
+        return {key: sums[key] for key in specs}
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrite the tensors with those of one member, wherever each member keeps them."""
         if self.size == 1:
             return
         device = hardware.default_device().type
-        forms = {place: Form.like(tensor.shape, tensor.dtype, device) for place, tensor in enumerate(tensors)}
-        for bucket in _buckets(forms):
-            packing, own = Packing([forms[place] for place in bucket]), [tensors[place] for place in bucket]
-            flat = packing.pack(own if self.rank == source else [None] * len(own))
-            with talking():
+        specs = {place: TensorSpec.like(tensor.shape, tensor.dtype, device) for place, tensor in enumerate(tensors)}
+        for bucket in _buckets(specs):
+            buffer, own = FlatBuffer([specs[place] for place in bucket]), [tensors[place] for place in bucket]
+            flat = buffer.pack(own if self.rank == source else [None] * len(own))
+            with detect_lost_worker():
                 dist.broadcast(flat, group=self.handle, group_src=source)
             if self.rank != source:
                 with torch.no_grad():
-                    torch._foreach_copy_(own, packing.views(flat))
+                    torch._foreach_copy_(own, buffer.views(flat))
 
-    def summed(self, tensor: Tensor, after: Tensor | None = None) -> Tensor:
+    def traceable_all_reduce(self, tensor: Tensor, after: Tensor | None = None) -> Tensor:
         """Return the sum over the members, in a form that can be traced. A compiler keeps it behind `after`."""
         return tensor if self.size == 1 else _summed(tensor, self._number, after)
 
     def _largest(self, numbers: list[int]) -> list[int]:
         if self.size == 1:
             return numbers
-        self.meetings += 1
+        self.sync_count += 1
         tensor = torch.tensor(numbers, dtype=torch.int64)
-        with talking():
+        with detect_lost_worker():
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.handle)
         return tensor.tolist()
 
 
-ALONE = Group()
+SINGLE_PROCESS = Group()
 
 
 @torch.library.custom_op("treadle::summed", mutates_args=())
 def _summed(tensor: Tensor, group: int, after: Tensor | None) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    with talking():
+    with detect_lost_worker():
         dist.all_reduce(total, group=_GROUPS[group].handle)
     return total
 
@@ -154,45 +154,45 @@ def _summed(tensor: Tensor, group: int, after: Tensor | None) -> Tensor:
 _summed.register_fake(lambda tensor, *_: tensor.new_empty(tensor.shape))
 
 
-def world() -> Group:
+def world_group() -> Group:
     """Return all processes of the job, after joining it if the script has not done so itself."""
     if not (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1):
-        return ALONE
+        return SINGLE_PROCESS
     if not dist.is_initialized():
         _join()
     return _world(dist.group.WORLD)
 
 
-def claim(device: torch.device | str | None) -> torch.device:
+def select_device(device: torch.device | str | None) -> torch.device:
     """Return the device that this process is to work on. In a job, messages are then made on that GPU."""
     chosen = hardware.default_device() if device is None else torch.device(device)
-    if chosen.type == "cuda" and world().size > 1:
+    if chosen.type == "cuda" and world_group().size > 1:
         # Without a number, it would be the first GPU on the infeed's thread.
         chosen = hardware.default_device() if chosen == torch.device("cuda") else chosen
         torch.cuda.set_device(chosen)
     return chosen
 
 
-def partition(members: Iterable[Iterable[int]]) -> Group:
+def new_subgroups(members: Iterable[Iterable[int]]) -> Group:
     """Make groups of these ranks, and return the one that this process is in. Every process makes the same call."""
     groups = [_subgroup(dist.group.WORLD, tuple(ranks)) for ranks in members]
-    return next((group for group in groups if group is not ALONE), ALONE)
+    return next((group for group in groups if group is not SINGLE_PROCESS), SINGLE_PROCESS)
 
 
-def write_once(write: Callable[[], object]) -> None:
+def write_on_rank_zero(write: Callable[[], object]) -> None:
     """Have the first process write a file, and the others wait for it.
 
     The first waits for nobody, so a script may also make the call on that one alone. Calls are counted from
     the last meeting, so that such a call does not put later ones out of step.
     """
-    if (everyone := world()).size == 1:
+    if (group := world_group()).size == 1:
         write()
         return
-    _WRITES[everyone.meetings] += 1
+    _WRITES[group.sync_count] += 1
     store = dist.distributed_c10d._get_default_store()
-    key, failure = f"treadle/written/{everyone.meetings}/{_WRITES[everyone.meetings]}", ""
-    if everyone.rank != 0:
-        with talking():
+    key, failure = f"treadle/written/{group.sync_count}/{_WRITES[group.sync_count]}", ""
+    if group.rank != 0:
+        with detect_lost_worker():
             failure = store.get(key).decode()
         if failure:
             raise OSError(f"the first process could not write: {failure}")
@@ -203,7 +203,7 @@ def write_once(write: Callable[[], object]) -> None:
         failure = f"{type(error).__name__}: {error}"
         raise
     finally:
-        with talking():
+        with detect_lost_worker():
             store.set(key, failure)
 
 
@@ -230,7 +230,7 @@ def _backend() -> str:
 def _world(default: dist.ProcessGroup) -> Group:
     """A group that the script made may lack gloo, which carries the small messages."""
     if default.size() == 1:
-        return ALONE
+        return SINGLE_PROCESS
     # gloo's threads need the GIL to let go of the last message, and abort the process if Python has gone by then.
     # They cannot be joined while any object holds their group.
     atexit.register(time.sleep, 0.1)
@@ -240,20 +240,20 @@ def _world(default: dist.ProcessGroup) -> Group:
 @functools.cache
 def _subgroup(default: dist.ProcessGroup, ranks: tuple[int, ...]) -> Group:
     if len(ranks) in (1, default.size()):
-        return ALONE if len(ranks) == 1 else _world(default)
-    with talking():
+        return SINGLE_PROCESS if len(ranks) == 1 else _world(default)
+    with detect_lost_worker():
         handle = dist.new_group(list(ranks), TIMEOUT, _backend())
-    return Group(handle) if default.rank() in ranks else ALONE
+    return Group(handle) if default.rank() in ranks else SINGLE_PROCESS
 
 
-def _buckets(forms: Mapping[_Key, Form]) -> list[list[_Key]]:
+def _buckets(specs: Mapping[_Key, TensorSpec]) -> list[list[_Key]]:
     """Each has one type and device."""
     buckets: dict[object, list[_Key]] = {}
     filled: dict[object, int] = {}
-    for key, form in forms.items():
-        kind = form.dtype, form.device
+    for key, spec in specs.items():
+        kind = spec.dtype, spec.device
         buckets.setdefault((kind, filled.get(kind, 0) // BUCKET_BYTES), []).append(key)
-        filled[kind] = filled.get(kind, 0) + form.nbytes
+        filled[kind] = filled.get(kind, 0) + spec.nbytes
     return list(buckets.values())
 
 

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from treadle.engine.core import Moments
 from treadle.engine.distributed.collectives import Group
 
-_SPANNING: ContextVar["Spanning | None"] = ContextVar("spanning", default=None)
+_SYNC_MODE: ContextVar["SyncBatchNormMode | None"] = ContextVar("spanning", default=None)
 
 
-def batch_norm(x: Tensor, scale: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Moments]:
+def batch_norm_with_moments(x: Tensor, scale: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Moments]:
     """Normalise over every axis but the second with torch's own kernel, and return the batch's moments."""
-    if spanning := active_spanning():
-        return spanning.batch_norm(x, scale, shift, epsilon)
+    if sync_mode := active_sync_mode():
+        return sync_mode.batch_norm(x, scale, shift, epsilon)
     values = x.numel() // x.shape[1]
     if values == 1:
         # The kernel's unbiased variance is 0/0 here.
@@ -33,32 +33,32 @@ def batch_norm(x: Tensor, scale: Tensor, shift: Tensor, epsilon: float) -> tuple
 
 
 @dataclass(frozen=True)
-class Span:
+class SyncGroup:
     """The processes that share a norm group, and the samples that come before this one's if none is missing."""
 
     group: Group
     before: int
 
 
-def active_spanning() -> "Spanning | None":
-    return _SPANNING.get()
+def active_sync_mode() -> "SyncBatchNormMode | None":
+    return _SYNC_MODE.get()
 
 
-class Spanning(TorchFunctionMode):
+class SyncBatchNormMode(TorchFunctionMode):
     """Makes the batch norms of one pass take their moments over a span, forward and backward."""
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, sync_group: SyncGroup) -> None:
         super().__init__()
-        self._group = span.group
+        self._group = sync_group.group
         self._last: Tensor | None = None
 
     def run(self, function: Any, *arguments: Any) -> Any:
-        token = _SPANNING.set(self)
+        token = _SYNC_MODE.set(self)
         try:
             with self:
                 return function(*arguments)
         finally:
-            _SPANNING.reset(token)
+            _SYNC_MODE.reset(token)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
@@ -89,7 +89,7 @@ class Spanning(TorchFunctionMode):
 
     def summed(self, tensor: Tensor) -> Tensor:
         """Each sum waits for the one before, so that a compiled process and a plain one make them in one order."""
-        self._last = self._group.summed(tensor, self._last)
+        self._last = self._group.traceable_all_reduce(tensor, self._last)
         return self._last.clone()
 
     def _functional(
@@ -114,10 +114,10 @@ class Spanning(TorchFunctionMode):
 
 class _Summed(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, spanning: Spanning) -> Tensor:
-        context.spanning = spanning
-        return spanning.summed(tensor)
+    def forward(context: Any, tensor: Tensor, sync_mode: SyncBatchNormMode) -> Tensor:
+        context.sync_mode = sync_mode
+        return sync_mode.summed(tensor)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.spanning.summed(gradient), None
+        return context.sync_mode.summed(gradient), None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
-from treadle.engine.core import Draws, Frame, Program, Restart, Stage, Tensors, Watched, make_key
+from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, RetryPass, Stage, Tensors, make_key
 from treadle.engine.nn.split import Carried, SplitModule
 from treadle.engine.step import as_kept, keeping
 from treadle.errors import InputError
@@ -41,7 +41,7 @@ class ModuleProgram(Program):
         self._dtype = torch.float32
         self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
-    def cut(self, splits: Sequence[str]) -> list[Stage]:
+    def make_stages(self, splits: Sequence[str]) -> list[Stage]:
         if not splits:
             return [self._run_whole]
         split = SplitModule(self._roots[""], splits, call)
@@ -55,8 +55,8 @@ class ModuleProgram(Program):
         for path in self._paths:
             if path.rpartition(".")[0] in opened and isinstance(self._modules[path], containers):
                 opened.add(path)
-        frame = Frame(self.weights(), self.state(), {}, True, Draws(make_key(0)))
-        with ExitStack() as stack, torch.no_grad(), self.bind(frame), frame.draws:
+        frame = Frame(self.weights(), self.state(), {}, True, KeyedRNG(make_key(0)))
+        with ExitStack() as stack, torch.no_grad(), self.bind(frame), frame.rng:
             for path in self._paths:
                 if path.rpartition(".")[0] in opened and path not in opened:
                     note = partial(lambda path, *_: called.update({path: None}), path)
@@ -81,8 +81,8 @@ class ModuleProgram(Program):
     def state(self) -> Tensors:
         return _read(self._state_slots)
 
-    def layers(self) -> list[Watched]:
-        return [Watched(path, module, _BOOKKEEPING.__contains__) for path, module in self._modules.items()]
+    def guarded(self) -> list[Guarded]:
+        return [Guarded(path, module, _BOOKKEEPING.__contains__) for path, module in self._modules.items()]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -100,7 +100,7 @@ class ModuleProgram(Program):
 
     def _observe(self, frame: Frame, stack: ExitStack) -> None:
         """See to the frame's named tensors and checks, until `stack` is closed."""
-        for name in frame.wanted:
+        for name in frame.requested:
             stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
         if frame.checks:
             stack.enter_context(frame.checks.on_modules({self._modules[name]: name for name in self.names}))
@@ -112,7 +112,7 @@ class ModuleProgram(Program):
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
         tables = [module._buffers for module in self._modules.values()]
         with self._layout_fallback():
-            if frame.replay:
+            if frame.recomputing:
                 # It starts from the first run's values and buffers, persistent or not, and leaves no trace in them.
                 values, buffers = as_kept()
                 with _holding(tables, buffers):
@@ -137,7 +137,7 @@ class ModuleProgram(Program):
             if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
                 raise
             self._channels_last = []
-            raise Restart from error
+            raise RetryPass from error
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from treadle.engine.compile import guards
-from treadle.engine.core import Frame, Watched, stage_starts
+from treadle.engine.core import Frame, Guarded, stage_starts
 from treadle.engine.nn.fx_tracer import Modes, Tracer, WrongGuess
 from treadle.errors import InputError, nearest
 
@@ -58,24 +58,24 @@ class SplitModule:
 
     def _cut(self, leaves: list[Any], structure: Any, frame: Frame) -> "_Cut":
         """A trace freezes Python values and hooks, so it is made again when one has changed."""
-        watched = [Watched(path, module) for path, module in self.opened.items()]
-        modes = Modes.now(frame.draws.key.device.type)
+        guarded = [Guarded(path, module) for path, module in self.opened.items()]
+        modes = Modes.now(frame.rng.key.device.type)
         plain = [Tensor if isinstance(x, Tensor) else x for x in leaves]
         signature = (
             structure,
             plain,
             modes,
-            guards.settings(watched),
-            [guards.code_of(module.holder) for module in watched],
+            guards.snapshot(guarded),
+            [guards.code_of(module.holder) for module in guarded],
         )
         if self._cuts.get(frame.training, [None])[0] != signature:
             root = _Root(self.opened[""], self._call, plain, structure)
             tracer = Tracer(root, {module: path for path, module in self.opened.items()}, root.tensors, modes.device)
-            draws = frame.draws.count
+            rng = frame.rng.count
             try:
-                with guards.unchanged(watched):
+                with guards.forbid_mutation(guarded):
                     graph = tracer.run()
-                if frame.draws.count != draws:
+                if frame.rng.count != rng:
                     raise RuntimeError("it draws random numbers of a fixed shape")
             except Exception as error:
                 raise self._refusal(tracer.inside, error) from error

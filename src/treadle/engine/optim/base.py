@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.engine.core import NARROW, Draws, Tensors, widened
+from treadle.engine.core import HALF_DTYPES, KeyedRNG, Tensors, upcast_to_float32
 from treadle.engine.distributed import Group
 from treadle.engine.optim.loss_scale import LossScale
 
@@ -29,7 +29,7 @@ class Optimizer(ABC):
         In a pipeline of processes, `weights` are only those of this one.
         """
 
-    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+    def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         """As `step`, right after one that had gradients of the same names and forms, and also an `unscale` of 1."""
         self.step(weights, gradients, 1.0)
 
@@ -37,7 +37,7 @@ class Optimizer(ABC):
         """Return the joint L2 norm of gradients, given that of each."""
         return self.joint_norm(norms) if self.joint_norm else torch.linalg.vector_norm(torch.stack([*norms.values()]))
 
-    def confine(self, weights: Tensors, own: Tensors) -> None:
+    def drop_foreign_state(self, weights: Tensors, own: Tensors) -> None:
         """Keep no state on the device but that of the `own` weights."""
         for name, slots in self.slots().items():
             for slot in slots if name else ():
@@ -65,19 +65,19 @@ class Updater:
         weights: Tensors,
         gradients: Tensors,
         unscale: float,
-        rounding: Callable[[str], Draws | None],
-        chain: Group,
+        rounding: Callable[[str], KeyedRNG | None],
+        pipeline_group: Group,
     ) -> bool:
         """Step on the gradients of the scaled loss, and return False if the processes of `chain` had to skip."""
         unscale /= self.scale
         if self.loss_scale is not None:
-            finite = not chain.any(not _all_finite(gradients))
+            finite = not pipeline_group.any(not _all_finite(gradients))
             self.loss_scale.record(finite)
             if not finite:
                 self.optimizer.skip()
                 return False
-        if any(weights[name].dtype in NARROW for name in gradients):
-            with widened([weights[name] for name in gradients], map(rounding, gradients)):
+        if any(weights[name].dtype in HALF_DTYPES for name in gradients):
+            with upcast_to_float32([weights[name] for name in gradients], map(rounding, gradients)):
                 self.optimizer.step(weights, gradients, unscale)
         else:
             self.optimizer.step(weights, gradients, unscale)

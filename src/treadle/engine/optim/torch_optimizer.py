@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from treadle.engine.compile import Bound, Captured, Compiler
-from treadle.engine.core import Tensors, widened
+from treadle.engine.compile import BoundFunction, Compiler, GraphCache
+from treadle.engine.core import Tensors, upcast_to_float32
 from treadle.engine.optim.base import Optimizer
 from treadle.engine.optim.functional import RULES, Group
 from treadle.errors import InputError
@@ -42,11 +42,11 @@ class TorchOptimizer(Optimizer):
         self._clip_norm = clip_norm
         self._compiler = compiler
         self._names: list[str] = []
-        self._fused = Captured(self._apply_rule, "the optimizer step", compiler)
+        self._fused = GraphCache(self._apply_rule, "the optimizer step", compiler)
         self._steady: object = None
         """The settings of the last step, if the next with the same ones needs nothing new from the host."""
         self._groups: dict[int, Group] = {}
-        self._bound: tuple[object, Bound] | None = None
+        self._bound: tuple[object, BoundFunction] | None = None
         self._table: tuple[list[list[float]], Tensor] | None = None
         if optimizer.state:
             # Loading casts the state to the weights' device and type, which may just have changed.
@@ -56,16 +56,16 @@ class TorchOptimizer(Optimizer):
         names = {id(weight): name for name, weight in weights.items()}
         self._groups = {id(weight): group for group in self._optimizer.param_groups for weight in group["params"]}
         self._bound = self._table = None
-        held = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
-        for weight in held:
+        trained = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
+        for weight in trained:
             if id(weight) not in names:
                 raise InputError(
                     f"the optimizer holds a tensor of shape {tuple(weight.shape)} that is not a parameter "
                     "of the model or of a loss module"
                 )
-        if not held:
+        if not trained:
             raise InputError("there is nothing to train: none of the optimizer's weights requires gradients")
-        return [names[id(weight)] for weight in held]
+        return [names[id(weight)] for weight in trained]
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         moved = [weights[name] for name in gradients]
@@ -76,7 +76,7 @@ class TorchOptimizer(Optimizer):
             self._step_plain(moved, list(gradients.values()), unscale)
         self._advance_schedule()
 
-    def step_alike(self, weights: Tensors, gradients: Tensors) -> None:
+    def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         if self._steady == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
             graph([*gradients.values(), self._table[1]])
         else:
@@ -85,7 +85,7 @@ class TorchOptimizer(Optimizer):
     def skip(self) -> None:
         self._advance_schedule()
 
-    def confine(self, weights: Tensors, own: Tensors) -> None:
+    def drop_foreign_state(self, weights: Tensors, own: Tensors) -> None:
         for name in weights.keys() - own.keys():
             self._optimizer.state.pop(weights[name], None)
         for weight in own.values():
@@ -119,7 +119,7 @@ class TorchOptimizer(Optimizer):
 
     def _load(self, saved: dict[str, Any]) -> None:
         # The state of 16-bit weights is float32, and loading casts it to their type.
-        with widened(weight for group in self._optimizer.param_groups for weight in group["params"]):
+        with upcast_to_float32(weight for group in self._optimizer.param_groups for weight in group["params"]):
             self._optimizer.load_state_dict(saved)
 
     def _advance_schedule(self) -> None:
@@ -160,7 +160,7 @@ class TorchOptimizer(Optimizer):
         # A scheduler may have replaced a slot or turned momentum off, and a branch may have left a weight out.
         key = [(id(weight), *map(id, slots), *switches) for weight, slots, switches in operands]
         if self._bound is None or self._bound[0] != key:
-            self._bound = key, self._fused.given(operands)
+            self._bound = key, self._fused.bind(operands)
         if self._table is None or self._table[0] != rows:
             table = torch.from_numpy(np.array(rows, np.float64)).to(weights[0].dtype)
             self._table = rows, table.to(weights[0].device, non_blocking=True)

@@ -1,6 +1,6 @@
 """Pipeline parallelism across processes, and the automatic choice of stages."""
 
-from treadle.engine.pipelining.balance import Layer, balanced, survey
-from treadle.engine.pipelining.runner import Pipeline
+from treadle.engine.pipelining.balance import LayerCost, balanced_splits, survey
+from treadle.engine.pipelining.runner import PipelineRunner
 
-__all__ = ["Layer", "Pipeline", "balanced", "survey"]
+__all__ = ["LayerCost", "PipelineRunner", "balanced_splits", "survey"]

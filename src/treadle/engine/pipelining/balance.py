@@ -12,16 +12,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
 from treadle.engine.core import MicroBatch, Objective, Program
-from treadle.engine.pipelining.shape_inference import rehearse
+from treadle.engine.pipelining.shape_inference import infer_shapes
 from treadle.engine.plan import Plan
-from treadle.engine.step import Held, Request, Step
+from treadle.engine.step import ForwardBackward, ModelTensors, PassSpec
 from treadle.errors import DimensionError
 
 _COPIES_OF_A_WEIGHT = 3  # With its gradient and one slot of the optimizer.
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCost:
     """All that runs from one place where a stage may start to the next, for one micro-batch."""
 
     name: str
@@ -35,13 +35,15 @@ class Layer:
     """What a stage that started here would receive."""
 
 
-def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch, key: Tensor) -> list[Layer]:
+def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch, key: Tensor) -> list[LayerCost]:
     """Run one training pass, which changes nothing."""
     names = program.layer_names(batch.inputs)
-    step = Step(program, objective, replace(plan, stages=None, splits=names[1:], device_mapping=(), recompute=False))
-    held = Held(program.weights(), program.state(), program.tallies())
+    step = ForwardBackward(
+        program, objective, replace(plan, stages=None, splits=names[1:], device_mapping=(), recompute=False)
+    )
+    model = ModelTensors(program.weights(), program.state(), program.metric_state())
     measured: list[tuple[int, int]] = []
-    seen = {tensor.untyped_storage().data_ptr() for tensor in held.weights.values()}
+    seen = {tensor.untyped_storage().data_ptr() for tensor in model.weights.values()}
 
     @contextmanager
     def measuring() -> Iterator[None]:
@@ -57,16 +59,16 @@ def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch
         measured.append((counter.get_total_flops(), sum(kept.values())))
 
     runs = [range(stage, stage + 1) for stage in range(len(names))]
-    found = rehearse(step, runs, held, [batch], key, Request((), (), False), measuring)
-    received = [0, *(sum(form.nbytes for form in boundary.forms) for boundary in found.boundaries)]
-    layers, unclaimed = [], dict(held.weights)
+    found = infer_shapes(step, runs, model, [batch], key, PassSpec((), (), False), measuring)
+    received = [0, *(sum(spec.nbytes for spec in boundary.specs) for boundary in found.boundaries)]
+    layers, unclaimed = [], dict(model.weights)
     for name, uses, costs, size in zip(names, found.uses, measured[-len(names) :], received, strict=True):
         own = [unclaimed.pop(weight) for weight in uses if weight in unclaimed]
-        layers.append(Layer(name, sum(x.numel() for x in own), sum(x.nbytes for x in own), *costs, size))
+        layers.append(LayerCost(name, sum(x.numel() for x in own), sum(x.nbytes for x in own), *costs, size))
     return layers
 
 
-def balanced(layers: Sequence[Layer], stages: int) -> list[str]:
+def balanced_splits(layers: Sequence[LayerCost], stages: int) -> list[str]:
     """Return the splits that make the heaviest stage lightest.
 
     A stage weighs its share of the arithmetic plus its share of the memory. What it sends and receives counts as

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from treadle.engine.core import Frame
-from treadle.engine.distributed import Form
+from treadle.engine.distributed import TensorSpec
 from treadle.errors import UnsupportedError
 
 
@@ -32,14 +32,14 @@ class Boundary:
 
     def __init__(self, values: Any, frame: Frame) -> None:
         self._structure, self._leaves, tensors = _take_apart(values, frame)
-        self.forms = [Form.of(tensor) for tensor in tensors]
+        self.specs = [TensorSpec.of(tensor) for tensor in tensors]
         self.differentiable = [tensor.requires_grad for tensor in tensors]
-        self._draws = frame.draws.count
+        self._rng_count = frame.rng.count
 
     def leave(self, values: Any, frame: Frame) -> list[Tensor]:
         _, leaves, tensors = _take_apart(values, frame)
         now = [*((tuple(x.shape), x.dtype) for x in tensors), *(x for x in leaves if isinstance(x, Number))]
-        then = [*((x.shape, x.dtype) for x in self.forms), *(x for x in self._leaves if isinstance(x, Number))]
+        then = [*((x.shape, x.dtype) for x in self.specs), *(x for x in self._leaves if isinstance(x, Number))]
         if now != then:
             raise UnsupportedError(
                 f"a stage hands on {now}, but handed on {then} for inputs of the same shapes; "
@@ -55,7 +55,7 @@ class Boundary:
         own = [tensor.clone() for tensor in tensors]  # The first layer may work in place.
         leaves = [restored(leaf) if isinstance(leaf, _Place) else leaf for leaf in self._leaves]
         values, frame.penalties, frame.layer_losses = self._structure.unflatten(leaves)
-        frame.draws.count = self._draws
+        frame.rng.count = self._rng_count
         return values
 
     def idle(self, absent: Tensor) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, schedules
 
-from treadle.engine.distributed import Group, talking
+from treadle.engine.distributed import Group, detect_lost_worker
 
 Backward = Callable[[Tensor], Tensor | None]
 """Takes the message that comes back, and returns the one to send back."""
@@ -23,24 +23,32 @@ class Schedule:
     """For `count` micro-batches, and messages of `sizes` bytes between the segments on these `devices`."""
 
     def __init__(
-        self, kind: str, count: int, sizes: Sequence[int], devices: Sequence[int], chain: Group, device: torch.device
+        self,
+        kind: str,
+        count: int,
+        sizes: Sequence[int],
+        devices: Sequence[int],
+        pipeline_group: Group,
+        device: torch.device,
     ) -> None:
         """`kind` is "grouped", "interleaved", or "forward" for no backward pass."""
         training = kind != "forward"
         self._given = torch.zeros(count, 1, device=device)
-        self._relays = {index: _Relay() for index, rank in enumerate(devices) if rank == chain.rank}
-        self._ends = devices[0] == chain.rank, devices[-1] == chain.rank and training
+        self._relays = {index: _Relay() for index, rank in enumerate(devices) if rank == pipeline_group.rank}
+        self._ends = devices[0] == pipeline_group.rank, devices[-1] == pipeline_group.rank and training
         shapes = [(1, 1), *((size // 4,) for size in sizes), (1, 1)]
         examples = [
             torch.empty(shape, device=device, requires_grad=training and n > 0) for n, shape in enumerate(shapes)
         ]
         stages: list[Any] = [
-            PipelineStage(relay, n, len(devices), device, (examples[n],), (examples[n + 1],), group=chain.handle)
+            PipelineStage(
+                relay, n, len(devices), device, (examples[n],), (examples[n + 1],), group=pipeline_group.handle
+            )
             for n, relay in self._relays.items()
         ]
         options: dict[str, Any] = {"loss_fn": (lambda out, _: out.sum()) if training else None, "scale_grads": False}
         self._schedule: Any
-        if list(devices) != list(range(chain.size)):
+        if list(devices) != list(range(pipeline_group.size)):
             self._schedule = schedules._PipelineScheduleRuntime(stages, count, **options)
             self._schedule._prepare_schedule_with_comms(_grouped(count, devices))
         elif kind == "interleaved" and count >= len(devices):
@@ -56,7 +64,7 @@ class Schedule:
         first, last = self._ends
         step = self._schedule.step if self._training else self._schedule.eval
         try:
-            with talking(), torch.set_grad_enabled(self._training):
+            with detect_lost_worker(), torch.set_grad_enabled(self._training):
                 step(*[self._given] * first, target=self._given if last else None, return_outputs=False)
         except RuntimeError:
             # torch wraps what a stage raises.
@@ -68,8 +76,8 @@ class Schedule:
 def _grouped(count: int, devices: Sequence[int]) -> dict[int, list[Any]]:
     """Return GPipe's order for any placement. A process with several segments takes them breadth first."""
     kinds, order = schedules._ComputationType, dict[int, list[Any]]()
-    segments = list(enumerate(devices))
-    for kind, some in ((kinds.FORWARD, segments), (kinds.FULL_BACKWARD, segments[::-1])):
+    stage_groups = list(enumerate(devices))
+    for kind, some in ((kinds.FORWARD, stage_groups), (kinds.FULL_BACKWARD, stage_groups[::-1])):
         for index, rank in some:
             order.setdefault(rank, []).extend(schedules._Action(index, kind, number) for number in range(count))
     return dict(sorted(order.items()))

@@ -10,13 +10,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treadle.engine.core import MicroBatch, restarting
+from treadle.engine.core import MicroBatch, with_retries
 from treadle.engine.pipelining.boundary import Boundary
-from treadle.engine.step import Held, Request, Step
+from treadle.engine.step import ForwardBackward, ModelTensors, PassSpec
 
 
 @dataclass
-class Rehearsal:
+class StageInfo:
     boundaries: list[Boundary] = field(default_factory=list)
     """After each run but the last."""
     uses: list[set[str]] = field(default_factory=list)
@@ -27,24 +27,26 @@ class Rehearsal:
     """The shape of a tensor that one run worked out and another read, though no boundary handed it on."""
 
 
-def rehearse(
-    step: Step,
+def infer_shapes(
+    step: ForwardBackward,
     runs: Sequence[range],
-    held: Held,
+    model: ModelTensors,
     group: Sequence[MicroBatch],
     key: Tensor,
-    request: Request | None,
+    pass_spec: PassSpec | None,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> Rehearsal:
+) -> StageInfo:
     """Only one run's activations exist at a time. With no `request` the pass is one of prediction."""
     with _disable_current_modes():
-        return restarting(_rehearse, step, runs, held, group, key, request, around)
+        return with_retries(_infer_shapes, step, runs, model, group, key, pass_spec, around)
 
 
-def _rehearse(step: Step, runs: Any, held: Held, group: Any, key: Tensor, request: Any, around: Any) -> Rehearsal:
-    found, frame, usage = Rehearsal(), step.frame(held, key, request), _Usage(held)
+def _infer_shapes(
+    step: ForwardBackward, runs: Any, model: ModelTensors, group: Any, key: Tensor, pass_spec: Any, around: Any
+) -> StageInfo:
+    found, frame, usage = StageInfo(), step.frame(model, key, pass_spec), _Usage(model)
     frame.checks = None
-    with usage, step.passing(frame), step.drawing(frame):
+    with usage, step.pass_context(frame), step.rng_context(frame):
         values = step.own_inputs(group)
         sources = [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
         for run in runs:
@@ -56,13 +58,13 @@ def _rehearse(step: Step, runs: Any, held: Held, group: Any, key: Tensor, reques
             if run is not runs[-1]:
                 found.boundaries.append(boundary := Boundary(values, frame))
                 sources = boundary.as_sources(boundary.leave(values, frame))
-            elif request is not None:
-                step.score(group, values, frame, request)
+            elif pass_spec is not None:
+                step.score(group, values, frame, pass_spec)
         usage.begin([])
-        kept = {id(tensor) for tensor in (frame.new_state | frame.new_tallies).values()}
+        kept = {id(tensor) for tensor in (frame.new_state | frame.new_metric_state).values()}
         found.bypass = next((tuple(tensor.shape) for tensor in usage.strays if id(tensor) not in kept), None)
     for name, value in frame.new_state.items():
-        if value.shape != held.state[name].shape or not value.equal(held.state[name]):
+        if value.shape != model.state[name].shape or not value.equal(model.state[name]):
             found.moved.add(name)
             usage.makers.get(value, set()).add(name)
     for name, moments in frame.moments.items():
@@ -77,13 +79,13 @@ class _Usage(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, held: Held) -> None:
+    def __init__(self, model: ModelTensors) -> None:
         super().__init__()
-        self._names = WeakIdKeyDictionary({tensor: name for name, tensor in (held.weights | held.state).items()})
+        self._names = WeakIdKeyDictionary({tensor: name for name, tensor in (model.weights | model.state).items()})
         self._used: set[str] | None = None
         self.makers = WeakIdKeyDictionary()
         """For each tensor that a run has made, the set of what that run uses."""
-        self._trained = {name for name, weight in held.weights.items() if weight.requires_grad}
+        self._trained = {name for name, weight in model.weights.items() if weight.requires_grad}
         self._varying = WeakIdKeyDictionary()
         """The same, for only those that depend on the data or on trained weights."""
         self.strays: list[Tensor] = []

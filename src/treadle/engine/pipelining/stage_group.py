@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.engine.core import MicroBatch, Tensors
 from treadle.engine.pipelining.boundary import Boundary
-from treadle.engine.step import Held, Pass, Request, Step
+from treadle.engine.step import ForwardBackward, ModelTensors, PassResult, PassSpec
 
 
 class Backward(NamedTuple):
@@ -23,10 +23,10 @@ Finish = Callable[[Sequence[Tensor]], Backward]
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
+class StageGroup:
     """The first has no `entry`, and the last no `exit`."""
 
-    step: Step
+    step: ForwardBackward
     stages: range
     entry: Boundary | None
     exit: Boundary | None
@@ -35,24 +35,24 @@ class Segment:
 
     def train(
         self,
-        held: Held,
+        model: ModelTensors,
         group: Sequence[MicroBatch],
         received: list[Tensor],
         key: Tensor,
         scale: Tensor,
-        request: Request,
+        pass_spec: PassSpec,
         idle: tuple[int, ...],
-    ) -> tuple[tuple[list[Tensor], Pass], Finish]:
+    ) -> tuple[tuple[list[Tensor], PassResult], Finish]:
         """Return what to send and what the forward half has given, and the backward half.
 
         That leaves out the sent tensors at the places `idle`.
         """
-        step, frame = self.step, self.step.frame(held, key, request)
-        with step.passing(frame), step.drawing(frame):
+        step, frame = self.step, self.step.frame(model, key, pass_spec)
+        with step.pass_context(frame), step.rng_context(frame):
             sources, values = self._enter(group, received, frame)
             values = step.forward(values, frame, self.stages)
             if self.exit is None:
-                loss, named = step.score(group, values, frame, request)
+                loss, named = step.score(group, values, frame, pass_spec)
                 sent, ends = [], [loss * scale]
             else:
                 named, sent = {}, self.exit.leave(values, frame)
@@ -61,21 +61,21 @@ class Segment:
 
         def finish(incoming: Sequence[Tensor]) -> Backward:
             # A stage that is recomputed needs the frame's weights in place again.
-            with step.passing(frame.for_replay()):
-                gradients, returned = step.differentiate(ends, incoming if sent else None, frame, request, sources)
-            return Backward(gradients, returned, step.named(frame, group, frame.probes))
+            with step.pass_context(frame.for_recompute()):
+                gradients, returned = step.backward(ends, incoming if sent else None, frame, pass_spec, sources)
+            return Backward(gradients, returned, step.named(frame, group, frame.retained))
 
         return ([tensor.detach() for tensor in sent], step.result(frame, group, named, {})), finish
 
     def infer(
-        self, held: Held, batch: MicroBatch, received: list[Tensor], key: Tensor, scored: bool
-    ) -> tuple[list[Tensor], Pass]:
-        step, frame = self.step, self.step.frame(held, key, None)
-        with step.passing(frame), step.drawing(frame):
+        self, model: ModelTensors, batch: MicroBatch, received: list[Tensor], key: Tensor, scored: bool
+    ) -> tuple[list[Tensor], PassResult]:
+        step, frame = self.step, self.step.frame(model, key, None)
+        with step.pass_context(frame), step.rng_context(frame):
             values = step.forward(self._enter([batch], received, frame)[1], frame, self.stages)
             if self.exit is None:
                 return [], step.inferred(batch, values, frame, scored=scored)
-            return self.exit.leave(values, frame), Pass({}, {}, frame.new_tallies, {}, {}, frame.messages)
+            return self.exit.leave(values, frame), PassResult({}, {}, frame.new_metric_state, {}, {}, frame.messages)
 
     def _enter(self, group: Sequence[MicroBatch], received: list[Tensor], frame: Any) -> tuple[list[Tensor], Any]:
         if self.entry is None:

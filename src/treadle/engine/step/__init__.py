@@ -1,19 +1,19 @@
 """The forward and backward pass of one norm group, and the accumulation of such passes into an update."""
 
-from treadle.engine.step.accumulator import ByReplica, Ledger, Row, Turn, accumulate, merged
-from treadle.engine.step.forward_backward import INFERRED, Held, Pass, Request, Step
+from treadle.engine.step.accumulator import Accumulator, ByReplica, MicroStepOutput, PassInput, accumulate, merged
+from treadle.engine.step.forward_backward import INFERRED, ForwardBackward, ModelTensors, PassResult, PassSpec
 from treadle.engine.step.recompute import as_kept, keeping
 
 __all__ = [
     "INFERRED",
+    "Accumulator",
     "ByReplica",
-    "Held",
-    "Ledger",
-    "Pass",
-    "Request",
-    "Row",
-    "Step",
-    "Turn",
+    "ForwardBackward",
+    "MicroStepOutput",
+    "ModelTensors",
+    "PassInput",
+    "PassResult",
+    "PassSpec",
     "accumulate",
     "as_kept",
     "keeping",

@@ -15,25 +15,25 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from treadle.engine import hardware
 from treadle.engine.core import (
-    NARROW,
-    Checks,
-    Draws,
+    HALF_DTYPES,
     Frame,
+    Guarded,
+    KeyedRNG,
     Message,
     MicroBatch,
     Moments,
+    NumericsChecks,
     Objective,
     Program,
     Tensors,
-    Watched,
     check_state,
-    hardware,
 )
-from treadle.engine.distributed import Span, Spanning
+from treadle.engine.distributed import SyncBatchNormMode, SyncGroup
 from treadle.engine.plan import Plan, check_device_mapping
 from treadle.engine.step.recompute import recomputed
-from treadle.engine.step.running_stats import Statistics
+from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import DimensionError, InputError
 
 Named = dict[str, list[Any]]
@@ -42,16 +42,16 @@ INFERRED = "inferred"
 """The name of what inference gives: (samples, the output or its scores)."""
 
 
-class Held(NamedTuple):
+class ModelTensors(NamedTuple):
     """The program's tensors, as a pass is to see them."""
 
     weights: Tensors
     state: Tensors
-    tallies: Tensors
+    metric_state: Tensors
 
 
 @dataclass(frozen=True)
-class Request:
+class PassSpec:
     """What a training pass is to work out. It is no tuple, so that a compiled step compares it as one value."""
 
     trained: Sequence[str]
@@ -60,19 +60,19 @@ class Request:
     """A dynamic loss scale is found by letting gradients overflow, so those are not checked."""
 
 
-class Pass(NamedTuple):
+class PassResult(NamedTuple):
     """What a pass returns."""
 
     gradients: Tensors
     """Weights that the loss does not depend on are left out."""
     new_state: Tensors
-    new_tallies: Tensors
+    new_metric_state: Tensors
     moments: dict[str, Moments]
     named: Named
     messages: list[Message]
 
 
-class Step:
+class ForwardBackward:
     """`train` and `infer` are whole passes. A pipeline of processes makes its own from the parts below them."""
 
     def __init__(self, program: Program, objective: Objective, plan: Plan) -> None:
@@ -80,65 +80,69 @@ class Step:
         self.objective = objective
         self.plan = plan
         self._dtypes = hardware.dtypes(plan.precision)
-        self.stages = program.cut(plan.splits)
+        self.stages = program.make_stages(plan.splits)
         check_device_mapping(plan.device_mapping, len(self.stages))
         if plan.recompute and len(self.stages) == 1:
             raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
 
-    def held(self) -> Held:
-        return Held(self.program.weights(), self.program.state(), self.program.tallies())
+    def model(self) -> ModelTensors:
+        return ModelTensors(self.program.weights(), self.program.state(), self.program.metric_state())
 
-    def watched(self) -> list[Watched]:
-        return [*self.program.layers(), *self.objective.watched()]
+    def guarded(self) -> list[Guarded]:
+        return [*self.program.guarded(), *self.objective.guarded()]
 
     def train(
         self,
-        request: Request,
-        span: Span | None,
+        spec: PassSpec,
+        sync_group: SyncGroup | None,
         weights: Tensors,
         state: Tensors,
-        tallies: Tensors,
+        metric_state: Tensors,
         group: Sequence[MicroBatch],
         key: Tensor,
         scale: Tensor,
-    ) -> Pass:
+    ) -> PassResult:
         """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples.
 
-        The arguments that change least often come first, for `Captured.given`.
+        The arguments that change least often come first, for `GraphCache.given`.
         """
-        frame = self.frame(Held(weights, state, tallies), key, request)
-        if span is not None:
-            frame.draws.part = span.before, sum(batch.samples for batch in group)
-        with self.passing(frame):
-            with self.drawing(frame):
-                output = self.forward(self.inputs(group), frame, range(len(self.stages)), span=span)
-                loss, named = self.score(group, output, frame, request)
-            gradients, _ = self.differentiate([loss * scale], None, frame, request)
+        frame = self.frame(ModelTensors(weights, state, metric_state), key, spec)
+        if sync_group is not None:
+            frame.rng.part = sync_group.before, sum(batch.samples for batch in group)
+        with self.pass_context(frame):
+            with self.rng_context(frame):
+                output = self.forward(self.inputs(group), frame, range(len(self.stages)), sync_group=sync_group)
+                loss, named = self.score(group, output, frame, spec)
+            gradients, _ = self.backward([loss * scale], None, frame, spec)
         return self.result(frame, group, named, gradients)
 
-    def infer(self, held: Held, batch: MicroBatch, key: Tensor, scored: bool) -> Pass:
-        frame = self.frame(held, key, None)
-        with self.passing(frame), self.drawing(frame):
+    def infer(self, model: ModelTensors, batch: MicroBatch, key: Tensor, scored: bool) -> PassResult:
+        frame = self.frame(model, key, None)
+        with self.pass_context(frame), self.rng_context(frame):
             return self.inferred(
                 batch, self.forward(batch.inputs, frame, range(len(self.stages))), frame, scored=scored
             )
 
-    def frame(self, held: Held, key: Tensor, request: Request | None) -> Frame:
+    def frame(self, model: ModelTensors, key: Tensor, spec: PassSpec | None) -> Frame:
         """With no request, the pass is one of inference."""
-        wanted = request.wanted if request else ()
+        wanted = spec.wanted if spec else ()
         inner = [name for name in wanted if name != "output" and name not in self.objective.names]
-        backward = request is not None and not request.overflow_expected
+        backward = spec is not None and not spec.overflow_expected
         return Frame(
-            *held, bool(request), Draws(key), inner, Checks(backward=backward) if self.plan.check_numerics else None
+            *model,
+            bool(spec),
+            KeyedRNG(key),
+            inner,
+            NumericsChecks(backward=backward) if self.plan.check_numerics else None,
         )
 
     @contextmanager
-    def passing(self, frame: Frame) -> Iterator[None]:
+    def pass_context(self, frame: Frame) -> Iterator[None]:
         with torch.set_grad_enabled(frame.training), frame.active(), self.program.bind(frame):
             yield
 
-    def drawing(self, frame: Frame) -> AbstractContextManager[object]:
-        return frame.draws if self.program.draws else nullcontext()
+    def rng_context(self, frame: Frame) -> AbstractContextManager[object]:
+        return frame.rng if self.program.uses_rng else nullcontext()
 
     def inputs(self, group: Sequence[MicroBatch]) -> Any:
         return _concatenate([batch.inputs for batch in group])
@@ -148,16 +152,16 @@ class Step:
         return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
 
     def forward(
-        self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, span: Span | None = None
+        self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, sync_group: SyncGroup | None = None
     ) -> Any:
         compute, weights, data = self._dtypes
-        mixed, last, spanning = compute != weights, len(self.stages) - 1, span and Spanning(span)
+        mixed, last, sync_mode = compute != weights, len(self.stages) - 1, sync_group and SyncBatchNormMode(sync_group)
         if frame.checks and 0 in stages:
             frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
         # Autocast's cache of cast weights would outlive a trace.
-        with torch.autocast(frame.draws.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
+        with torch.autocast(frame.rng.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
             for index in stages:
-                stage = partial(spanning.run, self.stages[index]) if spanning else self.stages[index]
+                stage = partial(sync_mode.run, self.stages[index]) if sync_mode else self.stages[index]
                 # The last stage's backward pass comes next, so recomputing that saves nothing.
                 again = recompute and self.plan.recompute and frame.training and index < last
                 values = recomputed(stage, values, frame) if again else stage(values, frame)
@@ -165,39 +169,39 @@ class Step:
             return values
         return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
 
-    def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, request: Request) -> tuple[Any, Named]:
+    def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, spec: PassSpec) -> tuple[Any, Named]:
         """Return the group's loss, and the scores and output that the request asks for."""
         sizes = [batch.samples for batch in group]
         outputs = _split(output, sizes, "the model's output")
         scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
-        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in request.wanted}
-        if "output" in request.wanted:
+        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in spec.wanted}
+        if "output" in spec.wanted:
             named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
         shares = sizes if self.plan.reduction == "mean" else [1] * len(sizes)
         return sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)), named
 
-    def differentiate(
+    def backward(
         self,
         ends: Sequence[Tensor],
         incoming: Sequence[Tensor] | None,
         frame: Frame,
-        request: Request,
+        spec: PassSpec,
         received: Sequence[Tensor] = (),
     ) -> tuple[Tensors, list[Tensor | None]]:
         """Return the gradients of the weights and of `received`, and leave the probes' among the named tensors."""
-        weights = {name: frame.weights[name] for name in request.trained}
-        sources = [*weights.values(), *frame.probes.values(), *(x for x in received if x.requires_grad)]
+        weights = {name: frame.weights[name] for name in spec.trained}
+        sources = [*weights.values(), *frame.retained.values(), *(x for x in received if x.requires_grad)]
         seeds = None if incoming is None else [g for x, g in zip(ends, incoming, strict=True) if x.requires_grad]
         ends = ends if incoming is None else [x for x in ends if x.requires_grad]
-        frame.draws.closed = True
-        with frame.draws if frame.draws.used else nullcontext():
+        frame.rng.closed = True
+        with frame.rng if frame.rng.used else nullcontext():
             found = iter(torch.autograd.grad(ends, sources, seeds, allow_unused=True) if sources and ends else ())
         gradients = {
-            name: _laid_out_like(weight, gradient.float() if gradient.dtype in NARROW else gradient)
+            name: _laid_out_like(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient)
             for name, weight in weights.items()
             if (gradient := next(found, None)) is not None
         }
-        for name, probe in frame.probes.items():
+        for name, probe in frame.retained.items():
             frame.named[name] = torch.zeros_like(probe) if (gradient := next(found, None)) is None else gradient
         return gradients, [next(found, None) if x.requires_grad else None for x in received]
 
@@ -205,21 +209,21 @@ class Step:
         sizes = [batch.samples for batch in group]
         return {name: _split(frame.named[name], sizes, name) for name in names if name in frame.named}
 
-    def result(self, frame: Frame, group: Sequence[MicroBatch], named: Named, gradients: Tensors) -> Pass:
+    def result(self, frame: Frame, group: Sequence[MicroBatch], named: Named, gradients: Tensors) -> PassResult:
         if frame.checks:
             self._check_state(frame)
         sizes = [batch.samples for batch in group]
         messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
-        named = named | self.named(frame, group, frame.wanted)
-        result = Pass(gradients, frame.new_state, frame.new_tallies, frame.moments, named, messages)
+        named = named | self.named(frame, group, frame.requested)
+        result = PassResult(gradients, frame.new_state, frame.new_metric_state, frame.moments, named, messages)
         return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
-    def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> Pass:
+    def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> PassResult:
         result = self._score(0, batch, output, frame) if scored else output
-        return Pass({}, {}, frame.new_tallies, {}, {INFERRED: [(batch.samples, result)]}, frame.messages)
+        return PassResult({}, {}, frame.new_metric_state, {}, {INFERRED: [(batch.samples, result)]}, frame.messages)
 
     def _check_state(self, frame: Frame) -> None:
-        statistics = Statistics(frame.state, self.program.pooled_norms)
+        statistics = RunningStats(frame.state, self.program.pooled_norms)
         statistics.add_group(frame.new_state, frame.moments)
         statistics.end_step()
         check_state(frame.state, statistics.final())

@@ -19,7 +19,7 @@ _KEPT: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
 
 def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
     """The second run has the first one's random draws and state, and what it leaves in its frame is dropped."""
-    replay, first = frame.for_replay(), True
+    replay, first = frame.for_recompute(), True
     kept: list[Any] = []
 
     def run() -> Any:
@@ -29,8 +29,8 @@ def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
             if first:
                 first = False
                 return stage(values, frame)
-            again = replay.for_replay()
-            with again.active(), again.draws:
+            again = replay.for_recompute()
+            with again.active(), again.rng:
                 return stage(values, again)
         finally:
             _KEPT.reset(token)
@@ -38,7 +38,7 @@ def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
     # The second run goes to its end, so that layers clean up: a Keras RNN would keep its dropout mask.
     with set_checkpoint_early_stop(False):
         # The key is there to tell torch which device's autocast setting the second run needs.
-        return checkpoint(lambda _: run(), frame.draws.key, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(lambda _: run(), frame.rng.key, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager

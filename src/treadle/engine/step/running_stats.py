@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from treadle.engine.core import Moments, PooledNorm, Tensors, store
-from treadle.engine.distributed import ALONE, Group
+from treadle.engine.core import Moments, PooledNorm, Tensors, copy_into
+from treadle.engine.distributed import SINGLE_PROCESS, Group
 
 
-class Statistics:
+class RunningStats:
     """The program's state during one update. The model sees none of it before `commit`.
 
     Every group of a micro-step starts from the same state and moves it by its own framework's formula.
@@ -20,9 +20,11 @@ class Statistics:
     over all replicas with Bessel's correction, and their mean moves the statistics once per update.
     """
 
-    def __init__(self, state: Tensors, pooled_norms: Mapping[str, PooledNorm], peers: Group = ALONE) -> None:
+    def __init__(
+        self, state: Tensors, pooled_norms: Mapping[str, PooledNorm], replica_group: Group = SINGLE_PROCESS
+    ) -> None:
         self.steps = 0
-        self._peers = peers
+        self._replica_group = replica_group
         self.state = dict(state)
         self._own = state
         self._pooled_norms = pooled_norms
@@ -43,7 +45,7 @@ class Statistics:
 
     def end_step(self) -> None:
         moments = {name: _pool(groups) for name, groups in self._moments.items()}
-        if self._peers.size > 1 and self._own:
+        if self._replica_group.size > 1 and self._own:
             moments = self._share(moments)
         self.state |= self._moved
         for name, (mean, variance, count) in moments.items():
@@ -53,7 +55,7 @@ class Statistics:
         self._groups, self._moved, self._moments = 0, {}, {}
 
     def commit(self) -> None:
-        store(self._own, self.final())
+        copy_into(self._own, self.final())
 
     def final(self) -> Tensors:
         """Return the state that the micro-steps so far lead to."""
@@ -72,12 +74,12 @@ class Statistics:
             old = self.state[name]
             if value.is_floating_point():
                 own["change", name] = ((value - old) * self._groups).where(value != old, 0)
-            elif self._peers.rank == 0:
+            elif self._replica_group.rank == 0:
                 own["value", name] = value.long()
         for name, (mean, variance, count) in moments.items():
             wide = mean.double()
             own["moments", name] = torch.stack([torch.ones_like(wide), wide, variance + wide**2]) * count
-        sums, shared = self._peers.total(own), {}
+        sums, shared = self._replica_group.all_reduce(own), {}
         for (kind, name), total in sums.items():
             if kind == "change":
                 self._moved[name] = self.state[name] + total / sums["groups", ""].item()

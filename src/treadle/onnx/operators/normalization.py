@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.engine.distributed import sync_batch_norm
+from treadle.engine.distributed import batch_norm_with_moments
 from treadle.onnx.registry import operator
 
 
@@ -37,7 +37,7 @@ def batch_norm(
     wide = torch.promote_types(x.dtype, torch.float32)
     scale, shift, *old = (vector.reshape(-1).to(wide) for vector in (scale, shift, mean.detach(), variance.detach()))
     if (training_mode or outputs > 1) if training is None else training:
-        result, (*used, _) = sync_batch_norm.batch_norm(rows, scale, shift, epsilon)
+        result, (*used, _) = batch_norm_with_moments(rows, scale, shift, epsilon)
         new = [before.lerp(now, 1 - momentum) for before, now in zip(old, used, strict=True)]
     else:
         result, used, new = torch.batch_norm(rows, scale, shift, old[0], old[1], False, 0, epsilon, True), old, old

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from treadle.engine.core import Draws, Frame, Program, Tensors, make_key, restarting
+from treadle.engine.core import Frame, KeyedRNG, Program, Tensors, make_key, with_retries
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.networks.card import Card
 from treadle.vision.scoring.task import TASKS
@@ -136,14 +136,14 @@ class Network(ABC):
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Run in inference mode, outside the engine's loop."""
-        return restarting(self._infer, self.program, pixels)
+        return with_retries(self._infer, self.program, pixels)
 
     def _infer(self, program: Program, pixels: Tensor) -> Tensor:
-        draws = Draws(self._key.to(pixels.device))
-        frame = Frame(program.weights(), program.state(), program.tallies(), False, draws)
+        draws = KeyedRNG(self._key.to(pixels.device))
+        frame = Frame(program.weights(), program.state(), program.metric_state(), False, draws)
         output = pixels
         with program.bind(frame):
-            for stage in program.cut(()):
+            for stage in program.make_stages(()):
                 output = stage(output, frame)
         return output
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from treadle.engine.core import hardware
-from treadle.engine.distributed import collectives
+from treadle.engine import hardware
+from treadle.engine.distributed import world_group
 from treadle.version import __version__
 from treadle.vision.job import Job
 from treadle.vision.networks.card import Card
@@ -39,7 +39,7 @@ def of_training(job: Job, training: Training, card: Card) -> Record:
         "model_name": card.model_name,
         "input_shape": card.shape,
         "device": hardware.default_device().type,
-        "processes": collectives.world().size,
+        "processes": world_group().size,
         "precision": job.plan.precision,
         "compiled": trainer.compiled,
         "classes": len(job.data.class_names),

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.engine import hardware
 from treadle.engine.checkpoint import DamagedCheckpoint
-from treadle.engine.core import Tensors, hardware
+from treadle.engine.core import Tensors
 from treadle.engine.data import SyntheticData
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Images
@@ -65,8 +66,8 @@ class Training:
 
     def __init__(self, job: Job, network: Network, directory: RunDirectory, threads: Decoders) -> None:
         self._job, self._network, self._directory, self._threads = job, network, directory, threads
-        self._everyone = collectives.world()
-        self._on_first = self._everyone.from_first
+        self._everyone = world_group()
+        self._on_first = self._everyone.from_rank_zero
         self.trainer = build_trainer(job, network)
         self.average = Average(network.program, job.recipe.weight_averaging)
         self.history = History()

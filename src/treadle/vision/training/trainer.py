@@ -14,7 +14,7 @@ from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
 
 if TYPE_CHECKING:
-    from treadle.engine.pipelining import Layer
+    from treadle.engine.pipelining import LayerCost
 
 # This bounds the outfeed. `pacing.py` ends most executions sooner.
 _MAX_EXECUTION = 10_000
@@ -37,7 +37,7 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     )
 
 
-def survey(job: Job, network: Network) -> "list[Layer]":
+def survey(job: Job, network: Network) -> "list[LayerCost]":
     size = job.plan.micro_batch
     batch = torch.zeros(size, *network.card.shape, dtype=torch.uint8), torch.zeros(size, dtype=torch.int64)
     return build_trainer(job, network).survey(batch)

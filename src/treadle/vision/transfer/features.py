@@ -13,8 +13,8 @@ import PIL
 import torch
 from torch import Tensor
 
-from treadle.engine.core import hardware
-from treadle.engine.distributed import collectives
+from treadle.engine import hardware
+from treadle.engine.distributed import world_group
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests, Images
 from treadle.vision.data.loading.decode import View
@@ -43,7 +43,7 @@ class Extractor:
         self._threads = threads
         self._device = hardware.default_device()
         self._precision = job.plan.precision
-        self._everyone = collectives.world()
+        self._everyone = world_group()
         self._cache = FeatureCache(job.recipe.feature_cache_mib << 20)
         self._fingerprints: dict[View, bytes] = {}
 
@@ -64,7 +64,7 @@ class Extractor:
             tokens: Keeps the tokens that are made on the way.
             enough: Is asked with the number of leading images that are done. If it agrees, only they are returned.
         """
-        on_first = self._everyone.from_first
+        on_first = self._everyone.from_rank_zero
         keys = on_first(lambda: self._keys(view, images.digests)) if cached else []
         found = torch.empty(len(images), self._network.feature_widths[-1])
         stored = on_first(lambda: self._cache.read(keys))
@@ -81,7 +81,7 @@ class Extractor:
                     return found[: missing[start]]
                 part = missing[start : start + step]
                 own = np.array_split(part, self._everyone.size)[self._everyone.rank]
-                found[part] = torch.cat(self._everyone.gather(self._batch(reader, view, own, tokens)))
+                found[part] = torch.cat(self._everyone.all_gather(self._batch(reader, view, own, tokens)))
                 if not found[part].isfinite().all():
                     raise InputError(
                         f"{self._network.card.model_name} gives NaN or infinity in precision {self._precision}"
@@ -101,7 +101,7 @@ class Extractor:
         reader, size = Reader(tokens.images, view, self._threads), self.batch(view)
         missing = tokens.missing()
         # The processes check for a stop together, so all take as many steps.
-        total = max(self._everyone.gather(len(missing)))
+        total = max(self._everyone.all_gather(len(missing)))
         for start in range(0, total, size):
             if len(part := missing[start : start + size]):
                 with self._computing():

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.engine.plan import Plan
 from treadle.engine.trainer import Trainer
 from treadle.vision.data.splits.sampling import UNSCORED, Indices
@@ -70,7 +70,7 @@ class Probe:
         self._features = features
         self._labels = torch.from_numpy(labels)
         self._weights = torch.from_numpy(weights / weights.sum()).float()
-        self._axes = cache(lambda width: collectives.world().from_first(lambda: self._principal_axes(width)))
+        self._axes = cache(lambda width: world_group().from_rank_zero(lambda: self._principal_axes(width)))
 
     def choose(self, folds: Indices, widths: Sequence[int], work: float) -> Choice:
         """Return the best width and penalty, over as many folds as `work` multiplications an update allow."""
@@ -121,7 +121,7 @@ class Probe:
             yield Linear(head.weight + prior.weight, head.bias + prior.bias) if prior and informed[number] else head
 
     def _descend(self, heads: "_Heads", inputs: tuple[Tensor, Tensor], weights: Tensor) -> None:
-        count, replicas = len(weights), collectives.world().size
+        count, replicas = len(weights), world_group().size
         accumulation = math.ceil(count * heads.scaled[0].numel() / (_VALUES_IN_MICRO_BATCH * replicas))
         size = math.ceil(count / (accumulation * replicas))
         # Rows of no weight fill the last micro-batch.

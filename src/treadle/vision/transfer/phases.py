@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed import world_group
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.loading.augment import Augmentation
 from treadle.vision.data.loading.decode_pool import Decoders
@@ -258,7 +258,7 @@ class Phases:
     def _progress(self, name: str) -> Progress:
         def report(done: int, total: int) -> None:
             self._watcher.passed(name, done, total)
-            if collectives.world().any(self._stopping()):
+            if world_group().any(self._stopping()):
                 raise Stopped
 
         return report

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.engine.core import hardware
-from treadle.engine.distributed import collectives
+from treadle.engine import hardware
+from treadle.engine.distributed import world_group
 from treadle.vision.data.loading.decode_pool import Decoders
 from treadle.vision.data.loading.reader import Reader
 from treadle.vision.job import FOLDS, Job
@@ -58,7 +58,7 @@ class Pace:
                 start = time.perf_counter()
                 extractor.run(probe(card.shape, count))
                 times.append(time.perf_counter() - start)
-        processes = collectives.world().size
+        processes = world_group().size
         return cls(decode / processes, min(times) / (count * resize_modes.area(card) * processes))
 
 

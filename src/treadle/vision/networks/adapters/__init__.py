@@ -1,1 +1,3 @@
 """One `Network` for each kind of model: a pretrained backbone, a torch module, Keras and ONNX."""
+
+__all__ = ["backbone_model", "keras_model", "onnx_model", "user_module"]

@@ -16,7 +16,7 @@ from treadle.keras import lower  # Before Keras itself, so that a wrong backend 
 import keras  # isort: skip
 
 from treadle import files
-from treadle.engine.core import Program, restarting
+from treadle.engine.core import Program, with_retries
 from treadle.engine.plan import PRECISIONS
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras.graph import functional_of, maker_of
@@ -60,7 +60,7 @@ class KerasNetwork(Network):
         return Linear(self.head[0].T, self.head[1]) if dense else None
 
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        return restarting(self._infer, self._backbone, pixels).flatten(1)
+        return with_retries(self._infer, self._backbone, pixels).flatten(1)
 
     @cached_property
     def _backbone(self) -> Program:
