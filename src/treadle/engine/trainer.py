@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils import _pytree as pytree
 
 from treadle.engine import checkpoint, hardware
-from treadle.engine.core import FunctionObjective, Program, Score, Tensors, TrainState
+from treadle.engine.core import FunctionObjective, Program, Score, Tensors, TrainState, pytree
 from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, count_samples, length_of
 from treadle.engine.distributed import write_on_rank_zero
 from treadle.engine.loop import Loop

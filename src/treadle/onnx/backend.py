@@ -9,8 +9,8 @@ import torch
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from treadle.engine.core import pytree
 from treadle.errors import InputError, UnsupportedError
 from treadle.onnx.parse import check_supported, parse
 from treadle.onnx.run import Run

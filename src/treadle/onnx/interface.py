@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from treadle.engine.core import pytree
 from treadle.errors import DimensionError, InputError, nearest
 from treadle.onnx.graph import Graph
 from treadle.onnx.run import Run

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 
+from treadle.engine.core import pytree
 from treadle.onnx.graph import Node
 from treadle.onnx.values import Stacked
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from treadle.engine.core import RetryPass, Tensors, active_frame
+from treadle.engine.core import RetryPass, Tensors, active_frame, pytree
 from treadle.errors import DimensionError, InputError
 from treadle.onnx.content import Content
 from treadle.onnx.graph import Node

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from treadle.engine.core import pytree
 from treadle.errors import InputError
 from treadle.onnx import lifting
 from treadle.onnx.graph import Graph, Node

@@ -8,7 +8,8 @@ import math
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from treadle.engine.core import TorchDispatchMode
 
 UNKNOWN_LENGTH_UPDATES = 500
 """A run of unknown length compiles after this many updates."""

@@ -7,6 +7,7 @@ from treadle.engine.core.program import Guarded, PooledNorm, Program, RetryPass,
 from treadle.engine.core.rng import KeyedRNG, make_key
 from treadle.engine.core.rounding import HALF_DTYPES, upcast_to_float32
 from treadle.engine.core.tensors import MicroBatch, Tensors, copy_into
+from treadle.engine.core.torch_internals import TorchDispatchMode, pytree
 from treadle.engine.core.train_state import TrainState
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Score",
     "Stage",
     "Tensors",
+    "TorchDispatchMode",
     "TrainState",
     "active_frame",
     "address_of",
@@ -34,6 +36,7 @@ __all__ = [
     "copy_into",
     "deliver",
     "make_key",
+    "pytree",
     "sink_at",
     "stage_starts",
     "upcast_to_float32",

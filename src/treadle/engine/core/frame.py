@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from treadle.engine.core.numerics import NumericsChecks
 from treadle.engine.core.rng import KeyedRNG
 from treadle.engine.core.tensors import Tensors
+from treadle.engine.core.torch_internals import pytree
 
 Sink = Callable[[dict[int, Any], int], None]
 """Takes what the replicas sent it in one micro-step, by replica, and the plan's number of replicas."""

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+
+from treadle.engine.core.torch_internals import pytree
 
 
 class NumericsChecks:

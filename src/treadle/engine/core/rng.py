@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from treadle.engine.core.torch_internals import TorchDispatchMode
 
 aten = torch.ops.aten
 _WORD = 0xFFFFFFFF

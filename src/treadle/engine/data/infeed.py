@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from treadle.engine.core import MicroBatch
+from treadle.engine.core import MicroBatch, pytree
 from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
 

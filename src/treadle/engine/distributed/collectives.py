@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
-from torch.utils import _pytree as pytree
 
 from treadle.engine import hardware
+from treadle.engine.core import pytree
 from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
 from treadle.errors import InputError
 

@@ -17,7 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
+
+from treadle.engine.core import pytree
 
 _IN_PLACE = "iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor setitem"
 _METADATA = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils import _pytree as pytree
 
-from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, RetryPass, Stage, Tensors, make_key
+from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, RetryPass, Stage, Tensors, make_key, pytree
 from treadle.engine.nn.split import Carried, SplitModule
 from treadle.engine.step import as_kept, keeping
 from treadle.errors import InputError

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from treadle.engine.compile import guards
-from treadle.engine.core import Frame, Guarded, stage_starts
+from treadle.engine.core import Frame, Guarded, pytree, stage_starts
 from treadle.engine.nn.fx_tracer import Modes, Tracer, WrongGuess
 from treadle.errors import InputError, nearest
 

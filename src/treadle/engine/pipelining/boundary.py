@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from treadle.engine.core import Frame
+from treadle.engine.core import Frame, pytree
 from treadle.engine.distributed import TensorSpec
 from treadle.errors import UnsupportedError
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from treadle.engine.compile import Compiler, PartitionedGraphCache, guards
+from treadle.engine.core import pytree
 from treadle.engine.distributed import FlatBuffer, Mesh, TensorSpec
 from treadle.engine.pipelining.ownership import Ownership
 from treadle.engine.pipelining.schedules import Forward, Schedule

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treadle.engine.core import MicroBatch, with_retries
+from treadle.engine.core import MicroBatch, pytree, with_retries
 from treadle.engine.pipelining.boundary import Boundary
 from treadle.engine.step import ForwardBackward, ModelTensors, PassSpec
 

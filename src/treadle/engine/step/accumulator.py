@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, sink_at
+from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, pytree, sink_at
 from treadle.engine.distributed import Group, Mesh, SyncGroup
 from treadle.engine.step.forward_backward import ModelTensors, PassResult
 from treadle.engine.step.running_stats import RunningStats

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from treadle.engine import hardware
 from treadle.engine.core import (
@@ -29,6 +28,7 @@ from treadle.engine.core import (
     Program,
     Tensors,
     check_state,
+    pytree,
 )
 from treadle.engine.distributed import SyncBatchNormMode, SyncGroup
 from treadle.engine.plan import Plan, check_device_mapping

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from treadle.engine.core import Frame, Stage
+from treadle.engine.core import Frame, Stage, pytree
 from treadle.errors import InputError
 
 _KEPT: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
