@@ -1,4 +1,4 @@
-"""What the machine offers, and the number types of a precision."""
+"""The device, the CPU's features, the dtypes of a precision, and the allocator setting."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ class Dtypes(NamedTuple):
     compute: torch.dtype
     weights: torch.dtype
     data: torch.dtype
-    """The type of the data, the outputs and the loss, which is never narrower than float32."""
+    """The dtype of the data, the outputs and the loss, which is never narrower than float32."""
 
 
 def dtypes(precision: str) -> Dtypes:
@@ -36,26 +36,40 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def has_avx512_bf16() -> bool:
+    return _private_check(torch.cpu, "_is_avx512_bf16_supported")
+
+
+def has_amx() -> bool:
+    return _private_check(torch.cpu, "_is_amx_tile_supported")
+
+
+def _private_check(namespace: object, name: str) -> bool:
+    """torch 2.11 has no public test for these CPU features. If a private one has gone, assume the feature is absent."""
+    return getattr(namespace, name, bool)()
+
+
 def fastest_precision(device: torch.device) -> str:
     """Return "bf16.32" where the hardware has bfloat16 arithmetic. Emulating it is slower than float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        native = has_avx512_bf16() or has_amx()
     return "bf16.32" if native else "32.32"
 
 
 @functools.cache
 def warn_if_slow(compute: torch.dtype, device: torch.device) -> None:
     """Warn once if the device has to emulate `compute`."""
-    if compute == torch.float16 and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_fp16_supported():
+    float16_on_cpu = compute == torch.float16 and device.type == "cpu"
+    if float16_on_cpu and not _private_check(torch.ops.mkldnn, "_is_mkldnn_fp16_supported"):
         logging.getLogger("treadle").warning(
             "this CPU has no float16 arithmetic, so training is about 10 times slower; consider precision bf16.32"
         )
 
 
 def peak_host_memory() -> int:
-    """Return the most bytes that this process has held."""
+    """Return this process's peak resident memory, in bytes."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
