@@ -50,6 +50,7 @@ from popart.errors import (
     poplar_runtime_error,
     poplibs_exception,
 )
+from popart.model import defaultAiOnnxOpset
 from popart.names import (
     reservedAccl1Prefix,
     reservedAccl2Prefix,
@@ -64,7 +65,6 @@ from popart.names import (
     reservedStepPrefix,
     reservedUpdatedVarPrefix,
 )
-from popart.opsets import defaultAiOnnxOpset
 from popart.optimizers import SGD, Adam, Adaptive, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
 from popart.options import (
     AccumulateOuterFragmentSettings,

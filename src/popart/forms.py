@@ -10,8 +10,7 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from popart.errors import popart_exception, translated
-from popart.model import parse_model
-from popart.opsets import defaultAiOnnxOpset
+from popart.model import defaultAiOnnxOpset, parse_model
 from popart.running import Rehearsal, lightened, stand_in
 from popart.tensor_info import TensorInfo
 from treadle.errors import InputError

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto
@@ -10,12 +10,10 @@ from onnx import AttributeProto
 from popart.attributes import is_empty
 from popart.enums import DataType, ReductionType, ScatterReduction
 from popart.errors import popart_exception
+from popart.graph_builder import GraphBuilder
 from popart.kernels import DOMAIN
 from popart.opsets import REQUIRED, bind, check_inputs, onnx_type
 from treadle.errors import nearest
-
-if TYPE_CHECKING:
-    from popart.builder import Builder
 
 
 class _Signature(NamedTuple):
@@ -77,7 +75,7 @@ _KINDS = dict.fromkeys(_FLOAT, AttributeProto.FLOAT) | dict.fromkeys(_INTS, Attr
 class AiGraphcore:
     version = 1
 
-    def __init__(self, builder: "Builder") -> None:
+    def __init__(self, builder: GraphBuilder) -> None:
         self._builder = builder
 
     def __dir__(self) -> list[str]:

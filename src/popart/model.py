@@ -10,7 +10,6 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from popart.errors import popart_exception, translated
 from popart.kernels import DOMAIN
-from popart.opsets import INT32_OUTPUTS
 from popart.running import Rehearsal, stand_in
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from treadle.onnx import files, registry
@@ -22,6 +21,9 @@ from treadle.onnx.values import Known, Value, form_of
 from treadle.onnx.weights import find_statistics, reaching
 
 log = logging.getLogger("treadle")
+defaultAiOnnxOpset = 10
+# ONNX gives these indices as INT64, and PopART as INT32.
+INT32_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
 BROADCAST = "popart.broadcast:"
 """Starts the metadata key of an input that all replicas share."""
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,17 +11,13 @@ from onnx import TensorProto
 from popart.attributes import is_empty
 from popart.enums import DataType
 from popart.errors import popart_exception
+from popart.graph_builder import GraphBuilder
+from popart.model import INT32_OUTPUTS
 from popart.tensor_info import type_code
 from treadle.errors import nearest
 
-if TYPE_CHECKING:
-    from popart.builder import Builder
-
-defaultAiOnnxOpset = 10
 REQUIRED: Any = object()
 _LOGICAL = {"And", "If", "Not", "Or", "Xor"}
-# ONNX gives these indices as INT64, and PopART as INT32.
-INT32_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
 # PopART keeps these two in opsets whose checker refuses them, so the node is of the type that replaced them.
 _SUCCESSORS = {("Scatter", 11): "ScatterElements", ("Upsample", 10): "Resize"}
 _WINDOWED = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}
@@ -86,7 +82,7 @@ def _parameters(method: str, version: int) -> dict[str, Any]:
 
 
 class AiOnnx:
-    def __init__(self, builder: "Builder", version: int) -> None:
+    def __init__(self, builder: GraphBuilder, version: int) -> None:
         self._builder = builder
         self.version = version
 
