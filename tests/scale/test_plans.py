@@ -1,6 +1,8 @@
 """What needs no second process."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from treadle.cli.main import main
 from treadle.engine.distributed import collectives
 from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
 from treadle.engine.layout import fit, layouts
-from treadle.engine.pipelining.balance import Layer, balanced_splits
+from treadle.engine.pipelining.balance import LayerCost, balanced_splits
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_a_message_keeps_values_types_and_memory_order(specs):
 
 @given(st.lists(st.tuples(*[st.integers(0, 9)] * 3), min_size=1, max_size=7), st.integers(1, 4))
 def test_no_other_splits_have_a_lighter_heaviest_stage(costs, stages):
-    layers = [Layer(str(n), 0, 0, flops, memory, sent * (n > 0)) for n, (flops, memory, sent) in enumerate(costs)]
+    layers = [LayerCost(str(n), 0, 0, flops, memory, sent * (n > 0)) for n, (flops, memory, sent) in enumerate(costs)]
     stages = min(stages, len(layers))
     flops, memory = (max(sum(cost[part] for cost in costs), 1) for part in (0, 1))
 
@@ -114,6 +116,18 @@ def test_automatic_stages_train_as_the_whole_model_does():
         Trainer(model, nn.CrossEntropyLoss(), sgd(model), Plan(3, stages=6, precision="64.64")).run(batches)
     with pytest.raises(DimensionError, match="stages=3, but splits makes 2"):
         Plan(3, stages=3, splits=["1"])
+
+
+def test_slow_parts_of_torch_are_imported_only_when_they_are_needed():
+    script = """
+import sys, torch, treadle, treadle.engine.pipelining
+assert not {"torch.distributed.pipelining", "torch.utils.flop_counter"} & set(sys.modules)
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+optimizer, plan = torch.optim.SGD(model.parameters()), treadle.Plan(1, stages=2, compile="off")
+treadle.Trainer(model, torch.nn.MSELoss(), optimizer, plan).run([(torch.ones(1, 2), torch.ones(1, 2))])
+assert "torch.distributed.pipelining" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_summary_shows_the_layers_and_proposes_stages(capsys):

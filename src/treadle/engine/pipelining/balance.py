@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.flop_counter import FlopCounterMode
 
 from treadle.engine.core import MicroBatch, Objective, Program
 from treadle.engine.pipelining.shape_inference import infer_shapes
@@ -37,6 +36,8 @@ class LayerCost:
 
 def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch, key: Tensor) -> list[LayerCost]:
     """Run one training pass, which changes nothing."""
+    from torch.utils.flop_counter import FlopCounterMode  # Slow to import.
+
     names = program.layer_names(batch.inputs)
     step = ForwardBackward(
         program, objective, replace(plan, stages=None, splits=names[1:], device_mapping=(), recompute=False)

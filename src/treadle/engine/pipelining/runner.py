@@ -13,7 +13,6 @@ from treadle.engine.compile import Compiler, PartitionedGraphCache, guards
 from treadle.engine.core import pytree
 from treadle.engine.distributed import FlatBuffer, Mesh, TensorSpec
 from treadle.engine.pipelining.ownership import Ownership
-from treadle.engine.pipelining.schedules import Forward, Schedule
 from treadle.engine.pipelining.shape_inference import infer_shapes
 from treadle.engine.pipelining.stage_group import StageGroup
 from treadle.engine.plan import Plan
@@ -38,6 +37,8 @@ class _Route:
 
 class PipelineRunner:
     def __init__(self, step: ForwardBackward, plan: Plan, mesh: Mesh, compiler: Compiler, device: torch.device) -> None:
+        from treadle.engine.pipelining.schedules import Schedule  # torch.distributed.pipelining is slow to import.
+
         self._step, self._plan, self._mesh, self._device = step, plan, mesh, device
         runs = [
             (rank, list(run))
@@ -52,7 +53,9 @@ class PipelineRunner:
         self.parts = len(own)
         self.ownership = Ownership(mesh, device)
         self._routes: list[tuple[object, _Route]] = []
-        self._schedule = functools.lru_cache(_KEPT)(self._make_schedule)
+        self._schedule = functools.lru_cache(_KEPT)(
+            functools.partial(Schedule, devices=self._devices, pipeline_group=mesh.pipeline_group, device=device)
+        )
         self._settings: object = None
 
     @property
@@ -121,15 +124,12 @@ class PipelineRunner:
         self._run("forward", self._calls(passes, accumulator, model, None), forward)
 
     def _run(self, kind: str, calls: Sequence[tuple[_Route, list[PassInput]]], forward: Callable[..., Any]) -> None:
-        def forwards(route: _Route, part: int, index: int, passes: list[PassInput]) -> Iterator[Forward]:
+        def forwards(route: _Route, part: int, index: int, passes: list[PassInput]) -> Iterator[Any]:
             return (functools.partial(forward, route, part, index, work) for work in passes)
 
         for route, passes in calls:
             schedule = self._schedule(kind, len(passes), tuple(buffer.nbytes for buffer in route.buffers))
             schedule.run({index: forwards(route, part, index, passes) for part, index in enumerate(route.stage_groups)})
-
-    def _make_schedule(self, kind: str, count: int, sizes: tuple[int, ...]) -> Schedule:
-        return Schedule(kind, count, sizes, self._devices, self._mesh.pipeline_group, self._device)
 
     def _calls(
         self, passes: Iterable[PassInput], accumulator: Accumulator, model: ModelTensors, pass_spec: PassSpec | None
