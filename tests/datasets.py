@@ -1,4 +1,4 @@
-"""Small datasets on disk. An image's brightness gives its class, so that any model can learn them."""
+"""Writes small datasets in each format. In `write_folders`, brightness gives the class, so any model can learn it."""
 
 import gzip
 import io
@@ -50,7 +50,7 @@ def write_tar(path, members):
 
 
 def write_records(path, examples):
-    """Frames the records with TensorBoard's writer, and encodes the examples by protobuf's wire format."""
+    """Write a TFRecord file without TensorFlow: TensorBoard's record writer, and protobuf's wire format by hand."""
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     def varint(n):

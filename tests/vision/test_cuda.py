@@ -3,21 +3,21 @@ import pytest
 import torch
 
 from tests.cli.commands import BRIEF, metrics, train
-from tests.vision.streams import augmented, on_host
+from tests.vision.batches import augmented, on_host
 from treadle.vision.data.loading.augment import Augmentation
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_gpu_augments_like_numpy_without_making_the_host_wait():
+def test_gpu_augmentation_equals_numpy_and_never_synchronizes():
     augmentation = Augmentation(True, 2, 0.5, mixup=0.4, cutmix=1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = augmented(augmentation, torch.device("cuda"))
+        batches = augmented(augmentation, torch.device("cuda"))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(pixels.is_cuda for pixels, _ in found)
-    np.testing.assert_equal(on_host(found), augmented(augmentation))
+    assert all(pixels.is_cuda for pixels, _ in batches)
+    np.testing.assert_equal(on_host(batches), augmented(augmentation))
 
 
 @pytest.mark.gpu

@@ -12,10 +12,10 @@ from treadle.errors import InputError
 from treadle.vision.data import sources
 from treadle.vision.data.dataset import Images
 from treadle.vision.data.formats import idx
-from treadle.vision.data.loading.augment import DRAWS, Augmentation
+from treadle.vision.data.loading.augment import UNIFORMS_PER_IMAGE, Augmentation
 from treadle.vision.data.loading.decode import View
 from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.loader import InOrder, TrainingBatches, training_reader
+from treadle.vision.data.loading.loader import SequentialBatches, TrainingBatches, training_reader
 from treadle.vision.data.loading.reader import Reader
 
 
@@ -25,7 +25,7 @@ def pool():
         yield executor
 
 
-def test_the_sample_is_balanced():
+def test_the_built_in_sample_has_balanced_classes():
     data = sources.sample()
     assert data.shape == (28, 28, 1)
     assert np.bincount(data.training.labels).tolist() == [600] * 10
@@ -36,7 +36,7 @@ def test_the_sample_is_balanced():
     ("train", "val"),
     [("train", "val"), ("Train", "TEST"), ("training_set", "test_set"), ("seg_train", "seg_test"), (".", "test")],
 )
-def test_class_numbers_come_from_the_training_set(train, val, tmp_path):
+def test_class_indices_come_from_the_training_set(train, val, tmp_path):
     write_folders(tmp_path, {f"{train}/ant": 2, f"{train}/bee": 1, f"{train}/猫": 1, f"{val}/BEE": 1, f"{val}/猫": 2})
     data = sources.find(tmp_path, None)
     assert data.class_names == ("ant", "bee", "猫")
@@ -54,17 +54,17 @@ def test_a_class_may_be_named_like_a_set(names, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "note"),
     [
-        (["trainset/a", "trainset/b", "TestSet/a", "extra/a"], "not used: 1, such as extra"),
-        (["train", "train/a", "train/b", "val/a"], "in no class folder are left out: 1"),
+        (["trainset/a", "trainset/b", "TestSet/a", "extra/a"], "/extra/: not a class or a set"),
+        (["train", "train/a", "train/b", "val/a"], "/train/000.png: not in a class folder"),
     ],
 )
-def test_other_sets_are_no_classes_and_what_is_left_out_is_noted(folders, note, tmp_path):
+def test_set_folders_are_not_classes_and_ignored_images_get_a_note(folders, note, tmp_path):
     data = sources.find(write_folders(tmp_path, dict.fromkeys(folders, 1)), None)
     assert (data.class_names, len(data.training), len(data.validation or data.test)) == (("a", "b"), 2, 1)
     assert note in data.notes[0]
 
 
-def test_skipping_does_not_leave_a_class_empty(tmp_path):
+def test_skip_unreadable_refuses_to_empty_a_class(tmp_path):
     (write_folders(tmp_path, {"a": 1, "b": 1}) / "b/000.png").write_bytes(b"")
     with pytest.raises(InputError, match="no training image of the class 'b'"):
         sources.find(tmp_path, None, skip_unreadable=True)
@@ -77,7 +77,7 @@ def test_stray_files_are_left_out_and_nested_images_are_found(tmp_path):
     (tmp_path / "a" / "loop").symlink_to(tmp_path / "a")
     data = sources.find(tmp_path, None)
     assert (data.class_names, data.training.labels.tolist()) == (("a", "train"), [0, 0, 0, 1])
-    assert data.notes == (f"files that are not named as images are left out: 1, such as {tmp_path}/a/notes.txt",)
+    assert data.notes == (f"not using {tmp_path}/a/notes.txt: not a supported image file extension",)
 
 
 @pytest.mark.parametrize(
@@ -118,16 +118,16 @@ def test_idx_files_are_read_under_their_usual_names(pattern, tmp_path):
 
 
 @given(cut=st.integers(0, 100), suffix=st.sampled_from(["", ".gz"]))
-def test_an_idx_file_cut_anywhere_is_refused(cut, suffix, tmp_path):
+def test_a_truncated_idx_file_is_refused(cut, suffix, tmp_path):
     path = tmp_path / f"file{suffix}"
     write_idx(path, np.arange(24).reshape(2, 3, 4))
-    whole = path.read_bytes()
-    path.write_bytes(whole[: cut % len(whole)])
+    full = path.read_bytes()
+    path.write_bytes(full[: cut % len(full)])
     with pytest.raises(InputError, match="file"):
         idx.read(path)
 
 
-def test_idx_files_that_do_not_fit_are_refused(tmp_path):
+def test_missing_mismatched_or_oversized_idx_files_are_refused(tmp_path):
     write_idx(tmp_path / "train-images-idx3-ubyte", np.zeros((3, 2, 2)))
     with pytest.raises(InputError, match="no train-labels-idx1-ubyte"):
         sources.find(tmp_path, None)
@@ -142,10 +142,10 @@ def test_idx_files_that_do_not_fit_are_refused(tmp_path):
 @given(shift=st.integers(0, 3), flip=st.booleans(), seed=st.integers(0, 99))
 def test_batch_augmentation_equals_a_loop_over_images(shift, flip, seed):
     generator = np.random.default_rng(seed)
-    pixels, draws = generator.integers(1, 256, (6, 5, 4, 3), np.uint8), generator.random((6, DRAWS))
+    pixels, uniforms = generator.integers(1, 256, (6, 5, 4, 3), np.uint8), generator.random((6, UNIFORMS_PER_IMAGE))
     original = pixels.copy()
-    for image, row, result in zip(original, draws, Augmentation(flip, shift).apply(pixels, draws), strict=True):
-        top, left = (int(draw * (2 * shift + 1)) - shift for draw in row[4:6])
+    for image, row, result in zip(original, uniforms, Augmentation(flip, shift).apply(pixels, uniforms), strict=True):
+        top, left = (int(uniform * (2 * shift + 1)) - shift for uniform in row[4:6])
         expected = Image.fromarray(image).crop((left, top, left + 4, top + 5))
         if flip and row[6] < 0.5:
             expected = expected.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -153,7 +153,7 @@ def test_batch_augmentation_equals_a_loop_over_images(shift, flip, seed):
     np.testing.assert_array_equal(pixels, original)
 
 
-def stream(reader, augmentation, plan, updates, seed=0):
+def load_updates(reader, augmentation, plan, updates, seed=0):
     batches = TrainingBatches(reader, augmentation, plan, updates, seed, shuffle=True)
     assert len(list(batches)) == len(batches)
     flat = [(pixels, *(target if augmentation.mixes else [target])) for pixels, target in batches]
@@ -166,37 +166,39 @@ def stream(reader, augmentation, plan, updates, seed=0):
     area=st.sampled_from([1, 0.5]),
     mixing=st.sampled_from([0, 1]),
 )
-def test_an_update_depends_on_its_number_alone(start, micro, area, mixing, pool):
+def test_an_update_depends_only_on_the_seed_and_its_number(start, micro, area, mixing, pool):
     images = Images(np.random.default_rng(0).integers(0, 256, (20, 5, 5, 1), np.uint8), np.arange(20))
     augmentation = Augmentation(True, 1, area, 0, mixing, mixing)
     reader = training_reader(images, View((5, 5, 1)), augmentation, pool)
-    whole = stream(reader, augmentation, Plan(6), range(12))
+    full = load_updates(reader, augmentation, Plan(6), range(12))
 
-    resumed = stream(reader, augmentation, Plan(micro, replicas=6 // micro), range(start, 12))
-    np.testing.assert_equal(resumed, [part[6 * start :] for part in whole])
-    sweeps = whole[1].reshape(4, 18)
-    assert all(len(set(sweep)) == 18 for sweep in sweeps)
-    assert len(np.unique(sweeps, axis=0)) == 4
-    assert not np.array_equal(whole[1], stream(reader, augmentation, Plan(6), range(12), seed=1)[1])
+    resumed = load_updates(reader, augmentation, Plan(micro, replicas=6 // micro), range(start, 12))
+    np.testing.assert_equal(resumed, [part[6 * start :] for part in full])
+    epochs = full[1].reshape(4, 18)
+    assert all(len(set(epoch)) == 18 for epoch in epochs)
+    assert len(np.unique(epochs, axis=0)) == 4
+    assert not np.array_equal(full[1], load_updates(reader, augmentation, Plan(6), range(12), seed=1)[1])
 
 
 @pytest.mark.parametrize(("mixup", "cutmix"), [(1, 0), (0, 1), (0.4, 1)])
-def test_a_mixed_image_holds_as_much_of_each_class_as_its_target_says(mixup, cutmix, pool):
+def test_mixup_and_cutmix_weights_match_the_mixed_pixels(mixup, cutmix, pool):
     flat = np.broadcast_to(np.arange(0, 250, 10, dtype=np.uint8)[:, None, None, None], (25, 9, 7, 1))
     reader = Reader(Images(flat, np.arange(25)), View((9, 7, 1)), pool)
-    pixels, own, partners, shares = stream(reader, Augmentation(mixup=mixup, cutmix=cutmix), Plan(5), range(20))
-    np.testing.assert_allclose(pixels.mean((1, 2, 3)), 10 * (shares * own + (1 - shares) * partners), atol=0.501)
-    assert (own != partners).sum() == 80
-    assert shares.std() > 0.1
+    pixels, labels, partners, weights = load_updates(
+        reader, Augmentation(mixup=mixup, cutmix=cutmix), Plan(5), range(20)
+    )
+    np.testing.assert_allclose(pixels.mean((1, 2, 3)), 10 * (weights * labels + (1 - weights) * partners), atol=0.501)
+    assert (labels != partners).sum() == 80
+    assert weights.std() > 0.1
     assert (pixels.std((1, 2, 3)) > 0).any() == bool(cutmix)
 
 
 @pytest.mark.parametrize(("cache_bytes", "decoded"), [(0, 14), (3 * 28 * 28, 11), (10**6, 7)])
-def test_files_read_the_same_however_many_are_cached(cache_bytes, decoded, tmp_path, pool, monkeypatch):
+def test_the_cache_size_changes_the_decode_count_but_not_the_pixels(cache_bytes, decoded, tmp_path, pool, monkeypatch):
     data, calls, centre = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None), [], View.centre
     monkeypatch.setattr(View, "centre", lambda *arguments: calls.append(1) or centre(*arguments))
     reader = Reader(data.training, View(data.shape), pool, cache_bytes)
     expected = [np.asarray(Image.open(path))[..., None] for path in sorted(tmp_path.glob("*/*"))]
     for _ in range(2):
-        np.testing.assert_array_equal(np.concatenate(list(InOrder(reader, range(7), 2))), expected)
+        np.testing.assert_array_equal(np.concatenate(list(SequentialBatches(reader, range(7), 2))), expected)
     assert len(calls) == decoded

@@ -24,18 +24,18 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (15, 32, 32, 3), np.uint8)
 LABELS = np.array([*range(12), 2, 10, 11])
-PARTS = {"train": range(12), "val": range(12, 15)}
+SETS = {"train": range(12), "val": range(12, 15)}
 
 
 def as_folders(root):
-    for part, indices in PARTS.items():
+    for part, indices in SETS.items():
         for n in indices:
             (root / part / str(LABELS[n])).mkdir(parents=True)
             (root / part / str(LABELS[n]) / f"{n}.png").write_bytes(encoded(PIXELS[n]))
 
 
 def as_sets_in_classes(root):
-    for part, indices in PARTS.items():
+    for part, indices in SETS.items():
         for n in indices:
             (root / str(LABELS[n]) / part).mkdir(parents=True)
             (root / str(LABELS[n]) / part / f"{n}.png").write_bytes(encoded(PIXELS[n]))
@@ -43,14 +43,14 @@ def as_sets_in_classes(root):
 
 def as_lists(root):
     (root / "images").mkdir()
-    for part, indices in PARTS.items():
+    for part, indices in SETS.items():
         (root / f"{part}.csv").write_text("path,label\n" + "".join(f"{n}.png,{LABELS[n]}\n" for n in indices))
         for n in indices:
             (root / "images" / f"{n}.png").write_bytes(encoded(PIXELS[n]))
 
 
 def as_idx(root):
-    for part, indices in PARTS.items():
+    for part, indices in SETS.items():
         write_idx(root / f"{part}-images-idx4-ubyte", PIXELS[indices])
         write_idx(root / f"{part}-labels-idx1-ubyte.gz", LABELS[indices])
 
@@ -62,19 +62,19 @@ def as_cifar10(root):
 
 
 def as_cifar100(root):
-    for name, part in zip(("train", "test"), PARTS.values(), strict=True):
+    for name, part in zip(("train", "test"), SETS.values(), strict=True):
         write_cifar(root / f"{name}.bin", PIXELS[part], LABELS[part], coarse=True)
 
 
 def as_records(root):
     shards = {"train-00000-of-00002": range(5), "train-00001-of-00002": range(5, 12)}
-    for name, indices in (shards | {"validation-00000-of-00001": PARTS["val"]}).items():
+    for name, indices in (shards | {"validation-00000-of-00001": SETS["val"]}).items():
         examples = [{"image/class/label": LABELS[n] + 1, "image/encoded": encoded(PIXELS[n])} for n in indices]
         write_records(root / name, examples)
 
 
 def as_tars(root):
-    for name, indices in {"my-train-0": range(5), "my-train-1": range(5, 12), "my-val-0": PARTS["val"]}.items():
+    for name, indices in {"my-train-0": range(5), "my-train-1": range(5, 12), "my-val-0": SETS["val"]}.items():
         members = {f"a.b/{n}.PNG": encoded(PIXELS[n]) for n in indices} | {"a.b/._0.PNG": b"a resource fork"}
         write_tar(root / f"{name}.tar", members | {f"a.b/{n}.cls": b"%d\r\n" % LABELS[n] for n in indices})
 
@@ -93,7 +93,7 @@ def test_every_format_gives_the_same_samples_and_labels(write, tmp_path):
     data = sources.find(tmp_path, None)
     assert data.class_names == tuple(map(str, range(12)))
     assert data.shape == sources.peek_shape(tmp_path) == (32, 32, 3)
-    for images, indices in zip((data.training, data.validation or data.test), PARTS.values(), strict=True):
+    for images, indices in zip((data.training, data.validation or data.test), SETS.values(), strict=True):
         np.testing.assert_equal(contents(images), (PIXELS[indices], LABELS[indices]))
 
 
@@ -101,7 +101,7 @@ CLEAN = "path,label\ncat/000.png,cat\ncat/001.png,cat\ndog/000.png,größer\n"
 
 
 @pytest.fixture
-def listing(tmp_path):
+def read_list(tmp_path):
     write_folders(tmp_path, {"cat": 2, "dog": 1})
 
     def read(text):
@@ -124,9 +124,9 @@ def listing(tmp_path):
         'No.,Class,"File name",Notes\n1,cat,cat/000.png,"a, b"\n2,"cat",cat/001.png\n3,größer,dog/000.png,',
     ],
 )
-def test_a_list_as_people_save_it_equals_the_clean_one(text, listing):
-    assert listing(text) == listing(CLEAN)
-    assert listing(CLEAN)[0] == ("cat", "größer")
+def test_csv_dialects_and_spreadsheet_quirks_give_the_same_dataset(text, read_list):
+    assert read_list(text) == read_list(CLEAN)
+    assert read_list(CLEAN)[0] == ("cat", "größer")
 
 
 @pytest.mark.parametrize(
@@ -139,24 +139,24 @@ def test_a_list_as_people_save_it_equals_the_clean_one(text, listing):
         (CLEAN + "gone.png,cat\n", "gone.png cannot be read: No such file"),
         (CLEAN.encode("cp1252"), "save it as CSV UTF-8"),
         (CLEAN + "cat/000.png,\uff43a t\u200b.\n", "line 5: .* may be one class"),
-        (CLEAN + "cat/000.png,#N/A\n", "line 5: the label '#N/A' is a spreadsheet's error"),
+        (CLEAN + "cat/000.png,#N/A\n", "line 5: the label '#N/A' is a spreadsheet error"),
         ("cat/000.png,\ncat/001.png,cat\n", "line 1: the label is missing"),
         ("path,label\n", "lists no images"),
     ],
 )
-def test_a_bad_list_is_refused_with_the_cause(text, message, listing):
+def test_a_bad_list_is_refused_with_the_cause(text, message, read_list):
     with pytest.raises(InputError, match=message):
-        listing(text)
+        read_list(text)
 
 
 @given(text=st.text('pathlbe,;"\n\r\0. ng/', max_size=30), header=st.sampled_from(["", "path,label\n"]))
-def test_no_text_crashes_the_list_reader(text, header, tmp_path):
+def test_arbitrary_csv_text_raises_only_input_error(text, header, tmp_path):
     (tmp_path / "list.csv").write_text(header + text)
     with pytest.raises(InputError):
         sources.find(tmp_path / "list.csv", None)
 
 
-def test_a_list_may_name_the_sets(tmp_path):
+def test_a_split_column_assigns_rows_to_sets(tmp_path):
     write_folders(tmp_path, {"cat": 2, "dog": 1})
     (tmp_path / "out.csv").write_text("path,label,split\ncat/000.png,1.0,Train\ndog/000.png,10,\ncat/001.png,10,val")
     data = sources.find(tmp_path / "out.csv", None)
@@ -167,16 +167,16 @@ def test_a_list_may_name_the_sets(tmp_path):
     )
 
 
-def test_images_that_are_listed_again_are_noted(tmp_path):
+def test_repeated_csv_rows_get_a_note(tmp_path):
     write_folders(tmp_path, {"cat": 2, "dog": 1})
     (tmp_path / "train.csv").write_text("cat/000.png,cat\ndog/000.png,dog\n./dog/000.png,dog\n")
     (tmp_path / "val.csv").write_text("cat/001.png,cat\ncat/000.png,cat\n")
     assert sources.find(tmp_path, None).notes == (
-        f"images that are listed more than once: 1, such as {tmp_path}/dog/000.png",
+        f"some images are listed more than once (1), such as {tmp_path}/dog/000.png",
     )
 
 
-def test_a_list_that_is_not_understood_matters_only_without_class_folders(tmp_path):
+def test_an_unparsable_csv_is_an_error_only_without_class_folders(tmp_path):
     write_folders(tmp_path, {"a/cat": 1, "a/dog": 1, "b/train_images": 1, "b/test_images": 1})
     (tmp_path / "a/notes.csv").write_bytes(b"caf\xe9")
     assert sources.find(tmp_path / "a", None).class_names == ("cat", "dog")
@@ -193,7 +193,7 @@ def test_a_list_that_is_not_understood_matters_only_without_class_folders(tmp_pa
         ("training/train-0", "training/val-0"),
     ],
 )
-def test_a_shard_is_in_one_set_once(shards, tmp_path):
+def test_each_shard_is_assigned_to_exactly_one_set(shards, tmp_path):
     paths = [tmp_path / f"{name}.tar" for name in shards]
     for path in paths:
         path.parent.mkdir(exist_ok=True)
@@ -207,8 +207,11 @@ def test_a_shard_is_in_one_set_once(shards, tmp_path):
     ("files", "notes"),
     [
         ("train-08.tar train-09.tar train-10.tar val-0.tar train-09.tar.gz", []),
-        ("train-0.tar train-1.tar train-4.tar val-0.tar", ["numbers that the shards ./train-*.tar skip: 2, such as 2"]),
-        ("train-0.tar val.tar.gz", ["compressed files are left out until they are unpacked: 1, such as ./val.tar.gz"]),
+        (
+            "train-0.tar train-1.tar train-4.tar val-0.tar",
+            ["shards may be missing: the numbering of ./train-*.tar skips 2 (2 skipped in all)"],
+        ),
+        ("train-0.tar val.tar.gz", ["not using ./val.tar.gz: compressed shards must be unpacked first"]),
     ],
 )
 def test_shards_that_may_be_missing_are_noted(files, notes, tmp_path):
@@ -225,17 +228,17 @@ def test_a_missing_cifar_file_is_noted(tmp_path):
     assert sources.find(tmp_path, None).notes == ()
 
 
-def test_sets_inside_classes_leave_nothing_out_in_silence(tmp_path):
+def test_set_folders_inside_classes_are_read_and_stray_images_get_a_note(tmp_path):
     write_folders(tmp_path, {"a": 1, "a/train": 2, "a/val": 1, "a/test": 3, "b/Train": 1})
     data = sources.find(tmp_path, None)
     assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 0, 1], [0])
     assert data.test.labels.tolist() == [0, 0, 0]
-    assert [note.rpartition(" as ")[2] for note in data.notes] == [f"{tmp_path}/a/000.png"]
+    assert data.notes == (f"not using {tmp_path}/a/000.png: not in a class's train, val or test folder",)
     with pytest.raises(InputError, match="c has no train folder"):
         sources.find(write_folders(tmp_path, {"c": 1}), None)
 
 
-def test_a_sample_of_a_tar_is_not_dropped_or_given_a_label(tmp_path):
+def test_a_tar_sample_with_no_label_no_image_or_a_link_is_refused(tmp_path):
     shard, image = tmp_path / "a.tar", encoded(PIXELS[0])
     write_tar(shard, {"0.png": image, "0.json": b'{"label": null}'})
     with pytest.raises(InputError, match=r"0\.png has no label"):
@@ -251,7 +254,7 @@ def test_a_sample_of_a_tar_is_not_dropped_or_given_a_label(tmp_path):
         sources.find(shard, None)
 
 
-def test_cifar_is_named_by_line_and_does_not_pass_for_another_dataset(tmp_path):
+def test_cifar_reads_one_class_name_per_line_and_refuses_the_wrong_dataset_name(tmp_path):
     write_cifar(tmp_path / "data_batch_1.bin", PIXELS[:10], np.array(DATASETS["cifar10"].first_labels))
     (tmp_path / "batches.meta.txt").write_bytes(b"".join(b"kind %d \r\n" % n for n in range(10)) + b"\n")
     assert sources.find(tmp_path, "cifar10").class_names == tuple(f"kind {n}" for n in range(10))
@@ -261,18 +264,18 @@ def test_cifar_is_named_by_line_and_does_not_pass_for_another_dataset(tmp_path):
 
 @pytest.mark.parametrize(("write", "name"), [(as_records, "train-00001-of-00002"), (as_tars, "my-train-1.tar")])
 @given(share=st.floats(0.001, 0.85))
-def test_a_shard_cut_anywhere_is_refused(write, name, share, tmp_path_factory):
+def test_a_truncated_shard_is_refused(write, name, share, tmp_path_factory):
     write(root := tmp_path_factory.mktemp("cut"))
     os.truncate(root / name, int(len((root / name).read_bytes().rstrip(b"\0")) * share) // 512 * 512 + 512)
     with pytest.raises(InputError, match=name):
         sources.find(root, None)
 
 
-def test_records_that_are_missing_damaged_or_compressed_are_named(tmp_path):
+def test_missing_damaged_or_compressed_tfrecord_shards_are_reported(tmp_path):
     as_records(tmp_path)
     shard = tmp_path / "train-00000-of-00002"
-    whole = shard.read_bytes()
-    for content, message in [(whole[:99] + b"!" + whole[100:], "checksum"), (gzip.compress(whole), "is compressed")]:
+    intact = shard.read_bytes()
+    for content, message in [(intact[:99] + b"!" + intact[100:], "checksum"), (gzip.compress(intact), "is compressed")]:
         shard.write_bytes(content)
         with pytest.raises(InputError, match=message):
             sources.find(tmp_path, None)
@@ -281,7 +284,7 @@ def test_records_that_are_missing_damaged_or_compressed_are_named(tmp_path):
         sources.find(tmp_path, None)
 
 
-def test_records_name_their_classes_apart(tmp_path):
+def test_repeated_tfrecord_class_names_are_made_unique(tmp_path):
     texts = enumerate([b"crane", b"tench", b"crane"], start=1)
     image = {"image/encoded": encoded(PIXELS[0])}
     write_records(tmp_path / "a.tfrecords", [image | {"image/class/label": n, "image/class/text": t} for n, t in texts])
@@ -290,7 +293,7 @@ def test_records_name_their_classes_apart(tmp_path):
 
 def test_a_shard_is_indexed_once_until_it_changes(tmp_path, monkeypatch):
     scanned, scan = [], tfrecords._records
-    monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES_TO_CACHE", 0)
     monkeypatch.setattr(tfrecords, "_records", lambda path: scanned.append(path.name) or scan(path))
     as_records(tmp_path)
     sources.find(tmp_path, None)
@@ -303,7 +306,7 @@ def test_a_shard_is_indexed_once_until_it_changes(tmp_path, monkeypatch):
     assert data.validation.labels.tolist() == [3]
 
 
-def test_unreadable_images_of_a_shard_are_named_or_skipped(tmp_path):
+def test_unreadable_images_in_a_shard_are_reported_or_skipped(tmp_path):
     members = {f"{n}.png": encoded(PIXELS[n])[: 200 if n == 1 else None] for n in range(3)}
     write_tar(tmp_path / "a.tar", members | {f"{n}.json": b'{"label": "c%d"}' % (n // 2) for n in range(3)})
     with pytest.raises(InputError, match=r"1\.png in .*a\.tar cannot be read"):
@@ -324,9 +327,9 @@ def mirror(tmp_path_factory, monkeypatch):
     for name in DATASETS["mnist"].files:
         write_idx(mnist / name, PIXELS[..., 0] if "images" in name else LABELS)
     for name in ("mnist", "cifar10"):
-        known = DATASETS[name]
-        sums = {file: hashlib.sha256((root / known.folder / file).read_bytes()).hexdigest() for file in known.files}
-        monkeypatch.setitem(DATASETS, name, known._replace(files=sums))
+        info = DATASETS[name]
+        sums = {file: hashlib.sha256((root / info.folder / file).read_bytes()).hexdigest() for file in info.files}
+        monkeypatch.setitem(DATASETS, name, info._replace(files=sums))
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_message(self, *_):
@@ -334,7 +337,7 @@ def mirror(tmp_path_factory, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=root)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setenv(download.MIRROR, f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setenv(download.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield root, requests
         server.shutdown()
@@ -349,19 +352,19 @@ def test_a_dataset_is_downloaded_once(in_cache, mirror, tmp_path, own_cache):
     assert str(own_cache if in_cache else tmp_path) in data.description
 
 
-def test_a_bad_download_leaves_nothing_that_passes_for_the_dataset(mirror, tmp_path):
+def test_a_corrupt_download_is_discarded_and_fetched_again(mirror, tmp_path):
     root, requests = mirror
     served = root / "mnist/t10k-images-idx3-ubyte.gz"
-    whole = served.read_bytes()
-    served.write_bytes(whole[:-1])
+    intact = served.read_bytes()
+    served.write_bytes(intact[:-1])
     with pytest.raises(ConnectionError, match="does not match its checksum"):
         sources.find(tmp_path, "mnist")
     assert not list(tmp_path.rglob("*t10k*"))
-    served.write_bytes(whole)
+    served.write_bytes(intact)
     assert len(sources.find(tmp_path, "mnist").test) == 15
     assert len(requests) == 5
 
 
-def test_nothing_is_downloaded_beside_the_users_own_images(mirror, tmp_path):
+def test_nothing_is_downloaded_if_the_path_already_has_a_dataset(mirror, tmp_path):
     assert sources.find(write_folders(tmp_path, {"a": 1, "b": 1}), "cifar10").class_names == ("a", "b")
     assert not mirror[1]

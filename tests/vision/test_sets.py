@@ -13,46 +13,48 @@ PIXELS = np.zeros((4, 4), np.uint8)
 IMAGE = encoded(PIXELS)
 
 
-def as_folders(root, part, labels):
-    write_folders(root, {f"{part}/{label}": 1 for label in labels})
-    return f"{part}/"
+def as_folders(root, set_name, labels):
+    write_folders(root, {f"{set_name}/{label}": 1 for label in labels})
+    return f"{set_name}/"
 
 
-def as_list(root, part, labels):
+def as_list(root, set_name, labels):
     (root / "a.png").write_bytes(IMAGE)
-    (root / f"{part}.csv").write_text("path,label\n" + "".join(f"a.png,{label}\n" for label in labels))
-    return f"{part}.csv"
+    (root / f"{set_name}.csv").write_text("path,label\n" + "".join(f"a.png,{label}\n" for label in labels))
+    return f"{set_name}.csv"
 
 
-def as_rows(root, part, labels):
+def as_rows(root, set_name, labels):
     (root / "a.png").write_bytes(IMAGE)
     with (root / "labels.csv").open("a") as file:
-        file.write("path,label,split\n" * (part == "train") + "".join(f"a.png,{label},{part}\n" for label in labels))
-    return f"the rows of labels.csv marked {part}"
+        file.write(
+            "path,label,split\n" * (set_name == "train") + "".join(f"a.png,{label},{set_name}\n" for label in labels)
+        )
+    return f"the rows of labels.csv marked {set_name}"
 
 
-def as_tars(root, part, labels):
+def as_tars(root, set_name, labels):
     for number, label in enumerate(labels):
-        write_tar(root / f"{part}-{number:03}.tar", {"0.png": IMAGE, "0.cls": b"%d" % label})
-    return f"{part}-*.tar ({len(labels)} shards)" if len(labels) > 1 else f"{part}-000.tar"
+        write_tar(root / f"{set_name}-{number:03}.tar", {"0.png": IMAGE, "0.cls": b"%d" % label})
+    return f"{set_name}-*.tar ({len(labels)} shards)" if len(labels) > 1 else f"{set_name}-000.tar"
 
 
-def as_records(root, part, labels):
-    write_records(root / f"{part}.tfrecord", [{"image/encoded": IMAGE, "image/class/label": n} for n in labels])
-    return f"{part}.tfrecord"
+def as_records(root, set_name, labels):
+    write_records(root / f"{set_name}.tfrecord", [{"image/encoded": IMAGE, "image/class/label": n} for n in labels])
+    return f"{set_name}.tfrecord"
 
 
-def as_idx(root, part, labels):
-    write_idx(root / f"{part}-images-idx3-ubyte", np.stack([PIXELS] * len(labels)))
-    write_idx(root / f"{part}-labels-idx1-ubyte", np.array(labels))
-    return f"{part}-images-idx3-ubyte"
+def as_idx(root, set_name, labels):
+    write_idx(root / f"{set_name}-images-idx3-ubyte", np.stack([PIXELS] * len(labels)))
+    write_idx(root / f"{set_name}-labels-idx1-ubyte", np.array(labels))
+    return f"{set_name}-images-idx3-ubyte"
 
 
 formats = pytest.mark.parametrize("write", [as_folders, as_list, as_rows, as_tars, as_records, as_idx])
 
 
 @formats
-def test_a_test_set_is_one_with_or_without_a_validation_set(write, tmp_path):
+def test_the_test_set_is_found_with_or_without_a_validation_set(write, tmp_path):
     places = {"train": write(tmp_path, "train", [0, 1, 2]), "test": write(tmp_path, "test", [1, 2])}
     data = sources.find(tmp_path, None)
     assert (data.validation, data.test.labels.tolist(), data.places) == (None, [1, 2], places)
@@ -64,13 +66,13 @@ def test_a_test_set_is_one_with_or_without_a_validation_set(write, tmp_path):
 @formats
 def test_a_faulty_test_set_stops_a_run_only_if_there_is_no_validation_set(write, tmp_path):
     write(tmp_path, "train", [0, 1])
-    place = write(tmp_path, "test", [7])
+    location = write(tmp_path, "test", [7])
     with pytest.raises(InputError, match="7"):
         sources.find(tmp_path, None)
     write(tmp_path, "val", [0])
     data = sources.find(tmp_path, None)
     assert (data.test, list(data.places)) == (None, ["train", "validation"])
-    assert data.notes[-1].startswith(f"the test set, {place}, is not used: ")
+    assert data.notes[-1].startswith(f"the test set, {location}, is not used: ")
 
 
 def test_an_unreadable_test_image_is_skipped_or_leaves_the_set_out(tmp_path):
@@ -95,5 +97,5 @@ def test_an_unreadable_test_image_is_skipped_or_leaves_the_set_out(tmp_path):
         ("train/a train/b val/a test", {"train": "train/", "validation": "val/"}),
     ],
 )
-def test_the_places_of_class_folders(folders, places, tmp_path):
+def test_class_folders_report_where_each_set_was_found(folders, places, tmp_path):
     assert sources.find(write_folders(tmp_path, dict.fromkeys(folders.split(), 1)), None).places == places

@@ -1,4 +1,4 @@
-"""An image's identity, and its side of the split."""
+"""Image digests, and the train/validation/test split that is derived from them."""
 
 import os
 import shutil
@@ -23,9 +23,9 @@ ROWS = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 3)), min_size=1, ma
 
 
 def images(rows):
-    """Each row has an image's content and its label."""
-    contents, labels = np.array(rows).T
-    return Images(np.arange(len(rows)), labels, known_digests=contents.astype(np.uint64))
+    """Each row is an image's (digest, label)."""
+    values, labels = np.array(rows).T
+    return Images(np.arange(len(rows)), labels, known_digests=values.astype(np.uint64))
 
 
 def split_of(training, validation=None, test=None):
@@ -33,27 +33,27 @@ def split_of(training, validation=None, test=None):
     return Split.as_given(Dataset("", tuple("abcd"), images(training), **others))
 
 
-def held(rows, share=0.2, seed=0, seen=NONE, kept=NONE):
+def held_out_digests(rows, share=0.2, seed=0, seen=NONE, kept=NONE):
     return set(split_of(rows).holding_out(share, seed, seen, kept).digests(VALIDATION).tolist())
 
 
-def test_the_share_is_met_and_the_seed_chooses_the_images():
-    rows = [(content, content % 4) for content in range(40_000)]
-    first, second = held(rows), held(rows, seed=1)
+def test_the_held_out_fraction_is_as_requested_and_depends_on_the_seed():
+    rows = [(digest, digest % 4) for digest in range(40_000)]
+    first, second = held_out_digests(rows), held_out_digests(rows, seed=1)
     assert len(first) == pytest.approx(8000, abs=4 * 80)  # Four standard deviations.
     assert len(first & second) == pytest.approx(1600, abs=4 * 40)
 
 
 @given(st.integers().map(Random))
-def test_an_image_keeps_its_side_whatever_happens_to_the_others(random):
-    before = [(content, content % 4) for content in range(600)]
-    after = [(content, random.randrange(4)) for content in random.choices(range(300, 900), k=600)]
-    shared = {content for content, _ in before} & {content for content, _ in after}
-    assert held(before) & shared == held(after) & shared
+def test_an_images_set_does_not_depend_on_the_other_images(random):
+    before = [(digest, digest % 4) for digest in range(600)]
+    after = [(digest, random.randrange(4)) for digest in random.choices(range(300, 900), k=600)]
+    shared = {digest for digest, _ in before} & {digest for digest, _ in after}
+    assert held_out_digests(before) & shared == held_out_digests(after) & shared
 
 
 @given(ROWS, st.floats(0.01, 0.99), st.integers(0, 9))
-def test_copies_share_a_side_and_every_class_trains(rows, share, seed):
+def test_duplicates_are_in_one_set_and_every_class_has_training_images(rows, share, seed):
     data = split_of(rows).holding_out(share, seed, NONE, NONE).data
     assert set(data.training.labels) == {label for _, label in rows}
     assert len(data.training) + len(data.validation or ()) == len(rows)
@@ -61,23 +61,25 @@ def test_copies_share_a_side_and_every_class_trains(rows, share, seed):
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.floats(0.01, 0.99), st.integers(0, 9))
-def test_a_class_of_two_images_validates(counts, share, seed):
+def test_a_class_with_two_or_more_images_has_a_validation_image(counts, share, seed):
     rows = [*enumerate(np.repeat(np.arange(len(counts)), counts))]
-    assert {rows[n][1] for n in held(rows, share, seed)} == {n for n, count in enumerate(counts) if count > 1}
+    assert {rows[n][1] for n in held_out_digests(rows, share, seed)} == {
+        n for n, count in enumerate(counts) if count > 1
+    }
 
 
 @given(st.floats(0.01, 0.9), st.integers(1, 9))
-def test_an_inherited_side_overrides_the_seed_and_the_share(share, seed):
-    rows = [(content, content % 4) for content in range(200)]
-    kept = held(rows[:100])
+def test_an_inherited_split_overrides_the_seed_and_the_fraction(share, seed):
+    rows = [(digest, digest % 4) for digest in range(200)]
+    kept = held_out_digests(rows[:100])
     seen = np.array(sorted(set(range(100)) - kept), np.uint64)
-    assert held(rows, share, seed, seen, np.array([*kept], np.uint64)) & set(range(100)) == kept
+    assert held_out_digests(rows, share, seed, seen, np.array([*kept], np.uint64)) & set(range(100)) == kept
 
 
 @given(ROWS, ROWS, ROWS, st.lists(st.integers(0, 60)))
-def test_a_users_own_sets_lose_exactly_the_images_that_would_leak(training, validation, test, seen):
+def test_without_leaks_removes_exactly_the_leaking_images(training, validation, test, seen):
     split = split_of(training, validation, test).without_leaks(np.array(seen, np.uint64))
-    first, second, third = ({content for content, _ in rows} for rows in (training, validation, test))
+    first, second, third = ({digest for digest, _ in rows} for rows in (training, validation, test))
     expected = [first, second - first - {*seen}, third - second - first - {*seen}]
     assert [set(split.digests(use).tolist()) for use in (TRAIN, VALIDATION, TEST)] == expected
 
@@ -88,8 +90,8 @@ def test_a_manifest_restores_the_order_and_refuses_any_other_image_or_label(tmp_
     Manifest.of(split, Lineage(), {}).write(tmp_path / "manifest")
     manifest, shuffled = Manifest.read(tmp_path / "manifest"), random.sample(rows, len(rows))
     assert manifest.split_of(split_of(shuffled).source).data.fingerprint() == split.data.fingerprint()
-    (content, label), rest = shuffled[0], shuffled[1:]
-    for other in ([(99, label), *rest], [(content, (label + 1) % 4), *rest], [*shuffled, rows[0]], rest or rows * 2):
+    (digest, label), rest = shuffled[0], shuffled[1:]
+    for other in ([(99, label), *rest], [(digest, (label + 1) % 4), *rest], [*shuffled, rows[0]], rest or rows * 2):
         with pytest.raises(OtherImages):
             manifest.split_of(split_of(other).source)
 
@@ -98,7 +100,7 @@ def digests(path):
     return identity.identified(sources.find(Path(path), None)).training.digests.tolist()
 
 
-def test_an_image_is_the_same_in_a_folder_and_in_a_shard(tmp_path):
+def test_an_image_has_the_same_digest_in_a_folder_and_in_a_shard(tmp_path):
     paths = sorted(write_folders(tmp_path / "data", {"a": 2, "b": 2}).glob("*/*"))
     members = {f"{n}.png": path.read_bytes() for n, path in enumerate(paths)}
     write_tar(tmp_path / "train.tar", members | {f"{n}.cls": b"%d" % (n // 2) for n in range(4)})
@@ -107,8 +109,8 @@ def test_an_image_is_the_same_in_a_folder_and_in_a_shard(tmp_path):
 
 
 def test_large_files_are_read_once_and_again_when_one_byte_changes(tmp_path, monkeypatch, own_cache):
-    monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
-    monkeypatch.setattr(identity, "_SETTLED_NS", 0)
+    monkeypatch.setattr(cache, "MIN_BYTES_TO_CACHE", 0)
+    monkeypatch.setattr(identity, "_MIN_AGE_NS", 0)
     path = write_folders(tmp_path / "data", {"a": 2, "b": 2}, (200, 200), suffix=".bmp") / "b/000.bmp"
     first, read, real = digests(tmp_path / "data"), [], identity._digest
     monkeypatch.setattr(identity, "_digest", lambda item: read.append(item) or real(item))

@@ -1,4 +1,4 @@
-"""treadle's folder in the user's cache, and the results of slow passes over a dataset that are kept there."""
+"""treadle's cache folder, and on-disk memoization of slow scans over a dataset's files."""
 
 import hashlib
 import json
@@ -13,27 +13,27 @@ import platformdirs
 
 from treadle import files
 
-WORTH_KEEPING = 16 << 20
-"""A pass over fewer bytes than this is simply made again."""
+MIN_BYTES_TO_CACHE = 16 << 20
+"""A scan over fewer bytes than this is cheap, so its result is not cached."""
 
 
 def folder() -> Path:
     return platformdirs.user_cache_path("treadle")
 
 
-def remembered(subject: str, paths: Sequence[str | Path], compute: Callable[[], Any]) -> Any:
-    """Return the JSON value that `compute` gives, or gave when the files had the same sizes and times.
+def memoize(key: str, paths: Sequence[str | Path], compute: Callable[[], Any]) -> Any:
+    """Return `compute()`, cached as JSON under `key` until the size or timestamps of any of `paths` change.
 
-    Of the processes that ask at once, one does the work. A cache that cannot be written is done without.
+    A file lock lets one process compute while the others wait. An unwritable cache is ignored.
     """
-    digest, size = hashlib.sha256(subject.encode()), 0
+    digest, size = hashlib.sha256(key.encode()), 0
     for path in paths:
         digest.update(os.fsencode(path))
         with suppress(OSError):
-            status = os.stat(path)  # noqa: PTH116  # There may be millions.
-            digest.update(f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n".encode())
-            size += status.st_size
-    if size < WORTH_KEEPING:
+            stat = os.stat(path)  # noqa: PTH116  # `Path` is too slow for millions of files.
+            digest.update(f" {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\n".encode())
+            size += stat.st_size
+    if size < MIN_BYTES_TO_CACHE:
         return compute()
     entry = folder() / "indexes" / f"{digest.hexdigest()}.json"
     try:

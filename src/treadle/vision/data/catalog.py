@@ -1,4 +1,4 @@
-"""The datasets that `--dataset` names."""
+"""The public datasets that `--dataset` accepts by name."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,24 +7,24 @@ Shape = tuple[int, int, int]
 """Height, width and channels."""
 
 
-class Known(NamedTuple):
+class DatasetInfo(NamedTuple):
     shape: Shape
     classes: int
     training_images: int
     folder: str
-    """What its folder is usually called."""
+    """The usual name of the dataset's folder."""
     url: str = ""
     files: Mapping[str, str] = {}
     """The SHA-256 of each file under `url`."""
     class_names: tuple[str, ...] = ()
     first_labels: tuple[int, ...] = ()
-    """Those of the first ten training images. They tell apart datasets whose files have the same names."""
+    """The labels of the first ten training images. They tell apart datasets whose files have the same names."""
 
 
-_CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+_FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
 DATASETS = {
-    "mnist": Known(
+    "mnist": DatasetInfo(
         (28, 28, 1),
         10,
         60_000,
@@ -38,7 +38,7 @@ DATASETS = {
         },
         first_labels=(5, 0, 4, 1, 9, 2, 1, 3, 1, 4),
     ),
-    "fashion_mnist": Known(
+    "fashion_mnist": DatasetInfo(
         (28, 28, 1),
         10,
         60_000,
@@ -50,10 +50,10 @@ DATASETS = {
             "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
             "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
         },
-        _CLOTHES,
+        _FASHION,
         first_labels=(9, 0, 0, 3, 0, 2, 7, 2, 5, 5),
     ),
-    "cifar10": Known(
+    "cifar10": DatasetInfo(
         (32, 32, 3),
         10,
         50_000,
@@ -62,7 +62,7 @@ DATASETS = {
         {"cifar-10-binary.tar.gz": "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"},
         first_labels=(6, 9, 9, 4, 1, 1, 2, 7, 8, 3),
     ),
-    "cifar100": Known(
+    "cifar100": DatasetInfo(
         (32, 32, 3),
         100,
         50_000,
@@ -71,5 +71,5 @@ DATASETS = {
         {"cifar-100-binary.tar.gz": "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"},
         first_labels=(19, 29, 0, 11, 1, 86, 90, 28, 23, 31),
     ),
-    "imagenet": Known((224, 224, 3), 1000, 1_281_167, "imagenet-data"),
+    "imagenet": DatasetInfo((224, 224, 3), 1000, 1_281_167, "imagenet-data"),
 }

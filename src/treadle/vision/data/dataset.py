@@ -1,9 +1,9 @@
-"""Labelled images, whatever format they came in."""
+"""`Dataset` and `Images`: the format-independent index of labelled images that every reader returns."""
 
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
 
 SMALL = 64
-"""Images with no side longer than this are used at their own size."""
-PHOTO_SHAPE = (224, 224, 3)
+"""Images with no side longer than this many pixels are not resized."""
+DEFAULT_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
-"""The value that is white in a 16-bit image, unless a set uses fewer of the bits."""
+"""The default white level of 16-bit images. See `loading/white_level.py` for datasets that use fewer bits."""
 SETS = ("train", "validation", "test")
 
 Digests = NDArray[np.uint64]
@@ -28,8 +29,8 @@ Box = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True, slots=True)
-class Packed(ABC):
-    """An encoded image inside a shard. Its `str` names it for the user."""
+class ShardItem(ABC):
+    """The byte range of one encoded image in a TFRecord or tar shard. `str()` gives its name for messages."""
 
     shard: str
     offset: int
@@ -37,28 +38,28 @@ class Packed(ABC):
 
     @abstractmethod
     def read(self) -> tuple[bytes, Sequence[Box]]:
-        """Return the image file, and the boxes around its objects as shares of its sides."""
+        """Return the encoded image, and its objects' bounding boxes as fractions of its width and height."""
 
-    def stored(self) -> bytes:
+    def raw_bytes(self) -> bytes:
         with open(self.shard, "rb", buffering=0) as file:  # noqa: PTH123
             return os.pread(file.fileno(), self.size, self.offset)
 
 
-Item = NDArray[np.uint8] | str | Packed
-"""One image: its pixels, the name of its file, or its place in a shard."""
+Item = NDArray[np.uint8] | str | ShardItem
+"""One image: a pixel array, a file path, or a byte range in a shard."""
 
 
 @dataclass(frozen=True)
 class Images:
     items: NDArray[Any]
-    """uint8 pixels of shape [N, height, width, channels], or N other items."""
+    """uint8 pixels of shape [N, height, width, channels], or an object array of N paths or `ShardItem`s."""
     labels: NDArray[np.int64]
     rows: NDArray[np.int64] | None = None
-    """The item of each label, if this is a selection. The items may be a mapped file, which is not to be copied."""
+    """After `select`, each label's index in `items`. This avoids copying `items`, which may be memory-mapped."""
     known_digests: Digests | None = None
 
     @classmethod
-    def of(cls, items: Sequence[str | Packed], labels: Sequence[int]) -> "Images":
+    def of(cls, items: Sequence[str | ShardItem], labels: Sequence[int]) -> "Images":
         return cls(np.fromiter(items, object, len(items)), np.array(labels, np.int64))
 
     def __len__(self) -> int:
@@ -70,7 +71,7 @@ class Images:
 
     @property
     def digests(self) -> Digests:
-        assert self.known_digests is not None, "identity.identified finds them"
+        assert self.known_digests is not None, "call splits.identity.identified() first"
         return self.known_digests
 
     def take(self, indices: Any) -> Any:
@@ -82,15 +83,19 @@ class Images:
     def names(self) -> Iterator[str]:
         return map(str, self.take(slice(None))) if self.encoded else map(self.name, range(len(self)))
 
-    def select(self, chosen: NDArray[np.bool_] | NDArray[np.int64]) -> "Images":
-        """Take a mask, or indices."""
+    def select(self, selection: NDArray[np.bool_] | NDArray[np.int64]) -> "Images":
+        """Return the subset given by a boolean mask or an array of indices."""
         rows = np.arange(len(self)) if self.rows is None else self.rows
-        digests = None if self.known_digests is None else self.known_digests[chosen]
-        return Images(self.items, self.labels[chosen], rows[chosen], digests)
+        digests = None if self.known_digests is None else self.known_digests[selection]
+        return Images(self.items, self.labels[selection], rows[selection], digests)
 
 
-class Skipped(NamedTuple):
-    """An unreadable image."""
+class UnlabelledTestSet(InputError):
+    """The test set has no labels. That is common, so the set is dropped with a note and the run goes on."""
+
+
+class SkippedImage(NamedTuple):
+    """An image that `--skip-unreadable` left out."""
 
     name: str
     label: str
@@ -104,34 +109,52 @@ class Dataset:
     training: Images
     validation: Images | None
     notes: tuple[str, ...] = ()
-    """What the user should know about how the files were understood."""
-    shape: Shape = PHOTO_SHAPE
-    """The input shape that suits these images."""
-    skipped: tuple[Skipped, ...] = ()
+    """Remarks for the user on how the files were interpreted, such as which were ignored."""
+    shape: Shape = DEFAULT_SHAPE
+    """The default model input shape for these images."""
+    skipped: tuple[SkippedImage, ...] = ()
     test: Images | None = None
     places: Mapping[str, str] = field(default_factory=dict)
     """Where the sets `train`, `validation` and `test` were found, as in `val/` or `test.csv`."""
     root: Path | None = None
-    """The folder that the images' paths are given from."""
+    """The folder that image paths are relative to in split.csv."""
     white_level: int = WHITE_16_BIT
 
     def noting(self, note: str) -> "Dataset":
         return replace(self, notes=(*self.notes, note))
 
+    def with_ignored(self, paths: Sequence[object], reason: str) -> "Dataset":
+        """Add a note that these files or folders are not used, if there are any."""
+        more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+        return self.noting(f"not using {paths[0]}{more}: {reason}") if paths else self
+
+    def with_validation(self, location: str, images: Images) -> "Dataset":
+        return replace(self, validation=images, places={**self.places, "validation": location})
+
+    def with_test(self, location: str, read: Callable[[], Images], *, optional: bool = False) -> "Dataset":
+        """Add the test set that `read` returns. If that fails but there is a validation set, drop it with a note."""
+        try:
+            return replace(self, test=read(), places={**self.places, "test": location})
+        except (InputError, OSError) as error:
+            if self.validation is None and not optional and not isinstance(error, UnlabelledTestSet):
+                raise
+            places = {name: text for name, text in self.places.items() if name != "test"}
+            return replace(self, test=None, places=places).noting(f"the test set, {location}, is not used: {error}")
+
     @property
     def sets(self) -> dict[str, Images]:
-        """Those that it has."""
+        """The non-empty sets, keyed by their names in `SETS`."""
         return {name: x for name, x in zip(SETS, (self.training, self.validation, self.test), strict=True) if x}
 
     def place(self, name: str) -> str:
         return self.places.get(name, f"the {name} set")
 
     def labels_fingerprint(self) -> str:
-        """Changes with the classes and the training labels. Checkpoints have it."""
+        """Hash the class names and the training labels. Checkpoints store this hash."""
         return hashlib.sha256(ascii(self.class_names).encode() + self.training.labels.tobytes()).hexdigest()
 
     def fingerprint(self) -> str:
-        """Changes with the classes, and with the content, label, order or set of any image."""
+        """Hash the class names, and every image's content, label, position and set."""
         digest = hashlib.sha256(ascii(self.class_names).encode())
         for name, images in self.sets.items():
             digest.update(name.encode() + images.digests.tobytes() + images.labels.tobytes())

@@ -1,4 +1,4 @@
-"""Fetches the known datasets."""
+"""Downloads the datasets of `catalog.DATASETS`."""
 
 import hashlib
 import logging
@@ -13,37 +13,37 @@ from urllib.error import URLError
 import filelock
 
 from treadle import files
-from treadle.vision.data.catalog import Known
+from treadle.vision.data.catalog import DatasetInfo
 
-MIRROR = "TREADLE_DATASET_MIRROR"
-UNFINISHED = ".downloading"
-"""Marks a folder that may lack some of its files."""
+MIRROR_VARIABLE = "TREADLE_DATASET_MIRROR"
+INCOMPLETE_MARKER = ".downloading"
+"""A file of this name is in a dataset's folder until its download is complete."""
 
 
-def fetch(known: Known, folder: Path) -> None:
-    """Put the dataset's files into `folder`, keeping those that are there. A file appears whole or not at all."""
+def fetch(info: DatasetInfo, folder: Path) -> None:
+    """Download into `folder` the files that are missing or fail their checksum. Each is written atomically."""
     folder.mkdir(parents=True, exist_ok=True)
-    base = f"{os.environ[MIRROR].rstrip('/')}/{known.folder}" if os.environ.get(MIRROR) else known.url
+    base = f"{os.environ[MIRROR_VARIABLE].rstrip('/')}/{info.folder}" if os.environ.get(MIRROR_VARIABLE) else info.url
     with filelock.FileLock(folder / ".lock"):
-        (folder / UNFINISHED).touch()
-        for name, checksum in known.files.items():
+        (folder / INCOMPLETE_MARKER).touch()
+        for name, checksum in info.files.items():
             path = folder / name
             if not (path.exists() and _sha256(path) == checksum):
                 _download(f"{base}/{name}", path, checksum)
             if name.endswith(".tar.gz"):
                 _unpack(path)
-        (folder / UNFINISHED).unlink()
+        (folder / INCOMPLETE_MARKER).unlink()
 
 
 def _download(url: str, path: Path, checksum: str) -> None:
     logging.getLogger("treadle").warning("downloading %s to %s", url, path.parent)
-    with files.replacing(path) as scratch:
+    with files.replacing(path) as temporary:
         try:
-            with urllib.request.urlopen(url, timeout=60) as response, scratch.open("wb") as file:
+            with urllib.request.urlopen(url, timeout=60) as response, temporary.open("wb") as file:
                 shutil.copyfileobj(response, file)
         except (URLError, HTTPException, ConnectionError, TimeoutError, ValueError) as error:
             raise ConnectionError(f"{url} cannot be fetched ({error}); put a copy in {path.parent}") from None
-        if _sha256(scratch) != checksum:
+        if _sha256(temporary) != checksum:
             raise ConnectionError(f"{url} does not match its checksum; try again, or put a good copy in {path.parent}")
 
 
@@ -51,8 +51,8 @@ def _unpack(path: Path) -> None:
     with tarfile.open(path) as archive:
         for member in archive:
             if content := member.isfile() and archive.extractfile(member):
-                with files.replacing(path.with_name(Path(member.name).name)) as scratch:
-                    scratch.write_bytes(content.read())
+                with files.replacing(path.with_name(Path(member.name).name)) as temporary:
+                    temporary.write_bytes(content.read())
 
 
 def _sha256(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Labels that may not be classes: two spellings of one, and marks for a missing value."""
+"""Detects suspect labels: two spellings of one class, and missing-value markers such as `NA`."""
 
 import re
 import unicodedata
@@ -9,34 +9,29 @@ _MISSING = re.compile(
 )
 
 
-def gist(label: str) -> str:
-    """Return a label without what typing varies: letter case and width, spaces, unseen characters and a full stop."""
+def normalize(label: str) -> str:
+    """Remove typing variations: letter case, character width, spaces, invisible characters and a final full stop."""
     text = unicodedata.normalize("NFKC", label).casefold()
     return "".join(letter for letter in text if letter.isprintable() and letter != " ").removesuffix(".")
 
 
-def twins(class_names: Iterable[str], *, letters: bool = False) -> tuple[str, str] | None:
-    """Return two names that may be one class. With `letters`, `A` and `a` are two, as in a set of characters."""
+def near_duplicates(class_names: Iterable[str], *, cased_letters: bool = False) -> tuple[str, str] | None:
+    """Return two names that `normalize` makes equal. With `cased_letters`, single letters such as A and a differ."""
     spellings: dict[str, str] = {}
     for name in class_names:
-        letter = unicodedata.normalize("NFC", name)
-        if (other := spellings.setdefault(letter if letters and len(letter) == 1 else gist(name), name)) != name:
+        key = nfc if len(nfc := unicodedata.normalize("NFC", name)) == 1 and cased_letters else normalize(name)
+        if (other := spellings.setdefault(key, name)) != name:
             return other, name
     return None
 
 
-def is_missing(label: str) -> bool:
-    """Whether pandas, R or a database writes this for no value."""
-    return bool(_MISSING.fullmatch(label))
-
-
-def missing(counts: Mapping[str, int]) -> set[str]:
-    """Return the labels that stand for no value, given how many images each label has."""
-    found = set(filter(is_missing, counts))
-    if others := [label for label in counts if label not in found]:
-        if all(re.fullmatch("[A-Z]{2}", label) for label in others):  # Namibia, or North America.
-            found.discard("NA")
-        # A grade, as beside Mild and Severe. Python's None is seldom as common as a class.
+def missing_markers(counts: Mapping[str, int]) -> set[str]:
+    """Return the labels that pandas, R or a database write for a missing value. `counts` has the images per label."""
+    markers = set(filter(_MISSING.fullmatch, counts))
+    if others := [label for label in counts if label not in markers]:
+        if all(re.fullmatch("[A-Z]{2}", label) for label in others):  # Among two-letter codes, NA is a region.
+            markers.discard("NA")
+        # "None" may be a grade, like Mild and Severe. A missing value is seldom as frequent as a real class.
         if all(label[0].isupper() for label in others) and counts.get("None", 0) >= min(counts[x] for x in others):
-            found.discard("None")
-    return found
+            markers.discard("None")
+    return markers

@@ -1,4 +1,4 @@
-"""What the names of files, sets and classes mean, in every format."""
+"""Interprets the names of files, sets and classes, for every dataset format."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from treadle.errors import InputError, nearest
 
-# Whole words of a name, as in `train`, `training_set`, `TrainSet` and `seg_test`. Earlier ones are preferred.
+# Matched against `words(name)`, as in `train`, `training_set`, `TrainSet` and `seg_test`. Earlier ones are preferred.
 TRAINING = ("train", "training")
 VALIDATION = ("val", "valid", "validation", "dev")
 TEST = ("test", "testing")
@@ -29,57 +29,69 @@ def is_image(name: str) -> bool:
 
 
 def words(name: str) -> list[str]:
+    """Split a name into lower-case words, without suffixes such as "set": `seg_TrainSet` gives seg and train."""
     return [_SET_SUFFIX.sub("", word) for word in re.findall("[a-z]+", name.lower())]
 
 
-def without_sets(name: str) -> list[str]:
+def non_set_words(name: str) -> list[str]:
     return [word for word in words(name) if word not in SETS]
 
 
-def fold(name: str) -> str:
+def casefold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def heading(text: str) -> str:
-    """Return the letters and digits of a column's heading."""
+def heading_key(text: str) -> str:
+    """Reduce a column heading to its lower-case letters and digits, for matching."""
     return re.sub(r"[\W_]", "", text.lower())
 
 
-def sets_of(paths: Sequence[Path], root: Path) -> tuple[list[Path], list[Path], list[Path]]:
-    """Return the training, validation and test files. If none is named for training, all the unnamed ones are.
+def partition(set_words: Sequence[str], training_words: Sequence[str]) -> tuple[list[int], list[int], list[int]]:
+    """Return the indices of the training, validation and test items, given each item's word of `SETS`, or "".
 
-    Files in different folders go by the folder's name. A word that all share, as in `training-val-0`, says nothing.
+    If no item has one of `training_words`, the validation set, or else the test set, becomes the training set.
     """
-    together = len({path.parent for path in paths}) == 1
-    found = {path: set(words(path.name if together or path.parent == root else path.parent.name)) for path in paths}
-    shared = set.intersection(*found.values()) if found else set()
-    sets = {path: next((word for word in SETS if word in own - shared), "") for path, own in found.items()}
+    present = set(set_words)
 
-    def named(*choices: str) -> list[Path]:
-        return [path for path in paths if sets[path] in choices]
+    def indices(*wanted: str | None) -> list[int]:
+        return [i for i, word in enumerate(set_words) if word in wanted] if present.intersection(wanted) else []
 
-    validation, test = (next(filter(None, map(named, choices)), []) for choices in (VALIDATION, TEST))
-    if training := named(*TRAINING) or named(""):
+    validation, test = (indices(next((w for w in choices if w in present), None)) for choices in (VALIDATION, TEST))
+    if training := indices(*training_words):
         return training, validation, test
     return (validation, [], test) if validation else (test, [], [])
 
 
-def ordered(class_names: Iterable[str]) -> tuple[str, ...]:
-    """Return the classes in the order of their numbers: sorted, and by value if all are whole numbers."""
+def partition_files(paths: Sequence[Path], root: Path) -> list[list[Path]]:
+    """Return the training, validation and test files, by name. If none says "train", those that name no set train.
+
+    Files in different folders use the folder's name. A word in every name, like `training` in `training-val-0`, is
+    ignored.
+    """
+    one_folder = len({path.parent for path in paths}) == 1
+    path_words = [set(words(path.name if one_folder or path.parent == root else path.parent.name)) for path in paths]
+    shared = set.intersection(*path_words) if paths else set()
+    set_words = [next((word for word in SETS if word in each - shared), "") for each in path_words]
+    training_words = TRAINING if any(word in TRAINING for word in set_words) else ("",)
+    return [[paths[i] for i in indices] for indices in partition(set_words, training_words)]
+
+
+def sort_classes(class_names: Iterable[str]) -> tuple[str, ...]:
+    """Return the distinct names in class-index order: numerically if all are integers, otherwise alphabetically."""
     unique = sorted(set(class_names))
     return tuple(sorted(unique, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in unique) else unique)
 
 
 class Numbers:
-    """Looks up class numbers. Where no name is equal, letter case and the form of accents do not count."""
+    """Maps a class name to its index. Without an exact match, letter case and Unicode normalization are ignored."""
 
     def __init__(self, class_names: Sequence[str], owner: str = "the training set") -> None:
         self._names, self._owner = class_names, owner
-        self._exact = {name: number for number, name in enumerate(class_names)}
-        self._folded = {fold(name): number for name, number in self._exact.items()}
+        self._exact = {name: index for index, name in enumerate(class_names)}
+        self._folded = {casefold(name): index for name, index in self._exact.items()}
 
     def __call__(self, name: str, where: object) -> int:
-        number = self._exact[name] if name in self._exact else self._folded.get(fold(name))
-        if number is None:
+        index = self._exact[name] if name in self._exact else self._folded.get(casefold(name))
+        if index is None:
             raise InputError(f"{where}: {name!r} is not a class of {self._owner}{nearest(name, self._names)}")
-        return number
+        return index

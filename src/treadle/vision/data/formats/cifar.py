@@ -1,4 +1,4 @@
-"""The binary form of CIFAR-10 and CIFAR-100: rows of label bytes and three planes of 32 x 32 pixels."""
+"""Reads the binary version of CIFAR-10 and CIFAR-100. A row has label bytes, then three 32 x 32 colour planes."""
 
 import re
 from fnmatch import fnmatchcase
@@ -15,46 +15,43 @@ from treadle.vision.data.dataset import Dataset, Images
 _PIXELS = 3 * 32 * 32
 
 
-class _Form(NamedTuple):
+class _Variant(NamedTuple):
     training: str
     test: str
     class_names: str
     label_bytes: int
-    """The last is the label. CIFAR-100 has a coarse one before it."""
-    parts: int
-    """The training files of the whole set, which are numbered from 1."""
-
-    @property
-    def files(self) -> set[str]:
-        return {self.test, *(self.training.replace("*", str(n + 1)) for n in range(self.parts))}
+    """The last of these bytes is the label. CIFAR-100 has a coarse label before it."""
+    training_files: int
+    """How many training files the complete dataset has. They are numbered from 1."""
 
 
-_FORMS = {
-    "CIFAR-10": _Form("data_batch_*.bin", "test_batch.bin", "batches.meta.txt", 1, 5),
-    "CIFAR-100": _Form("train.bin", "test.bin", "fine_label_names.txt", 2, 1),
+_VARIANTS = {
+    "CIFAR-10": _Variant("data_batch_*.bin", "test_batch.bin", "batches.meta.txt", 1, 5),
+    "CIFAR-100": _Variant("train.bin", "test.bin", "fine_label_names.txt", 2, 1),
 }
 
 
 def recognises(folder: Path) -> bool:
     if (folder / "data_batch_1").is_file() or ((folder / "meta").is_file() and (folder / "train").is_file()):
         raise InputError(f"{folder} holds CIFAR as Python pickles, which can run code; use its binary version")
-    return folder.is_dir() and any(_matching(folder, form.training) for form in _FORMS.values())
+    return folder.is_dir() and any(_matching(folder, variant.training) for variant in _VARIANTS.values())
 
 
 def load(folder: Path) -> Dataset:
-    title, form = next(item for item in _FORMS.items() if _matching(folder, item[1].training))
-    training_files, test_files = _matching(folder, form.training), _matching(folder, form.test)
-    training, test = _read(training_files, form), _read(test_files, form) if test_files else None
+    title, variant = next(item for item in _VARIANTS.items() if _matching(folder, item[1].training))
+    training_files, test_files = _matching(folder, variant.training), _matching(folder, variant.test)
+    training, test = _read(training_files, variant), _read(test_files, variant) if test_files else None
     class_names = [str(label) for label in range(training.labels.max() + 1)]
-    for path in _matching(folder, form.class_names):
+    for path in _matching(folder, variant.class_names):
         class_names = re.findall(r"\S(?:.*\S)?", path.read_text(encoding="utf-8-sig", errors="replace"))
     for images in filter(None, (training, test)):
         if images.labels.max() >= len(class_names):
             raise InputError(f"{folder} has the label {images.labels.max()}, but only {len(class_names)} classes")
-    places = {"train": form.training if len(training_files) > 1 else training_files[0].name}
+    places = {"train": variant.training if len(training_files) > 1 else training_files[0].name}
     places |= {"test": test_files[0].name} if test_files else {}
     data = Dataset(f"{title} files in {folder}", tuple(class_names), training, None, test=test, places=places)
-    if missing := sorted(form.files - {path.name.lower() for path in listing.files_in(folder, bool)}):
+    expected = {variant.test, *(variant.training.replace("*", str(n + 1)) for n in range(variant.training_files))}
+    if missing := sorted(expected - {path.name.lower() for path in listing.files_in(folder, bool)}):
         return data.noting(f"{folder} is only a part of {title}: it lacks {', '.join(missing)}")
     return data
 
@@ -64,16 +61,15 @@ def peek_shape(folder: Path) -> Shape:
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
-    return listing.files_in(
-        folder, lambda name: name.lower().endswith(pattern[-4:]) and fnmatchcase(name.lower(), pattern)
-    )
+    suffix = pattern[-4:]  # Testing the suffix first is faster in a folder of many images.
+    return listing.files_in(folder, lambda name: name.lower().endswith(suffix) and fnmatchcase(name.lower(), pattern))
 
 
-def _read(paths: list[Path], form: _Form) -> Images:
-    width = form.label_bytes + _PIXELS
+def _read(paths: list[Path], variant: _Variant) -> Images:
+    width = variant.label_bytes + _PIXELS
     for path in paths:
         if not (size := path.stat().st_size) or size % width:
             raise InputError(f"{path} is cut short, or is not CIFAR: {size:,} bytes are not whole rows of {width:,}")
     rows = np.concatenate([np.memmap(path, np.uint8, "r") for path in paths]).reshape(-1, width)
-    pixels = rows[:, form.label_bytes :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return Images(np.ascontiguousarray(pixels), rows[:, form.label_bytes - 1].astype(np.int64))
+    pixels = rows[:, variant.label_bytes :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    return Images(np.ascontiguousarray(pixels), rows[:, variant.label_bytes - 1].astype(np.int64))

@@ -1,48 +1,28 @@
-"""Class folders: one folder of images for each class, at the top or under train/, or CLASS/train."""
+"""Reads class folders, laid out as `CLASS/`, `train/CLASS/` or `CLASS/train/`."""
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
-from treadle.vision.data.dataset import Dataset, Images
-from treadle.vision.data.formats import masks, nesting, sets
+from treadle.vision.data.dataset import Dataset, Images, UnlabelledTestSet
+from treadle.vision.data.formats import masks, nesting
 from treadle.vision.data.listing import has_images, subfolders
-from treadle.vision.data.names import TEST, TRAINING, VALIDATION, fold
+from treadle.vision.data.names import TEST, TRAINING, VALIDATION, casefold
 
-_Class = tuple[int, Path]
-"""A class's number, and a folder of its images."""
-
-
-class _Lister:
-    """Lists the images of classes, and keeps what it leaves out."""
-
-    def __init__(self, links: nesting.Links | None) -> None:
-        """Without `links`, every image is taken."""
-        self._links = links
-        self.others: list[str] = []
-        self.masks: list[str] = []
-
-    def files(self, classes: list[_Class]) -> dict[Path, list[str]]:
-        found = {}
-        for _, folder in classes:
-            if self._links is None:
-                found[folder] = list_images(folder, self.others)
-                continue
-            images = _sorted_images(listing.walk(folder, self._links.check(folder)), self.others)
-            self.masks += sorted(left_out := masks.among(images, folder))
-            found[folder] = [path for path in images if path not in left_out] if left_out else images
-        return found
+_ClassFolder = tuple[int, Path]
+"""A class index, and a folder of that class's images."""
 
 
-def load(root: Path, *, checks: bool = True) -> tuple[Dataset, list[str]]:
-    """Return the dataset, and the files in its sets that are not images."""
+def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]:
+    """Return the dataset, and the non-image files in its sets. For `legacy_rules`, see `sources.find`."""
     training_root, validation_root, test_root = _find_sets(root)
-    class_names = _class_names(root, training_root, checks)
+    class_names = _class_names(root, training_root, legacy_rules)
     training = list(enumerate(training_root / name for name in class_names))
-    validation: list[_Class] = []
-    test: list[_Class] = []
+    validation: list[_ClassFolder] = []
+    test: list[_ClassFolder] = []
     parents, notes, nested = [training_root], [], None
     if not (validation_root or test_root):
         if nested := next((folder for _, folder in training if _holds_sets(folder)), None):
@@ -54,114 +34,121 @@ def load(root: Path, *, checks: bool = True) -> tuple[Dataset, list[str]]:
         validation = _classes_in(validation_root, class_names)
         parents.append(validation_root)
 
-    read = [*(folder for _, folder in training + validation + test), *filter(None, (validation_root, test_root))]
-    if checks:
-        nesting.refuse_aliases(training + validation)
-    lister = _Lister(nesting.Links(read) if checks else None)
-    files = lister.files(training)
-    if empty := next((folder for folder, images in files.items() if not images), None):
-        raise InputError(f"{empty} has no images")
-    if checks and not nested:
-        nesting.refuse_copies(files)
-        masks.refuse_class(files)
+    used = [*(folder for _, folder in training + validation + test), *filter(None, (validation_root, test_root))]
+    links = nesting.LinkChecker(used)
+    non_images: list[str] = []
+    mask_files: list[str] = []
+
+    def list_class(folder: Path) -> list[str]:
+        if legacy_rules:
+            return list_images(folder, non_images)
+        paths = list_images(folder, non_images, partial(links.check, folder))
+        mask_files.extend(sorted(found := masks.find_masks(paths, folder)))
+        return [path for path in paths if path not in found] if found else paths
+
+    def list_classes(classes: list[_ClassFolder]) -> dict[Path, list[str]]:
+        return {folder: list_class(folder) for _, folder in classes}
 
     def read_test() -> Images:
         if test_root and _is_unlabelled(test_root):
-            raise sets.Unlabelled("it has no class folders")
+            raise UnlabelledTestSet("it has no class folders")
         classes = _classes_in(test_root, class_names) if test_root else test
-        nesting.refuse_aliases(training + classes)
-        return _labelled(classes, lister.files(classes))
+        nesting.refuse_linked_classes(training + classes)
+        return _to_images(classes, list_classes(classes))
 
-    place = "the class folders" if training_root == root else f"{training_root.name}/"
-    trained = sets.Part(_place(None, training) if nested else place, _labelled(training, files))
-    held = sets.Part(_place(validation_root, validation), _labelled(validation, lister.files(validation)))
-    data = sets.dataset(f"class folders in {root}", class_names, trained, held if held.images else None, notes)
+    if not legacy_rules:
+        nesting.refuse_linked_classes(training + validation)
+    files = list_classes(training)
+    if empty := next((folder for folder, images in files.items() if not images), None):
+        raise InputError(f"{empty} has no images")
+    if not (legacy_rules or nested):
+        nesting.refuse_nested_copies(files)
+        masks.refuse_mask_class(files)
+
+    location = "the class folders" if training_root == root else f"{training_root.name}/"
+    places = {"train": _location(None, training) if nested else location}
+    data = Dataset(f"class folders in {root}", class_names, _to_images(training, files), None, (*notes,), places=places)
+    if images := _to_images(validation, list_classes(validation)):
+        data = data.with_validation(_location(validation_root, validation), images)
     if test_root or any(has_images(folder) for _, folder in test):
-        data = sets.with_test(data, _place(test_root, test), read_test, optional=validation_root is not None)
+        data = data.with_test(_location(test_root, test), read_test, optional=validation_root is not None)
 
-    used = {*parents, *read}
-    inner = (path for parent in dict.fromkeys([root, *parents]) for path in subfolders(parent))
-    unused = [str(path.relative_to(root)) for path in inner if path not in used]
+    known = {*parents, *used}
+    children = (path for parent in dict.fromkeys([root, *parents]) for path in subfolders(parent))
+    unused = [f"{path}/" for path in children if path not in known and has_images(path)]
     parents += [test_root] if test_root and data.test else []
     loose = [str(path) for folder in parents for path in listing.files_in(folder, bool)]
-    holder = "class's set" if nested else "class folder"
-    for text, examples in {
-        f"folders of images in {root} that are not used": [x for x in unused if has_images(root / x)],
-        f"images that are in no {holder} are left out": list(filter(names.is_image, loose)),
-        "files that are not named as images are left out": lister.others,
-        "segmentation masks are left out": lister.masks,
-    }.items():
-        data = data.noting(f"{text}: {len(examples):,}, such as {examples[0]}") if examples else data
-    return data, [*lister.others, *(path for path in loose if not names.is_image(path))]
+    expected = "a class's train, val or test folder" if nested else "a class folder"
+    data = data.with_ignored(unused, "not a class or a set that this run reads")
+    data = data.with_ignored([path for path in loose if names.is_image(path)], f"not in {expected}")
+    data = data.with_ignored(non_images, "not a supported image file extension")
+    data = data.with_ignored(mask_files, "detected as a segmentation mask")
+    return data, [*non_images, *(path for path in loose if not names.is_image(path))]
 
 
 def class_folders(root: Path) -> list[Path]:
     training_root, _, _ = _find_sets(root)
     folders = subfolders(training_root)
-    mirrors = _mirrors(folders) if training_root == root else []
-    return [folder for folder in folders if folder not in mirrors]
+    set_folders = _sets_among_classes(folders) if training_root == root else []
+    return [folder for folder in folders if folder not in set_folders]
 
 
 def training_images(root: Path) -> Iterator[str]:
-    """Yield training images as they are found, without listing the whole set."""
+    """Yield training image paths lazily, so that a caller can stop without listing the whole set."""
     return filter(names.is_image, listing.walk(_find_sets(root)[0]))
 
 
-def list_images(folder: Path, others: list[str]) -> list[str]:
-    """Return the images at any depth, in order, and add the other files to `others`."""
-    return _sorted_images(listing.walk(folder), others)
-
-
-def _sorted_images(files: Iterator[str], others: list[str]) -> list[str]:
+def list_images(folder: Path, non_images: list[str], check_link: listing.LinkCheck | None = None) -> list[str]:
+    """Return the sorted image paths at any depth, and append the other files to `non_images`."""
     images: list[str] = []
-    for path in sorted(files):
-        (images if names.is_image(path) else others).append(path)
+    for path in sorted(listing.walk(folder, check_link)):
+        (images if names.is_image(path) else non_images).append(path)
     return images
 
 
-def _class_names(root: Path, training_root: Path, checks: bool) -> tuple[str, ...]:
-    if not (class_names := names.ordered(folder.name for folder in class_folders(root))):
+def _class_names(root: Path, training_root: Path, legacy_rules: bool) -> tuple[str, ...]:
+    if not (class_names := names.sort_classes(folder.name for folder in class_folders(root))):
         raise InputError(
             f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
             "put each class's images in a folder"
         )
-    if checks and (twins := labels.twins(class_names, letters=True)):
+    if not legacy_rules and (pair := labels.near_duplicates(class_names, cased_letters=True)):
         raise InputError(
-            f"{training_root}: the folders {twins[0]!r} and {twins[1]!r} may be one class; merge them, or rename one"
+            f"{training_root}: the folders {pair[0]!r} and {pair[1]!r} may be one class; merge them, or rename one"
         )
     return class_names
 
 
-def _place(folder: Path | None, classes: list[_Class]) -> str:
+def _location(folder: Path | None, classes: list[_ClassFolder]) -> str:
     return f"{folder.name}/" if folder else ", ".join(dict.fromkeys(f"*/{path.name}/" for _, path in classes))
 
 
 def _find_sets(root: Path) -> tuple[Path, Path | None, Path | None]:
-    """Return the folders that hold the training, the validation and the test classes.
+    """Return the folders that contain the training, the validation and the test classes.
 
-    A name alone does not decide: `train` may be a class beside `bus`, and `test_tube` one beside `flask`.
+    The name is not enough: `train` may be a class beside `bus`, and `test_tube` a class beside `flask`.
     """
     folders = subfolders(root)
-    trainings, held = _named(folders, TRAINING), _named(folders, VALIDATION + TEST)
-    for training in trainings:
-        others = [folder for folder in held if folder != training]
+    candidates, held_out = _matching(folders, TRAINING), _matching(folders, VALIDATION + TEST)
+    for training in candidates:
+        others = [folder for folder in held_out if folder != training]
         exact = training.name.lower() in TRAINING
-        paired = any(exact or names.without_sets(other.name) == names.without_sets(training.name) for other in others)
+        paired = any(exact or names.non_set_words(other.name) == names.non_set_words(training.name) for other in others)
         if paired or (subfolders(training) and (exact or others or len(folders) == 1)):
-            return training, *_held_out(others)
-    return root, *_held_out(_mirrors(folders))
+            return training, *_validation_and_test(others)
+    return root, *_validation_and_test(_sets_among_classes(folders))
 
 
-def _held_out(folders: list[Path]) -> tuple[Path | None, Path | None]:
-    """Return the validation set and the test set among these folders."""
-    # Beside a set of its own, `train_val` is the two together.
-    folders = [folder for folder in folders if not _named([folder], TRAINING)] or folders
-    validation = next(iter(_named(folders, VALIDATION)), None)
-    return validation, next((folder for folder in _named(folders, TEST) if folder != validation), None)
+def _validation_and_test(folders: list[Path]) -> tuple[Path | None, Path | None]:
+    """Pick the validation folder and the test folder from these candidates."""
+    # `train_val` is usually the union of two sets, so use it only if there is no other candidate.
+    folders = [folder for folder in folders if not _matching([folder], TRAINING)] or folders
+    validation = next(iter(_matching(folders, VALIDATION)), None)
+    return validation, next((folder for folder in _matching(folders, TEST) if folder != validation), None)
 
 
 def _holds_sets(folder: Path) -> bool:
-    if "train" not in "/".join(os.listdir(folder)).lower():  # noqa: PTH208  # Saves a look at each image.
+    if "train" not in "/".join(os.listdir(folder)).lower():  # noqa: PTH208  # A quick test for large folders.
         return False
     training, validation, test = _find_sets(folder)
     return training != folder and bool(validation or test)
@@ -171,43 +158,44 @@ def _is_unlabelled(folder: Path) -> bool:
     return has_images(folder) and not subfolders(folder)
 
 
-def _classes_in(folder: Path, class_names: tuple[str, ...]) -> list[_Class]:
-    number = names.Numbers(class_names)
-    classes = sorted((number(inner.name, folder), inner) for inner in subfolders(folder))
-    if not any(has_images(inner) for _, inner in classes):
+def _classes_in(folder: Path, class_names: tuple[str, ...]) -> list[_ClassFolder]:
+    class_index = names.Numbers(class_names)
+    classes = sorted((class_index(child.name, folder), child) for child in subfolders(folder))
+    if not any(has_images(child) for _, child in classes):
         raise InputError(f"{folder} has no images in class folders")
     return classes
 
 
-def _sets_in_classes(classes: list[_Class], split: Path) -> tuple[list[_Class], list[_Class], list[_Class]]:
-    """Return the training, validation and test folders inside the classes, of which `split` is known to hold sets."""
+def _sets_in_classes(classes: list[_ClassFolder], example: Path) -> list[list[_ClassFolder]]:
+    """Return the training, validation and test folders of a `CLASS/train/` layout, which `example` is known to use."""
     training, validation, test = [], [], []
-    for number, folder in classes:
-        inner = subfolders(folder)
-        if (own := next(iter(_named(inner, TRAINING)), None)) is None:
-            raise InputError(f"{split} holds a training and a held-out set, but {folder} has no train folder")
-        held, tested = _held_out([other for other in _named(inner, VALIDATION + TEST) if other != own])
-        training.append((number, own))
-        validation += [(number, held)] if held else []
-        test += [(number, tested)] if tested else []
-    return training, validation, test
+    for label, folder in classes:
+        children = subfolders(folder)
+        if (train_folder := next(iter(_matching(children, TRAINING)), None)) is None:
+            raise InputError(f"{example} holds a training and a held-out set, but {folder} has no train folder")
+        held_out = [child for child in _matching(children, VALIDATION + TEST) if child != train_folder]
+        val_folder, test_folder = _validation_and_test(held_out)
+        training.append((label, train_folder))
+        validation += [(label, val_folder)] if val_folder else []
+        test += [(label, test_folder)] if test_folder else []
+    return [training, validation, test]
 
 
-def _mirrors(folders: list[Path]) -> list[Path]:
-    """Return the validation and test sets that lie among the class folders."""
-    classes = {fold(folder.name) for folder in folders}
-    inner = {folder: {fold(sub.name) for sub in subfolders(folder)} for folder in _named(folders, VALIDATION + TEST)}
-    found = [folder for folder, own in inner.items() if classes & own - {fold(folder.name)}]
-    # Beside a validation set that has no such class, a plain folder `test` holds the unlabelled images.
-    absent = set(TEST).difference(*(inner[folder] for folder in found)) if _named(found, VALIDATION) else set()
-    return found + [folder for folder, own in inner.items() if not own and fold(folder.name) in absent]
+def _sets_among_classes(folders: list[Path]) -> list[Path]:
+    """Return the validation and test sets that are siblings of the class folders, as in `cat/ dog/ val/cat/`."""
+    classes = {casefold(folder.name) for folder in folders}
+    children = {f: {casefold(child.name) for child in subfolders(f)} for f in _matching(folders, VALIDATION + TEST)}
+    found = [folder for folder, inside in children.items() if classes & inside - {casefold(folder.name)}]
+    # A `test/` without subfolders is an unlabelled test set, if a validation set exists and has no class "test".
+    absent = set(TEST).difference(*(children[folder] for folder in found)) if _matching(found, VALIDATION) else set()
+    return found + [folder for folder, inside in children.items() if not inside and casefold(folder.name) in absent]
 
 
-def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
+def _matching(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
     exact = [folder for word in words for folder in folders if folder.name.lower() == word]
     return exact + [folder for word in words for folder in folders if word in names.words(folder.name)]
 
 
-def _labelled(classes: list[_Class], files: dict[Path, list[str]]) -> Images:
+def _to_images(classes: list[_ClassFolder], files: dict[Path, list[str]]) -> Images:
     items = [path for _, folder in classes for path in files[folder]]
-    return Images.of(items, [number for number, folder in classes for _ in files[folder]])
+    return Images.of(items, [label for label, folder in classes for _ in files[folder]])

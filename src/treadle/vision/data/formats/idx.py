@@ -17,7 +17,6 @@ from treadle.errors import InputError
 from treadle.vision.data import listing
 from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import Dataset, Images
-from treadle.vision.data.formats import sets
 
 MAX_UNPACKED_BYTES = 1 << 32
 _NAME = re.compile(r"(?!\.).*?(train|t10k|test|val)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I)
@@ -25,9 +24,7 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def recognises(folder: Path) -> bool:
-    return folder.is_dir() and any(
-        listing.files_in(folder, lambda name: "ubyte" in name.lower() and _NAME.fullmatch(name))
-    )
+    return folder.is_dir() and any(listing.files_in(folder, lambda n: "ubyte" in n.lower() and _NAME.fullmatch(n)))
 
 
 def load(folder: Path) -> Dataset:
@@ -35,48 +32,49 @@ def load(folder: Path) -> Dataset:
     for path in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(path.name)) and path.is_file():
             first = files.setdefault((match[1].lower(), match[2].lower()), path)
-            if first.name not in (path.name, path.stem):  # A file beside its own archive is no rival.
+            if first.name not in (path.name, path.stem):  # `x` and `x.gz` are the same file.
                 raise InputError(f"{folder} holds both {first.name} and {path.name}; keep one set in a folder")
 
-    parts = {part for part, _ in files}
+    prefixes = {prefix for prefix, _ in files}
     training = _read_pair(folder, files, "train")
     classes = int(training.labels.max()) + 1
 
-    def held_out(part: str, title: str) -> Images:
-        images = _read_pair(folder, files, part)
+    def read_held_out(prefix: str, title: str) -> Images:
+        images = _read_pair(folder, files, prefix)
         if images.items.shape[1:] != training.items.shape[1:]:
             raise InputError(f"the training and {title} images in {folder} differ in size")
         if images.labels.max() >= classes:
-            raise InputError(f"{folder} has {title} label {images.labels.max()}, but no such training image")
+            raise InputError(f"{folder} has {title} label {images.labels.max()}, which no training image has")
         return images
 
-    def place(part: str) -> str:
-        return (files.get((part, "images")) or files[part, "labels"]).name
+    def location(prefix: str) -> str:
+        return (files.get((prefix, "images")) or files[prefix, "labels"]).name
 
-    validation = sets.Part(place("val"), held_out("val", "validation")) if "val" in parts else None
     class_names = tuple(map(str, range(classes)))
-    data = sets.dataset(f"IDX files in {folder}", class_names, sets.Part(place("train"), training), validation)
-    test = next((part for part in ("t10k", "test") if part in parts), None)
-    return sets.with_test(data, place(test), lambda: held_out(test, "test")) if test else data
+    data = Dataset(f"IDX files in {folder}", class_names, training, None, places={"train": location("train")})
+    if "val" in prefixes:
+        data = data.with_validation(location("val"), read_held_out("val", "validation"))
+    test = next((prefix for prefix in ("t10k", "test") if prefix in prefixes), None)
+    return data.with_test(location(test), lambda: read_held_out(test, "test")) if test else data
 
 
 def peek_shape(folder: Path) -> Shape | None:
     for path in folder.iterdir():
         if (match := _NAME.fullmatch(path.name)) and match[2].lower() == "images" and path.is_file():
-            with _opened(path) as (_, shape):
+            with _open(path) as (_, shape):
                 height, width, channels = (*shape[1:], 1, 1, 1)[:3]
                 return height, width, channels
     return None
 
 
 def read(path: Path) -> NDArray[np.uint8]:
-    """Map a plain file, and read a gzipped one into memory."""
-    with _opened(path) as (file, shape):
-        size, packed = math.prod(shape), isinstance(file, gzip.GzipFile)
-        if not size or (packed and size > MAX_UNPACKED_BYTES):
-            limit = f"unpack it, since a gzipped file may hold {MAX_UNPACKED_BYTES:,}"
+    """Return the file's array: memory-mapped, or read into memory if the file is gzipped."""
+    with _open(path) as (file, shape):
+        size, gzipped = math.prod(shape), isinstance(file, gzip.GzipFile)
+        if not size or (gzipped and size > MAX_UNPACKED_BYTES):
+            limit = f"unpack it, since a gzipped file may hold at most {MAX_UNPACKED_BYTES:,}"
             raise InputError(f"{path} declares {size:,} values; {limit if size else 'it is empty'}")
-        if packed:
+        if gzipped:
             data = np.frombuffer(file.read(size + 1), np.uint8)
         else:
             data = np.asarray(np.memmap(path, np.uint8, "r"))[file.tell() :]
@@ -86,8 +84,8 @@ def read(path: Path) -> NDArray[np.uint8]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, tuple[int, ...]]]:
-    """Yield the file, at its first value, and the shape that it declares."""
+def _open(path: Path) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """Yield the open file, positioned after its header, and the shape that the header declares."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             magic = file.read(4)
@@ -98,11 +96,11 @@ def _opened(path: Path) -> Iterator[tuple[Any, tuple[int, ...]]]:
         raise InputError(f"{path} is damaged or cut short: {error}") from None
 
 
-def _read_pair(folder: Path, files: dict[tuple[str, str], Path], part: str) -> Images:
+def _read_pair(folder: Path, files: dict[tuple[str, str], Path], prefix: str) -> Images:
     for kind, rank in (("images", 3), ("labels", 1)):
-        if (part, kind) not in files:
-            raise InputError(f"{folder} has IDX files, but no {part}-{kind}-idx{rank}-ubyte")
-    image_file, label_file = files[part, "images"], files[part, "labels"]
+        if (prefix, kind) not in files:
+            raise InputError(f"{folder} has IDX files, but no {prefix}-{kind}-idx{rank}-ubyte")
+    image_file, label_file = files[prefix, "images"], files[prefix, "labels"]
     pixels, labels = read(image_file), read(label_file)
     if pixels.ndim == 3:
         pixels = pixels[..., None]

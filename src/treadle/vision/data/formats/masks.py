@@ -9,16 +9,16 @@ from treadle.errors import InputError
 from treadle.vision.data.loading import decode
 
 _WORDS = ("mask", "segmentation", "seg", "gt", "groundtruth", "ground_truth", "ground truth", "label", "annotation")
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})s?(?![a-z])")
-_AFFIX = re.compile(rf"[-_. ]*{_WORD.pattern}([-_. ]*\d+$)?")
+_MASK_WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})s?(?![a-z])")
+_MASK_AFFIX = re.compile(rf"[-_. ]*{_MASK_WORD.pattern}([-_. ]*\d+$)?")
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
-_SAMPLE = 3
+_SAMPLE_SIZE = 3
 
 
-def among(images: Sequence[str], folder: Path) -> set[str]:
-    """Return the masks among the images of one class.
+def find_masks(images: Sequence[str], folder: Path) -> set[str]:
+    """Return the segmentation masks among the images of one class.
 
-    A name alone does not decide: `alice_mask.jpg` beside `alice.jpg` may be a photograph of her in a mask.
+    The name is not enough: `alice_mask.jpg` beside `alice.jpg` may be a photograph of Alice wearing a mask.
     """
     start = len(str(folder)) + 1
     text = "\n".join([path[start:] for path in images]).lower()
@@ -26,47 +26,49 @@ def among(images: Sequence[str], folder: Path) -> set[str]:
         return set()
     groups: dict[str, list[str]] = {}
     for path in images:
-        groups.setdefault(match[0] if (match := _WORD.search(path[start:].lower())) else "", []).append(path)
-    if not (plain := groups.pop("", None)):
+        groups.setdefault(match[0] if (match := _MASK_WORD.search(path[start:].lower())) else "", []).append(path)
+    if not (photos := groups.pop("", None)):
         return set()
-    return {path for group in groups.values() if _annotate(group, plain) for path in group}
+    return {path for group in groups.values() if _are_masks_of(group, photos) for path in group}
 
 
-def refuse_class(classes: Mapping[Path, Sequence[str]]) -> None:
-    """Stop at a class folder that holds the masks of the other classes' images."""
+def refuse_mask_class(classes: Mapping[Path, Sequence[str]]) -> None:
+    """Raise if a class folder, such as `masks/`, holds the masks of the other classes' images."""
     for folder, images in classes.items():
-        if _WORD.fullmatch(folder.name.lower()):
+        if _MASK_WORD.fullmatch(folder.name.lower()):
             others = [path for other, paths in classes.items() if other != folder for path in paths]
-            if others and _are_paired(images, others) and _annotate(images, others):
+            if others and _names_match(images, others) and _are_masks_of(images, others):
                 raise InputError(
                     f"{folder} holds segmentation masks of the other images, not a class; move it out of the dataset"
                 )
 
 
-def _annotate(named: Sequence[str], plain: Sequence[str]) -> bool:
-    paired = _are_paired(named, plain)
-    own, other = PurePath(named[0]).parent, PurePath(plain[0]).parent
-    if paired and own != other and own.parent == other.parent and other.name.lower() in _IMAGE_FOLDERS:
+def _are_masks_of(candidates: Sequence[str], photos: Sequence[str]) -> bool:
+    paired = _names_match(candidates, photos)
+    folder, photo_folder = PurePath(candidates[0]).parent, PurePath(photos[0]).parent
+    siblings = folder != photo_folder and folder.parent == photo_folder.parent
+    if paired and siblings and photo_folder.name.lower() in _IMAGE_FOLDERS:
         return True
-    # Masks that are named unlike their images are still about as many.
-    return _are_flat(named) and (paired or (2 * len(named) >= len(plain) and not _are_flat(plain)))
+    # Masks whose names match no photo's must be at least half as many as the photos.
+    as_many = 2 * len(candidates) >= len(photos)
+    return _have_few_levels(candidates) and (paired or (as_many and not _have_few_levels(photos)))
 
 
-def _are_paired(named: Sequence[str], plain: Sequence[str]) -> bool:
-    stems = set(map(_stem, plain))
-    paired = (stem in stems or _AFFIX.sub("", stem).strip("-_. ") in stems for stem in map(_stem, named))
-    return 2 * sum(paired) > len(named)
+def _names_match(candidates: Sequence[str], photos: Sequence[str]) -> bool:
+    stems = set(map(_stem, photos))
+    paired = (stem in stems or _MASK_AFFIX.sub("", stem).strip("-_. ") in stems for stem in map(_stem, candidates))
+    return 2 * sum(paired) > len(candidates)
 
 
 def _stem(path: str) -> str:
     return path.rpartition("/")[2].rpartition(".")[0].lower()
 
 
-def _are_flat(images: Sequence[str]) -> bool:
-    """Whether a few grey levels cover most of each sampled image. JPEG and resizing blur a mask's edges."""
-    shares = []
-    for path in images[:: -(-len(images) // _SAMPLE)]:
+def _have_few_levels(images: Sequence[str]) -> bool:
+    """Whether 8 grey levels cover 90% of each sampled image. Not 100%, as JPEG and resizing blur a mask's edges."""
+    fractions = []
+    for path in images[:: -(-len(images) // _SAMPLE_SIZE)]:
         with suppress(decode.UnreadableImage):
             counts = sorted(decode.load(path, 256)[0].convert("L").histogram())
-            shares.append(sum(counts[-8:]) / sum(counts))
-    return min(shares, default=0) >= 0.9
+            fractions.append(sum(counts[-8:]) / sum(counts))
+    return min(fractions, default=0) >= 0.9

@@ -1,72 +1,66 @@
-"""Refuses class folders that hold other classes, through a link or as a copy."""
+"""Refuses class folders that contain another class's images, through a symlink or a nested copy of the dataset."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.vision.data import listing
-from treadle.vision.data.names import fold
+from treadle.vision.data.names import casefold
 
 
-class Links:
-    """Knows where the classes and sets of a dataset really are."""
+class LinkChecker:
+    """Refuses symlinks that lead from one class folder into any of `folders`, the dataset's classes and sets."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
-        self._folders = {listing.real(folder): folder for folder in folders}
-        self._above = {parent: folder for real, folder in self._folders.items() for parent in real.parents}
+        self._folders = {listing.real_path(folder): folder for folder in folders}
+        self._ancestors = {parent: folder for resolved, folder in self._folders.items() for parent in resolved.parents}
 
-    def check(self, own: Path) -> Callable[[str, Path], None]:
-        """Return a check for the links in the class folder `own`."""
-        home = listing.real(own)
-
-        def check_link(link: str, target: Path) -> None:
-            if target.is_relative_to(home):
-                return
-            holder = next((self._folders[path] for path in (target, *target.parents) if path in self._folders), None)
-            if other := holder or self._above.get(target):
-                raise InputError(f"{link} is a link to images of {other}, which is read too; remove the link")
-
-        return check_link
+    def check(self, class_folder: Path, link: str, target: Path) -> None:
+        if target.is_relative_to(listing.real_path(class_folder)):
+            return
+        container = next((self._folders[path] for path in (target, *target.parents) if path in self._folders), None)
+        if other := container or self._ancestors.get(target):
+            raise InputError(f"{link} is a link to images of {other}, so they would be read twice; remove the link")
 
 
-def refuse_aliases(classes: Iterable[tuple[int, Path]]) -> None:
-    """Stop if one class's folder is another's, or lies in it."""
-    reals = [(listing.real(folder), number, folder) for number, folder in classes]
-    owners = {real: (number, folder) for real, number, folder in reals}
-    for real, number, folder in reals:
-        for other, holder in (owners[path] for path in (real, *real.parents) if path in owners):
-            if other != number:
-                raise InputError(f"{folder} and {holder} share their images through a link; remove the link")
+def refuse_linked_classes(classes: Iterable[tuple[int, Path]]) -> None:
+    """Raise if a class's folder, with symlinks resolved, is or lies inside the folder of another class."""
+    resolved = [(listing.real_path(folder), label, folder) for label, folder in classes]
+    owners = {target: (label, folder) for target, label, folder in resolved}
+    for target, label, folder in resolved:
+        for other_label, other in (owners[path] for path in (target, *target.parents) if path in owners):
+            if other_label != label:
+                raise InputError(f"{folder} and {other} share their images through a link; remove the link")
 
 
-def refuse_copies(classes: Mapping[Path, Sequence[str]]) -> None:
-    """Stop at a class whose subfolders are named like the classes, unless those classes have such subfolders too."""
-    known = {fold(folder.name) for folder in classes}
-    inner = {fold(folder.name): _subfolders(folder, images) for folder, images in classes.items()}
+def refuse_nested_copies(classes: Mapping[Path, Sequence[str]]) -> None:
+    """Raise if a class has subfolders named like other classes, unless those classes have such subfolders too."""
+    class_names = {casefold(folder.name) for folder in classes}
+    trees = {casefold(folder.name): _folder_tree(folder, images) for folder, images in classes.items()}
 
-    def is_divided_alike(name: str) -> bool:
+    def is_nested_too(name: str) -> bool:
         # Classes 0, 1 and 2 may have a numbered folder for each patient.
-        parts = set().union(*inner[name].values()) - {name}
-        return any(part in known or (name.isdigit() and part.isdigit()) for part in parts)
+        children = set().union(*trees[name].values()) - {name}
+        return any(child in class_names or (name.isdigit() and child.isdigit()) for child in children)
 
     for folder, images in classes.items():
-        own = fold(folder.name)
-        for parent, parts in inner[own].items():
-            others = parts & known - {own}
-            only = others == parts and not parent and all("/" in path[len(str(folder)) + 1 :] for path in images)
-            if others and (len(parts & known) > 1 or only) and not any(map(is_divided_alike, others)):
+        class_name = casefold(folder.name)
+        for parent, children in trees[class_name].items():
+            others = children & class_names - {class_name}
+            only_classes = others == children and not parent and all("/" in x[len(str(folder)) + 1 :] for x in images)
+            if others and (len(children & class_names) > 1 or only_classes) and not any(map(is_nested_too, others)):
                 raise InputError(
                     f"{folder / parent} has a folder for the class {min(others)!r}, so it looks like a copy of the "
                     "dataset; move it out, or rename its folders"
                 )
 
 
-def _subfolders(folder: Path, images: Sequence[str]) -> dict[str, set[str]]:
-    """Return, for each folder on the way to these images, the names of the next ones."""
-    found: dict[str, set[str]] = {}
+def _folder_tree(folder: Path, images: Sequence[str]) -> dict[str, set[str]]:
+    """Map each folder that leads to one of `images`, relative to `folder`, to its subfolders' case-folded names."""
+    tree: dict[str, set[str]] = {}
     start = len(str(folder)) + 1
     for path in sorted({path[start : path.rfind("/")] for path in images} - {""}):
         parts = path.split("/")
         for depth, part in enumerate(parts):
-            found.setdefault("/".join(parts[:depth]), set()).add(fold(part))
-    return found
+            tree.setdefault("/".join(parts[:depth]), set()).add(casefold(part))
+    return tree

@@ -1,6 +1,6 @@
-"""What TFRecord and WebDataset shards share. Each shard is indexed once, and an image is then read from its place.
+"""Code shared by the TFRecord and WebDataset readers. Each shard is indexed once, and images are read by offset.
 
-So the order can be any permutation, and a run resumes at any update, with only the index in memory.
+Random access allows a full shuffle and resuming at any update, with only the index in memory.
 """
 
 import os
@@ -14,61 +14,82 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.vision.data import cache, listing, names
+from treadle.vision.data.dataset import Dataset, Images
 
 Index = list[list[Any]]
-"""A row for each image of a shard."""
+"""One row for each image in a shard: its offset and size, then the format's own fields."""
+Indexes = list[tuple[str, Index]]
+"""The path and the index of each shard in a set."""
+ToImages = Callable[[Indexes], Images]
 
 
-def find(path: Path, is_shard: Callable[[str], object]) -> tuple[list[Path], list[Path], list[Path]]:
-    """Return the training, validation and test shards in a folder, and in those of its folders that name a set."""
+def load(
+    path: Path,
+    format_name: str,
+    is_shard: Callable[[str], object],
+    scan: Callable[[Path], Index],
+    classes: Callable[[Indexes], tuple[tuple[str, ...], ToImages]],
+) -> Dataset:
+    """Read a sharded dataset. `scan` indexes a shard, and `classes` derives the classes from the training shards."""
+    training, validation, test = shard_sets = find(path, is_shard)
+    training_indexes, validation_indexes = _read_indexes(training, scan), _read_indexes(validation, scan)
+    class_names, to_images = classes(training_indexes)
+    notes, places = tuple(_numbering_gaps(shard_sets)), {"train": _location(training, path)}
+    data = Dataset(f"{format_name} in {path}", class_names, to_images(training_indexes), None, notes, places=places)
+    if validation:
+        data = data.with_validation(_location(validation, path), to_images(validation_indexes))
+    return data.with_test(_location(test, path), lambda: to_images(_read_indexes(test, scan))) if test else data
+
+
+def find(path: Path, is_shard: Callable[[str], object]) -> list[list[Path]]:
+    """Return the training, validation and test shards in `path` and in subfolders such as `train/` and `val/`."""
     if not path.is_dir():
-        return [path] if is_shard(path.name) else [], [], []
-    return names.sets_of(candidates(path, is_shard), path)
+        return [[path] if is_shard(path.name) else [], [], []]
+    return names.partition_files(candidates(path, is_shard), path)
 
 
-def candidates(root: Path, wanted: Callable[[str], object]) -> list[Path]:
-    sets = set(names.SETS)
-    places = [root, *(folder for folder in listing.subfolders(root) if sets.intersection(names.words(folder.name)))]
-    return [file for place in places for file in listing.files_in(place, wanted)]
+def candidates(root: Path, name_filter: Callable[[str], object]) -> list[Path]:
+    set_folders = [folder for folder in listing.subfolders(root) if set(names.words(folder.name)) & set(names.SETS)]
+    return [file for folder in (root, *set_folders) for file in listing.files_in(folder, name_filter)]
 
 
-def place(paths: Sequence[Path], dataset: Path) -> str:
-    """Return a pattern such as `train-*.tar (12 shards)`."""
-    texts = [str(path.relative_to(dataset)) if path != dataset else path.name for path in paths]
+def _location(paths: Sequence[Path], root: Path) -> str:
+    """Describe shards for the user with a pattern, such as `train-*.tar (12 shards)`."""
+    texts = [str(path.relative_to(root)) if path != root else path.name for path in paths]
     if len(texts) == 1:
         return texts[0]
-    start = os.path.commonprefix(texts).rstrip(digits)  # noqa: RUF071
-    end = os.path.commonprefix([text[len(start) :][::-1] for text in texts]).rstrip(digits)[::-1]  # noqa: RUF071
-    return f"{start}*{end} ({len(texts):,} shards)"
+    prefix = os.path.commonprefix(texts).rstrip(digits)  # noqa: RUF071
+    suffix = os.path.commonprefix([text[len(prefix) :][::-1] for text in texts]).rstrip(digits)[::-1]  # noqa: RUF071
+    return f"{prefix}*{suffix} ({len(texts):,} shards)"
 
 
-def indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> list[tuple[str, Index]]:
+def _read_indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> Indexes:
     _check_complete(paths)
 
     def index(path: Path) -> tuple[str, Index]:
-        return str(path), cache.remembered(f"{scan.__module__} 2", [path], lambda: scan(path))
+        return str(path), cache.memoize(f"{scan.__module__} 2", [path], lambda: scan(path))
 
     pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="treadle-index")
     try:
-        found = list(pool.map(index, paths))
+        indexes = list(pool.map(index, paths))
     finally:
         pool.shutdown(cancel_futures=True)
-    if paths and not any(rows for _, rows in found):
+    if paths and not any(rows for _, rows in indexes):
         raise InputError(f"{paths[0]} holds no images")
-    return found
+    return indexes
 
 
-def gaps(sets: Iterable[Sequence[Path]]) -> list[str]:
-    """Return a note for each numbered series that skips a number. With no `-of-N`, that may be on purpose."""
+def _numbering_gaps(shard_sets: Iterable[Sequence[Path]]) -> list[str]:
+    """Return a note for each series of shards that skips a number. Without `-of-N` in the names it may be intended."""
     series: dict[Path, set[int]] = {}
-    for path in chain(*sets):
+    for path in chain(*shard_sets):
         if (match := re.fullmatch(r"(.*?)(\d{1,18})(\D*)", path.name)) and not match[1].endswith("-of-"):
             series.setdefault(path.with_name(f"{match[1]}*{match[3]}"), set()).add(int(match[2]))
     notes = []
     for pattern, numbers in series.items():
         if count := max(numbers) - min(numbers) + 1 - len(numbers):
             first = min({number + 1 for number in numbers} - numbers)
-            notes.append(f"numbers that the shards {pattern} skip: {count:,}, such as {first}")
+            notes.append(f"shards may be missing: the numbering of {pattern} skips {first} ({count:,} skipped in all)")
     return notes
 
 
@@ -80,6 +101,5 @@ def _check_complete(paths: Sequence[Path]) -> None:
     for (folder, prefix, count), numbers in series.items():
         if len(numbers) < count:
             missing = min(set(range(count in numbers, count + 1)) - numbers)
-            raise InputError(
-                f"{folder} has {len(numbers)} of the {count} shards {prefix}*; number {missing} is missing"
-            )
+            found = f"{len(numbers)} of the {count} shards {prefix}*"
+            raise InputError(f"{folder} has {found}; number {missing} is missing")

@@ -8,7 +8,6 @@ import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,8 @@ from google.protobuf.message import DecodeError
 from treadle.errors import InputError
 from treadle.vision.data import names
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Box, Dataset, Images, Packed
-from treadle.vision.data.formats import sets, shards
+from treadle.vision.data.dataset import Box, Dataset, Images, ShardItem
+from treadle.vision.data.formats import shards
 from treadle.vision.data.loading import decode
 
 MAX_CLASSES = 1 << 20
@@ -49,10 +48,10 @@ _Example: Any = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Exa
 
 
 @dataclass(frozen=True, slots=True)
-class _Record(Packed):
+class _Record(ShardItem):
     def read(self) -> tuple[bytes, Sequence[Box]]:
         try:
-            features = _features(self.stored())
+            features = _features(self.raw_bytes())
             image = features[_IMAGE].bytes.value[0]
         except (DecodeError, LookupError):
             raise ValueError("the shard has changed since it was indexed") from None
@@ -68,38 +67,34 @@ def recognises(path: Path) -> bool:
 
 
 def load(path: Path) -> Dataset:
-    training_shards, validation_shards, test_shards = found = shards.find(path, _is_shard)
-    training, validation = (shards.indexes(paths, _index) for paths in (training_shards, validation_shards))
-    texts = {label: text for _, rows in training for _, _, label, text in rows if text is not None}
-    # ImageNet's labels start at 1, which keeps 0 for a background class that no image has.
-    first, last = min(min(texts), 1), max(texts)
-    # ImageNet has two classes called crane.
-    uses = Counter(texts.values())
-    class_names = tuple(
-        text if (text := texts.get(label)) and uses[text] == 1 else f"{text or ''} {label - first}".strip()
-        for label in range(first, last + 1)
-    )
-
-    def images(indexes: list[tuple[str, shards.Index]]) -> Images:
-        for shard, rows in indexes:
-            for _, _, label, _ in rows:
-                if not first <= label <= last:
-                    raise InputError(f"{shard} has the label {label}, but the training set's are {first} to {last}")
-        items = [_Record(shard, offset, size) for shard, rows in indexes for offset, size, _, _ in rows]
-        return Images.of(items, [row[2] - first for _, rows in indexes for row in rows])
-
-    held = sets.Part(shards.place(validation_shards, path), images(validation)) if validation else None
-    trained = sets.Part(shards.place(training_shards, path), images(training))
-    data = sets.dataset(f"TFRecords in {path}", class_names, trained, held, shards.gaps(found))
-    if not test_shards:
-        return data
-    return sets.with_test(data, shards.place(test_shards, path), lambda: images(shards.indexes(test_shards, _index)))
+    return shards.load(path, "TFRecords", _is_shard, _index, _classes)
 
 
 def peek_shape(path: Path) -> Shape | None:
     shard = shards.find(path, _is_shard)[0][0]
-    items = [_Record(str(shard), offset, len(data)) for offset, data in islice(_records(shard), 16)]
-    return decode.suitable_shape(items) if items else None
+    return decode.peek_shape(_Record(str(shard), offset, len(data)) for offset, data in _records(shard))
+
+
+def _classes(training: shards.Indexes) -> tuple[tuple[str, ...], shards.ToImages]:
+    texts = {label: text for _, rows in training for _, _, label, text in rows if text is not None}
+    # ImageNet's labels start at 1, which keeps 0 for a background class that no image has.
+    first, last = min(min(texts), 1), max(texts)
+    counts = Counter(texts.values())
+    # A repeated name gets its index appended: ImageNet has two classes called crane.
+    class_names = tuple(
+        text if (text := texts.get(label)) and counts[text] == 1 else f"{text or ''} {label - first}".strip()
+        for label in range(first, last + 1)
+    )
+
+    def to_images(indexes: shards.Indexes) -> Images:
+        for shard, rows in indexes:
+            for _, _, label, _ in rows:
+                if not first <= label <= last:
+                    raise InputError(f"{shard} has the label {label}, but the training labels are {first} to {last}")
+        items = [_Record(shard, offset, size) for shard, rows in indexes for offset, size, _, _ in rows]
+        return Images.of(items, [row[2] - first for _, rows in indexes for row in rows])
+
+    return class_names, to_images
 
 
 def _is_shard(name: str) -> bool:
@@ -107,7 +102,7 @@ def _is_shard(name: str) -> bool:
 
 
 def _index(path: Path) -> shards.Index:
-    """Return each record's offset, size and label, and at a label's first record its text."""
+    """Return each record's offset, size, label and class name. The name is None after a label's first record."""
     rows, seen = [], set()
     for offset, data in _records(path):
         try:
@@ -129,12 +124,9 @@ def _records(path: Path) -> Iterator[tuple[int, bytes]]:
         while (start := file.tell()) < end:
             head = file.read(12)
             if head[8:] != _checksum(head[:8]):
-                cause = (
-                    "is compressed; unpack it"
-                    if not start and head[:2] == b"\x1f\x8b"
-                    else f"is damaged at byte {start}"
-                )
-                raise InputError(f"{path} {cause}")
+                if not start and head[:2] == b"\x1f\x8b":  # The magic number of gzip.
+                    raise InputError(f"{path} is compressed; unpack it")
+                raise InputError(f"{path} is damaged at byte {start}")
             if start + 16 + (size := struct.unpack("<Q", head[:8])[0]) > end:
                 raise InputError(f"{path} is cut short, in the record at byte {start}")
             data = file.read(size)

@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files in which a sample's files share their name, up to its first dot."""
+"""Reads WebDataset shards: tar files in which the members of one sample share a name, up to its first dot."""
 
 import json
 import os
@@ -6,70 +6,53 @@ import tarfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Box, Dataset, Images, Packed
-from treadle.vision.data.formats import folders, sets, shards
+from treadle.vision.data.dataset import Box, Dataset, Images, ShardItem
+from treadle.vision.data.formats import folders, shards
 from treadle.vision.data.loading import decode
 
-_LABEL_FILES = ("cls", "class", "label", "json", "txt")
-"""Earlier ones are preferred."""
+_LABEL_SUFFIXES = ("cls", "class", "label", "json", "txt")
+"""The extensions of a sample's label file, in order of preference."""
 _MAX_LABEL_BYTES = 1 << 20
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 
 
 @dataclass(frozen=True, slots=True)
-class _Member(Packed):
+class _Member(ShardItem):
     name: str
 
     def read(self) -> tuple[bytes, Sequence[Box]]:
-        return self.stored(), ()
+        return self.raw_bytes(), ()
 
     def __str__(self) -> str:
         return f"{self.name} in {self.shard}"
 
 
 def recognises(path: Path) -> bool:
-    """An archive beside the images that came out of it is not a shard."""
-    packed, _, _ = shards.find(path, _is_archive)
-    if not packed or (path.is_dir() and any(next(folders.training_images(f), None) for f in listing.subfolders(path))):
+    """Whether `path` is or has tar shards. An archive beside a folder of images is taken to be already unpacked."""
+    archives, _, _ = shards.find(path, _is_archive)
+    if not archives or (path.is_dir() and any(any(folders.training_images(f)) for f in listing.subfolders(path))):
         return False
     if not any(shards.find(path, _is_shard)):
-        raise InputError(f"{packed[0]} is compressed, so its images cannot be read in any order; unpack it")
+        raise InputError(f"{archives[0]} is compressed, which prevents random access to its images; unpack it")
     return True
 
 
 def load(path: Path) -> Dataset:
-    training_shards, validation_shards, test_shards = found = shards.find(path, _is_shard)
-    training, validation = (shards.indexes(paths, _index) for paths in (training_shards, validation_shards))
-    class_names = _class_names(training)
-    number = names.Numbers(class_names)
-
-    def images(indexes: list[tuple[str, shards.Index]]) -> Images:
-        items = [_Member(shard, *row[:3]) for shard, rows in indexes for row in rows]
-        return Images.of(items, [number(row[3], shard) for shard, rows in indexes for row in rows])
-
-    notes = shards.gaps(found)
-    if path.is_dir() and (packed := _still_compressed(shards.candidates(path, _is_archive))):
-        notes.append(f"compressed files are left out until they are unpacked: {len(packed):,}, such as {packed[0]}")
-    held = sets.Part(shards.place(validation_shards, path), images(validation)) if validation else None
-    trained = sets.Part(shards.place(training_shards, path), images(training))
-    data = sets.dataset(f"WebDataset shards in {path}", class_names, trained, held, notes)
-    if not test_shards:
-        return data
-    return sets.with_test(data, shards.place(test_shards, path), lambda: images(shards.indexes(test_shards, _index)))
+    data = shards.load(path, "WebDataset shards", _is_shard, _index, _classes)
+    compressed = _still_compressed(shards.candidates(path, _is_archive)) if path.is_dir() else []
+    return data.with_ignored(compressed, "compressed shards must be unpacked first")
 
 
 def peek_shape(path: Path) -> Shape | None:
     shard = shards.find(path, _is_shard)[0][0]
     members = (member for member, _ in _members(shard) if names.is_image(member.name))
-    items = [_Member(str(shard), member.offset_data, member.size, member.name) for member in islice(members, 16)]
-    return decode.suitable_shape(items) if items else None
+    return decode.peek_shape(_Member(str(shard), member.offset_data, member.size, member.name) for member in members)
 
 
 def _is_shard(name: str) -> bool:
@@ -80,25 +63,31 @@ def _is_archive(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED))
 
 
-def _class_names(training: list[tuple[str, shards.Index]]) -> tuple[str, ...]:
+def _classes(training: shards.Indexes) -> tuple[tuple[str, ...], shards.ToImages]:
     def example(label: str) -> str:
         return next(f"{row[2]} in {shard}" for shard, rows in training for row in rows if row[3] == label)
 
     counts = Counter(row[3] for _, rows in training for row in rows)
-    if label := min(labels.missing(counts), default=None):
+    if label := min(labels.missing_markers(counts), default=None):
         raise InputError(
             f"{example(label)} has the label {label}, which stands for a missing value; "
             "label or remove the image, or rename the class"
         )
-    if twins := labels.twins(class_names := names.ordered(counts), letters=True):
+    if pair := labels.near_duplicates(class_names := names.sort_classes(counts), cased_letters=True):
         raise InputError(
-            f"{example(twins[1])}: {twins[0]!r} and {twins[1]!r} may be one class; spell them alike, or rename one"
+            f"{example(pair[1])}: {pair[0]!r} and {pair[1]!r} may be one class; spell them alike, or rename one"
         )
-    return class_names
+    class_index = names.Numbers(class_names)
+
+    def to_images(indexes: shards.Indexes) -> Images:
+        items = [_Member(shard, *row[:3]) for shard, rows in indexes for row in rows]
+        return Images.of(items, [class_index(row[3], shard) for shard, rows in indexes for row in rows])
+
+    return class_names, to_images
 
 
 def _still_compressed(files: Sequence[Path]) -> list[Path]:
-    """Return the archives that have no plain shard of the same name beside them."""
+    """Return the compressed archives that have no `.tar` file of the same name beside them."""
     present = {str(file).lower() for file in files}
     return [
         file
@@ -112,30 +101,30 @@ def _index(path: Path) -> shards.Index:
     """Return each image's offset, size, name and label."""
     images: dict[str, list[Any]] = {}
     texts: dict[str, dict[str, str]] = {}
-    for member, file in _members(path):
+    for member, descriptor in _members(path):
         folder, _, name = member.name.rpartition("/")
         stem, _, kind = name.partition(".")
         key, kind = f"{folder}/{stem}", kind.lower()
         if not member.isfile():
-            if names.is_image(name) or kind in _LABEL_FILES:
+            if names.is_image(name) or kind in _LABEL_SUFFIXES:
                 raise InputError(f"{path}: {member.name} is a link; pack it with tar --dereference --hard-dereference")
         elif names.is_image(name):
             if key in images:
-                raise InputError(f"{path}: {images[key][2]} and {member.name} are one sample, which may have one image")
+                raise InputError(f"{path}: {images[key][2]} and {member.name} are two images in one sample; rename one")
             images[key] = [member.offset_data, member.size, member.name]
-        elif kind in _LABEL_FILES:
-            content = os.pread(file, min(member.size, _MAX_LABEL_BYTES), member.offset_data)
-            texts.setdefault(key, {})[kind] = _label(content, kind)
-    if lone := next((key for key, kinds in texts.items() if key not in images and "cls" in kinds), None):
-        raise InputError(f"{path}: {lone.lstrip('/')}.cls has no image of the same name, in a format that can be read")
+        elif kind in _LABEL_SUFFIXES:
+            content = os.pread(descriptor, min(member.size, _MAX_LABEL_BYTES), member.offset_data)
+            texts.setdefault(key, {})[kind] = _parse_label(content, kind)
+    if orphan := next((key for key, kinds in texts.items() if key not in images and "cls" in kinds), None):
+        raise InputError(f"{path}: {orphan.lstrip('/')}.cls has no image of the same name in a supported format")
     for key, row in images.items():
-        if not (label := next(filter(None, map(texts.get(key, {}).get, _LABEL_FILES)), None)):
+        if not (label := next(filter(None, map(texts.get(key, {}).get, _LABEL_SUFFIXES)), None)):
             raise InputError(f"{path}: {row[2]} has no label; put one in a .cls file of the same name")
         row.append(label)
     return list(images.values())
 
 
-def _label(content: bytes, kind: str) -> str:
+def _parse_label(content: bytes, kind: str) -> str:
     try:
         text = content.decode("utf-8-sig").strip()
         label = json.loads(text)["label"] if kind == "json" else text
@@ -151,7 +140,7 @@ def _members(path: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
             for member in archive:
                 if not member.isdir() and all(map(names.is_visible, PurePosixPath(member.name).parts)):
                     yield member, file.fileno()
-            # tarfile takes a damaged or missing header for the end. The real end is a block of zeros.
+            # tarfile treats a damaged or missing header as the end of the archive. A true end is a block of zeros.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"there is no header at byte {archive.offset}")

@@ -1,16 +1,16 @@
-"""CSV lists of images and their labels: which of a folder's lists and rows are in which set."""
+"""Reads a dataset from CSV lists of images and labels, and decides which files and rows form each set."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Dataset, Images
-from treadle.vision.data.formats import folders, sets
+from treadle.vision.data.dataset import Dataset, Images, UnlabelledTestSet
+from treadle.vision.data.formats import folders
 from treadle.vision.data.lists import csv_table, predictions, split_columns
 from treadle.vision.data.lists.csv_table import Table
 from treadle.vision.data.loading import decode
@@ -21,83 +21,88 @@ _Rows = Sequence[int]
 
 
 def recognises(path: Path) -> bool:
-    """A list in a folder may be something else, so its name or the lack of classes decides."""
+    """A CSV file in a folder may be unrelated. It counts if its name says so, or if there are no class folders."""
     if not path.is_dir():
         return path.suffix.lower() in (*csv_table.SUFFIXES, ".txt")
-    if not (found := _find(path)[0]):
+    if not (lists := _find_lists(path)[0]):
         return False
-    # The answers for the test images do not stand in for the classes in train/.
-    held = all(set(names.words(source.stem)).intersection(names.VALIDATION + names.TEST) for source in found)
-    if held and len(classes := folders.class_folders(path)) > 1 and classes[0].parent != path:
+    # A list of test labels does not replace the class folders in train/.
+    only_held_out = all(set(names.words(source.stem)).intersection(names.VALIDATION + names.TEST) for source in lists)
+    if only_held_out and len(classes := folders.class_folders(path)) > 1 and classes[0].parent != path:
         return False
-    return (is_named_in(path) or len(listing.subfolders(path)) < 2) and any(map(csv_table.layout_of, found))
+    return (has_training_list(path) or len(listing.subfolders(path)) < 2) and any(map(csv_table.detect_layout, lists))
 
 
-def is_named_in(folder: Path) -> bool:
-    return any({*names.TRAINING, "labels"}.intersection(names.words(path.stem)) for path in _find(folder)[0])
+def has_training_list(folder: Path) -> bool:
+    return any({*names.TRAINING, "labels"}.intersection(names.words(path.stem)) for path in _find_lists(folder)[0])
 
 
-def predictions_in(folder: Path) -> list[Path]:
-    """Return the lists that are passed over as a model's. One named just as a set or `labels` is not among them."""
+def prediction_files(folder: Path) -> list[Path]:
+    """Return the lists to ignore as a model's predictions. One named like `train.csv` or `labels.csv` never is."""
     lists = listing.files_in(folder, _is_list)
-    return [path for path in lists if not _is_named_plainly(path) and predictions.is_output(path)]
+    return [path for path in lists if not _has_dataset_name(path) and predictions.is_prediction_file(path)]
 
 
-def load(path: Path, *, checks: bool = True) -> Dataset:
-    (source, *rivals), validation_lists, test_lists = _find(path) if path.is_dir() else ([path], [], [])
-    if rivals:
-        raise InputError(f"{path} holds both {source.name} and {rivals[0].name}; give the one to use")
-    table, notes = csv_table.read(source), []
-    columns = [each for each in table.others if checks or names.heading(each[0]) in split_columns.PLAIN]
-    marks = split_columns.marks(columns, table.where) or [""] * len(table.paths)
-    training, validation, test = _divided(marks)
+def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
+    """Read one list, or the lists in a folder. For `legacy_rules`, see `sources.find`."""
+    (source, *others), validation_lists, test_lists = _find_lists(path) if path.is_dir() else ([path], [], [])
+    if others:
+        raise InputError(f"{path} holds both {source.name} and {others[0].name}; pass one of them as the dataset")
+    table = csv_table.read(source)
+    columns = table.split_candidates
+    if legacy_rules:
+        columns = [column for column in columns if names.heading_key(column[0]) in split_columns.LEGACY_HEADINGS]
+    row_sets = split_columns.row_sets(columns, table.where) or [""] * len(table.paths)
+    training, validation, test = names.partition(row_sets, ("", *names.TRAINING))
     if not training:
         raise InputError(f"{source} lists no images")
-    if unused := len(marks) - len(training) - len(validation) - len(test):
-        notes.append(f"{unused:,} rows of {source.name} are in a further set, which is not used")
+    counts = Counter(table.labels[row] for row in training if table.labels[row])
+    class_names, missing_markers = names.sort_classes(counts), () if legacy_rules else labels.missing_markers(counts)
 
-    def place(rows: _Rows) -> str:
-        if len(rows) == len(marks):
+    def location(rows: _Rows) -> str:
+        if len(rows) == len(row_sets):
             return source.name
-        words = (f"marked {mark}" if mark else "in no set" for mark in dict.fromkeys(marks[row] for row in rows))
+        words = (f"marked {word}" if word else "in no set" for word in dict.fromkeys(row_sets[row] for row in rows))
         return f"the rows of {source.name} {' or '.join(words)}"
 
-    counts = Counter(table.labels[row] for row in training if table.labels[row])
-    class_names, doubtful = names.ordered(counts), labels.missing(counts) if checks else ()
+    def to_images(table: Table, rows: _Rows | None = None) -> Images:
+        rows = range(len(table.paths)) if rows is None else rows
+        _check_rows(table, rows, missing_markers)
+        class_index, indices = names.Numbers(class_names), dict[str, int]()
+        for row in rows:
+            if (label := table.labels[row]) not in indices:
+                indices[label] = class_index(label, table.where(row))
+        return Images.of(table.image_paths(rows), [indices[table.labels[row]] for row in rows])
 
-    def images(table: Table, rows: _Rows) -> Images:
-        _check_rows(table, rows, doubtful)
-        return _images(table, rows, class_names)
-
-    trained = sets.Part(place(training), images(table, training))
-    if twins := labels.twins(class_names):
-        where = table.where(max(next(row for row in training if table.labels[row] == name) for name in twins))
-        raise InputError(f"{where}: {twins[0]!r} and {twins[1]!r} may be one class; spell them alike, or rename one")
-    held = sets.Part(place(validation), images(table, validation)) if validation else None
-    if not held and validation_lists and (listed := _read_validation(validation_lists[0])).paths:
-        held = sets.Part(listed.source.name, images(listed, range(len(listed.paths))))
-    data = sets.dataset(f"the list {source}", class_names, trained, held, [*notes, *_repeats(trained.images)])
+    places = {"train": location(training)}
+    data = Dataset(f"the list {source}", class_names, to_images(table, training), None, places=places)
+    if pair := labels.near_duplicates(class_names):
+        where = table.where(max(next(row for row in training if table.labels[row] == name) for name in pair))
+        raise InputError(f"{where}: {pair[0]!r} and {pair[1]!r} may be one class; spell them alike, or rename one")
+    if unused := len(row_sets) - len(training) - len(validation) - len(test):
+        data = data.noting(f"not using {unused:,} rows of {source.name}: they are in a second validation or test set")
+    if repeated := [file for file, count in Counter(map(os.path.normpath, data.training.items)).items() if count > 1]:
+        data = data.noting(f"some images are listed more than once ({len(repeated):,}), such as {repeated[0]}")
+    if validation:
+        data = data.with_validation(location(validation), to_images(table, validation))
+    elif validation_lists and (listed := _read_validation(validation_lists[0])).paths:
+        data = data.with_validation(listed.source.name, to_images(listed))
     if test:
-        return sets.with_test(data, place(test), lambda: images(table, test))
-    if not test_lists:
-        return data
-
-    def read_test() -> Images:
-        listed = _read_test(test_lists[0])
-        return images(listed, range(len(listed.paths)))
-
-    return sets.with_test(data, test_lists[0].name, read_test)
+        return data.with_test(location(test), lambda: to_images(table, test))
+    if test_lists:
+        return data.with_test(test_lists[0].name, lambda: to_images(_read_test(test_lists[0])))
+    return data
 
 
 def peek_shape(path: Path) -> Shape | None:
-    table = csv_table.read(_find(path)[0][0] if path.is_dir() else path, 16)
-    return decode.suitable_shape(table.files(range(len(table.paths)))) if table.paths else None
+    table = csv_table.read(_find_lists(path)[0][0] if path.is_dir() else path, decode.PEEK_IMAGES)
+    return decode.peek_shape(table.image_paths(range(len(table.paths))))
 
 
-def _find(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
-    outputs = predictions_in(folder)
+def _find_lists(folder: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    outputs = prediction_files(folder)
     lists = [path for path in listing.files_in(folder, _is_list) if path not in outputs]
-    training, validation, test = names.sets_of(lists, folder)
+    training, validation, test = names.partition_files(lists, folder)
     return [path for path in training if "labels" in names.words(path.stem)] or training, validation, test
 
 
@@ -105,24 +110,9 @@ def _is_list(name: str) -> bool:
     return name.lower().endswith(csv_table.SUFFIXES)
 
 
-def _is_named_plainly(source: Path) -> bool:
+def _has_dataset_name(source: Path) -> bool:
     words = names.words(source.stem)
     return bool(words) and {*names.SETS, "labels", "set", "data"}.issuperset(words)
-
-
-def _divided(marks: Sequence[str]) -> tuple[_Rows, _Rows, _Rows]:
-    """Return the training, validation and test rows. If none is for training, the next set is trained on."""
-
-    def marked(*words: str | None) -> _Rows:
-        return [row for row, mark in enumerate(marks) if mark in words] if present.intersection(words) else []
-
-    present = set(marks)
-    validation, test = (
-        marked(next(filter(present.__contains__, words), None)) for words in (names.VALIDATION, names.TEST)
-    )
-    if training := marked("", *names.TRAINING):
-        return training, validation, test
-    return (validation, [], test) if validation else (test, [], [])
 
 
 def _read_validation(source: Path) -> Table:
@@ -135,43 +125,28 @@ def _read_validation(source: Path) -> Table:
 
 def _read_test(source: Path) -> Table:
     if predictions.has_probabilities(source):
-        raise sets.Unlabelled("it holds a model's predictions; if its labels are right, remove its probabilities")
+        raise UnlabelledTestSet("it holds a model's predictions; if its labels are right, remove its probabilities")
     # A competition's test.csv has no labels.
-    if not csv_table.layout_of(source) or not any((table := csv_table.read(source)).labels):
-        raise sets.Unlabelled("it has no labels")
+    if not csv_table.detect_layout(source) or not any((table := csv_table.read(source)).labels):
+        raise UnlabelledTestSet("it has no labels")
     return table
 
 
-def _check_rows(table: Table, rows: _Rows, doubtful: Collection[str]) -> None:
-    """A label that may stand for no value is a class if it is in quotes, or its image is in a folder of that name."""
+def _check_rows(table: Table, rows: _Rows, missing_markers: Collection[str]) -> None:
+    """Refuse empty cells, spreadsheet errors and missing values. `NA` is a class only if quoted or in a folder NA/."""
     errors = set(filter(_SPREADSHEET_ERROR.fullmatch, set(table.labels)))
-    unsure = []
+    suspect = []
     for row in rows:
         path, label = table.paths[row], table.labels[row]
         if not (path and label):
             raise InputError(f"{table.where(row)}: the {'label' if path else 'path'} is missing")
         if label in errors:
-            raise InputError(f"{table.where(row)}: the label {label!r} is a spreadsheet's error")
-        if label in doubtful and label not in re.split(r"[/\\]", path)[:-1]:
-            unsure.append(row)
-    if bare := set(unsure) - table.quoted(unsure):
-        label = table.labels[min(bare)]
+            raise InputError(f"{table.where(row)}: the label {label!r} is a spreadsheet error; correct it")
+        if label in missing_markers and label not in re.split(r"[/\\]", path)[:-1]:
+            suspect.append(row)
+    if unquoted := set(suspect) - table.quoted_rows(suspect):
+        label = table.labels[min(unquoted)]
         raise InputError(
-            f"{table.where(min(bare))}: the label {label} stands for a missing value; "
+            f"{table.where(min(unquoted))}: the label {label} stands for a missing value; "
             f'label the image or remove the row, or write "{label}" in quotes if it is a class'
         )
-
-
-def _images(table: Table, rows: _Rows, class_names: tuple[str, ...]) -> Images:
-    number = names.Numbers(class_names)
-    numbers: dict[str, int] = {}
-    for row in rows:
-        if (label := table.labels[row]) not in numbers:
-            numbers[label] = number(label, table.where(row))
-    return Images.of(table.files(rows), [numbers[table.labels[row]] for row in rows])
-
-
-def _repeats(training: Images) -> Iterator[str]:
-    uses = Counter(map(os.path.normpath, training.items))
-    if repeated := [path for path, count in uses.items() if count > 1]:
-        yield f"images that are listed more than once: {len(repeated):,}, such as {repeated[0]}"

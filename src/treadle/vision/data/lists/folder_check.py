@@ -1,4 +1,4 @@
-"""Checks class folders against the lists that lie among them, which may hold the real labels."""
+"""Reads class folders, and checks them against any CSV or JSON Lines lists among them, which may have other labels."""
 
 import json
 import os
@@ -16,10 +16,10 @@ from treadle.vision.data.formats import folders
 from treadle.vision.data.lists import csv_sets, csv_table, predictions
 
 _SUFFIXES = (*csv_table.SUFFIXES, ".jsonl")
-_MOST_LISTS = 200
-"""The shallowest ones are read. There may be a table for each image."""
-_BOXES = {"xmin", "x1", "bbox", "xcenter"}
-"""A list with such a column labels objects, not images."""
+_MAX_LISTS = 200
+"""Only this many lists are read, shallowest first, since some datasets have a CSV file for every image."""
+_BOX_HEADINGS = {"xmin", "x1", "bbox", "xcenter"}
+"""A list with one of these columns labels bounding boxes, not whole images."""
 
 
 class _Row(NamedTuple):
@@ -29,118 +29,117 @@ class _Row(NamedTuple):
 
 
 def load(root: Path) -> Dataset:
-    """Read class folders, or the metadata.csv that labels their images otherwise. Stop at any other such list."""
-    data, others = folders.load(root)
-    found = {*listing.files_in(root, _is_list), *(Path(path) for path in others if _is_list(path))}
-    sources = sorted(found, key=lambda path: (len(path.parts), path))[:_MOST_LISTS]
-    if not (entries := {source: listed for source in sources if (listed := _entries(source, data.class_names))}):
+    """Read class folders. If a list's labels disagree with them, use it if it is metadata.csv, and otherwise raise."""
+    data, non_images = folders.load(root)
+    lists = {*listing.files_in(root, _is_list), *(Path(path) for path in non_images if _is_list(path))}
+    sources = sorted(lists, key=lambda path: (len(path.parts), path))[:_MAX_LISTS]
+    if not (entries := {source: listed for source in sources if (listed := _read_list(source, data.class_names))}):
         return data
-    classes = {
+    folder_labels = {
         os.path.normpath(path): data.class_names[label]
         for images in filter(None, (data.training, data.validation or data.test))
         for path, label in zip(images.items, images.labels.tolist(), strict=True)
     }
-    # Lists of one name, as in day1/labels.csv and day2/labels.csv, are judged together.
+    # Lists with the same name, such as day1/labels.csv and day2/labels.csv, are compared as one.
     rows: dict[str, list[_Row]] = {}
-    finder = _Finder(list(classes))
+    finder = _ImageFinder(list(folder_labels))
     for source, listed in entries.items():
-        # The images of test.csv may be numbered like those of the classes.
+        # File names in test.csv may repeat those in the class folders, so only a full path counts there.
         by_name = set(names.words(source.stem)).isdisjoint(names.VALIDATION + names.TEST)
-        matched = ((finder.image(source, path, by_name=by_name), label) for path, label in listed)
+        matched = ((finder.find(source, path, by_name=by_name), label) for path, label in listed)
         rows.setdefault(source.name, []).extend(_Row(source, image, label) for image, label in matched if image)
     for group in rows.values():
-        if row := _disagreeing(group, classes, data.class_names):
-            if _replaces_folders(row.source, root, data):
+        if row := _first_conflict(group, folder_labels, data.class_names):
+            if _overrides_folders(row.source, root, data):
                 listed_data = csv_sets.load(row.source)
                 parts = filter(None, (listed_data.training, listed_data.validation, listed_data.test))
-                if classes.keys() <= {os.path.normpath(path) for images in parts for path in images.items}:
+                if folder_labels.keys() <= {os.path.normpath(path) for images in parts for path in images.items}:
                     return listed_data
-            cure = "write its labels as a CSV list" if row.source.suffix == ".jsonl" else "give the list as the dataset"
+            remedy = "convert it to a CSV list" if row.source.suffix == ".jsonl" else "pass the list as the dataset"
             raise InputError(
                 f"{row.source} labels {os.path.relpath(row.image, root)} as {row.label!r}, but its class folder is "
-                f"{classes[row.image]!r}; {cure}, or move it away to use the folders"
+                f"{folder_labels[row.image]!r}; {remedy}, or move it away to use the folders"
             )
     return data
 
 
-class _Finder:
-    """Finds the image that a list means, by its path or else by a file name or stem that only it has."""
+class _ImageFinder:
+    """Matches a list's entry to an image, by its path or else by a unique file name or stem."""
 
     def __init__(self, images: Sequence[str]) -> None:
         self._images = set(images)
-        self._named: dict[str, str | None] | None = None
+        self._by_name: dict[str, str | None] | None = None
 
-    def image(self, source: Path, listed: str, *, by_name: bool) -> str | None:
+    def find(self, source: Path, listed: str, *, by_name: bool) -> str | None:
         listed = listed.replace("\\", "/")
         if (path := os.path.normpath(os.path.join(source.parent, listed))) in self._images:  # noqa: PTH118
             return path
-        # A bare number may be a class's, as in a table of class names.
+        # A bare number may be a class index, as in a table of class names.
         if not by_name or listed.isdigit() or os.path.exists(path):  # noqa: PTH110
             return None
-        if self._named is None:
-            self._named = {}
+        if self._by_name is None:
+            self._by_name = {}
             for image in self._images:
                 _, folder, name = f"//{image}".rsplit("/", 2)
                 for key in {f"{folder}/{name}", name, name.rpartition(".")[0]}:
-                    self._named[key] = None if key in self._named else image
-        return self._named.get("/".join(listed.split("/")[-2:]))
+                    self._by_name[key] = None if key in self._by_name else image
+        return self._by_name.get("/".join(listed.split("/")[-2:]))
 
 
 def _is_list(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _entries(source: Path, class_names: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the paths and labels, or nothing if the file is no list of images' labels."""
+def _read_list(source: Path, class_names: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the (path, label) pairs, or [] if the file is not a list of image labels."""
     with suppress(InputError, OSError):
-        if (predicted := predictions.is_output(source)) and not predictions.has_probabilities(source):
+        if (predicted := predictions.is_prediction_file(source)) and not predictions.has_probabilities(source):
             return []
         if source.suffix.lower() == ".jsonl":
-            found = list(_json_entries(source))
-        elif _BOXES.isdisjoint((table := csv_table.read(source, strict=False)).layout.headings):
-            found = list(zip(table.paths, table.labels, strict=True))
+            pairs = list(_read_jsonl(source))
+        elif _BOX_HEADINGS.isdisjoint((table := csv_table.read(source, strict=False)).layout.headings):
+            pairs = list(zip(table.paths, table.labels, strict=True))
         else:
             return []
-        # Predictions of the folders' classes may be wrong. Those of other classes may have been corrected for training.
-        if predicted and not set(class_names).isdisjoint(label for _, label in found):
+        # Predictions of the folders' classes may just be wrong. With other classes, they may be corrected labels.
+        if predicted and not set(class_names).isdisjoint(label for _, label in pairs):
             return []
-        missing = labels.missing(Counter(label for _, label in found if label))
-        return [(path, label) for path, label in found if path and label and label not in missing]
+        missing_markers = labels.missing_markers(Counter(label for _, label in pairs if label))
+        return [(path, label) for path, label in pairs if path and label and label not in missing_markers]
     return []
 
 
-def _json_entries(source: Path) -> Iterator[tuple[str, str]]:
+def _read_jsonl(source: Path) -> Iterator[tuple[str, str]]:
     with source.open(encoding="utf-8-sig", errors="replace") as file:
         for line in file:
             with suppress(ValueError, AttributeError, RecursionError):
-                cells = {names.heading(key): value for key, value in json.loads(line).items() if value is not None}
-                path, label = (
-                    next((cells[k] for k in keys if k in cells), "") for keys in (csv_table.PATH, csv_table.LABEL)
-                )
-                if "probabilities" not in cells:  # As `treadle predict` writes.
+                cells = {names.heading_key(key): value for key, value in json.loads(line).items() if value is not None}
+                path = next((cells[key] for key in csv_table.PATHS if key in cells), "")
+                label = next((cells[key] for key in csv_table.LABELS if key in cells), "")
+                if "probabilities" not in cells:  # That key marks the output of `treadle predict`.
                     yield str(path), str(label)
 
 
-def _disagreeing(rows: Sequence[_Row], classes: dict[str, str], class_names: Sequence[str]) -> _Row | None:
-    """Return a row whose label is not its folder's. A list may number the folders, or shorten or extend their names."""
-    firsts = {(classes[row.image], row.label): row for row in reversed(rows)}
-    pairs = {(labels.gist(folder), labels.gist(label)): row for (folder, label), row in reversed(firsts.items())}
-    folder_uses, label_uses = (Counter(pair[side] for pair in pairs) for side in (0, 1))
-    known = set(map(labels.gist, class_names))
+def _first_conflict(rows: Sequence[_Row], folder_labels: dict[str, str], class_names: Sequence[str]) -> _Row | None:
+    """Return a row whose label differs from its folder's, other than by numbering, shortening or extending it."""
+    first = {(folder_labels[row.image], row.label): row for row in reversed(rows)}
+    pairs = {tuple(map(labels.normalize, pair)): row for pair, row in reversed(first.items())}
+    labels_per_folder, folders_per_label = (Counter(pair[side] for pair in pairs) for side in (0, 1))
+    known = set(map(labels.normalize, class_names))
     for (folder, label), row in pairs.items():
         if folder != label:
-            short, long = sorted(map(names.heading, (folder, label)), key=len)
+            short, long = sorted(map(names.heading_key, (folder, label)), key=len)
             renamed = short in long or any(re.fullmatch(r"[a-z]?\d+", name) for name in (short, long))
-            if not renamed or folder_uses[folder] > 1 or label_uses[label] > 1:
+            if not renamed or labels_per_folder[folder] > 1 or folders_per_label[label] > 1:
                 return row
             if label in known and not label.isdigit():
                 return row
     return None
 
 
-def _replaces_folders(source: Path, root: Path, data: Dataset) -> bool:
-    """Hugging Face's metadata.csv, with its column `label`, is meant to. It must not merge the folders' sets."""
-    layout = csv_table.layout_of(source) if source.parent == root and source.name.lower() == "metadata.csv" else None
-    if not (layout and layout.header and layout.headings[layout.label] in ("label", "labels")):
+def _overrides_folders(source: Path, root: Path, data: Dataset) -> bool:
+    """Whether `source` is a Hugging Face metadata.csv with a `label` column, and no folder is a set that it merges."""
+    layout = source.parent == root and source.name.lower() == "metadata.csv" and csv_table.detect_layout(source)
+    if not (layout and layout.header and layout.headings[layout.label_column] in ("label", "labels")):
         return False
     return len(data.places) == 1 and not any(name.lower() in names.SETS for name in data.class_names)

@@ -1,7 +1,6 @@
-"""Augmentation of whole uint8 batches.
+"""Shifts, flips, mixup and CutMix of whole uint8 batches, in NumPy. `augment_torch.py` does the same on a GPU.
 
-It is NumPy because it runs on the infeed's thread, where torch would start a second team of threads to
-compete with the step's. `on_device.py` does the same on a GPU.
+This runs on the infeed thread, where torch would start a second OpenMP thread pool that competes with training.
 """
 
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-DRAWS = 7
-"""Uniform draws for each image: four for the crop, two for the shift and one for the flip."""
-Mixed = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]
-"""The target of mixed images: their own labels, their partners', and the share that is their own."""
+Pixels = NDArray[np.uint8]
+Indices = NDArray[np.int64]
+UNIFORMS_PER_IMAGE = 7
+"""Random numbers in [0, 1) for each image: four for the crop, two for the shift and one for the flip."""
+MixedTarget = tuple[Indices, Indices, NDArray[np.float32]]
+"""The target of a mixup or CutMix batch: the images' labels, their partners' labels, and the weight of the first."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Augmentation:
     flip: bool = False
     shift: int = 0
     crop_area: float = 1.0
-    """Cropping needs the full image, so it is done while decoding."""
+    """The smallest random crop, as a fraction of the area. `crops.py` applies it, since it needs the full image."""
     crop_cover: float = 0.0
     mixup: float = 0.0
     cutmix: float = 0.0
@@ -31,64 +32,63 @@ class Augmentation:
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
-    def corners(self, draws: NDArray[np.float64]) -> NDArray[np.int64]:
-        """Return the tops and the lefts of the shifted images, within images that have a margin of `shift`."""
-        return (draws[:, 4:6] * (2 * self.shift + 1)).astype(np.int64).T
+    def shift_offsets(self, uniforms: NDArray[np.float64]) -> Indices:
+        """Return each shifted window's top and left, in an image that is padded by `shift` on every side."""
+        return (uniforms[:, 4:6] * (2 * self.shift + 1)).astype(np.int64).T
 
-    def mirrored(self, draws: NDArray[np.float64]) -> NDArray[np.bool_]:
-        return (draws[:, 6] < 0.5) & self.flip
+    def flip_mask(self, uniforms: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return (uniforms[:, 6] < 0.5) & self.flip
 
-    def apply(self, pixels: NDArray[np.uint8], draws: NDArray[np.float64]) -> NDArray[np.uint8]:
+    def apply(self, pixels: Pixels, uniforms: NDArray[np.float64]) -> Pixels:
         """Shift and flip images of shape [N, height, width, channels]. Pixels that shift in are black."""
         if self.shift:
             margin = (self.shift, self.shift)
             padded = np.pad(pixels, ((0, 0), margin, margin, (0, 0)))
             windows = sliding_window_view(padded, pixels.shape[1:], axis=(1, 2, 3))
-            pixels = windows[np.arange(len(pixels)), *self.corners(draws), 0]
+            pixels = windows[np.arange(len(pixels)), *self.shift_offsets(uniforms), 0]
         if self.flip:
-            mirrored, pixels = self.mirrored(draws), pixels.copy()
-            chosen = pixels[mirrored]
-            flipped = np.empty_like(chosen)
+            mask, pixels = self.flip_mask(uniforms), pixels.copy()
+            selected = pixels[mask]
+            flipped = np.empty_like(selected)
             for channel in range(pixels.shape[3]):  # Otherwise NumPy's inner loop would be one pixel long.
-                flipped[..., channel] = chosen[:, :, ::-1, channel]
-            pixels[mirrored] = flipped
+                flipped[..., channel] = selected[:, :, ::-1, channel]
+            pixels[mask] = flipped
         return pixels
 
-    def draw_mixes(self, generator: np.random.Generator, count: int) -> NDArray[np.float64]:
-        """Return for each image whether it is cut, the share that stays its own, and the centre of the cut."""
-        cut = generator.random(count) < (0.5 if self.mixup and self.cutmix else bool(self.cutmix))
-        alpha = np.where(cut, self.cutmix, self.mixup)
-        share = generator.beta(alpha, alpha)
-        # A blend stays mostly its own image. Otherwise both of a pair could come out as the same one.
-        return np.column_stack([cut, np.where(cut, share, np.maximum(share, 1 - share)), generator.random((count, 2))])
+    def sample_mixes(self, generator: np.random.Generator, count: int) -> NDArray[np.float64]:
+        """Return a row for each image: 1 for CutMix or 0 for mixup, its own weight, and the CutMix box's centre."""
+        is_cutmix = generator.random(count) < (0.5 if self.mixup and self.cutmix else bool(self.cutmix))
+        alpha = np.where(is_cutmix, self.cutmix, self.mixup)
+        weight = generator.beta(alpha, alpha)
+        # In mixup, an image's own weight is at least 0.5. Otherwise both images of a pair could come out alike.
+        weight = np.where(is_cutmix, weight, np.maximum(weight, 1 - weight))
+        return np.column_stack([is_cutmix, weight, generator.random((count, 2))])
 
 
-class Mixes(NamedTuple):
-    """How each image is mixed with its partner: blended, or with a box of the partner pasted in."""
+class MixParams(NamedTuple):
+    """How each image is mixed with its partner: blended (mixup), or with a box of the partner pasted in (CutMix)."""
 
-    cut: NDArray[np.bool_]
-    starts: NDArray[np.int64]
-    """The top and left of each box. A blend's box is empty."""
-    ends: NDArray[np.int64]
-    shares: NDArray[np.float32]
-    """How much of each image is left."""
+    is_cutmix: NDArray[np.bool_]
+    starts: Indices
+    """The top and left of each CutMix box. The box is empty for mixup."""
+    ends: Indices
+    weights: NDArray[np.float32]
+    """The fraction of each mixed image that comes from the image itself."""
 
     @classmethod
-    def of(cls, draws: NDArray[np.float64], height: int, width: int) -> "Mixes":
-        cut, sides = draws[:, 0] > 0, np.array([height, width])
-        reach = np.where(cut, np.sqrt(1 - draws[:, 1]) / 2, 0)[:, None]
-        starts, ends = ((sides * (draws[:, 2:] + way)).round().clip(0, sides).astype(int) for way in (-reach, reach))
-        shares = np.where(cut, 1 - (ends - starts).prod(1) / sides.prod(), draws[:, 1])
-        return cls(cut, starts, ends, shares.astype(np.float32))
+    def of(cls, samples: NDArray[np.float64], height: int, width: int) -> "MixParams":
+        is_cutmix, sides = samples[:, 0] > 0, np.array([height, width])
+        half = np.where(is_cutmix, np.sqrt(1 - samples[:, 1]) / 2, 0)[:, None]
+        starts, ends = ((sides * (samples[:, 2:] + x)).round().clip(0, sides).astype(int) for x in (-half, half))
+        weights = np.where(is_cutmix, 1 - (ends - starts).prod(1) / sides.prod(), samples[:, 1])
+        return cls(is_cutmix, starts, ends, weights.astype(np.float32))
 
-    def apply(
-        self, pixels: NDArray[np.uint8], own: NDArray[np.int64], partners: NDArray[np.int64]
-    ) -> NDArray[np.uint8]:
-        """Return the images at the places `own`, each mixed with the one at its place in `partners`."""
-        mixed = pixels[own]
-        for image, partner, cut, (top, left), (bottom, right), share in zip(mixed, partners, *self, strict=True):
-            if cut:
+    def apply(self, pixels: Pixels, rows: Indices, partners: Indices) -> Pixels:
+        """Return `pixels[rows]`, each mixed with the corresponding image of `pixels[partners]`."""
+        mixed = pixels[rows]
+        for image, partner, is_cutmix, (top, left), (bottom, right), weight in zip(mixed, partners, *self, strict=True):
+            if is_cutmix:
                 image[top:bottom, left:right] = pixels[partner, top:bottom, left:right]
             else:
-                image[:] = np.rint(share * image + (1 - share) * pixels[partner])
+                image[:] = np.rint(weight * image + (1 - weight) * pixels[partner])
         return mixed

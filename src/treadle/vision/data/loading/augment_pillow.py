@@ -1,4 +1,4 @@
-"""Rotation, vertical flips and colour jitter. Pillow does them, one image at a time, on the decoding threads."""
+"""Rotation, vertical flips and colour jitter, done by Pillow one image at a time on the decoding threads."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from PIL import Image, ImageEnhance, ImageOps, ImageStat
 
 from treadle.vision.data.loading.decode_pool import Decoders
 
-DRAWS = 5
-"""Uniform draws for each image: one for the flip, one for the angle and three for the colour."""
+UNIFORMS_PER_IMAGE = 5
+"""Random numbers in [0, 1) for each image: one for the flip, one for the angle and three for the colour."""
 _ENHANCERS = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
 
 
@@ -17,31 +17,31 @@ _ENHANCERS = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
 class Distortion:
     vertical_flip: bool = False
     rotate: float = 0.0
-    """The largest angle, in degrees. The corners that it opens get the image's mean colour."""
+    """The largest rotation, in degrees. The exposed corners are filled with the image's mean colour."""
     colour_jitter: float = 0.0
 
     def __bool__(self) -> bool:
         return bool(self.vertical_flip or self.rotate or self.colour_jitter)
 
-    def apply(self, pixels: NDArray[np.uint8], draws: NDArray[np.float64], threads: Decoders) -> NDArray[np.uint8]:
+    def apply(self, pixels: NDArray[np.uint8], uniforms: NDArray[np.float64], threads: Decoders) -> NDArray[np.uint8]:
         """Return new images of the same shape, [N, height, width, channels]."""
         result = np.empty_like(pixels)
 
-        def distort(place: int) -> None:
-            image = Image.fromarray(pixels[place, ..., 0] if pixels.shape[3] == 1 else pixels[place])
-            result[place] = np.asarray(self._distorted(image, *(2 * draws[place] - 1))).reshape(pixels.shape[1:])
+        def distort(index: int) -> None:
+            image = Image.fromarray(pixels[index, ..., 0] if pixels.shape[3] == 1 else pixels[index])
+            result[index] = np.asarray(self._distort(image, *(2 * uniforms[index] - 1))).reshape(pixels.shape[1:])
 
         threads.each(distort, len(pixels))
         return result
 
-    def _distorted(self, image: Image.Image, flip: float, angle: float, *colour: float) -> Image.Image:
-        """The draws run from -1 to 1."""
+    def _distort(self, image: Image.Image, flip: float, angle: float, *colour: float) -> Image.Image:
+        """Distort one image. `flip`, `angle` and the three `colour` values are uniform in [-1, 1)."""
         if self.vertical_flip and flip < 0:
             image = ImageOps.flip(image)
         if self.rotate:
             fill = tuple(map(round, ImageStat.Stat(image).mean))
             image = image.rotate(angle * self.rotate, Image.Resampling.BILINEAR, fillcolor=fill)
         if self.colour_jitter:
-            for enhancer, draw in zip(_ENHANCERS, colour, strict=True):
-                image = enhancer(image).enhance(1 + draw * self.colour_jitter)
+            for enhancer, amount in zip(_ENHANCERS, colour, strict=True):
+                image = enhancer(image).enhance(1 + amount * self.colour_jitter)
         return image

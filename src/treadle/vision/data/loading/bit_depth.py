@@ -1,4 +1,4 @@
-"""16-bit images: their stored values, and the 8 bits that a model sees of them."""
+"""Reads the full values of 16-bit images, and scales them to the 8 bits that a model receives."""
 
 import sys
 from typing import Any
@@ -9,26 +9,26 @@ from PIL import ExifTags, Image, ImageFile
 
 from treadle.vision.data.dataset import WHITE_16_BIT
 
-_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16", "LA;16")
-"""Raw modes of which Pillow keeps only each sample's high byte."""
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_16_BIT_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16", "LA;16")
+"""The Pillow raw modes for which Pillow keeps only the high byte of each value."""
+_SWAPPED_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 def is_16_bit(image: Image.Image) -> bool:
-    """Tell from the header. Once a colour image is loaded, it has 8 bits."""
-    return image.mode.startswith("I") or _raw_mode(image).startswith(_COLOUR)
+    """Decide from the header. Call this before loading the image, which reduces a colour image to 8 bits."""
+    return image.mode.startswith("I") or _raw_mode(image).startswith(_16_BIT_COLOUR)
 
 
-def samples(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
+def read_values(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
     """Return the stored values of a 16-bit image, with the channels last, and its 8-bit alpha if it has any."""
     alpha = None
     if image.mode.startswith("I"):
         values = np.asarray(image)[..., None]
     elif (mode := _raw_mode(image)).startswith("LA"):
-        stored = _unpacked(image, "RGBA")  # The four bytes of a pixel.
+        stored = _decode_as(image, "RGBA")  # The four bytes of a pixel.
         values, alpha = stored[..., :1].astype(np.uint16) << 8 | stored[..., 1:2], stored[..., 2]
     else:
-        high, low = _unpacked(image, mode), _unpacked(image, mode[:-1] + _OTHER_BYTE[mode[-1]])
+        high, low = _decode_as(image, mode), _decode_as(image, mode[:-1] + _SWAPPED_ORDER[mode[-1]])
         values = high[..., :3].astype(np.uint16) << 8 | low[..., :3]
         alpha = high[..., 3] if image.mode == "RGBA" else None
     if (key := image.info.get("transparency")) is not None:
@@ -36,13 +36,13 @@ def samples(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | None]
     return values, alpha
 
 
-def eight_bits(image: Image.Image, white_level: int) -> Image.Image:
-    """Scale `white_level` to 255, and clip above it. Pillow would clip grey at 255, and take colour's high byte."""
+def to_8_bit(image: Image.Image, white_level: int) -> Image.Image:
+    """Scale `white_level` to 255 and clip above it. Pillow alone would clip grey at 255 and keep colour's high byte."""
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):  # A 16-bit PGM opens as 32-bit too.
         raise ValueError("its signed or 32-bit values have no fixed range; save it with 8 or 16 bits")
     if not (image.mode.startswith("I") if white_level == WHITE_16_BIT else is_16_bit(image)):
         return image
-    values, alpha = samples(image)
+    values, alpha = read_values(image)
     if white_level == WHITE_16_BIT:
         pixels = (values >> 8).astype(np.uint8)
     else:
@@ -55,8 +55,8 @@ def eight_bits(image: Image.Image, white_level: int) -> Image.Image:
 
 
 def reopened(image: Any) -> Any:
-    """Open the file of a 16-bit colour image again, since loading loses its low bytes. Return others as they are."""
-    if not _raw_mode(image).startswith(_COLOUR):
+    """Reopen a 16-bit colour image, since loading it discards the low bytes. Return any other image unchanged."""
+    if not _raw_mode(image).startswith(_16_BIT_COLOUR):
         return image
     again = Image.open(image.fp, formats=[image.format])
     again.seek(image.tell())
@@ -72,14 +72,14 @@ def _raw_mode(image: Image.Image) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
-def _unpacked(image: Image.Image, raw_mode: str) -> NDArray[np.uint8]:
+def _decode_as(image: Image.Image, raw_mode: str) -> NDArray[np.uint8]:
     """Decode an image's file again, with another raw mode."""
 
-    def changed(tile: Any) -> Any:
+    def with_raw_mode(tile: Any) -> Any:
         if tile.codec_name == "ppm":
             return tile._replace(codec_name="raw", args=raw_mode)
         return tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
 
     again = reopened(image)
-    again.tile = list(map(changed, again.tile))
+    again.tile = list(map(with_raw_mode, again.tile))
     return np.asarray(again)

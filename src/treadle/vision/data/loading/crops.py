@@ -1,4 +1,4 @@
-"""Random crops of decoded images, resized to the model's input."""
+"""Random resized crops: a box of random area and aspect ratio, resized to the model's input shape."""
 
 import math
 from collections.abc import Sequence
@@ -16,77 +16,78 @@ from treadle.vision.data.loading import jpeg
 from treadle.vision.data.loading.decode import View
 
 _MAX_ASPECT = 4 / 3
-_TRIES = 100
-_WHOLE = (0.0, 0.0, 1.0, 1.0)
-# For these torch has Pillow's antialiasing filter in vector instructions, which is five times as fast.
+_MAX_ATTEMPTS = 100
+_WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)
+# For these modes torch has a SIMD version of Pillow's antialiasing filter, which is five times as fast.
 _VECTORISED = ("bilinear", "bicubic")
 
 
-class Source(NamedTuple):
-    """What every crop of one image is cut from."""
+class DecodedImage(NamedTuple):
+    """The pixels that every crop of an image is taken from, and its objects' bounding boxes."""
 
     pixels: NDArray[np.uint8]
-    objects: Sequence[Box]
+    boxes: Sequence[Box]
 
 
 @dataclass(frozen=True)
 class RandomCrop:
     view: View
-    least_area: float
-    cover: float = 0.0
-    """The share of an annotated object, or of the image if it has none, that a crop must hold."""
+    min_area: float
+    min_cover: float = 0.0
+    """The fraction of some bounding box, or of the image if it has none, that a crop must contain."""
 
-    def source(self, item: Item) -> Source:
-        """Decode an image, with enough pixels for its smallest crop.
+    def decode(self, item: Item) -> DecodedImage:
+        """Decode an image, at a resolution that is enough for the smallest possible crop.
 
-        The size does not depend on the crop that is drawn, so a cached image gives the same bits as a fresh one.
+        The resolution does not depend on the sampled crop, so a cached image gives the same bits as a fresh one.
         """
-        least_side = math.ceil(max(self.view.shape[:2]) / math.sqrt(self.least_area))
-        if self.view.shape[2] == 3 and not isinstance(item, np.ndarray) and (found := jpeg.load(item, least_side)):
-            return Source(*found)
-        image, objects = self.view.load(item, least_side)
-        return Source(np.array(image).reshape(image.height, image.width, -1), objects)
+        min_side = math.ceil(max(self.view.shape[:2]) / math.sqrt(self.min_area))
+        if self.view.shape[2] == 3 and not isinstance(item, np.ndarray) and (decoded := jpeg.load(item, min_side)):
+            return DecodedImage(*decoded)
+        image, boxes = self.view.load(item, min_side)
+        return DecodedImage(np.array(image).reshape(image.height, image.width, -1), boxes)
 
-    def cut(self, source: Source, draws: Sequence[float], *, mirrored: bool = False) -> NDArray[np.uint8]:
-        """Return a box whose area, proportions and place come from four uniform draws."""
-        left, top, right, bottom = self._box(source, draws)
-        part, (height, width, channels) = source.pixels[top:bottom, left:right], self.view.shape
+    def crop(self, source: DecodedImage, uniforms: Sequence[float], *, flip: bool = False) -> NDArray[np.uint8]:
+        """Return a resized crop. The first four `uniforms` give its area, aspect ratio, left and top."""
+        left, top, right, bottom = self._sample_box(source, uniforms)
+        region, (height, width, channels) = source.pixels[top:bottom, left:right], self.view.shape
         if self.view.interpolation in _VECTORISED and self.view.resize_mode != "pad":
-            # With the stride of 0 that NumPy gives a new axis, torch would not see that channels come last.
-            planes = torch.from_numpy(part)[None].permute(0, 3, 1, 2)
-            planes = F.interpolate(planes, (height, width), mode=self.view.interpolation, antialias=True)
-            return (planes.flip(3) if mirrored else planes).numpy()[0].transpose(1, 2, 0)
-        pixels = self.view.resize(Image.fromarray(part[..., 0] if channels == 1 else part))
-        return pixels[:, ::-1] if mirrored else pixels
+            # Add the batch axis in torch: NumPy would give it stride 0, which hides the channels-last layout.
+            tensor = torch.from_numpy(region)[None].permute(0, 3, 1, 2)
+            tensor = F.interpolate(tensor, (height, width), mode=self.view.interpolation, antialias=True)
+            return (tensor.flip(3) if flip else tensor).numpy()[0].transpose(1, 2, 0)
+        pixels = self.view.resize(Image.fromarray(region[..., 0] if channels == 1 else region))
+        return pixels[:, ::-1] if flip else pixels
 
-    def _box(self, source: Source, draws: Sequence[float]) -> tuple[int, int, int, int]:
-        """Draw again until the box covers enough, or else take the whole image."""
+    def _sample_box(self, source: DecodedImage, uniforms: Sequence[float]) -> tuple[int, int, int, int]:
+        """Sample boxes until one meets `min_cover`. After `_MAX_ATTEMPTS`, return the whole image."""
         height, width, _ = source.pixels.shape
-        proportions = self.view.shape[1] / self.view.shape[0] if self.view.resize_mode == "crop" else width / height
-        for tried in range(_TRIES):
-            area = width * height * (self.least_area + (1 - self.least_area) * draws[0])
-            aspect = proportions * _MAX_ASPECT ** (2 * draws[1] - 1)
-            across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
-            fit = min(1, width / across, height / down)
-            (left, right), (top, bottom) = _span(across * fit, width, draws[2]), _span(down * fit, height, draws[3])
-            shares = left / width, top / height, right / width, bottom / height
-            if not self.cover or any(_covered(thing, shares) >= self.cover for thing in source.objects or [_WHOLE]):
+        base_aspect = self.view.shape[1] / self.view.shape[0] if self.view.resize_mode == "crop" else width / height
+        for attempt in range(_MAX_ATTEMPTS):
+            area = width * height * (self.min_area + (1 - self.min_area) * uniforms[0])
+            aspect = base_aspect * _MAX_ASPECT ** (2 * uniforms[1] - 1)
+            box_width, box_height = math.sqrt(area * aspect), math.sqrt(area / aspect)
+            scale = min(1, width / box_width, height / box_height)
+            left, right = _random_span(box_width * scale, width, uniforms[2])
+            top, bottom = _random_span(box_height * scale, height, uniforms[3])
+            box = left / width, top / height, right / width, bottom / height
+            if not self.min_cover or any(_overlap(x, box) >= self.min_cover for x in source.boxes or [_WHOLE_IMAGE]):
                 return left, top, right, bottom
-            draws = np.random.default_rng([tried, *(int(draw * 2**32) for draw in draws[:4])]).random(4).tolist()
+            uniforms = np.random.default_rng([attempt, *(int(u * 2**32) for u in uniforms[:4])]).random(4).tolist()
         return 0, 0, width, height
 
 
-def _span(length: float, side: int, draw: float) -> tuple[int, int]:
-    """Return the ends of a run of whole pixels. Each place that fits is as likely as another."""
+def _random_span(length: float, side: int, uniform: float) -> tuple[int, int]:
+    """Return the start and end of about `length` pixels within `side`. Every start that fits is equally likely."""
     pixels = max(round(length), 1)
-    start = min(int(draw * (side - pixels + 1)), side - pixels)
+    start = min(int(uniform * (side - pixels + 1)), side - pixels)
     return start, start + pixels
 
 
-def _covered(thing: Box, box: Box) -> float:
-    """Return the share of `thing` that lies in `box`."""
-    share = 1.0
+def _overlap(target: Box, box: Box) -> float:
+    """Return the fraction of `target`'s area that lies in `box`."""
+    fraction = 1.0
     for axis in range(2):
-        low, high = thing[axis], thing[axis + 2]
-        share *= max(min(high, box[axis + 2]) - max(low, box[axis]), 0) / max(high - low, 1e-9)
-    return share
+        low, high = target[axis], target[axis + 2]
+        fraction *= max(min(high, box[axis + 2]) - max(low, box[axis]), 0) / max(high - low, 1e-9)
+    return fraction

@@ -1,4 +1,4 @@
-"""One image, however it was saved, to pixels of the model's input shape. Training and prediction share this."""
+"""Decodes one image of any supported format to the model's input shape. Training and prediction share this code."""
 
 import io
 import struct
@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,33 +15,30 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import PHOTO_SHAPE, SMALL, WHITE_16_BIT, Box, Item, Packed
+from treadle.vision.data.dataset import DEFAULT_SHAPE, SMALL, WHITE_16_BIT, Box, Item, ShardItem
 from treadle.vision.data.loading import bit_depth
 
 MAX_PIXELS = 250_000_000
-"""A phone's camera makes up to 200 million."""
-
+"""Above the 200 million pixels of the largest phone cameras."""
+PEEK_IMAGES = 16
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _NEARLY_WHITE = 250
-# What undoes each EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, and fails on odd ones.
-_UPRIGHT = dict(
-    enumerate(
-        map(
-            Image.Transpose.__getitem__,
-            ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"),
-        ),
-        start=2,
+# The transposition that undoes each EXIF orientation. `ImageOps.exif_transpose` fails on malformed tags.
+_TRANSPOSITIONS = {
+    orientation: Image.Transpose[name]
+    for orientation, name in enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
     )
-)
+}
 
-# Pillow has one limit for the process, and only warns until an image is twice that large.
+# Pillow's limit is process-wide, and up to twice the limit it only warns. `opened` enforces the exact limit.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class UnreadableImage(InputError):
-    def __init__(self, item: object, fault: str) -> None:
-        super().__init__(str(item), fault)
+    def __init__(self, item: object, reason: str) -> None:
+        super().__init__(str(item), reason)
         self.name = str(item)
 
     def __str__(self) -> str:
@@ -54,36 +52,36 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """How a model sees an image."""
+    """A model's deterministic preprocessing: its input shape, and how an image is cropped and resized to that."""
 
     shape: Shape
     interpolation: str = "bilinear"
     centre_crop: float = 1.0
     resize_mode: str = "crop"
-    """How an image of other proportions gets the input's: crop, squash or pad."""
+    """How an image with a different aspect ratio is fitted to `shape`: crop, squash or pad."""
     padding: tuple[int, ...] = (0,)
     white_level: int = WHITE_16_BIT
-    """The value that is white in a 16-bit image."""
+    """The pixel value of a 16-bit image that maps to 255."""
 
     def centre(self, item: Item) -> NDArray[np.uint8]:
-        """Give an image the input's proportions, and return its middle, whose sides are `centre_crop` of the whole.
+        """Return the evaluation view: the central `centre_crop` of each side, fitted to `shape` by `resize_mode`.
 
-        An image that has the input's size is taken whole. A JPEG is decoded at full size, so that it gives the
+        An image that already has the input's size is not cropped. A JPEG is decoded at full size, so that it gives the
         same pixels as a lossless copy.
         """
         image, _ = self.load(item, None)
         height, width, _ = self.shape
-        side = 1 if image.size == (width, height) else self.centre_crop
+        fraction = 1 if image.size == (width, height) else self.centre_crop
         if self.resize_mode == "squash":
-            return self.resize(image, _centred(image, image.width * side, image.height * side))
-        scale = side * (max if self.resize_mode == "pad" else min)(image.height / height, image.width / width)
-        return self.resize(image, _centred(image, width * scale, height * scale))
+            return self.resize(image, _centred_box(image, image.width * fraction, image.height * fraction))
+        scale = fraction * (max if self.resize_mode == "pad" else min)(image.height / height, image.width / width)
+        return self.resize(image, _centred_box(image, width * scale, height * scale))
 
-    def load(self, item: Item, least_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
-        """Like the function `load`, but with the input's channels."""
-        image, objects = load(item, least_side, self.white_level)
+    def load(self, item: Item, min_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
+        """Call the module's `load`, and convert the image to the input's number of channels."""
+        image, boxes = load(item, min_side, self.white_level)
         mode = "L" if self.shape[2] == 1 else "RGB"
-        return image if image.mode == mode else image.convert(mode), objects
+        return image if image.mode == mode else image.convert(mode), boxes
 
     def resize(self, image: Image.Image, box: Box | None = None) -> NDArray[np.uint8]:
         resampling, (height, width, _) = Image.Resampling[self.interpolation.upper()], self.shape
@@ -91,52 +89,54 @@ class View:
             return np.asarray(image.resize((width, height), resampling, box)).reshape(self.shape)
         left, top, right, bottom = box or (0, 0, *image.size)
         scale = min(width / (right - left), height / (bottom - top))
-        across, down = (max(round(side * scale), 1) for side in (right - left, bottom - top))
-        pixels, x, y = np.full(self.shape, self.padding, np.uint8), (width - across) // 2, (height - down) // 2
-        pixels[y : y + down, x : x + across] = np.atleast_3d(np.asarray(image.resize((across, down), resampling, box)))
+        w, h = (max(round(side * scale), 1) for side in (right - left, bottom - top))
+        pixels, x, y = np.full(self.shape, self.padding, np.uint8), (width - w) // 2, (height - h) // 2
+        pixels[y : y + h, x : x + w] = np.atleast_3d(np.asarray(image.resize((w, h), resampling, box)))
         return pixels
 
 
-def load(item: Item, least_side: int | None, white_level: int = WHITE_16_BIT) -> tuple[Image.Image, Sequence[Box]]:
-    """Return an upright grey or RGB image of 8 bits, and the boxes of its objects.
+def load(item: Item, min_side: int | None, white_level: int = WHITE_16_BIT) -> tuple[Image.Image, Sequence[Box]]:
+    """Return an upright 8-bit grey or RGB image, and its objects' bounding boxes.
 
-    A JPEG decodes much faster at 1/2, 1/4 or 1/8 size, which is used as far as it leaves `least_side` pixels.
+    With `min_side`, a JPEG is decoded at 1/2, 1/4 or 1/8 size, which is much faster, if its sides stay that long.
     """
     if isinstance(item, np.ndarray):
         return Image.fromarray(item[..., 0] if item.shape[2] == 1 else item), ()
-    with opened(item) as (image, objects):
-        if least_side:
-            image.draft(None, (least_side, least_side))
-        return as_shown(image, white_level), objects
+    with opened(item) as (image, boxes):
+        if min_side:
+            image.draft(None, (min_side, min_side))
+        return as_shown(image, white_level), boxes
 
 
 def as_shown(image: Image.Image, white_level: int = WHITE_16_BIT) -> Image.Image:
-    """Return an image upright, opaque, and as grey or RGB of 8 bits."""
+    """Return an image as a viewer shows it: with EXIF orientation applied, without alpha, and as 8-bit grey or RGB."""
     if white_level != WHITE_16_BIT:
-        image = bit_depth.reopened(image)  # The caller's image must give the same pixels next time.
-    shown = bit_depth.eight_bits(image, white_level)
-    shown.load()
-    # Pillow turns a TIFF as it decodes it, and drops the tag only from the image that it has loaded.
-    if image.format != "TIFF" and (turn := upright_turn(image)) is not None:
-        shown = shown.transpose(turn)
-    if shown.has_transparency_data:
-        shown = _opaque(shown.convert("RGBA"))
-    return shown if shown.mode in ("L", "RGB") else shown.convert("RGB")
+        image = bit_depth.reopened(image)  # Loading would alter the caller's image, which may be used again.
+    result = bit_depth.to_8_bit(image, white_level)
+    result.load()
+    # Pillow applies a TIFF's orientation itself on decoding, but `image` may still have the tag.
+    if image.format != "TIFF" and (transposition := exif_transposition(image)) is not None:
+        result = result.transpose(transposition)
+    if result.has_transparency_data:
+        result = _flatten_alpha(result.convert("RGBA"))
+    return result if result.mode in ("L", "RGB") else result.convert("RGB")
 
 
-def suitable_shape(items: Iterable[Item]) -> Shape:
-    """Return the input shape for a set, from the headers of these images."""
-    return common_shape(map(read_header, items))
+def peek_shape(items: Iterable[Item]) -> Shape | None:
+    """Return `common_shape` for the first few images, or None if there are none."""
+    headers = list(map(read_header, islice(items, PEEK_IMAGES)))
+    return common_shape(headers) if headers else None
 
 
 def common_shape(headers: Iterable[Header]) -> Shape:
+    """Return the images' median size if it is `SMALL`, and otherwise `DEFAULT_SHAPE`."""
     heights, widths, channels = zip(*(header.shape for header in headers), strict=True)
     height, width = int(np.median(heights)), int(np.median(widths))
-    return (height, width, max(channels)) if max(height, width) <= SMALL else PHOTO_SHAPE
+    return (height, width, max(channels)) if max(height, width) <= SMALL else DEFAULT_SHAPE
 
 
 def aspect_ratio(item: Item) -> float:
-    """Return an upright image's width over its height."""
+    """Return width / height, after EXIF orientation."""
     if isinstance(item, np.ndarray):
         return item.shape[1] / item.shape[0]
     image, _ = load(item, 64)
@@ -152,40 +152,40 @@ def read_header(item: Item) -> Header:
 
 
 @contextmanager
-def opened(item: str | Packed) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
-    """Open an image without decoding it. A fault in the block is reported as the image's."""
+def opened(item: str | ShardItem) -> Iterator[tuple[Image.Image, Sequence[Box]]]:
+    """Open an image without decoding it. Errors, including those in the `with` block, become `UnreadableImage`."""
     try:
-        content, objects = item.read() if isinstance(item, Packed) else (item, ())
+        content, boxes = item.read() if isinstance(item, ShardItem) else (item, ())
         with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            yield image, objects
+            yield image, boxes
     except UnidentifiedImageError:
-        raise UnreadableImage(item, "is not an image that can be read") from None
+        raise UnreadableImage(item, "is not an image in a supported format") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise UnreadableImage(item, f"has more than the {MAX_PIXELS:,} pixels that an image may have") from None
     except (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, struct.error) as error:
         raise UnreadableImage(item, f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def upright_turn(image: Image.Image) -> Image.Transpose | None:
+def exif_transposition(image: Image.Image) -> Image.Transpose | None:
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, struct.error):  # Viewers show such an image as it is stored.
+        return _TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # Viewers ignore malformed EXIF data too.
         return None
 
 
-def _opaque(image: Image.Image) -> Image.Image:
-    """Lay an RGBA image on white, or on black if it is all but white itself.
+def _flatten_alpha(image: Image.Image) -> Image.Image:
+    """Composite an RGBA image onto white, or onto black if the result would be nearly all white.
 
-    What lies under transparent pixels is arbitrary, and often black, as are the lines of a drawing.
+    Dropping the alpha channel would not do: transparent pixels often store black, like the lines of a drawing.
     """
-    shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    if np.min(shown.getextrema()) >= _NEARLY_WHITE and len(set(image.getchannel("A").getextrema())) > 1:
+    result = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.min(result.getextrema()) >= _NEARLY_WHITE and len(set(image.getchannel("A").getextrema())) > 1:
         return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
-    return shown
+    return result
 
 
-def _centred(image: Image.Image, width: float, height: float) -> Box:
+def _centred_box(image: Image.Image, width: float, height: float) -> Box:
     left, top = max(image.width - width, 0) / 2, max(image.height - height, 0) / 2
     return left, top, min(left + width, image.width), min(top + height, image.height)

@@ -1,4 +1,4 @@
-"""The threads that decode and resize images."""
+"""The thread pool that decodes and resizes images."""
 
 import ctypes
 import os
@@ -11,41 +11,41 @@ import torch
 
 
 class Decoders(ThreadPoolExecutor):
-    """By default one for each core. They start with the first work, and end with the `with` block."""
+    """A pool with one thread per core by default. Threads start on first use, and stop at the end of the `with`."""
 
     def __init__(self, count: int | None = None) -> None:
         self._count = count or os.cpu_count() or 1
-        super().__init__(self._count, "treadle-decode", _work_alone)
+        super().__init__(self._count, "treadle-decode", _disable_openmp)
 
-    def each(self, work: Callable[[int], None], count: int) -> None:
-        """Call `work` with every number below `count`. If some fail, raise the error of the lowest.
+    def each(self, function: Callable[[int], None], count: int) -> None:
+        """Call `function(i)` for each i in `range(count)`. If several calls fail, raise the error of the lowest i.
 
-        The threads take numbers from one queue, since a future for each costs a good part of what a cached image does.
+        The threads share one queue, because a future per image would cost a large part of the time of a cached image.
         """
-        waiting, errors = deque(range(count)), dict[int, Exception]()
+        pending, errors = deque(range(count)), dict[int, Exception]()
 
         def drain() -> None:
             while not errors:
                 try:
-                    number = waiting.popleft()
+                    index = pending.popleft()
                 except IndexError:
                     return
                 try:
-                    work(number)
+                    function(index)
                 except Exception as error:
-                    errors[number] = error
+                    errors[index] = error
 
-        for thread in [self.submit(drain) for _ in range(min(self._count, count))]:
-            thread.result()
+        for future in [self.submit(drain) for _ in range(min(self._count, count))]:
+            future.result()
         if errors:
             raise errors[min(errors)]
 
 
-def _work_alone() -> None:
-    """Keep torch from giving this thread an OpenMP team, which would compete with the step's.
+def _disable_openmp() -> None:
+    """Make torch single-threaded on this thread, so that it starts no OpenMP threads to compete with training.
 
-    `torch.set_num_threads` would also apply to every thread that starts later. OpenMP's own setting is for one thread.
+    `torch.set_num_threads` would also affect every thread that starts later. `omp_set_num_threads` is per thread.
     """
-    torch.get_num_threads()  # A thread's first call sets its count, and would undo ours.
-    with suppress(OSError, AttributeError):  # A build of torch without OpenMP has no teams.
+    torch.get_num_threads()  # A thread's first torch call resets its thread count, so trigger that first.
+    with suppress(OSError, AttributeError):  # This build of torch has no OpenMP.
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

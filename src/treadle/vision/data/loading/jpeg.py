@@ -1,6 +1,6 @@
-"""A short way from an ordinary JPEG to RGB pixels, for random crops, which decode most.
+"""A fast path from an ordinary JPEG to RGB pixels through simplejpeg, for random crops, which decode the most.
 
-Pillow runs libjpeg-turbo too, but holds the GIL while it parses the header in Python and copies the pixels twice.
+Pillow uses libjpeg-turbo too, but holds the GIL while it parses the header in Python and copies the pixels twice.
 """
 
 import io
@@ -12,43 +12,43 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from treadle.vision.data.dataset import Box, Packed
+from treadle.vision.data.dataset import Box, ShardItem
 from treadle.vision.data.loading import decode
 
-_START = b"\xff\xd8\xff"
-_ORIENTING = (b"Exif\0\0", b"tiff:Orientation")
-"""A file with neither of these has no orientation, in EXIF or in XMP."""
+_JPEG_MAGIC = b"\xff\xd8\xff"
+_ORIENTATION_MARKERS = (b"Exif\0\0", b"tiff:Orientation")
+"""A file that contains neither byte string has no EXIF or XMP orientation."""
 
 
-def load(item: str | Packed, least_side: int) -> tuple[NDArray[np.uint8], Sequence[Box]] | None:
-    """Return what `decode.load` does, in RGB, or None for all that is left to it.
+def load(item: str | ShardItem, min_side: int) -> tuple[NDArray[np.uint8], Sequence[Box]] | None:
+    """Return the pixels of `decode.load` as an RGB array, or None if the caller must fall back to `decode.load`.
 
-    That is every other format, CMYK, an image to be turned, and whatever is too large, damaged or missing.
+    It must for other formats, CMYK, an EXIF orientation, and files that are too large, damaged or missing.
     """
     try:
-        content, objects = item.read() if isinstance(item, Packed) else (_read(item), ())
-        if not content.startswith(_START):
+        content, boxes = item.read() if isinstance(item, ShardItem) else (_read(item), ())
+        if not content.startswith(_JPEG_MAGIC):
             return None
         height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
-        if colours not in ("YCbCr", "Gray") or height * width > decode.MAX_PIXELS or _is_turned(content):
+        if colours not in ("YCbCr", "Gray") or height * width > decode.MAX_PIXELS or _is_rotated(content):
             return None
-        shrink = max(factor for factor in (1, 2, 4, 8) if factor == 1 or min(height, width) // factor >= least_side)
+        shrink = max(factor for factor in (1, 2, 4, 8) if factor == 1 or min(height, width) // factor >= min_side)
         size = math.ceil(height / shrink), math.ceil(width / shrink)
         pixels = simplejpeg.decode_jpeg(content, min_height=size[0], min_width=size[1])
-    except (OSError, ValueError, KeyError):  # The last is for a kind of subsampling that simplejpeg has no name for.
+    except (OSError, ValueError, KeyError):  # simplejpeg raises KeyError for an unusual chroma subsampling.
         return None
-    # A tiny image has one size at several scales, of which simplejpeg takes the smallest.
-    return (pixels, objects) if min(size) >= 8 else None
+    # For a tiny image, several scales give the same size, and simplejpeg may pick a different one than Pillow.
+    return (pixels, boxes) if min(size) >= 8 else None
 
 
 def _read(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        start = file.read(len(_START))
-        return start + file.readall() if start == _START else start
+        start = file.read(len(_JPEG_MAGIC))
+        return start + file.readall() if start == _JPEG_MAGIC else start
 
 
-def _is_turned(content: bytes) -> bool:
-    if not any(mark in content for mark in _ORIENTING):
+def _is_rotated(content: bytes) -> bool:
+    if not any(marker in content for marker in _ORIENTATION_MARKERS):
         return False
     with Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
-        return decode.upright_turn(image) is not None
+        return decode.exif_transposition(image) is not None

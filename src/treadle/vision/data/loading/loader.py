@@ -1,8 +1,7 @@
-"""Micro-batches of uint8 images.
+"""Builds micro-batches of uint8 images: shuffled and augmented for training, and sequential for evaluation.
 
-The images of an update, and how each is augmented, follow from the seed and the update's number alone.
-So a run resumes at any update without replaying the earlier ones, and cutting an update into other
-micro-batches does not change it.
+An update's images and augmentation depend only on the seed and the update number. So a run resumes at any update
+without replaying earlier ones, and the micro-batch size does not change the update.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,17 +14,17 @@ from torch import Tensor
 
 from treadle.engine.plan import Plan
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.loading import augment_pillow
-from treadle.vision.data.loading.augment import DRAWS, Augmentation, Mixed, Mixes
+from treadle.vision.data.loading import augment, augment_pillow
+from treadle.vision.data.loading.augment import Augmentation, Indices, MixedTarget, MixParams, Pixels
 from treadle.vision.data.loading.augment_pillow import Distortion
 from treadle.vision.data.loading.augment_torch import OnDevice
 from treadle.vision.data.loading.crops import RandomCrop
 from treadle.vision.data.loading.decode import View
 from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.reader import CropReader, Indices, Pixels, Reader
+from treadle.vision.data.loading.reader import CropReader, Reader
 
-Batch = tuple[Pixels | Tensor, Indices | Mixed]
-_BATCHES_AT_ONCE = 16
+Batch = tuple[Pixels | Tensor, Indices | MixedTarget]
+_BATCHES_PER_CHUNK = 16
 
 
 def training_reader(
@@ -37,7 +36,7 @@ def training_reader(
 
 
 class Inputs(Protocol):
-    """What a model is given for each image of a set, without augmentation."""
+    """A source of unaugmented model inputs for a set of images, such as a `Reader` or a cache of tokens."""
 
     @property
     def images(self) -> Images: ...
@@ -45,8 +44,8 @@ class Inputs(Protocol):
 
 
 @dataclass(frozen=True)
-class InOrder:
-    """The pixels of a range of images, without augmentation. The last batch may be short."""
+class SequentialBatches:
+    """Unaugmented batches of a range of images, in order. The last batch may be short."""
 
     reader: Inputs
     indices: range
@@ -60,21 +59,21 @@ class InOrder:
         return self.own_share(lambda _: True)
 
     def own_share(self, reads: Callable[[int], bool]) -> Iterator[Pixels | None]:
-        for place, start in enumerate(self.indices[:: self.size]):
+        for number, start in enumerate(self.indices[:: self.size]):
             end = min(start + self.size, self.indices.stop)
-            yield self.reader.plain(np.arange(start, end)) if reads(place) else None
+            yield self.reader.plain(np.arange(start, end)) if reads(number) else None
 
 
-def in_chunks(inputs: Inputs, size: int, replicas: int = 1) -> Iterator[InOrder]:
-    """Yield a few batches for each replica at a time, so that the outputs of a large set are never all in memory."""
-    count, stride = len(inputs.images), size * replicas * _BATCHES_AT_ONCE
+def in_chunks(inputs: Inputs, size: int, replicas: int = 1) -> Iterator[SequentialBatches]:
+    """Split a set into chunks of a few batches per replica, so that its outputs are never all in memory at once."""
+    count, stride = len(inputs.images), size * replicas * _BATCHES_PER_CHUNK
     for start in range(0, count, stride):
-        yield InOrder(inputs, range(start, min(start + stride, count)), size)
+        yield SequentialBatches(inputs, range(start, min(start + stride, count)), size)
 
 
 @dataclass(frozen=True)
 class TrainingBatches:
-    """The micro-batches of a range of updates. Each pass over the data leaves out its last short update."""
+    """The augmented micro-batches of a range of updates. Each epoch drops the images that do not fill an update."""
 
     reader: Reader | CropReader
     augmentation: Augmentation
@@ -83,7 +82,7 @@ class TrainingBatches:
     seed: int
     shuffle: bool
     on_device: OnDevice | None = None
-    """What shifts, flips and mixes the images, if not NumPy."""
+    """If set, shifts, flips and mixing run on the training device instead of in NumPy."""
     distortion: Distortion = field(default_factory=Distortion)
 
     def __len__(self) -> int:
@@ -96,44 +95,46 @@ class TrainingBatches:
         count, size, micro = len(self.reader.images), self.plan.global_batch, self.plan.micro_batch
         order = np.arange(count)
         for update in self.updates:
-            sweep, place = divmod(update, count // size)
-            if self.shuffle and (place == 0 or update == self.updates.start):
-                order = np.random.default_rng([self.seed, sweep, *b"order"]).permutation(count)
-            indices = order[place * size : (place + 1) * size]
+            epoch, step = divmod(update, count // size)
+            if self.shuffle and (step == 0 or update == self.updates.start):
+                order = np.random.default_rng([self.seed, epoch, *b"order"]).permutation(count)
+            indices = order[step * size : (step + 1) * size]
             generator = np.random.default_rng([self.seed, update, *b"augment"])
-            draws = generator.random((size, DRAWS))
-            mixes = self.augmentation.draw_mixes(generator, size) if self.augmentation.mixes else None
+            uniforms = generator.random((size, augment.UNIFORMS_PER_IMAGE))
+            mixes = self.augmentation.sample_mixes(generator, size) if self.augmentation.mixes else None
             if self.distortion:
-                draws = np.hstack([draws, generator.random((size, augment_pillow.DRAWS))])
+                uniforms = np.hstack([uniforms, generator.random((size, augment_pillow.UNIFORMS_PER_IMAGE))])
             for start in range(0, size, micro):
-                own = np.arange(start, start + micro)
-                yield self._batch(indices, own, draws, mixes) if reads(start // micro) else None
+                rows = np.arange(start, start + micro)
+                yield self._batch(indices, rows, uniforms, mixes) if reads(start // micro) else None
 
     def _batch(
-        self, indices: Indices, own: Indices, draws: NDArray[np.float64], mixes: NDArray[np.float64] | None
+        self, indices: Indices, rows: Indices, uniforms: NDArray[np.float64], mixes: NDArray[np.float64] | None
     ) -> Batch:
-        """Return the images at the places `own` of an update."""
+        """Return one micro-batch: the given `rows` of an update whose images are `indices`."""
         labels = self.reader.images.labels
         if mixes is None:
-            return self._images(indices[own], draws[own]), labels[indices[own]]
-        # Neighbours in the update are partners, so a micro-batch needs at most two images besides its own.
-        partners = np.minimum(own ^ 1, len(indices) - 1)
-        needed = np.union1d(own, partners)
-        pixels = self._images(indices[needed], draws[needed])
-        how, places = Mixes.of(mixes[own], *pixels.shape[1:3]), (own - needed[0], partners - needed[0])
-        mixed = self.on_device.mix(pixels, *places, how) if self.on_device else how.apply(pixels, *places)
-        return mixed, (labels[indices[own]], labels[indices[partners]], how.shares)
+            return self._images(indices[rows], uniforms[rows]), labels[indices[rows]]
+        # Images 2k and 2k+1 of an update are partners, so a micro-batch needs at most two images from outside.
+        partners = np.minimum(rows ^ 1, len(indices) - 1)
+        needed = np.union1d(rows, partners)
+        pixels = self._images(indices[needed], uniforms[needed])
+        params, pairs = MixParams.of(mixes[rows], *pixels.shape[1:3]), (rows - needed[0], partners - needed[0])
+        mixed = self.on_device.mix(pixels, *pairs, params) if self.on_device else params.apply(pixels, *pairs)
+        return mixed, (labels[indices[rows]], labels[indices[partners]], params.weights)
 
-    def _images(self, indices: Indices, draws: NDArray[np.float64]) -> Any:
+    def _images(self, indices: Indices, uniforms: NDArray[np.float64]) -> Any:
         """Return images that are cropped, distorted, shifted and flipped, in that order."""
-        rest = self.augmentation
+        remaining = self.augmentation
         if isinstance(self.reader, CropReader):
-            # With nothing between them, the thread that cuts an image flips it too, which saves copies of the batch.
-            early = rest.flip and not (rest.shift or self.distortion or self.on_device)
-            pixels = self.reader.crops(indices, draws, rest.mirrored(draws) & early)
-            rest = replace(rest, flip=False) if early else rest
+            # If no step comes between, flip while cropping, which saves copies of the batch.
+            flip_early = remaining.flip and not (remaining.shift or self.distortion or self.on_device)
+            pixels = self.reader.crops(indices, uniforms, remaining.flip_mask(uniforms) & flip_early)
+            remaining = replace(remaining, flip=False) if flip_early else remaining
         else:
             pixels = self.reader.plain(indices)
         if self.distortion:
-            pixels = self.distortion.apply(pixels, draws[:, DRAWS:], self.reader.threads)
-        return self.on_device.move(pixels, rest, draws) if self.on_device else rest.apply(pixels, draws)
+            pixels = self.distortion.apply(pixels, uniforms[:, augment.UNIFORMS_PER_IMAGE :], self.reader.threads)
+        if self.on_device:
+            return self.on_device.shift_and_flip(pixels, remaining, uniforms)
+        return remaining.apply(pixels, uniforms)

@@ -1,4 +1,4 @@
-"""Reads a set's images as a model sees them, and keeps decoded ones within a budget of memory."""
+"""Reads batches of preprocessed images by index, with an in-memory cache of decoded images."""
 
 import math
 import threading
@@ -7,21 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Images
-from treadle.vision.data.loading.crops import RandomCrop, Source
+from treadle.vision.data.loading.augment import Indices, Pixels
+from treadle.vision.data.loading.crops import DecodedImage, RandomCrop
 from treadle.vision.data.loading.decode import View
 from treadle.vision.data.loading.decode_pool import Decoders
 
-Pixels = NDArray[np.uint8]
-Indices = NDArray[np.int64]
-
 _ENTRY_BYTES = 512
-"""What Python needs to hold one cached image, besides its pixels."""
+"""Python's overhead for one cached image, on top of its pixels."""
 _SLAB_BYTES = 32 << 20
-"""NumPy asks for huge pages for a large array. Faulting in small ones costs a third as much as decoding."""
+"""The cache grows in slabs, which NumPy backs with huge pages. Small page faults cost a third as much as decoding."""
 
 
 class Reader:
-    """Gives the centre of each image. The first ones, as far as they fit in `cache_bytes`, are decoded once."""
+    """Reads `View.centre` of each image. The lowest indices are cached, as many as fit in `cache_bytes`."""
 
     def __init__(self, images: Images, view: View, threads: Decoders, cache_bytes: int = 0) -> None:
         self.images = images
@@ -39,57 +37,57 @@ class Reader:
         pixels, missing = np.empty((len(indices), *self._view.shape), np.uint8), np.flatnonzero(~cached)
         pixels[cached], items = self._cache[indices[cached]], self.images.take(indices[missing])
 
-        def read(number: int) -> None:
-            pixels[missing[number]] = self._view.centre(items[number])
+        def read(i: int) -> None:
+            pixels[missing[i]] = self._view.centre(items[i])
 
         self.threads.each(read, len(missing))
-        kept = missing[indices[missing] < len(self._cache)]
-        self._cache[indices[kept]], self._cached[indices[kept]] = pixels[kept], True
+        to_cache = missing[indices[missing] < len(self._cache)]
+        self._cache[indices[to_cache]], self._cached[indices[to_cache]] = pixels[to_cache], True
         return pixels
 
 
 class CropReader:
-    """Gives random crops. Images are kept whole as they are first decoded, until `cache_bytes` is full.
+    """Reads random crops. Each decoded image is cached uncropped, until `cache_bytes` is full.
 
-    None is ever dropped: each comes once in a pass, so no other choice of images would be found more often.
+    Nothing is evicted: every image is read once per epoch, so no eviction policy would raise the hit rate.
     """
 
     def __init__(self, images: Images, crop: RandomCrop, threads: Decoders, cache_bytes: int = 0) -> None:
         self.images = images
         self._crop = crop
         self.threads = threads
-        self._sources: dict[int, Source] = {}
-        self._room = cache_bytes if images.encoded else 0
-        self._free = np.empty(0, np.uint8)
+        self._cache: dict[int, DecodedImage] = {}
+        self._bytes_left = cache_bytes if images.encoded else 0
+        self._slab = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
-    def crops(self, indices: Indices, draws: NDArray[np.float64], mirrored: NDArray[np.bool_]) -> Pixels:
+    def crops(self, indices: Indices, uniforms: NDArray[np.float64], flip: NDArray[np.bool_]) -> Pixels:
         pixels = np.empty((len(indices), *self._crop.view.shape), np.uint8)
-        orders = list(zip(indices.tolist(), draws.tolist(), mirrored.tolist(), strict=True))
+        requests = list(zip(indices.tolist(), uniforms.tolist(), flip.tolist(), strict=True))
 
-        def read(place: int) -> None:
-            index, row, mirror = orders[place]
-            pixels[place] = self._crop.cut(self._sources.get(index) or self._decode(index), row, mirrored=mirror)
+        def read(i: int) -> None:
+            index, row, flipped = requests[i]
+            pixels[i] = self._crop.crop(self._cache.get(index) or self._decode(index), row, flip=flipped)
 
         self.threads.each(read, len(indices))
         return pixels
 
-    def _decode(self, index: int) -> Source:
-        decoded = self._crop.source(self.images.take(index))
-        kept = self._reserve(decoded.pixels.size)
-        if kept is None:
+    def _decode(self, index: int) -> DecodedImage:
+        decoded = self._crop.decode(self.images.take(index))
+        buffer = self._reserve(decoded.pixels.size)
+        if buffer is None:
             return decoded
-        kept[:] = decoded.pixels.ravel()
-        source = self._sources[index] = decoded._replace(pixels=kept.reshape(decoded.pixels.shape))
-        return source
+        buffer[:] = decoded.pixels.ravel()
+        cached = self._cache[index] = decoded._replace(pixels=buffer.reshape(decoded.pixels.shape))
+        return cached
 
     def _reserve(self, size: int) -> Pixels | None:
-        """Return `size` bytes of the cache, or None if they are not to be had."""
+        """Allocate `size` bytes of the cache, or return None if they do not fit."""
         with self._lock:
-            if size + _ENTRY_BYTES > self._room:
+            if size + _ENTRY_BYTES > self._bytes_left:
                 return None
-            if size > len(self._free):
-                self._free = np.empty(min(max(_SLAB_BYTES, size), self._room), np.uint8)
-            self._room -= size + _ENTRY_BYTES
-            part, self._free = self._free[:size], self._free[size:]
-            return part
+            if size > len(self._slab):
+                self._slab = np.empty(min(max(_SLAB_BYTES, size), self._bytes_left), np.uint8)
+            self._bytes_left -= size + _ENTRY_BYTES
+            buffer, self._slab = self._slab[:size], self._slab[size:]
+            return buffer

@@ -1,3 +1,3 @@
-"""Assigns images to training, validation and test by their content, and records what a model has seen."""
+"""Assigns images to training, validation and test by content hash, and records which a model has trained on."""
 
 __all__ = ["identity", "lineage", "manifest", "sampling", "split"]

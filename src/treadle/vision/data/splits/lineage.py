@@ -1,4 +1,4 @@
-"""The images that a model and its ancestors have trained on or held out. It is stored in the model's own file."""
+"""`Lineage`: the images that a model and its ancestors trained on or held out, as stored in the model file's card."""
 
 import base64
 import json
@@ -16,10 +16,10 @@ from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests
 
 CARD_KEY = "treadle"
-"""Of the card in the metadata of ONNX and safetensors files."""
+"""The metadata key of the model card in ONNX and safetensors files."""
 CARD_MEMBER = "assets/treadle.json"
-"""The card in a Keras archive."""
-PARTS = ("backbone", "head", "held_out")
+"""The path of the model card inside a `.keras` archive."""
+FIELDS = ("backbone", "head", "held_out")
 
 
 def no_digests() -> Digests:
@@ -28,12 +28,12 @@ def no_digests() -> Digests:
 
 @dataclass(frozen=True)
 class Lineage:
-    """Sets of digests that have none in common."""
+    """Three disjoint sets of image digests."""
 
     backbone: Digests = field(default_factory=no_digests)
-    """What the whole model was trained on."""
+    """Images that the whole model was trained on."""
     head: Digests = field(default_factory=no_digests)
-    """What only the head was fitted on. A head that is fitted anew has not seen these."""
+    """Images that only the head was trained on. They count as unseen once the head is replaced."""
     held_out: Digests = field(default_factory=no_digests)
 
     @cached_property
@@ -41,25 +41,25 @@ class Lineage:
         return np.concatenate([self.backbone, self.head])
 
     def after(self, **added: Digests) -> "Lineage":
-        """Return the lineage of a model that has gone on from this one's, with more images in some parts."""
-        backbone, head, held_out = (np.union1d(getattr(self, part), added.get(part, no_digests())) for part in PARTS)
+        """Return the lineage after further training, which adds digests to the fields named by the keywords."""
+        backbone, head, held_out = (np.union1d(getattr(self, name), added.get(name, no_digests())) for name in FIELDS)
         return Lineage(backbone, np.setdiff1d(head, backbone), np.setdiff1d(held_out, np.append(backbone, head)))
 
     def encoded(self) -> dict[str, str]:
-        return {part: base64.b64encode(getattr(self, part).astype("<u8").tobytes()).decode() for part in PARTS}
+        return {name: base64.b64encode(getattr(self, name).astype("<u8").tobytes()).decode() for name in FIELDS}
 
     @classmethod
-    def decoded(cls, parts: Mapping[str, str], source: Path) -> "Lineage":
+    def decoded(cls, encoded: Mapping[str, str], source: Path) -> "Lineage":
         try:
-            return cls(*(np.frombuffer(base64.b64decode(parts[part], validate=True), "<u8") for part in PARTS))
+            return cls(*(np.frombuffer(base64.b64decode(encoded[name], validate=True), "<u8") for name in FIELDS))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{source} is damaged: its lineage cannot be read: {error!r}") from None
 
 
 def card_of(model: Path) -> dict[str, Any]:
-    """Return a model file's card without building the model, or nothing if it has none.
+    """Read the model card from a model file without building the model.
 
-    A file that cannot be read is left to its loader, which says why.
+    Return {} if there is no card or the file is unreadable. The model's loader reports that error later.
     """
     try:
         if model.suffix.lower() == ".keras":

@@ -1,15 +1,15 @@
-"""Samples and folds in which every stratum, such as a class, is represented. They follow the images' content."""
+"""Stratified samples and cross-validation folds. They depend on the images' digests, not on file names or order."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 UNSCORED = -1
-"""The fold of an image that every model trains on."""
+"""The fold number of an image that is in no validation fold, so that every fold's model trains on it."""
 
 
 def uniform(digests: NDArray[np.uint64], seed: int, purpose: str) -> NDArray[np.float64]:
-    """Return a number from 0 to 1 for each image, which depends on no other image. The mixing is SplitMix64's."""
+    """Return a pseudo-random number in [0, 1) for each image, from its digest alone, with SplitMix64's mixer."""
     x = digests ^ np.random.SeedSequence([seed, *purpose.encode()]).generate_state(1, np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
@@ -17,29 +17,30 @@ def uniform(digests: NDArray[np.uint64], seed: int, purpose: str) -> NDArray[np.
 
 
 def balanced_order(strata: Indices, digests: NDArray[np.uint64], seed: int) -> Indices:
-    """Return all indices, in an order that takes one of each stratum in turn. Any prefix is a balanced sample."""
+    """Return a permutation that goes round-robin over the strata (such as classes), so any prefix is balanced."""
     order = np.argsort(uniform(digests, seed, "sample"), kind="stable")
-    return order[np.argsort(_ranks(strata[order]), kind="stable")]
+    return order[np.argsort(_rank_in_stratum(strata[order]), kind="stable")]
 
 
 def folds_of(
     strata: Indices, digests: NDArray[np.uint64], count: int, seed: int, rank: Indices | None = None
 ) -> Indices:
-    """Return each image's fold. Copies share one. The only image of a stratum is needed for training, and has none.
+    """Assign each image to one of `count` stratified folds. Duplicate images share a fold.
 
-    Of each stratum, the images of the lowest `rank` go to the first folds.
+    The only image of a stratum is needed for training, so it gets `UNSCORED`. Within a stratum, the images with the
+    lowest `rank` go to the first folds.
     """
-    _, first, copy_of = np.unique(digests, return_index=True, return_inverse=True)
-    distinct, ranks = strata[first], np.zeros(len(first)) if rank is None else rank[first]
-    order = np.lexsort((uniform(digests[first], seed, "folds"), ranks, distinct))
-    order = order[np.bincount(distinct)[distinct[order]] > 1]
-    folds, dealt = np.full(len(first), UNSCORED), np.arange(len(order)) % count
-    folds[order] = dealt[np.lexsort((dealt, distinct[order]))]
-    return folds[copy_of]
+    _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    unique_strata, ranks = strata[first], np.zeros(len(first)) if rank is None else rank[first]
+    order = np.lexsort((uniform(digests[first], seed, "folds"), ranks, unique_strata))
+    order = order[np.bincount(unique_strata)[unique_strata[order]] > 1]
+    folds, round_robin = np.full(len(first), UNSCORED), np.arange(len(order)) % count
+    folds[order] = round_robin[np.lexsort((round_robin, unique_strata[order]))]
+    return folds[inverse]
 
 
-def _ranks(strata: Indices) -> Indices:
-    """Return how many earlier entries have the same stratum."""
+def _rank_in_stratum(strata: Indices) -> Indices:
+    """Return, for each entry, the number of earlier entries with the same stratum."""
     order = np.argsort(strata, kind="stable")
     ranks = np.empty_like(order)
     ranks[order] = np.arange(len(order)) - np.searchsorted(strata[order], strata[order])

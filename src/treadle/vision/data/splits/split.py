@@ -1,4 +1,4 @@
-"""Which images train, validate and test. It goes by their content, so no image or copy of it is on two sides."""
+"""`Split`: assigns images to training, validation and test by digest, so that no image or duplicate is in two sets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,61 +18,62 @@ USES = (
     "not in the sample",
     "validation is off",
 )
-"""Runs store places in this table, so it only grows at its end."""
-TRAIN, VALIDATION, TEST, _COPY_OF_TRAINING, _COPY_OF_VALIDATION, _SEEN, _UNSAMPLED, _UNWANTED = range(len(USES))
-_LEAST_SCORED = 100
-_SINCE = {
+"""What a run does with an image. Manifests store indices into this tuple, so only append to it."""
+TRAIN, VALIDATION, TEST, _COPY_OF_TRAINING, _COPY_OF_VALIDATION, _SEEN, _UNSAMPLED, _UNUSED = range(len(USES))
+_MIN_SCORED = 100
+_REASONS = {
     _COPY_OF_TRAINING: "they are copies of training images",
     _COPY_OF_VALIDATION: "they are copies of validation images",
     _SEEN: "the starting weights were trained on them",
-    _UNSAMPLED: "the run takes a sample",
+    _UNSAMPLED: "the run uses only a sample of the dataset",
 }
 
 
 @dataclass(frozen=True)
 class Split:
     source: Dataset
-    """As it was found."""
+    """The dataset as its reader returned it."""
     uses: Mapping[str, NDArray[np.uint8]]
-    """For each image of each of its sets, a place in `USES`."""
+    """For each set of `source`, each image's index into `USES`."""
 
     @classmethod
     def as_given(cls, source: Dataset) -> "Split":
         return cls(source, {name: np.full(len(x), SETS.index(name), np.uint8) for name, x in source.sets.items()})
 
     def without_leaks(self, seen: Digests) -> "Split":
-        """Score no image that is `seen` or trained on, and test on none that is validated on."""
+        """Drop from validation and test the images that train or are in `seen`, and from test those that validate."""
         split = self
         for use in (VALIDATION, TEST):
-            split = split._moved(use, _COPY_OF_TRAINING, self.digests(TRAIN))._moved(use, _SEEN, seen)
-        return split._moved(TEST, _COPY_OF_VALIDATION, split.digests(VALIDATION))
+            split = split._reassign(use, _COPY_OF_TRAINING, self.digests(TRAIN))._reassign(use, _SEEN, seen)
+        return split._reassign(TEST, _COPY_OF_VALIDATION, split.digests(VALIDATION))
 
     def unscored(self) -> "Split":
-        return Split(self.source, {n: np.where(u == TRAIN, u, np.uint8(_UNWANTED)) for n, u in self.uses.items()})
+        return Split(self.source, {n: np.where(u == TRAIN, u, np.uint8(_UNUSED)) for n, u in self.uses.items()})
 
     def holding_out(self, share: float, seed: int, seen: Digests, kept: Digests) -> "Split":
-        """Move the training images that are in `kept` to validation, and about `share` of those that are not `seen`.
+        """Move to validation the training images in `kept`, and about `share` of the rest, but none in `seen`.
 
-        An image's side does not depend on the others, except that a class keeps one on each side if it can.
+        Each image is assigned independently of the others, except that every class gets at least one training and one
+        validation image if it can.
         """
         labels, digests = self.source.training.labels, self.source.training.digests
-        draws, free = uniform(digests, seed, "split"), ~np.isin(digests, seen)
-        held, order = free & ((draws < share) | np.isin(digests, kept)), np.argsort(draws)
+        uniforms, eligible = uniform(digests, seed, "split"), ~np.isin(digests, seen)
+        held, order = eligible & ((uniforms < share) | np.isin(digests, kept)), np.argsort(uniforms)
 
-        def first_of_each_class(rows: NDArray[np.int64], present: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        def first_per_absent_class(rows: NDArray[np.int64], present: NDArray[np.bool_]) -> NDArray[np.bool_]:
             rows = rows[~np.isin(labels[rows], labels[present])]
             return np.isin(digests, digests[rows[np.unique(labels[rows], return_index=True)[1]]])
 
-        held |= first_of_each_class(order[free[order]], held)
-        held &= ~first_of_each_class(order[::-1], ~held)
+        held |= first_per_absent_class(order[eligible[order]], held)
+        held &= ~first_per_absent_class(order[::-1], ~held)
         return self.validating_on(held)
 
     def validating_on(self, held: NDArray[np.bool_]) -> "Split":
-        """Take a mask over the source's training set."""
+        """Use for validation the images of `source.training` that the mask `held` selects."""
         return Split(self.source, {**self.uses, "train": np.where(held, VALIDATION, TRAIN).astype(np.uint8)})
 
     def limited(self, count: int, seed: int) -> "Split":
-        """Keep a balanced sample of `count` training images, and a quarter as many of each other set, at random."""
+        """Keep a class-balanced sample of `count` training images, and a random quarter as many in each other set."""
         count, uses = max(count, 2 * len(self.source.class_names)), {n: u.copy() for n, u in self.uses.items()}
         for name, images in self.source.sets.items():
             rows = np.flatnonzero(uses[name] == TRAIN)
@@ -80,7 +81,7 @@ class Split:
             for use in (VALIDATION, TEST):
                 rows = np.flatnonzero(uses[name] == use)
                 order = np.argsort(uniform(images.digests[rows], seed, "sample"))
-                uses[name][rows[order[max(count // 4, _LEAST_SCORED) :]]] = _UNSAMPLED
+                uses[name][rows[order[max(count // 4, _MIN_SCORED) :]]] = _UNSAMPLED
         return Split(self.source, uses)
 
     def digests(self, use: int) -> Digests:
@@ -93,33 +94,28 @@ class Split:
 
     @cached_property
     def data(self) -> Dataset:
-        """The sets as a run uses them."""
+        """The dataset with this split applied, and with notes on the images that it leaves out."""
         source, notes, places = self.source, [], dict(self.source.places)
         for name, uses in self.uses.items():
             for use, count in enumerate(np.bincount(uses).tolist()):
-                if count and use in _SINCE:
-                    notes.append(f"{count:,} images of {source.place(name)} are left out, since {_SINCE[use]}")
+                if count and use in _REASONS:
+                    notes.append(f"{count:,} images of {source.place(name)} are left out, since {_REASONS[use]}")
         if self.holds_out:
             places["validation"] = f"the held-out part of {source.place('train')}"
-        training = self._part("train", TRAIN)
+        training = self._subset("train", TRAIN)
         assert training
-        return replace(
-            source,
-            training=training,
-            validation=self._part("train" if self.holds_out else "validation", VALIDATION),
-            test=self._part("test", TEST),
-            notes=(*source.notes, *notes),
-            places=places,
-        )
+        validation = self._subset("train" if self.holds_out else "validation", VALIDATION)
+        data = replace(source, training=training, validation=validation, test=self._subset("test", TEST))
+        return replace(data, notes=(*source.notes, *notes), places=places)
 
-    def _part(self, name: str, use: int) -> Images | None:
+    def _subset(self, name: str, use: int) -> Images | None:
         if name not in self.uses or not (chosen := self.uses[name] == use).any():
             return None
         return self.source.sets[name] if chosen.all() else self.source.sets[name].select(chosen)
 
-    def _moved(self, use: int, to: int, digests: Digests) -> "Split":
+    def _reassign(self, use: int, new_use: int, digests: Digests) -> "Split":
         uses = {name: each.copy() for name, each in self.uses.items()}
         for name, images in self.source.sets.items():
             if len(rows := np.flatnonzero(uses[name] == use)):
-                uses[name][rows[np.isin(images.digests[rows], digests)]] = to
+                uses[name][rows[np.isin(images.digests[rows], digests)]] = new_use
         return Split(self.source, uses)

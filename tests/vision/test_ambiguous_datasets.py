@@ -1,4 +1,4 @@
-"""Datasets that could pass for other ones. Each is read rightly or refused, and its look-alikes are still read."""
+"""Dataset layouts that are easy to misread. Each is read correctly or refused, and similar valid ones still work."""
 
 import json
 
@@ -39,16 +39,16 @@ def table(header, rows):
     return "\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n"
 
 
-def listed(data, images):
+def labels_by_path(data, images):
     names = (path.removeprefix(f"{data.root}/") for path in images.take(...))
     return {name: data.class_names[label] for name, label in zip(names, images.labels, strict=True)}
 
 
-def trained(data):
-    return listed(data, data.training)
+def training_labels(data):
+    return labels_by_path(data, data.training)
 
 
-def by_folder(paths):
+def folder_labels(paths):
     return {path: path.partition("/")[0] for path in paths.split()}
 
 
@@ -63,14 +63,14 @@ def by_folder(paths):
         ("sample_submission.csv", "id,label"),
     ],
 )
-def test_predictions_are_no_set_unless_they_are_given_as_the_dataset(name, header, write, find):
+def test_a_predictions_file_is_ignored_unless_it_is_passed_as_the_dataset(name, header, write, find):
     write(PETS)
     write(name, table(header, [("cat/0.png", "dog"), ("cat/1.png", "cat")]))
-    assert trained(find()) == by_folder(PETS)
-    write("train.csv", table("path,label", by_folder(PETS).items()))
+    assert training_labels(find()) == folder_labels(PETS)
+    write("train.csv", table("path,label", folder_labels(PETS).items()))
     assert (len((data := find()).training), data.validation, data.test) == (4, None, None)
     assert name in data.notes[0]
-    assert trained(find(name)) == {"cat/0.png": "dog", "cat/1.png": "cat"}
+    assert training_labels(find(name)) == {"cat/0.png": "dog", "cat/1.png": "cat"}
 
 
 def test_predictions_that_may_have_been_corrected_are_refused(write, find, tmp_path):
@@ -82,28 +82,28 @@ def test_predictions_that_may_have_been_corrected_are_refused(write, find, tmp_p
     with pytest.raises(InputError, match=r"out\.csv labels day1/0\.png as 'cat'"):
         find()
     (tmp_path / "out.csv").rename(tmp_path / "train.csv")
-    assert trained(find()) == DAYS
+    assert training_labels(find()) == DAYS
     write("val.csv", table("path,label,probability", DAYS.items()))
     with pytest.raises(InputError, match=r"val\.csv holds a model's predictions"):
         find()
 
 
 @pytest.mark.parametrize("run", ["first", "runs/first"])
-def test_a_run_that_has_only_begun_is_no_class(run, write, find):
+def test_a_new_run_directory_is_not_a_class(run, write, find):
     write(PETS)
     write("cat/config.yaml cat/.lock", "")
     for name in (".lock", "config.yaml", "split.csv", "checkpoints/state"):
         write(f"{run}/{name}", table("path,label,split,fold", [("cat/0.png", "dog", "train", 0)]))
-        assert trained(find()) == by_folder(PETS)
+        assert training_labels(find()) == folder_labels(PETS)
 
 
 def test_the_labels_of_the_test_images_are_not_trained_on(write, find):
     write("train/cat/0.png train/dog/1.png test/0.png test/1.png")
     write("test_labels.csv", table("path,label", [("test/0.png", "dog"), ("test/1.png", "cat")]))
-    assert trained(find()) == {"train/cat/0.png": "cat", "train/dog/1.png": "dog"}
+    assert training_labels(find()) == {"train/cat/0.png": "cat", "train/dog/1.png": "dog"}
 
 
-def test_unlabelled_test_images_beside_the_classes_and_their_validation_set_are_no_class(write, find):
+def test_an_unlabelled_test_folder_beside_classes_and_val_is_not_a_class(write, find):
     write(f"{PETS} val/cat/0.png test/0.png")
     assert find().class_names == ("cat", "dog")
 
@@ -111,9 +111,9 @@ def test_unlabelled_test_images_beside_the_classes_and_their_validation_set_are_
 def test_metadata_csv_gives_the_labels_if_it_lists_every_image(write, find):
     write(" ".join(DAYS))
     write("metadata.csv", table("file_name,label", DAYS.items()))
-    assert trained(find()) == DAYS
+    assert training_labels(find()) == DAYS
     write("day2/4.png")
-    with pytest.raises(InputError, match="give the list as the dataset"):
+    with pytest.raises(InputError, match="pass the list as the dataset"):
         find()
 
 
@@ -147,18 +147,18 @@ def test_a_list_that_disagrees_with_the_folders_is_refused(name, text, write, fi
         "path,label\nelsewhere/0.png,bird",
     ],
 )
-def test_a_list_that_agrees_or_is_about_something_else_leaves_the_folders_alone(text, write, find):
+def test_a_list_that_agrees_or_is_unrelated_keeps_the_folder_labels(text, write, find):
     write(PETS)
     write("metadata.csv", text)
-    assert trained(find()) == by_folder(PETS)
+    assert training_labels(find()) == folder_labels(PETS)
 
 
 @pytest.mark.parametrize(("link", "target"), [("cat/all", "."), ("cat/all", ".."), ("all", "."), ("cat/a/b", "cat")])
-def test_a_link_that_leads_back_up_is_not_followed(link, target, write, find, tmp_path):
+def test_a_symlink_to_an_ancestor_folder_is_not_followed(link, target, write, find, tmp_path):
     write(" ".join(f"data/{path}" for path in PETS.split()))
     (path := tmp_path / "data" / link).parent.mkdir(exist_ok=True)
     path.symlink_to(tmp_path / "data" / target)
-    assert trained(find("data")) == by_folder(PETS)
+    assert training_labels(find("data")) == folder_labels(PETS)
     assert len(folders.list_images(tmp_path / "data/cat", [])) == 2
 
 
@@ -175,7 +175,7 @@ def test_links_to_images_kept_elsewhere_are_followed(write, find, tmp_path):
     write("store/cats/0.png store/more/1.png data/dog/2.png")
     for link, target in {"data/cat": "store/cats", "store/cats/more": "store/more", "store/more/up": "data"}.items():
         (tmp_path / link).symlink_to(tmp_path / target)
-    assert trained(find("data")) == by_folder("cat/0.png cat/more/1.png dog/2.png")
+    assert training_labels(find("data")) == folder_labels("cat/0.png cat/more/1.png dog/2.png")
 
 
 def test_a_link_to_itself_is_an_unreadable_image(write, find, tmp_path):
@@ -185,7 +185,7 @@ def test_a_link_to_itself_is_an_unreadable_image(write, find, tmp_path):
     assert str(tmp_path / "cat/loop.png") in folders.list_images(tmp_path, [])
     with pytest.raises(InputError, match=r"loop\.png cannot be read"):
         find()
-    assert trained(find(skip_unreadable=True)) == by_folder(PETS)
+    assert training_labels(find(skip_unreadable=True)) == folder_labels(PETS)
 
 
 @pytest.mark.parametrize(
@@ -208,9 +208,9 @@ def test_a_copy_of_the_dataset_inside_it_is_refused(copy, write, find):
         "alice/0.png alice/0_mask.png bob/mask/0.png bob/plain/0.png",
     ],
 )
-def test_ordinary_folders_are_read_whole(paths, write, find):
+def test_folders_that_only_resemble_copies_or_masks_are_read_in_full(paths, write, find):
     write(paths)
-    assert trained(find()) == by_folder(paths)
+    assert training_labels(find()) == folder_labels(paths)
 
 
 @pytest.mark.parametrize("twin", ["Café", "cafe\u0301", "café."])
@@ -223,7 +223,7 @@ def test_two_spellings_of_a_class_are_refused_in_folders_and_shards(twin, write,
 
 
 @pytest.mark.parametrize("label", ["NA", "nan", "NaN", "<NA>", "N/A", "NULL", "None", "\\N"])
-def test_a_missing_value_is_no_class(label, write, find, tmp_path):
+def test_a_missing_value_marker_is_refused_as_a_label(label, write, find, tmp_path):
     write("0.png")
     write("labels.csv", f'path,label,note\n0.png,cat\n0.png,"{label}"\n0.png,{label},"{label}"')
     with pytest.raises(InputError, match=r"line 4: the label .* stands for a missing value"):
@@ -257,9 +257,9 @@ def test_segmentation_masks_are_left_out(image, mask, write, find):
     write(images)
     write(masks, MASK)
     data = find()
-    assert trained(data) == by_folder(images)
-    assert data.notes[0].startswith("segmentation masks are left out: 4")
-    assert trained(find(checks=False)) == by_folder(f"{images} {masks}")  # As a stored run of format 1 needs them.
+    assert training_labels(data) == folder_labels(images)
+    assert data.notes[0].endswith(" and 3 more: detected as a segmentation mask")
+    assert training_labels(find(checks=False)) == folder_labels(f"{images} {masks}")  # Format 1 kept the masks.
 
 
 def test_a_few_drawings_that_are_named_like_masks_are_kept(write, find):
@@ -268,7 +268,7 @@ def test_a_few_drawings_that_are_named_like_masks_are_kept(write, find):
     assert len(find().training) == 5
 
 
-def test_a_folder_of_masks_is_no_class(write, find):
+def test_a_class_folder_of_masks_is_refused(write, find):
     write(PETS)
     write("masks/0.png masks/2.png", MASK)
     with pytest.raises(InputError, match="masks holds segmentation masks"):
@@ -294,7 +294,7 @@ SPLITS = {
 @pytest.mark.parametrize("heading", SPLITS)
 @settings(max_examples=8)
 @given(order=st.permutations([0, 0, 0, 0, 1, 2]))
-def test_each_way_of_marking_the_sets_gives_the_same_ones(heading, order, tmp_path):
+def test_every_style_of_split_column_gives_the_same_sets(heading, order, tmp_path):
     rows = [(number, kind) for number, kind in enumerate(order) if SPLITS[heading][kind] is not None]
     for number, _ in rows:
         (tmp_path / f"{number}.png").write_bytes(PHOTO)
@@ -302,7 +302,9 @@ def test_each_way_of_marking_the_sets_gives_the_same_ones(heading, order, tmp_pa
     (tmp_path / "labels.csv").write_text(table(f"path,label,{heading}", cells))
     data = sources.find(tmp_path / "labels.csv", None)
     for kind, images in enumerate((data.training, data.validation, data.test)):
-        assert list(listed(data, images) if images else []) == [f"{n}.png" for n, own in rows if own == kind]
+        assert list(labels_by_path(data, images) if images else []) == [
+            f"{n}.png" for n, row_kind in rows if row_kind == kind
+        ]
 
 
 @pytest.mark.parametrize(
@@ -322,7 +324,7 @@ def test_each_way_of_marking_the_sets_gives_the_same_ones(heading, order, tmp_pa
         ("is_valid", "1 1", None),
     ],
 )
-def test_unclear_sets_are_refused_and_other_columns_are_passed_over(heading, cells, message, write, find):
+def test_ambiguous_split_columns_are_refused_and_unrelated_ones_ignored(heading, cells, message, write, find):
     write("0.png")
     write("labels.csv", table(f"path,label,{heading}", [("0.png", "cat", cell) for cell in cells.split()]))
     if message is None:

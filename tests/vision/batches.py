@@ -1,4 +1,4 @@
-"""One stream of training batches, augmented by NumPy or on a device."""
+"""Builds the same training batches with NumPy augmentation or on a device, for comparing the two."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 
 
 def augmented(augmentation, device=None, *, micro=3, channels=3, seed=0):
-    """Updates have 15 images, so partners lie in other micro-batches, and the last image has none."""
+    """An update has 15 images, so some mixup partners are in another micro-batch, and the last image has no partner."""
     images = Images(np.random.default_rng(seed).integers(0, 256, (20, 9, 7, channels), np.uint8), np.arange(20))
     with Decoders(1) as pool:
         reader = training_reader(images, View((9, 7, channels)), augmentation, pool)

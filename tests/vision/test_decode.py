@@ -27,20 +27,20 @@ def png(width, height, depth, colour, rows=b""):
 
 
 @pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
-def test_lossless_ways_of_saving_an_image_give_the_same_pixels(pixels, tmp_path):
-    image, deep = Image.fromarray(pixels), pixels.astype(np.uint16) * 257
+def test_all_lossless_encodings_decode_to_the_same_pixels(pixels, tmp_path):
+    image, pixels_16_bit = Image.fromarray(pixels), pixels.astype(np.uint16) * 257
     for name in ("plain.BMP", "plain.Tiff", "猫.ppm", "misnamed.jpg"):
         image.save(tmp_path / name, "png" if "misnamed" in name else None)
     image.save(tmp_path / "plain.webp", lossless=True)
     image.convert("RGBA").save(tmp_path / "alpha.png")
     image.convert("CMYK").save(tmp_path / "cmyk.tif")
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in deep)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels_16_bit)
     (tmp_path / "deep.png").write_bytes(png(56, 40, 16, 2 * (pixels.ndim == 3), rows))
     if pixels.ndim == 2:
         image.convert("P").save(tmp_path / "palette.png")
         image.convert("LA").save(tmp_path / "grey-alpha.png")
-        Image.fromarray(deep).save(tmp_path / "deep.tif")
-        Image.fromarray(deep).save(tmp_path / "deep.pgm")
+        Image.fromarray(pixels_16_bit).save(tmp_path / "deep.tif")
+        Image.fromarray(pixels_16_bit).save(tmp_path / "deep.pgm")
     expected = VIEW.centre(np.asarray(image.convert("RGB")))
     for path in tmp_path.iterdir():
         np.testing.assert_array_equal(VIEW.centre(str(path)), expected, path.name)
@@ -48,7 +48,7 @@ def test_lossless_ways_of_saving_an_image_give_the_same_pixels(pixels, tmp_path)
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "jpg", "webp"])
 @pytest.mark.parametrize("orientation", range(10))
-def test_an_image_is_turned_as_viewers_turn_it(orientation, suffix, tmp_path):
+def test_exif_orientation_matches_pillows_exif_transpose(orientation, suffix, tmp_path):
     exif, path = Image.Exif(), tmp_path / f"turned.{suffix}"
     exif[0x0112] = orientation
     Image.fromarray(COLOUR).save(path, exif=exif)
@@ -62,12 +62,12 @@ def test_a_large_jpeg_gives_the_pixels_of_its_lossless_copy(tmp_path):
         np.testing.assert_array_equal(VIEW.centre(str(tmp_path / "a.jpg")), VIEW.centre(np.asarray(image)))
 
 
-def test_a_drawing_on_a_transparent_ground_lies_on_white(tmp_path):
+def test_transparent_pixels_are_composited_onto_white(tmp_path):
     Image.fromarray(np.dstack([0 * COLOUR, GREY])).save(tmp_path / "ink.png")
     np.testing.assert_array_equal(View((40, 56, 1)).centre(str(tmp_path / "ink.png"))[..., 0], 255 - GREY)
 
 
-def test_a_white_drawing_on_a_transparent_ground_lies_on_black(tmp_path):
+def test_a_white_drawing_with_transparency_is_composited_onto_black(tmp_path):
     for name, ink, alpha, expected in [
         ("white", 255, GREY, GREY),
         ("empty", 255, 0 * GREY, 255),
@@ -78,7 +78,7 @@ def test_a_white_drawing_on_a_transparent_ground_lies_on_black(tmp_path):
 
 
 def write_16_bit(folder, values):
-    """Save RGB values in each way, and return the values that each file holds."""
+    """Save 16-bit RGB values in each supported encoding, and return the values that each file holds."""
 
     def rows(array):
         return b"".join(b"\0" + row.astype(">u2").tobytes() for row in array)
@@ -112,8 +112,8 @@ def test_16_bit_images_are_scaled_by_the_bits_that_their_set_uses(bits, tmp_path
     for path, values in files.items():
         assert white_level.white_level([path]) == view.white_level == 2**bits - 1
         with Image.open(path) as image:
-            given = [np.asarray(as_shown(image, view.white_level).convert("RGB")) for _ in range(2)]
-        for pixels in (view.centre(path), RandomCrop(view, 1).source(path).pixels, *given):
+            shown = [np.asarray(as_shown(image, view.white_level).convert("RGB")) for _ in range(2)]
+        for pixels in (view.centre(path), RandomCrop(view, 1).decode(path).pixels, *shown):
             # Pillow rounds a PPM's 16 bits.
             np.testing.assert_allclose(pixels, values >> (bits - 8), atol=bits == 16 and "ppm" in path, err_msg=path)
 
@@ -133,12 +133,12 @@ def test_the_white_level_depends_on_neither_names_nor_order(order, tmp_path, mon
             (tmp_path / f"{name}.tif").write_bytes(encoded(np.full((2, 2), 200 << number, np.uint16), "tiff"))
         return white_level.white_level([str(tmp_path / f"{name}.tif") for name in range(8)])
 
-    monkeypatch.setattr(white_level, "_SAMPLE", 1)
+    monkeypatch.setattr(white_level, "_SAMPLE_SIZE", 1)
     assert level(order) == level(range(8))
 
 
 @pytest.mark.parametrize(("suffix", "orientation"), [("png", 6), ("tif", 6), ("tif", 2)])
-def test_a_16_bit_image_is_turned_once(suffix, orientation, tmp_path):
+def test_exif_orientation_is_applied_once_to_a_16_bit_image(suffix, orientation, tmp_path):
     exif, paths = Image.Exif(), [str(tmp_path / f"{bits}.{suffix}") for bits in (8, 16)]
     exif[0x0112] = orientation
     for path, pixels in zip(paths, (GREY, GREY.astype(np.uint16) << 8), strict=True):
@@ -147,7 +147,7 @@ def test_a_16_bit_image_is_turned_once(suffix, orientation, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [12, 16])
-def test_a_16_bit_tiff_with_white_at_zero_is_not_its_negative(bits, tmp_path):
+def test_a_16_bit_white_is_zero_tiff_is_inverted(bits, tmp_path):
     Image.fromarray((255 - GREY).astype(np.uint16) << (bits - 8)).save(tmp_path / "a.tif", tiffinfo={262: 0})
     view = View((40, 56, 1), white_level=2**bits - 1)
     np.testing.assert_array_equal(view.centre(str(tmp_path / "a.tif"))[..., 0], GREY)
@@ -166,7 +166,7 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(side, tmp_path
 
 
 @given(kind=st.sampled_from(["jpeg", "png", "bmp", "webp"]), share=st.floats(0, 0.9))
-def test_an_image_cut_anywhere_is_named(kind, share, tmp_path):
+def test_a_truncated_image_raises_with_its_name(kind, share, tmp_path):
     content = encoded(COLOUR, kind)
     (tmp_path / "cut").write_bytes(content[: int(share * len(content))])
     with pytest.raises(UnreadableImage, match=str(tmp_path / "cut")):
