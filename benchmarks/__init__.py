@@ -1,1 +1,1 @@
-"""Speed and memory, ours against the peers'. docs/performance.md gives the commands and the figures."""
+"""Speed and memory of treadle against baselines. docs/performance.md gives the commands and the results."""

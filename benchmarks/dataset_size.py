@@ -14,7 +14,7 @@ from PIL import Image
 from tests.datasets import encoded, write_records, write_tar
 
 CLASSES = 10
-SHARD = 500
+IMAGES_PER_SHARD = 500
 FORMATS = ("folders", "tars", "records")
 
 
@@ -23,8 +23,8 @@ def write(root: Path, kind: str, count: int) -> None:
     blobs = (Image.fromarray(generator.integers(0, 256, (30, 40, 3), np.uint8)) for _ in range(CLASSES))
     photos = [encoded(np.asarray(blob.resize((320, 240))), "jpeg") for blob in blobs]
     root.mkdir()
-    for start in range(0, count, SHARD):
-        labels = {n: n % CLASSES for n in range(start, min(start + SHARD, count))}
+    for start in range(0, count, IMAGES_PER_SHARD):
+        labels = {n: n % CLASSES for n in range(start, min(start + IMAGES_PER_SHARD, count))}
         if kind == "records":
             examples = ({"image/encoded": photos[label], "image/class/label": label + 1} for label in labels.values())
             write_records(root / f"{start}.tfrecord", examples)
@@ -38,20 +38,9 @@ def write(root: Path, kind: str, count: int) -> None:
 
 
 def measure(data: Path) -> tuple[float, float]:
-    """Return the seconds for each image, and the peak MiB. The toy model leaves the time to the loader."""
+    """Return seconds per image and peak MiB. The model is tiny, so that the loader dominates the time."""
     with tempfile.TemporaryDirectory() as run:
-        flags = [
-            "--model-name",
-            "toy_model",
-            "--image-size",
-            "64",
-            "--epochs",
-            "2",
-            "--compile",
-            "off",
-            "--cache-mib",
-            "1",
-        ]
+        flags = ["--model-name=toy_model", "--image-size=64", "--epochs=2", "--compile=off", "--cache-mib=1"]
         command = [sys.executable, "-m", "treadle", "train", f"--dataset-path={data}", f"--run-dir={run}", *flags]
         process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, env=os.environ | {"XDG_CACHE_HOME": str(data.parent)}
@@ -73,10 +62,8 @@ def main() -> None:
             write(large, kind, 10 * arguments.images)
             rounds = np.array([[measure(small), measure(large)] for _ in range(arguments.rounds)])
         (seconds, memory), ratios = np.median(rounds[:, 0], 0), np.median(rounds[:, 1] / rounds[:, 0], 0)
-        print(
-            f"{kind:8} {1e3 * seconds:.2f} ms, {memory:.0f} MiB; ten times: {ratios[0]:.2f} and {ratios[1]:.2f}",
-            flush=True,
-        )
+        scaled = f"ratios at ten times the size: {ratios[0]:.2f} and {ratios[1]:.2f}"
+        print(f"{kind:8} {1e3 * seconds:.2f} ms, {memory:.0f} MiB; {scaled}", flush=True)
 
 
 if __name__ == "__main__":

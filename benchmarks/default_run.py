@@ -21,7 +21,7 @@ from huggingface_hub import constants
 CHANGED_LABELS = 10
 
 
-def lay_out(name: str, folder: Path) -> None:
+def copy_dataset(name: str, folder: Path) -> None:
     """Copy a set into class folders under train/ and val/."""
     if Path(name).is_dir():
         for split in ("train", "val"):
@@ -32,25 +32,25 @@ def lay_out(name: str, folder: Path) -> None:
     table, _, column = name.rpartition(":")
     with Path(table).open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
-            (place := folder / row["split"] / row[column]).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(Path(table).parent / "images" / f"{row['id']}.jpg", place / f"{row['id']}.jpg")
+            (destination := folder / row["split"] / row[column]).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(table).parent / "images" / f"{row['id']}.jpg", destination / f"{row['id']}.jpg")
 
 
-def timed(folder: Path, *arguments: object) -> tuple[float, str]:
-    """Run a module with a feature cache of the folder's own, and the user's downloaded models."""
+def timed_run(folder: Path, *arguments: object) -> tuple[float, str]:
+    """Return the seconds and stdout of `python -m`. The feature cache is under `folder`; hub downloads are shared."""
     variables = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": constants.HF_HOME}
     start = time.perf_counter()
     command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return time.perf_counter() - start, done.stdout
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SystemExit(result.stderr)
+    return time.perf_counter() - start, result.stdout
 
 
-def trained(folder: Path, run: str, *flags: str) -> tuple[float, float, int]:
-    """Return the seconds in all and to the first model, and the errors."""
-    seconds, _ = timed(folder, "treadle", "train", folder / "train", "--run-dir", folder / run, *flags)
-    _, text = timed(folder, "treadle", "evaluate", folder / run, "--dataset-path", folder / "val", "--format", "json")
+def train_and_score(folder: Path, run: str, *flags: str) -> tuple[float, float, int]:
+    """Return the total seconds, the seconds to the first model, and the number of validation errors."""
+    seconds, _ = timed_run(folder, "treadle", "train", folder / "train", "--run-dir", folder / run, *flags)
+    _, text = timed_run(folder, "treadle", "evaluate", folder / run, "--dataset-path", folder / "val", "--format=json")
     scores, summary = json.loads(text), json.loads((folder / run / "summary.json").read_bytes())
     errors = round((1 - scores["validation_accuracy"]) * scores["validation_samples"])
     return seconds, summary["seconds_to_first_model"], errors
@@ -69,21 +69,21 @@ def main() -> None:
     arguments, totals = parser.parse_args(), [0, 0]
     for name in arguments.sets:
         with tempfile.TemporaryDirectory() as scratch:
-            lay_out(name, folder := Path(scratch))
-            probe, text = timed(folder, "benchmarks.linear_probe", folder / "train", folder / "val")
-            whole, first, errors = trained(folder, "run")
+            copy_dataset(name, folder := Path(scratch))
+            probe, text = timed_run(folder, "benchmarks.linear_probe", folder / "train", folder / "val")
+            total, first, errors = train_and_score(folder, "run")
             totals = [totals[0] + errors, totals[1] + int(text)]
             print(f"{name}, {len([*folder.glob('val/*/*')])} validation images")
             print(f"  probe        {int(text):4} errors  {probe:6.1f} s")
-            print(f"  treadle      {errors:4} errors  {whole:6.1f} s  {whole / probe:.2f}x")
+            print(f"  treadle      {errors:4} errors  {total:6.1f} s  {total / probe:.2f}x")
             print(f"  first model               {first:6.1f} s  {first / probe:.2f}x", flush=True)
             if arguments.time_limit:
-                whole, _, errors = trained(
+                total, _, errors = train_and_score(
                     folder, "limited", f"--time-limit={arguments.time_limit}", "--feature-cache-mib=0"
                 )
-                print(f"  in {arguments.time_limit:9} {errors:4} errors  {whole:6.1f} s")
+                print(f"  in {arguments.time_limit:9} {errors:4} errors  {total:6.1f} s")
             relabel(folder / "train")
-            first = trained(folder, "again", "--freeze-backbone")[1]  # What follows the first model is not timed.
+            first = train_and_score(folder, "again", "--freeze-backbone")[1]  # Only the first model is timed.
             print(f"  first model, relabelled   {first:6.1f} s  {first / probe:.2f}x", flush=True)
     print(f"errors in all: {totals[0]} against {totals[1]}, {totals[0] / max(totals[1], 1):.2f}x")
 

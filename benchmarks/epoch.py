@@ -1,4 +1,4 @@
-"""Steady epochs from PNG files, against tuned PyTorch with a DataLoader: python -m benchmarks.epoch
+"""Steady-state epochs from PNG files, against tuned PyTorch with a DataLoader: python -m benchmarks.epoch
 
 Both sides train cifar_resnet8 on Fashion-MNIST in class folders, with shifts and flips. Neither validates or saves.
 """
@@ -21,19 +21,19 @@ from treadle.engine import hardware
 from treadle.vision.data import sources
 from treadle.vision.data.dataset import Images
 
-BATCH, SHIFT, SMOOTHING, RATE, DECAY = 128, 2, 0.1, 0.01, 1e-4
+BATCH, SHIFT, SMOOTHING, LEARNING_RATE, DECAY = 128, 2, 0.1, 0.01, 1e-4
 TRIAL_UPDATES = 30
-PEER = "tuned PyTorch"
+BASELINE = "tuned PyTorch"
 
 
-class Paused:
-    """Watches a run, and holds it at the end of each epoch until the next is asked for."""
+class EpochGate:
+    """A progress callback that blocks the run after each epoch, until the benchmark requests the next."""
 
     def __init__(self) -> None:
-        self.asked, self.ended = SimpleQueue(), SimpleQueue()
+        self.requests, self.results = SimpleQueue(), SimpleQueue()
 
     def started(self, updates: int) -> None:
-        self.asked.get()
+        self.requests.get()
 
     def passed(self, name: str, done: int, total: int) -> None:
         """A run from random weights has no feature pass."""
@@ -42,8 +42,8 @@ class Paused:
         """There is no progress bar."""
 
     def logged(self, record: dict[str, object]) -> None:
-        self.ended.put(record)
-        self.asked.get()
+        self.results.put(record)
+        self.requests.get()
 
 
 def write(images: Images, folder: Path) -> None:
@@ -62,20 +62,20 @@ def treadle_train(folder: Path) -> turns.Train:
     hardware.keep_freed_memory()
     options = {"dataset-path": folder, "model-name": "cifar_resnet8", "micro-batch-size": BATCH, "num-epochs": 1001}
     options |= {"flip": True, "shift": SHIFT, "label-smoothing": SMOOTHING, "l2-regularization": DECAY}
-    options |= {"learning-rate": RATE, "lr-warmup-params": None, "validation": False, "ckpts-per-epoch": 0}
+    options |= {"learning-rate": LEARNING_RATE, "lr-warmup-params": None, "validation": False, "ckpts-per-epoch": 0}
     job = prepare(options | {"compile": "on"}, lambda: hardware.fastest_precision(hardware.default_device()))
-    training, paused = Run(job, RunDirectory(folder.with_name("run"))), Paused()
+    training, gate = Run(job, RunDirectory(folder.with_name("run"))), EpochGate()
 
     def run() -> None:
         try:
-            training.run(paused, resume=False)
+            training.run(gate, resume=False)
         finally:
-            paused.ended.put(None)
+            gate.results.put(None)
 
     def train(updates: int) -> None:
         for _ in range(math.ceil(updates / job.updates_per_epoch)):
-            paused.asked.put(True)
-            if paused.ended.get() is None:
+            gate.requests.put(True)
+            if gate.results.get() is None:
                 raise RuntimeError("the run has failed")
 
     threading.Thread(target=run, daemon=True).start()
@@ -90,7 +90,7 @@ def tuned_pytorch(folder: Path, workers: list[int], *, keep_memory: bool) -> tur
     device = hardware.default_device()
     bf16 = hardware.fastest_precision(device) == "bf16.32"
     model = native.cifar_resnet8(channels=1).to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=DECAY, fused=True)
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=DECAY, fused=True)
 
     @torch.compile
     def loss(pixels: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -105,29 +105,30 @@ def tuned_pytorch(folder: Path, workers: list[int], *, keep_memory: bool) -> tur
             optimizer.zero_grad()
         return value.item()
 
-    images = image_folders.ImageFolder(*image_folders.listed(folder), "L", partial(image_folders.shifted, most=SHIFT))
-    return image_folders.at_best_worker_count(train, images, BATCH, workers, TRIAL_UPDATES)
+    transform = partial(image_folders.shifted, max_shift=SHIFT)
+    images = image_folders.ImageFolder(*image_folders.list_images(folder), "L", transform)
+    return image_folders.with_fastest_loader(train, images, BATCH, workers, TRIAL_UPDATES)
 
 
 def main() -> None:
     parser = turns.parser(__doc__)
     parser.add_argument("--idx", type=Path, help="a folder of Fashion-MNIST's IDX files, in place of the sample")
-    parser.add_argument("--workers", type=int, nargs="+", default=image_folders.WORKERS, help="the peer's, to try")
+    parser.add_argument("--workers", type=int, nargs="+", default=image_folders.WORKERS, help="num_workers to try")
     arguments = parser.parse_args()
     images = (sources.find(arguments.idx, None) if arguments.idx else sources.sample()).training
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "images")
         write(images, folder)
-        peer = partial(tuned_pytorch, folder, arguments.workers)
+        baseline = partial(tuned_pytorch, folder, arguments.workers)
         contenders = {
             "treadle": partial(treadle_train, folder),
-            PEER: partial(peer, keep_memory=False),
-            f"{PEER}, our allocator": partial(peer, keep_memory=True),
+            BASELINE: partial(baseline, keep_memory=False),
+            f"{BASELINE}, our allocator": partial(baseline, keep_memory=True),
         }
         turns.compare(
             f"an epoch of {len(images):,} PNG files",
             contenders,
-            peer=PEER,
+            baseline=BASELINE,
             batch=BATCH,
             updates_per_round=len(images) // BATCH,
             rounds=arguments.rounds,

@@ -1,6 +1,6 @@
-"""The peer's input: class folders read by Pillow in a DataLoader, augmented as torchvision's transforms do it.
+"""The baseline's input pipeline: Pillow in a DataLoader, with the augmentation of torchvision's transforms.
 
-Pixels stay uint8 and channels-last, which spares the peer the conversion to float that `ToTensor` makes.
+Pixels stay uint8 and channels-last, so the baseline does not pay for `ToTensor`'s conversion to float.
 """
 
 import math
@@ -20,7 +20,7 @@ from benchmarks.turns import Train
 
 Transform = Callable[[Image.Image], Image.Image]
 WORKERS = sorted({0, 1, 2, (os.cpu_count() or 1) // 2, os.cpu_count() or 1})
-"""The worker counts to try, unless others are given."""
+"""The default values of `num_workers` to try."""
 
 
 class ImageFolder(Dataset):
@@ -38,7 +38,7 @@ class ImageFolder(Dataset):
         return torch.from_numpy(np.atleast_3d(np.array(image))), self._labels[index]
 
 
-def listed(folder: Path) -> tuple[list[str], list[int]]:
+def list_images(folder: Path) -> tuple[list[str], list[int]]:
     """Return the JPEG and PNG files under a folder, labelled by the names of the folders that they are in."""
     paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     classes = sorted({path.parent.name for path in paths})
@@ -57,38 +57,38 @@ def resized_crop(image: Image.Image, side: int, least_area: float) -> Image.Imag
     return image.resize((side, side), Image.Resampling.BILINEAR)
 
 
-def shifted(image: Image.Image, most: int) -> Image.Image:
-    """One crop that reaches past the edges does the work of padding and cropping."""
-    left, top = random.randint(-most, most), random.randint(-most, most)
+def shifted(image: Image.Image, max_shift: int) -> Image.Image:
+    """Shift at random. A crop that extends past the edges is equivalent to padding and then cropping."""
+    left, top = random.randint(-max_shift, max_shift), random.randint(-max_shift, max_shift)
     return image.crop((left, top, left + image.width, top + image.height))
 
 
-def at_best_worker_count(
+def with_fastest_loader(
     consume: Callable[[Iterable[list[torch.Tensor]]], object],
     folder: ImageFolder,
     batch: int,
     counts: Sequence[int],
     trial_updates: int,
 ) -> Train:
-    """Feed `consume` from the loader that is fastest in a trial, in which the worker counts take turns."""
-    rivals = {count: _fed(consume, folder, batch, count) for count in counts}
+    """Time a DataLoader with each of the worker `counts`, and feed `consume` from the fastest."""
+    candidates = {count: _with_loader(consume, folder, batch, count) for count in counts}
     seconds = dict.fromkeys(counts, math.inf)
-    for train in rivals.values():
+    for train in candidates.values():
         train(3)
     for count in [*counts] * 3:
         start = time.perf_counter()
-        rivals[count](trial_updates)
+        candidates[count](trial_updates)
         seconds[count] = min(seconds[count], time.perf_counter() - start)
     rates = ", ".join(f"{count}: {batch * trial_updates / taken:,.0f}" for count, taken in seconds.items())
     best = min(seconds, key=seconds.get)
     print(f"  samples/s by worker count: {rates}; using {best}", file=sys.stderr)
-    return rivals[best]
+    return candidates[best]
 
 
-def _fed(
+def _with_loader(
     consume: Callable[[Iterable[list[torch.Tensor]]], object], folder: ImageFolder, batch: int, workers: int
 ) -> Train:
-    """Each call is one pass. The persistent workers read nothing beyond its end, so they are idle between turns."""
+    """Each call is one pass of the loader. Workers prefetch nothing past its end, so they are idle between rounds."""
     order: list[int] = []
     loader = DataLoader(
         folder,

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import turns
 from treadle import Plan
 
-PEER = "stock, float32"
+BASELINE = "stock, float32"
 BATCH = 128
 
 
@@ -38,9 +38,9 @@ def fit(plan: Plan | None = None, policy: str = "float32") -> turns.Train:
 def main() -> None:
     rounds = turns.parser(__doc__).parse_args().rounds
     compare = partial(turns.compare, "cifar_resnet20", batch=BATCH, updates_per_round=8, rounds=rounds)
-    half, full = (partial(fit, Plan(BATCH, precision=precision, compile="on")) for precision in ("bf16.32", "32.32"))
-    compare({"treadle, bf16": half, "treadle, float32": full, PEER: fit}, peer=PEER)
-    compare({"treadle, bf16": half, "stock, bf16": partial(fit, policy="mixed_bfloat16")}, peer="stock, bf16")
+    bf16, float32 = (partial(fit, Plan(BATCH, precision=precision, compile="on")) for precision in ("bf16.32", "32.32"))
+    compare({"treadle, bf16": bf16, "treadle, float32": float32, BASELINE: fit}, baseline=BASELINE)
+    compare({"treadle, bf16": bf16, "stock, bf16": partial(fit, policy="mixed_bfloat16")}, baseline="stock, bf16")
 
 
 if __name__ == "__main__":

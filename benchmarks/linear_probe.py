@@ -1,6 +1,6 @@
-"""What a practitioner gets from a page of PyTorch: python -m benchmarks.linear_probe TRAIN VALIDATION
+"""The baseline for default_run, a plain PyTorch linear probe: python -m benchmarks.linear_probe TRAIN VALIDATION
 
-Frozen DINOv2-small on the central 87.5% of each image at 224 pixels, its class token and mean patch token joined,
+Frozen DINOv2-small on the central 87.5% of each image at 224 pixels, its class token and mean patch token concatenated,
 and a logistic regression with C = 1, fitted by L-BFGS. It prints the number of validation errors.
 """
 

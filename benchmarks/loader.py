@@ -21,9 +21,9 @@ UPDATES_PER_ROUND = 48
 
 
 def treadle_loader(folder: Path, *, first_pass: bool) -> turns.Train:
-    """With `first_pass`, every pass starts with an empty cache, and pays for the memory that it fills."""
+    """With `first_pass`, every pass starts with an empty cache, and its time includes allocating the cache."""
     hardware.keep_freed_memory()
-    images, augmentation = Images.of(*image_folders.listed(folder)), Augmentation(flip=True, crop_area=LEAST_AREA)
+    images, augmentation = Images.of(*image_folders.list_images(folder)), Augmentation(flip=True, crop_area=LEAST_AREA)
     view, per_pass = View((SIDE, SIDE, 3)), len(images) // BATCH
     new_reader = partial(training_reader, images, view, augmentation, Decoders(), Recipe().cache_mib << 20)
     reader, done = new_reader(), 0
@@ -33,7 +33,7 @@ def treadle_loader(folder: Path, *, first_pass: bool) -> turns.Train:
         for start in range(done, done + updates, per_pass):
             if first_pass:
                 reader = new_reader()
-                if platform.libc_ver()[0] == "glibc":  # Otherwise the last cache's pages would come free of charge.
+                if platform.libc_ver()[0] == "glibc":  # Or the new cache would reuse the old one's pages.
                     ctypes.CDLL(None).malloc_trim(0)
             # Without shuffling, `per_pass` updates in a row hold no image twice, wherever they start.
             part = range(start, min(start + per_pass, done + updates))
@@ -46,19 +46,19 @@ def treadle_loader(folder: Path, *, first_pass: bool) -> turns.Train:
 
 
 def data_loader(folder: Path, workers: list[int]) -> turns.Train:
-    """It gets the allocator setting too."""
+    """The baseline. It also gets treadle's allocator setting."""
     hardware.keep_freed_memory()
     transform = partial(image_folders.resized_crop, side=SIDE, least_area=LEAST_AREA)
-    images = image_folders.ImageFolder(*image_folders.listed(folder), "RGB", transform)
-    return image_folders.at_best_worker_count(partial(deque, maxlen=0), images, BATCH, workers, UPDATES_PER_ROUND)
+    images = image_folders.ImageFolder(*image_folders.list_images(folder), "RGB", transform)
+    return image_folders.with_fastest_loader(partial(deque, maxlen=0), images, BATCH, workers, UPDATES_PER_ROUND)
 
 
 def main() -> None:
     parser = turns.parser(__doc__)
     parser.add_argument("folder", type=Path, help="photographs, in folders of any depth")
-    parser.add_argument("--workers", type=int, nargs="+", default=image_folders.WORKERS, help="the peer's, to try")
+    parser.add_argument("--workers", type=int, nargs="+", default=image_folders.WORKERS, help="num_workers to try")
     arguments = parser.parse_args()
-    if len(image_folders.listed(arguments.folder)[0]) < BATCH:
+    if len(image_folders.list_images(arguments.folder)[0]) < BATCH:
         parser.error(f"{arguments.folder} has fewer than {BATCH} photographs")
     contenders = {
         "treadle, first pass": partial(treadle_loader, arguments.folder, first_pass=True),
@@ -68,7 +68,7 @@ def main() -> None:
     turns.compare(
         f"loader at {SIDE} px",
         contenders,
-        peer="DataLoader",
+        baseline="DataLoader",
         batch=BATCH,
         updates_per_round=UPDATES_PER_ROUND,
         rounds=arguments.rounds,

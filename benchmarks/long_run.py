@@ -16,24 +16,24 @@ import psutil
 from benchmarks import small_model
 from benchmarks.small_model import BATCH, ROUND
 
-Note = Callable[[], None]
+Callback = Callable[[], None]
 """Called after every `ROUND` updates."""
-MOST_GROWTH_MIB = 2
+MAX_GROWTH_MIB = 2
 
 
-def trainer(updates: int, note: Note) -> None:
+def trainer(updates: int, sample_memory: Callback) -> None:
     import torch.nn.functional as F
 
     from treadle import Plan, Trainer
 
     model, optimizer, batches = small_model.torch_parts()
-    made = Trainer(model, F.cross_entropy, optimizer, Plan(BATCH, updates_per_execution=100))
-    for execution in made.executions(itertools.islice(itertools.cycle(batches), updates), outfeed=["output"]):
+    engine = Trainer(model, F.cross_entropy, optimizer, Plan(BATCH, updates_per_execution=100))
+    for execution in engine.executions(itertools.islice(itertools.cycle(batches), updates), outfeed=["output"]):
         if execution.updates % ROUND == 0:
-            note()
+            sample_memory()
 
 
-def fit(updates: int, note: Note) -> None:
+def fit(updates: int, sample_memory: Callback) -> None:
     import numpy as np
 
     from treadle.ipu.ipu_outfeed_queue import IPUOutfeedQueue
@@ -44,7 +44,7 @@ def fit(updates: int, note: Note) -> None:
     def drain(*_: object) -> None:
         if len(queue.dequeue()) != ROUND:
             raise RuntimeError("the outfeed has lost steps")
-        note()
+        sample_memory()
 
     queue = IPUOutfeedQueue()
     model = small_model.keras_model(wrap_loss_in_enqueuer(keras.losses.SparseCategoricalCrossentropy, queue)(), "auto")
@@ -52,19 +52,19 @@ def fit(updates: int, note: Note) -> None:
     model.fit(*map(np.concatenate, small_model.data(ROUND)), epochs=updates // ROUND, callbacks=callbacks, verbose=0)
 
 
-def session(updates: int, note: Note) -> None:
+def session(updates: int, sample_memory: Callback) -> None:
     train = small_model.session("auto")
     for _ in range(updates // ROUND):
         train(ROUND)
-        note()
+        sample_memory()
 
 
-def measure(run: Callable[[int, Note], None], updates: int) -> tuple[float, float, list[str]]:
-    """Return the MiB held after a tenth of the run, the most after that, and what is left running."""
-    process, held = psutil.Process(), []
-    run(updates, lambda: held.append(process.memory_info().rss / 2**20))
+def measure(run: Callable[[int, Callback], None], updates: int) -> tuple[float, float, list[str]]:
+    """Return the RSS in MiB after a tenth of the run, its peak after that, and any leftover threads and processes."""
+    process, rss = psutil.Process(), []
+    run(updates, lambda: rss.append(process.memory_info().rss / 2**20))
     threads = [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]
-    settled = held[len(held) // 10 :]
+    settled = rss[len(rss) // 10 :]
     return settled[0], max(settled), threads + [child.name() for child in process.children(recursive=True)]
 
 
@@ -74,9 +74,9 @@ def main() -> int:
     arguments, failed = parser.parse_args(), False
     for name, run in {"Trainer": trainer, "Keras": fit, "PopART": session}.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            early, most, left = worker.submit(measure, run, arguments.updates).result()
-        print(f"{name}: {early:.1f} MiB after a tenth, then at most {most:.1f}; left running: {left or 'nothing'}")
-        failed |= most > early + MOST_GROWTH_MIB or bool(left)
+            early, peak, left = worker.submit(measure, run, arguments.updates).result()
+        print(f"{name}: {early:.1f} MiB after a tenth, then at most {peak:.1f}; left running: {left or 'nothing'}")
+        failed |= peak > early + MAX_GROWTH_MIB or bool(left)
     return failed
 
 

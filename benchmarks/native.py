@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 
 def conv_bn(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
-    # TensorFlow's SAME padding of a strided 3x3 adds one pixel at the end only. The peer pads both sides
-    # inside the convolution, as torchvision does: the same arithmetic, and one copy fewer than ours.
+    # TensorFlow's SAME padding of a strided 3x3 adds one pixel at the end only. The baseline pads both sides
+    # inside the convolution, as torchvision does: the same arithmetic, and one copy fewer than treadle.
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs, eps=1.001e-5))
 

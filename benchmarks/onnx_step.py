@@ -16,7 +16,7 @@ import treadle.onnx
 from benchmarks import native, turns
 from treadle.engine import hardware
 
-PEER, BATCH, SIDE = "native", 16, 224
+BASELINE, BATCH, SIDE = "native", 16, 224
 
 
 def export(path: Path, *, symbolic: bool) -> Path:
@@ -53,21 +53,23 @@ def contender(path: Path | None, mode: str, *, keep_memory: bool = False) -> tur
 def main() -> None:
     parser = turns.parser(__doc__)
     parser.add_argument("--compile", nargs="+", choices=["on", "off"], default=["on", "off"])
-    parser.add_argument("--keep-memory", action="store_true", help="give all the allocator setting of `treadle train`")
+    parser.add_argument("--keep-memory", action="store_true", help="use the allocator setting of `treadle train`")
     parser.set_defaults(rounds=31)  # The contenders are close, and a round varies by 10% or more.
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         paths = {
             "ONNX": export(Path(folder, "symbolic.onnx"), symbolic=True),
             "ONNX, batch size lifted from 1": export(Path(folder, "one.onnx"), symbolic=False),
-            PEER: None,
+            BASELINE: None,
         }
         for mode in arguments.compile:
             contenders = {
                 name: partial(contender, path, mode, keep_memory=arguments.keep_memory) for name, path in paths.items()
             }
             title = f"resnet18, compile={mode}"
-            turns.compare(title, contenders, peer=PEER, batch=BATCH, updates_per_round=2, rounds=arguments.rounds)
+            turns.compare(
+                title, contenders, baseline=BASELINE, batch=BATCH, updates_per_round=2, rounds=arguments.rounds
+            )
 
 
 if __name__ == "__main__":

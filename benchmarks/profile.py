@@ -5,8 +5,8 @@ from collections import Counter
 
 from torch import profiler
 
-from benchmarks.contenders import CONTENDERS, PEER
-from benchmarks.training_step import WORKS
+from benchmarks.contenders import BASELINE, CONTENDERS
+from benchmarks.training_step import WORKLOADS
 from benchmarks.turns import Train
 
 # treadle's own convolutions include the batch norm, ReLU and residual sums that are fused into them.
@@ -19,7 +19,7 @@ CONVOLUTIONS = {
 }
 
 
-def shares(train: Train, updates: int) -> dict[str, float]:
+def time_fractions(train: Train, updates: int) -> dict[str, float]:
     """Return the fraction of the time that each kind of convolution takes."""
     train(3)
     with profiler.profile(activities=[profiler.ProfilerActivity.CPU]) as recorded, profiler.record_function("all"):
@@ -30,14 +30,14 @@ def shares(train: Train, updates: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--contender", choices=["treadle", PEER], default="treadle")
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contender", choices=["treadle", BASELINE], default="treadle")
     arguments = parser.parse_args()
     for model in arguments.models:
-        work = WORKS[model]
-        found = shares(CONTENDERS[arguments.contender](work), 3 * work.updates_per_round)
-        parts = ", ".join(f"{label} {share:.0%}" for label, share in found.items())
-        print(f"{model}: {sum(found.values()):.0%} of an update is in convolutions ({parts})", flush=True)
+        workload = WORKLOADS[model]
+        fractions = time_fractions(CONTENDERS[arguments.contender](workload), 3 * workload.updates_per_round)
+        parts = ", ".join(f"{label} {fraction:.0%}" for label, fraction in fractions.items())
+        print(f"{model}: {sum(fractions.values()):.0%} of an update is in convolutions ({parts})", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""What recomputation saves and costs, on resnet50 in five stages: python -m benchmarks.recomputation
+"""Memory and speed with recomputation, on resnet50 in five stages: python -m benchmarks.recomputation
 
-Activation memory is the most that torch holds at once during an update, over what it held before. So it
-counts the gradients and the kernels' scratch space too. treadle's own kernels take their results' memory from NumPy,
-whose peak is added.
+Activation memory is torch's peak allocation during an update, minus the allocation before it. So it includes the
+gradients and the kernels' scratch space. treadle's CPU kernels allocate their outputs with NumPy, whose peak is added.
 """
 
 import itertools
@@ -14,7 +13,7 @@ from treadle import Plan
 
 BATCH = 32
 SPLITS = ["conv2_block2_1_conv", "conv3_block1_1_conv", "conv3_block4_1_conv", "conv4_block4_1_conv"]
-PEER = "kept"
+BASELINE = "kept"
 
 
 def resnet50(mode: str, *, recompute: bool) -> turns.Train:
@@ -64,8 +63,8 @@ def main() -> None:
     for mode in arguments.compile:
         turns.compare(
             f"resnet50, compile {mode}",
-            {"recomputed": partial(resnet50, mode, recompute=True), PEER: partial(resnet50, mode, recompute=False)},
-            peer=PEER,
+            {"recomputed": partial(resnet50, mode, recompute=True), BASELINE: partial(resnet50, mode, recompute=False)},
+            baseline=BASELINE,
             batch=BATCH,
             updates_per_round=1,
             rounds=arguments.rounds,

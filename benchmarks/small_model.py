@@ -1,7 +1,7 @@
 """A small model through each front end, against a plain PyTorch loop: python -m benchmarks.small_model
 
-All train a 32-64-10 MLP with SGD and momentum, on data in memory, and report the loss. Ours have their default
-options, and are timed once they have compiled themselves.
+All train a 32-64-10 MLP with SGD and momentum, on data in memory, and report the loss. treadle's front ends have
+their default options, and are timed after automatic compilation.
 """
 
 from functools import partial
@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks import turns
 
-PEER, BATCH, BATCHES_PER_STEP, SIZES = "plain PyTorch", 16, 100, (32, 64, 10)
+BASELINE, BATCH, BATCHES_PER_STEP, SIZES = "plain PyTorch", 16, 100, (32, 64, 10)
 ROUND, WARM_UP = 2000, 20_000
-"""In updates."""
+"""Both are numbers of updates."""
 
 
 def data(batches: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,8 +42,8 @@ def trainer(mode: str) -> turns.Train:
     from treadle import Plan, Trainer
 
     model, optimizer, batches = torch_parts()
-    made = Trainer(model, F.cross_entropy, optimizer, Plan(BATCH, compile=mode), device="cpu")
-    return warmed(lambda updates: made.run(batches[:updates]), mode)
+    engine = Trainer(model, F.cross_entropy, optimizer, Plan(BATCH, compile=mode), device="cpu")
+    return warmed(lambda updates: engine.run(batches[:updates]), mode)
 
 
 def keras_model(loss: Any, mode: str) -> Any:
@@ -77,7 +77,7 @@ def session(mode: str) -> turns.Train:
             [builder.aiOnnx.gemm([x, weight, builder.addInitializedInputTensor(np.zeros(outputs, np.float32))])]
         )
     loss = builder.aiGraphcore.nllloss([x, labels])
-    made = popart.TrainingSession(
+    runner = popart.TrainingSession(
         builder.getModelProto(),
         popart.DataFlow(BATCHES_PER_STEP, [loss]),
         loss,
@@ -85,13 +85,15 @@ def session(mode: str) -> turns.Train:
         popart.DeviceManager().createCpuDevice(),
         userOptions=popart.SessionOptions(compile=mode),
     )
-    made.prepareDevice()
-    made.weightsFromHost()
-    stepio = popart.PyStepIO(dict(zip((images, labels), data(BATCHES_PER_STEP), strict=True)), made.initAnchorArrays())
+    runner.prepareDevice()
+    runner.weightsFromHost()
+    stepio = popart.PyStepIO(
+        dict(zip((images, labels), data(BATCHES_PER_STEP), strict=True)), runner.initAnchorArrays()
+    )
 
     def train(updates: int) -> None:
         for _ in range(-(-updates // BATCHES_PER_STEP)):
-            made.run(stepio)
+            runner.run(stepio)
 
     return warmed(train, mode)
 
@@ -125,8 +127,10 @@ def main() -> None:
     contenders = {name: partial(make, "auto") for name, make in FRONT_ENDS.items()}
     if arguments.uncompiled:
         contenders |= {f"{name}, not compiled": partial(make, "off") for name, make in FRONT_ENDS.items()}
-    contenders[PEER] = plain_pytorch
-    turns.compare("32-64-10 MLP", contenders, peer=PEER, batch=BATCH, updates_per_round=ROUND, rounds=arguments.rounds)
+    contenders[BASELINE] = plain_pytorch
+    turns.compare(
+        "32-64-10 MLP", contenders, baseline=BASELINE, batch=BATCH, updates_per_round=ROUND, rounds=arguments.rounds
+    )
 
 
 if __name__ == "__main__":

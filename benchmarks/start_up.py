@@ -1,6 +1,6 @@
 """Seconds from the command to the end of its first compiled update, with a warm cache: python -m benchmarks.start_up
 
-Ours is `treadle train`, which also writes its run directory. Both train cifar_resnet20 on a synthetic batch of 128.
+Both sides train cifar_resnet20 on a synthetic batch of 128. `treadle train` also writes its run directory.
 """
 
 import statistics
@@ -13,12 +13,12 @@ from pathlib import Path
 
 from benchmarks import turns
 
-PEER_SCRIPT = """
+BASELINE_SCRIPT = """
 import sys
 from benchmarks.contenders import tuned_pytorch
-from benchmarks.training_step import WORKS
+from benchmarks.training_step import WORKLOADS
 
-train = tuned_pytorch(WORKS["cifar_resnet20"], keep_memory=False)
+train = tuned_pytorch(WORKLOADS["cifar_resnet20"], keep_memory=False)
 with open(sys.argv[1] + "/metrics.jsonl", "w") as file:
     print(train(1), file=file)
 """
@@ -26,12 +26,12 @@ FLAGS = "--model-name cifar_resnet20 --dataset cifar10 --synthetic-data host --b
 UPDATES_PER_EPOCH = 50_000 // 128
 
 
-def ours(folder: str) -> list[str]:
+def treadle_command(folder: str) -> list[str]:
     return ["-m", "treadle", "train", *FLAGS.split(), f"--logs-per-epoch={UPDATES_PER_EPOCH}", f"--run-dir={folder}"]
 
 
-def peer(folder: str) -> list[str]:
-    return ["-c", PEER_SCRIPT, folder]
+def baseline_command(folder: str) -> list[str]:
+    return ["-c", BASELINE_SCRIPT, folder]
 
 
 def seconds(arguments: Callable[[str], list[str]]) -> float:
@@ -49,10 +49,11 @@ def seconds(arguments: Callable[[str], list[str]]) -> float:
 
 def main() -> None:
     rounds = turns.parser(__doc__).parse_args().rounds
-    times = [(seconds(ours), seconds(peer)) for _ in range(1 + rounds)][1:]  # The first fills the caches.
-    low, median, high = statistics.quantiles([theirs / own for own, theirs in times], n=4, method="inclusive")
-    own, theirs = map(statistics.median, zip(*times, strict=True))
-    print(f"treadle {own:.1f} s, tuned PyTorch {theirs:.1f} s: {median:.2f} ({low:.2f} to {high:.2f}) times as fast")
+    # The first round only fills the compilation caches.
+    times = [(seconds(treadle_command), seconds(baseline_command)) for _ in range(1 + rounds)][1:]
+    low, median, high = statistics.quantiles([theirs / ours for ours, theirs in times], n=4, method="inclusive")
+    ours, theirs = map(statistics.median, zip(*times, strict=True))
+    print(f"treadle {ours:.1f} s, tuned PyTorch {theirs:.1f} s: {median:.2f} ({low:.2f} to {high:.2f}) times as fast")
 
 
 if __name__ == "__main__":

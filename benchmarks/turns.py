@@ -1,7 +1,7 @@
-"""Runs contenders against a peer, and prints a table.
+"""Times contenders against a baseline, and prints a table.
 
-Each contender has a process of its own, for its own allocator and peak memory. They take turns, one round
-at a time, and a ratio is the median of the rounds' ratios, so that a drift in the machine's speed cancels.
+Each contender runs in its own process, so that allocators and peak memory are separate. Their rounds are interleaved,
+and a reported ratio is the median of the per-round ratios, so that drift in the machine's speed cancels out.
 """
 
 import argparse
@@ -21,13 +21,13 @@ _train: Train
 
 
 def parser(description: str) -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(description=description)
-    made.add_argument("--rounds", type=int, default=11, choices=range(2, 1000), metavar="2..999")
-    return made
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--rounds", type=int, default=11, choices=range(2, 1000), metavar="2..999")
+    return result
 
 
-def process_mib(train: Train) -> float:
-    """The peak of the GPU's memory if there is one, and else of the process's."""
+def peak_mib(train: Train) -> float:
+    """Return the peak GPU memory if there is a GPU, and otherwise the process's peak RSS."""
     import torch
 
     if torch.cuda.is_available():
@@ -39,11 +39,11 @@ def compare(
     title: str,
     contenders: Mapping[str, Callable[[], Train]],
     *,
-    peer: str,
+    baseline: str,
     batch: int,
     updates_per_round: int,
     rounds: int,
-    memory: tuple[str, Callable[[Train], float]] = ("peak MiB", process_mib),
+    memory: tuple[str, Callable[[Train], float]] = ("peak MiB", peak_mib),
 ) -> None:
     names = list(contenders)
     rates: dict[str, list[float]] = {name: [] for name in names}
@@ -53,21 +53,21 @@ def compare(
             print(f"{title}: warming up {name}", file=sys.stderr)
             workers[name] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             workers[name].submit(_start, contenders[name]).result()
-        for turn in range(rounds):
-            for name in names if turn % 2 else reversed(names):
+        for number in range(rounds):
+            for name in names if number % 2 else reversed(names):
                 seconds = workers[name].submit(_seconds, updates_per_round).result()
                 rates[name].append(batch * updates_per_round / seconds)
-        peaks = {name: worker.submit(_probe, memory[1]).result() for name, worker in workers.items()}
+        peaks = {name: worker.submit(_measure_memory, memory[1]).result() for name, worker in workers.items()}
 
     print(f"\n| {title}, batch {batch} | samples/s | ratio (quartiles) | {memory[0]} | ratio |")
     print("|---|---|---|---|---|")
     for name in names:
-        ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[peer], strict=True)]
+        ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[baseline], strict=True)]
         low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        ratio = "1" if name == peer else f"{median:.2f} ({low:.2f} to {high:.2f})"
+        ratio = "1" if name == baseline else f"{median:.2f} ({low:.2f} to {high:.2f})"
         print(
             f"| {name} | {statistics.median(rates[name]):,.1f} | {ratio} "
-            f"| {peaks[name]:,.0f} | {peaks[name] / peaks[peer]:.2f} |",
+            f"| {peaks[name]:,.0f} | {peaks[name] / peaks[baseline]:.2f} |",
             flush=True,
         )
 
@@ -84,5 +84,5 @@ def _seconds(updates: int) -> float:
     return time.perf_counter() - start
 
 
-def _probe(measure: Callable[[Train], float]) -> float:
+def _measure_memory(measure: Callable[[Train], float]) -> float:
     return measure(_train)
