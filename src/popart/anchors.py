@@ -101,8 +101,8 @@ class _Renaming(Outfeed):
         self._sources, self._after_step = sources, after_step
         self.names = list(dict.fromkeys(sources.values()))
 
-    def add_step(self, named: Mapping[str, Sequence[Tensor]], *, fresh: bool = False) -> None:
-        super().add_step({name: named[source] for name, source in self._sources.items()}, fresh=fresh)
+    def add_step(self, named: Mapping[str, Sequence[Tensor]], *, copy: bool = True) -> None:
+        super().add_step({name: named[source] for name, source in self._sources.items()}, copy=copy)
         if self._after_step:
             self._after_step(self)
 

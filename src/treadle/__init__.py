@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Execution", "Trainer"), "engine.trainer"),
     **dict.fromkeys(("Model", "load", "train"), "vision.api"),
-    "SyntheticData": "engine.infeed",
+    "SyntheticData": "engine.data",
     "keep_freed_memory": "engine.hardware",
 }
 

@@ -263,3 +263,42 @@ def test_a_run_on_a_used_iterator_says_so(warned):
     assert warned() == []
     trainer.run(batches)
     assert "used up" in warned()[0]
+
+
+class NeedsContiguous(nn.Module):
+    """Like a custom kernel. It fails on a batch of zeros for another reason."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head, self.layouts = nn.Conv2d(2, 3, 3), nn.Linear(3, 3), []
+
+    def forward(self, x):
+        y = self.conv(x)
+        self.layouts.append(y.is_contiguous())
+        if not x.any():
+            raise ValueError("a blank batch")
+        if self.strict and not y.is_contiguous():
+            raise RuntimeError("the input must be contiguous")
+        return self.head(y.mean((2, 3)))
+
+
+@pytest.mark.parametrize("stages", [None, 2])
+def test_a_model_that_fails_in_channels_last_trains_without_it(stages):
+    class Strict(NeedsContiguous):
+        strict = True
+
+    model = nn.Sequential(Strict(), nn.Tanh()).double()
+    batches, expected = micro_batches([4] * 2, (2, 5, 5)), copy.deepcopy(model)
+    Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64", stages=stages)).run(batches)
+    plain_loop(expected, sgd(expected), batches)
+    assert_match(model, expected)
+
+
+def test_an_error_with_another_cause_is_raised_and_leaves_channels_last_on():
+    model, [(x, y)] = NeedsContiguous().double(), micro_batches([4], (2, 5, 5))
+    model.strict = False
+    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64"))
+    with pytest.raises(ValueError, match="a blank batch"):
+        trainer.run([(x * 0, y)])
+    trainer.run([(x, y)])
+    assert model.layouts[-1] is False

@@ -29,7 +29,7 @@ class DamagedCheckpoint(InputError):
 
 
 def write(folder: Path, content: dict[str, Any]) -> None:
-    """Store a nest of dicts, lists, tuples, tensors and plain values."""
+    """Write nested dicts, lists and tuples of tensors and plain values."""
     tensors: Tensors = {}
     encoded = _encode(content, "", tensors)
     data = safetensors.torch.save(tensors)
@@ -76,7 +76,7 @@ def _tensor_file(digest: str) -> str:
 
 
 def _encode(value: Any, path: str, tensors: Tensors) -> Any:
-    """What JSON cannot hold becomes an object with one key that starts with `$`."""
+    """Return `value` as JSON, and move its tensors to `tensors`. Other types are tagged: `{"$tuple": [...]}`."""
 
     def child(key: object, item: Any) -> Any:
         return _encode(item, f"{path}/{key}".lstrip("/"), tensors)

@@ -1,4 +1,4 @@
-"""The updates of one execution: passes are added up, the optimizer steps, and the statistics follow."""
+"""One update: compute the gradients, step the optimizer, and commit the model's new state."""
 
 import itertools
 import logging
@@ -9,11 +9,20 @@ import torch
 from torch import Tensor
 
 from treadle.engine import hardware
-from treadle.engine.compile import GraphCache
-from treadle.engine.core import HALF_DTYPES, KeyedRNG, MicroBatch, TrainState, copy_into, deliver, with_retries
+from treadle.engine.compile import GraphCache, flatten_with_signature
+from treadle.engine.core import (
+    HALF_DTYPES,
+    KeyedRNG,
+    Message,
+    MicroBatch,
+    Tensors,
+    TrainState,
+    copy_into,
+    deliver,
+    with_retries,
+)
 from treadle.engine.data import Outfeed
 from treadle.engine.distributed import Mesh
-from treadle.engine.express import Express
 from treadle.engine.optim import Updater
 from treadle.engine.step import (
     Accumulator,
@@ -34,7 +43,7 @@ log = logging.getLogger("treadle")
 
 
 class UpdateRunner:
-    """Made anew for each execution, since the user's code may have changed anything before it."""
+    """Runs the updates of one execution. Each execution gets a new one, since user code may have changed the model."""
 
     def __init__(
         self,
@@ -49,126 +58,150 @@ class UpdateRunner:
     ) -> None:
         self._step, self._train, self._pipeline, self._mesh = step, train, pipeline, mesh
         self._train_state, self._device, self._updater, self._outfeed = train_state, device, updater, outfeed
-        self._plan, self._model = step.plan, step.model()
+        plan, model = self._plan, self._model = step.plan, step.model()
         dynamic = updater.loss_scale is not None and updater.loss_scale.period is not None
-        self._spec = PassSpec(updater.optimizer.begin_execution(self._model.weights), outfeed.names, dynamic)
+        self._spec = PassSpec(updater.optimizer.begin_execution(model.weights), outfeed.names, dynamic)
         (pipeline or train).refresh_guards()
-        self._train_bound = train.bind(step, self._spec, None, self._model.weights)
-        self._idle_key = train_state.key(device)
+        self._train_on_weights = train.bind(step, self._spec, None, model.weights)
+        self._train_on_model = train.bind(step, self._spec, None, *model)
+        self._unused_key = train_state.key(device)
+        self._full_divisor = self._divisor(plan.global_batch, plan.accumulation)
         self._scale: tuple[float, Tensor] | None = None
-        self._express = self._make_express()
-        # Sending a tensor waits for the device, so the processes exchange their scores only at the end.
+        one_pass = mesh.world.size == 1 and plan.accumulation == 1 and plan.replicas == plan.norm_group
+        half = any(weight.dtype in HALF_DTYPES for weight in model.weights.values())
+        self._needs_accumulator = bool(not one_pass or half or updater.loss_scale or step.program.pooled_norms)
+        self._last_signature: object = None
+        """The input signature of the previous update, if that was one compiled pass."""
+        # A collective waits for the device, so scores alone are gathered once, at the end of the execution.
         only_scores = bool(outfeed.names) and set(outfeed.names) <= set(step.objective.names)
-        self._withheld: list[ByReplica] | None = [] if only_scores and mesh.world.size > 1 else None
+        self._deferred_scores: list[ByReplica] | None = [] if only_scores and mesh.world.size > 1 else None
 
-    def run(self, first: list[MicroBatch], later: Iterator[list[MicroBatch]], *, compiled: bool) -> int:
-        """Run the update that starts with the micro-step `first`, and return its number of samples."""
-        if self._express and compiled and self._mesh.is_full(first):
-            messages = self._express.update(first, self._key).messages
-            self._train_state.updates += 1
-            self._train_state.micro_steps += 1
-            if messages:
-                deliver([message._replace(replica=message.replica or 0) for message in messages], self._plan.replicas)
-            return self._plan.global_batch
-        if self._express:
-            self._express.interrupt()
-        return self._update(itertools.chain([first], itertools.islice(later, self._plan.accumulation - 1)))
+    def run(self, first: list[MicroBatch], later: Iterator[list[MicroBatch]]) -> int:
+        """Run the update that starts with the micro-step `first`, and return its number of samples.
+
+        If a forward or backward pass fails, the model is left as it was.
+        """
+        model, updater, train_state = self._model, self._updater, self._train_state
+        if self._needs_accumulator or not self._mesh.is_full(first):
+            steps = itertools.chain([first], itertools.islice(later, self._plan.accumulation - 1))
+            weights, result, samples, messages = self._accumulate(steps)
+            # Each pass was scaled for a full update. A short update averages over the samples that it has.
+            unscale, repeated = self._full_divisor / self._divisor(samples, len(messages)), False
+        else:
+            result, repeated = self._single_pass(first)
+            weights, samples, messages, unscale = model.weights, self._plan.global_batch, [result.messages], 1.0
+
+        if repeated:
+            updater.optimizer.repeat_step(weights, result.gradients)
+        elif not updater.apply(weights, result.gradients, unscale, self._rounding, self._mesh.pipeline_group):
+            self._count_skipped()
+            result.new_state.clear()
+
+        if result.new_state:
+            copy_into(model.state, result.new_state)
+        if result.new_metric_state:
+            copy_into(model.metric_state, result.new_metric_state)
+        train_state.updates += 1
+        train_state.micro_steps += len(messages)
+        for sent in messages:
+            if sent:
+                deliver(sent, self._plan.replicas)
+        return samples
 
     def mark_weights_changed(self) -> None:
-        """Compiled code changes the weights unseen, and autograd is to refuse a graph that the user built on them."""
+        """Bump the weights' version counters, as compiled code does not, so that autograd refuses a stale graph."""
         torch.autograd.graph.increment_version([self._model.weights[name] for name in self._spec.trained])
 
     def finish(self) -> None:
-        for parts in zip(*self._mesh.world.all_gather(self._withheld), strict=True) if self._withheld else ():
+        """Gather the deferred scores of all processes into the outfeed."""
+        deferred = self._deferred_scores
+        for parts in zip(*self._mesh.world.all_gather(deferred), strict=True) if deferred else ():
             self._outfeed.add_step(MicroStepOutput(merged(parts), []).take(self._outfeed.names))
 
-    def _update(self, steps: Iterable[list[MicroBatch]]) -> int:
-        """If a pass fails, the model is left as it was."""
-        plan, train_state, mesh, pipeline = self._plan, self._train_state, self._mesh, self._pipeline
-        model, updater, outfeed = self._model, self._updater, self._outfeed
-        accumulator = Accumulator(
-            model, self._step.program.pooled_norms, mesh.replica_group, pipeline.parts if pipeline else 1
-        )
-        full = self._divisor(plan.global_batch, plan.accumulation)
-        scale = self._scale_tensor(updater.scale / full)
+    def _single_pass(self, group: list[MicroBatch]) -> tuple[PassResult, bool]:
+        """Compute an update that is one pass, without an `Accumulator`, which costs more than a small model's kernels.
+
+        Also returns whether the pass reused the previous update's graph, in which case the optimizer can reuse its own.
+        """
+        train, scale = self._train_on_model, self._scale_tensor(1 / self._full_divisor)
+        tensors, signature = flatten_with_signature(group) if self._train.compiler.active else ([], None)
+        if train.graph is not None and signature is not None and signature == self._last_signature:
+            # Hashing a key takes a tenth of a small model's update, so skip it if the graph does not read the key.
+            result = train.graph([*tensors, self._key() if train.inputs_used[-2] else self._unused_key, scale])
+            self._outfeed.add_step(result.named, copy=False)
+            return result, True
+        result = with_retries(train, group, self._key(), scale)
+        self._outfeed.add_step(result.named)
+        self._last_signature = signature
+        return result, False
+
+    def _accumulate(self, steps: Iterable[list[MicroBatch]]) -> tuple[Tensors, PassResult, int, list[list[Message]]]:
+        """Run an update's passes, and sum their results over micro-steps and processes.
+
+        Returns the weights that this process updates, the sum, the number of samples, and each micro-step's messages.
+        """
+        mesh, pipeline, model, outfeed = self._mesh, self._pipeline, self._model, self._outfeed
+        self._last_signature = None
+        parts = pipeline.parts if pipeline else 1
+        accumulator = Accumulator(model, self._step.program.pooled_norms, mesh.replica_group, parts)
+        scale = self._scale_tensor(self._updater.scale / self._full_divisor)
         if pipeline:
-            pipeline.train(self._turns(steps, accumulator), accumulator, model, scale, self._spec)
+            pipeline.train(self._passes(steps, accumulator), accumulator, model, scale, self._spec)
         else:
-            for work in self._turns(steps, accumulator):
+            for work in self._passes(steps, accumulator):
                 accumulator.add(work, self._run_pass(accumulator.model(work.step), work, scale))
-        accumulator.end_steps()
-        if self._withheld is not None:
-            self._withheld.extend(accumulator.withhold())
-        accumulator.share(mesh)
+        new_state = accumulator.final_state()
+        if self._deferred_scores is not None:
+            self._deferred_scores.extend(accumulator.pop_named())
+        accumulator.gather(mesh)
         if pipeline:
-            weights, gradients = pipeline.ownership.prepare(model.weights, accumulator.gradients, updater.optimizer)
+            optimizer = self._updater.optimizer
+            weights, gradients = pipeline.ownership.prepare(model.weights, accumulator.gradients, optimizer)
         else:
             weights, gradients = model.weights, mesh.replica_group.all_reduce(accumulator.gradients)
-        accumulator.gradients = {}
-        for row in accumulator.rows if mesh.world.size > 1 and self._withheld is None else ():
-            outfeed.add_step(row.take(outfeed.names))
+        for output in accumulator.outputs if mesh.world.size > 1 and self._deferred_scores is None else ():
+            outfeed.add_step(output.take(outfeed.names))
+        total = PassResult(gradients, new_state, accumulator.metric_state, {}, {}, [])
+        return weights, total, accumulator.samples, [output.messages for output in accumulator.outputs]
 
-        # Each pass was scaled for a full update. A short one averages over what it has.
-        unscale = full / self._divisor(accumulator.samples, len(accumulator.rows))
-        if updater.apply(weights, gradients, unscale, self._rounding, mesh.pipeline_group):
-            for statistics in accumulator.statistics:
-                statistics.commit()
-        else:
-            self._note_skipped()
-        copy_into(model.metric_state, accumulator.metric_state)
-        train_state.updates += 1
-        train_state.micro_steps += len(accumulator.rows)
-        for row in accumulator.rows:
-            deliver(row.messages, plan.replicas)
-        return accumulator.samples
-
-    def _turns(self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator) -> Iterator[PassInput]:
-        """A process that is alone feeds each micro-step out before it reads the next, which may wait for that."""
+    def _passes(self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator) -> Iterator[PassInput]:
+        """Yield the input of each pass: one for each norm group of each micro-step."""
         for batches in steps:
             step = accumulator.begin_step()
             for first, group, sync_group in self._mesh.groups(batches):
                 accumulator.samples += sum(batch.samples for batch in group)
                 yield PassInput(step, first, group, self._key(step, first - first % self._plan.norm_group), sync_group)
+            # The data source may hold back the next micro-batch until it has seen this micro-step's outputs.
             if self._mesh.world.size == 1:
-                self._outfeed.add_step(accumulator.rows[step].take(self._outfeed.names))
+                self._outfeed.add_step(accumulator.outputs[step].take(self._outfeed.names))
 
     def _run_pass(self, model: ModelTensors, work: PassInput, scale: Tensor) -> PassResult:
         varying = model.state, model.metric_state, work.batches, work.key, scale
         full = self._mesh.is_full(work.batches)
         if full and work.sync_group is None:
-            return with_retries(self._train_bound, *varying)
+            return with_retries(self._train_on_weights, *varying)
         run = self._train if full else ForwardBackward.train
         return with_retries(run, self._step, self._spec, work.sync_group, model.weights, *varying)
-
-    def _make_express(self) -> Express | None:
-        plan, model = self._plan, self._model
-        one_pass = self._mesh.world.size == 1 and plan.accumulation == 1 and plan.replicas == plan.norm_group
-        narrow = any(weight.dtype in HALF_DTYPES for weight in model.weights.values())
-        if not one_pass or narrow or self._updater.loss_scale or self._step.program.pooled_norms:
-            return None
-        train = self._train.bind(self._step, self._spec, None, *model)
-        scale = self._scale_tensor(1 / self._divisor(plan.global_batch, 1))
-        return Express(train, model, scale, self._updater.optimizer, self._outfeed)
 
     def _divisor(self, samples: int, micro_steps: int) -> int:
         return {"mean": samples, "sum": 1, "sum_replicas": micro_steps}[self._plan.reduction]
 
     def _scale_tensor(self, value: float) -> Tensor:
-        """As a tensor, so that a new loss scale does not recompile."""
+        """Return the loss's factor as a tensor, so that a new loss scale does not recompile."""
         if self._scale is None or self._scale[0] != value:
             dtype = hardware.dtypes(self._plan.precision).data
             self._scale = value, torch.tensor(value, dtype=dtype).to(self._device, non_blocking=True)
         return self._scale[1]
 
-    def _note_skipped(self) -> None:
+    def _count_skipped(self) -> None:
         self._train_state.skipped += 1
         if self._train_state.skipped == 1 and not self._spec.overflow_expected:
             log.warning("an update with non-finite gradients was skipped; if that goes on, lower the static loss scale")
 
     def _key(self, step: int = 0, replica: int = 0) -> Tensor:
-        """`step` counts the micro-steps within the update."""
+        """Return the RNG key of a pass. `step` is the index of its micro-step within the update."""
         if not self._step.program.uses_rng:
-            return self._idle_key
+            return self._unused_key
         return self._train_state.key(self._device, self._train_state.micro_steps + step, replica)
 
     def _rounding(self, name: str) -> KeyedRNG | None:

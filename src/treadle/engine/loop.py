@@ -36,25 +36,25 @@ class Loop:
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
         self._device = select_device(device)
-        self.compiler = Compiler(cuda_graphs=self._on_gpu("cuda_graphs"))
-        self._overlap = self._on_gpu("overlap_copies")
+        self.compiler = Compiler(cuda_graphs=self._gpu_option("cuda_graphs"))
+        self._overlap = self._gpu_option("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
-        # Automatic splits wait for the first micro-batch.
-        self._splitting = plan.stage_count > len(plan.splits) + 1
+        # `Plan(stages=N)` chooses its splits when the first micro-batch arrives.
+        self._needs_split = plan.stage_count > len(plan.splits) + 1
         self._step = ForwardBackward(
-            program, objective, replace(plan, recompute=False, device_mapping=()) if self._splitting else plan
+            program, objective, replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
         )
-        self.mesh = Mesh(plan, plan.stage_count if self._splitting else len(self._step.stages))
+        self.mesh = Mesh(plan, plan.stage_count if self._needs_split else len(self._step.stages))
         self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, self._step.guarded)
-        self._pipeline = None if self._splitting else self._make_pipeline()
+        self._pipeline = None if self._needs_split else self._make_pipeline()
         program.place(self._device, self._dtypes.weights)
         world = self.mesh.world
         self.train_state = TrainState(world.from_rank_zero(torch.initial_seed) if plan.seed is None else plan.seed)
         world.broadcast([*program.weights().values(), *program.state().values()])
         hardware.warn_if_slow(self._dtypes.compute, self._device)
         if plan.check_numerics and plan.compile == "on":
-            log.warning("the training step runs uncompiled: check_numerics looks at each layer's values")
+            log.warning("the training step runs uncompiled: check_numerics inspects each layer's values")
 
     @property
     def compiled(self) -> bool:
@@ -62,13 +62,13 @@ class Loop:
 
     @property
     def shard_filter(self) -> ShardFilter | None:
-        """Which micro-batches this process needs, if not all."""
+        """Selects the micro-batches that this process reads. None if it reads them all."""
         return self.mesh.reads if self.mesh.replica_group.size > 1 else None
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
         limit = self.plan.micro_batch if training else None
         transfer = Transfer(self._device, self._dtypes.data, limit, overlap=self._overlap)
-        # On a CPU, a list leaves a thread nothing to wait for, and taking turns with one costs more than the copy.
+        # Don't prefetch a list on a CPU: there is no I/O to hide, and switching threads costs more than the copy.
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
         return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
 
@@ -78,29 +78,29 @@ class Loop:
     def execute(
         self, infeed: Infeed, outfeed: Outfeed, updater: Updater, planned: int | None, ends: Callable[[], bool]
     ) -> int:
-        """Run one execution, and return its number of samples, which is 0 if the infeed is empty.
+        """Run updates until `ends()` or the end of the data, which is one execution. Return its number of samples.
 
         Args:
-            planned: The update at which the run will end, if that is known. 0 is a run too short to weigh compiling.
-            ends: Asked after each update whether to return to the caller. All processes do if one says so.
+            planned: The update at which the run will end, if known, for `compile="auto"`. 0 means too short to compile.
+            ends: Called after each update. If it is true on any process, all of them return.
         """
-        if self._splitting and infeed.has_next():
+        if self._needs_split and infeed.has_next():
             self._split(infeed.peek())
         compiler, world = self.compiler, self.mesh.world
-        compiler.pause_others = infeed.wait_until_full
+        compiler.wait_for_infeed = infeed.wait_until_full
         updates = UpdateRunner(
             self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
         )
         steps, samples = self.micro_steps(infeed), 0
         for first in steps:
             if samples and compiler.enabled:
-                samples += updates.run(first, steps, compiled=compiler.active)
+                samples += updates.run(first, steps)
             else:
-                self._choose_compiling(planned)
+                self._decide_on_compiling(planned)
                 if compiler.enabled:
                     updates.mark_weights_changed()
-                with self._measuring(planned):
-                    samples += updates.run(first, steps, compiled=compiler.active)
+                with self._counting_ops(planned):
+                    samples += updates.run(first, steps)
             if ends() if world.size == 1 else world.any(ends()):
                 break
         updates.finish()
@@ -109,18 +109,18 @@ class Loop:
         return samples
 
     def broadcast_weights(self, updater: Updater) -> None:
-        """Bring this process's copy of the other stages' weights up to date, as the end of an execution does."""
+        """In a pipeline of processes, give every process the current weights of all stages."""
         if self._pipeline:
             self._pipeline.ownership.broadcast_weights(self._step.model(), updater.optimizer)
 
     def infer(self, step: Sequence[MicroBatch], index: int, *, scored: bool) -> list[tuple[int, Any]]:
         """Run the `index`th micro-step of inference, and return each replica's samples with its scores or output."""
-        if self._splitting:
+        if self._needs_split:
             self._split(step[0])
-        model, own = self._step.model(), self.mesh.replicas
+        model, local = self._step.model(), self.mesh.replicas
         accumulator = Accumulator(model, {}, SINGLE_PROCESS)
         key = partial(self.train_state.key, self._device, "inference", self.train_state.updates)
-        passes = [PassInput(0, n, [step[n]], key(index * self.plan.replicas + n)) for n in own if n < len(step)]
+        passes = [PassInput(0, n, [step[n]], key(index * self.plan.replicas + n)) for n in local if n < len(step)]
         accumulator.begin_step()
         if self._pipeline:
             self._pipeline.infer(passes, accumulator, model, scored=scored)
@@ -129,10 +129,10 @@ class Loop:
                 accumulator.add(
                     work, with_retries(self._step.infer, accumulator.model(0), *work.batches, work.key, scored)
                 )
-        accumulator.share(self.mesh)
+        accumulator.gather(self.mesh)
         copy_into(model.metric_state, accumulator.metric_state)
-        deliver(accumulator.rows[0].messages, self.plan.replicas)
-        return accumulator.rows[0].take([INFERRED])[INFERRED]
+        deliver(accumulator.outputs[0].messages, self.plan.replicas)
+        return accumulator.outputs[0].take([INFERRED])[INFERRED]
 
     def micro_steps(self, infeed: Infeed) -> Iterator[list[MicroBatch]]:
         while step := list(itertools.islice(infeed, self.plan.replicas)):
@@ -143,31 +143,29 @@ class Loop:
 
         return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
 
-    def _choose_compiling(self, planned: int | None) -> None:
+    def _decide_on_compiling(self, planned: int | None) -> None:
         plan, train_state = self.plan, self.train_state
         if plan.compile == "auto" and not train_state.auto_compiled:
-            train_state.auto_compiled = policy.repays(train_state.updates_to_repay, train_state.updates, planned)
+            train_state.auto_compiled = policy.should_compile(
+                train_state.updates_to_repay, train_state.updates, planned
+            )
         wanted = train_state.auto_compiled if plan.compile == "auto" else plan.compile == "on"
         self.compiler.enabled = wanted and not plan.check_numerics
 
     @contextmanager
-    def _measuring(self, planned: int | None) -> Iterator[None]:
-        """Measure the update in the block, if `auto` has yet to learn what compiling would save."""
+    def _counting_ops(self, planned: int | None) -> Iterator[None]:
+        """Count the operators of the update in the block, if `compile="auto"` still needs that estimate."""
         plan, train_state, mesh = self.plan, self.train_state, self.mesh
-        if (
-            plan.compile != "auto"
-            or train_state.updates_to_repay is not None
-            or train_state.auto_compiled
-            or planned == 0
-        ):
+        undecided = plan.compile == "auto" and train_state.updates_to_repay is None and not train_state.auto_compiled
+        if not undecided or planned == 0:
             yield
             return
-        with policy.OpCounter() as meter:
+        with policy.OpCounter() as counter:
             yield
         passes = plan.accumulation * math.ceil(len(mesh.replicas) / plan.norm_group)
-        train_state.updates_to_repay = mesh.world.from_rank_zero(partial(meter.updates_to_repay, passes))
+        train_state.updates_to_repay = mesh.world.from_rank_zero(partial(counter.updates_to_repay, passes))
 
-    def _on_gpu(self, option: str) -> bool:
+    def _gpu_option(self, option: str) -> bool:
         if (wanted := getattr(self.plan, option)) and self._device.type != "cuda":
             log.warning("%s has no effect on the device %s", option, self._device)
             return False
@@ -179,7 +177,7 @@ class Loop:
         splits = self.mesh.world.from_rank_zero(lambda: balanced_splits(self.survey(batch), self.plan.stage_count))
         log.info("the stages after the first start at %s", ", ".join(splits))
         self._step = ForwardBackward(self._program, self._objective, replace(self.plan, splits=splits))
-        self._splitting, self._pipeline = False, self._make_pipeline()
+        self._needs_split, self._pipeline = False, self._make_pipeline()
 
     def _make_pipeline(self) -> "PipelineRunner | None":
         if self.mesh.pipeline_group.size == 1:

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 
 from treadle.errors import DimensionError, InputError, either
 
-# Each precision's compute and weight types, by name, so that a plan is checked without loading torch.
+# Each precision's compute and weight dtypes, as names, so that a plan is checked without loading torch.
 PRECISIONS = {
     "32.32": ("float32", "float32"),
     "bf16.32": ("bfloat16", "float32"),
@@ -39,19 +39,19 @@ class Plan:
         loss_scale: A factor for the loss, or "dynamic". With either, a non-finite update is skipped.
         stochastic_rounding: Round the updates of 16-bit weights up or down at random, without bias.
         check_numerics: Raise `FloatingPointError` at the layer where a NaN or an infinity begins.
-        seed: The source of the model's random draws. None takes the seed of `torch.manual_seed`.
+        seed: Seeds dropout and the model's other random numbers. None takes that of `torch.manual_seed`.
         splits: The submodules or Keras layers that start a pipeline stage, in the order that they run.
         stages: In place of `splits`, a number of stages, which are balanced on the first micro-batch.
         recompute: Keep only the inputs of each stage, and run it again for the backward pass.
         schedule: "grouped", "interleaved" or "sequential". In one process all three run the stages in turn.
         device_mapping: A device number for each stage. The default gives each stage its own.
-        compile: "on", "off", or "auto" to compile when the run is long enough to repay it.
+        compile: "on", "off", or "auto" to compile if the run is long enough to gain from it.
         updates_per_execution: Updates between two returns to the caller.
         prefetch: Micro-steps that the infeed reads ahead on its own thread. 0 reads on the caller's.
         overlap_copies: On a GPU, copy micro-batches through pinned memory, on a stream of their own.
         cuda_graphs: On a GPU, replay the compiled pass and optimizer step as CUDA graphs.
 
-    `splits` and all after it change the result by float rounding only.
+    `splits` and the attributes after it change the result by float rounding only.
 
     Raises:
         DimensionError: A count is out of range, or `norm_group` does not divide `replicas`.
@@ -139,7 +139,7 @@ class Plan:
             self._check_count("stages", least=1)
             if self.splits and self.stages != len(self.splits) + 1:
                 raise DimensionError(f"stages={self.stages}, but splits makes {len(self.splits) + 1}; give one of them")
-        # With neither, the stages may come from the front end, and are counted when the run starts.
+        # Without `stages` or `splits`, the front end may define the stages, and the mapping is checked at the start.
         stated = self.stages or self.splits
         check_device_mapping(self.device_mapping, self.stage_count if stated else len(self.device_mapping))
 

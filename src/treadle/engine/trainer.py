@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("treadle")
 
 OutfeedRequest = Mapping[str, Mode] | Iterable[str]
-_UNWATCHED_EXECUTION = 1024
+_LONG_EXECUTION = 1024
 
 
 @dataclass(frozen=True)
 class Execution:
-    """What one execution did. The model holds its weights by the time the caller sees this."""
+    """The result of one execution: the updates between two returns to the caller. The model's weights are current."""
 
     updates: int
     """Updates so far, counted over the trainer's life."""
@@ -74,7 +74,7 @@ class Trainer:
         callback: Callable[[Execution], object] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        _check_parts(loss_fn, optimizer, plan, metrics or {})
+        _check_arguments(loss_fn, optimizer, plan, metrics or {})
         self._plan = plan
         self._callback = callback
         self._program = model if isinstance(model, Program) else program_for(model, loss_fn)
@@ -83,7 +83,7 @@ class Trainer:
         self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
         self._updater = Updater(self._optimizer, None if plan.loss_scale is None else LossScale.of(plan.loss_scale))
         self._interrupted: Infeed | None = None
-        self._returning = False
+        self._end_requested = False
 
     @property
     def updates(self) -> int:
@@ -102,17 +102,17 @@ class Trainer:
 
     @property
     def compiled(self) -> bool:
-        """Whether training has come to run compiled."""
+        """Whether the training step now runs compiled."""
         return self._loop.compiled
 
     @property
     def compiling(self) -> bool:
-        """Whether a compilation is under way. The update that waits for it has not moved any weight."""
+        """Whether a compilation is under way. The update that waits for it has not changed any weight."""
         return self._loop.compiler.busy
 
     def end_execution(self) -> None:
-        """Have the execution that is under way end with its current update. Meant for a signal handler."""
-        self._returning = True
+        """End the current execution after its current update. Safe to call from a signal handler."""
+        self._end_requested = True
 
     def run(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Tensors:
         """Train on all of `batches`, and return the outfeed.
@@ -131,27 +131,27 @@ class Trainer:
             DimensionError: A micro-batch is empty, or larger than the plan's.
         """
         modes = self._modes(outfeed)
-        whole = Outfeed(modes, self._plan.replicas)
-        # Each execution starts by looking for what the user's code has changed. Here, none runs in between.
-        unwatched = self._callback is None and type(batches) in (list, tuple) and self._optimizer.is_plain()
+        collected = Outfeed(modes, self._plan.replicas)
+        # Each execution starts by re-checking the guards. If no user code runs between updates, do that less often.
+        no_user_code = self._callback is None and type(batches) in (list, tuple) and self._optimizer.is_plain()
         length = self._plan.updates_per_execution
-        if unwatched and not outfeed and length == Plan.updates_per_execution:
-            length = _UNWATCHED_EXECUTION
+        if no_user_code and not outfeed and length == Plan.updates_per_execution:
+            length = _LONG_EXECUTION
         before = self.updates
         with closing(self._executions(batches, modes, length)) as executions:
             for execution in executions:
-                whole.add_execution(execution.outfeed)
+                collected.add_execution(execution.outfeed)
                 if self._callback is not None:
                     self._callback(execution)
         if self.updates == before:
             log.warning("run has trained nothing: the data is empty, or is an iterator that has been used up")
-        return whole.drain()
+        return collected.drain()
 
     def executions(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Generator[Execution, None, None]:
         """Train like `run`, but yield each execution and keep nothing. Close the generator to stop early.
 
         Executions end where `updates` is a multiple of the plan's `updates_per_execution`. If `batches`
-        is an iterator and is passed again, training goes on at its first unused micro-batch.
+        is an iterator and is passed again, training continues at its first unused micro-batch.
         """
         return self._executions(batches, outfeed, self._plan.updates_per_execution)
 
@@ -167,7 +167,7 @@ class Trainer:
         self._interrupted = infeed
 
         def ends() -> bool:
-            asked, self._returning = self._returning, False
+            asked, self._end_requested = self._end_requested, False
             return asked or self._loop.train_state.updates % length == 0
 
         with infeed:
@@ -197,7 +197,7 @@ class Trainer:
         iterable, a list included, yields one batch of inputs at a time.
         """
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
-            inputs = _cut(inputs, self._plan.micro_batch)
+            inputs = _micro_batches(inputs, self._plan.micro_batch)
         outputs = []
         for samples, output in self._infer(Unlabelled(inputs), scored=False):
             first = pytree.tree_leaves(output)[0]
@@ -212,12 +212,12 @@ class Trainer:
         return pytree.tree_map(_join_outputs, *outputs)
 
     def survey(self, batch: Any) -> "list[LayerCost]":
-        """Return the cost of each layer that a stage may start at, from a pass over one `(inputs, target)`."""
+        """Profile one `(inputs, target)`, and return the cost of each layer at which a stage could start."""
         with self._loop.infeed([batch], training=True) as infeed:
             return self._loop.mesh.world.from_rank_zero(lambda: self._loop.survey(next(infeed)))
 
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
-        """Write a checkpoint folder atomically. `extra` is any nest of plain values and tensors."""
+        """Write a checkpoint folder atomically. `extra` is any pytree of plain values and tensors."""
         self._loop.broadcast_weights(self._updater)  # An error may have cut the last execution short.
         scale = self._updater.loss_scale
         content: dict[str, Any] = {
@@ -232,7 +232,7 @@ class Trainer:
         write_on_rank_zero(lambda: checkpoint.write(Path(path), content))
 
     def load(self, path: str | os.PathLike[str]) -> Any:
-        """Go on from a checkpoint, and return its `extra`.
+        """Resume from a checkpoint, and return its `extra`.
 
         Raises:
             ValueError: The checkpoint is damaged, or is of another model or optimizer. Nothing has changed.
@@ -263,7 +263,7 @@ class Trainer:
         return always | check_modes(request, [*always, "output", *self._program.names])
 
 
-def _check_parts(loss_fn: object, optimizer: object, plan: object, metrics: object) -> None:
+def _check_arguments(loss_fn: object, optimizer: object, plan: object, metrics: object) -> None:
     def refuse(name: str, found: object, wanted: str) -> NoReturn:
         kind = f"the class {found.__name__}" if isinstance(found, type) else f"of type {type(found).__name__}"
         raise TypeError(f"{name} must be {wanted}, but is {kind}")
@@ -281,7 +281,7 @@ def _check_parts(loss_fn: object, optimizer: object, plan: object, metrics: obje
         raise InputError(f"a metric cannot be named {min(taken)!r}")
 
 
-def _cut(inputs: Any, size: int) -> Iterator[Any]:
+def _micro_batches(inputs: Any, size: int) -> Iterator[Any]:
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
     leaves, structure = pytree.tree_flatten(inputs)
     for start in range(0, count_samples(inputs), size):

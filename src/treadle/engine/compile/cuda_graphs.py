@@ -8,29 +8,30 @@ from torch import Tensor
 
 from treadle.engine.compile.inductor import Compiled
 from treadle.engine.compile.tracing import empty_like_strided
+from treadle.engine.core import foreach_copy
 
 log = logging.getLogger("treadle")
 
 MAX_RECORDINGS = 4
-"""Each waits for the device, so tensors that keep moving would make a run slower."""
+"""Each capture synchronises the device, so recapturing whenever a tensor is reallocated would slow the run down."""
 
 
 def record(device: torch.device, work: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """Do not run `work`, but return a function that does, and the tensors that this fills."""
-    # After a recording that fails, torch leaves its stream current.
+    """Capture `work` without running it. Return the function that replays it, and its static output tensors."""
+    # The outer `stream` restores the current stream, which torch does not do after a failed capture.
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
         graph = torch.cuda.CUDAGraph()
-        # The infeed's thread goes on copying meanwhile.
+        # "thread_local" lets the infeed's thread keep copying during the capture.
         with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
             outputs = work()
     return graph.replay, outputs
 
 
 class CudaGraphRunner:
-    """A recording holds addresses. It works on the `fixed` tensors where they are, and on copies of the others.
+    """Runs compiled code as a CUDA graph. `fixed` tensors are used in place; the others are copied to static inputs.
 
-    So the code may change only fixed tensors for the caller. It is recorded on the second call in a row with the same
-    ones: the first loads and tunes the kernels, which cannot be recorded.
+    So the caller sees in-place changes only to fixed tensors. Capture happens on the second call in a row with the same
+    addresses: the first call loads and autotunes the kernels, which cannot be captured.
     """
 
     def __init__(self, compiled: Compiled, description: str) -> None:
@@ -42,28 +43,26 @@ class CudaGraphRunner:
         self._inputs: Sequence[Tensor] = ()
         self._outputs: Sequence[Tensor] = ()
 
-    def __call__(self, fixed: list[Tensor], varying: list[Tensor], captured_tensors: list[Tensor]) -> Sequence[Tensor]:
-        addresses = [tensor.data_ptr() for tensor in fixed + captured_tensors]
+    def __call__(self, fixed: list[Tensor], varying: list[Tensor], captured: list[Tensor]) -> Sequence[Tensor]:
+        addresses = [tensor.data_ptr() for tensor in fixed + captured]
         if addresses != self._addresses:
             self._addresses, self._replay, self._inputs, self._outputs = addresses, None, (), ()
         elif self._replay is None and self._recordings < MAX_RECORDINGS:
-            self._record(fixed, varying, captured_tensors)
+            self._record(fixed, varying, captured)
         if self._replay is None:
-            return self._compiled(fixed + varying + captured_tensors)
+            return self._compiled(fixed + varying + captured)
         _copy(self._inputs, varying)
         self._replay()
         # The next replay overwrites its outputs, and the caller may keep them for longer.
         return _copy([torch.empty_like(output) for output in self._outputs], self._outputs)
 
-    def _record(self, fixed: list[Tensor], varying: list[Tensor], captured_tensors: list[Tensor]) -> None:
+    def _record(self, fixed: list[Tensor], varying: list[Tensor], captured: list[Tensor]) -> None:
         self._recordings += 1
         inputs = [empty_like_strided(tensor).detach() for tensor in varying]
         try:
-            if len({tensor.device for tensor in fixed + varying + captured_tensors}) > 1:
+            if len({tensor.device for tensor in fixed + varying + captured}) > 1:
                 raise RuntimeError("it reads a tensor on the host")
-            self._replay, self._outputs = record(
-                fixed[0].device, lambda: self._compiled(fixed + inputs + captured_tensors)
-            )
+            self._replay, self._outputs = record(fixed[0].device, lambda: self._compiled(fixed + inputs + captured))
             self._inputs = inputs
         except RuntimeError as error:
             self._recordings = MAX_RECORDINGS
@@ -71,9 +70,9 @@ class CudaGraphRunner:
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Sequence[Tensor]:
-    """torch copies a list in one kernel only if it has one type."""
+    """Copy by dtype, because a foreach copy is one kernel only if all its tensors have the same dtype."""
     with torch.no_grad():
         for dtype in {target.dtype for target in targets}:
-            places = [place for place, target in enumerate(targets) if target.dtype == dtype]
-            torch._foreach_copy_([targets[place] for place in places], [sources[place] for place in places])
+            indices = [i for i, target in enumerate(targets) if target.dtype == dtype]
+            foreach_copy([targets[i] for i in indices], [sources[i] for i in indices])
     return targets

@@ -1,6 +1,6 @@
-"""The Python values that steer a pass, which a traced graph freezes.
+"""Guards on the Python values that a trace bakes into its graph, such as a dropout rate.
 
-They are looked for in the attributes of a model's layers, and in the globals and closures of the user's
+The values are collected from the attributes of a model's layers, and in the globals and closures of the user's
 functions, a few references deep.
 """
 
@@ -15,13 +15,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.engine.compile.torch_internals import module_hooks, non_persistent_buffers
 from treadle.engine.core import Guarded
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 1000
 _PLAIN = (Number, str, type(None))
 _LIBRARIES = {"torch", "keras", "numpy", "treadle", *sys.stdlib_module_names} - {"types", "argparse"}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 
 
@@ -29,7 +29,7 @@ def _read(guarded: Guarded) -> dict[Any, Any]:
     holder = guarded.holder
     if isinstance(holder, nn.Module):
         own = {k: v for k, v in vars(holder).items() if k not in _MODULE_FIELDS and not guarded.skip(k)}
-        return own | {name: holder._buffers[name] for name in holder._non_persistent_buffers_set}
+        return own | non_persistent_buffers(holder)
     if isinstance(holder, FunctionType):
         values = {name: holder.__globals__[name] for name in holder.__code__.co_names if name in holder.__globals__}
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
@@ -44,7 +44,7 @@ def _read(guarded: Guarded) -> dict[Any, Any]:
 
 
 def _restore(holder: Any, old: dict[Any, Any], key: Any) -> None:
-    """Put back the value that `read` gave for `key`, or take the key away if it gave none."""
+    """Set `key` back to its value in `old`, an earlier result of `_read`, or delete it if `old` lacks it."""
     if isinstance(holder, FunctionType):
         cells = dict(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
         if key in cells:
@@ -68,18 +68,18 @@ def code_of(holder: Any) -> list[Any]:
     """Return the functions that run when the holder is called."""
     found = [getattr(type(holder), name, None) for name in ("forward", "call", "__call__")]
     if isinstance(holder, nn.Module):
-        found += [hook for table in _HOOKS for hook in getattr(holder, table).values()]
+        found += module_hooks(holder)
     return found
 
 
 def snapshot(roots: Iterable[Guarded]) -> list[object]:
-    """Return a value that stays equal for as long as a graph traced now stays right."""
+    """Return the guarded values. A graph can be reused while this equals the snapshot from when it was traced."""
     return [(key, _identify(value)) for _, values in _walk(roots) for key, value in values.items()]
 
 
 @contextmanager
 def forbid_mutation(roots: Iterable[Guarded]) -> Iterator[None]:
-    """Undo what the block does to the watched values, and raise if there was anything to undo.
+    """If the block changes a guarded value, undo the change and raise.
 
     A graph replays tensor operations only. It would never advance a counter or append to a list.
     """
@@ -98,7 +98,7 @@ def forbid_mutation(roots: Iterable[Guarded]) -> Iterator[None]:
 
 
 def _identify(value: object) -> object:
-    """Tensors go by identity, since a graph reads what is in them anew on each call."""
+    """Return what to compare. Tensors compare by identity, since a graph reads their current data on each call."""
     if isinstance(value, _PLAIN):
         return repr(value)
     return id(value) if isinstance(value, (Tensor, FunctionType, nn.Module)) else type(value)
@@ -124,7 +124,7 @@ def _walk(roots: Iterable[Guarded]) -> Iterator[tuple[Guarded, dict[Any, Any]]]:
 
 
 def _holders(value: Any) -> Iterable[Any]:
-    """Return what is worth looking into. The libraries' own code and objects are not."""
+    """Return the objects to search next. Functions and objects of torch, Keras and the like are not searched."""
     if isinstance(value, (*_PLAIN, Tensor, type, ModuleType)):
         return ()
     if isinstance(value, functools.partial):

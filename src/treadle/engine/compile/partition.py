@@ -1,4 +1,4 @@
-"""Compiles a pass whose backward half runs later than its forward half, as two graphs."""
+"""Compiles a pipeline stage as two graphs, because its backward pass runs later than its forward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from treadle.engine.compile.tracing import empty_like_strided
 
 
 class PartitionedGraphCache(GraphCache):
-    """For a function that returns (result, finish), where `finish` takes a tensor like each of `result[0]`.
+    """For a function that returns (result, backward), where `backward` takes a gradient for each of `result[0]`.
 
-    Both halves are traced as one graph, which is cut where the second begins.
+    Forward and backward are traced as one joint graph, which is then partitioned where the backward begins.
     """
 
     def _compile(self, arguments: Sequence[Any]) -> Graph:

@@ -1,4 +1,4 @@
-"""When `compile="auto"` compiles.
+"""Decides when `compile="auto"` starts compiling.
 
 The choice rests on counts, never on a clock or on what is in the cache. So two runs of one plan start
 compiling at the same update, and end with the same bits.
@@ -23,7 +23,7 @@ _COMPILE_PER_OPERATION = 0.06
 
 
 class OpCounter(TorchDispatchMode):
-    """Measures the work in its block, which is one uncompiled update."""
+    """Counts the operators and output elements of one eager update, to estimate the time that compiling would save."""
 
     supports_higher_order_operators = True
 
@@ -42,13 +42,13 @@ class OpCounter(TorchDispatchMode):
         return result
 
     def updates_to_repay(self, passes: int) -> int:
-        """Return how many such updates repay one compilation, given the passes in each."""
+        """Return the number of updates after which compiling breaks even. Each update has `passes` passes."""
         cost = _COMPILE_FIXED + _COMPILE_PER_OPERATION * self._operations / passes
         return math.ceil(cost / (self._saved + _SAVED_PER_OPERATION * self._operations))
 
 
-def repays(updates_to_repay: int | None, done: int, planned: int | None) -> bool:
-    """Decide after `done` updates, in a run that will end at update `planned`.
+def should_compile(updates_to_repay: int | None, done: int, planned: int | None) -> bool:
+    """Return whether to compile after `done` updates, in a run that will end at update `planned`.
 
     Earlier runs of the trainer count, so that a loop of short epochs is compiled in the end.
     """

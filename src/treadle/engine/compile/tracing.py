@@ -1,4 +1,4 @@
-"""Traces a function of tensors into a graph, and refuses one that a graph would get wrong."""
+"""Traces a function of tensors with `make_fx`, and raises if the graph would not behave like the function."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,63 +9,61 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _cxx_pytree as pytree
 
 from treadle.engine.compile import guards
 from treadle.engine.compile.kernels import DECOMPOSITIONS
+from treadle.engine.compile.torch_internals import fake_tensor_mode, has_gradient_hook, pytree
 from treadle.engine.core import Guarded
 
 
-class Nest:
-    """The form of a nest. Called with tensors, it puts them in the places of the original's."""
+class TreeTemplate:
+    """A pytree with its tensors taken out. Calling it with tensors rebuilds the tree around them."""
 
     def __init__(self, value: Any) -> None:
         leaves, self._structure = pytree.tree_flatten(value)
-        self._places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._tensor_indices = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._leaves = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        self.tensors = len(self._places)
+        self.tensors = len(self._tensor_indices)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         if self.tensors == len(self._leaves):
             return self._structure.unflatten(tensors)
         leaves: list[Any] = self._leaves.copy()
-        for place, tensor in zip(self._places, tensors, strict=True):
-            leaves[place] = tensor
+        for index, tensor in zip(self._tensor_indices, tensors, strict=True):
+            leaves[index] = tensor
         return self._structure.unflatten(leaves)
 
 
 class Trace(NamedTuple):
     module: torch.fx.GraphModule
-    """Takes the arguments' tensors and then `outside`, and returns the results' tensors."""
+    """Takes the arguments' tensors and then `captured_tensors`, and returns the results' tensors."""
     captured_tensors: list[Tensor]
-    results: list[Nest]
+    results: list[TreeTemplate]
 
 
 def trace(function: Callable[..., Sequence[Any]], arguments: Sequence[Any], guarded: Iterable[Guarded]) -> Trace:
-    """Trace a function that returns a sequence of nests."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    """Trace a function that returns a sequence of pytrees."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    given, results = Nest(arguments), list[Nest]()
+    given, results = TreeTemplate(arguments), list[TreeTemplate]()
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        made = function(*given(tensors))
-        results[:] = map(Nest, made)
-        return tensors_in(made)
+        outputs = function(*given(tensors))
+        results[:] = map(TreeTemplate, outputs)
+        return tensors_in(outputs)
 
-    # Fake tensors have no values, so code that branches on one raises instead of being traced one way.
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = fake_tensor_mode()
     tensors = tensors_in(arguments)
-    if any(tensor._backward_hooks for tensor in tensors):
+    if any(map(has_gradient_hook, tensors)):
         raise RuntimeError("a weight has a gradient hook")
     fakes = [mode.from_tensor(empty_like_strided(tensor)) for tensor in tensors]
-    with guards.forbid_mutation(guarded), _no_host_randomness(), _same_storage(fakes), mode:
+    with guards.forbid_mutation(guarded), _forbid_host_rng(), _forbid_data_assignment(fakes), mode:
         module = make_fx(flat, DECOMPOSITIONS)(*fakes)
-    return Trace(module, _lift_outside_tensors(module), results)
+    return Trace(module, _lift_captured_tensors(module), results)
 
 
 def separate_outputs(module: torch.fx.GraphModule) -> None:
-    """Copy each output that shares memory with an input or another output, so that no caller has views to rebuild."""
+    """Clone each output that aliases an input or another output, so that AOTAutograd has no views to rebuild."""
 
     def memory(node: torch.fx.Node) -> object:
         return StorageWeakRef(node.meta["val"].untyped_storage())
@@ -73,17 +71,17 @@ def separate_outputs(module: torch.fx.GraphModule) -> None:
     graph = module.graph
     output, taken = graph.output_node(), set(map(memory, graph.find_nodes(op="placeholder")))
     results: list[Any] = pytree.tree_leaves(output.args[0])
-    for place, node in enumerate(results):
+    for index, node in enumerate(results):
         if memory(node) in taken:
             with graph.inserting_before(output):
-                results[place] = graph.call_function(torch.ops.aten.clone.default, (node,))
-            results[place].meta["val"] = node.meta["val"].clone()
+                results[index] = graph.call_function(torch.ops.aten.clone.default, (node,))
+            results[index].meta["val"] = node.meta["val"].clone()
         taken.add(memory(node))
     output.args = (results,)
     module.recompile()
 
 
-def inputs_read(graph: torch.fx.Graph) -> list[bool]:
+def find_used_inputs(graph: torch.fx.Graph) -> list[bool]:
     """Return for each input whether a result or an effect depends on it."""
     live: set[torch.fx.Node] = set()
     for node in reversed(graph.nodes):
@@ -92,18 +90,18 @@ def inputs_read(graph: torch.fx.Graph) -> list[bool]:
     return [node in live for node in graph.find_nodes(op="placeholder")]
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def empty_like_strided(tensor: Tensor) -> Tensor:
-    """Return a tensor of the same form that shares memory with no other, so no graph relies on sharing."""
-    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return blank.requires_grad_(tensor.requires_grad)
+    """Return an empty tensor with the same metadata, so that a trace cannot depend on aliasing between its inputs."""
+    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return empty.requires_grad_(tensor.requires_grad)
 
 
-def _lift_outside_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
-    """Turn the tensors that the function reached by itself, such as class weights, into inputs.
+def _lift_captured_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
+    """Turn tensors from closures, globals and attributes, such as class weights, into inputs of the graph.
 
     As constants they would be copied into the compiled code, and a later change to them would be missed.
     """
@@ -133,7 +131,7 @@ def _lift_outside_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
 
 
 @contextmanager
-def _same_storage(tensors: Sequence[Tensor]) -> Iterator[None]:
+def _forbid_data_assignment(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Raise if the block assigns to a tensor's `data`, which a trace does not see."""
     before = [tensor.untyped_storage() for tensor in tensors]
     yield
@@ -142,7 +140,7 @@ def _same_storage(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def _no_host_randomness() -> Iterator[None]:
+def _forbid_host_rng() -> Iterator[None]:
     """Raise if the block draws from the global generator of Python or NumPy: a graph would repeat the draw."""
 
     def states() -> object:

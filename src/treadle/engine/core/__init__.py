@@ -7,7 +7,7 @@ from treadle.engine.core.program import Guarded, PooledNorm, Program, RetryPass,
 from treadle.engine.core.rng import KeyedRNG, make_key
 from treadle.engine.core.rounding import HALF_DTYPES, upcast_to_float32
 from treadle.engine.core.tensors import MicroBatch, Tensors, copy_into
-from treadle.engine.core.torch_internals import TorchDispatchMode, pytree
+from treadle.engine.core.torch_internals import TorchDispatchMode, foreach_copy, pytree
 from treadle.engine.core.train_state import TrainState
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "check_state",
     "copy_into",
     "deliver",
+    "foreach_copy",
     "make_key",
     "pytree",
     "sink_at",

@@ -1,4 +1,4 @@
-"""One pass through a program: what its stages read, and what they leave besides their outputs."""
+"""`Frame`, the context of one forward pass: the tensors that stages read, and their side outputs."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -16,7 +16,7 @@ from treadle.engine.core.tensors import Tensors
 from treadle.engine.core.torch_internals import pytree
 
 Sink = Callable[[dict[int, Any], int], None]
-"""Takes what the replicas sent it in one micro-step, by replica, and the plan's number of replicas."""
+"""A host callback, such as an outfeed queue's. Takes one micro-step's values by replica, and the number of replicas."""
 
 
 _ADDRESSES = itertools.count()
@@ -24,7 +24,7 @@ _RECEIVERS: WeakValueDictionary[int, "Receiver"] = WeakValueDictionary()
 
 
 class Receiver:
-    """A sink is a method of one of these. All processes make them in the same order, and so know each other's."""
+    """Base class of objects with `Sink` methods. They are numbered as they are created, so processes can name them."""
 
     def __init__(self) -> None:
         self._address = next(_ADDRESSES)
@@ -40,7 +40,7 @@ def sink_at(address: tuple[int, str]) -> Sink:
 
 
 class Moments(NamedTuple):
-    """The per-channel mean and biased variance that a batch norm measured over `values` values each."""
+    """A batch norm's per-channel mean and biased variance, and the number of values in each channel."""
 
     mean: Tensor
     variance: Tensor
@@ -50,15 +50,15 @@ class Moments(NamedTuple):
 class Message(NamedTuple):
     sink: Sink
     replica: int | None
-    """The sender's place in its norm group. None is a layer, which works on the whole group at once."""
+    """The sending replica's index in its norm group, or None if a layer sent values for the whole group."""
     content: Any
 
 
 def deliver(messages: Iterable[Message], replicas: int) -> None:
-    """Hand one micro-step's messages to their sinks."""
+    """Call each sink with its messages of one micro-step."""
     by_sink: dict[Sink, dict[Any, Any]] = {}
     for sink, replica, content in messages:
-        by_sink.setdefault(sink, {})[replica] = content
+        by_sink.setdefault(sink, {})[replica or 0] = content
     for sink, contents in by_sink.items():
         sink(contents, replicas)
 
@@ -76,33 +76,33 @@ class Frame:
     training: bool
     rng: KeyedRNG
     requested: Collection[str] = ()
-    """The named tensors that the outfeed asks for."""
+    """The names of the intermediate tensors to put in `named`, for the outfeed."""
     checks: NumericsChecks | None = None
     replica: int | None = None
-    """While the objective runs, the place in the norm group of the replica that it scores."""
+    """While the loss is computed, the index in the norm group of the replica that it is for."""
     recomputing: bool = False
-    """Whether a stage is being recomputed. Such a frame is thrown away."""
+    """Whether a stage is being recomputed for the backward pass. Its side outputs are then discarded."""
 
     named: Tensors = field(default_factory=dict)
     retained: Tensors = field(default_factory=dict)
-    """Tensors whose gradients are to become the named tensors of these names."""
+    """Tensors whose gradients go into `named` under the same keys, as with `retain_grad`."""
     new_state: Tensors = field(default_factory=dict)
     new_metric_state: Tensors = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
-    """By the names in `Program.pooled_norms`."""
+    """The batch moments of each of `Program.pooled_norms`."""
     penalties: list[Tensor] = field(default_factory=list)
     """Scalars to add to the loss."""
     layer_losses: list[tuple[Any, Tensor]] = field(default_factory=list)
-    """Terms that layers have added, each with its layer, for a front end whose loss collects them itself."""
+    """(layer, value) for each call of Keras's `add_loss`. Keras's own `compute_loss` sums them."""
     messages: list[Message] = field(default_factory=list)
 
     def send(self, sink: Sink, content: Any) -> None:
-        """Have the loop hand a nest of tensors to `sink` once the update is done, compiled or not."""
+        """Queue a pytree of tensors for `sink`. The loop delivers it after the update, also from a compiled pass."""
         copied = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), content)
         self.messages.append(Message(sink, self.replica, copied))
 
     def for_recompute(self) -> "Frame":
-        """Return a frame in which the next stage does again what it is about to do in this one."""
+        """Return a snapshot of the current state and RNG counter, from which the next stage can be recomputed."""
         state, metric_state = self.state | self.new_state, self.metric_state | self.new_metric_state
         rng = KeyedRNG(self.rng.key, self.rng.count, self.rng.part)
         return Frame(self.weights, state, metric_state, self.training, rng, recomputing=True)

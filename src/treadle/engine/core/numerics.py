@@ -11,16 +11,16 @@ from treadle.engine.core.torch_internals import pytree
 
 
 class NumericsChecks:
-    """Looks at each layer's output and, if `backward`, at the gradients that its operations return."""
+    """Checks that each layer's output is finite and, with `backward`, the gradients of its operations too."""
 
     def __init__(self, *, backward: bool) -> None:
         self._backward = backward
-        self._open = [("the model", True)]
+        self._module_stack = [("the model", True)]
 
     def after(self, layer: str, values: Any) -> None:
         """Check what `layer` has just computed."""
         _raise_unless_finite(values, f"in {layer}")
-        self._claim(layer, values)
+        self._label_grad_nodes(layer, values)
 
     @contextmanager
     def on_modules(self, modules: Mapping[nn.Module, str]) -> Iterator[None]:
@@ -32,20 +32,20 @@ class NumericsChecks:
             yield
 
     def _enter(self, name: str, module: nn.Module, inputs: Any) -> None:
-        self._claim(self._open[-1][0], inputs)
-        # Later inputs are often masks, which hold infinities on purpose.
-        self._open.append((name, _fault(_floats(inputs)[:1]) is None))
+        self._label_grad_nodes(self._module_stack[-1][0], inputs)
+        # Check only the first input: the others are often attention masks, which hold infinities on purpose.
+        self._module_stack.append((name, _describe_non_finite(_floats(inputs)[:1]) is None))
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        name, clean = self._open.pop()
-        self.after(name if clean else f"{self._open[-1][0]}, before {name}", output)
+        name, finite_input = self._module_stack.pop()
+        self.after(name if finite_input else f"{self._module_stack[-1][0]}, before {name}", output)
 
-    def _claim(self, layer: str, values: Any) -> None:
-        """Put the layer's name on each autograd node behind `values` that no earlier layer has claimed."""
+    def _label_grad_nodes(self, layer: str, values: Any) -> None:
+        """Add a hook that names `layer` to each autograd node of `values` that no earlier layer has labelled."""
         nodes = [tensor.grad_fn for tensor in _floats(values)] if self._backward else []
         while nodes:
             node: Any = nodes.pop()
-            # A node with nothing behind it belongs to a weight, and outlives the pass.
+            # Skip AccumulateGrad nodes, which have no inputs: they belong to weights, and outlive the pass.
             if node is not None and node.next_functions and "layer" not in node.metadata:
                 node.metadata["layer"] = layer
                 node.register_hook(lambda gradients, _: _raise_unless_finite(gradients, f"in the gradient of {layer}"))
@@ -53,7 +53,7 @@ class NumericsChecks:
 
 
 def check_state(old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
-    """Check the new state in the type that will store it. An infinity that was there before is on purpose."""
+    """Check the new buffers in the dtype that will store them. Elements that were already infinite are allowed."""
     for name, value in new.items():
         stored = value.to(old[name].dtype)
         if stored.shape == old[name].shape and not stored.is_sparse:
@@ -65,14 +65,14 @@ def _floats(values: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def _fault(tensors: list[Tensor]) -> str | None:
+def _describe_non_finite(tensors: list[Tensor]) -> str | None:
     for tensor in map(Tensor.detach, tensors):
-        if not (tensor._values() if tensor.is_sparse else tensor).isfinite().all():
+        if not (tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all():
             dtype = str(tensor.dtype).removeprefix("torch.")
             return "a NaN" if tensor.isnan().any() else f"an infinity ({dtype} overflow, or a division by zero)"
     return None
 
 
 def _raise_unless_finite(values: Any, where: str) -> None:
-    if fault := _fault(_floats(values)):
-        raise FloatingPointError(f"{fault} began {where}")
+    if problem := _describe_non_finite(_floats(values)):
+        raise FloatingPointError(f"{problem} began {where}")

@@ -1,4 +1,4 @@
-"""What a pass minimises and measures."""
+"""`Objective`: the loss and the metrics of a pass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -17,7 +17,7 @@ Score = Callable[[Any, Any], Tensor]
 
 class Objective(ABC):
     names: Collection[str]
-    """The scalars that `score` returns. One is "loss"."""
+    """The names of the scalars that `score` returns. One of them is "loss"."""
 
     @abstractmethod
     def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
@@ -25,7 +25,7 @@ class Objective(ABC):
 
     @abstractmethod
     def guarded(self) -> list[Guarded]:
-        """Return the objects whose Python values steer `score`."""
+        """Return the objects whose Python values `score` reads."""
 
 
 class FunctionObjective(Objective):

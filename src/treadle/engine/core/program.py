@@ -1,4 +1,4 @@
-"""What the engine runs. Each front end turns its kind of model into a `Program`."""
+"""`Program`, the engine's view of a model. Each front end implements it for its kind of model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ Stage = Callable[[Any, Frame], Any]
 
 
 class PooledNorm(NamedTuple):
-    """A batch norm whose moving statistics, named here, move once per update. See statistics.py."""
+    """A batch norm whose running mean and variance, named here, are updated once per update. See `RunningStats`."""
 
     mean: str
     variance: str
@@ -25,16 +25,16 @@ class PooledNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class Guarded:
-    """Something that holds values: a layer, a function, a container or another object."""
+    """A layer, function or other object whose Python values a compiled graph depends on. See `compile/guards.py`."""
 
     name: str
     holder: Any
     skip: Callable[[str], bool] = lambda name: False
-    """Picks out the attributes that are its framework's own bookkeeping."""
+    """Returns True for the names of attributes to ignore, such as a framework's caches."""
 
 
 class RetryPass(Exception):
-    """A shortcut that the model cannot take has been given up for good. The pass is to be run again."""
+    """Raised by a program that has turned off an optimisation, such as channels_last, to have the pass run again."""
 
 
 def with_retries(run_pass: Callable[..., Any], *arguments: Any) -> Any:
@@ -45,15 +45,15 @@ def with_retries(run_pass: Callable[..., Any], *arguments: Any) -> Any:
             continue
 
 
-def stage_starts(splits: Sequence[str], places: Mapping[str, int], kind: str) -> list[int]:
-    """Return where each stage starts, given where each name first runs. `kind` says what a name has to be."""
+def stage_starts(splits: Sequence[str], first_call: Mapping[str, int], kind: str) -> list[int]:
+    """Return the index of each stage's first operation. `kind` describes a valid split name, for the error message."""
     starts, previous = [0], "the start of the model"
     for name in splits:
-        if name not in places:
-            raise InputError(f"splits names {name!r}, which is not {kind}{nearest(name, places)}")
-        if places[name] <= starts[-1]:
+        if name not in first_call:
+            raise InputError(f"splits names {name!r}, which is not {kind}{nearest(name, first_call)}")
+        if first_call[name] <= starts[-1]:
             raise InputError(f"splits must be in the order that they run, but {name!r} is not after {previous}")
-        starts.append(places[name])
+        starts.append(first_call[name])
         previous = repr(name)
     return starts
 
@@ -62,21 +62,21 @@ class Program(ABC):
     """A model as differentiable stages, and the tensors that they work on."""
 
     names: Collection[str]
-    """The named tensors that a frame may ask for."""
+    """The names of the intermediate tensors that the outfeed may request."""
     pooled_norms: Mapping[str, PooledNorm] = {}
     uses_rng = True
-    """False promises that a pass draws no random numbers, which spares it the watch on every operation."""
+    """False if no pass uses random numbers, which skips the RNG dispatch mode."""
 
     @abstractmethod
     def make_stages(self, splits: Sequence[str]) -> Sequence[Stage]:
-        """Return the stages, of which all but the first begin at one of the named layers.
+        """Split the model into stages. Each name in `splits` is the first layer of a new stage.
 
-        The first takes the inputs, and the last returns the model's output. Each other hands the next all
-        that later stages need, so a tensor may skip stages. Samples lie along the first axis.
+        The first stage takes the inputs, and the last returns the model's output. Each stage passes on every value
+        that any later stage needs, so skip connections may cross stages. Samples lie along the first axis.
         """
 
     def layer_names(self, inputs: Any) -> list[str]:
-        """Return names in the order that they run, of which all but the first would do as splits."""
+        """Return layer names in execution order. Any but the first is a valid split."""
         raise UnsupportedError("this kind of model cannot be split automatically")
 
     @abstractmethod
@@ -85,23 +85,23 @@ class Program(ABC):
 
     @abstractmethod
     def weights(self) -> Tensors:
-        """Return the model's own weights, which the engine updates in place if they require gradients."""
+        """Return the model's parameters. The engine updates those that require gradients, in place."""
 
     @abstractmethod
     def state(self) -> Tensors:
-        """Return the model's own tensors that passes change without gradients, such as moving statistics."""
+        """Return the model's buffers: tensors that training changes without gradients, such as running statistics."""
 
     def metric_state(self) -> Tensors:
-        """Return the model's own tensors that each pass takes over from the one before, in inference too.
+        """Return the tensors that carry over from each pass to the next, in inference too, such as a metric's totals.
 
-        Those of a metric are the usual case. Unlike state, they are never averaged over the norm groups.
+        Unlike `state`, they are never averaged over the norm groups.
         """
         return {}
 
     @abstractmethod
     def guarded(self) -> list[Guarded]:
-        """Return the objects whose Python values steer the stages. A graph is reused while those stay the same."""
+        """Return the objects whose Python values the stages read. A compiled graph is reused while those are equal."""
 
     def bind(self, frame: Frame) -> AbstractContextManager[None]:
-        """Return a context that spans a whole pass: the stages, the loss and the gradients."""
+        """Return a context manager around a whole pass: the stages, the loss and the backward pass."""
         return nullcontext()

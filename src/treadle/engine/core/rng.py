@@ -1,7 +1,7 @@
-"""Random draws as a function of a key.
+"""Random numbers as a pure function of a key, as in JAX.
 
-While a pass runs, torch's random operations are answered from a counter-based hash of the pass's key,
-the number of draws before them, and each element's index. So a dropout mask is the same compiled or not
+While a pass runs, torch's random operators are computed from a counter-based hash of the pass's key,
+the number of random calls before them, and each element's index. So a dropout mask is the same compiled or not
 and on any device, and the global generator, which the user's data pipeline may be using on another
 thread, is never touched.
 """
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine.core.torch_internals import TorchDispatchMode
+from treadle.engine.core.torch_internals import TorchDispatchMode, takes_generator
 
 aten = torch.ops.aten
 _WORD = 0xFFFFFFFF
@@ -37,18 +37,18 @@ def _mix(words: Tensor, salt: Tensor | int) -> Tensor:
 
 
 class KeyedRNG(TorchDispatchMode):
-    """Answers the random operations in its block from `key`.
+    """A dispatch mode that computes the random operators in its block from `key`.
 
-    If the pass has only a `part` of its norm group, given as (samples before it, its own samples), it gets that
-    part of any draw whose first axis is a multiple of its samples.
+    If a norm group spans processes, `part` is (samples on earlier processes, samples here). A random tensor whose first
+    axis is a multiple of the local samples is then this process's slice of the whole group's.
     """
 
     supports_higher_order_operators = True
 
     def __new__(cls, *_: Any) -> "KeyedRNG":
-        """torch hides a mode's Python from Dynamo, and takes a second to load Dynamo for that.
+        """Avoid importing Dynamo, which takes a second, unless it is already loaded.
 
-        Until something else has loaded it, the model has no part under `torch.compile` to hide from.
+        torch wraps a mode in `torch._dynamo.disable`. That is needed only if part of the model uses `torch.compile`.
         """
         return super().__new__(_DynamoSkippedRNG if "torch._dynamo" in sys.modules else KeyedRNG)
 
@@ -71,8 +71,8 @@ class KeyedRNG(TorchDispatchMode):
         operation = func.overloadpacket
         if operation in _FORMULAS:
             return _FORMULAS[operation](self, *args, **kwargs)
-        if any("generator" in str(getattr(operation, name)._schema) for name in operation.overloads()):
-            # Reading the key is data-dependent, so a model with one of these rarer draws is not compiled.
+        if takes_generator(operation):
+            # Seeding a generator reads the key's value, so a model that uses these rarer operators runs uncompiled.
             first, second = self._next_key().tolist()
             generator = torch.Generator(_device_of(args, kwargs)).manual_seed(first << 32 | second)
             return operation(*args, **kwargs | {"generator": generator})

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+from treadle.engine.core.torch_internals import foreach_copy
 
 Tensors = dict[str, Tensor]
 
@@ -14,12 +15,12 @@ class MicroBatch(NamedTuple):
     samples: int
 
 
-def copy_into(own: Tensors, values: Tensors) -> None:
-    """Copy the values that are new into the model's own tensors."""
+def copy_into(destination: Tensors, values: Tensors) -> None:
+    """Copy `values` in place into the tensors of the same names, skipping any that already is its destination."""
     targets, sources = [], []
     for name, value in values.items():
-        if value is not (target := own[name]):
+        if value is not (target := destination[name]):
             targets.append(target.detach() if target.requires_grad else target)
             sources.append(value.detach() if value.requires_grad else value)
     if targets:
-        torch._foreach_copy_(targets, sources)
+        foreach_copy(targets, sources)

@@ -1,6 +1,25 @@
-"""The private parts of torch that `core` uses, and the two that the whole engine needs: pytrees and dispatch modes."""
+"""The private parts of torch that `core` uses. The whole engine needs two of them: pytrees and dispatch modes."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "pytree"]
+__all__ = ["TorchDispatchMode", "foreach_copy", "pytree", "takes_generator"]
+
+
+def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, in one call if torch can."""
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def takes_generator(operator: Any) -> bool:
+    """Return whether any overload of an ATen operator has a `generator` argument."""
+    return any("generator" in str(getattr(operator, name)._schema) for name in operator.overloads())

@@ -1,4 +1,4 @@
-"""Where training stands, and the random keys that follow from it."""
+"""The seed and the step counters, from which every RNG key is derived."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,16 @@ from treadle.engine.core.rng import make_key
 
 @dataclass
 class TrainState:
-    """With the tensors, this is all that a resumed run needs."""
+    """With the weights and optimizer state, this is all that a resume needs. Checkpoints store the fields by name."""
 
     seed: int
     updates: int = 0
     skipped: int = 0
     micro_steps: int = 0
     updates_to_repay: int | None = None
+    """The estimated number of updates after which compiling breaks even."""
     auto_compiled: bool = False
 
-    def key(self, device: torch.device, *place: object) -> Tensor:
-        key = make_key(self.seed, *place)
+    def key(self, device: torch.device, *coordinates: object) -> Tensor:
+        key = make_key(self.seed, *coordinates)
         return key if key.device == device else key.to(device, non_blocking=True)

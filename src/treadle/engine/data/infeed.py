@@ -20,7 +20,7 @@ _ARRAYS = Tensor, np.ndarray
 
 
 OTHER_RANK = MicroBatch(None, None, 0)
-"""Holds the place of a micro-batch that is for another process."""
+"""A placeholder for a micro-batch that another process reads."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class SyntheticData:
 class Transfer:
     """Turns what the user's iterable yields into a `MicroBatch` that the engine owns.
 
-    With `overlap`, copies to a GPU run beside the step's kernels. The thread that reads the data waits for them.
+    With `overlap`, copies to a GPU run on a CUDA stream of their own, and only the infeed's thread waits for them.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, max_samples: int | None, *, overlap: bool) -> None:
         self._device, self._dtype, self._max_samples = device, dtype, max_samples
         self._on_cpu = device.type == "cpu"
-        self._streams = (torch.cuda.current_stream(device), _copy_stream(device)) if overlap else None
+        self._streams = (torch.cuda.current_stream(device), _get_copy_stream(device)) if overlap else None
 
     def __call__(self, batch: Any) -> MicroBatch:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -73,15 +73,15 @@ class Transfer:
         return MicroBatch(inputs, target, samples)
 
     def _copy_part(self, part: Any) -> Any:
-        """The usual nests are taken apart here, since the general way takes longer than a small model's step."""
+        """Copy the inputs or the target. Arrays and tuples avoid `tree_map`, which is slower than a small model."""
         if isinstance(part, _ARRAYS):
             return self._copy(part)
         if type(part) is tuple:
-            return tuple([None if item is None else self._copy_nest(item) for item in part])
-        return self._copy_nest(dict(part) if isinstance(part, Mapping) else part)
+            return tuple([None if item is None else self._copy_tree(item) for item in part])
+        return self._copy_tree(dict(part) if isinstance(part, Mapping) else part)
 
-    def _copy_nest(self, nest: Any) -> Any:
-        return self._copy(nest) if isinstance(nest, _ARRAYS) else pytree.tree_map_only(_ARRAYS, self._copy, nest)
+    def _copy_tree(self, tree: Any) -> Any:
+        return self._copy(tree) if isinstance(tree, _ARRAYS) else pytree.tree_map_only(_ARRAYS, self._copy, tree)
 
     def _copy(self, array: Any) -> Tensor:
         # Always a copy, because the source may refill its buffer while this micro-batch waits in the queue.
@@ -92,17 +92,17 @@ class Transfer:
             return tensor if owned else tensor.clone()
         if not (self._streams and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(self._device, dtype, copy=True)
-        user, copier = self._streams
-        with torch.cuda.device(self._device), torch.cuda.stream(copier):  # A new thread starts on the first GPU.
+        compute_stream, copy_stream = self._streams
+        with torch.cuda.device(self._device), torch.cuda.stream(copy_stream):  # A new thread starts on the first GPU.
             copied = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
             copied = copied.to(self._device, non_blocking=True)
-        copied.record_stream(user)  # Its memory is not to be reused before the step's kernels have read it.
+        copied.record_stream(compute_stream)  # Don't reuse its memory before the step's kernels have read it.
         return copied
 
 
 @functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since each stream keeps freed memory to itself."""
+def _get_copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return one shared stream, because the caching allocator keeps a separate memory pool for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -128,7 +128,7 @@ class Infeed:
 
     An error in the source is raised where its micro-batch would have come. Leaving the `with` block
     ends the thread but keeps what it has read, so the infeed can be entered again without a gap. The micro-batches that
-    `reads` declines come as `OTHER_RANK`.
+    `reads` rejects are yielded as `OTHER_RANK`.
     """
 
     def __init__(
@@ -176,7 +176,7 @@ class Infeed:
         return self._next
 
     def wait_until_full(self) -> None:
-        """Return when the thread is idle, or when its source seems to be waiting for the caller."""
+        """Wait until the prefetch thread is idle. Time out, in case the data source is itself waiting for the loop."""
         wait(self._queue, timeout=10)
 
     def _take(self) -> MicroBatch | None:

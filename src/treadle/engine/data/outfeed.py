@@ -1,4 +1,4 @@
-"""The outfeed: keeps named tensors on the device during an execution, and hands them over at its end."""
+"""The outfeed: keeps named tensors on the device during an execution, and copies them to the host at its end."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -38,28 +38,28 @@ class Outfeed:
         self._parts: dict[str, list[Tensor]] = {name: [] for name in modes}
         self._rows: dict[str, list[Sequence[Tensor]]] = {name: [] for name in modes}
 
-    def add_step(self, named: Mapping[str, Sequence[Tensor]], *, fresh: bool = False) -> None:
-        """Take a micro-step's tensors, of which there are fewer than replicas if the data ran out.
+    def add_step(self, named: Mapping[str, Sequence[Tensor]], *, copy: bool = True) -> None:
+        """Add one micro-step's tensors: one for each replica, or fewer if the data ran out.
 
-        They are copied unless they are `fresh`, since one may be a view of a weight.
+        They are copied by default, since one may be a view of a weight that is about to change.
         """
         self._steps += 1
         for name, mode in self.modes.items():
             if name not in named:
                 raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
             if mode == "all":
-                self._rows[name].append(named[name] if fresh else [tensor.clone() for tensor in named[name]])
+                self._rows[name].append([tensor.clone() for tensor in named[name]] if copy else named[name])
             else:
-                row = stack(named[name], _filler(mode), self._replicas)
+                row = stack(named[name], _fill_value(mode), self._replicas)
                 self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)
 
     def add_execution(self, drained: Tensors) -> None:
-        """Take what another outfeed with the same modes has drained."""
+        """Add the result of `drain` on another outfeed with the same modes."""
         for name, part in drained.items():
             self._add(name, part)
 
     def drain(self, names: Iterable[str] | None = None) -> Tensors:
-        """Return, on the host, what came in since the last drain, of `names` or of all.
+        """Return and clear the collected tensors, on the host. The default is all names.
 
         Shapes are [micro-steps, replicas, ...], or [replicas, ...] for "last" and "sum".
         """
@@ -67,7 +67,7 @@ class Outfeed:
         for name in self.modes if names is None else names:
             parts = self._parts[name]
             if rows := self._rows[name]:
-                parts.append(_table(rows, self._replicas))
+                parts.append(_stack_rows(rows, self._replicas))
                 rows.clear()
             drained[name] = _join(parts, math.nan).cpu() if parts else torch.empty(0, self._replicas)
             parts.clear()
@@ -76,49 +76,49 @@ class Outfeed:
     def _add(self, name: str, part: Tensor) -> None:
         parts, mode = self._parts[name], self.modes[name]
         if mode == "sum":
-            # bfloat16 stops counting at 256, and float16 at 2,048.
-            wide = part.float() if part.dtype in HALF_DTYPES else part if part.is_floating_point() else part.long()
-            parts[:] = [stack([*parts, wide], 0).sum(0)]
+            # Sum in float32: adding 1 has no effect beyond 256 in bfloat16, or 2,048 in float16.
+            summand = part.float() if part.dtype in HALF_DTYPES else part if part.is_floating_point() else part.long()
+            parts[:] = [stack([*parts, summand], 0).sum(0)]
         elif mode == "last":
             parts[:] = [part]
         elif len(part):
             parts.append(part)
         elif not parts:
-            parts.append(part.clone())  # It carries the shape, should no Nth micro-step come.
+            parts.append(part.clone())  # Keep one empty part for its shape, in case no Nth micro-step comes.
 
 
-def stack(tensors: Sequence[Tensor], filler: float = math.nan, length: int | None = None) -> Tensor:
-    """Stack along a new first axis of `length`, padding all that is short with `filler`."""
+def stack(tensors: Sequence[Tensor], fill: float = math.nan, length: int | None = None) -> Tensor:
+    """Stack along a new first axis of `length`, padding every axis that is too short with `fill`."""
     if len(tensors) == 1 and length in (None, 1):
         return torch.stack([tensors[0]])
-    stacked = _join([tensor[None] for tensor in tensors], filler)
-    return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), filler)
+    stacked = _join([tensor[None] for tensor in tensors], fill)
+    return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), fill)
 
 
-def _table(rows: Sequence[Sequence[Tensor]], length: int) -> Tensor:
-    """Stack each row to `length`, and then the rows. Full ones of one shape take a single copy."""
+def _stack_rows(rows: Sequence[Sequence[Tensor]], length: int) -> Tensor:
+    """Stack to [rows, length, ...], with NaN padding. Full rows of equal shapes need only one copy."""
     tensors = [tensor for row in rows for tensor in row]
     if len(tensors) == len(rows) * length and len({tensor.shape for tensor in tensors}) == 1:
         return torch.stack(tensors).unflatten(0, (len(rows), length))
     return _join([stack(row, math.nan, length)[None] for row in rows], math.nan)
 
 
-def _filler(mode: Mode) -> float:
+def _fill_value(mode: Mode) -> float:
     return 0 if mode == "sum" else math.nan
 
 
-def _join(parts: Sequence[Tensor], filler: float) -> Tensor:
+def _join(parts: Sequence[Tensor], fill: float) -> Tensor:
     """Concatenate, after padding the other axes to their longest."""
     if len({part.shape[1:] for part in parts}) == 1:
         return torch.cat(list(parts))
     longest = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]
-    return torch.cat([_pad(part, (len(part), *longest), filler) for part in parts])
+    return torch.cat([_pad(part, (len(part), *longest), fill) for part in parts])
 
 
-def _pad(tensor: Tensor, shape: tuple[int, ...], filler: float) -> Tensor:
+def _pad(tensor: Tensor, shape: tuple[int, ...], fill: float) -> Tensor:
     if tensor.shape == shape:
         return tensor
-    dtype = torch.float64 if math.isnan(filler) and not tensor.is_floating_point() else tensor.dtype
-    padded = torch.full(shape, filler, dtype=dtype, device=tensor.device)
+    dtype = torch.float64 if math.isnan(fill) and not tensor.is_floating_point() else tensor.dtype
+    padded = torch.full(shape, fill, dtype=dtype, device=tensor.device)
     padded[tuple(map(slice, tensor.shape))] = tensor
     return padded

@@ -1,4 +1,4 @@
-"""Traces the `forward` of the modules that hold a split.
+"""A torch.fx tracer for the `forward` of the modules that contain a split.
 
 Plain torch.fx drops what is not a call on a traced value: grad mode, autocast, a custom backward, the in-place
 part of `+=`. This tracer records those too, and raises for what a graph cannot do.
@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from treadle.engine.core import pytree
+from treadle.engine.nn.torch_internals import BACKWARD_CLASS, buffer_table, has_backward_hook
 
 _IN_PLACE = "iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor setitem"
 _METADATA = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
@@ -49,32 +50,32 @@ class Modes(NamedTuple):
             yield
 
 
-class WrongGuess(Exception):
-    """A graph has met a value for which `forward` would have taken another branch."""
+class AssumptionFailed(Exception):
+    """At run time, an `isinstance` or `hasattr` has a different answer from the one assumed while tracing."""
 
 
 class Tracer(fx.Tracer):
-    """Traces through the `opened` modules, given with their names. Any other is one node."""
+    """Traces into the `traced` modules, given with their names. Any other module is a leaf."""
 
     proxy_buffer_attributes = True
 
-    def __init__(self, root: nn.Module, opened: Mapping[nn.Module, str], inputs: int, device: str) -> None:
+    def __init__(self, root: nn.Module, traced: Mapping[nn.Module, str], inputs: int, device: str) -> None:
         super().__init__()
         self.root = root
-        self.inside = ""
+        self.current_module = ""
         """The name of the innermost module being traced. After an error, that is the one at fault."""
         self._known = set(root.modules())
-        self._opened = opened
+        self._traced = traced
         self._inputs = inputs
         self._device = device
 
     def run(self) -> fx.Graph:
         with ExitStack() as stack:
-            stack.enter_context(_buffers_unassigned(self.root))
-            stack.enter_context(_functions_whole(self))
-            for question in (isinstance, hasattr):
-                stack.enter_context(patch.object(builtins, question.__name__, partial(_ask, question)))
-            stack.enter_context(_RealTensors(self))
+            stack.enter_context(_forbid_buffer_assignment(self.root))
+            stack.enter_context(_record_autograd_functions(self))
+            for builtin in (isinstance, hasattr):
+                stack.enter_context(patch.object(builtins, builtin.__name__, partial(_answer_as_tensor, builtin)))
+            stack.enter_context(_RecordTensorCalls(self))
             return self.trace(self.root)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
@@ -88,7 +89,7 @@ class Tracer(fx.Tracer):
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor):
-            # Under the compiler a weight is no `Parameter`, and fx would keep it as a constant.
+            # During compilation a weight is a fake tensor, not a `Parameter`, and fx would keep it as a constant.
             for name, weight in self.root.named_parameters():
                 if weight is a:
                     return self.create_node("get_attr", name, (), {})
@@ -98,20 +99,20 @@ class Tracer(fx.Tracer):
         return _Proxy(node, self)
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
-        return super().getattr(attr, attr_val, {})  # Each read is a node: a submodule may replace its buffer.
+        return super().getattr(attr, attr_val, {})  # No cache: a submodule may replace its buffer between reads.
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return m not in self._opened
+        return m not in self._traced
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # While it traces, fx takes over every module call in the process, those of the infeed's thread too.
         if m not in self._known:
             return forward(*args, **kwargs)
-        outer, self.inside = self.inside, self._opened.get(m, self.inside)
-        if m in self._opened and (any(m._get_backward_hooks()) or m._get_backward_pre_hooks()):
+        outer, self.current_module = self.current_module, self._traced.get(m, self.current_module)
+        if m in self._traced and has_backward_hook(m):
             raise RuntimeError("it has a backward hook")
         output = super().call_module(m, forward, args, kwargs)
-        self.inside = outer
+        self.current_module = outer
         return output
 
 
@@ -136,8 +137,8 @@ class _Attribute(fx.proxy.Attribute, _Proxy):
     pass
 
 
-class _RealTensors(TorchFunctionMode):
-    """Records the calls that make a tensor or work on real ones, which fx would run once and freeze."""
+class _RecordTensorCalls(TorchFunctionMode):
+    """Records tensor factories and calls on real tensors, which fx would run once and store as constants."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -154,30 +155,32 @@ class _RealTensors(TorchFunctionMode):
 
 
 @contextmanager
-def _functions_whole(tracer: Tracer) -> Iterator[None]:
+def _record_autograd_functions(tracer: Tracer) -> Iterator[None]:
     """Record each autograd Function that this thread applies as one node, which keeps its backward.
 
-    `apply` cannot be replaced: it is C++ from torch 2.14, and models look it up on import. So this answers its
-    look-ups on the class. It asks for `_backward_cls`, turns gradients off, and then asks for `forward`.
+    `apply` cannot be replaced: it is C++ from torch 2.14, and models look it up on import. So this intercepts its
+    attribute look-ups on the class: it reads `_backward_cls`, turns gradients off, and then reads `forward`.
     """
     thread, base = threading.get_ident(), torch.autograd.Function
     grad_before: dict[type, bool] = {}
 
-    def sets_up(function: type) -> bool:
+    def has_setup_context(function: type) -> bool:
         return type.__getattribute__(function, "setup_context") is not type.__getattribute__(base, "setup_context")
 
     def record(function: type, grad: bool, *args: Any, **kwargs: Any) -> fx.Proxy:
         apply = vars(base)["apply"].__get__(None, function)  # A subclass's own `apply` has been traced by now.
         with torch.set_grad_enabled(grad):
-            return tracer.create_proxy("call_function", apply, args if sets_up(function) else args[1:], kwargs)
+            return tracer.create_proxy(
+                "call_function", apply, args if has_setup_context(function) else args[1:], kwargs
+            )
 
     def look_up(function: type, name: str) -> Any:
         if threading.get_ident() == thread:
-            if name == "_backward_cls":
+            if name == BACKWARD_CLASS:
                 grad_before[function] = torch.is_grad_enabled()
             elif name == "forward" and function in grad_before:
                 return partial(record, function, grad_before.pop(function))
-            elif name == "setup_context" and sets_up(function):
+            elif name == "setup_context" and has_setup_context(function):
                 return lambda context, inputs, output: None
         return type.__getattribute__(function, name)
 
@@ -185,26 +188,28 @@ def _functions_whole(tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def _ask(question: Callable[[Any, Any], bool], value: Any, argument: Any) -> bool:
+def _answer_as_tensor(builtin: Callable[[Any, Any], bool], value: Any, argument: Any) -> bool:
     """Answer the model's `isinstance` or `hasattr` as for a tensor, and have the graph check that answer."""
     if type(value) not in (_Proxy, _Attribute):
-        return question(value, argument)
+        return builtin(value, argument)
     if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "treadle.engine.")):
-        return question(value, argument)
-    answer = question(_A_TENSOR, argument)
+        return builtin(value, argument)
+    answer = builtin(_A_TENSOR, argument)
 
     def check(real: Any) -> None:
-        if question(real, argument) != answer:
-            raise WrongGuess(f"it calls {question.__name__} on a {type(real).__name__}, where a trace assumes a tensor")
+        if builtin(real, argument) != answer:
+            raise AssumptionFailed(
+                f"it calls {builtin.__name__} on a {type(real).__name__}, where a trace assumes a tensor"
+            )
 
     value._record(check)
     return answer
 
 
 @contextmanager
-def _buffers_unassigned(root: nn.Module) -> Iterator[None]:
+def _forbid_buffer_assignment(root: nn.Module) -> Iterator[None]:
     """Undo any assignment to a buffer in the block, and raise if there was one."""
-    before, assigned = [(module._buffers, dict(module._buffers)) for module in root.modules()], []
+    before, assigned = [(table, dict(table)) for table in map(buffer_table, root.modules())], []
     try:
         yield
     finally:

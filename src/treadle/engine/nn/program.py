@@ -7,17 +7,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, RetryPass, Stage, Tensors, make_key, pytree
-from treadle.engine.nn.split import Carried, SplitModule
-from treadle.engine.step import as_kept, keeping
+from treadle.engine.core import (
+    Frame,
+    Guarded,
+    KeyedRNG,
+    Program,
+    RetryPass,
+    Stage,
+    Tensors,
+    make_key,
+    pytree,
+    with_retries,
+)
+from treadle.engine.nn.split import SplitModule, StageValues
+from treadle.engine.nn.torch_internals import (
+    RNN_CACHES,
+    BatchNorm,
+    buffer_table,
+    convert_tensors,
+    is_persistent,
+    parameter_table,
+)
+from treadle.engine.step import saved_for_recompute, saving_for_recompute
 from treadle.errors import InputError
 
-# Where a tensor is kept: a module's table of parameters or buffers, and the key. Tied tensors have several.
+# Where a tensor is registered: a module's dict of parameters or buffers, and the key. Tied tensors have several slots.
 _Slot = tuple[dict[str, Any], str]
-# Recurrent layers refresh their flat lists whenever their weights are swapped.
-_BOOKKEEPING = {"_flat_weights", "_flat_weight_refs"}
 
 
 class ModuleProgram(Program):
@@ -34,9 +50,11 @@ class ModuleProgram(Program):
         self._modules = {
             path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
         }
-        self._weight_slots = self._find_slots("_parameters")
-        self._state_slots = self._find_slots("_buffers")
+        self._weight_slots = self._find_slots(parameter_table)
+        self._state_slots = self._find_slots(buffer_table)
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
+        self._suspended: list[nn.Conv2d] = []
+        """The convolutions whose inputs stay contiguous while a failed pass is retried."""
         self._dtype = torch.float32
         self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
@@ -44,20 +62,23 @@ class ModuleProgram(Program):
         if not splits:
             return [self._run_whole]
         split = SplitModule(self._roots[""], splits, call)
-        self.names = [name for name in self._paths if name not in split.opened]
+        self.names = [name for name in self._paths if name not in split.traced]
         return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
 
     def layer_names(self, inputs: Any) -> list[str]:
-        """Return the model's children and the members of its containers, which are whole."""
+        return with_retries(self._called_layers, inputs)
+
+    def _called_layers(self, inputs: Any) -> list[str]:
+        """Return the model's children in call order, with containers such as `Sequential` replaced by their members."""
         containers, called = (nn.Sequential, nn.ModuleList, nn.ModuleDict), dict[str, None]()
-        opened = {""}
+        traced = {""}
         for path in self._paths:
-            if path.rpartition(".")[0] in opened and isinstance(self._modules[path], containers):
-                opened.add(path)
+            if path.rpartition(".")[0] in traced and isinstance(self._modules[path], containers):
+                traced.add(path)
         frame = Frame(self.weights(), self.state(), {}, True, KeyedRNG(make_key(0)))
         with ExitStack() as stack, torch.no_grad(), self.bind(frame), frame.rng:
             for path in self._paths:
-                if path.rpartition(".")[0] in opened and path not in opened:
+                if path.rpartition(".")[0] in traced and path not in traced:
                     note = partial(lambda path, *_: called.update({path: None}), path)
                     stack.enter_context(self._modules[path].register_forward_pre_hook(note))
             self._run_whole(pytree.tree_map_only(Tensor, Tensor.clone, inputs), frame)
@@ -81,7 +102,7 @@ class ModuleProgram(Program):
         return _read(self._state_slots)
 
     def guarded(self) -> list[Guarded]:
-        return [Guarded(path, module, _BOOKKEEPING.__contains__) for path, module in self._modules.items()]
+        return [Guarded(path, module, RNN_CACHES.__contains__) for path, module in self._modules.items()]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -93,34 +114,34 @@ class ModuleProgram(Program):
             _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
             for convolution in self._channels_last:
                 stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
-            self._observe(frame, stack)
+            self._add_hooks(frame, stack)
             yield
-            frame.new_state = self.state()
+            frame.new_state, self._suspended = self.state(), []
 
-    def _observe(self, frame: Frame, stack: ExitStack) -> None:
-        """See to the frame's named tensors and checks, until `stack` is closed."""
+    def _add_hooks(self, frame: Frame, stack: ExitStack) -> None:
+        """Register the hooks for the outfeed and for `check_numerics`, until `stack` is closed."""
         for name in frame.requested:
-            stack.enter_context(self._modules[name].register_forward_hook(partial(_keep, frame, name)))
+            stack.enter_context(self._modules[name].register_forward_hook(partial(_record_output, frame, name)))
         if frame.checks:
             stack.enter_context(frame.checks.on_modules({self._modules[name]: name for name in self.names}))
 
     def _run_whole(self, inputs: Any, frame: Frame) -> Any:
-        with self._layout_fallback():
+        with self._channels_last_fallback(frame):
             return _checked(call(self._roots[""], self._cast(inputs)), frame)
 
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
-        tables = [module._buffers for module in self._modules.values()]
-        with self._layout_fallback():
+        tables = [buffer_table(module) for module in self._modules.values()]
+        with self._channels_last_fallback(frame):
             if frame.recomputing:
-                # It starts from the first run's values and buffers, persistent or not, and leaves no trace in them.
-                values, buffers = as_kept()
-                with _holding(tables, buffers):
+                # Recompute from copies of the first run's inputs and buffers, including non-persistent ones.
+                values, buffers = saved_for_recompute()
+                with _swapped_tables(tables, buffers):
                     return split.run(stage, values)
             if stage == 0:
                 values = split.begin(self._cast(values), frame)
-            with keeping((values, tables), stage):
+            with saving_for_recompute((values, tables), stage):
                 values = split.run(stage, values)
-        return values if isinstance(values, Carried) else _checked(values, frame)
+        return values if isinstance(values, StageValues) else _checked(values, frame)
 
     def _cast(self, inputs: Any) -> Any:
         if self._dtype != torch.float16:
@@ -128,15 +149,20 @@ class ModuleProgram(Program):
         return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
 
     @contextmanager
-    def _layout_fallback(self) -> Iterator[None]:
+    def _channels_last_fallback(self, frame: Frame) -> Iterator[None]:
+        """Retry a failed pass without channels_last, which breaks code such as `x.view(n, -1)` after a convolution.
+
+        If the retry fails too, the layout was not the cause: turn channels_last back on, and raise that error.
+        """
         try:
             yield
         except (RuntimeError, ValueError) as error:
-            # `x.view(n, -1)` after a convolution only works in torch's default layout.
-            if not (self._channels_last and "view" in str(error) and "stride" in str(error)):
-                raise
-            self._channels_last = []
-            raise RetryPass from error
+            if self._suspended:
+                self._channels_last, self._suspended = self._suspended, []
+            elif self._channels_last and not frame.recomputing and not isinstance(error, torch.OutOfMemoryError):
+                self._channels_last, self._suspended = [], self._channels_last
+                raise RetryPass from error
+            raise
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
@@ -152,13 +178,13 @@ class ModuleProgram(Program):
             for module, flag in flags:
                 module.training = flag
 
-    def _find_slots(self, table_name: str) -> dict[str, list[_Slot]]:
+    def _find_slots(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> dict[str, list[_Slot]]:
         names: dict[int, str] = {}
         slots: dict[str, list[_Slot]] = {}
         for path, module in self._modules.items():
-            table = getattr(module, table_name)
+            table = table_of(module)
             for key, tensor in table.items():
-                if tensor is not None and key not in module._non_persistent_buffers_set:
+                if tensor is not None and is_persistent(module, key):
                     name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
                     slots.setdefault(name, []).append((table, key))
         return slots
@@ -189,18 +215,24 @@ def _checked(output: Any, frame: Frame) -> Any:
 
 
 def _move(root: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """A batch norm's moving statistics stay in float32, since a variance soon overflows float16.
+    """Move and cast a module. Batch norms stay in float32, since a running variance soon overflows float16.
 
-    So do its weights: torch's kernels take float16 inputs then, but need one type for the rest.
+    That includes their weights: torch's kernels accept float16 inputs, but need weights and statistics of one dtype.
     """
-    norms = [module for module in root.modules() if isinstance(module, _BatchNorm)]
-    own = [tensor for norm in norms for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False))]
-    wide = dict.fromkeys([*own, *(tensor.grad for tensor in own)], torch.promote_types(dtype, torch.float32))
-    root._apply(lambda tensor: tensor.to(device, wide.get(tensor, dtype) if tensor.is_floating_point() else None))
+    norms = [module for module in root.modules() if isinstance(module, BatchNorm)]
+    norm_tensors = [
+        tensor for norm in norms for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False))
+    ]
+    norm_dtypes = dict.fromkeys(
+        [*norm_tensors, *(tensor.grad for tensor in norm_tensors)], torch.promote_types(dtype, torch.float32)
+    )
+    convert_tensors(
+        root, lambda tensor: tensor.to(device, norm_dtypes.get(tensor, dtype) if tensor.is_floating_point() else None)
+    )
 
 
 @contextmanager
-def _holding(tables: Sequence[dict[str, Any]], contents: Sequence[dict[str, Any]]) -> Iterator[None]:
+def _swapped_tables(tables: Sequence[dict[str, Any]], contents: Sequence[dict[str, Any]]) -> Iterator[None]:
     def fill(sources: Sequence[dict[str, Any]]) -> None:
         for table, source in zip(tables, sources, strict=True):
             table.clear()
@@ -219,19 +251,19 @@ def _read(slots: Mapping[str, list[_Slot]]) -> Tensors:
 
 
 def _write(slots: Mapping[str, list[_Slot]], tensors: Tensors) -> None:
-    for name, places in slots.items():
-        for table, key in places:
+    for name, aliases in slots.items():
+        for table, key in aliases:
             table[key] = tensors[name]
 
 
 def _to_channels_last(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The weights keep their layout, so that outside the engine the model behaves as it did before."""
+    """Convert a convolution's inputs only. Its weights keep their layout, so the model is unchanged outside a pass."""
     return tuple(
         x.to(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x for x in inputs
     )
 
 
-def _keep(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:
+def _record_output(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:
     if not isinstance(output, Tensor):
         raise InputError(f"the outfeed takes tensors, but {name} returns a {type(output).__name__}")
     frame.named[name] = output.clone()  # The next layer may work in place.

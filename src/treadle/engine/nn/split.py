@@ -1,6 +1,6 @@
-"""Cuts a torch module into pipeline stages, at the names of submodules.
+"""Splits a torch module into pipeline stages, at the names of submodules.
 
-Only the modules that hold a split are traced, with torch.fx. All others stay whole, and may do as they like.
+Only the modules that contain a split are traced, with torch.fx. All others are leaves, and may run any code.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,20 +12,20 @@ from torch import Tensor, fx, nn
 
 from treadle.engine.compile import guards
 from treadle.engine.core import Frame, Guarded, pytree, stage_starts
-from treadle.engine.nn.fx_tracer import Modes, Tracer, WrongGuess
+from treadle.engine.nn.fx_tracer import AssumptionFailed, Modes, Tracer
 from treadle.errors import InputError, nearest
 
 
-class Carried(NamedTuple):
-    """What one stage hands to the next."""
+class StageValues(NamedTuple):
+    """The values that one stage passes to the next."""
 
-    cut: "_Cut"
+    split_graph: "_SplitGraph"
     values: dict[str, Any]
-    """All that a later stage reads, by the name of its node. The next stage empties it."""
+    """Every value that a later stage reads, by fx node name. The next stage empties this dict, to free memory."""
 
 
 class SplitModule:
-    """Runs the stages. `call` takes (model, inputs), and calls the one on the other."""
+    """Runs a module one stage at a time. `call(model, inputs)` runs the whole model."""
 
     def __init__(self, model: nn.Module, splits: Sequence[str], call: Callable[[nn.Module, Any], Any]) -> None:
         modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if path}
@@ -34,30 +34,32 @@ class SplitModule:
                 raise InputError(f"splits names {name!r}, which is not a submodule{nearest(name, modules)}")
         # A container has no call of its own, so its stage starts at whichever of its members runs first.
         containers = (nn.ModuleList, nn.ModuleDict)
-        self.opened = {"": model} | {
+        self.traced = {"": model} | {
             path: module
             for path, module in modules.items()
             if any(name.startswith(f"{path}.") for name in splits) or isinstance(module, containers)
         }
         self._starts = {name: set(modules[name].modules()) for name in splits}
         self._call = call
-        self._cuts: dict[bool, tuple[object, _Cut]] = {}
+        self._graphs: dict[bool, tuple[object, _SplitGraph]] = {}
 
-    def begin(self, inputs: Any, frame: Frame) -> Carried:
+    def begin(self, inputs: Any, frame: Frame) -> StageValues:
         """Return the model's inputs as the first stage takes them."""
         leaves, structure = pytree.tree_flatten(inputs)
         tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
-        return Carried(self._cut(leaves, structure, frame), {f"input_{index}": x for index, x in enumerate(tensors)})
+        return StageValues(
+            self._trace(leaves, structure, frame), {f"input_{index}": x for index, x in enumerate(tensors)}
+        )
 
-    def run(self, stage: int, carried: Carried) -> Any:
+    def run(self, stage: int, inputs: StageValues) -> Any:
         try:
-            return carried.cut.run(stage, carried.values)
-        except WrongGuess as error:
-            raise self._refusal("", error) from error
+            return inputs.split_graph.run(stage, inputs.values)
+        except AssumptionFailed as error:
+            raise self._cannot_split("", error) from error
 
-    def _cut(self, leaves: list[Any], structure: Any, frame: Frame) -> "_Cut":
-        """A trace freezes Python values and hooks, so it is made again when one has changed."""
-        guarded = [Guarded(path, module) for path, module in self.opened.items()]
+    def _trace(self, leaves: list[Any], structure: Any, frame: Frame) -> "_SplitGraph":
+        """Return the split graph. A trace bakes in Python values and hooks, so it is redone when one changes."""
+        guarded = [Guarded(path, module) for path, module in self.traced.items()]
         modes = Modes.now(frame.rng.key.device.type)
         plain = [Tensor if isinstance(x, Tensor) else x for x in leaves]
         signature = (
@@ -67,9 +69,9 @@ class SplitModule:
             guards.snapshot(guarded),
             [guards.code_of(module.holder) for module in guarded],
         )
-        if self._cuts.get(frame.training, [None])[0] != signature:
-            root = _Root(self.opened[""], self._call, plain, structure)
-            tracer = Tracer(root, {module: path for path, module in self.opened.items()}, root.tensors, modes.device)
+        if self._graphs.get(frame.training, [None])[0] != signature:
+            root = _Root(self.traced[""], self._call, plain, structure)
+            tracer = Tracer(root, {module: path for path, module in self.traced.items()}, root.tensors, modes.device)
             rng = frame.rng.count
             try:
                 with guards.forbid_mutation(guarded):
@@ -77,13 +79,13 @@ class SplitModule:
                 if frame.rng.count != rng:
                     raise RuntimeError("it draws random numbers of a fixed shape")
             except Exception as error:
-                raise self._refusal(tracer.inside, error) from error
-            self._cuts[frame.training] = signature, _Cut(root, graph, self._stages(root, graph), modes)
-        return self._cuts[frame.training][1]
+                raise self._cannot_split(tracer.current_module, error) from error
+            self._graphs[frame.training] = signature, _SplitGraph(root, graph, self._stages(root, graph), modes)
+        return self._graphs[frame.training][1]
 
-    def _refusal(self, path: str, error: Exception) -> InputError:
-        """`path` names the submodule at fault, if that is known. Its code may not be the user's to change."""
-        holder = f"the {type(self.opened[path]).__name__}" if path else "a module"
+    def _cannot_split(self, path: str, error: Exception) -> InputError:
+        """`path` is the submodule that failed to trace, if known. It may be library code, so advise another split."""
+        holder = f"the {type(self.traced[path]).__name__}" if path else "a module"
         advice = f"split before or after {path}, not inside it" if path else "move that code into a submodule"
         return InputError(
             f"the model cannot be split at {', '.join(self._starts)}: "
@@ -104,7 +106,7 @@ class SplitModule:
 
 
 class _Root(nn.Module):
-    """Holds the model, and the constants that a trace finds, so that those are not set on the model."""
+    """Wraps the model for tracing, so that fx sets its constants on this wrapper and not on the user's model."""
 
     def __init__(self, model: nn.Module, call: Callable[..., Any], plain: list[Any], structure: Any) -> None:
         super().__init__()
@@ -121,12 +123,12 @@ class _Root(nn.Module):
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _SplitGraph:
     root: nn.Module
     graph: fx.Graph
     stages: list[list[fx.Node]]
     modes: Modes
-    """Those in force around the model."""
+    """The grad and autocast modes outside the model's `forward`."""
 
     def run(self, stage: int, values: dict[str, Any]) -> Any:
         interpreter = fx.Interpreter(self.root, graph=self.graph)
@@ -138,4 +140,4 @@ class _Cut:
                 return interpreter.env[node]
             for finished in interpreter.user_to_last_uses.get(node, ()):
                 del interpreter.env[finished]
-        return Carried(self, {node.name: value for node, value in interpreter.env.items() if node.users})
+        return StageValues(self, {node.name: value for node, value in interpreter.env.items() if node.users})

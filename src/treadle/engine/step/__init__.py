@@ -2,7 +2,7 @@
 
 from treadle.engine.step.accumulator import Accumulator, ByReplica, MicroStepOutput, PassInput, accumulate, merged
 from treadle.engine.step.forward_backward import INFERRED, ForwardBackward, ModelTensors, PassResult, PassSpec
-from treadle.engine.step.recompute import as_kept, keeping
+from treadle.engine.step.recompute import saved_for_recompute, saving_for_recompute
 
 __all__ = [
     "INFERRED",
@@ -15,7 +15,7 @@ __all__ = [
     "PassResult",
     "PassSpec",
     "accumulate",
-    "as_kept",
-    "keeping",
     "merged",
+    "saved_for_recompute",
+    "saving_for_recompute",
 ]

@@ -1,4 +1,4 @@
-"""What the passes of one update have given so far. The model sees none of it before the update ends."""
+"""Accumulates gradients, buffers and outputs over the passes of one update, without touching the model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,18 +13,15 @@ from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
 
 ByReplica = dict[str, dict[int, Any]]
-"""By name and then by replica, in order."""
-_GLIMPSE = 16
-"""About how many values of each target the processes of a pipeline compare."""
+"""Outfeed tensors by name, and then by replica."""
+_TARGET_VALUES_COMPARED = 16
 
 
 class PassInput(NamedTuple):
-    """What one pass takes."""
-
     step: int
-    """The micro-step, within the update."""
+    """The index of the micro-step within the update."""
     first: int
-    """The replica that `batches` starts with."""
+    """The replica of `batches[0]`."""
     batches: Sequence[MicroBatch]
     key: Tensor
     sync_group: SyncGroup | None = None
@@ -41,7 +38,7 @@ class MicroStepOutput(NamedTuple):
 
 
 class Accumulator:
-    """`parts` are the runs of stages that this process takes in turn. Each is at a micro-step of its own."""
+    """`parts` is the number of stage groups on this process. Each can be at a different micro-step."""
 
     def __init__(
         self, model: ModelTensors, pooled_norms: Mapping[str, PooledNorm], replica_group: Group, parts: int = 1
@@ -50,13 +47,13 @@ class Accumulator:
         self.statistics = [RunningStats(model.state, pooled_norms, replica_group) for _ in range(parts)]
         self.gradients: Tensors = {}
         self.metric_state: Tensors = {}
-        self.rows: list[MicroStepOutput] = []
+        self.outputs: list[MicroStepOutput] = []
         self.samples = 0
-        self._glimpses: list[Tensor] = []
+        self._target_samples: list[Tensor] = []
 
     def begin_step(self) -> int:
-        self.rows.append(MicroStepOutput({}, []))
-        return len(self.rows) - 1
+        self.outputs.append(MicroStepOutput({}, []))
+        return len(self.outputs) - 1
 
     def model(self, step: int, part: int = 0) -> ModelTensors:
         """Return the tensors that a pass of this micro-step starts from."""
@@ -67,54 +64,63 @@ class Accumulator:
 
     def add(self, work: PassInput, result: PassResult, part: int = 0) -> None:
         accumulate(self.gradients, result.gradients)
-        # All processes of a span have found the same statistics.
+        # All processes of a sync group have the same statistics, so only the first one counts them.
         if work.sync_group is None or work.sync_group.before == 0:
             self.statistics[part].add_group(result.new_state, result.moments)
         self.metric_state |= result.new_metric_state
         self.note(work, result.named, result.messages)
 
     def note(self, work: PassInput, named: Mapping[str, Sequence[Any]], messages: Sequence[Message] = ()) -> None:
-        row = self.rows[work.step]
+        output = self.outputs[work.step]
         for name, values in named.items():
-            row.named.setdefault(name, {}).update(enumerate(values, work.first))
-        row.messages.extend(message._replace(replica=work.first + (message.replica or 0)) for message in messages)
+            output.named.setdefault(name, {}).update(enumerate(values, work.first))
+        output.messages.extend(message._replace(replica=work.first + (message.replica or 0)) for message in messages)
 
     def glimpse(self, work: PassInput) -> None:
-        """Keep some of the targets. A pipeline takes inputs from its first process, and targets from its last."""
+        """Keep a few target values, to check that all processes of a pipeline were given the same data."""
         for leaf in pytree.tree_leaves([batch.target for batch in work.batches]):
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                self._glimpses.append(leaf.reshape(-1)[:: leaf.numel() // _GLIMPSE + 1].real.float())
+                self._target_samples.append(
+                    leaf.reshape(-1)[:: leaf.numel() // _TARGET_VALUES_COMPARED + 1].real.float()
+                )
 
-    def end_steps(self) -> None:
-        for step in range(min(statistics.steps for statistics in self.statistics), len(self.rows)):
+    def final_state(self) -> Tensors:
+        """Close the micro-steps that are still open, and return the buffers that the update has changed."""
+        for step in range(min(statistics.steps for statistics in self.statistics), len(self.outputs)):
             for part in range(len(self.statistics)):
                 self.model(step + 1, part)
+        finals = (item for statistics in self.statistics for item in statistics.final().items())
+        return {name: value for name, value in finals if value is not self._model.state[name]}
 
-    def withhold(self) -> list[ByReplica]:
-        """Take out each micro-step's named tensors, so that `share` does not send them."""
-        named = [row.named for row in self.rows]
-        self.rows = [MicroStepOutput({}, row.messages) for row in self.rows]
+    def pop_named(self) -> list[ByReplica]:
+        """Remove and return each micro-step's outfeed tensors, so that `gather` does not send them."""
+        named = [output.named for output in self.outputs]
+        self.outputs = [MicroStepOutput({}, output.messages) for output in self.outputs]
         return named
 
-    def share(self, mesh: Mesh) -> None:
-        """Add the other processes' samples, named tensors, messages and tallies. Tallies are taken to be sums."""
+    def gather(self, mesh: Mesh) -> None:
+        """Merge in the other processes' sample counts, outfeed tensors and messages, and sum their metric state."""
         if mesh.world.size == 1:
             return
-        own = [(named, [(address_of(m.sink), m.replica, m.content) for m in messages]) for named, messages in self.rows]
-        seen = torch.cat(self._glimpses or [torch.empty(0)])
-        reports = mesh.world.all_gather((self.samples if mesh.device == 0 else 0, own, seen))
-        _check_same_data([seen for _, _, seen in reports], mesh.pipeline_group.size)
+        local = [
+            (named, [(address_of(m.sink), m.replica, m.content) for m in messages]) for named, messages in self.outputs
+        ]
+        targets = torch.cat(self._target_samples or [torch.empty(0)])
+        reports = mesh.world.all_gather((self.samples if mesh.device == 0 else 0, local, targets))
+        _check_same_data([targets for _, _, targets in reports], mesh.pipeline_group.size)
         self.samples = sum(samples for samples, _, _ in reports)
-        self.rows = [
+        self.outputs = [
             MicroStepOutput(
                 merged([named for named, _ in parts]),
                 [Message(sink_at(to), replica, content) for _, sent in parts for to, replica, content in sent],
             )
-            for parts in zip(*(rows for _, rows, _ in reports), strict=True)
+            for parts in zip(*(outputs for _, outputs, _ in reports), strict=True)
         ]
         if before := self._model.metric_state:
-            gains = mesh.world.all_reduce({name: value - before[name] for name, value in self.metric_state.items()})
-            self.metric_state = {name: before[name] + gain for name, gain in gains.items()}
+            increments = mesh.world.all_reduce(
+                {name: value - before[name] for name, value in self.metric_state.items()}
+            )
+            self.metric_state = {name: before[name] + increment for name, increment in increments.items()}
 
 
 def accumulate(total: Tensors, gradients: Tensors) -> None:
@@ -133,11 +139,11 @@ def merged(parts: Sequence[ByReplica]) -> ByReplica:
     return whole
 
 
-def _check_same_data(glimpses: Sequence[Tensor], depth: int) -> None:
-    for rank, own in enumerate(glimpses):
-        first = glimpses[start := rank - rank % depth]
+def _check_same_data(target_samples: Sequence[Tensor], depth: int) -> None:
+    for rank, local in enumerate(target_samples):
+        first = target_samples[start := rank - rank % depth]
         # Hosts may round differently.
-        if rank != start and not (own.shape == first.shape and own.allclose(first, 1e-3, 1e-3, equal_nan=True)):
+        if rank != start and not (local.shape == first.shape and local.allclose(first, 1e-3, 1e-3, equal_nan=True)):
             raise InputError(
                 f"processes {start} and {rank} are stages of one pipeline, but were given different targets; "
                 "seed whatever makes, shuffles or augments the data alike on all processes"

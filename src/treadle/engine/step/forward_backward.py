@@ -1,8 +1,8 @@
-"""A pass: the micro-batches of one norm group go through the stages, the loss and the gradients.
+"""A pass: forward, loss and backward for the micro-batches of one norm group.
 
-The group's micro-batches go through the stages as one batch, which is what makes a batch norm span
-them. The objective sees each replica's part alone. Nothing here has side effects, so these same
-functions run directly and are traced for the compiler.
+The group's micro-batches are concatenated into one batch, so any batch norm takes its statistics over all of them.
+The loss is computed for each replica's slice separately. Nothing here has side effects, so the same functions serve
+as the eager path and as the source of the compiled one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,13 +37,13 @@ from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import DimensionError, InputError
 
 Named = dict[str, list[Any]]
-"""One value for each replica of a group."""
+"""Outfeed tensors by name, each a list with one value for each replica of a norm group."""
 INFERRED = "inferred"
-"""The name of what inference gives: (samples, the output or its scores)."""
+"""The key in `PassResult.named` of an inference result: (samples, the output or its scores)."""
 
 
 class ModelTensors(NamedTuple):
-    """The program's tensors, as a pass is to see them."""
+    """The program's tensors at the start of a pass."""
 
     weights: Tensors
     state: Tensors
@@ -52,7 +52,7 @@ class ModelTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class PassSpec:
-    """What a training pass is to work out. It is no tuple, so that a compiled step compares it as one value."""
+    """Which weights to differentiate, and which tensors to feed out. A dataclass, so that it is one pytree leaf."""
 
     trained: Sequence[str]
     wanted: Sequence[str]
@@ -61,8 +61,6 @@ class PassSpec:
 
 
 class PassResult(NamedTuple):
-    """What a pass returns."""
-
     gradients: Tensors
     """Weights that the loss does not depend on are left out."""
     new_state: Tensors
@@ -73,7 +71,7 @@ class PassResult(NamedTuple):
 
 
 class ForwardBackward:
-    """`train` and `infer` are whole passes. A pipeline of processes makes its own from the parts below them."""
+    """`train` and `infer` run a whole pass. `pipelining` calls the other methods to run only some of the stages."""
 
     def __init__(self, program: Program, objective: Objective, plan: Plan) -> None:
         self.program = program
@@ -104,7 +102,7 @@ class ForwardBackward:
     ) -> PassResult:
         """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples.
 
-        The arguments that change least often come first, for `GraphCache.given`.
+        The arguments that change least often come first, for `GraphCache.bind`.
         """
         frame = self.frame(ModelTensors(weights, state, metric_state), key, spec)
         if sync_group is not None:
@@ -124,7 +122,7 @@ class ForwardBackward:
             )
 
     def frame(self, model: ModelTensors, key: Tensor, spec: PassSpec | None) -> Frame:
-        """With no request, the pass is one of inference."""
+        """Return a new frame: for training with a `spec`, and for inference without."""
         wanted = spec.wanted if spec else ()
         inner = [name for name in wanted if name != "output" and name not in self.objective.names]
         backward = spec is not None and not spec.overflow_expected
@@ -148,7 +146,7 @@ class ForwardBackward:
         return _concatenate([batch.inputs for batch in group])
 
     def own_inputs(self, group: Sequence[MicroBatch]) -> Any:
-        """Return a copy, for a pass that is not the group's only one. The first layer may work in place."""
+        """Return a copy of the inputs, for a group that is run more than once: the first layer may work in place."""
         return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
 
     def forward(
@@ -163,47 +161,51 @@ class ForwardBackward:
             for index in stages:
                 stage = partial(sync_mode.run, self.stages[index]) if sync_mode else self.stages[index]
                 # The last stage's backward pass comes next, so recomputing that saves nothing.
-                again = recompute and self.plan.recompute and frame.training and index < last
-                values = recomputed(stage, values, frame) if again else stage(values, frame)
+                checkpointed = recompute and self.plan.recompute and frame.training and index < last
+                values = recomputed(stage, values, frame) if checkpointed else stage(values, frame)
         if last not in stages:
             return values
         return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
 
     def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, spec: PassSpec) -> tuple[Any, Named]:
-        """Return the group's loss, and the scores and output that the request asks for."""
+        """Return the group's loss, and the scores and output that `spec` requests."""
         sizes = [batch.samples for batch in group]
         outputs = _split(output, sizes, "the model's output")
         scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
         named = {name: [scores[name] for scores in scored] for name in scored[0] if name in spec.wanted}
         if "output" in spec.wanted:
             named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
-        shares = sizes if self.plan.reduction == "mean" else [1] * len(sizes)
-        return sum(scores["loss"] * share for scores, share in zip(scored, shares, strict=True)), named
+        factors = sizes if self.plan.reduction == "mean" else [1] * len(sizes)
+        return sum(scores["loss"] * share for scores, share in zip(scored, factors, strict=True)), named
 
     def backward(
         self,
-        ends: Sequence[Tensor],
-        incoming: Sequence[Tensor] | None,
+        outputs: Sequence[Tensor],
+        grad_outputs: Sequence[Tensor] | None,
         frame: Frame,
         spec: PassSpec,
         received: Sequence[Tensor] = (),
     ) -> tuple[Tensors, list[Tensor | None]]:
-        """Return the gradients of the weights and of `received`, and leave the probes' among the named tensors."""
+        """Return the gradients of the weights and of `received`. Those of `frame.retained` go to `frame.named`."""
         weights = {name: frame.weights[name] for name in spec.trained}
         sources = [*weights.values(), *frame.retained.values(), *(x for x in received if x.requires_grad)]
-        seeds = None if incoming is None else [g for x, g in zip(ends, incoming, strict=True) if x.requires_grad]
-        ends = ends if incoming is None else [x for x in ends if x.requires_grad]
+        grad_roots = (
+            None if grad_outputs is None else [g for x, g in zip(outputs, grad_outputs, strict=True) if x.requires_grad]
+        )
+        outputs = outputs if grad_outputs is None else [x for x in outputs if x.requires_grad]
         frame.rng.closed = True
         with frame.rng if frame.rng.used else nullcontext():
-            found = iter(torch.autograd.grad(ends, sources, seeds, allow_unused=True) if sources and ends else ())
+            grads = iter(
+                torch.autograd.grad(outputs, sources, grad_roots, allow_unused=True) if sources and outputs else ()
+            )
         gradients = {
-            name: _laid_out_like(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient)
+            name: _with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient)
             for name, weight in weights.items()
-            if (gradient := next(found, None)) is not None
+            if (gradient := next(grads, None)) is not None
         }
-        for name, probe in frame.retained.items():
-            frame.named[name] = torch.zeros_like(probe) if (gradient := next(found, None)) is None else gradient
-        return gradients, [next(found, None) if x.requires_grad else None for x in received]
+        for name, tensor in frame.retained.items():
+            frame.named[name] = torch.zeros_like(tensor) if (gradient := next(grads, None)) is None else gradient
+        return gradients, [next(grads, None) if x.requires_grad else None for x in received]
 
     def named(self, frame: Frame, group: Sequence[MicroBatch], names: Iterable[str]) -> Named:
         sizes = [batch.samples for batch in group]
@@ -236,7 +238,7 @@ class ForwardBackward:
         return scores
 
 
-def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
+def _with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
     """Fused optimizers walk a weight and its gradient in memory order, so the two must agree."""
     if gradient.is_sparse or gradient.stride() == weight.stride():
         return gradient
@@ -259,7 +261,7 @@ def _concatenate(inputs: Sequence[Any]) -> Any:
 def _split(values: Any, sizes: Sequence[int], what: str | None) -> list[Any]:
     """Give each replica its samples. A scalar, such as an auxiliary loss, goes to all of them.
 
-    So does any tensor without an axis of samples, unless there is a `what` to name in an error.
+    A tensor whose first axis is not the samples raises an error that names `what`. If that is None, it goes to all too.
     """
     if len(sizes) == 1:
         return [values]

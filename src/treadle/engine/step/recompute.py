@@ -1,4 +1,4 @@
-"""Recomputation: a stage keeps its inputs only, and runs again when the backward pass reaches it."""
+"""Activation checkpointing: a stage keeps only its inputs, and runs again when the backward pass reaches it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,70 +11,71 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from treadle.engine.core import Frame, Stage, pytree
+from treadle.engine.step.torch_internals import version
 from treadle.errors import InputError
 
-_KEPT: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
+_SAVED: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
 
 
 def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
-    """The second run has the first one's random draws and state, and what it leaves in its frame is dropped."""
-    replay, first = frame.for_recompute(), True
-    kept: list[Any] = []
+    """Run a stage under `checkpoint`. The recomputation sees the same RNG and buffers, and has no side outputs."""
+    start, first = frame.for_recompute(), True
+    saved: list[Any] = []
 
     def run() -> Any:
         nonlocal first
-        token = _KEPT.set(kept)
+        token = _SAVED.set(saved)
         try:
             if first:
                 first = False
                 return stage(values, frame)
-            again = replay.for_recompute()
-            with again.active(), again.rng:
-                return stage(values, again)
+            second = start.for_recompute()
+            with second.active(), second.rng:
+                return stage(values, second)
         finally:
-            _KEPT.reset(token)
+            _SAVED.reset(token)
 
-    # The second run goes to its end, so that layers clean up: a Keras RNN would keep its dropout mask.
+    # Recompute the whole stage, so that layers can clean up: a Keras RNN would otherwise keep its dropout mask.
     with set_checkpoint_early_stop(False):
-        # The key is there to tell torch which device's autocast setting the second run needs.
+        # `checkpoint` restores the autocast state of its arguments' device, so pass it a tensor on that device.
         return checkpoint(lambda _: run(), frame.rng.key, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
-def keeping(tensors: Any, stage: int) -> Iterator[None]:
-    """If this stage will run again, copy a nest of tensors that it or a later one may change in place."""
-    kept = _KEPT.get()
-    if kept is None:
+def saving_for_recompute(tensors: Any, stage: int) -> Iterator[None]:
+    """If this stage will be recomputed, save a copy of a pytree of tensors that may be changed in place before then."""
+    saved = _SAVED.get()
+    if saved is None:
         yield
         return
-    kept.append(_copy(tensors))
-    versions = [(tensor, tensor._version) for tensor in _sharing_memory(tensors)]
+    saved.append(_copy(tensors))
+    versions = [(tensor, version(tensor)) for tensor in _sharing_memory(tensors)]
     yield
-    # Their copies share nothing, so in the second run a change to one would not reach the others.
-    if any(tensor._version != version for tensor, version in versions):
+    # The saved copies do not alias each other, so in the recomputation a change to one would not reach the others.
+    if any(version(tensor) != before for tensor, before in versions):
         raise InputError(
             f"stage {stage} cannot be recomputed: it receives two views of one tensor, and changes one in place; "
             "use an operation that is not in place, or move the split"
         )
 
 
-def as_kept() -> Any:
-    """In a stage's second run, return what the first gave to `keeping`, as it was then."""
-    [tensors] = _KEPT.get() or []
+def saved_for_recompute() -> Any:
+    """During a recomputation, return a copy of what `saving_for_recompute` saved in the first run."""
+    [tensors] = _SAVED.get() or []
     return _copy(tensors)
 
 
-def _distinct(nest: Any) -> dict[int, Tensor]:
-    return {id(leaf): leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)}
+def _distinct(tree: Any) -> dict[int, Tensor]:
+    return {id(leaf): leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)}
 
 
-def _copy(nest: Any) -> Any:
-    """A tensor that occurs twice has one copy."""
-    copies = {key: tensor.clone() for key, tensor in _distinct(nest).items()}
-    return pytree.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], nest)
+def _copy(tree: Any) -> Any:
+    """Clone the tensors of a pytree. A tensor that occurs twice is cloned once."""
+    copies = {key: tensor.clone() for key, tensor in _distinct(tree).items()}
+    return pytree.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], tree)
 
 
-def _sharing_memory(nest: Any) -> list[Tensor]:
-    dense = [x for x in _distinct(nest).values() if x.layout == torch.strided and not x.is_inference()]
+def _sharing_memory(tree: Any) -> list[Tensor]:
+    dense = [x for x in _distinct(tree).values() if x.layout == torch.strided and not x.is_inference()]
     users = Counter(tensor.untyped_storage() for tensor in dense)
     return [tensor for tensor in dense if users[tensor.untyped_storage()] > 1]

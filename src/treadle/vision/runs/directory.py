@@ -20,12 +20,12 @@ from safetensors import SafetensorError
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision.runs import checkpoint_link
-from treadle.vision.options import config
 from treadle.vision.data.dataset import Digests
-from treadle.vision.job import Job
 from treadle.vision.data.splits.manifest import Manifest, write_table
+from treadle.vision.job import Job
+from treadle.vision.options import config
 from treadle.vision.options.recipe import HINTS, LAYOUT, Recipe, in_group
+from treadle.vision.runs import checkpoint_link
 
 MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 _LOCK = ".lock"

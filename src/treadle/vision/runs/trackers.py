@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision.scoring.records import Record
 from treadle.vision.job import Job
 from treadle.vision.options.recipe import Recipe
+from treadle.vision.scoring.records import Record
 
 
 class Tracker(Protocol):

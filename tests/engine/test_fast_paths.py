@@ -1,4 +1,4 @@
-"""The ways around the general loop and around torch's wrappers give the plain loop's results."""
+"""Updates that skip the accumulator, direct calls of Inductor's code and CUDA graphs give the plain loop's results."""
 
 import copy
 import threading
@@ -16,11 +16,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
 from treadle.engine import loop
-from treadle.engine.compile import cuda_graphs, workers
+from treadle.engine.compile import cuda_graphs, torch_internals
 from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache
 from treadle.engine.compile.kernels import products
 from treadle.engine.data.infeed import Transfer
-from treadle.engine.express import Express
+from treadle.engine.optim import TorchOptimizer
 
 COMPILED = {"precision": "64.64", "compile": "on", "seed": 0}
 
@@ -36,19 +36,19 @@ def test_updates_of_one_pass_follow_a_rate_that_changes_and_a_short_batch(make, 
         optimizer.param_groups[0]["lr"] /= 3
         yield from batches[6:]
 
-    taken, update = [], Express.update
-    monkeypatch.setattr(Express, "update", lambda *arguments: taken.append(1) or update(*arguments))
+    repeats, repeat_step = [], TorchOptimizer.repeat_step
+    monkeypatch.setattr(TorchOptimizer, "repeat_step", lambda *given: repeats.append(1) or repeat_step(*given))
     batches, model, expected = micro_batches([4] * 9 + [3] + [4] * 3), small_cnn(), small_cnn()
     optimizer, reference = make(model), make(expected)
     out = Trainer(model, F.cross_entropy, optimizer, Plan(4, prefetch=0, **COMPILED)).run(changing(optimizer))
     losses = [loss for batch in changing(reference) for loss in plain_loop(expected, reference, [batch])]
 
-    assert len(taken) == 12
+    assert len(repeats) == 10  # All but the first update, the short one, and the one after it.
     assert out["loss"].flatten().tolist() == pytest.approx(losses, abs=1e-9)
     assert_match(model, expected)
 
 
-def test_autograd_refuses_a_graph_whose_weights_a_compiled_run_has_moved():
+def test_autograd_refuses_a_graph_whose_weights_a_compiled_run_has_changed():
     batches, model = micro_batches([4] * 3), small_cnn()
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, **COMPILED))
     trainer.run(batches)
@@ -168,7 +168,7 @@ def test_replaying_on_fixed_buffers_keeps_gradients_outfeeds_and_dropout_masks(l
     assert_match(model, expected)
 
 
-def test_tensors_that_keep_moving_are_recorded_only_a_few_times(recordings):
+def test_tensors_that_are_reallocated_are_captured_only_a_few_times(recordings):
     replayed, kept = cuda_graphs.CudaGraphRunner(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
     for number in range(10):
         kept.append(torch.tensor(number))
@@ -203,7 +203,7 @@ def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
     assert psutil.Process().children() == before[1]
 
 
-def test_a_compiled_function_goes_around_torchs_wrappers_after_its_first_call(monkeypatch):
+def test_a_compiled_function_skips_torchs_wrappers_after_its_first_call(monkeypatch):
     from torch._inductor.output_code import CompiledFxGraph
 
     bound = GraphCache(torch.mul, "a product", Compiler(enabled=True)).bind(torch.full((3,), 2.0))
@@ -220,7 +220,7 @@ def test_the_compilers_threads_end_and_can_start_again():
 
     before = set(threading.enumerate())
     for _ in range(2):
-        with config.patch(compile_threads=2), workers.shut_down_after():
+        with config.patch(compile_threads=2), torch_internals.stopping_compile_workers():
             assert AsyncCompile.submit(int).result() == 0
             tqdm(disable=True).close()
         assert set(threading.enumerate()) <= before

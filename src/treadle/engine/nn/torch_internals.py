@@ -1,0 +1,35 @@
+"""The private parts of `torch.nn.Module` that this front end uses. `torch.func.functional_call` rests on the same."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+
+__all__ = ["BatchNorm"]
+
+RNN_CACHES = {"_flat_weights", "_flat_weight_refs"}
+"""Attributes that an `nn.RNNBase` rewrites whenever its weights are swapped."""
+BACKWARD_CLASS = "_backward_cls"
+"""The attribute that `torch.autograd.Function.apply` reads first."""
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def has_backward_hook(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Convert parameters and buffers as `module.to` does, but each by a function."""
+    module._apply(convert)
