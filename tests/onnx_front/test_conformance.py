@@ -52,5 +52,6 @@ def test_a_case_that_is_excused_for_rounding_is_off_by_no_more_than_that(name):
     run_case(case, slack=2e-3 if re.search("fp16|float16", name) else 1e-6)
 
 
-def test_at_least_1650_cases_are_held_to_passing():
-    assert sum(reason_of(name) is None for name in plain_cases()) >= 1650
+def test_at_least_1787_cases_must_pass_on_any_cpu():
+    """Of onnx 1.24's 1,885 cases, these are all but FAILURES and ROUNDING, so excusing one more case fails here."""
+    assert sum(reason_of(name) is None for name in plain_cases()) >= 1787
