@@ -14,6 +14,7 @@ from treadle.errors import InputError, nearest
 from treadle.onnx import files
 from treadle.onnx.content import Content
 from treadle.onnx.passes import Passes, Setting
+from treadle.onnx.torch_internals import nonstrict_trace
 from treadle.onnx.tree import Branch, Tree
 
 Names = str | Iterable[str]
@@ -82,7 +83,7 @@ class Module(Branch):
         if torch.compiler.is_dynamo_compiling():
             # Dynamo would follow the interpreter's Python, and give up. This has it trace the tensor operations only.
             plain = setting.tensors, setting.training, setting.frozen, list(setting.floats.values())
-            outputs, moved = torch._dynamo.nonstrict_trace(_traced)(id(self), plain, inputs, named)
+            outputs, moved = nonstrict_trace(_traced)(id(self), plain, inputs, named)
         else:
             outputs, moved = self._passes.whole(setting, inputs, named)
         copy_into(setting.tensors, moved)

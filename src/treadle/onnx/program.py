@@ -14,6 +14,7 @@ from treadle.errors import InputError
 from treadle.onnx.graph import Node
 from treadle.onnx.module import Module
 from treadle.onnx.run import Run
+from treadle.onnx.torch_internals import forward_pre_hooks, has_forward_or_kwargs_hooks
 from treadle.onnx.values import Known, Stacked, Value
 
 
@@ -29,7 +30,7 @@ class GraphProgram(ModuleProgram):
         """A split names a node, or a tensor that the node computes."""
         if not splits:
             return super().make_stages(splits)
-        if self._model._forward_hooks or self._model._forward_pre_hooks_with_kwargs:
+        if has_forward_or_kwargs_hooks(self._model):
             raise InputError("an ONNX model with a forward hook, or a pre-hook that takes kwargs, cannot be split")
         nodes = self._passes.graph.nodes
         places = {name: place for place, node in enumerate(nodes) for name in (*node.outputs, node.name) if name}
@@ -58,7 +59,7 @@ class GraphProgram(ModuleProgram):
 
     def _hooked(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Stages do not call the module, which is what runs its pre-hooks."""
-        for hook in self._model._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(self._model):
             if (changed := hook(self._model, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
         return inputs

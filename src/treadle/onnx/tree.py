@@ -11,7 +11,7 @@ class Branch(nn.Module):
     """Looks like a layer of the exported model, but only holds its tensors."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_modules", ()):
+        if isinstance(getattr(self, name, None), nn.Module):
             raise InputError(
                 f"{name} only holds tensors of an ONNX graph, and cannot be replaced; "
                 "to change the head, load the model with outputs= and put the new one after it"
@@ -34,9 +34,9 @@ class Tree:
         *path, key = name.split(".")
         holder = self._root
         for part in path:
-            while part not in holder._modules and (not part or hasattr(holder, part)):
+            while not part or (hasattr(holder, part) and not isinstance(getattr(holder, part), nn.Module)):
                 part += "_"
-            if part not in holder._modules:
+            if not hasattr(holder, part):
                 holder.add_module(part, Branch())
             holder = getattr(holder, part)
         while not key or hasattr(holder, key):

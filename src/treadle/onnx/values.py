@@ -13,15 +13,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle.errors import UnsupportedError
+from treadle.onnx.torch_internals import as_literal, disable_dispatch_modes
 
 
 @contextmanager
 def on_host() -> Iterator[None]:
     """Step outside any trace, autocast or inference mode, to make real tensors that later passes can reuse."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    with disable_dispatch_modes(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield
 
 
@@ -45,10 +45,7 @@ class Known:
         if (device, dtype) not in self._converted:
             with on_host():
                 self._converted[device, dtype] = _saturated(self.tensor, dtype).to(device)
-        tensor = self._converted[device, dtype]
-        # A trace takes this for a literal, which the compiler may build into its code.
-        traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-        return torch.ops.aten.lift_fresh_copy(tensor) if traced else tensor
+        return as_literal(self._converted[device, dtype])
 
 
 @dataclass(frozen=True)
