@@ -1,6 +1,5 @@
-"""PopART's Python API on ordinary hardware. It translates: `treadle.onnx` runs the graph, and the engine trains it."""
+"""PopART's Python API on ordinary hardware, as an adapter: `treadle.onnx` runs the graph, and the engine trains it."""
 
-from popart.about import getLogger, packageHash, versionNumber, versionString
 from popart.builder import Builder
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.devices import DeviceInfo, DeviceManager
@@ -50,6 +49,7 @@ from popart.errors import (
     poplar_runtime_error,
     poplibs_exception,
 )
+from popart.logging_and_version import getLogger, packageHash, versionNumber, versionString
 from popart.model import defaultAiOnnxOpset
 from popart.names import (
     reservedAccl1Prefix,

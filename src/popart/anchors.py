@@ -1,11 +1,11 @@
-"""The layout of a run's anchors, and how their values reach the user's arrays."""
+"""Anchors, the tensors that `Session.run` returns: their array shapes, and copying values into the user's arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from popart.dataflow import Counts, DataFlow
+from popart.dataflow import BatchCounts, DataFlow
 from popart.errors import popart_runtime_error
 from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from popart.tensor_info import TensorInfo
@@ -17,16 +17,14 @@ _ONCE_PER_RUN = ("last", "sum")
 
 
 class Anchors:
-    """The layout of a session's anchors."""
-
-    def __init__(self, flow: DataFlow, infos: Mapping[str, TensorInfo], counts: Counts) -> None:
+    def __init__(self, flow: DataFlow, infos: Mapping[str, TensorInfo], counts: BatchCounts) -> None:
         self.infos, self.counts = infos, counts
         self.modes = {name: flow.art(name).mode for name in flow.anchors()}
-        self._leading = {name: _returned(mode, counts) for name, mode in self.modes.items()}
+        self._leading = {name: _returned_counts(mode, counts) for name, mode in self.modes.items()}
 
     def zeros(self) -> dict[str, np.ndarray]:
         return {
-            name: np.zeros([*self._leading[name].above_one().values(), *info.shape()], info.numpy)
+            name: np.zeros([*self._leading[name].visible_axes().values(), *info.shape()], info.numpy)
             for name, info in self.infos.items()
         }
 
@@ -38,24 +36,23 @@ class Anchors:
             if name not in stepio.outputs:
                 raise popart_runtime_error(f"the anchor {name!r} has no array; initAnchorArrays makes them")
             counts = self._leading[name] if stepio.checked else None
-            check_buffer(stepio.outputs[name], f"the anchor {name!r}", info, counts, filled=True)
+            check_buffer(stepio.outputs[name], f"the anchor {name!r}", info, counts, output=True)
 
 
-class Collector:
-    """Gathers one run's anchors. Those that `sources` names come from the passes, and the rest after each update."""
+class AnchorCollector:
+    """Collects one run's anchors. Those in `sources` come from each pass, and the rest are read after each update."""
 
     def __init__(
         self, anchors: Anchors, sources: Mapping[str, str], stepio: PyStepIO | PyStepIOCallback | None
     ) -> None:
         self._anchors, self._stepio = anchors, stepio
-        modes = {} if stepio is None else anchors.modes
-        early = {name: mode for name, mode in modes.items() if name in sources}
-        self.late = [name for name in modes if name not in early]
-        # Callbacks get their values as they come, since the next inputs may wait for them.
-        prompt = self._deliver_steps if isinstance(stepio, PyStepIOCallback) else None
-        self.passes = _Renaming({name: sources[name] for name in early}, early, anchors.counts.replicas, prompt)
-        late = {name: modes[name] for name in self.late}
-        self._updates = _Renaming({name: name for name in late}, late, anchors.counts.replicas, prompt)
+        modes, replicas = {} if stepio is None else anchors.modes, anchors.counts.replicas
+        self.per_update = [name for name in modes if name not in sources]
+        # Deliver to callbacks after every step, because the user's next input may wait for this output.
+        after_step = self._deliver_steps if isinstance(stepio, PyStepIOCallback) else None
+        per_pass = {name: sources[name] for name in modes if name in sources}
+        self.passes = _AnchorOutfeed(per_pass, modes, replicas, after_step)
+        self._updates = _AnchorOutfeed({name: name for name in self.per_update}, modes, replicas, after_step)
 
     def add_update(self, tensors: Tensors) -> None:
         counts = self._anchors.counts
@@ -82,13 +79,13 @@ class Collector:
             elif self._stepio is not None and values.size:
                 for value in values.reshape(-1, *shape):
                     array = self._stepio.output_callback(name)
-                    check_buffer(array, f"the anchor {name!r}", info, filled=True)
+                    check_buffer(array, f"the anchor {name!r}", info, output=True)
                     _fill(array, value)
                     self._stepio.output_complete_callback(name)
 
 
-class _Renaming(Outfeed):
-    """Asks the program for `sources`, and keeps the tensors by anchor."""
+class _AnchorOutfeed(Outfeed):
+    """An `Outfeed` that requests the program's outputs in `sources`, and stores them under the anchors' ids."""
 
     def __init__(
         self,
@@ -97,7 +94,7 @@ class _Renaming(Outfeed):
         replicas: int,
         after_step: Callable[[Outfeed], None] | None,
     ) -> None:
-        super().__init__(modes, replicas)
+        super().__init__({name: modes[name] for name in sources}, replicas)
         self._sources, self._after_step = sources, after_step
         self.names = list(dict.fromkeys(sources.values()))
 
@@ -107,11 +104,11 @@ class _Renaming(Outfeed):
             self._after_step(self)
 
 
-def _returned(mode: Mode, counts: Counts) -> Counts:
+def _returned_counts(mode: Mode, counts: BatchCounts) -> BatchCounts:
     """Return how many values of an anchor a run gives."""
     if isinstance(mode, int):
         return counts._replace(batches=counts.batches // mode)
-    return Counts(replicas=counts.replicas) if mode in _ONCE_PER_RUN else counts
+    return BatchCounts(replicas=counts.replicas) if mode in _ONCE_PER_RUN else counts
 
 
 def _fill(array: np.ndarray, values: np.ndarray) -> None:

@@ -25,12 +25,12 @@ HINTS = {
     "recomputeOutput": "__recompute_output_in_backward_pass",
     "schedulePriority": "__schedule_priority",
 }
-"""Methods that only note their arguments on a node, under these names."""
+"""The `Builder` methods that have no effect here, each with the node attribute that records its arguments."""
 Outputs = str | Iterable[str]
 Scope = AbstractContextManager[None]
 
 
-def _whole(value: Any) -> int:
+def _integer(value: Any) -> int:
     if int(value) != value:
         raise ValueError("a whole number is needed")
     return int(value)
@@ -39,14 +39,14 @@ def _whole(value: Any) -> int:
 _CONVERT: dict[int, Callable[[Any], Any]] = {
     AttributeProto.FLOAT: float,
     AttributeProto.FLOATS: lambda values: list(map(float, values)),
-    AttributeProto.INT: _whole,
-    AttributeProto.INTS: lambda values: list(map(_whole, values)),
+    AttributeProto.INT: _integer,
+    AttributeProto.INTS: lambda values: list(map(_integer, values)),
     AttributeProto.TENSOR: lambda value: numpy_helper.from_array(np.asarray(value)),
 }
 
 
 def attribute(name: str, value: Any, kind: Any = None) -> AttributeProto:
-    """With no `kind`, the value's own type decides."""
+    """Make an attribute of the type `kind` or, if that is None, of the type that fits the value."""
     if isinstance(value, (np.ndarray, np.generic)) and kind != AttributeProto.TENSOR:
         value = value.tolist()
     try:
@@ -56,38 +56,38 @@ def attribute(name: str, value: Any, kind: Any = None) -> AttributeProto:
 
 
 def is_empty(value: Any) -> bool:
-    """PopART's default for a list that a node may leave out is an empty one."""
+    """PopART passes an empty list for an optional list attribute that is not set."""
     return value.size == 0 if isinstance(value, np.ndarray) else isinstance(value, (list, tuple, range)) and not value
 
 
 class Attributes:
     _graph: GraphProto
-    _makers: dict[str, NodeProto]
-    """For indices that are cast to INT32, the node before the cast."""
-    _scoped: dict[str, Any]
-    """The attributes that each new node gets."""
-    _names: list[str]
+    _producers: dict[str, NodeProto]
+    """The node that computes each tensor. For indices that are cast to INT32, it is the node before the Cast."""
+    _scope_attributes: dict[str, Any]
+    """The attributes that the open `with` scopes add to each new node."""
+    _name_scopes: list[str]
 
     @contextmanager
     def nameScope(self, name: str) -> Iterator[None]:
-        self._names.append(name)
+        self._name_scopes.append(name)
         try:
             yield
         finally:
-            self._names.pop()
+            self._name_scopes.pop()
 
     def getNameScope(self, name: str = "") -> str:
-        return "/".join([*self._names, name])
+        return "/".join([*self._name_scopes, name])
 
     def virtualGraph(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
         """`with virtualGraph(i)`, or `virtualGraph(ids, i)` for one node."""
-        return self._place(IPU, nodeOutputNames, value)
+        return self._set_or_scope(IPU, nodeOutputNames, value)
 
     def pipelineStage(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
-        return self._place(STAGE, nodeOutputNames, value)
+        return self._set_or_scope(STAGE, nodeOutputNames, value)
 
     def executionPhase(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
-        return self._place(HINTS["executionPhase"], nodeOutputNames, value)
+        return self._set_or_scope(HINTS["executionPhase"], nodeOutputNames, value)
 
     def recomputeOutput(self, value: int = RecomputeType.Recompute) -> Scope:
         return self._scope(HINTS["recomputeOutput"], int(value))
@@ -101,36 +101,36 @@ class Attributes:
     def outputTensorLocation(self, nodeOutputNames: Any = None, value: Any = None) -> Any:
         location = nodeOutputNames if value is None else value
         storage = getattr(location, "storage", location)
-        return self._place(HINTS["outputTensorLocation"], None if value is None else nodeOutputNames, storage)
+        return self._set_or_scope(HINTS["outputTensorLocation"], None if value is None else nodeOutputNames, storage)
 
     def hasExecutionPhase(self) -> bool:
-        return HINTS["executionPhase"] in self._scoped
+        return HINTS["executionPhase"] in self._scope_attributes
 
     def getExecutionPhase(self, nodeOutputNames: Outputs | None = None) -> int:
-        return self._placed(HINTS["executionPhase"], "execution phase", nodeOutputNames)
+        return self._get_placement(HINTS["executionPhase"], "execution phase", nodeOutputNames)
 
     def hasVirtualGraph(self) -> bool:
-        return IPU in self._scoped
+        return IPU in self._scope_attributes
 
     def hasPipelineStage(self) -> bool:
-        return STAGE in self._scoped
+        return STAGE in self._scope_attributes
 
     def getVirtualGraph(self, nodeOutputNames: Outputs | None = None) -> int:
-        return self._placed(IPU, "virtual graph", nodeOutputNames)
+        return self._get_placement(IPU, "virtual graph", nodeOutputNames)
 
     def getPipelineStage(self, nodeOutputNames: Outputs | None = None) -> int:
-        return self._placed(STAGE, "pipeline stage", nodeOutputNames)
+        return self._get_placement(STAGE, "pipeline stage", nodeOutputNames)
 
     def addNodeAttribute(self, attributeName: str, attributeValue: Any, nodeOutputNames: Outputs) -> None:
         if self.nodeHasAttribute(attributeName, nodeOutputNames):
             raise popart_exception(f"the node of {nodeOutputNames} already has the attribute {attributeName}")
-        self._note(attributeName, attributeValue, nodeOutputNames)
+        self._set_attribute(attributeName, attributeValue, nodeOutputNames)
 
     def nodeHasAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> bool:
         return attributeName in self.getAllNodeAttributeNames(nodeOutputNames)
 
     def getAllNodeAttributeNames(self, nodeOutputNames: Outputs) -> list[str]:
-        return [found.name for found in self._node(nodeOutputNames).attribute]
+        return [attr.name for attr in self._node(nodeOutputNames).attribute]
 
     def removeNodeAttribute(self, attributeName: str, nodeOutputNames: Outputs) -> None:
         self._node(nodeOutputNames).attribute.remove(self._attribute(attributeName, nodeOutputNames))
@@ -158,77 +158,76 @@ class Attributes:
         return [text.decode() for text in texts]
 
     def setAvailableMemoryProportion(self, nodeOutputName: Outputs, availableMemoryProportion: float) -> None:
-        self._note(HINTS["setAvailableMemoryProportion"], float(availableMemoryProportion), nodeOutputName)
+        self._set_attribute(HINTS["setAvailableMemoryProportion"], float(availableMemoryProportion), nodeOutputName)
 
     def setPartialsType(self, nodeOutputName: Outputs, partialsType: str) -> None:
-        self._note(HINTS["setPartialsType"], partialsType, nodeOutputName)
+        self._set_attribute(HINTS["setPartialsType"], partialsType, nodeOutputName)
 
     def getPartialsType(self, nodeOutputName: Outputs) -> str:
-        key = HINTS["setPartialsType"]
-        return (
-            self.getStringNodeAttribute(key, nodeOutputName) if self.nodeHasAttribute(key, nodeOutputName) else "FLOAT"
-        )
+        if not self.nodeHasAttribute(key := HINTS["setPartialsType"], nodeOutputName):
+            return "FLOAT"
+        return self.getStringNodeAttribute(key, nodeOutputName)
 
     def setEnableConvDithering(self, nodeOutputName: Outputs, value: bool) -> None:
-        self._note(HINTS["setEnableConvDithering"], int(value), nodeOutputName)
+        self._set_attribute(HINTS["setEnableConvDithering"], int(value), nodeOutputName)
 
     def excludePatterns(self, nodeOutputName: Outputs, patternNames: Iterable[str]) -> None:
-        self._note(HINTS["excludePatterns"], ",".join(patternNames), nodeOutputName)
+        self._set_attribute(HINTS["excludePatterns"], ",".join(patternNames), nodeOutputName)
 
     def recomputeOutputInBackwardPass(self, nodeOutputNames: Outputs, value: int = RecomputeType.Recompute) -> None:
-        self._note(HINTS["recomputeOutputInBackwardPass"], int(value), nodeOutputNames)
+        self._set_attribute(HINTS["recomputeOutputInBackwardPass"], int(value), nodeOutputNames)
 
     def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
         key = HINTS["recomputeOutputInBackwardPass"]
-        noted = self.nodeHasAttribute(key, nodeOutputNames)
-        return noted and self.getInt64NodeAttribute(key, nodeOutputNames) == RecomputeType.Recompute
+        is_set = self.nodeHasAttribute(key, nodeOutputNames)
+        return is_set and self.getInt64NodeAttribute(key, nodeOutputNames) == RecomputeType.Recompute
 
     def setInplacePreferences(self, nodeOutputName: Outputs, prefs: dict[str, float]) -> None:
-        self._note(HINTS["setInplacePreferences"], repr(prefs), nodeOutputName)
+        self._set_attribute(HINTS["setInplacePreferences"], repr(prefs), nodeOutputName)
 
     def setSerializeMatMul(
         self, nodeOutputName: Outputs, mode: str, factor: int = 0, keep_precision: bool = False
     ) -> None:
-        self._note(HINTS["setSerializeMatMul"], repr((mode, factor, keep_precision)), nodeOutputName)
+        self._set_attribute(HINTS["setSerializeMatMul"], repr((mode, factor, keep_precision)), nodeOutputName)
 
-    def _place(self, key: str, outputs: Any, value: int | None) -> Scope | None:
+    def _set_or_scope(self, key: str, outputs: Any, value: int | None) -> Scope | None:
         if outputs is None:
             return self._scope(key, int(value or 0))
         if value is None and not isinstance(outputs, Iterable):
             return self._scope(key, int(outputs))
-        self._note(key, int(value or 0), outputs)
+        self._set_attribute(key, int(value or 0), outputs)
         return None
 
     @contextmanager
     def _scope(self, key: str, value: Any) -> Iterator[None]:
-        before, self._scoped = self._scoped, self._scoped | {key: value}
+        before, self._scope_attributes = self._scope_attributes, self._scope_attributes | {key: value}
         try:
             yield
         finally:
-            self._scoped = before
+            self._scope_attributes = before
 
-    def _placed(self, key: str, what: str, outputs: Outputs | None) -> int:
+    def _get_placement(self, key: str, what: str, outputs: Outputs | None) -> int:
         if outputs is not None:
             return self.getInt64NodeAttribute(key, outputs)
-        if key not in self._scoped:
+        if key not in self._scope_attributes:
             raise popart_exception(f"no {what} is set here")
-        return self._scoped[key]
+        return self._scope_attributes[key]
 
     def _node(self, outputs: Outputs) -> NodeProto:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
-        node = self._makers.get(names[0]) if names else None
-        if node is None or any(self._makers.get(name) is not node for name in names):
+        node = self._producers.get(names[0]) if names else None
+        if node is None or any(self._producers.get(name) is not node for name in names):
             raise popart_exception(f"no node has the outputs {sorted(names)}")
         return node
 
     def _attribute(self, name: str, outputs: Outputs, kind: int | None = None) -> AttributeProto:
-        found = next((found for found in self._node(outputs).attribute if found.name == name), None)
-        if found is None or kind not in (None, found.type):
+        attr = next((attr for attr in self._node(outputs).attribute if attr.name == name), None)
+        if attr is None or kind not in (None, attr.type):
             typed = "" if kind is None else f" of type {AttributeProto.AttributeType.Name(kind)}"
             raise popart_exception(f"the node of {outputs} has no attribute {name}{typed}")
-        return found
+        return attr
 
-    def _note(self, name: str, value: Any, outputs: Outputs) -> None:
+    def _set_attribute(self, name: str, value: Any, outputs: Outputs) -> None:
         if self.nodeHasAttribute(name, outputs):
             self.removeNodeAttribute(name, outputs)
         self._node(outputs).attribute.append(attribute(name, value))

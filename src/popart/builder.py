@@ -11,7 +11,7 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from popart import enums
-from popart.errors import popart_exception, translated
+from popart.errors import as_popart_errors, popart_exception
 from popart.graph_builder import GraphBuilder
 from popart.graphcore import AiGraphcore
 from popart.kernels import DOMAIN
@@ -24,8 +24,8 @@ from treadle.onnx import files
 from treadle.onnx.registry import OLDEST_OPSET
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-_MOST_LISTED = 2**20
-"""PopART programs read initializers from `float_data`. Larger ones than this are raw bytes, which are far quicker."""
+_RAW_DATA_THRESHOLD = 2**20
+"""Initializers up to this size use typed fields such as `float_data`, which PopART programs read. Raw is faster."""
 
 
 class Builder(GraphBuilder):
@@ -34,7 +34,7 @@ class Builder(GraphBuilder):
     ) -> None:
         fresh = ModelProto(producer_name="treadle", graph=GraphProto(name="graph"))
         model = fresh if modelProtoOrFilename is None else read_model(modelProtoOrFilename)
-        self._begin(model, model.graph, None)
+        self._init_graph(model, model.graph, None)
         for domain, version in (opsets or {}).items():
             if domain == "ai.onnx":
                 self._opset(version)
@@ -43,7 +43,7 @@ class Builder(GraphBuilder):
 
     @property
     def aiOnnx(self) -> AiOnnx:
-        return self._opset(self._locked() or defaultAiOnnxOpset)
+        return self._opset(self._opset_version() or defaultAiOnnxOpset)
 
     @property
     def aiGraphcore(self) -> AiGraphcore:
@@ -58,13 +58,13 @@ class Builder(GraphBuilder):
 
     def addInputTensor(self, *arguments: Any, **named: Any) -> str:
         """Takes a `TensorInfo` or a type and a shape, then optionally `InputSettings`, then the name."""
-        described = isinstance(arguments[0], TensorInfo) if arguments else "tensorInfo" in named
-        parameters = dict.fromkeys(["tensorInfo"] if described else ["dataType", "shape"], REQUIRED)
+        has_info = isinstance(arguments[0], TensorInfo) if arguments else "tensorInfo" in named
+        parameters = dict.fromkeys(["tensorInfo"] if has_info else ["dataType", "shape"], REQUIRED)
         if "settings" in named or any(isinstance(value, InputSettings) for value in arguments):
             parameters["settings"] = REQUIRED
-        given = bind("addInputTensor", parameters, arguments, named)
-        info = given["tensorInfo"] if described else TensorInfo(given["dataType"], given["shape"])
-        name, settings = self._add_input(given["debugContext"], info), given.get("settings", InputSettings())
+        bound = bind("addInputTensor", parameters, arguments, named)
+        info = bound["tensorInfo"] if has_info else TensorInfo(bound["dataType"], bound["shape"])
+        name, settings = self._add_input(bound["debugContext"], info), bound.get("settings", InputSettings())
         if settings.replicatedStreamMode() == enums.ReplicatedStreamMode.Broadcast:
             self._model.metadata_props.add(key=BROADCAST + name, value="1")
         return name
@@ -77,7 +77,7 @@ class Builder(GraphBuilder):
     def addInputTensorFromParentGraph(self, tensorId: str) -> None:
         if self._parent is None:
             raise popart_exception(f"{tensorId!r} cannot come from a parent graph, since this is the main one")
-        self._parent._check(tensorId)
+        self._parent._require_tensor(tensorId)
         self._graph.input.add(name=tensorId)
         self._from_parent.add(tensorId)
 
@@ -89,19 +89,19 @@ class Builder(GraphBuilder):
         array = np.asarray(initVal)
         info = TensorInfo(array)
         name = self._add_input(debugContext or "init_input", info)
-        if array.size > _MOST_LISTED:
+        if array.size > _RAW_DATA_THRESHOLD:
             self._graph.initializer.append(numpy_helper.from_array(array, name))
         else:
             self._graph.initializer.append(helper.make_tensor(name, info.code, array.shape, array.reshape(-1)))
         return name
 
     def addOutputTensor(self, outputName: str) -> None:
-        self._check(outputName)
+        self._require_tensor(outputName)
         self._graph.output.add(name=outputName)
 
     def createSubgraphBuilder(self) -> "Builder":
         child = Builder.__new__(Builder)
-        child._begin(self._model, GraphProto(name="subgraph"), self)
+        child._init_graph(self._model, GraphProto(name="subgraph"), self)
         return child
 
     def hasParent(self) -> bool:
@@ -127,26 +127,26 @@ class Builder(GraphBuilder):
         numOutputs: int = 1,
         name: str = "",
     ) -> list[str]:
-        """A session runs it if the operator is in `treadle.onnx.registry`."""
+        """Add a node of any type. A session can run it only if the operator is in `treadle.onnx.registry`."""
         domain = "" if domain == "ai.onnx" else domain
-        self._import(domain, opVersion)
+        self._import_domain(domain, opVersion)
         return self._add_node(opName, inputs, numOutputs, attributes, name, domain)
 
     def getModelProto(self) -> bytes:
-        return self._finished().SerializeToString()
+        return self._finished_model().SerializeToString()
 
     def saveModelProto(self, filename: str | os.PathLike[str]) -> None:
-        with translated():
-            files.write(files.File(self._finished(), external=False), filename)
+        with as_popart_errors():
+            files.write(files.File(self._finished_model(), external=False), filename)
 
     def getTensorShape(self, id: str) -> list[int]:
-        return self._forms.info(self._check(id)).shape()
+        return self._shapes.info(self._require_tensor(id)).shape()
 
     def getTensorDtypeString(self, id: str) -> str:
-        return self._forms.info(self._check(id)).data_type_lcase()
+        return self._shapes.info(self._require_tensor(id)).data_type_lcase()
 
     def getTensorDataType(self, id: str) -> Any:
-        return self._forms.info(self._check(id)).dataType()
+        return self._shapes.info(self._require_tensor(id)).dataType()
 
     def isInitializer(self, id: str) -> bool:
         return any(tensor.name == id for tensor in self._graph.initializer)
@@ -159,37 +159,33 @@ class Builder(GraphBuilder):
 
     def getValueTensorIds(self) -> list[str]:
         outputs = set(self.getOutputTensorIds())
-        return [name for name in self._makers if name and name not in outputs]
+        return [name for name in self._producers if name and name not in outputs]
 
     def getTrainableTensorIds(self) -> list[str]:
-        """The float initializers, less the running statistics of batch norms."""
+        """The float initializers, except the running statistics of batch norms."""
         norms = [node for node in self._graph.node if node.op_type == "BatchNormalization"]
         statistics = {name for node in norms for name in node.input[3:]}
         floats = [tensor.name for tensor in self._graph.initializer if tensor.data_type in _FLOATS]
         return [name for name in floats if name not in statistics]
 
     def _opset(self, version: int) -> AiOnnx:
-        if not OLDEST_OPSET <= version <= onnx.defs.onnx_opset_version():
-            raise popart_exception(
-                f"there is no opset {version}; use {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}"
-            )
-        if self._locked() is None:
+        if not OLDEST_OPSET <= version <= (newest := onnx.defs.onnx_opset_version()):
+            raise popart_exception(f"there is no opset {version}; use {OLDEST_OPSET} to {newest}")
+        if (used := self._opset_version()) is None:
             self._model.opset_import.add(domain="", version=version)
-        if version != self._locked():
-            raise RuntimeError(
-                f"Invalid opset {version} selected. Opset for domain ai.onnx already defined as {self._locked()}"
-            )
+        elif version != used:
+            raise RuntimeError(f"Invalid opset {version} selected. Opset for domain ai.onnx already defined as {used}")
         return AiOnnx(self, version)
 
-    def _finished(self) -> ModelProto:
+    def _finished_model(self) -> ModelProto:
         model = copy.deepcopy(self._model)
         if self._parent is not None:
             model.graph.CopyFrom(self._graph)
-        if self._locked() is None:
+        if self._opset_version() is None:
             model.opset_import.add(domain="", version=defaultAiOnnxOpset)
         if not model.ir_version:
             model.ir_version = max(4, helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
-        self._typed(model.graph)
+        self._fill_in_types(model.graph)
         return model
 
 

@@ -9,8 +9,8 @@ from popart.errors import popart_exception
 from treadle.engine.data import Mode
 
 
-class Counts(NamedTuple):
-    """The leading axes of a buffer, which hold one tensor for each micro-batch."""
+class BatchCounts(NamedTuple):
+    """The leading axes of an input or anchor array, which holds one tensor for each micro-batch."""
 
     batches: int = 1
     accumulation: int = 1
@@ -20,8 +20,8 @@ class Counts(NamedTuple):
     def total(self) -> int:
         return self.batches * self.accumulation * self.replicas
 
-    def above_one(self) -> dict[str, int]:
-        """Return the axes that an anchor's shape shows, by the names that the user knows."""
+    def visible_axes(self) -> dict[str, int]:
+        """Return the axes longer than 1, which are those in an anchor's shape, by their PopART names."""
         names = "batchesPerStep", "accumulationFactor", "replicatedGraphCount"
         return {name: count for name, count in zip(names, self, strict=True) if count > 1}
 
@@ -56,7 +56,7 @@ class AnchorReturnType:
 
     @property
     def mode(self) -> Mode:
-        """The same, as the engine's outfeed says it."""
+        """The equivalent mode of the engine's `Outfeed`."""
         return {"All": "all", "Final": "last", "Sum": "sum"}.get(self._id.name) or self.rp()
 
 

@@ -1,4 +1,4 @@
-"""Devices. They are logical, so any number can be had, and all stand for the engine's one."""
+"""PopART's devices. They are only descriptions: any number can be acquired, and all run on the engine's device."""
 
 import itertools
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from popart.errors import popart_exception
 _IDS = itertools.count()
 _TILES = 1472
 _ENUMERATED: dict[int, "DeviceInfo"] = {}
-"""By id, since a program may acquire a device that it has listed."""
+"""The devices that `enumerateDevices` has returned, by id, so that `acquireDeviceById` can find them."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class DeviceInfo:
     tryAttachUntilTimeout = attach
 
     def detach(self) -> None:
-        """A session that has the device goes on working."""
+        """Sessions that use this device keep working."""
         self.isAttached = False
 
     def __enter__(self) -> Self:
@@ -51,13 +51,13 @@ class DeviceManager:
         return DeviceInfo(DeviceType.Cpu)
 
     def createIpuModelDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
-        return _described(DeviceType.IpuModel, options)
+        return _from_options(DeviceType.IpuModel, options)
 
     def createSimDevice(self, options: Mapping[str, Any]) -> DeviceInfo:
-        return _described(DeviceType.Sim, options)
+        return _from_options(DeviceType.Sim, options)
 
     def createOfflineIPUDevice(self, opts: Mapping[str, Any]) -> DeviceInfo:
-        return _described(DeviceType.OfflineIpu, opts)
+        return _from_options(DeviceType.OfflineIpu, opts)
 
     def acquireAvailableDevice(
         self,
@@ -91,8 +91,8 @@ class DeviceManager:
         return [device]
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
-        """No device is ever waited for."""
+        """Does nothing, because attaching never waits."""
 
 
-def _described(kind: Any, options: Mapping[str, Any]) -> DeviceInfo:
+def _from_options(kind: Any, options: Mapping[str, Any]) -> DeviceInfo:
     return DeviceInfo(kind, int(options.get("numIPUs", 1)), int(options.get("tilesPerIPU") or _TILES))

@@ -13,7 +13,7 @@ class popart_exception(Exception):
 
 
 class popart_runtime_error(popart_exception):
-    """It was misused in a run."""
+    """The API was misused while running a session."""
 
 
 class popart_internal_exception(popart_exception):
@@ -41,14 +41,14 @@ class poplar_application_runtime_error(poplar_runtime_error):
 
 
 def require(name: str, value: object, kind: type, *, optional: bool = False) -> None:
-    """An argument in the wrong place would otherwise be dropped, or be taken for another enumeration's member."""
+    """Check a type. A misplaced argument would otherwise be ignored, or be read as another IntEnum's member."""
     if not (isinstance(value, kind) or (optional and value is None)):
         raise TypeError(f"{name} takes popart's {kind.__name__}, not {value!r}")
 
 
 @contextmanager
-def translated(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
-    """Raise the errors of the layers below as PopART's."""
+def as_popart_errors(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
+    """Re-raise treadle's and torch's errors as PopART's exceptions."""
     try:
         yield
     except InputError as error:

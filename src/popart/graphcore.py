@@ -19,7 +19,7 @@ from treadle.errors import nearest
 class _Signature(NamedTuple):
     op_type: str
     inputs: tuple[int, int] = (1, 1)
-    """The least and the most."""
+    """The minimum and maximum number of inputs."""
     parameters: Mapping[str, Any] = {}
     outputs: int = 1
 
@@ -90,29 +90,29 @@ class AiGraphcore:
         parameters = ({"args": REQUIRED} if signature.inputs[1] else {}) | dict(signature.parameters)
         if method == "init" and len(values) > 3 and isinstance(values[3], str):
             del parameters["batch_axis"]
-        given = bind(method, parameters, values, named)
-        name, args = str(given.pop("debugContext")), given.pop("args", [])
-        count = given.pop("num_outputs", signature.outputs)
+        bound = bind(method, parameters, values, named)
+        name, args = str(bound.pop("debugContext")), bound.pop("args", [])
+        count = bound.pop("num_outputs", signature.outputs)
         if method == "multiconv":
             count = len(args)
-            args, given = _flattened(args, given)
+            args, bound = _flatten_multiconv(args, bound)
         elif method == "reshape" and isinstance(args, str):
-            # This alone takes an id where the others take a list.
+            # Only `reshape` takes a single id instead of a list.
             args = [args]
         inputs = check_inputs(signature.op_type, args, *signature.inputs)
         if method == "printtensor":
-            given["title"] = given["title"] or inputs[0]
-        if method == "ctcloss" and given["outDataType"] == "UNDEFINED":
-            del given["outDataType"]
-        if method == "subsample" and min(given["strides"], default=1) < 1:
-            raise popart_exception(f"Subsample needs positive strides, not {given['strides']}")
-        attributes = {key: _plain(method, key, value) for key, value in given.items() if value is not None}
+            bound["title"] = bound["title"] or inputs[0]
+        if method == "ctcloss" and bound["outDataType"] == "UNDEFINED":
+            del bound["outDataType"]
+        if method == "subsample" and min(bound["strides"], default=1) < 1:
+            raise popart_exception(f"Subsample needs positive strides, not {bound['strides']}")
+        attributes = {key: _attribute_value(method, key, value) for key, value in bound.items() if value is not None}
         outputs = self._builder._add_node(signature.op_type, inputs, count, attributes, name, DOMAIN, _KINDS)
         return outputs if method in ("call", "multiconv") or count > 1 else outputs[0]
 
 
-def _plain(method: str, key: str, value: Any) -> Any:
-    """Return an argument as the node's attribute holds it."""
+def _attribute_value(method: str, key: str, value: Any) -> Any:
+    """Convert an argument to the value that is stored in the node's attribute."""
     if key in ("data_type", "outDataType"):
         return onnx_type(DataType(value) if key == "data_type" and isinstance(value, (int, np.integer)) else value)
     if key != "reduction":
@@ -124,9 +124,9 @@ def _plain(method: str, key: str, value: Any) -> Any:
     return name.lower() if kind is ScatterReduction else name
 
 
-def _flattened(convolutions: Any, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, list[int]]]:
-    """Return three inputs for each convolution, and each setting's lists end to end."""
-    inputs = [name for own in convolutions for name in [*check_inputs("MultiConv", own, 2, 3), ""][:3]]
+def _flatten_multiconv(convolutions: Any, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, list[int]]]:
+    """Return a flat list of three inputs per convolution, and each setting's lists concatenated."""
+    inputs = [name for group in convolutions for name in [*check_inputs("MultiConv", group, 2, 3), ""][:3]]
     flat = {}
     for key in _WINDOWS:
         lists = settings[key]
@@ -134,5 +134,5 @@ def _flattened(convolutions: Any, settings: Mapping[str, Any]) -> tuple[list[str
             continue
         if len(lists) != len(convolutions) or any(map(is_empty, lists)):
             raise popart_exception(f"MultiConv has {len(convolutions)} convolutions, so {key} needs as many lists")
-        flat[key] = [value for own in lists for value in own]
+        flat[key] = [value for group in lists for value in group]
     return inputs, flat

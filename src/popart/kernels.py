@@ -28,7 +28,7 @@ graphcore("Round", "NearbyInt")(arithmetic.unary(torch.round))
 graphcore("BitwiseNot", differentiable=False)(arithmetic.unary(torch.bitwise_not))
 graphcore("DepthToSpace")(layout.depth_to_space)
 graphcore("Reshape")(layout.reshape)
-graphcore("Slice")(layout.cut)
+graphcore("Slice")(layout.slice_axes)
 
 
 def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -88,7 +88,7 @@ def scaled_add(a: Tensor, b: Tensor, *tensor_scales: Tensor, scale0: float = 1, 
 
 @graphcore("PrintTensor", random=True)
 def print_tensor(x: Tensor, *, title: str = "", print_gradient: int = 1) -> Tensor:
-    """It is marked as random so that it is never folded."""
+    """Registered as random, so that constant folding never removes the print."""
 
     def show(label: str, tensor: Tensor) -> None:
         print(f"{label}: {tensor.detach().cpu().numpy()}", file=sys.stderr)
@@ -104,18 +104,18 @@ def print_tensor(x: Tensor, *, title: str = "", print_gradient: int = 1) -> Tens
 def init(
     *, shape: list[int], data_type: torch.dtype, init_type: int, batch_axis: int = -1, device: torch.device
 ) -> Tensor:
-    """Zeros will do for `NoInit` too. The batch axis is for serialising, which changes no result."""
+    """`NoInit` gives zeros too. `batch_axis` is for batch serialization, which changes no result."""
     return torch.zeros(shape, dtype=data_type, device=device)
 
 
-def _widened(x: Tensor) -> Tensor:
+def _at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _reduced(losses: Tensor, reduction: _Reduction, count: Tensor | None = None) -> Tensor:
     if reduction == "None":
         return losses
-    total = _widened(losses).sum() if losses.is_floating_point() else losses.long().sum()
+    total = _at_least_float32(losses).sum() if losses.is_floating_point() else losses.long().sum()
     if reduction == "Mean":
         total = total / (losses.numel() if count is None else count)
     return total.to(losses.dtype)
@@ -126,19 +126,16 @@ def identity_loss(x: Tensor, *, reduction: _Reduction) -> Tensor:
     return _reduced(x, reduction)
 
 
-def _l1_loss(x: Tensor, *, reduction: _Reduction, factor: float) -> Tensor:
+@graphcore("L1", renamed={"lambda": "factor"})
+def l1_loss(x: Tensor, *, reduction: _Reduction, factor: float) -> Tensor:
     return _reduced(factor * x.abs(), reduction)
-
-
-# No Python parameter can have this attribute's name.
-graphcore("L1", renamed={"lambda": "factor"})(_l1_loss)
 
 
 @graphcore("Nll")
 def nll_loss(
     x: Tensor, labels: Tensor, *, reduction: _Reduction, ignoreIndex: int | None = None, inputIsLogProbability: int = 0
 ) -> Tensor:
-    """A label that is no class picks a probability of 0, and has no gradient."""
+    """An out-of-range label selects a probability of 0, and has no gradient."""
     if labels.shape != x.shape[:-1] or labels.is_floating_point():
         raise ValueError(f"the labels must be integers of shape {list(x.shape[:-1])}")
     labels = labels.long()
@@ -147,10 +144,10 @@ def nll_loss(
     if inputIsLogProbability:
         losses = -picked
     else:
-        # The value and the gradient have different floors.
-        value_floor, slope_floor = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10)
-        fixed = picked.detach()
-        losses = (fixed - picked) / fixed.clamp(min=slope_floor) - fixed.clamp(min=value_floor).log()
+        # The probability is clamped to one minimum for the loss and to another for its gradient.
+        value_floor, gradient_floor = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10)
+        detached = picked.detach()
+        losses = (detached - picked) / detached.clamp(min=gradient_floor) - detached.clamp(min=value_floor).log()
     if ignoreIndex is None:
         return _reduced(losses, reduction)
     kept = labels != ignoreIndex
@@ -173,7 +170,7 @@ def ctc_loss(
     if ((targets.long() < 0) | (targets.long() >= x.shape[-1])).any():
         raise ValueError(f"the targets must be among its {x.shape[-1]} classes")
     integers = (targets.long(), lengths.long(), target_lengths.long())
-    loss = F.ctc_loss(_widened(x), *integers, blank, reduction.lower(), bool(zeroInfinity))
+    loss = F.ctc_loss(_at_least_float32(x), *integers, blank, reduction.lower(), bool(zeroInfinity))
     return loss.to(outDataType or x.dtype)
 
 
@@ -184,7 +181,7 @@ def group_norm(
     """With `strided`, a group has every `num_groups`th channel."""
     if x.shape[1] % num_groups:
         raise ValueError(f"{num_groups} groups do not divide its {x.shape[1]} channels")
-    groups = _widened(x).unflatten(1, (-1, num_groups) if strided else (num_groups, -1))
+    groups = _at_least_float32(x).unflatten(1, (-1, num_groups) if strided else (num_groups, -1))
     axes = [axis for axis in range(1, groups.ndim) if axis != 1 + strided]
     variance, mean = torch.var_mean(groups, axes, correction=0, keepdim=True)
     inverse, channels = (variance + epsilon).rsqrt(), (-1, *[1] * (x.ndim - 2))
@@ -192,9 +189,9 @@ def group_norm(
     return result.to(x.dtype), mean.reshape(-1).to(x.dtype), inverse.reshape(-1).to(x.dtype)
 
 
-def _region(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]) -> Tensor:
-    """Return the flat places of a slice's elements, in its shape. As on an IPU, a slice wraps around the end."""
-    places = torch.zeros([1] * x.ndim, dtype=torch.int64, device=x.device)
+def _slice_indices(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]) -> Tensor:
+    """Return a slice's flat indices into `x`, in the slice's shape. As on an IPU, a slice wraps around the end."""
+    indices = torch.zeros([1] * x.ndim, dtype=torch.int64, device=x.device)
     if not len(axes) == len(sizes) == offsets.numel():
         raise ValueError(f"it has {len(axes)} axes, {len(sizes)} sizes and {offsets.numel()} offsets")
     starts = offsets.long().reshape(-1)
@@ -202,8 +199,8 @@ def _region(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]) -> Te
     for axis, length in enumerate(x.shape):
         start, size = chosen.get(axis, (0, length))
         steps = (start + torch.arange(size, device=x.device)) % length
-        places = places * length + steps.reshape(-1, *[1] * (x.ndim - 1 - axis))
-    return places
+        indices = indices * length + steps.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return indices
 
 
 @graphcore("DynamicSlice")
@@ -214,27 +211,27 @@ def dynamic_slice(
 
     `buffer` only gives an IPU the memory for the result.
     """
-    return x.reshape(-1)[_region(x, offsets, axes, sizes)]
+    return x.reshape(-1)[_slice_indices(x, offsets, axes, sizes)]
 
 
-def _writer(name: str, write: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+def _dynamic_write(name: str, write: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
     @graphcore(name)
     def apply(
         x: Tensor, offsets: Tensor, part: Tensor | None = None, *, axes: list[int], sizes: list[int], noOverlap: int = 0
     ) -> Tensor:
-        places = _region(x, offsets, axes, sizes).reshape(-1)
-        values = x.new_zeros(len(places)) if part is None else part.reshape(places.shape)
-        return write(x.reshape(-1), places, values).reshape(x.shape)
+        indices = _slice_indices(x, offsets, axes, sizes).reshape(-1)
+        values = x.new_zeros(len(indices)) if part is None else part.reshape(indices.shape)
+        return write(x.reshape(-1), indices, values).reshape(x.shape)
 
 
-_writer("DynamicUpdate", lambda x, places, values: x.scatter(0, places, values))
-_writer("DynamicZero", lambda x, places, values: x.scatter(0, places, values))
-_writer("DynamicAdd", lambda x, places, values: x.scatter_add(0, places, values))
+_dynamic_write("DynamicUpdate", lambda x, indices, values: x.scatter(0, indices, values))
+_dynamic_write("DynamicZero", lambda x, indices, values: x.scatter(0, indices, values))
+_dynamic_write("DynamicAdd", lambda x, indices, values: x.scatter_add(0, indices, values))
 
 
 @graphcore("ReduceMedian")
 def reduce_median(x: Tensor, *, axes: list[int] | None = None, keepdims: int = 1) -> tuple[Tensor, Tensor]:
-    """The index counts through the reduced axes, flattened."""
+    """The returned indices are into the reduced axes, flattened."""
     chosen = sorted({range(x.ndim)[axis] for axis in axes or range(x.ndim)})
     kept = [size for axis, size in enumerate(x.shape) if axis not in chosen]
     values, indices = x.movedim(chosen, list(range(len(kept), x.ndim))).reshape(*kept, -1).median(-1)
@@ -252,28 +249,26 @@ def scatter_reduce(
     axis: int = -1,
     reduction: Literal["sum", "max", "min", "mul", "none"] = "sum",
 ) -> Tensor:
-    """A place that nothing reaches keeps its initial value, or is 0."""
+    """An element that no index selects keeps its initial value, or is 0."""
     axis = range(x.ndim)[axis]
-    if indices.ndim == 1:
-        indices = indices.reshape(-1, *[1] * (x.ndim - 1 - axis))
-    else:
-        indices = indices.reshape(*indices.shape, *[1] * (x.ndim - indices.ndim))
+    shape = (-1, *[1] * (x.ndim - 1 - axis)) if indices.ndim == 1 else (*indices.shape, *[1] * (x.ndim - indices.ndim))
+    indices = indices.reshape(shape).long().expand(x.shape)
     start = x.new_zeros([*x.shape[:axis], axis_size, *x.shape[axis + 1 :]]) if initial is None else initial
     if reduction == "none":
-        return start.scatter(axis, indices.long().expand(x.shape), x)
+        return start.scatter(axis, indices, x)
     name = {"sum": "sum", "max": "amax", "min": "amin", "mul": "prod"}[reduction]
-    return start.scatter_reduce(axis, indices.long().expand(x.shape), x, name, include_self=initial is not None)
+    return start.scatter_reduce(axis, indices, x, name, include_self=initial is not None)
 
 
 @graphcore("GroupedGather")
 def grouped_gather(x: Tensor, indices: Tensor, *, axis: int = 0, group_size: int = 1) -> Tensor:
-    """With several groups, the first axis of both is the group, and each gathers from its own part."""
+    """With several groups, axis 0 of `x` and `indices` is the group, and each group gathers from its own slice."""
     if group_size == 1:
         return indexing.gather(x, indices, axis=axis)
     axis = range(x.ndim)[axis]
     if not axis or not len(x) == len(indices) == group_size:
-        raise ValueError(f"both need a first axis of {group_size} groups, and the gathered axis must be another")
-    return torch.stack([indexing.gather(part, own, axis=axis - 1) for part, own in zip(x, indices, strict=True)])
+        raise ValueError(f"data and indices need a first axis of {group_size} groups, and axis must not be 0")
+    return torch.stack([indexing.gather(part, index, axis=axis - 1) for part, index in zip(x, indices, strict=True)])
 
 
 @graphcore("MultiConv")
@@ -285,7 +280,7 @@ def multi_conv(
     outPads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Each convolution has three inputs, and the next few values of each attribute."""
+    """Each convolution takes three of the inputs, and its share of each concatenated attribute list."""
     settings = [iter(values or ()) for values in (dilations, inDilations, pads, outPads, strides)]
     axes = sum(x.ndim - 2 for x in inputs[::3] if x is not None)
     for values, each in ((dilations, 1), (inDilations, 1), (pads, 2), (outPads, 2), (strides, 1)):
@@ -296,18 +291,18 @@ def multi_conv(
         assert x is not None
         assert weight is not None
         rank = x.ndim - 2
-        usual = ([1] * rank, [1] * rank, [0] * 2 * rank, [0] * 2 * rank, [1] * rank)
-        gaps, spread, before, after, steps = (
-            [next(values, default) for default in defaults] for values, defaults in zip(settings, usual, strict=True)
-        )
-        x, groups = windows.padded(_spread(x, spread), before[:rank], before[rank:]), x.shape[1] // weight.shape[1]
+        all_defaults = ([1] * rank, [1] * rank, [0] * 2 * rank, [0] * 2 * rank, [1] * rank)
+        taken = ([next(values, d) for d in defaults] for values, defaults in zip(settings, all_defaults, strict=True))
+        gaps, in_dilations, before, after, steps = taken
+        groups = x.shape[1] // weight.shape[1]
+        x = windows.padded(_dilate(x, in_dilations), before[:rank], before[rank:])
         y = convolution.convolve(x, weight, auto_pad="NOTSET", group=groups, strides=steps, dilations=gaps)
         y = windows.padded(y, after[:rank], after[rank:])
         results.append(y if bias is None else y + bias.reshape(-1, *[1] * rank))
     return tuple(results)
 
 
-def _spread(x: Tensor, steps: list[int]) -> Tensor:
+def _dilate(x: Tensor, steps: list[int]) -> Tensor:
     """Put `step - 1` zeros between the elements of each spatial axis."""
     for axis, step in enumerate(steps, 2):
         if step > 1:

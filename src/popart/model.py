@@ -1,35 +1,34 @@
-"""A session's model: the part of the graph that it runs, and the form and role of each tensor."""
+"""A session's model: the part of the graph that it runs, and each tensor's shape, type and role."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-import onnx
 import torch
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from popart.errors import popart_exception, translated
+from popart.errors import as_popart_errors, popart_exception
+from popart.interpreter import ShapeInference, placeholder
 from popart.kernels import DOMAIN
-from popart.running import Rehearsal, stand_in
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from treadle.onnx import files, registry
-from treadle.onnx.graph import Graph, Node
+from treadle.onnx.graph import Graph, Node, walk_protos
+from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.parse import check_supported, parse
-from treadle.onnx.run import Run
-from treadle.onnx.tensors import Stored, dtype_of
-from treadle.onnx.values import Known, Value, form_of
-from treadle.onnx.weights import find_statistics, reaching
+from treadle.onnx.tensors import StoredTensor, dtype_of
+from treadle.onnx.values import Static, Value, shape_and_dtype
+from treadle.onnx.weights import find_statistics, tensors_with_gradient
 
 log = logging.getLogger("treadle")
 defaultAiOnnxOpset = 10
 # ONNX gives these indices as INT64, and PopART as INT32.
 INT32_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
 BROADCAST = "popart.broadcast:"
-"""Starts the metadata key of an input that all replicas share."""
+"""The prefix of the metadata key that marks an input as shared by all replicas."""
 
 
 def read_model(source: files.Source) -> ModelProto:
-    with translated():
+    with as_popart_errors():
         model = files.read(source).model
     for tensor in model.graph.initializer:
         # Graphcore's files have two FLOAT16 values in each entry, where ONNX has one.
@@ -41,16 +40,17 @@ def read_model(source: files.Source) -> ModelProto:
     return model
 
 
-def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tuple[Graph, dict[str, Stored]]:
-    """PopART lets a node carry attributes that its operator does not have, so those are hidden meanwhile."""
-    own = [found for node in _all_nodes(model.graph.node) for found in node.attribute if _is_note(node, found.name)]
-    for found in own:
-        found.name = f"__{found.name}"
+def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tuple[Graph, dict[str, StoredTensor]]:
+    """Parse, hiding the attributes that a node's operator does not define. PopART allows those, and ONNX does not."""
+    nodes = walk_protos(model.graph.node)
+    hidden = [attr for node in nodes for attr in node.attribute if _is_extra_attribute(node, attr.name)]
+    for attr in hidden:
+        attr.name = f"__{attr.name}"
     try:
-        graph, stored = parse(model, outputs, untie=False)  # `read_model` has done that in the proto.
+        graph, stored = parse(model, outputs, untie=False)  # `read_model` has already untied the weights.
     finally:
-        for found in own:
-            found.name = found.name[2:]
+        for attr in hidden:
+            attr.name = attr.name[2:]
     check_supported(graph)
     return graph, stored
 
@@ -59,62 +59,62 @@ class Model:
     def __init__(
         self, proto: ModelProto, wanted: Sequence[str], loss: str | None, shapes: InputShapeInfo, *, strided: bool
     ) -> None:
-        """`wanted` are the tensors to compute, besides the loss and what the graph prints or updates."""
+        """`wanted` lists the tensors to compute, besides the loss and the nodes that print or update statistics."""
         self.proto, self.loss = proto, loss
-        effects = [node.output[0] for node in proto.graph.node if _has_effects(node)]
+        effects = [node.output[0] for node in proto.graph.node if _has_side_effects(node)]
         self.graph, self.stored = parse_model(proto, [*wanted, *filter(None, [loss]), *effects])
         for node in self.graph.walk():
             if (node.domain, node.op_type) == (DOMAIN, "GroupNormalization"):
                 node.attributes["strided"] = int(strided)
-        self.initial = {tensor.name: self.stored[tensor.name].read() for tensor in proto.graph.initializer}
-        self.constants = {
-            name: Known(self.stored[name].read()) for name in self.graph.captured if name not in self.initial
-        }
+        self.initializers = {tensor.name: self.stored[tensor.name].read() for tensor in proto.graph.initializer}
+        self.constants = self._constants(self.graph, self.stored)
         self.inputs = {name: self._input_info(name, shapes) for name in self.graph.inputs}
         needed = {*self.graph.outputs, *(name for node in self.graph.nodes for name in node.reads)}
         self.streams = [name for name in self.inputs if name in needed]
-        self.broadcast = {
-            entry.key.removeprefix(BROADCAST) for entry in proto.metadata_props if entry.key.startswith(BROADCAST)
-        }
+        keys = [entry.key for entry in proto.metadata_props]
+        self.broadcast = {key.removeprefix(BROADCAST) for key in keys if key.startswith(BROADCAST)}
 
-        floats = [name for name, tensor in self.initial.items() if tensor.is_floating_point()]
+        floats = [name for name, tensor in self.initializers.items() if tensor.is_floating_point()]
         self.statistics = find_statistics(self.graph, floats, lambda node: len(node.outputs) > 1)[0] if loss else []
-        self.differentiable: Collection[str] = reaching(self.graph, loss) if loss else ()
+        self.differentiable: Collection[str] = tensors_with_gradient(self.graph, loss) if loss else ()
         self.weights = [name for name in floats if name in self.differentiable and name not in self.statistics]
-        for name, constant in self.constants.items():
-            if name in self.differentiable and constant.tensor.is_floating_point() and not self.stored[name].in_node:
+        for name in filter(self.differentiable.__contains__, self.constants):
+            if self.constants[name].tensor.is_floating_point() and not self.stored[name].is_constant_node:
                 log.warning("%r belongs to a subgraph, so it is not trained; add it to the main graph", name)
         self._infos: dict[str, TensorInfo] = {}
-        self._rehearse(self.graph, self.constants)
+        self._infer_shapes(self.graph, self.constants)
         if loss and ((info := self.info(loss)).nelms() != 1 or not info.torch.is_floating_point):
             raise popart_exception(f"the loss {loss!r} must be a float scalar, but is {info}")
 
     def info(self, name: str) -> TensorInfo:
         if name not in self._infos:
             graph, stored = parse_model(self.proto, [name])
-            self._rehearse(graph, {key: Known(stored[key].read()) for key in graph.captured if key not in self.initial})
+            self._infer_shapes(graph, self._constants(graph, stored))
         if name not in self._infos:
             raise popart_exception(f"{name!r} is a sequence or an empty optional, where a tensor is needed")
         return self._infos[name]
 
-    def _rehearse(self, graph: Graph, constants: dict[str, Known]) -> None:
-        def note(names: Iterable[str], run: Run) -> None:
+    def _constants(self, graph: Graph, stored: dict[str, StoredTensor]) -> dict[str, Static]:
+        return {name: Static(stored[name].read()) for name in graph.captured if name not in self.initializers}
+
+    def _infer_shapes(self, graph: Graph, constants: dict[str, Static]) -> None:
+        def record(names: Iterable[str], interp: Interpreter) -> None:
             for name in filter(None, names):
-                if not isinstance(run.values[name], (list, type(None))):
-                    shape, dtype = form_of(run.values[name])
+                if not isinstance(interp.values[name], (list, type(None))):
+                    shape, dtype = shape_and_dtype(interp.values[name])
                     self._infos[name] = TensorInfo(dtype, shape)
 
-        def after(node: Node, run: Run) -> None:
-            note(node.outputs, run)
+        def after(node: Node, interp: Interpreter) -> None:
+            record(node.outputs, interp)
             position = INT32_OUTPUTS.get(node.op_type, len(node.outputs))
             for name in filter(None, node.outputs[position : position + 1]):
                 self._infos[name] = TensorInfo("INT32", self._infos[name].shape())
 
-        values: dict[str, Value] = {**constants, **{name: Known(tensor) for name, tensor in self.initial.items()}}
-        values |= {name: stand_in(info.shape(), info.torch) for name, info in self.inputs.items()}
-        run = Rehearsal(values, torch.device("cpu"), training=False, observe=after)
-        note(values, run)
-        run.advance(graph, graph.nodes)
+        values: dict[str, Value] = {**constants, **{name: Static(tensor) for name, tensor in self.initializers.items()}}
+        values |= {name: placeholder(info.shape(), info.torch) for name, info in self.inputs.items()}
+        interp = ShapeInference(values, torch.device("cpu"), training=False, node_hook=after)
+        record(values, interp)
+        interp.run_nodes(graph, graph.nodes)
 
     def _input_info(self, name: str, shapes: InputShapeInfo) -> TensorInfo:
         declared = self.graph.declared[name].type.tensor_type
@@ -122,9 +122,7 @@ class Model:
         if declared.HasField("shape") and min(sizes, default=0) >= 0:
             return TensorInfo(dtype_of(declared.elem_type), sizes)
         if not shapes.has(name):
-            raise popart_exception(
-                f"the model does not fix the shape of the input {name!r}; give it in an InputShapeInfo"
-            )
+            raise popart_exception(f"the model lacks the shape of the input {name!r}; give it in an InputShapeInfo")
         info = shapes.get(name)
         agree = len(sizes) == info.rank() and all(a < 0 or a == b for a, b in zip(sizes, info.shape(), strict=True))
         if declared.elem_type not in (TensorProto.UNDEFINED, info.code) or (sizes and not agree):
@@ -134,31 +132,24 @@ class Model:
 
 
 def _untie(graph: GraphProto) -> None:
-    """PyTorch's exporter keeps one of several equal parameters, and makes the others Identity nodes. Undo that.
+    """PyTorch's exporter stores equal parameters once, and makes the others Identity nodes. Undo that.
 
-    An Identity with a name made up by the exporter or by a builder is a true use of a shared weight.
+    An Identity whose output has a generated name, with a colon, really does share the weight, and is kept.
     """
     initializers = {tensor.name: tensor for tensor in graph.initializer}
-    for place, node in reversed(list(enumerate(graph.node))):
+    for index, node in reversed(list(enumerate(graph.node))):
         copied = initializers.get("".join(node.input)) if node.op_type == "Identity" and node.output else None
         if copied is not None and ":" not in node.output[0]:
             graph.initializer.append(copied)
             graph.initializer[-1].name = node.output[0]
-            del graph.node[place]
+            del graph.node[index]
 
 
-def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        yield from _all_nodes(inner for found in node.attribute for inner in found.g.node)
+def _is_extra_attribute(node: NodeProto, name: str) -> bool:
+    versions = registry.OPERATORS.get((node.domain, node.op_type), ())
+    return bool(versions) and not name.startswith("__") and not any(name in each.attributes for each in versions)
 
 
-def _is_note(node: NodeProto, name: str) -> bool:
-    operator = registry.find(node.domain, node.op_type, onnx.defs.onnx_opset_version())
-    forms = registry.OPERATORS.get((node.domain, node.op_type), ())
-    return operator is not None and not name.startswith("__") and not any(name in form.attributes for form in forms)
-
-
-def _has_effects(node: NodeProto) -> bool:
-    printing = any(inner.op_type == "PrintTensor" for inner in _all_nodes([node]))
+def _has_side_effects(node: NodeProto) -> bool:
+    printing = any(inner.op_type == "PrintTensor" for inner in walk_protos([node]))
     return bool(node.output) and (printing or (node.op_type == "BatchNormalization" and len(node.output) > 1))

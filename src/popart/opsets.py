@@ -18,7 +18,7 @@ from treadle.errors import nearest
 
 REQUIRED: Any = object()
 _LOGICAL = {"And", "If", "Not", "Or", "Xor"}
-# PopART keeps these two in opsets whose checker refuses them, so the node is of the type that replaced them.
+# PopART still offers these in opsets where ONNX's checker rejects them, so emit the operator that replaced them.
 _SUCCESSORS = {("Scatter", 11): "ScatterElements", ("Upsample", 10): "Resize"}
 _WINDOWED = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}
 _PER_AXIS = {"dilations": 1, "kernel_shape": 1, "pads": 2, "strides": 1}
@@ -30,13 +30,13 @@ def bind(method: str, parameters: Mapping[str, Any], values: Sequence[Any], name
     parameters = {**parameters, "debugContext": ""}
     if len(values) > len(parameters):
         raise TypeError(f"{method}() takes at most {len(parameters)} arguments: {', '.join(parameters)}")
-    given = dict(zip(parameters, values, strict=False))
+    positional = dict(zip(parameters, values, strict=False))
     for name in named:
-        if name in given:
+        if name in positional:
             raise TypeError(f"{method}() got {name!r} twice")
         if name not in parameters:
             raise TypeError(f"{method}() has no argument {name!r}{nearest(name, parameters)}")
-    bound = parameters | given | dict(named)
+    bound = parameters | positional | dict(named)
     if missing := [name for name, value in bound.items() if value is REQUIRED]:
         raise TypeError(f"{method}() needs {', '.join(missing)}")
     return bound
@@ -52,7 +52,7 @@ def check_inputs(op_type: str, args: Any, least: int, most: int) -> list[str]:
 
 
 def onnx_type(dtype: Any) -> int:
-    """A plain number is ONNX's already. A `DataType` has another."""
+    """Return the ONNX type code. A plain int is one already, but `DataType` is numbered differently."""
     return int(dtype) if isinstance(dtype, (int, np.integer)) and not isinstance(dtype, DataType) else type_code(dtype)
 
 
@@ -75,9 +75,9 @@ def _parameters(method: str, version: int) -> dict[str, Any]:
     parameters = {"args": REQUIRED} if schema.max_input else {}
     if schema.min_output != schema.max_output:
         parameters["num_outputs"] = REQUIRED
-    for found in sorted(schema.attributes.values(), key=lambda found: (not found.required, found.name)):
-        if found.name != "auto_pad":
-            parameters.setdefault(found.name, REQUIRED if found.required else None)
+    for attr in sorted(schema.attributes.values(), key=lambda attr: (not attr.required, attr.name)):
+        if attr.name != "auto_pad":
+            parameters.setdefault(attr.name, REQUIRED if attr.required else None)
     return parameters
 
 
@@ -97,42 +97,42 @@ class AiOnnx:
         return functools.partial(self._add, method)
 
     def _add(self, method: str, /, *values: Any, **named: Any) -> Any:
-        schema, given = _schemas(self.version)[method], {}
-        # Graphcore's API has no `auto_pad`, so here it can only come by name.
+        schema, bound = _schemas(self.version)[method], {}
+        # Graphcore's signatures have no `auto_pad`, so it is keyword-only.
         if "auto_pad" in named and "auto_pad" in schema.attributes:
-            given["auto_pad"] = named.pop("auto_pad")
-        given |= bind(method, _parameters(method, self.version), values, named)
-        name, count = str(given.pop("debugContext")), given.pop("num_outputs", schema.max_output)
-        inputs = check_inputs(schema.name, given.pop("args", []), schema.min_input, schema.max_input)
+            bound["auto_pad"] = named.pop("auto_pad")
+        bound |= bind(method, _parameters(method, self.version), values, named)
+        name, count = str(bound.pop("debugContext")), bound.pop("num_outputs", schema.max_output)
+        inputs = check_inputs(schema.name, bound.pop("args", []), schema.min_input, schema.max_input)
         if not max(schema.min_output, 1) <= count <= schema.max_output:
             raise popart_exception(f"{schema.name} cannot have {count} outputs")
-        if isinstance(sparse := given.pop("is_value_sparse", False), str):
+        if isinstance(sparse := bound.pop("is_value_sparse", False), str):
             name = sparse
         elif sparse:
             raise popart_exception("a sparse constant is not supported")
 
-        attributes = _attributes(schema, given)
+        attributes = _node_attributes(schema, bound)
         if schema.name == "Split" and self.version >= 18 and len(inputs) == 1:
             attributes["num_outputs"] = count
         if schema.name in _WINDOWED:
             self._check_window(schema.name, inputs, attributes)
-        if schema.name.startswith("Reduce") and is_empty(given.get("axes")) and self.version <= _NEWEST_OF_POPART:
-            # To PopART no axes are none, and to ONNX they are all. Reducing a new one means the same to both.
+        if schema.name.startswith("Reduce") and is_empty(bound.get("axes")) and self.version <= _NEWEST_OF_POPART:
+            # Empty axes mean no reduction in PopART, but all axes in ONNX. Reducing a new axis is a no-op in both.
             inputs, attributes = [self._with_new_axis(inputs[0])], {"axes": [0], "keepdims": 0}
 
         kinds = {key: int(found.type) for key, found in schema.attributes.items()}
         op_type = _SUCCESSORS.get((schema.name, self.version), schema.name)
         outputs = self._builder._add_node(op_type, inputs, count, attributes, name, kinds=kinds, stem=schema.name)
         if schema.name in INT32_OUTPUTS:
-            self._builder._cast_last(INT32_OUTPUTS[schema.name], TensorProto.INT32)
+            self._builder._cast_last_output(INT32_OUTPUTS[schema.name], TensorProto.INT32)
         return outputs[0] if schema.max_output == 1 else outputs
 
     def _with_new_axis(self, name: str) -> str:
         return self._builder._add_node("Unsqueeze", [name], 1, {"axes": [0]}, stem="NewAxis")[0]
 
     def _check_window(self, op_type: str, inputs: list[str], attributes: Mapping[str, Any]) -> None:
-        """PopART refuses these at once, where other faults wait for the session."""
-        ranks = [info.rank() - 2 for info in map(self._builder._forms.at_hand, inputs[:2]) if info is not None]
+        """PopART checks these lengths as the node is added, though other errors wait until a session is created."""
+        ranks = [info.rank() - 2 for info in map(self._builder._shapes.find_declared, inputs[:2]) if info is not None]
         axes = ranks[0] if ranks else len(attributes.get("kernel_shape", ()))
         for key, each in _PER_AXIS.items():
             if axes > 0 and key in attributes and (found := len(attributes[key])) != each * axes:
@@ -141,9 +141,9 @@ class AiOnnx:
                 )
 
 
-def _attributes(schema: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _node_attributes(schema: Any, bound: Mapping[str, Any]) -> dict[str, Any]:
     attributes = {}
-    for key, value in given.items():
+    for key, value in bound.items():
         if value is None or (is_empty(value) and key != "value" and not schema.attributes[key].required):
             continue
         if key in ("to", "dtype"):

@@ -10,7 +10,7 @@ from treadle.errors import nearest
 
 
 class Record:
-    """Takes its fields by position or name, and has no other attributes."""
+    """A settings object. It takes its `FIELDS` by position or name, and rejects any other attribute."""
 
     FIELDS: ClassVar[dict[str, Any]]
 
@@ -177,7 +177,7 @@ class InputSettings:
 
 
 class Patterns:
-    """Graph rewrites, which change no result. Any name is taken, and remembered."""
+    """PopART's graph rewrites, which change no result. Any pattern name is accepted and stored, with no effect."""
 
     def __init__(self, level: Any = enums.PatternsLevel.Default, *, patterns: Any = None) -> None:
         level = level if patterns is None else patterns

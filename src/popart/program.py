@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from popart.attributes import IPU, STAGE
+from popart.interpreter import PopartInterpreter
 from popart.model import Model
 from popart.names import GRADIENT
-from popart.running import PopartRun
-from popart.sources import Subject
+from popart.tensor_ids import ParsedId
 from treadle.engine.core import Frame, Guarded, Program, Stage, Tensors
 from treadle.onnx.graph import Node
+from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.program import check_node
-from treadle.onnx.run import Run
-from treadle.onnx.values import Known, Value
+from treadle.onnx.values import Static, Value
 
 
-def output_name(subject: Subject) -> str:
-    """Sets a graph's tensors apart from the engine's own "loss" and "output"."""
-    return f"anchor {subject.prefix}{subject.name}"
+def output_name(parsed: ParsedId) -> str:
+    """Prefix an anchor's id, so that it cannot collide with the engine's outputs "loss" and "output"."""
+    return f"anchor {parsed.prefix}{parsed.name}"
 
 
 class SessionProgram(Program):
@@ -32,52 +32,52 @@ class SessionProgram(Program):
     `tensors` is the device's copy of the initializers.
     """
 
-    def __init__(self, model: Model, subjects: Collection[Subject], *, pipelined: bool) -> None:
+    def __init__(self, model: Model, ids: Collection[ParsedId], *, pipelined: bool) -> None:
         self._model, self._pipelined = model, pipelined
-        self._anchors = {each.name: output_name(each) for each in subjects if each.prefix != GRADIENT}
-        self._gradients = {each.name: output_name(each) for each in subjects if each.prefix == GRADIENT}
+        self._anchors = {each.name: output_name(each) for each in ids if each.prefix != GRADIENT}
+        self._gradients = {each.name: output_name(each) for each in ids if each.prefix == GRADIENT}
         self._device = torch.device("cpu")
-        self._known = model.constants.copy()
+        self._constants = model.constants.copy()
         self._uploads = {"of new constants": 0}
         self.tensors: Tensors = {}
         self.names = [*self._anchors.values(), *self._gradients.values()]
         self.uses_rng = any(node.operator is None or node.operator.random for node in model.graph.walk())
 
     def make_stages(self, splits: Sequence[str]) -> list[Stage]:
-        bounds = [0, *self._first_nodes()[1:], len(self._model.graph.nodes)]
+        bounds = [0, *self._stage_starts()[1:], len(self._model.graph.nodes)]
         return [partial(self._stage, start, end) for start, end in pairwise(bounds)]
 
     def device_mapping(self) -> list[int]:
-        """Return the IPU of each stage, numbered from 0 with no gap, or nothing if some stage names none."""
-        ipus = [self._model.graph.nodes[place].notes.get(IPU, -1) for place in self._first_nodes()]
+        """Return each stage's IPU, renumbered from 0 without gaps, or [] if some stage has no IPU set."""
+        ipus = [self._model.graph.nodes[index].annotations.get(IPU, -1) for index in self._stage_starts()]
         return [] if -1 in ipus else [sorted(set(ipus)).index(ipu) for ipu in ipus]
 
-    def _first_nodes(self) -> list[int]:
-        """A stage starts where the nodes reach a higher pipeline stage or, if they have none, a higher IPU."""
+    def _stage_starts(self) -> list[int]:
+        """A stage starts at the first node with a higher pipeline stage or, if no node has one, a higher IPU."""
         nodes = self._model.graph.nodes
-        key = STAGE if any(STAGE in node.notes for node in nodes) else IPU
-        firsts: dict[int, int] = {}
-        for place, node in enumerate(nodes if self._pipelined else ()):
-            if key in node.notes and all(node.notes[key] > stage for stage in firsts):
-                firsts[node.notes[key]] = place
-        return list(firsts.values())
+        key = STAGE if any(STAGE in node.annotations for node in nodes) else IPU
+        starts: dict[int, int] = {}
+        for index, node in enumerate(nodes if self._pipelined else ()):
+            if key in node.annotations and all(node.annotations[key] > stage for stage in starts):
+                starts[node.annotations[key]] = index
+        return list(starts.values())
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Each tensor keeps the type that the graph gives it."""
+        """`dtype` is ignored: each tensor keeps the type that the graph gives it."""
         self._device, model = device, self._model
         for name in (*model.weights, *model.statistics):
-            self.tensors[name] = model.initial[name].to(device, copy=True).requires_grad_(name in model.weights)
+            self.tensors[name] = model.initializers[name].to(device, copy=True).requires_grad_(name in model.weights)
         self._variables = set(self.tensors)
-        self.upload(model.initial)
+        self.upload(model.initializers)
 
     def upload(self, tensors: Tensors) -> None:
-        """The initializers that training leaves alone are constants, which a compiled step has built in."""
+        """Untrained initializers are baked into compiled steps, so changing one bumps `_uploads`, which is guarded."""
         for name, tensor in tensors.items():
             if name in self._variables:
                 self.tensors[name].detach().copy_(tensor)
             elif name not in self.tensors or not torch.equal(self.tensors[name], tensor):
                 self.tensors[name] = tensor.clone()
-                self._known[name] = Known(self.tensors[name])
+                self._constants[name] = Static(self.tensors[name])
                 self._uploads["of new constants"] += 1
 
     def weights(self) -> Tensors:
@@ -91,37 +91,37 @@ class SessionProgram(Program):
 
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
         model, graph = self._model, self._model.graph
-        stored: dict[str, Value] = {**self._known, **frame.weights, **frame.state, **frame.new_state}
+        stored: dict[str, Value] = {**self._constants, **frame.weights, **frame.state, **frame.new_state}
         if start:
-            run = replace(carried, values=stored | carried.values)
+            interp = replace(carried, values=stored | carried.values)
         else:
-            run = PopartRun(
-                stored | dict(zip(model.streams, carried, strict=True)), self._device, training=frame.training
-            )
-            self._probe([name for name in self._gradients if name in run.values], run, frame)
-        run.observe = partial(self._after, frame) if self._gradients or frame.checks else None
-        run.advance(graph, graph.nodes[start:end])
-        moved = {name: run.values[name] for name in frame.state if run.values[name] is not stored[name]}
-        frame.new_state |= {name: run.operand(value) for name, value in moved.items()}
+            values = stored | dict(zip(model.streams, carried, strict=True))
+            interp = PopartInterpreter(values, self._device, training=frame.training)
+            self._retain_gradients([name for name in self._gradients if name in interp.values], interp, frame)
+        interp.node_hook = partial(self._after_node, frame) if self._gradients or frame.checks else None
+        interp.run_nodes(graph, graph.nodes[start:end])
+        updated = {name: interp.values[name] for name in frame.state if interp.values[name] is not stored[name]}
+        frame.new_state |= {name: interp.materialize(value) for name, value in updated.items()}
         if end < len(graph.nodes):
-            stored |= moved
-            return replace(run, values={name: x for name, x in run.values.items() if x is not stored.get(name, run)})
-        anchors = {output: run.operand(run.values[name]) for name, output in self._anchors.items()}
+            stored |= updated
+            live = {name: x for name, x in interp.values.items() if name not in stored or x is not stored[name]}
+            return replace(interp, values=live)
+        anchors = {output: interp.materialize(interp.values[name]) for name, output in self._anchors.items()}
         if model.loss is None:
             return anchors
         frame.named |= anchors
-        loss = run.operand(run.values[model.loss])
-        # A branch may have gone round every weight.
+        loss = interp.materialize(interp.values[model.loss])
+        # The branches taken may have used no weight, but the engine still calls backward.
         return loss if loss.requires_grad else loss.detach().requires_grad_()
 
-    def _after(self, frame: Frame, node: Node, run: Run) -> None:
-        self._probe([name for name in node.outputs if name in self._gradients], run, frame)
+    def _after_node(self, frame: Frame, node: Node, interp: Interpreter) -> None:
+        self._retain_gradients([name for name in node.outputs if name in self._gradients], interp, frame)
         if frame.checks:
-            check_node(frame.checks, node, run)
+            check_node(frame.checks, node, interp)
 
-    def _probe(self, names: list[str], run: Run, frame: Frame) -> None:
-        """Give each tensor a place of its own in autograd's graph, even if it is another's alias or a constant."""
+    def _retain_gradients(self, names: list[str], interp: Interpreter, frame: Frame) -> None:
+        """Give each tensor its own autograd node to read the gradient from, even if it is an alias or a constant."""
         for name in names:
-            tensor: Tensor = run.operand(run.values[name])
-            own = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-            run.values[name] = frame.retained[self._gradients[name]] = own
+            tensor: Tensor = interp.materialize(interp.values[name])
+            probe = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+            interp.values[name] = frame.retained[self._gradients[name]] = probe

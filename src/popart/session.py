@@ -1,23 +1,23 @@
-"""Sessions. They check what the user gives, and hand each run to the engine's loop."""
+"""`InferenceSession` and `TrainingSession`. They validate the user's arguments, and run the engine's `Loop`."""
 
 import os
 from abc import ABC, abstractmethod
 
 import numpy as np
 
-from popart.anchors import Anchors, Collector
-from popart.assembly import Assembly
+from popart.anchors import AnchorCollector, Anchors
 from popart.dataflow import DataFlow
+from popart.device_tensors import DeviceTensors, TrainingDeviceTensors
 from popart.devices import DeviceInfo
 from popart.enums import ReductionType, SyntheticDataMode
-from popart.errors import popart_exception, popart_runtime_error, require, translated
-from popart.feeds import Feeds
-from popart.host import HostWeights
+from popart.errors import as_popart_errors, popart_exception, popart_runtime_error, require
+from popart.host_weights import HostWeights
+from popart.input_feeds import InputFeeds
 from popart.model import read_model
 from popart.optimizers import Optimizer
 from popart.options import Patterns, SessionOptions
 from popart.program import output_name
-from popart.resident import Resident, TrainingResident
+from popart.session_parts import SessionParts
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.update import SessionOptimizer
@@ -25,33 +25,33 @@ from treadle.engine.data import Infeed
 from treadle.engine.distributed import write_on_rank_zero
 from treadle.onnx import files
 
-_SHORT_RUN = 200
-"""Until a session has had this many updates, the engine does not weigh compiling, which loads the compiler."""
+_MIN_UPDATES_TO_COMPILE = 200
+"""Below this many updates, the engine does not even consider compiling, since that imports the compiler."""
 
 
 class Session(ABC):
-    def __init__(self, assembly: Assembly, resident: Resident, *, constant: bool) -> None:
-        flow, counts, model = assembly.flow, assembly.counts, assembly.model
+    def __init__(self, parts: SessionParts, on_device: DeviceTensors, *, constant: bool) -> None:
+        flow, counts, model = parts.flow, parts.counts, parts.model
         self.dataFlow, self.replicationFactor, self.accumulationFactor = flow, counts.replicas, counts.accumulation
-        self._options, self._loop, self._resident = assembly.options, assembly.loop, resident
-        self._anchors = Anchors(flow, {name: resident.info(name) for name in flow.anchors()}, counts)
-        self._sources = {anchor: output_name(subject) for anchor, subject in assembly.in_passes.items()}
-        self._host = HostWeights(model, resident.tensors(), constant=constant)
-        self._feeds = Feeds(model, counts, assembly.device)
+        self._options, self._loop, self._on_device = parts.options, parts.loop, on_device
+        self._anchors = Anchors(flow, {name: on_device.info(name) for name in flow.anchors()}, counts)
+        self._sources = {anchor: output_name(parsed) for anchor, parsed in parts.per_pass.items()}
+        self._host = HostWeights(model, on_device.tensors(), constant=constant)
+        self._feeds = InputFeeds(model, counts, parts.device)
         self._synthetic = self._options.syntheticDataMode != SyntheticDataMode.Off
         self._batch = self._feeds.synthetic(self._options.syntheticDataMode) if self._synthetic else []
         self._prepared = False
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
-        """Nothing is compiled here. The engine does that once a session has run for long enough to repay it."""
+        """Nothing is compiled here. The engine compiles once a session has run long enough for that to pay off."""
         self._prepared = True
 
     def loadEngineAndConnectStreams(self) -> None:
         self._require_prepared("loadEngineAndConnectStreams")
 
     def getInfo(self, id: str) -> TensorInfo:
-        with translated():
-            return self._resident.info(id)
+        with as_popart_errors():
+            return self._on_device.info(id)
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
         return self._anchors.zeros()
@@ -64,13 +64,13 @@ class Session(ABC):
             infeed = self._feeds.repeating(self._batch)
         elif isinstance(stepio, PyStepIO):
             self._anchors.check(stepio)
-            infeed = self._feeds.of_arrays(stepio)
+            infeed = self._feeds.from_arrays(stepio)
         elif isinstance(stepio, PyStepIOCallback):
-            infeed = self._feeds.of_callbacks(stepio, prefetch=self._options.enablePrefetchDatastreams)
+            infeed = self._feeds.from_callbacks(stepio, prefetch=self._options.enablePrefetchDatastreams)
         else:
             raise TypeError(f"run takes a PyStepIO or a PyStepIOCallback, not a {type(stepio).__name__}")
-        collector = Collector(self._anchors, self._sources, None if self._synthetic else stepio)
-        with translated(popart_runtime_error), infeed:
+        collector = AnchorCollector(self._anchors, self._sources, None if self._synthetic else stepio)
+        with as_popart_errors(popart_runtime_error), infeed:
             self._execute(infeed, collector)
         collector.finish()
 
@@ -82,14 +82,14 @@ class Session(ABC):
         return self._loop.train_state.seed
 
     def weightsFromHost(self) -> None:
-        """Under torchrun, all processes take the first one's."""
+        """Under torchrun, every process uploads rank 0's weights."""
         if not self._synthetic:
-            self._resident.upload(self._loop.mesh.world.from_rank_zero(lambda: self._host.tensors))
+            self._on_device.upload(self._loop.mesh.world.from_rank_zero(lambda: self._host.tensors))
         self._host.uploaded = True
 
     def weightsToHost(self) -> None:
         if not self._synthetic:
-            self._host.download(self._resident.tensors())
+            self._host.download(self._on_device.tensors())
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         self._host.read(weightsIo)
@@ -105,7 +105,7 @@ class Session(ABC):
     def modelToHost(self, fn: str | os.PathLike[str]) -> None:
         self._require_prepared("modelToHost")
         self.weightsToHost()
-        with translated():
+        with as_popart_errors():
             write_on_rank_zero(lambda: self._host.save(fn))
 
     def _require_prepared(self, method: str) -> None:
@@ -113,7 +113,7 @@ class Session(ABC):
             raise popart_runtime_error(f"call prepareDevice before {method}")
 
     @abstractmethod
-    def _execute(self, infeed: Infeed, collector: Collector) -> None: ...
+    def _execute(self, infeed: Infeed, collector: AnchorCollector) -> None: ...
 
 
 class InferenceSession(Session):
@@ -130,20 +130,20 @@ class InferenceSession(Session):
         require("patterns", patterns, Patterns, optional=True)
         if isinstance(dataFlow, DataFlow) and not dataFlow.nAnchors():
             raise popart_exception("an inference session needs at least one anchor")
-        with translated():
-            assembly = Assembly(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, userOptions)
-            super().__init__(assembly, Resident(assembly), constant=assembly.options.constantWeights)
+        with as_popart_errors():
+            parts = SessionParts(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, userOptions)
+            super().__init__(parts, DeviceTensors(parts), constant=parts.options.constantWeights)
 
-    def _execute(self, infeed: Infeed, collector: Collector) -> None:
-        position = self._loop.train_state
+    def _execute(self, infeed: Infeed, collector: AnchorCollector) -> None:
+        state = self._loop.train_state
         for step in self._loop.micro_steps(infeed):
-            results = [anchors for _, anchors in self._loop.infer(step, position.micro_steps, scored=False)]
-            position.micro_steps += 1
+            results = [anchors for _, anchors in self._loop.infer(step, state.micro_steps, scored=False)]
+            state.micro_steps += 1
             collector.passes.add_step({name: [result[name] for result in results] for name in results[0]})
 
 
 class TrainingSession(Session):
-    _resident: TrainingResident
+    _on_device: TrainingDeviceTensors
 
     def __init__(
         self,
@@ -158,20 +158,20 @@ class TrainingSession(Session):
         name: str = "training",
     ) -> None:
         require("patterns", patterns, Patterns, optional=True)
-        with translated():
-            assembly = Assembly(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
-            options, counts = assembly.options, assembly.counts
+        with as_popart_errors():
+            parts = SessionParts(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
+            options, counts = parts.options, parts.counts
             mean = options.accumulationAndReplicationReductionType == ReductionType.Mean
             self._optimizer = SessionOptimizer(
                 optimizer,
-                assembly.program.weights(),
-                assembly.device,
+                parts.program.weights(),
+                parts.device,
                 counts.accumulation * counts.replicas if mean else 1,
                 dynamic=options.automaticLossScalingSettings.enabled,
-                compiler=assembly.loop.compiler,
+                compiler=parts.loop.compiler,
             )
-            super().__init__(assembly, TrainingResident(assembly, self._optimizer), constant=False)
-        self._needs_upload = bool(assembly.model.weights) and not self._synthetic
+            super().__init__(parts, TrainingDeviceTensors(parts, self._optimizer), constant=False)
+        self._needs_upload = bool(parts.model.weights) and not self._synthetic
 
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         require("optimizer", optimizer, Optimizer)
@@ -182,15 +182,14 @@ class TrainingSession(Session):
             raise popart_runtime_error("call weightsFromHost before run, so that the device has the host's weights")
         super().run(stepio, debugName)
 
-    def _execute(self, infeed: Infeed, collector: Collector) -> None:
-        def updated() -> bool:
-            if collector.late:
+    def _execute(self, infeed: Infeed, collector: AnchorCollector) -> None:
+        def after_update() -> bool:
+            if collector.per_update:
                 self._loop.broadcast_weights(self._optimizer.updater)
                 self._optimizer.share_gradients(self._loop.mesh.pipeline_group)
-                collector.add_update(self._resident.snapshot(collector.late))
+                collector.add_update(self._on_device.snapshot(collector.per_update))
             return False
 
         planned = self._loop.train_state.updates + self.dataFlow.batchesPerStep()
-        self._loop.execute(
-            infeed, collector.passes, self._optimizer.updater, planned if planned >= _SHORT_RUN else 0, updated
-        )
+        horizon = planned if planned >= _MIN_UPDATES_TO_COMPILE else 0
+        self._loop.execute(infeed, collector.passes, self._optimizer.updater, horizon, after_update)

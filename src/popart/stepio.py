@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from popart.dataflow import Counts
+from popart.dataflow import BatchCounts
 from popart.errors import popart_exception, popart_runtime_error
 from popart.tensor_info import TensorInfo
 
-_ONE = Counts()
+_ONE = BatchCounts()
 
 
 def _contiguous(owner: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    held = {name: np.asarray(array) for name, array in arrays.items()}
-    for name, array in held.items():
+    converted = {name: np.asarray(array) for name, array in arrays.items()}
+    for name, array in converted.items():
         if not array.flags.c_contiguous:
             raise popart_exception(f"{owner} needs the array of {name!r} to be C-contiguous; use np.ascontiguousarray")
-    return held
+    return converted
 
 
 class PyStepIO:
@@ -30,7 +30,7 @@ class PyStepIO:
         self.offsets: dict[str, int] = {}
 
     def enableRuntimeAsserts(self, enable: bool) -> None:
-        """Without them, an input of any size is read as a ring, on from run to run. An output takes what fits."""
+        """Without asserts, inputs of any size are read cyclically across runs, and outputs are truncated to fit."""
         self.checked = enable
 
 
@@ -50,21 +50,20 @@ class PyWeightsIO:
 
 
 def check_buffer(
-    array: Any, what: str, info: TensorInfo, counts: Counts | None = _ONE, *, filled: bool = False
+    array: Any, what: str, info: TensorInfo, counts: BatchCounts | None = _ONE, *, output: bool = False
 ) -> None:
-    """Check an array that is to hold `counts` tensors of `info`, or any number of elements if that is None."""
+    """Check that an array fits `counts` tensors of `info`. If `counts` is None, any size above 0 is accepted."""
     if not isinstance(array, (np.ndarray, np.generic)):
         raise popart_runtime_error(f"{what} needs a NumPy array, but got {type(array).__name__}")
-    narrowed = not filled and array.dtype == np.int64 and info.numpy == np.int32
-    if array.dtype != info.numpy and not narrowed:
+    downcast = not output and array.dtype == np.int64 and info.numpy == np.int32
+    if array.dtype != info.numpy and not downcast:
         raise popart_runtime_error(f"{what} needs an array of {info.numpy}, but got {array.dtype}")
-    if narrowed and (array.astype(np.int32) != array).any():
+    if downcast and (array.astype(np.int32) != array).any():
         raise popart_runtime_error(f"{what} is INT32, and its int64 array has values that do not fit")
     size = info.nelms() * (counts or _ONE).total
     if array.size != size and (counts is not None or not array.size):
-        factors = "".join(f"{name} {count} x " for name, count in (counts or _ONE).above_one().items())
-        raise popart_runtime_error(
-            f"{what} needs {size} elements ({factors}shape {info.shape()}), but got {array.size}"
-        )
-    if filled and not (array.flags.writeable and array.flags.c_contiguous):
+        factors = "".join(f"{name} {count} x " for name, count in (counts or _ONE).visible_axes().items())
+        layout = f"{factors}shape {info.shape()}"
+        raise popart_runtime_error(f"{what} needs {size} elements ({layout}), but got {array.size}")
+    if output and not (array.flags.writeable and array.flags.c_contiguous):
         raise popart_runtime_error(f"{what} needs an array that is writable and C-contiguous")

@@ -88,7 +88,7 @@ class TensorInfo:
 
 
 class InputShapeInfo:
-    """The forms of inputs that a model declares with symbolic sizes."""
+    """The shapes and types of the inputs that a model declares with symbolic sizes."""
 
     def __init__(self) -> None:
         self._infos: dict[str, TensorInfo] = {}

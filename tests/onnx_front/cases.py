@@ -1,4 +1,4 @@
-"""The node cases that the onnx package generates, and ways to run one."""
+"""The node test cases that the onnx package generates, and helpers to run them."""
 
 import functools
 import warnings
@@ -10,10 +10,10 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.parser import parse_graph
 
 from tests.onnx_front.models import model_of
+from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.parse import parse
-from treadle.onnx.run import Run
 from treadle.onnx.tensors import from_numpy
-from treadle.onnx.values import Known
+from treadle.onnx.values import Static
 
 PLAIN_TYPES = {
     getattr(TensorProto, name)
@@ -29,7 +29,7 @@ def all_cases():
 
 @functools.cache
 def plain_cases():
-    """Those in the default domain whose inputs and outputs are all tensors of the everyday types."""
+    """Return the cases in the default domain whose inputs and outputs are all tensors of PLAIN_TYPES."""
 
     def plain(graph):
         types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
@@ -60,22 +60,24 @@ def as_function(model, inputs, dtype=torch.float32):
     """
     graph, stored = parse(model)
     given = {name: from_numpy(np.asarray(x)) for name, x in zip(graph.inputs, arrays(inputs), strict=True)}
-    steering = {
+    static = {
         name
         for node in graph.walk()
         for position, name in enumerate(node.inputs)
-        if (node.operator.reads_on_host(position) if node.operator else False)
+        if (node.operator.is_python_argument(position) if node.operator else False)
         or (not node.operator and name in given and not given[name].is_floating_point())
     }
     # BitCast reads the bits, so another float type would change its meaning.
     exact = any(node.op_type == "BitCast" for node in graph.walk())
-    floats = {} if exact else dict.fromkeys([torch.float16, torch.float32, torch.float64], dtype)
-    operands = {name: x.to(floats.get(x.dtype, x.dtype)) for name, x in given.items() if name not in steering}
-    known = {name: Known(x) for name, x in given.items()} | {name: Known(x.read()) for name, x in stored.items()}
+    dtype_map = {} if exact else dict.fromkeys([torch.float16, torch.float32, torch.float64], dtype)
+    operands = {name: x.to(dtype_map.get(x.dtype, x.dtype)) for name, x in given.items() if name not in static}
+    constants = {name: Static(x) for name, x in given.items()} | {name: Static(x.read()) for name, x in stored.items()}
 
     def function(*values, **options):
-        run = Run(known | dict(zip(operands, values, strict=True)), torch.device("cpu"), floats, **options)
-        return run.operand(run.call(graph, [run.values[name] for name in graph.inputs]))
+        run = Interpreter(
+            constants | dict(zip(operands, values, strict=True)), torch.device("cpu"), dtype_map, **options
+        )
+        return run.materialize(run.call(graph, [run.values[name] for name in graph.inputs]))
 
     return function, list(operands.values())
 

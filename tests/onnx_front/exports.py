@@ -60,7 +60,7 @@ class Transformer(nn.Module):
 
 
 def export(net, batch=None, *, training=True, **options):
-    """Without folding. The batch size is symbolic, unless one is given."""
+    """Export without constant folding. The batch size is symbolic, unless one is given."""
     file, modes = io.BytesIO(), torch.onnx.TrainingMode
     before = {name: tensor.clone() for name, tensor in net.state_dict().items()}
     with warnings.catch_warnings(action="ignore"):
@@ -77,7 +77,7 @@ def export(net, batch=None, *, training=True, **options):
             **options,
         )
     model = onnx.load_from_string(file.getvalue())
-    # Exporting runs the network, which moves its statistics.
+    # Exporting runs the network, which updates its batch norm statistics.
     stored = {t.name: torch.tensor(onnx.numpy_helper.to_array(t)) for t in model.graph.initializer}
     net.load_state_dict({name: stored.get(name, tensor) for name, tensor in before.items()})
     return model

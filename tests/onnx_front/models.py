@@ -27,10 +27,10 @@ def one_node(op_type, opset, *inputs, outputs=1, **attributes):
 
 
 def model_of(nodes, inputs, outputs, initializers=None, opset=17, **fields):
-    """`inputs` gives each name an array of its form, or a float32 shape, in which a name is a symbolic size."""
+    """`inputs` maps each name to an example array, or to a float32 shape in which a string is a symbolic size."""
 
-    def declare(name, form):
-        dtype, shape = (form.dtype, form.shape) if isinstance(form, np.ndarray) else (np.dtype("float32"), form)
+    def declare(name, spec):
+        dtype, shape = (spec.dtype, spec.shape) if isinstance(spec, np.ndarray) else (np.dtype("float32"), spec)
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
     graph = helper.make_graph(

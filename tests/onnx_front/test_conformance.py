@@ -10,13 +10,13 @@ from tests.onnx_front.cases import arrays, plain_cases
 from treadle.onnx import Backend
 
 FAILURES = {
-    "they expect the draws of NumPy's generator": r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)",
+    "they expect NumPy's random numbers": r"test_(bernoulli.*|training_dropout(_default)?(_mask)?)",
     "the operator is not supported": r"test_(image_decoder_.*|tfidfvectorizer_.*|dequantizepacked_.*|melweightmatrix)",
     "ONNX Runtime gives our result too": r"test_averagepool_3d_dilations_large_.*_is_1_ceil_mode_is_True",
 }
 
 
-# Whether these pass depends on the CPU's kernels, so they are not held to failing.
+# Whether these pass depends on the CPU's kernels, so their xfail is not strict.
 ROUNDING = {
     "they want log(1 + x) for x below the type's precision": r"test_(logsoftmax_small_log_prob|sce_small_loss)",
     "they allow 1e-7 near zero": r"test_(dft_inverse|geglu(_approximate_none)?(_exp|$)|basic_deform_conv_with_)",
@@ -47,7 +47,7 @@ def test_node_case(name):
 
 
 @pytest.mark.parametrize("name", [name for name in plain_cases() if reason_of(name) in ROUNDING])
-def test_a_case_that_is_excused_for_rounding_is_off_by_no_more_than_that(name):
+def test_a_case_excused_for_rounding_passes_with_a_looser_tolerance(name):
     case = plain_cases()[name]
     run_case(case, slack=2e-3 if re.search("fp16|float16", name) else 1e-6)
 

@@ -64,7 +64,7 @@ def test_an_untrained_model_is_saved_byte_for_byte(make, tmp_path):
 
 @pytest.mark.parametrize("raw", [True, False])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_only_the_values_change(dtype, raw, tmp_path):
+def test_saving_changes_only_the_tensor_values(dtype, raw, tmp_path):
     def scaled(factor):
         model = dense(dtype)
         for tensor in model.graph.initializer:
@@ -85,7 +85,7 @@ def test_the_whole_graph_is_saved_whatever_the_outputs(tmp_path):
     np.testing.assert_equal(arrays(saved), {"w": 2 * normal(40, 30), "b": normal(30)})
 
 
-def test_external_data_is_saved_as_such_and_replaced(external, tmp_path):
+def test_saving_keeps_data_external_and_removes_the_old_data_file(external, tmp_path):
     module, target = load(external), tmp_path / "[tuned].onnx"
     for factor in (2, 4):
         save(doubled(module), target)
@@ -106,7 +106,7 @@ def test_an_earlier_save_under_another_name_keeps_its_data(external, tmp_path, k
     torch.testing.assert_close(load(tmp_path / "best.bak").w * 2, load(tmp_path / "last.onnx").w)
 
 
-def test_a_private_file_stays_private(external):
+def test_saving_keeps_the_file_permissions(external):
     external.chmod(0o600)
     save(load(external), external)
     assert {path.stat().st_mode & 0o777 for path in external.parent.glob("model.onnx*")} == {0o600}
@@ -122,12 +122,12 @@ def test_a_model_and_its_data_may_both_be_links_into_one_folder(external, tmp_pa
 def test_a_value_that_the_files_type_cannot_hold_is_not_saved(tmp_path):
     module = load(dense(np.float16)).float()
     module.b.data[0] = 7e5
-    with pytest.raises(InputError, match="'b' has grown past"):
+    with pytest.raises(InputError, match="'b' has values too large"):
         save(module, tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("step", [0, 1])
-def test_a_failed_save_leaves_the_old_model_whole(external, step, monkeypatch):
+def test_a_failed_save_leaves_the_old_model_intact(external, step, monkeypatch):
     module, before = doubled(load(external)), {path: path.read_bytes() for path in external.parent.iterdir()}
     outcomes = iter([*[None] * step, OSError("the disk is full")])
 
@@ -141,12 +141,12 @@ def test_a_failed_save_leaves_the_old_model_whole(external, step, monkeypatch):
     assert {path: path.read_bytes() for path in external.parent.iterdir()} == before
 
 
-def test_save_refuses_other_modules_and_places(tmp_path):
+def test_save_refuses_other_modules_and_bad_paths(tmp_path):
     with pytest.raises(TypeError, match="not a Sequential"):
         save(torch.nn.Sequential(load(dense())), tmp_path / "model.onnx")
     with pytest.raises(InputError, match="is a folder"):
         save(load(dense()), tmp_path)
-    with pytest.raises(InputError, match="nowhere is not there"):
+    with pytest.raises(InputError, match="nowhere does not exist"):
         save(load(dense()), tmp_path / "nowhere/model.onnx")
 
 
@@ -177,11 +177,11 @@ def test_external_data_outside_the_folder_is_refused(external, tmp_path, locatio
         (b"<!doctype html><title>Sign in</title>", "not an ONNX file"),
         (b"PK\x03\x04" + bytes(100), "not an ONNX file"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (dense().SerializeToString()[:3000], "cut short"),
+        (dense().SerializeToString()[:3000], "truncated"),
     ],
     ids=["empty", "page", "zip", "pointer", "cut"],
 )
-def test_what_is_not_a_model_is_named(content, message, tmp_path):
+def test_a_file_that_is_not_a_model_gets_a_specific_error(content, message, tmp_path):
     (tmp_path / "model.json").write_bytes(content)
     with pytest.raises(InputError, match=rf"model\.json .*{message}"):
         load(tmp_path / "model.json")
@@ -190,7 +190,7 @@ def test_what_is_not_a_model_is_named(content, message, tmp_path):
 def test_a_path_that_is_no_file_is_named(tmp_path):
     with pytest.raises(InputError, match="is a folder"):
         load(tmp_path)
-    with pytest.raises(InputError, match="is not there"):
+    with pytest.raises(InputError, match="is missing"):
         load(tmp_path / "model.onnx")
 
 
@@ -272,7 +272,7 @@ def test_a_tensor_with_too_little_data_is_named():
 
 
 @pytest.mark.parametrize(("callee", "message"), [(lambda k: 0, "calls itself"), (lambda k: k + 1, "1,000,000 nodes")])
-def test_functions_without_end_are_refused(callee, message):
+def test_recursive_and_exponentially_nested_functions_are_refused(callee, message):
     def function(k):
         calls = [node(f"f{callee(k)}", [a], [b], domain="local") for a, b in ["xh", "hy"]]
         return helper.make_function("local", f"f{k}", ["x"], ["y"], calls, [])

@@ -70,7 +70,7 @@ def test_integers_are_not_taken_for_floats(pair):
         load(pair)(torch.zeros(2, 3, dtype=torch.uint8), torch.zeros(2, 3))
 
 
-def test_an_unknown_output_gets_the_nearest(pair):
+def test_an_unknown_output_gets_a_suggestion(pair):
     with pytest.raises(InputError, match="did you mean negative"):
         load(pair, outputs="negativ")
 
@@ -104,7 +104,7 @@ def test_shape_arithmetic_is_folded_anew_for_each_shape():
     assert len(integers) < 10  # The tokens, on their way into the embedding.
 
 
-def test_a_constant_output_is_the_callers_own():
+def test_writing_to_a_constant_output_does_not_change_later_calls():
     module = load(model_of([node("Shape", ["x"], ["y"])], {"x": ["n"]}, ["y"]))
     module(torch.zeros(3)).zero_()
     assert module(torch.zeros(3)).tolist() == [3]
@@ -116,7 +116,7 @@ def test_a_finite_mask_stays_finite_in_float16():
     assert module(torch.tensor([0.0, 1.0])).tolist() == [0, -65504]
 
 
-def test_lifting_needs_no_guess_about_which_ones_are_the_batch():
+def test_lifting_works_when_constants_and_reshapes_hide_the_batch_axis():
     nodes = [
         node("Concat", ["token", "x"], ["joined"], axis=1),
         node("Reshape", ["joined", "heads"], ["split"]),  # The batch axis is gone from here on.
@@ -144,7 +144,7 @@ def flattening(rows):
 
 
 @pytest.mark.parametrize("splits", [[], ["y"]])
-def test_a_one_behind_a_symbolic_declaration_is_lifted_too(splits, warned):
+def test_a_symbolic_batch_size_that_a_reshape_fixes_at_1_is_lifted(splits, warned):
     assert_each_sample_like_runtime(flattening("n"), x=normal(5, 2, 3))
     assert ["'flatten' (Reshape) fixes the batch size at 1" in line for line in warned()] == [True]
     assert load(flattening("n"), outputs="flat")(normal(5, 2, 3)).shape == (5, 6)
@@ -170,7 +170,7 @@ def test_the_node_that_prevents_lifting_is_named(last, message):
         module(normal(4, 3))
 
 
-def test_another_fixed_size_runs_in_parts_after_a_warning(warned):
+def test_a_fixed_batch_size_above_1_runs_in_chunks_after_a_warning(warned):
     nodes = [node("Reshape", ["x", "shape"], ["rows"]), node("Softmax", ["rows"], ["y"])]
     module = load(model_of(nodes, {"x": [2, 4]}, ["y"], {"shape": [2, -1]}))
     for samples in (2, 1, 3, 6):
@@ -221,7 +221,7 @@ def test_a_batch_norm_that_was_exported_in_eval_mode_among_others_stays_so():
     torch.testing.assert_close(load(model)(x), net(x))
 
 
-def test_it_can_be_sent_to_another_process():
+def test_a_module_can_be_pickled():
     module, x = load(export(Transformer())), Transformer.sample(3)
     torch.testing.assert_close(module(x), pickle.loads(pickle.dumps(module))(x))
 

@@ -22,16 +22,16 @@ EXPANDED = {
     if ("", name) not in OPERATORS and (schema.has_function or schema.has_context_dependent_function)
 }
 WITH_CASES = sorted(({name for domain, name in OPERATORS if not domain} | EXPANDED) & cases_by_operator().keys())
-# Their results' shapes, or their trips, depend on the values, so they can be neither traced nor mapped over samples.
+# Their output shapes or trip counts depend on the values, so they can be neither traced nor vmapped.
 VALUE_DEPENDENT = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Range", "Unique"}
-MOST_ELEMENTS = 20_000
-# They make windows from a size, or pack or quantize.
+MAX_ELEMENTS = 20_000
+# These make a window from a size, pack or quantize, so they have no gradient.
 EXPANDED_WITHOUT_GRADIENT = {"BlackmanWindow", "DynamicQuantizeLinear", "HammingWindow", "HannWindow", "Pack", "Unpack"}
 DIFFERENTIABLE = {
-    f"{name}-{form.since}": (name, form)
-    for (domain, name), forms in OPERATORS.items()
-    for form in forms
-    if form.differentiable and not domain
+    f"{name}-{version.since}": (name, version)
+    for (domain, name), versions in OPERATORS.items()
+    for version in versions
+    if version.differentiable and not domain
 } | {name: (name, None) for name in EXPANDED - EXPANDED_WITHOUT_GRADIENT}
 
 
@@ -52,8 +52,8 @@ SEQUENCES = """
     one = SequenceInsert(none, row) pair = SequenceConstruct(w, row) other = SequenceErase(pair)
     products = SequenceMap(one, other) <body = b (float[4] p, float[4] q) => (float[4] r) { r = Mul(p, q) }>
     joined = ConcatFromSequence <axis = 0> (products) maybe = Optional(joined) y = OptionalGetElement(maybe)"""
-# By the operators that each is for. They are what ONNX's cases leave out, so each must be fit to be checked.
-MADE = [
+# Examples that ONNX's cases lack, each with the operators that it covers. Each must yield a gradient to check.
+EXTRA_EXAMPLES = [
     ("Cast", one_node("Cast", 13, X, to=onnx.TensorProto.DOUBLE)),
     ("CastLike", one_node("CastLike", 15, X, W)),
     ("Trilu", one_node("Trilu", 14, X, np.int64(1))),
@@ -91,7 +91,7 @@ MADE = [
 def examples(name, most):
     """Up to `most` of the operator's cases that are small, spread over all that it has."""
     cases = [(case.model, case.data_sets[0][0]) for case in cases_by_operator().get(name, ())]
-    small = [case for case in cases if sum(np.size(x) for x in case[1]) <= MOST_ELEMENTS] or cases
+    small = [case for case in cases if sum(np.size(x) for x in case[1]) <= MAX_ELEMENTS] or cases
     return small[:: -(-len(small) // most) or 1]
 
 
@@ -111,49 +111,53 @@ def check_gradients(name, model, inputs, training):
     function, operands = as_function(model, inputs, torch.float64)
     if not all(x.isfinite().all() and x.numel() for x in operands):
         return False
-    # The cases sit on ties and kinks on purpose. A little noise moves them off.
-    moved = [(x + 0.01 * torch.rand_like(x)).requires_grad_() if x.is_floating_point() else x for x in operands]
-    # Moving statistics are state, so no gradient goes to them or comes from them.
+    # The cases sit on ties and kinks on purpose, where finite differences fail. A little noise moves them off.
+    perturbed = [(x + 0.01 * torch.rand_like(x)).requires_grad_() if x.is_floating_point() else x for x in operands]
+    # Running statistics are state, so no gradient flows to or from them.
     stateful = name == "BatchNormalization"
-    moved[3:] = [x.detach() if stateful else x for x in moved[3:]]
+    perturbed[3:] = [x.detach() if stateful else x for x in perturbed[3:]]
 
     def joined(*values):
-        """As one tensor, since gradcheck would pass over an output that had been detached."""
+        """Concatenate the outputs, because gradcheck would silently skip a detached one."""
         torch.default_generator.manual_seed(0)
         results = function(*values, training=training)[: 1 if stateful else None]
         floats = [y.reshape(-1) for y in results if torch.is_tensor(y) and y.is_floating_point()]
         return torch.cat([torch.zeros(0, dtype=torch.float64), *floats])
 
-    result = joined(*moved)
-    if not (any(x.requires_grad for x in moved) and result.numel() and result.isfinite().all()):
+    result = joined(*perturbed)
+    if not (any(x.requires_grad for x in perturbed) and result.numel() and result.isfinite().all()):
         return False
-    assert torch.autograd.gradcheck(joined, moved, fast_mode=True, check_undefined_grad=False)
+    assert torch.autograd.gradcheck(joined, perturbed, fast_mode=True, check_undefined_grad=False)
     return result.requires_grad
 
 
 @pytest.mark.parametrize("label", sorted(DIFFERENTIABLE))
 def test_gradients_match_finite_differences(label):
-    name, form = DIFFERENTIABLE[label]
+    name, version = DIFFERENTIABLE[label]
 
     def reaches(model):
-        return any(node.op_type == name and node.operator is form for node in parse(model)[0].walk())
+        return any(node.op_type == name and node.operator is version for node in parse(model)[0].walk())
 
-    made = [(model, inputs.values()) for names, (model, inputs) in MADE if name in names.split() and reaches(model)]
+    extra = [
+        (model, inputs.values())
+        for names, (model, inputs) in EXTRA_EXAMPLES
+        if name in names.split() and reaches(model)
+    ]
     given = [case for case in examples(name, 8) if reaches(case[0])]
-    for training in (False, True) if form and "training" in form.supplied else (None,):
-        assert all(check_gradients(name, *example, training) for example in made)
+    for training in (False, True) if version and "training" in version.injected else (None,):
+        assert all(check_gradients(name, *example, training) for example in extra)
         checked = [check_gradients(name, *case, training) for case in given]
-        assert made or any(checked), f"{label} needs an example in MADE"
+        assert extra or any(checked), f"{label} needs an example in MADE"
 
 
 def test_only_expanded_operators_are_listed_as_without_gradient():
     assert EXPANDED_WITHOUT_GRADIENT <= EXPANDED
 
 
-def test_a_loop_of_a_known_length_traces_and_maps():
+def test_a_loop_of_static_length_traces_and_vmaps():
     model, inputs = written(LOOP, outputs="y z", x=X, w=W, n=3)
     check_tracing(model, inputs.values())
-    check_mapping(model, inputs.values())
+    check_vmap(model, inputs.values())
 
 
 def check_tracing(model, inputs):
@@ -165,24 +169,24 @@ def check_tracing(model, inputs):
     torch.testing.assert_close(graph(*operands), expected, equal_nan=True)
 
 
-def check_mapping(model, inputs):
+def check_vmap(model, inputs):
     function, operands = as_function(model, inputs)
     if not operands:
         return
     first, *rest = operands
     batches = [first, first.flip(list(range(first.ndim)))]
-    results = function(Stacked(torch.stack(batches)), *rest, stacks=2, training=False)
+    results = function(Stacked(torch.stack(batches)), *rest, chunks=2, training=False)
     for index, batch in enumerate(batches):
         ours = [y.tensor[index] if isinstance(y, Stacked) else y for y in results]
         torch.testing.assert_close(ours, function(batch, *rest, training=False), equal_nan=True)
 
 
 @pytest.mark.parametrize("name", sorted(set(WITH_CASES) - VALUE_DEPENDENT))
-def test_traces_without_values(name):
+def test_traces_with_fake_tensors(name):
     check_tracing(*examples(name, 2)[-1])
 
 
 @pytest.mark.parametrize("name", sorted(name for name in set(WITH_CASES) - VALUE_DEPENDENT if not is_random(name)))
-def test_maps_over_a_stack_of_batches(name):
+def test_vmaps_over_the_chunks_of_a_lifted_batch(name):
     for example in examples(name, 4):
-        check_mapping(*example)
+        check_vmap(*example)

@@ -1,4 +1,4 @@
-"""Scalars, empty tensors, integers and old forms that drawing seldom reaches."""
+"""Scalars, empty tensors, integers and old opsets, which the fuzzed tests seldom reach."""
 
 import numpy as np
 import pytest
@@ -99,7 +99,7 @@ def test_opset_6_has_a_slope_for_each_channel():
 
 
 @pytest.mark.parametrize("clip", [None, 0.5])
-def test_a_batch_first_layer_is_the_other_transposed(clip):
+def test_a_batch_first_layer_equals_the_time_first_one_transposed(clip):
     x, h = normal(3, 4, 5), normal(2, 4, 2)
     weights = normal(2, 8, 5), normal(2, 8, 2), None, None
     options = {"outputs": 3, "hidden_size": 2, "direction": "bidirectional", "clip": clip}
@@ -118,7 +118,7 @@ def test_too_few_activations_are_explained():
 def test_recurrent_shapes_are_checked_before_the_kernel_sees_them(wrong):
     inputs = [*LSTM, normal(1, 16), normal(1, 2, 2), normal(1, 2, 2)]
     inputs[wrong] = np.concatenate([inputs[wrong]] * 2, -1)
-    with pytest.raises(InputError, match="do not fit together"):
+    with pytest.raises(InputError, match="do not match"):
         Backend.run_model(*one_node("LSTM", 14, *inputs[:4], None, *inputs[4:], hidden_size=2))
 
 

@@ -84,7 +84,7 @@ def test_gradients_are_finite_at_zero(name):
     assert all(operand.grad is None or operand.grad.isfinite().all() for operand in (x, *weights))
 
 
-def test_16_bits_find_each_pixel_of_a_wide_image():
+def test_16_bit_sampling_resolves_each_pixel_of_a_wide_image():
     x = (np.arange(600, dtype=np.float32) % 2).reshape(1, 1, 1, -1)
     node = one_node("DeformConv", 19, x, np.ones((1, 1, 1, 1), np.float32), np.zeros((1, 2, 1, 600), np.float32))
     function, operands = prepared(*node, torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Exports train as the networks that they came from do."""
+"""An exported network trains to the same weights as the PyTorch original."""
 
 import copy
 
@@ -21,7 +21,7 @@ def in_float64(data):
 
 
 def use_biased_variance(net):
-    """Make torch's batch norms move their variance by ONNX's formula."""
+    """Make torch's batch norms update their running variance by ONNX's formula."""
 
     def correct(norm, inputs, output):
         count = inputs[0].numel() // norm.num_features
@@ -82,7 +82,7 @@ def test_compiled_training_matches_the_original(batch):
 
 @pytest.mark.parametrize("precision", ["bf16.32", "16.16"])
 @pytest.mark.parametrize("kind", [Cnn, Transformer])
-def test_half_precision_stays_near_full(kind, precision):
+def test_16_bit_losses_stay_near_float32(kind, precision):
     net = kind()
     model, data = export(net), batches(net, 3)
     module = load(model)
@@ -93,7 +93,7 @@ def test_half_precision_stays_near_full(kind, precision):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("batch", [None, 1])
-def test_stages_change_nothing(batch, recompute):
+def test_pipeline_stages_give_the_same_weights(batch, recompute):
     net = Cnn()
     module, data = load(export(net, batch)), in_float64(batches(net, 4))
     splits = ["/block/block.0/Conv", "/pool/MaxPool_output_0"]
@@ -174,7 +174,7 @@ def test_a_training_export_can_be_saved_for_inference(tmp_path):
     )
 
 
-def test_equal_weights_that_the_exporter_merged_train_apart(tmp_path):
+def test_equal_weights_that_the_exporter_merged_train_separately(tmp_path):
     net = Cnn()
     model, data = export(net, training=False), in_float64(batches(net, 3))
     assert "Identity" in {node.op_type for node in model.graph.node}
@@ -211,7 +211,7 @@ def test_dropout_follows_the_mode_and_the_plans_seed(opset, rows):
 
 
 @pytest.mark.parametrize("batch", [None, 1])
-def test_torch_compiles_exports_and_copies_it(batch):
+def test_a_module_works_with_torch_compile_torch_export_and_deepcopy(batch):
     net = Cnn()
     module, x = load(export(net, batch)), net.sample(4)
     twin = copy.deepcopy(module)

@@ -17,7 +17,7 @@ ANGLES = np.outer(np.arange(4), [1, 0.1]).astype(np.float32)
 
 
 def chain(text, tensor, *, constants=(), first="MatMul x w"):
-    """A layer that gives `h`, and then steps such as `Add h t`, each of which gives `_` to the next."""
+    """Build a layer with the output `h`, then nodes such as `Add h t`. `_` is the previous node's output."""
     nodes, tensors = [], {"w": normal(4, 4), "t": tensor, "i": [0, 1, 2, 3]}
     for index, step in enumerate([first, *text.split(", ")]):
         kind, *inputs = step.split()
@@ -45,7 +45,7 @@ def chain(text, tensor, *, constants=(), first="MatMul x w"):
         ("Gather t i, Add h _", normal(4, 4) / 10 * np.float32([[0], [1], [1], [1]])),
     ],
 )
-def test_weights(text, tensor):
+def test_layer_parameters_are_weights(text, tensor):
     assert list(load(chain(text, tensor)).weights()) == ["w", "t"]
 
 
@@ -68,7 +68,7 @@ def test_weights(text, tensor):
         ("Mul x t, Cast _, Gather h _", normal(4)),
     ],
 )
-def test_masks_scales_and_settings(text, tensor):
+def test_masks_scales_and_settings_are_not_weights(text, tensor):
     assert list(load(chain(text, tensor)).weights()) == ["w"]
 
 
@@ -90,7 +90,7 @@ def test_literals_in_constant_nodes_do_not_train_beside_initializers():
 
 
 @pytest.mark.parametrize(("name", "count"), [("second.weight", 2), ("onnx::MatMul_7", 1)])
-def test_pytorchs_copies_of_a_shared_weight_stay_one(name, count):
+def test_an_identity_with_a_generated_name_keeps_its_weight_tied(name, count):
     nodes = [
         helper.make_node(*parts)
         for parts in [("Identity", ["w"], [name]), ("MatMul", ["x", "w"], ["h"]), ("MatMul", ["h", name], ["y"])]
@@ -158,7 +158,7 @@ def test_a_batch_norm_without_statistics_of_its_own_stays_in_eval_mode(warned):
         unique=True,
     )
 )
-def test_any_names_get_places_of_their_own(names):
+def test_any_tensor_names_become_distinct_parameters(names):
     nodes = [helper.make_node("MatMul", [f"v{k}", name], [f"v{k + 1}"]) for k, name in enumerate(names)]
     tensors = {name: normal(2, 2, seed=k) for k, name in enumerate(names)}
     model = model_of(nodes, {"v0": [1, 2]}, [f"v{len(names)}"], tensors)

@@ -1,4 +1,4 @@
-"""Short ways to make and run a session."""
+"""Helpers that create and run a session."""
 
 import numpy as np
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import popart
-from popart import TensorInfo, attributes, forms
+from popart import TensorInfo, attributes, builder_shapes
 from tests.popart_front.sessions import run, session_for
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -112,7 +112,7 @@ def test_a_node_attribute_is_kept_and_changes_no_result(builder, kind, value):
     assert builder.getAllNodeAttributeNames({y}) == []
 
 
-def test_hints_are_noted_and_change_no_result(builder):
+def test_hints_are_recorded_and_change_no_result(builder):
     with (
         builder.executionPhase(1),
         builder.schedulePriority(2),
@@ -184,7 +184,7 @@ def test_a_custom_operator_runs_or_is_refused_by_name(builder):
         session_for(builder, [z])
 
 
-def test_a_fault_is_named_when_a_shape_is_asked_for(builder):
+def test_asking_for_the_shape_of_a_bad_node_names_the_cause(builder):
     y = builder.aiOnnx.relu([builder.aiOnnx.matmul(["x", "x"])])
     builder.addOutputTensor(y)
     with pytest.raises(popart.popart_exception, match=r"MatMul.*\[2, 3\], \[2, 3\]"):
@@ -196,8 +196,8 @@ def test_a_fault_is_named_when_a_shape_is_asked_for(builder):
 
 
 def test_asking_for_every_shape_looks_at_each_node_once(builder, monkeypatch):
-    parsed, parse, y = [], forms.parse_model, "x"
-    monkeypatch.setattr(forms, "parse_model", lambda model: parsed.extend(model.graph.node) or parse(model))
+    parsed, parse, y = [], builder_shapes.parse_model, "x"
+    monkeypatch.setattr(builder_shapes, "parse_model", lambda model: parsed.extend(model.graph.node) or parse(model))
     for _ in range(50):
         assert builder.getTensorShape(y := builder.aiOnnx.relu([y])) == [2, 3]
     assert len(parsed) == 50

@@ -47,7 +47,7 @@ def test_patterns_follow_their_level_or_list(name):
     assert off[0].enableRuntimeAsserts(False).isPatternEnabled(name)
 
 
-def test_exceptions_have_three_roots():
+def test_exceptions_derive_from_three_base_classes():
     for kind in (popart.popart_runtime_error, popart.popart_internal_exception, popart.OutOfMemoryException):
         assert kind.__bases__ == (popart.popart_exception,)
     for root in (popart.popart_exception, popart.poplibs_exception, popart.poplar_exception):

@@ -19,7 +19,7 @@ def floats(*shape):
     return RANDOM.normal(size=shape).astype(np.float32)
 
 
-def whole(values, dtype=np.int32):
+def integers(values, dtype=np.int32):
     return np.array(values, dtype)
 
 
@@ -69,23 +69,23 @@ def median_of_outer_axes(x):
 
 
 X, Y, CUBE = floats(3, 4), floats(3, 4), floats(2, 3, 4)
-P, LABELS = torch.tensor(X).softmax(1).numpy(), whole([2, 0, 3], np.uint32)
-AT, REGION = whole([1], np.uint32), (np.array([1]), [np.int64(2)])
-GROUPS = whole([1, 0, 1, 1])
+P, LABELS = torch.tensor(X).softmax(1).numpy(), integers([2, 0, 3], np.uint32)
+AT, REGION = integers([1], np.uint32), (np.array([1]), [np.int64(2)])
+GROUPS = integers([1, 0, 1, 1])
 CASES = [
     ("atan2", [X, floats(4)], (), torch.atan2),
     ("depthtospace", [floats(1, 8, 2, 3)], (2, "CRD"), lambda x: F.pixel_shuffle(x, 2)),
     ("dynamicadd", [X, AT, floats(3, 2)], REGION, lambda x, _, part: x + F.pad(part, (1, 1))),
     ("dynamicslice", [X, AT], (*REGION, True), lambda x, _: x[:, 1:3]),
-    ("dynamicslice", [CUBE, whole([2, 1])], ([2, 0], [2, 1]), lambda x, _: x[1:, :, 2:]),
+    ("dynamicslice", [CUBE, integers([2, 1])], ([2, 0], [2, 1]), lambda x, _: x[1:, :, 2:]),
     ("dynamicupdate", [X, AT, floats(3, 2)], REGION, lambda x, _, part: torch.cat([x[:, :1], part, x[:, 3:]], 1)),
     ("dynamiczero", [X, AT], REGION, lambda x, _: x * torch.tensor([1, 0, 0, 1])),
     ("expm1", [X], (), lambda x: x.exp() - 1),
     ("fmod", [5 * X, Y], (), lambda a, b: a - b * (a / b).trunc()),
     ("gelu", [X], (), lambda x: x / 2 * (1 + torch.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))),
     ("geluerf", [X], (), lambda x: x / 2 * (1 + torch.erf(x / 2**0.5))),
-    ("groupedgather", [X, whole([3, 3, 0])], (1,), lambda x, i: x[:, i]),
-    ("groupedgather", [CUBE, whole([[2, 2], [0, 1]])], (1, 2), lambda x, i: torch.stack([x[0, i[0]], x[1, i[1]]])),
+    ("groupedgather", [X, integers([3, 3, 0])], (1,), lambda x, i: x[:, i]),
+    ("groupedgather", [CUBE, integers([[2, 2], [0, 1]])], (1, 2), lambda x, i: torch.stack([x[0, i[0]], x[1, i[1]]])),
     ("groupnormalization", [floats(2, 6, 3), floats(6), floats(6)], (np.int32(2), 0.01), group_norm),
     ("groupnormalization", [floats(3, 6), floats(6), floats(6)], (2, 0.01), group_norm),
     ("identityloss", [X], (), torch.mean),
@@ -119,7 +119,7 @@ CASES = [
     ("subsample", [X], ([2, 3],), lambda x: x[[0, 2]][:, [0, 3]]),
     ("swish", [X], (), lambda x: x * x.sigmoid()),
 ]
-A, B = whole([5, 12, 2**31 - 1]), whole([3, 10, 7])
+A, B = integers([5, 12, 2**31 - 1]), integers([3, 10, 7])
 BITWISE = {"bitwiseand": A & B, "bitwiseor": A | B, "bitwisexor": A ^ B, "bitwisexnor": ~(A ^ B), "bitwisenot": ~A}
 
 
@@ -154,7 +154,7 @@ def test_unsigned_data_can_be_sliced_updated_and_divided():
     np.testing.assert_array_equal(
         infer("dynamicupdate", [data, AT, data[:, :2].copy()], *REGION), data[:, [0, 0, 1, 3]]
     )
-    np.testing.assert_array_equal(infer("fmod", [data, whole([5], np.uint32)]), data % 5, strict=True)
+    np.testing.assert_array_equal(infer("fmod", [data, integers([5], np.uint32)]), data % 5, strict=True)
     np.testing.assert_array_equal(infer("incrementmod", [data], 2, 5), (data + 2) % 5, strict=True)
 
 
@@ -165,12 +165,12 @@ def test_bucketize_matches_searchsorted():
 
 def test_ctc_loss_matches_torch():
     scores = torch.tensor(floats(5, 2, 4)).log_softmax(2).numpy()
-    integers = [whole(values, np.uint32) for values in ([[1, 2], [3, 0]], [5, 4], [2, 1])]
-    check(*built("ctcloss", [scores, *integers]), F.ctc_loss)
+    others = [integers(values, np.uint32) for values in ([[1, 2], [3, 0]], [5, 4], [2, 1])]
+    check(*built("ctcloss", [scores, *others]), F.ctc_loss)
 
 
-def test_nll_floors_its_value_and_gradient_apart_and_takes_any_label():
-    p, labels = np.array([[1e-9, 1], [0.5, 0.5]], np.float32), whole([0, 19])
+def test_nll_clamps_value_and_gradient_separately_and_takes_any_label():
+    p, labels = np.array([[1e-9, 1], [0.5, 0.5]], np.float32), integers([0, 19])
     builder, feeds, [losses] = built("nllloss", [p, labels], reduction=ReductionType.NoReduction)
     loss = builder.aiGraphcore.identityloss([losses], reduction=ReductionType.Sum)
     found = run(session_for(builder, [losses, GRADIENT + "input"], loss), feeds)
@@ -195,7 +195,7 @@ def test_init_gives_zeros(dtype, rest):
     )
 
 
-def test_shaped_dropout_shares_its_mask_and_only_trains():
+def test_shaped_dropout_broadcasts_its_mask_and_acts_only_in_training():
     ones = np.ones((3, 200), np.float32)
     builder, feeds, [y] = built("shapeddropout", [ones], [200], ratio=0.75)
     dropped = run(session_for(builder, [y], builder.aiGraphcore.identityloss([y])), feeds)[y]
@@ -221,7 +221,7 @@ def test_multiconv_gives_each_convolution_its_own_settings():
 
 
 def test_printtensor_prints_once_a_run(capsys):
-    infer("printtensor", [whole([7, 8])], title="seen")
+    infer("printtensor", [integers([7, 8])], title="seen")
     assert capsys.readouterr().err == "seen: [7 8]\n"
 
 

@@ -123,7 +123,7 @@ def test_an_empty_list_of_axes_reduces_none():
 
 
 @pytest.mark.parametrize("opset", [9, 10])
-def test_upsample_outlives_its_deprecation(opset):
+def test_upsample_works_in_opsets_that_deprecate_it(opset):
     builder = popart.Builder(opsets={"ai.onnx": opset})
     x, scales = builder.addInputTensor(popart.TensorInfo(X)), builder.aiOnnx.constant(np.array([1, 2], np.float32))
     builder.addOutputTensor(y := builder.aiOnnx.upsample([x, scales]))

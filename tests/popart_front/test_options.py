@@ -40,7 +40,7 @@ def test_hints_change_nothing():
         ({"accumulationAndReplicationReductionType": popart.ReductionType.NoReduction}, "must be Sum or Mean"),
     ],
 )
-def test_options_that_cannot_hold_are_refused_by_name(settings, message):
+def test_invalid_options_are_refused_by_name(settings, message):
     (builder, loss), device = logarithm(), popart.DeviceManager().createCpuDevice()
     options = popart.SessionOptions(**settings)
     with pytest.raises(popart.popart_exception, match=message):
@@ -94,7 +94,7 @@ def test_group_norm_groups_its_channels_as_the_option_says(strided):
     np.testing.assert_allclose(found, [[-1, -1, 1, 1] if strided else [-1, 1, -1, 1]], atol=1e-4)
 
 
-def test_patterns_remember_what_they_are_told():
+def test_patterns_store_their_settings():
     assert popart.Patterns().InPlace
     assert not popart.Patterns(popart.PatternsLevel.NoPatterns).PreUniRepl
     patterns = popart.Patterns(["PostNRepl"]).enableRuntimeAsserts(False).enablePattern("Mine", True)

@@ -89,7 +89,7 @@ def test_dropout_differs_by_micro_batch_and_one_seed_repeats_it():
     assert (run(session_for(builder, [y], batches=8), {x: ones})[y] == 1).all()
 
 
-def test_random_operators_draw_afresh_in_inference():
+def test_random_operators_give_new_values_in_each_inference_run():
     builder = popart.Builder()
     y = builder.aiOnnx.randomnormal([6])
     session, runs = session_for(builder, [y], batches=2, replicas=2), []
@@ -177,7 +177,7 @@ def test_the_loss_must_be_a_scalar_of_the_model(loss, message):
         session_for(regression()[0], [], loss)
 
 
-def test_a_small_session_loads_nothing_slow():
+def test_a_small_session_imports_neither_keras_nor_the_compiler():
     script = """
 import sys, numpy as np, popart
 builder = popart.Builder()

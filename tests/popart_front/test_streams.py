@@ -1,4 +1,4 @@
-"""Inputs reach the device once and in order, from arrays, callbacks or nowhere."""
+"""Inputs reach the device once and in order, from arrays, callbacks or synthetic data."""
 
 import itertools
 import threading
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import popart
 from tests.popart_front.sessions import run, session_for, weights_of
 
-PATIENCE = 5
+TIMEOUT = 5
 
 
 def classifier(settings=()):
@@ -32,7 +32,7 @@ def numbered(count, first=0):
 
 
 class Stream:
-    """Numbers each input's micro-batches, in one buffer that it spoils when the session is done with it."""
+    """Feeds numbered micro-batches through one buffer per input, which it overwrites once the session has read it."""
 
     def __init__(self, ready=lambda name, prefetch: True):
         self.ready, self.sent, self.received = ready, {"x": 0, "label": 0}, {"x": [], "label": []}
@@ -89,7 +89,7 @@ def test_prefetching_reads_ahead_on_another_thread():
 
     stream = Stream(ready)
     waits = []
-    stream.io.output_complete_callback = lambda _: waits.append(ahead.wait(PATIENCE))
+    stream.io.output_complete_callback = lambda _: waits.append(ahead.wait(TIMEOUT))
     echo(batches=4).run(stream.io)
     assert waits[0]
     assert threads
@@ -110,7 +110,7 @@ def test_an_input_may_wait_for_the_output_before_it(training, accumulation, bloc
 
     def ready(name, prefetch):
         with arrived:
-            patience = PATIENCE if blocking or not prefetch else 0
+            patience = TIMEOUT if blocking or not prefetch else 0
             return arrived.wait_for(lambda: len(stream.received[name]) == stream.sent[name], patience)
 
     def filled(name):
@@ -203,7 +203,7 @@ def test_int64_may_be_fed_to_int32_and_an_array_for_an_initializer_is_ignored(wa
     assert ["'w' is ignored" in message for message in warned()] == [True]
 
 
-def test_without_runtime_asserts_a_short_input_is_read_round_and_round():
+def test_without_runtime_asserts_a_short_input_is_read_cyclically():
     session = echo(batches=5)
     stepio = popart.PyStepIO(numbered(2), anchors := session.initAnchorArrays())
     stepio.enableRuntimeAsserts(False)
@@ -224,7 +224,7 @@ def test_synthetic_data_stops_all_transfers(mode, replicas):
     np.testing.assert_array_equal(weights_of(session, "w")[0], np.eye(3, dtype=np.float32) / 100)
 
 
-def test_an_unchecked_array_is_read_on_from_run_to_run():
+def test_without_runtime_asserts_a_run_resumes_where_the_last_stopped_reading():
     builder = popart.Builder()
     x = builder.addInputTensor("INT32", [])
     session = session_for(builder, [x], batches=2)

@@ -57,7 +57,7 @@ def test_calls_nest_and_read_outer_tensors():
 
 
 @pytest.mark.parametrize("condition", [True, False])
-def test_if_takes_the_else_branch_first(condition):
+def test_if_has_else_branch_as_its_first_argument(condition):
     builder, x, w = start()
     chosen = builder.addInputTensor(TensorInfo("BOOL", []))
     then, otherwise = builder.createSubgraphBuilder(), builder.createSubgraphBuilder()
@@ -71,7 +71,7 @@ def test_if_takes_the_else_branch_first(condition):
 
 @pytest.mark.parametrize("opset", [10, 11])
 @pytest.mark.parametrize("scanned", [False, True])
-def test_a_loop_carries_and_stacks(opset, scanned):
+def test_a_loop_carries_state_and_stacks_its_scan_outputs(opset, scanned):
     builder, x, w = start(opset)
     body = builder.createSubgraphBuilder()
     body.addInputTensor(TensorInfo("INT64", []))
@@ -88,7 +88,7 @@ def test_a_loop_carries_and_stacks(opset, scanned):
 
 
 @pytest.mark.parametrize("opset", [9, 11])
-def test_scan_walks_its_input(opset):
+def test_scan_iterates_over_its_input(opset):
     builder, x, w = start(opset)
     body = builder.createSubgraphBuilder()
     total = body.aiOnnx.add([body.addInputTensor("FLOAT", []), body.addInputTensor("FLOAT", [])])

@@ -1,4 +1,4 @@
-"""What a training session makes of the weights and statistics that subgraphs use."""
+"""How a training session treats the weights and statistics that subgraphs use."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def called(builder, inputs, body):
     return builder.aiGraphcore.call(inputs, 1, callee)[0]
 
 
-def test_a_batch_norm_in_a_call_moves_its_statistics(builder):
+def test_a_batch_norm_in_a_call_updates_its_statistics(builder):
     x = builder.addInputTensor("FLOAT", [2, 1])
     tensors = [builder.addInitializedInputTensor(np.float32([value])) for value in (1, 0, 0, 1)]
     y = called(builder, [x, *tensors], lambda callee, own: callee.aiOnnx.batchnormalization(own, 5, momentum=0.5)[0])

@@ -23,7 +23,7 @@ def read(session):
     return array.tolist()
 
 
-def test_the_two_copies_meet_only_when_asked(tmp_path):
+def test_host_and_device_weights_sync_only_on_request(tmp_path):
     builder, y, loss = product()
     session = session_for(builder, [y], loss, popart.ConstSGD(1))
     run(session, {"x": X})

@@ -12,24 +12,24 @@ from torch import Tensor
 
 from treadle.engine.core import pytree
 from treadle.errors import InputError, UnsupportedError
+from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.parse import check_supported, parse
-from treadle.onnx.run import Run
 from treadle.onnx.tensors import dtype_of, from_numpy, to_numpy
-from treadle.onnx.values import Known, Value
+from treadle.onnx.values import Static, Value
 
 
-class Prepared(base.BackendRep):
+class PreparedModel(base.BackendRep):
     def __init__(self, model: ModelProto, device: torch.device) -> None:
         self._graph, stored = parse(model)
         check_supported(self._graph)
         for value in self._graph.declared.values():
             if value.type.tensor_type.elem_type:
                 dtype_of(value.type.tensor_type.elem_type)
-        self._constants = {name: Known(stored[name].read()) for name in self._graph.captured}
+        self._constants = {name: Static(stored[name].read()) for name in self._graph.captured}
         self._device = device
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Take arrays in the graph's order or by name, and return the outputs, which can be looked up both ways."""
+        """Take arrays in the graph's order or by name. The outputs can be indexed by position or by name."""
         names = self._graph.inputs
         if isinstance(inputs, Mapping):
             inputs = [inputs[name] for name in names if name in inputs]
@@ -37,9 +37,9 @@ class Prepared(base.BackendRep):
             inputs = [inputs]
         if len(inputs) != len(names):
             raise InputError(f"the model takes {len(names)} inputs ({', '.join(names)}), but got {len(inputs)}")
-        run = Run(dict(self._constants), self._device)
+        interp = Interpreter(dict(self._constants), self._device)
         with torch.no_grad():
-            results = run.operand(run.call(self._graph, list(map(self._value, inputs))))
+            results = interp.materialize(interp.call(self._graph, list(map(self._value, inputs))))
         arrays = pytree.tree_map_only(Tensor, lambda tensor: to_numpy(tensor).copy(), results)
         return base.namedtupledict("Outputs", self._graph.outputs)(*arrays)
 
@@ -51,13 +51,13 @@ class Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Runs a model exactly as the file says: each node in its own mode, and no batch size lifted."""
+    """Runs a model exactly as the file says: each node in its exported mode, and at the declared batch size."""
 
     @classmethod
-    def prepare(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+    def prepare(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         if not cls.supports_device(device):
             raise UnsupportedError(f"there is no device {device}")
-        return Prepared(model, torch.device(device.lower()))
+        return PreparedModel(model, torch.device(device.lower()))
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -74,9 +74,9 @@ class Backend(base.Backend):
         """Run one node, in the opset `opset_version` or else the newest."""
         names = list(filter(None, node.input))
         fed = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
-        sides = [list(map(helper.make_empty_tensor_value_info, filter(None, side))) for side in (fed, node.output)]
+        infos = [list(map(helper.make_empty_tensor_value_info, filter(None, side))) for side in (fed, node.output)]
         opset = helper.make_opsetid(node.domain, kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
-        model = helper.make_model(helper.make_graph([node], "node", sides[0], sides[1]), opset_imports=[opset])
+        model = helper.make_model(helper.make_graph([node], "node", infos[0], infos[1]), opset_imports=[opset])
         return cls.prepare(model, device).run(fed)
 
     @classmethod

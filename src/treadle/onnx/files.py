@@ -23,9 +23,9 @@ MAX_FILE_BYTES = 2**31 - 1
 @dataclass(frozen=True)
 class File:
     model: ModelProto
-    """With all its tensors inside."""
+    """The model, with any external data loaded into it."""
     external: bool
-    """Whether some were outside."""
+    """Whether the model stores tensors as external data."""
 
 
 def read(source: Source) -> File:
@@ -38,49 +38,50 @@ def read(source: Source) -> File:
         path = Path(source).expanduser()
         name = str(path)
         if not path.is_file():
-            raise InputError(f"{name} is {'a folder, not an ONNX file' if path.is_dir() else 'not there'}")
+            raise InputError(f"{name} is {'a folder, not an ONNX file' if path.is_dir() else 'missing'}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{name} is not an ONNX file: those have less than 2 GiB")
         _decode(model, path.read_bytes(), name)
     if not (model.HasField("graph") and model.opset_import):
-        raise InputError(f"{name} is not an ONNX model, or is cut short: it has no graph or no opset")
-    outside = list(filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)))
-    for tensor in outside:
+        raise InputError(f"{name} is not an ONNX model, or is truncated: it has no graph or no opset")
+    external = list(filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)))
+    for tensor in external:
         _read_external(tensor, path, name)
-    return File(model, bool(outside))
+    return File(model, bool(external))
 
 
 def write(file: File, path: str | os.PathLike[str]) -> None:
-    """Replace `path` atomically. The model's tensors are moved out of `file` if they are to be external.
+    """Replace `path` atomically. With `file.external`, the tensors' data is moved out of `file.model`.
 
-    External data gets a new name each time, so the old model is whole until the new one takes its place.
+    The data file gets a new name each time, so the old model stays valid until the new one replaces it.
     """
     path = Path(path).expanduser()
     if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"{path} is a folder" if path.is_dir() else f"the folder {path.parent} is not there")
+        raise InputError(f"{path} is a folder" if path.is_dir() else f"the folder {path.parent} does not exist")
     data = path.with_name(f"{path.name}.{secrets.token_hex(8)}.data")
-    earlier = [old for old in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 16}.data") if _names(path, old)]
-    size = path.stat().st_size if earlier else 0
+    pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * 16}.data"
+    old_data = [old for old in path.parent.glob(pattern) if _refers_to(path, old)]
+    size = path.stat().st_size if old_data else 0
     try:
-        with files.replacing(path) as scratch:
+        with files.replacing(path) as temporary:
             if file.external:
                 onnx.convert_model_to_external_data(file.model, location=data.name, convert_attribute=True)
                 onnx.write_external_data_tensors(file.model, str(path.parent))
-            scratch.write_bytes(file.model.SerializeToString())
+            temporary.write_bytes(file.model.SerializeToString())
             if data.exists():
-                shutil.copymode(path if path.exists() else scratch, data)
+                shutil.copymode(path if path.exists() else temporary, data)
                 files.flush(data)
     except Exception:
         data.unlink(missing_ok=True)
         raise
-    for old in earlier:
-        # A copy of the replaced model, kept as the best so far, say, still needs its data.
-        others = (other for other in path.parent.iterdir() if other.is_file())
-        if not any(_names(other, old) for other in others if other.suffix == ".onnx" or other.stat().st_size == size):
+    for old in old_data:
+        # Keep the old data file if another model, such as a copy of the best checkpoint, still refers to it.
+        others = (x for x in path.parent.iterdir() if x.is_file() and (x.suffix == ".onnx" or x.stat().st_size == size))
+        if not any(_refers_to(other, old) for other in others):
             old.unlink()
 
 
-def _names(model: Path, data: Path) -> bool:
+def _refers_to(model: Path, data: Path) -> bool:
     return os.access(model, os.R_OK) and os.fsencode(data.name) in model.read_bytes()
 
 
@@ -90,7 +91,7 @@ def _decode(model: ModelProto, data: bytes, name: str) -> None:
     except DecodeError as error:
         if data.startswith(b"version https://git-lfs"):
             raise InputError(f"{name} is a Git LFS pointer, not an ONNX file; run `git lfs pull`") from error
-        raise InputError(f"{name} is not an ONNX file, or is cut short") from error
+        raise InputError(f"{name} is not an ONNX file, or is truncated") from error
 
 
 def _read_external(tensor: onnx.TensorProto, path: Path | None, name: str) -> None:
@@ -100,11 +101,9 @@ def _read_external(tensor: onnx.TensorProto, path: Path | None, name: str) -> No
     where = f"{name} keeps the tensor {tensor.name!r} in {entries[0].value!r}"
     if path is None:
         raise InputError(f"{where}; load it from its path, so that this file can be found")
-    # In the Hugging Face cache, the model and its data are both links into one other folder.
-    data, folders = (
-        files.absolute(path.parent / entries[0].value),
-        (files.absolute(path.parent), files.absolute(path).parent),
-    )
+    # In the Hugging Face cache, the model and its data are both symlinks into the same blobs folder.
+    data = files.absolute(path.parent / entries[0].value)
+    folders = files.absolute(path.parent), files.absolute(path).parent
     if not any(map(data.is_relative_to, folders)):
         raise InputError(f"{where}, which leads out of the model's folder; put the file itself beside the model")
     if not os.path.isfile(data):  # noqa: PTH113  # Path.is_file raises if the name is too long.

@@ -1,4 +1,4 @@
-"""A loaded model as the engine's program, in which stages start at nodes and any tensor can be fed out."""
+"""The engine's `Program` for a loaded model. A pipeline stage can start at any node, and any tensor can be fed out."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,10 +12,10 @@ from treadle.engine.core import Frame, NumericsChecks, Stage, copy_into, stage_s
 from treadle.engine.nn import ModuleProgram, call, program_for
 from treadle.errors import InputError
 from treadle.onnx.graph import Node
+from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.module import Module
-from treadle.onnx.run import Run
 from treadle.onnx.torch_internals import forward_pre_hooks, has_forward_or_kwargs_hooks
-from treadle.onnx.values import Known, Stacked, Value
+from treadle.onnx.values import Stacked, Static, Value
 
 
 @program_for.register(Module)
@@ -23,7 +23,7 @@ class GraphProgram(ModuleProgram):
     def __init__(self, model: Module, loss_fn: object) -> None:
         super().__init__(model, loss_fn)
         self._model = model
-        self._passes = model._passes
+        self._forward = model._forward
         self.names = model.tensor_names
 
     def make_stages(self, splits: Sequence[str]) -> list[Stage]:
@@ -32,33 +32,33 @@ class GraphProgram(ModuleProgram):
             return super().make_stages(splits)
         if has_forward_or_kwargs_hooks(self._model):
             raise InputError("an ONNX model with a forward hook, or a pre-hook that takes kwargs, cannot be split")
-        nodes = self._passes.graph.nodes
-        places = {name: place for place, node in enumerate(nodes) for name in (*node.outputs, node.name) if name}
-        starts = stage_starts(splits, places, "a node or tensor")
+        nodes = self._forward.graph.nodes
+        positions = {name: index for index, node in enumerate(nodes) for name in (*node.outputs, node.name) if name}
+        starts = stage_starts(splits, positions, "a node or tensor")
         return [partial(self._stage, start, end) for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
 
     def layer_names(self, inputs: Any) -> list[str]:
-        names = (node.name or next(filter(None, node.outputs)) for node in self._passes.graph.nodes)
+        names = (node.name or next(filter(None, node.outputs)) for node in self._forward.graph.nodes)
         return list(dict.fromkeys(names))
 
     def _stage(self, start: int, end: int, carried: Any, frame: Frame) -> Any:
-        """Stages hand on a `Run` that holds the inputs and the live values only."""
-        passes, setting = self._passes, self._model._setting()
-        stored = passes.begin(setting).values
+        """Run nodes `start:end`. The next stage gets an `Interpreter` with only the inputs and the live values."""
+        forward, state = self._forward, self._model._state()
+        stored = forward.new_interpreter(state).values
         if start:
-            run = replace(carried, values=stored | carried.values)
+            interp = replace(carried, values=stored | carried.values)
         else:
-            run = call(lambda *inputs, **named: passes.start(setting, self._hooked(inputs), named), carried)
-        run.observe = None if frame.recomputing else passes.observer
-        run.advance(passes.graph, passes.graph.nodes[start:end])
+            interp = call(lambda *inputs, **named: forward.start(state, self._run_pre_hooks(inputs), named), carried)
+        interp.node_hook = None if frame.recomputing else forward.node_hook
+        interp.run_nodes(forward.graph, forward.graph.nodes[start:end])
         if not frame.recomputing:
-            copy_into(setting.tensors, passes.moved(run, setting))
-        if end == len(passes.graph.nodes):
-            return passes.outputs(run)
-        return replace(run, values={name: value for name, value in run.values.items() if name not in stored})
+            copy_into(state.tensors, forward.new_statistics(interp, state))
+        if end == len(forward.graph.nodes):
+            return forward.outputs(interp)
+        return replace(interp, values={name: value for name, value in interp.values.items() if name not in stored})
 
-    def _hooked(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Stages do not call the module, which is what runs its pre-hooks."""
+    def _run_pre_hooks(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Stages bypass `Module.__call__`, which would otherwise run the pre-hooks."""
         for hook in forward_pre_hooks(self._model):
             if (changed := hook(self._model, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
@@ -66,24 +66,24 @@ class GraphProgram(ModuleProgram):
 
     def _observe(self, frame: Frame, stack: ExitStack) -> None:
         if frame.requested or frame.checks:
-            self._passes.observer = partial(self._after, frame)
-            stack.callback(setattr, self._passes, "observer", None)
+            self._forward.node_hook = partial(self._after_node, frame)
+            stack.callback(setattr, self._forward, "node_hook", None)
 
-    def _after(self, frame: Frame, node: Node, run: Run) -> None:
+    def _after_node(self, frame: Frame, node: Node, interp: Interpreter) -> None:
         for name in node.outputs:
             if name in frame.requested:
-                frame.named[name] = self._passes.interface.take(run, name)
+                frame.named[name] = self._forward.io.output(interp, name)
         if frame.checks:
-            check_node(frame.checks, node, run)
+            check_node(frame.checks, node, interp)
 
 
-def check_node(checks: NumericsChecks, node: Node, run: Run) -> None:
-    inputs, outputs = (_tensors([run.values[name] for name in side if name]) for side in (node.inputs, node.outputs))
-    # An infinity that a node is handed comes from a mask, since any other was caught where it began.
+def check_node(checks: NumericsChecks, node: Node, interp: Interpreter) -> None:
+    inputs, outputs = (_tensors([interp.values[name] for name in side if name]) for side in (node.inputs, node.outputs))
+    # An infinite input must be a mask, since any other was caught at its source. Then only NaN is an error.
     if not any(x.detach().isinf().any() for x in inputs) or any(y.detach().isnan().any() for y in outputs):
         checks.after(str(node), outputs)
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
-    unwrapped = (value.tensor if isinstance(value, (Known, Stacked)) else value for value in values)
+    unwrapped = (value.tensor if isinstance(value, (Static, Stacked)) else value for value in values)
     return [value for value in unwrapped if isinstance(value, Tensor)]

@@ -13,10 +13,10 @@ until opset 13 and has been an input since. An attribute that the function does 
 |---|---|
 | `Tensor`, `list[Tensor]` | A tensor or a sequence, which the function must not write to |
 | `int`, `float`, `bool`, `list[int]`, `list[float]` | An input's content, as Python values. It has no gradient |
-| `Tensor | float`, `Tensor | bool` | A Python value if the input is a known scalar, and else a tensor |
+| `Tensor | float`, `Tensor | bool` | A Python value if the input is a `Static` scalar, and else a tensor |
 | `torch.dtype` | An attribute that names a type |
 | `Literal[...]` | An attribute whose other values are refused at load |
-| `Value` | The input as it is, for a function that takes `run` |
+| `Value` | The input as it is, for a function that takes `interp` |
 
 These keywords are filled in for a function that has them:
 
@@ -25,11 +25,12 @@ These keywords are filled in for a function that has them:
 | `device` | Where to make new tensors |
 | `outputs` | The number of the node's outputs |
 | `training` | The module's mode, or None where the node is to do what the file says |
-| `run` | The `Run`. Such a function steers, and is neither folded nor mapped over samples |
+| `interp` | The `Interpreter`. Such a function gets raw `Value`s, and is neither constant-folded nor vmapped |
 
 It returns a tensor, a list for a sequence, or a tuple for several outputs, of which the node may use fewer.
 """
 
+import bisect
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -40,16 +41,16 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from treadle.onnx.values import Known, Value, numbers_of
+from treadle.onnx.values import Static, Value, numbers_of
 
 OLDEST_OPSET = 6
-_SUPPLIED = ("device", "outputs", "training", "run")
+_INJECTED = ("device", "outputs", "training", "interp")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Reader = Callable[[Value], Any]
+Converter = Callable[[Value], Any]
 
 
-class Declined(Exception):
-    """Raised by a function that leaves this case to the body that ONNX defines for the operator."""
+class UseExpansion(Exception):
+    """Raised by an operator's function to fall back to the function body that ONNX defines."""
 
 
 @dataclass(frozen=True)
@@ -60,25 +61,25 @@ class Operator:
     family: str
     differentiable: bool
     random: bool
-    readers: Mapping[int, Reader]
-    """For the inputs that may arrive as Python values, by position."""
+    converters: Mapping[int, Converter]
+    """By position, the functions that turn an input into Python values, as the annotations ask."""
     attributes: Mapping[str, frozenset[Any]]
-    """The names that it takes, each with the alternatives of its annotation."""
-    supplied: tuple[str, ...]
+    """The function's parameter names, each with the members of its annotation's union or `Literal`."""
+    injected: tuple[str, ...]
     renamed: Mapping[str, str]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Many of the functions are closures, which cannot be pickled."""
+        """Pickle by registry key, because many of the functions are closures."""
         return find, (*self.key, self.since)
 
-    def reads_on_host(self, position: int) -> bool:
-        return self.readers.get(position, _number_if_known) is not _number_if_known
+    def is_python_argument(self, position: int) -> bool:
+        return self.converters.get(position, _number_if_static) is not _number_if_static
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
-"""By domain and name, the oldest form first."""
+"""By domain and name, each operator's versions, oldest first."""
 CALLS: dict[tuple[str, str], str] = {}
-"""Operators that only run the subgraph in this attribute. They are inlined, as local functions are."""
+"""Call-like operators, each with the attribute that holds its subgraph. They are inlined like local functions."""
 
 
 def operator(
@@ -89,40 +90,40 @@ def operator(
     random: bool = False,
     renamed: Mapping[str, str] = {},
 ) -> Callable[[_Function], _Function]:
-    """Register a function for the opsets from `since` until another form takes over.
+    """Register a function for the opsets from `since` until a later version replaces it.
 
     Args:
         differentiable: False if no gradient passes through, as for a comparison.
-        random: True if it draws random numbers, so that it is never folded.
-        renamed: The parameters for attributes whose names Python cannot have.
+        random: True if it draws random numbers, so that it is never constant-folded.
+        renamed: Maps attribute names that are not valid in Python, such as `lambda`, to parameters.
     """
 
     def register(function: _Function) -> _Function:
         parameters = inspect.signature(function).parameters.values()
-        kinds = {p.name: _alternatives(p.annotation) for p in parameters}
+        types = {p.name: _alternatives(p.annotation) for p in parameters}
         positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        made = Operator(
+        entry = Operator(
             (domain, names[0]),
             function,
             since,
             function.__module__.rpartition(".")[2],
             differentiable,
             random,
-            {index: _READERS[kinds[name]] for index, name in enumerate(positional) if kinds[name] in _READERS},
-            {name: kind for name, kind in kinds.items() if name not in _SUPPLIED}
-            | {name: kinds[own] for name, own in renamed.items()},
-            tuple(name for name in _SUPPLIED if name in kinds),
+            {index: _CONVERTERS[types[name]] for index, name in enumerate(positional) if types[name] in _CONVERTERS},
+            {name: kind for name, kind in types.items() if name not in _INJECTED}
+            | {name: types[parameter] for name, parameter in renamed.items()},
+            tuple(name for name in _INJECTED if name in types),
             renamed,
         )
         for name in names:
-            OPERATORS[domain, name] = sorted([*OPERATORS.get((domain, name), ()), made], key=lambda form: form.since)
+            bisect.insort(OPERATORS.setdefault((domain, name), []), entry, key=lambda version: version.since)
         return function
 
     return register
 
 
 def find(domain: str, name: str, opset: int) -> Operator | None:
-    return next((form for form in reversed(OPERATORS.get((domain, name), ())) if form.since <= opset), None)
+    return next((version for version in reversed(OPERATORS.get((domain, name), ())) if version.since <= opset), None)
 
 
 def _alternatives(annotation: Any) -> frozenset[Any]:
@@ -142,16 +143,16 @@ def _numbers(kind: type, value: Value) -> list[Any]:
     return list(map(kind, numbers_of(value)))
 
 
-def _number_if_known(value: Value) -> Any:
-    return value.numbers[0] if isinstance(value, Known) and value.tensor.ndim == 0 else value
+def _number_if_static(value: Value) -> Any:
+    return value.numbers[0] if isinstance(value, Static) and value.tensor.ndim == 0 else value
 
 
-_READERS: dict[frozenset[Any], Reader] = {
+_CONVERTERS: dict[frozenset[Any], Converter] = {
     frozenset([int]): partial(_number, int),
     frozenset([float]): partial(_number, float),
     frozenset([bool]): partial(_number, bool),
     frozenset([list[int]]): partial(_numbers, int),
     frozenset([list[float]]): partial(_numbers, float),
-    frozenset([Tensor, float]): _number_if_known,
-    frozenset([Tensor, bool]): _number_if_known,
+    frozenset([Tensor, float]): _number_if_static,
+    frozenset([Tensor, bool]): _number_if_static,
 }

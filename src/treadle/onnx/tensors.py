@@ -1,4 +1,4 @@
-"""The tensors that a file stores, as torch tensors and back."""
+"""Converts the tensors stored in an ONNX file to torch tensors and back."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ def dtype_of(code: int) -> torch.dtype:
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """Return a copy. torch does not know NumPy's bfloat16, so that goes by its bits."""
+    """Return a copy. torch cannot read NumPy's bfloat16, so that is reinterpreted through int16."""
     if array.dtype == _BFLOAT16:
         return from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.tensor(np.asarray(array, order="C"))
@@ -61,19 +61,19 @@ def decode(proto: TensorProto | SparseTensorProto) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
-    """The place in a model's proto that holds a tensor: an initializer, or a Constant node's attribute."""
+class StoredTensor:
+    """A reference to a tensor in a model's proto: an initializer, or a Constant node's attribute."""
 
     name: str
     proto: TensorProto | SparseTensorProto | AttributeProto
-    in_node: bool = False
-    copied_by: NodeProto | None = None
-    """An Identity node that stands for this tensor. `proto` is then the equal one that the node copies."""
+    is_constant_node: bool = False
+    tied_by: NodeProto | None = None
+    """The Identity node that the exporter wrote instead of this tensor. `proto` is then that node's input."""
 
     @classmethod
-    def of_constant(cls, name: str, attribute: AttributeProto) -> "Stored":
+    def of_constant(cls, name: str, attribute: AttributeProto) -> "StoredTensor":
         wraps = attribute.type in (attribute.TENSOR, attribute.SPARSE_TENSOR)
-        return cls(name, helper.get_attribute_value(attribute) if wraps else attribute, in_node=True)
+        return cls(name, helper.get_attribute_value(attribute) if wraps else attribute, is_constant_node=True)
 
     @property
     def writable(self) -> bool:
@@ -85,8 +85,8 @@ class Stored:
                 return decode(self.proto)
             if self.proto.type in (AttributeProto.STRING, AttributeProto.STRINGS):
                 dtype_of(TensorProto.STRING)
-            whole = self.proto.type in (AttributeProto.INT, AttributeProto.INTS)
-            return torch.tensor(helper.get_attribute_value(self.proto), dtype=torch.int64 if whole else torch.float32)
+            integer = self.proto.type in (AttributeProto.INT, AttributeProto.INTS)
+            return torch.tensor(helper.get_attribute_value(self.proto), dtype=torch.int64 if integer else torch.float32)
         except UnsupportedError as error:
             raise UnsupportedError(f"tensor {self.name!r}: {error}") from None
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
@@ -102,10 +102,10 @@ class Stored:
                 proto.floats[:] = tensor.tolist()
             return
         assert isinstance(proto, TensorProto)
-        narrowed = tensor.detach().to(DTYPES[proto.data_type])
-        if narrowed.dtype != tensor.dtype and (narrowed.isinf() & tensor.isfinite()).any():
-            raise InputError(f"{self.name!r} has grown past what the file's {narrowed.dtype} can hold")
-        array = to_numpy(narrowed)
+        cast = tensor.detach().to(DTYPES[proto.data_type])
+        if cast.dtype != tensor.dtype and (cast.isinf() & tensor.isfinite()).any():
+            raise InputError(f"{self.name!r} has values too large for the file's {cast.dtype}")
+        array = to_numpy(cast)
         field = helper.tensor_dtype_to_field(proto.data_type)
         if proto.HasField("raw_data"):
             proto.raw_data = numpy_helper.from_array(array).raw_data
@@ -113,6 +113,6 @@ class Stored:
             getattr(proto, field)[:] = getattr(helper.make_tensor("", proto.data_type, array.shape, array), field)
 
     def release(self) -> None:
-        """Drop the bytes of a tensor that is kept elsewhere, and will be written back."""
+        """Free the proto's bytes, for a tensor that now lives in the module. `write` restores them."""
         if isinstance(self.proto, TensorProto) and self.proto.HasField("raw_data"):
             self.proto.raw_data = b""

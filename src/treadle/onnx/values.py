@@ -1,8 +1,8 @@
-"""What flows along a graph's edges.
+"""The kinds of value that the interpreter passes between nodes.
 
-Most values are plain tensors. A `Known` one depends on constants and shapes alone, so the host has its
-content even while the graph is being traced. That is how shape arithmetic is folded away. A sequence is
-a list of values, and an absent input is None.
+Most values are plain tensors. A `Static` value depends only on constants and shapes, so its content is available on
+the CPU even while the graph is traced, which lets shape arithmetic be constant-folded. A sequence is a list of
+values, and an absent input is None.
 """
 
 from collections.abc import Iterator
@@ -19,47 +19,47 @@ from treadle.onnx.torch_internals import as_literal, disable_dispatch_modes
 
 
 @contextmanager
-def on_host() -> Iterator[None]:
-    """Step outside any trace, autocast or inference mode, to make real tensors that later passes can reuse."""
+def outside_trace() -> Iterator[None]:
+    """Suspend tracing, autocast and inference mode, to make real tensors that later passes can reuse."""
     with disable_dispatch_modes(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield
 
 
-class Known:
+class Static:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self._converted: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     @classmethod
-    def of(cls, content: Any, dtype: torch.dtype) -> "Known":
-        with on_host():
+    def of(cls, content: Any, dtype: torch.dtype) -> "Static":
+        with outside_trace():
             return cls(torch.tensor(content, dtype=dtype, device="cpu"))
 
     @cached_property
     def numbers(self) -> list[Any]:
-        with on_host():
+        with outside_trace():
             return self.tensor.reshape(-1).tolist()
 
     def on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """Return the value as an operand. The caller must not write to it."""
+        """Return the value as a cached tensor on `device`. The caller must not write to it."""
         if (device, dtype) not in self._converted:
-            with on_host():
+            with outside_trace():
                 self._converted[device, dtype] = _saturated(self.tensor, dtype).to(device)
         return as_literal(self._converted[device, dtype])
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """The values of several runs of a graph whose batch size is fixed, along a new first axis. See lifting.py."""
+    """One value for each chunk of a lifted batch, stacked along a new first axis. See lifting.py."""
 
     tensor: Tensor
 
 
-Value: TypeAlias = Tensor | Known | Stacked | list[Any] | None
+Value: TypeAlias = Tensor | Static | Stacked | list[Any] | None
 
 
-def form_of(value: Value) -> tuple[tuple[int, ...], torch.dtype]:
-    """Return the shape and type that the graph sees."""
+def shape_and_dtype(value: Value) -> tuple[tuple[int, ...], torch.dtype]:
+    """Return the shape and dtype as the graph sees them, so without the chunk axis of a `Stacked` value."""
     if value is None or isinstance(value, list):
         raise TypeError("a tensor is needed here")
     tensor = value if isinstance(value, Tensor) else value.tensor
@@ -67,20 +67,20 @@ def form_of(value: Value) -> tuple[tuple[int, ...], torch.dtype]:
 
 
 def numbers_of(value: Value) -> list[Any]:
-    """Return the elements, flat. Unless the value is known, that waits for the device, and cannot be traced."""
-    if isinstance(value, Known):
+    """Return the elements as a flat list. Unless the value is `Static`, this syncs the device and cannot be traced."""
+    if isinstance(value, Static):
         return value.numbers
     if isinstance(value, Tensor):
         return value.reshape(-1).tolist()
-    raise UnsupportedError("it takes a size or a condition from each sample's values")
+    raise UnsupportedError("a size or a condition depends on each sample's values, so the batch size cannot be lifted")
 
 
-def is_known(value: Value) -> bool:
-    return all(map(is_known, value)) if isinstance(value, list) else value is None or isinstance(value, Known)
+def is_static(value: Value) -> bool:
+    return all(map(is_static, value)) if isinstance(value, list) else value is None or isinstance(value, Static)
 
 
 def _saturated(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A mask's lowest float32 must stay finite in float16, since it is multiplied by zeros."""
+    """Cast, clamping finite values: a mask's float32 minimum must stay finite in float16, or 0 * mask is NaN."""
     if dtype != tensor.dtype and torch.finfo(dtype).max < torch.finfo(tensor.dtype).max:
         tensor = tensor.where(tensor.isinf(), tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
     return tensor.to(dtype)

@@ -1,4 +1,4 @@
-"""The operators, one module for each family. registry.py says how one is written."""
+"""The operators, one module for each family. registry.py explains how to write one."""
 
 import importlib
 import pkgutil

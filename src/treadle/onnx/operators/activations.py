@@ -1,4 +1,4 @@
-"""Activations and dropout. Those that are not here are expanded from their definitions."""
+"""Activations and dropout. Activations that are missing here run through ONNX's function definitions."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -16,19 +16,18 @@ operator("Sigmoid")(unary(torch.sigmoid))
 operator("Tanh")(unary(torch.tanh))
 
 
-@operator("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
-    return F.leaky_relu(x, alpha)
+def _with_alpha(function: Callable[[Tensor, float], Tensor]) -> Callable[..., Tensor]:
+    def apply(x: Tensor, *, alpha: float) -> Tensor:
+        return function(x, alpha)
+
+    return apply
 
 
-@operator("Elu")
-def elu(x: Tensor, *, alpha: float) -> Tensor:
-    return F.elu(x, alpha)
-
-
-@operator("Celu")
-def celu(x: Tensor, *, alpha: float) -> Tensor:
-    return F.celu(x, alpha)
+operator("LeakyRelu")(_with_alpha(F.leaky_relu))
+operator("Elu")(_with_alpha(F.elu))
+operator("Celu")(_with_alpha(F.celu))
+operator("Swish")(_with_alpha(lambda x, alpha: F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)))
+operator("ThresholdedRelu")(_with_alpha(lambda x, alpha: F.threshold(x, alpha, 0)))
 
 
 @operator("Selu")
@@ -41,19 +40,9 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
-@operator("Swish")
-def swish(x: Tensor, *, alpha: float) -> Tensor:
-    return F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)
-
-
 @operator("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return (alpha * x + beta).clamp(0, 1)
-
-
-@operator("ThresholdedRelu")
-def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
-    return F.threshold(x, alpha, 0)
 
 
 @operator("PRelu", since=7)
@@ -95,7 +84,7 @@ def dropout(
     training: bool | None,
     outputs: int,
 ) -> tuple[Tensor, Tensor | None]:
-    """A `training_mode` that the graph computes or is fed decides by itself. A constant gives way to the module."""
+    """A computed or fed `training_mode` is obeyed. A constant one is overridden by the module's mode."""
     ratio = 0.5 if ratio is None else ratio
     if isinstance(training_mode, Tensor):
         dropped, kept = torch.native_dropout(x, ratio, True)
@@ -109,6 +98,6 @@ def dropout(
 def dropout_with_float_mask(
     x: Tensor, *, ratio: float, is_test: int = 1, training: bool | None, outputs: int
 ) -> tuple[Tensor, Tensor | None]:
-    """Runtimes ignore `is_test`, whose default would have every old file train."""
+    """`is_test` is ignored, as in other runtimes: its default would put every old file in training mode."""
     dropped, kept = dropout(x, ratio, training=training, outputs=outputs)
     return dropped, None if kept is None else kept.to(x.dtype)

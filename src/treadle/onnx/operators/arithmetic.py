@@ -19,23 +19,31 @@ def unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def apply(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-        return function(a, _lined_up(a, b, axis if broadcast else None))
+        return function(a, _align_to_axis(a, b, axis if broadcast else None))
 
     return apply
 
 
-def _lined_up(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
-    """Opset 6 can line `b` up with any axis of `a`."""
+def _variadic(function: Callable[[Tensor, Tensor], Tensor], *, mean: bool = False) -> Callable[..., Tensor]:
+    def apply(*terms: Tensor) -> Tensor:
+        result = functools.reduce(function, terms)
+        return result / len(terms) if mean else result
+
+    return apply
+
+
+def _align_to_axis(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
+    """Opset 6's broadcasting can align `b` with any axis of `a`."""
     return b if axis is None else b.reshape(b.shape + (1,) * (a.ndim - axis % a.ndim - b.ndim))
 
 
-def _flat_at_zero(x: Tensor) -> Tensor:
-    """A root's slope at 0 is infinite, so one norm of zeros, as after a ReLU, would make every gradient NaN."""
+def _detach_zeros(x: Tensor) -> Tensor:
+    """A root's gradient at 0 is infinite, so the norm of all zeros, as after a ReLU, would give NaN gradients."""
     return x.where(x != 0, x.detach())
 
 
 def _add(a: Tensor, b: Tensor) -> Tensor:
-    """Exporters write a linear layer as MatMul and Add. As in torch's, the bias must not undo autocast."""
+    """Exporters write a linear layer as MatMul and Add. As in `F.linear`, a float32 bias must not undo autocast."""
     device = a.device.type
     if a.dtype != b.dtype and torch.is_autocast_enabled(device):
         x, bias = (a, b) if a.ndim > b.ndim else (b, a)
@@ -54,7 +62,7 @@ for _name in ("Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Tan"):
     operator(_name)(unary(getattr(torch, _name.lower())))
 for _name in ("Ceil", "Floor", "IsNaN", "Round"):
     operator(_name, differentiable=False)(unary(getattr(torch, _name.lower())))
-operator("Sqrt")(unary(lambda x: _flat_at_zero(x).sqrt()))
+operator("Sqrt")(unary(lambda x: _detach_zeros(x).sqrt()))
 operator("Erf")(unary(lambda x: x.erf().to(x.dtype)))
 operator("Sign", differentiable=False)(unary(lambda x: x.where(x.isnan(), x.sign())))
 operator("Not", "BitwiseNot", differentiable=False)(unary(torch.bitwise_not))
@@ -71,20 +79,24 @@ operator("LessOrEqual", differentiable=False)(_binary(torch.le))
 operator("And", "BitwiseAnd", differentiable=False)(_binary(torch.bitwise_and))
 operator("Or", "BitwiseOr", differentiable=False)(_binary(torch.bitwise_or))
 operator("Xor", "BitwiseXor", differentiable=False)(_binary(torch.bitwise_xor))
+operator("Sum")(_variadic(torch.add))
+operator("Mean")(_variadic(torch.add, mean=True))
+operator("Max")(_variadic(torch.maximum))
+operator("Min")(_variadic(torch.minimum))
 
 
 @operator("Pow")
 def power(x: Tensor, exponent: Tensor | float, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
-    """With a number for the exponent, a square is one multiplication."""
+    """A constant exponent arrives as a Python number, so torch computes a square with one multiplication."""
     if isinstance(exponent, Tensor):
-        exponent = _lined_up(x, exponent, axis if broadcast else None)
+        exponent = _align_to_axis(x, exponent, axis if broadcast else None)
     if not x.is_floating_point():
         # With a float for the exponent, torch would round the integers to float32.
         return (x.double() if torch.result_type(x, exponent).is_floating_point else x).pow(exponent).to(x.dtype)
     if isinstance(exponent, Tensor):
-        x = _flat_at_zero(x).where(exponent < 1, x)
+        x = _detach_zeros(x).where(exponent < 1, x)
     elif 0 < exponent < 1:
-        x = _flat_at_zero(x)
+        x = _detach_zeros(x)
     return x.pow(exponent).to(x.dtype)
 
 
@@ -93,26 +105,6 @@ def modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
     if fmod:
         return a.fmod(b)
     return a.remainder(b).copysign(b) if a.is_floating_point() else a.remainder(b)
-
-
-@operator("Sum")
-def total(*terms: Tensor) -> Tensor:
-    return functools.reduce(torch.add, terms)
-
-
-@operator("Mean")
-def mean(*terms: Tensor) -> Tensor:
-    return total(*terms) / len(terms)
-
-
-@operator("Max")
-def maximum(*terms: Tensor) -> Tensor:
-    return functools.reduce(torch.maximum, terms)
-
-
-@operator("Min")
-def minimum(*terms: Tensor) -> Tensor:
-    return functools.reduce(torch.minimum, terms)
 
 
 @operator("Clip")
@@ -143,7 +135,7 @@ def shift(x: Tensor, by: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tens
 
 @operator("Cast")
 def cast(x: Tensor, *, to: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The last two are for 8-bit floats, which are refused at load."""
+    """`saturate` and `round_mode` are for 8-bit floats, which are refused at load."""
     return x.to(to)
 
 

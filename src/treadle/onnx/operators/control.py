@@ -1,4 +1,4 @@
-"""Subgraphs, which run as Python loops and branches. With known conditions and lengths, they can be traced."""
+"""Control flow, run as Python loops and branches. It can be traced if the conditions and lengths are `Static`."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,36 +8,38 @@ import torch
 
 from treadle.errors import UnsupportedError
 from treadle.onnx.graph import Graph
+from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.registry import operator
-from treadle.onnx.run import Run
 from treadle.onnx.tensors import dtype_of
-from treadle.onnx.values import Known, Value, form_of, numbers_of, on_host
+from treadle.onnx.values import Static, Value, numbers_of, outside_trace, shape_and_dtype
 
 
 @operator("Identity")
-def identity(x: Value, *, run: Run) -> tuple[Value]:
+def identity(x: Value, *, interp: Interpreter) -> tuple[Value]:
     return (x,)
 
 
 @operator("If")
-def branch(condition: bool, *, then_branch: Graph, else_branch: Graph, run: Run) -> tuple[Value, ...]:
-    return tuple(run.call(then_branch if condition else else_branch, []))
+def branch(condition: bool, *, then_branch: Graph, else_branch: Graph, interp: Interpreter) -> tuple[Value, ...]:
+    return tuple(interp.call(then_branch if condition else else_branch, []))
 
 
 @operator("Loop")
-def loop(trips: int | None = None, going: Value = None, *carried: Value, body: Graph, run: Run) -> tuple[Value, ...]:
-    if trips is None and going is None:
+def loop(
+    trips: int | None = None, condition: Value = None, *carried: Value, body: Graph, interp: Interpreter
+) -> tuple[Value, ...]:
+    if trips is None and condition is None:
         raise ValueError("with neither a trip count nor a condition, it would never end")
-    counted, going = going is None, Known.of(True, torch.bool) if going is None else going
+    count_only, condition = condition is None, Static.of(True, torch.bool) if condition is None else condition
     state, steps = list(carried), []
     for trip in itertools.count() if trips is None else range(trips):
-        if not counted and not numbers_of(going)[0]:
+        if not count_only and not numbers_of(condition)[0]:
             break
-        going, *results = run.call(body, [Known.of(trip, torch.int64), going, *state])
+        condition, *results = interp.call(body, [Static.of(trip, torch.int64), condition, *state])
         state = results[: len(carried)]
         steps.append(results[len(carried) :])
     scanned = body.outputs[1 + len(carried) :]
-    return (*state, *(_stack([step[k] for step in steps], 0, body, name, run) for k, name in enumerate(scanned)))
+    return (*state, *(_stack([step[k] for step in steps], 0, body, name, interp) for k, name in enumerate(scanned)))
 
 
 @operator("Scan", since=9)
@@ -49,24 +51,20 @@ def scan(
     scan_input_directions: list[int] | None = None,
     scan_output_axes: list[int] | None = None,
     scan_output_directions: list[int] | None = None,
-    run: Run,
+    interp: Interpreter,
 ) -> tuple[Value, ...]:
     states = len(inputs) - num_scan_inputs
     state, steps, zeros = list(inputs[:states]), [], itertools.repeat(0)
-    rows = [
-        _unstack(x, axis, run)[:: -1 if backwards else 1]
-        for x, axis, backwards in zip(
-            inputs[states:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False
-        )
-    ]
+    scanned = zip(inputs[states:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False)
+    rows = [_unstack(x, axis, interp)[:: -1 if backwards else 1] for x, axis, backwards in scanned]
     for row in zip(*rows, strict=True):
-        results = run.call(body, [*state, *row])
+        results = interp.call(body, [*state, *row])
         state = results[:states]
         steps.append(results[states:])
-    scanned = zip(body.outputs[states:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False)
+    outputs = zip(body.outputs[states:], scan_output_axes or zeros, scan_output_directions or zeros, strict=False)
     stacks = [
-        _stack([step[k] for step in steps][:: -1 if backwards else 1], axis, body, name, run)
-        for k, (name, axis, backwards) in enumerate(scanned)
+        _stack([step[k] for step in steps][:: -1 if backwards else 1], axis, body, name, interp)
+        for k, (name, axis, backwards) in enumerate(outputs)
     ]
     return (*state, *stacks)
 
@@ -78,25 +76,25 @@ def scan_each_sample(
     body: Graph,
     num_scan_inputs: int,
     directions: list[int] | None = None,
-    run: Run,
+    interp: Interpreter,
 ) -> tuple[Value, ...]:
-    if lengths is not None and set(lengths) != {form_of(inputs[-1])[0][1]}:
+    if lengths is not None and set(lengths) != {shape_and_dtype(inputs[-1])[0][1]}:
         raise UnsupportedError("in opset 8, Scan is supported on sequences of full length only")
-    one = partial(scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, run=run)
-    samples = [one(*sample) for sample in zip(*(_unstack(x, 0, run) for x in inputs), strict=True)]
-    return tuple(run.apply(torch.stack, list(results)) for results in zip(*samples, strict=True))
+    one = partial(scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, interp=interp)
+    samples = [one(*sample) for sample in zip(*(_unstack(x, 0, interp) for x in inputs), strict=True)]
+    return tuple(interp.apply(torch.stack, list(results)) for results in zip(*samples, strict=True))
 
 
-def _unstack(x: Value, axis: int, run: Run) -> list[Value]:
-    return run.apply(lambda tensor: list(tensor.unbind(axis)), x)
+def _unstack(x: Value, axis: int, interp: Interpreter) -> list[Value]:
+    return interp.apply(lambda tensor: list(tensor.unbind(axis)), x)
 
 
-def _stack(steps: Sequence[Value], axis: int, body: Graph, name: str, run: Run) -> Value:
+def _stack(steps: Sequence[Value], axis: int, body: Graph, name: str, interp: Interpreter) -> Value:
     if steps:
-        return run.apply(partial(torch.stack, dim=axis), list(steps))
-    # With no step to look at, only the body's declaration tells the form.
+        return interp.apply(partial(torch.stack, dim=axis), list(steps))
+    # After zero iterations, only the body's declaration gives the shape and dtype.
     declared = body.declared[name].type.tensor_type
     shape = [0, *(dimension.dim_value for dimension in declared.shape.dim)]
-    with on_host():
+    with outside_trace():
         dtype = dtype_of(declared.elem_type) if declared.elem_type else torch.float32
-        return Known(torch.empty(shape, dtype=dtype).movedim(0, axis))
+        return Static(torch.empty(shape, dtype=dtype).movedim(0, axis))

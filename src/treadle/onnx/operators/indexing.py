@@ -1,4 +1,4 @@
-"""Operators that read or write at places that a tensor gives."""
+"""Gather, scatter and the other operators that take indices."""
 
 import math
 from typing import Literal
@@ -11,14 +11,14 @@ from treadle.onnx.registry import operator
 _Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
-def _wrapped(indices: Tensor, length: int) -> Tensor:
-    """Unlike a remainder, this leaves an index that is out of range for torch to refuse."""
+def _wrap_negative(indices: Tensor, length: int) -> Tensor:
+    """Unlike a modulo, this keeps an out-of-range index out of range, so that torch raises an error."""
     indices = indices.long()
     return indices.where(indices >= 0, indices + length)
 
 
 def _along(axis: int, ndim: int, vector: Tensor) -> Tensor:
-    """Return `vector` with `ndim` axes, lying along one of them."""
+    """Reshape `vector` to `ndim` axes, all of size 1 except `axis`."""
     return vector.reshape([-1 if other == axis % ndim else 1 for other in range(ndim)])
 
 
@@ -27,13 +27,13 @@ def gather(x: Tensor, indices: Tensor | float, *, axis: int) -> Tensor:
     if not isinstance(indices, Tensor):
         return x.select(axis, int(indices))
     axis = range(x.ndim)[axis]
-    picked = x.index_select(axis, _wrapped(indices, x.shape[axis]).reshape(-1))
+    picked = x.index_select(axis, _wrap_negative(indices, x.shape[axis]).reshape(-1))
     return picked.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
 @operator("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    return x.gather(axis, _wrapped(indices, x.shape[axis]))
+    return x.gather(axis, _wrap_negative(indices, x.shape[axis]))
 
 
 @operator("GatherND")
@@ -46,7 +46,7 @@ def gather_slices(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: _Reduction = "none"
 ) -> Tensor:
-    indices, updates = _wrapped(indices, x.shape[axis]), updates.to(x.dtype)
+    indices, updates = _wrap_negative(indices, x.shape[axis]), updates.to(x.dtype)
     if reduction == "none":
         return x.scatter(axis, indices, updates)
     names = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -57,7 +57,7 @@ def scatter_elements(
 def scatter_slices(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: _Reduction = "none") -> Tensor:
     depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
     rows = x.reshape(math.prod(x.shape[:depth]), math.prod(x.shape[depth:]))
-    # Looking the rows' numbers up, and not working them out, checks each axis's bounds.
+    # Look the flat row indices up instead of computing them, so that each axis gets a bounds check.
     numbers = torch.arange(len(rows), device=x.device).reshape(x.shape[:depth])
     chosen = gather_slices(numbers, indices).reshape(count, 1) if depth else indices.new_zeros(count, 1)
     updates = updates.reshape(count, rows.shape[1])
@@ -68,10 +68,10 @@ def scatter_slices(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: _R
 def write_to_cache(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: Literal["linear", "circular"]
 ) -> Tensor:
-    places = _along(axis, cache.ndim, torch.arange(update.shape[axis], device=cache.device))
-    places = places if starts is None else places + _along(0, cache.ndim, starts)
-    places = places % cache.shape[axis] if mode == "circular" else places
-    return cache.scatter(axis, places.expand(update.shape), update.to(cache.dtype))
+    positions = _along(axis, cache.ndim, torch.arange(update.shape[axis], device=cache.device))
+    positions = positions if starts is None else positions + _along(0, cache.ndim, starts)
+    positions = positions % cache.shape[axis] if mode == "circular" else positions
+    return cache.scatter(axis, positions.expand(update.shape), update.to(cache.dtype))
 
 
 @operator("ReverseSequence")
@@ -84,7 +84,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
 @operator("OneHot")
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor:
     classes = _along(axis, indices.ndim + 1, torch.arange(depth, device=indices.device))
-    return torch.where(_wrapped(indices, depth).unsqueeze(axis) == classes, values[1], values[0])
+    return torch.where(_wrap_negative(indices, depth).unsqueeze(axis) == classes, values[1], values[0])
 
 
 @operator("Compress")
@@ -101,8 +101,8 @@ def non_zero(x: Tensor) -> Tensor:
 def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
     values, inverse, counts = torch.unique(x.detach(), return_inverse=True, return_counts=True, dim=axis)
-    places = torch.arange(len(inverse), device=x.device)
-    first = torch.zeros_like(counts).scatter_reduce(0, inverse, places, "amin", include_self=False)
+    positions = torch.arange(len(inverse), device=x.device)
+    first = torch.zeros_like(counts).scatter_reduce(0, inverse, positions, "amin", include_self=False)
     if sorted:
         return values, first, inverse, counts
     order = first.argsort()

@@ -1,4 +1,4 @@
-"""Operators that reshape, join, cut and pad."""
+"""Operators that reshape, concatenate, slice and pad."""
 
 import math
 from typing import Literal
@@ -64,12 +64,11 @@ def split(
 
 
 @operator("Slice")
-def cut(
+def slice_axes(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
-    for start, end, axis, step in zip(
-        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
-    ):
+    per_axis = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
+    for start, end, axis, step in per_axis:
         length = x.shape[axis]
         # Unlike Python, ONNX starts a backward slice at the first element if `start` lies before that.
         chosen = range(length)[max(start, -length) : end : step]
@@ -104,10 +103,10 @@ def pad(
     for axis, (before, after) in enumerate(sides):
         if before > 0 or after > 0:
             length = x.shape[axis]
-            places = torch.arange(-max(before, 0), length + max(after, 0), device=x.device)
+            indices = torch.arange(-max(before, 0), length + max(after, 0), device=x.device)
             if mode == "reflect":
-                places = length - 1 - (places % max(2 * length - 2, 1) - (length - 1)).abs()
-            x = x.index_select(axis, places % length if mode == "wrap" else places.clamp(0, length - 1))
+                indices = length - 1 - (indices % max(2 * length - 2, 1) - (length - 1)).abs()
+            x = x.index_select(axis, indices % length if mode == "wrap" else indices.clamp(0, length - 1))
     return x
 
 
@@ -120,7 +119,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    """`F.pixel_unshuffle` leaves the shape of an empty tensor as it was."""
+    """`F.pixel_unshuffle` is avoided because it returns the wrong shape for an empty tensor."""
     blocks = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
     return blocks.permute(0, *((3, 5, 1) if mode == "DCR" else (1, 3, 5)), 2, 4).flatten(1, 3)
 

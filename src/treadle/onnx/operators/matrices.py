@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.onnx.registry import Declined, operator
+from treadle.onnx.registry import UseExpansion, operator
 
 
 @operator("MatMul")
@@ -24,13 +24,13 @@ def gemm(
     transB: int,
     broadcast: int = 1,
 ) -> Tensor:
-    """`c` is broadcast whatever opset 6's flag says, which only rules that out."""
+    """`c` is always broadcast. Opset 6's `broadcast=0` only forbids that, so it can be ignored."""
     a, b = a.mT if transA and a.ndim > 1 else a, b.mT if transB else b
     if c is not None and a.ndim == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
     result = a @ b if alpha == 1 else alpha * (a @ b)
     if c is not None and beta:
-        # Under autocast the product is narrower than the bias.
+        # Under autocast the product is 16-bit and the bias float32.
         result = result + (c if beta == 1 else beta * c).to(result.dtype)
     return result if a.is_floating_point() else result.to(a.dtype)
 
@@ -64,12 +64,12 @@ def attention(
     right_window_size: int = -1,
     outputs: int,
 ) -> Tensor:
-    """torch's fused kernel takes the forms that training uses. The others follow ONNX's definition."""
+    """The cases common in training use torch's fused kernel. The rest fall back to ONNX's definition."""
     windowed = max(left_window_size, right_window_size) >= 0
     if outputs > 1 or softcap or softmax_precision or windowed or any(part is not None for part in cache):
-        raise Declined
+        raise UseExpansion
     if mask is not None and (is_causal or mask.ndim < 2 or mask.shape[-1] != key.shape[-2]):
-        raise Declined
+        raise UseExpansion
     if mask is not None and mask.dtype != torch.bool:
         mask = mask.to(query.dtype)
     flat = query.ndim == 3

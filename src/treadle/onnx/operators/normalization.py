@@ -1,4 +1,4 @@
-"""Normalization. torch's kernels add up in float32 or better, which is what `stash_type` asks for by default."""
+"""Normalization. torch's kernels accumulate in at least float32, which is the default `stash_type`."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from treadle.engine.distributed import batch_norm_with_moments
 from treadle.onnx.registry import operator
 
 
-def _stashed(x: Tensor, stash_type: torch.dtype | None) -> Tensor:
+def _to_stash_type(x: Tensor, stash_type: torch.dtype | None) -> Tensor:
     return x.double() if stash_type == torch.float64 else x
 
 
@@ -28,14 +28,14 @@ def batch_norm(
     training: bool | None,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    """Returns the result, the new moving mean and variance, and the mean and variance that it used.
+    """Return the result, the new running mean and variance, and the mean and variance used to normalize.
 
-    Before opset 14, the number of outputs tells the mode. That holds for opset 6 too, whose `is_test` most
-    exporters left at its default.
+    Before opset 14, more than one output means training mode. That goes for opset 6 too, because most
+    exporters left `is_test` at its default.
     """
     rows = x if spatial and x.ndim > 1 else x.reshape(len(x), -1)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    scale, shift, *old = (vector.reshape(-1).to(wide) for vector in (scale, shift, mean.detach(), variance.detach()))
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    scale, shift, *old = (vector.reshape(-1).to(dtype) for vector in (scale, shift, mean.detach(), variance.detach()))
     if (training_mode or outputs > 1) if training is None else training:
         result, (*used, _) = batch_norm_with_moments(rows, scale, shift, epsilon)
         new = [before.lerp(now, 1 - momentum) for before, now in zip(old, used, strict=True)]
@@ -53,10 +53,10 @@ def instance_norm(x: Tensor, scale: Tensor, shift: Tensor, *, epsilon: float) ->
 def group_norm(
     x: Tensor, scale: Tensor, shift: Tensor, *, num_groups: int, epsilon: float, stash_type: torch.dtype | None = None
 ) -> Tensor:
-    """The weights are one for each group in opset 18, and one for each channel since 21."""
-    stashed = _stashed(x, stash_type)
-    wide = torch.promote_types(stashed.dtype, scale.dtype)
-    scale, shift = (v[:, None].expand(-1, x.shape[1] // len(v)).reshape(-1).to(wide) for v in (scale, shift))
+    """`scale` and `shift` have one value per group in opset 18, and one per channel since opset 21."""
+    stashed = _to_stash_type(x, stash_type)
+    dtype = torch.promote_types(stashed.dtype, scale.dtype)
+    scale, shift = (v[:, None].expand(-1, x.shape[1] // len(v)).reshape(-1).to(dtype) for v in (scale, shift))
     return torch.group_norm(stashed, num_groups, scale, shift, epsilon).to(x.dtype)
 
 
@@ -71,7 +71,7 @@ def layer_norm(
     stash_type: torch.dtype,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    shape, stashed = x.shape[axis:], _stashed(x, stash_type)
+    shape, stashed = x.shape[axis:], _to_stash_type(x, stash_type)
     if outputs == 1 and stashed is x and scale.shape == shape and (shift is None or shift.shape == shape):
         return (F.layer_norm(x, shape, scale, shift, epsilon),)
     stashed = stashed.to(torch.promote_types(stashed.dtype, torch.float32))
@@ -83,9 +83,9 @@ def layer_norm(
 
 @operator("RMSNormalization")
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: torch.dtype) -> Tensor:
-    """ONNX gives the result the type of `scale`, which under autocast would widen the activations."""
+    """ONNX gives the result the dtype of `scale`, but under autocast the activations must stay 16-bit."""
     dtype = x.dtype if torch.is_autocast_enabled(x.device.type) else scale.dtype
-    return F.rms_norm(_stashed(x, stash_type), x.shape[axis:], eps=epsilon).to(dtype) * scale.to(dtype)
+    return F.rms_norm(_to_stash_type(x, stash_type), x.shape[axis:], eps=epsilon).to(dtype) * scale.to(dtype)
 
 
 @operator("LpNormalization")
@@ -96,7 +96,7 @@ def unit_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 @operator("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    """For an even `size`, ONNX's window reaches further up the channels, and torch's further down."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    squares = F.pad(wide.square().unsqueeze(-1).flatten(2).unsqueeze(1), (0, 0, (size - 1) // 2, size // 2))
-    return (wide / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta).to(x.dtype)
+    """Not `F.local_response_norm`: for an even `size`, ONNX's window has its extra channel above and torch's below."""
+    upcast = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = F.pad(upcast.square().unsqueeze(-1).flatten(2).unsqueeze(1), (0, 0, (size - 1) // 2, size // 2))
+    return (upcast / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta).to(x.dtype)

@@ -17,16 +17,16 @@ def _torch_can_pad(window: Window) -> bool:
 
 def _average(x: Tensor, *settings: Any) -> Tensor:
     """torch has no 3-D kernel for 16-bit floats on the CPU."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32)) if x.ndim == 5 else x
-    return torch_kernel("avg_pool", x)(wide, *settings).to(x.dtype)
+    upcast = x.to(torch.promote_types(x.dtype, torch.float32)) if x.ndim == 5 else x
+    return torch_kernel("avg_pool", x)(upcast, *settings).to(x.dtype)
 
 
 def _window_means(x: Tensor, window: Window) -> Tensor:
     """`x` has been padded already."""
     if set(window.dilations) == {1}:
         return _average(x, window.kernel, window.strides)
-    even = x.new_full((x.shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
-    return torch_kernel("conv", x)(x, even, None, window.strides, 0, window.dilations, x.shape[1])
+    box_filter = x.new_full((x.shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
+    return torch_kernel("conv", x)(x, box_filter, None, window.strides, 0, window.dilations, x.shape[1])
 
 
 @operator("MaxPool")
@@ -46,17 +46,17 @@ def max_pool(
     window, pool = Window.of(sizes, kernel_shape, strides, dilations, pads, auto_pad), torch_kernel("max_pool", x)
     if outputs == 1 and x.is_floating_point() and _torch_can_pad(window):
         return (pool(x, window.kernel, window.strides, window.before, window.dilations, bool(ceil_mode)),)
-    after = window.covering(sizes, ceil=bool(ceil_mode))
-    wide = padded(x if x.is_floating_point() else x.float(), window.before, after, -math.inf)
-    largest, places = pool(wide, window.kernel, window.strides, 0, window.dilations, return_indices=True)
+    after = window.end_padding(sizes, ceil=bool(ceil_mode))
+    upcast = padded(x if x.is_floating_point() else x.float(), window.before, after, -math.inf)
+    largest, indices = pool(upcast, window.kernel, window.strides, 0, window.dilations, return_indices=True)
     if outputs == 1:
         return (largest.to(x.dtype),)
-    # ONNX counts through the whole input, where torch counts through one padded channel.
-    numbers = torch.arange(x.numel(), device=x.device)
+    # ONNX's indices are into the whole flattened input, and torch's into one padded channel.
+    flat_indices = torch.arange(x.numel(), device=x.device)
     if storage_order:
-        numbers = numbers.reshape(*x.shape[:2], *sizes[::-1]).permute(0, 1, *range(x.ndim - 1, 1, -1))
-    numbers = padded(numbers.reshape(x.shape), window.before, after).flatten(2)
-    return largest.to(x.dtype), numbers.gather(2, places.flatten(2)).reshape(places.shape)
+        flat_indices = flat_indices.reshape(*x.shape[:2], *sizes[::-1]).permute(0, 1, *range(x.ndim - 1, 1, -1))
+    flat_indices = padded(flat_indices.reshape(x.shape), window.before, after).flatten(2)
+    return largest.to(x.dtype), flat_indices.gather(2, indices.flatten(2)).reshape(indices.shape)
 
 
 @operator("AveragePool")
@@ -76,10 +76,10 @@ def average_pool(
     fits = all(size >= kernel for size, kernel in zip(sizes, kernel_shape, strict=True))
     if fits and _torch_can_pad(window) and set(window.dilations) == {1}:
         return _average(x, window.kernel, window.strides, window.before, bool(ceil_mode), bool(count_include_pad))
-    # What only `ceil_mode` adds to the padding never counts.
-    after = window.covering(sizes, ceil=bool(ceil_mode))
+    # The extra padding for `ceil_mode` is never counted in the divisor.
+    after = window.end_padding(sizes, ceil=bool(ceil_mode))
     counted = padded(x.new_ones(1, 1, *sizes), window.before, window.after, count_include_pad)
-    counted = padded(counted, [0] * len(sizes), [end - own for end, own in zip(after, window.after, strict=True)])
+    counted = padded(counted, [0] * len(sizes), [end - pad for end, pad in zip(after, window.after, strict=True)])
     return _window_means(padded(x, window.before, after), window) / _window_means(counted, window)
 
 
@@ -96,8 +96,8 @@ def norm_pool(
     ceil_mode: int = 0,
 ) -> Tensor:
     window = Window.of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    wide = x.float() if x.dtype == torch.float16 else x
-    powers = padded(wide.abs() ** p, window.before, window.covering(x.shape[2:], ceil=bool(ceil_mode)))
+    upcast = x.float() if x.dtype == torch.float16 else x
+    powers = padded(upcast.abs() ** p, window.before, window.end_padding(x.shape[2:], ceil=bool(ceil_mode)))
     sums = _window_means(powers, window) * math.prod(kernel_shape)
     return power(sums, 1 / p).to(x.dtype)
 
@@ -120,7 +120,7 @@ def global_norm(x: Tensor, *, p: int) -> Tensor:
 @operator("MaxUnpool")
 def max_unpool(
     x: Tensor,
-    places: Tensor,
+    indices: Tensor,
     shape: list[int] | None = None,
     *,
     kernel_shape: list[int],
@@ -129,5 +129,5 @@ def max_unpool(
 ) -> Tensor:
     window = Window.of(x.shape[2:], kernel_shape, strides, None, pads)
     each = zip(x.shape[2:], window.strides, window.kernel, window.before, window.after, strict=True)
-    whole = shape or [*x.shape[:2], *((n - 1) * step + k - before - after for n, step, k, before, after in each)]
-    return x.new_zeros(math.prod(whole)).scatter(0, places.reshape(-1), x.reshape(-1)).reshape(whole)
+    full_shape = shape or [*x.shape[:2], *((n - 1) * step + k - before - after for n, step, k, before, after in each)]
+    return x.new_zeros(math.prod(full_shape)).scatter(0, indices.reshape(-1), x.reshape(-1)).reshape(full_shape)

@@ -1,9 +1,7 @@
-"""Integer arithmetic. No gradient passes, so only the float layers after it train.
+"""Quantized operators. They have no gradient, so only the float layers after them train.
 
-Products are taken in float64, which holds them exactly and has kernels on every device.
+Products are computed in float64, which holds them exactly and has kernels on every device.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,21 +11,21 @@ from treadle.onnx.operators.windows import AutoPad
 from treadle.onnx.registry import operator
 
 
-def _spread(setting: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Line up a scale or zero point that is for the whole of `x`, for each slice along `axis`, or for each block."""
+def _broadcast_param(param: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Shape a per-tensor, per-axis or per-block scale or zero point so that it broadcasts against `x`."""
     if block_size:
-        return setting.index_select(axis, torch.arange(x.shape[axis], device=x.device) // block_size)
-    if setting.numel() == 1:
-        return setting.reshape(())
-    return setting.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if setting.ndim == 1 else setting
+        return param.index_select(axis, torch.arange(x.shape[axis], device=x.device) // block_size)
+    if param.numel() == 1:
+        return param.reshape(())
+    return param.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if param.ndim == 1 else param
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    return x.double() if zero is None else x.double() - _spread(zero, x, axis, block_size).double()
+def _subtract_zero_point(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    return x.double() if zero is None else x.double() - _broadcast_param(zero, x, axis, block_size).double()
 
 
-def _to_integers(steps: Tensor, zero: Tensor | int, dtype: torch.dtype) -> Tensor:
-    return (steps.round().double() + zero).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+def _to_integers(scaled: Tensor, zero: Tensor | int, dtype: torch.dtype) -> Tensor:
+    return (scaled.round().double() + zero).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
 @operator("QuantizeLinear", differentiable=False)
@@ -43,10 +41,10 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     """`saturate` is for 8-bit floats, which are refused at load."""
-    steps = x.to(precision or scale.dtype) / _spread(scale, x, axis, block_size).to(precision or scale.dtype)
+    scaled = x.to(precision or scale.dtype) / _broadcast_param(scale, x, axis, block_size).to(precision or scale.dtype)
     if zero is None:
-        return _to_integers(steps, 0, output_dtype or torch.uint8)
-    return _to_integers(steps, _spread(zero, x, axis, block_size).double(), zero.dtype)
+        return _to_integers(scaled, 0, output_dtype or torch.uint8)
+    return _to_integers(scaled, _broadcast_param(zero, x, axis, block_size).double(), zero.dtype)
 
 
 @operator("DequantizeLinear", differentiable=False)
@@ -59,19 +57,20 @@ def dequantize(
     block_size: int = 0,
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return (_centred(x, zero, axis, block_size) * _spread(scale, x, axis, block_size)).to(output_dtype or scale.dtype)
+    values = _subtract_zero_point(x, zero, axis, block_size) * _broadcast_param(scale, x, axis, block_size)
+    return values.to(output_dtype or scale.dtype)
 
 
 @operator("MatMulInteger", differentiable=False)
 def matmul_integers(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return (_centred(a, a_zero, -2) @ _centred(b, b_zero, -1)).int()
+    return (_subtract_zero_point(a, a_zero, -2) @ _subtract_zero_point(b, b_zero, -1)).int()
 
 
 @operator("QLinearMatMul", differentiable=False)
 def matmul_quantized(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
-    factor = _spread(a_scale, a, -2) * _spread(b_scale, b, -1) / scale.reshape(())
+    factor = _broadcast_param(a_scale, a, -2) * _broadcast_param(b_scale, b, -1) / scale.reshape(())
     return _to_integers(matmul_integers(a, b, a_zero, b_zero) * factor.double(), zero.reshape(()), zero.dtype)
 
 
@@ -89,8 +88,8 @@ def convolve_integers(
     dilations: list[int] | None = None,
     pads: list[int] | None = None,
 ) -> Tensor:
-    window: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": pads}
-    return convolve(_centred(x, x_zero, 1), _centred(w, w_zero, 0), auto_pad=auto_pad, group=group, **window).int()
+    x, w = _subtract_zero_point(x, x_zero, 1), _subtract_zero_point(w, w_zero, 0)
+    return convolve(x, w, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads).int()
 
 
 @operator("QLinearConv", differentiable=False)
@@ -112,8 +111,8 @@ def convolve_quantized(
     dilations: list[int] | None = None,
     pads: list[int] | None = None,
 ) -> Tensor:
-    window: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": pads}
-    sums = convolve_integers(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **window)
-    sums = sums if bias is None else sums + _spread(bias, sums, 1)
-    factor = x_scale.reshape(()) * _spread(w_scale, sums, 1) / scale.reshape(())
+    x, w = _subtract_zero_point(x, x_zero, 1), _subtract_zero_point(w, w_zero, 0)
+    sums = convolve(x, w, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads).int()
+    sums = sums if bias is None else sums + _broadcast_param(bias, sums, 1)
+    factor = x_scale.reshape(()) * _broadcast_param(w_scale, sums, 1) / scale.reshape(())
     return _to_integers(sums * factor.double(), zero.reshape(()), zero.dtype)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Their usual forms run on torch's kernels, and the others step by step."""
+"""RNN, GRU and LSTM. Standard configurations use torch's fused kernels, and the rest a Python loop over time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from treadle.onnx.registry import operator
 
 _Activation = Callable[[Tensor], Tensor]
 _State = Sequence[Tensor]
-# Each with the defaults of the alpha and the beta that it takes.
+# Each activation, with the defaults of its alpha and beta, if it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (torch.relu, ()),
     "tanh": (torch.tanh, ()),
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 @dataclass(frozen=True)
 class _Cell:
-    """One direction of a layer. Each step takes the input's share of the gates, bias included, and the state."""
+    """One direction of a layer. A step takes `x`, the input already projected by W and its bias, and the state."""
 
     r: Tensor
     bias: Tensor
@@ -57,21 +57,22 @@ class _Cell:
 
     def lstm(self, x: Tensor, state: _State) -> _State:
         h, c = state
-        entry, output, forget, new = (x + F.linear(h, self.r, self.bias)).chunk(4, 1)
-        to_entry, to_output, to_forget = (0, 0, 0) if self.peepholes is None else self.peepholes.chunk(3)
-        entry = self.gate(0, entry + to_entry * c)
-        c = (1 - entry if self.variant else self.gate(0, forget + to_forget * c)) * c + entry * self.gate(1, new)
+        input_gate, output, forget, new = (x + F.linear(h, self.r, self.bias)).chunk(4, 1)
+        to_input, to_output, to_forget = (0, 0, 0) if self.peepholes is None else self.peepholes.chunk(3)
+        input_gate = self.gate(0, input_gate + to_input * c)
+        forget = 1 - input_gate if self.variant else self.gate(0, forget + to_forget * c)
+        c = forget * c + input_gate * self.gate(1, new)
         return [self.gate(0, output + to_output * c) * self.activations[2](c), c]
 
 
-def _layer(
+def _register_layer(
     name: str,
     step: Callable[[_Cell, Tensor, _State], _State],
-    usual: list[str],
+    standard: list[str],
     kernel: Callable[..., Any],
     torch_order: list[int],
 ) -> None:
-    """`usual` are the activations that `kernel` has, and `torch_order` is its order of ONNX's gates."""
+    """`standard` lists the activations built into `kernel`, and `torch_order` is its order of ONNX's gates."""
 
     @operator(name)
     def layer(
@@ -95,39 +96,39 @@ def _layer(
         input_forget: int = 0,
         output_sequence: int = 0,
     ) -> tuple[Tensor, ...]:
-        x, sides = x.transpose(0, 1) if layout else x, len(w)
-        given = [h, c] if name == "LSTM" else [h]
-        zeros = x.new_zeros(sides, x.shape[1], r.shape[2])
-        start = [zeros if part is None else part.transpose(0, 1) if layout else part for part in given]
-        biases = (w.new_zeros(sides, 2 * w.shape[1]) if b is None else b).chunk(2, 1)
+        x, directions = x.transpose(0, 1) if layout else x, len(w)
+        initial = [h, c] if name == "LSTM" else [h]
+        zeros = x.new_zeros(directions, x.shape[1], r.shape[2])
+        start = [zeros if part is None else part.transpose(0, 1) if layout else part for part in initial]
+        biases = (w.new_zeros(directions, 2 * w.shape[1]) if b is None else b).chunk(2, 1)
         # torch's kernels check no shapes, and would read and write out of bounds.
-        gates, ways = len(torch_order) * r.shape[2], 2 if direction == "bidirectional" else 1
+        gates, expected = len(torch_order) * r.shape[2], 2 if direction == "bidirectional" else 1
         found = [x.shape[2:], w.shape, r.shape[:2], *(part.shape for part in (*biases, *start))]
-        wanted = [w.shape[2:], (ways, gates, x.shape[2]), *[(ways, gates)] * 3, *[zeros.shape] * len(start)]
+        wanted = [w.shape[2:], (expected, gates, x.shape[2]), *[(expected, gates)] * 3, *[zeros.shape] * len(start)]
         if found != wanted or r.ndim != 3:
-            raise ValueError("the shapes of its input, weights and first state do not fit together")
-        names = [activation.lower() for activation in activations or usual * sides][: len(usual) * sides]
-        if len(names) < len(usual) * sides:
-            raise ValueError(f"it names {len(names)} activations, and needs {len(usual) * sides}")
+            raise ValueError("the shapes of its input, weights and initial state do not match")
+        needed = len(standard) * directions
+        names = [activation.lower() for activation in activations or standard * directions][:needed]
+        if len(names) < needed:
+            raise ValueError(f"it names {len(names)} activations, and needs {needed}")
         variant = bool(linear_before_reset or input_forget)
-        plain = lengths is None and peepholes is None and clip is None and variant == (name == "GRU")
-        if plain and names == usual * sides and direction != "reverse":
-            weights = [_reordered(part[side], torch_order) for side in range(sides) for part in (w, r, *biases)]
-            # Under autocast, a float32 first state would widen every step of a GRU.
+        fused = lengths is None and peepholes is None and clip is None and variant == (name == "GRU")
+        if fused and names == standard * directions and direction != "reverse":
+            weights = [_reordered(part[d], torch_order) for d in range(directions) for part in (w, r, *biases)]
+            # Under autocast, a float32 initial state would promote every step of a GRU to float32.
             start = [part.to(x.dtype).contiguous() for part in start]
             hidden = start if name == "LSTM" else start[0]
-            y, *end = kernel(x, hidden, weights, True, 1, 0.0, torch.is_grad_enabled(), sides == 2, False)
-            y = y.unflatten(2, (sides, -1)).transpose(1, 2)
+            y, *end = kernel(x, hidden, weights, True, 1, 0.0, torch.is_grad_enabled(), directions == 2, False)
+            y = y.unflatten(2, (directions, -1)).transpose(1, 2)
         else:
             functions, results = _activations(names, iter(activation_alpha), iter(activation_beta)), []
-            for side in range(sides):
-                own = [next(functions) for _ in usual]
-                cell = _Cell(
-                    r[side], biases[1][side], None if peepholes is None else peepholes[side], own, clip, variant
-                )
-                shares, backwards = F.linear(x, w[side], biases[0][side]), side == 1 or direction == "reverse"
-                results.append(_unrolled(partial(step, cell), shares, [s[side] for s in start], lengths, backwards))
-            y, *end = (torch.stack(parts).to(shares.dtype) for parts in zip(*results, strict=True))
+            for d in range(directions):
+                gate_fns = [next(functions) for _ in standard]
+                peephole = None if peepholes is None else peepholes[d]
+                cell = _Cell(r[d], biases[1][d], peephole, gate_fns, clip, variant)
+                projected, backwards = F.linear(x, w[d], biases[0][d]), d == 1 or direction == "reverse"
+                results.append(_unrolled(partial(step, cell), projected, [s[d] for s in start], lengths, backwards))
+            y, *end = (torch.stack(parts).to(projected.dtype) for parts in zip(*results, strict=True))
             y = y.transpose(0, 1)
         return (y.permute(2, 0, 1, 3), *(part.transpose(0, 1) for part in end)) if layout else (y, *end)
 
@@ -138,7 +139,7 @@ def _reordered(gates: Tensor, order: list[int]) -> Tensor:
 
 
 def _activations(names: list[str], *settings: Iterator[float]) -> Iterator[_Activation]:
-    """The alphas and betas go, in turn, to the activations that take one."""
+    """The alphas and betas are consumed in order, by those activations that take them."""
     for name in names:
         function, defaults = _ACTIVATIONS[name]
         values = [next(given, default) for given, default in zip(settings, defaults, strict=False)]
@@ -146,29 +147,30 @@ def _activations(names: list[str], *settings: Iterator[float]) -> Iterator[_Acti
 
 
 def _unrolled(
-    step: Callable[[Tensor, _State], _State], shares: Tensor, state: _State, lengths: Tensor | None, backwards: bool
+    step: Callable[[Tensor, _State], _State], projected: Tensor, state: _State, lengths: Tensor | None, backwards: bool
 ) -> tuple[Tensor, ...]:
     """Return every step's output, which is zero past a sample's length, and the last state."""
 
-    def turned(x: Tensor) -> Tensor:
+    def maybe_reversed(x: Tensor) -> Tensor:
         if not backwards:
             return x
         return x.flip(0) if lengths is None else reverse_sequence(x, lengths, batch_axis=1, time_axis=0)
 
     outputs = []
-    for time, share in enumerate(turned(shares).unbind()):
-        new = step(share, state)
+    for time, x_gates in enumerate(maybe_reversed(projected).unbind()):
+        new = step(x_gates, state)
         if lengths is None:
             state = new
             outputs.append(new[0])
         else:
-            going = time < lengths[:, None]
-            state = [after.where(going, before) for after, before in zip(new, state, strict=True)]
-            outputs.append(new[0] * going)
-    # As in ONNX Runtime, a sample with no steps ends in zeros, whatever its first state.
-    return turned(torch.stack(outputs)), *(part if lengths is None else part * (lengths[:, None] > 0) for part in state)
+            active = time < lengths[:, None]
+            state = [after.where(active, before) for after, before in zip(new, state, strict=True)]
+            outputs.append(new[0] * active)
+    # As in ONNX Runtime, a sequence of length 0 ends with a zero state, whatever its initial state.
+    final = state if lengths is None else [part * (lengths[:, None] > 0) for part in state]
+    return maybe_reversed(torch.stack(outputs)), *final
 
 
-_layer("RNN", _Cell.rnn, ["tanh"], torch.rnn_tanh, [0])
-_layer("GRU", _Cell.gru, ["sigmoid", "tanh"], torch.gru, [1, 0, 2])
-_layer("LSTM", _Cell.lstm, ["sigmoid", "tanh", "tanh"], torch.lstm, [0, 2, 3, 1])
+_register_layer("RNN", _Cell.rnn, ["tanh"], torch.rnn_tanh, [0])
+_register_layer("GRU", _Cell.gru, ["sigmoid", "tanh"], torch.gru, [1, 0, 2])
+_register_layer("LSTM", _Cell.lstm, ["sigmoid", "tanh", "tanh"], torch.lstm, [0, 2, 3, 1])

@@ -1,4 +1,4 @@
-"""Reductions, running totals and the search for extremes."""
+"""Reductions, cumulative sums and products, ArgMax, ArgMin and TopK."""
 
 import math
 from collections.abc import Callable
@@ -16,14 +16,13 @@ def _reduction(name: str, reduce: _Reduce) -> None:
     @operator(name)
     def apply(x: Tensor, axes: list[int] | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
         chosen = sorted({range(x.ndim)[axis] for axis in axes or ([] if noop_with_empty_axes else range(x.ndim))})
-        # To torch, no axes means all of them.
-        result = reduce(x, chosen) if chosen else reduce(x.unsqueeze(0), [0])
-        result = result.to(x.dtype)
+        # torch reads an empty list as all axes, so a no-op reduces a new axis of size 1.
+        result = (reduce(x, chosen) if chosen else reduce(x.unsqueeze(0), [0])).to(x.dtype)
         return result.reshape([1 if axis in chosen else n for axis, n in enumerate(x.shape)]) if keepdims else result
 
 
 def _float(x: Tensor) -> Tensor:
-    """A sum of float16 values can overflow on the way to a result that does not."""
+    """Upcast, because a float16 sum can overflow even if the final result fits."""
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
 
 
@@ -58,7 +57,7 @@ _reduction("ReduceLogSum", lambda x, axes: _float(x).sum(axes).log())
 _reduction("ReduceLogSumExp", lambda x, axes: _float(x).logsumexp(axes))
 
 
-def _search(name: str, find: Callable[[Tensor, int, bool], Tensor]) -> None:
+def _arg_extreme(name: str, find: Callable[[Tensor, int, bool], Tensor]) -> None:
     @operator(name, differentiable=False)
     def apply(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
         if select_last_index:
@@ -66,11 +65,11 @@ def _search(name: str, find: Callable[[Tensor, int, bool], Tensor]) -> None:
         return find(x, axis, bool(keepdims))
 
 
-_search("ArgMax", torch.argmax)
-_search("ArgMin", torch.argmin)
+_arg_extreme("ArgMax", torch.argmax)
+_arg_extreme("ArgMin", torch.argmin)
 
 
-def _running(name: str, accumulate: Callable[..., Tensor], neutral: int) -> None:
+def _cumulative(name: str, accumulate: Callable[..., Tensor], neutral: int) -> None:
     @operator(name)
     def apply(x: Tensor, axis: int, *, exclusive: Literal[0, 1], reverse: Literal[0, 1]) -> Tensor:
         x = x.flip(axis) if reverse else x
@@ -80,8 +79,8 @@ def _running(name: str, accumulate: Callable[..., Tensor], neutral: int) -> None
         return result.flip(axis) if reverse else result
 
 
-_running("CumSum", torch.cumsum, 0)
-_running("CumProd", torch.cumprod, 1)
+_cumulative("CumSum", torch.cumsum, 0)
+_cumulative("CumProd", torch.cumprod, 1)
 
 
 @operator("TopK")

@@ -1,4 +1,4 @@
-"""Sampling at given places, and the boxes of object detection."""
+"""Grid sampling, and the box operators of object detection."""
 
 import math
 from typing import Literal
@@ -20,9 +20,9 @@ def grid_sample(
     padding_mode: Literal["zeros", "border", "reflection"],
     align_corners: int,
 ) -> Tensor:
-    wide = torch.promote_types(torch.promote_types(x.dtype, grid.dtype), torch.float32)
+    dtype = torch.promote_types(torch.promote_types(x.dtype, grid.dtype), torch.float32)
     name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
-    return F.grid_sample(x.to(wide), grid.to(wide), name, padding_mode, bool(align_corners)).to(x.dtype)
+    return F.grid_sample(x.to(dtype), grid.to(dtype), name, padding_mode, bool(align_corners)).to(x.dtype)
 
 
 @operator("RoiAlign")
@@ -45,10 +45,10 @@ def align_regions(
         """Return the two pixels around each of each bin's points, and their weights, as [bins, 2 * points]."""
         size = (end - start if centred else max(end - start, 1)) / bins
         points = sampling_ratio or max(math.ceil(size), 1)
-        places = start + (np.arange(bins)[:, None] + (np.arange(points) + 0.5) / points) * size
-        inside, places = (places >= -1) & (places <= length), places.clip(0, length - 1)
-        low = places.astype(np.int64)
-        weights = np.hstack([(1 - (places - low)) * inside, (places - low) * inside]) * bool(sampling_ratio or size > 0)
+        coords = start + (np.arange(bins)[:, None] + (np.arange(points) + 0.5) / points) * size
+        inside, coords = (coords >= -1) & (coords <= length), coords.clip(0, length - 1)
+        low = coords.astype(np.int64)
+        weights = np.hstack([(1 - (coords - low)) * inside, (coords - low) * inside]) * bool(sampling_ratio or size > 0)
         pixels = np.hstack([low, (low + 1).clip(max=length - 1)])
         return torch.tensor(pixels, device=x.device), torch.tensor(weights, dtype=x.dtype, device=x.device)
 
@@ -62,33 +62,30 @@ def align_regions(
 
 
 @operator("NonMaxSuppression", differentiable=False)
-def suppress(
+def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
-    most: int | None = None,
-    overlap: float | None = None,
+    max_boxes: int | None = None,
+    iou_threshold: float | None = None,
     threshold: float | None = None,
     *,
     center_point_box: int,
 ) -> Tensor:
     first, second = boxes.detach().float().cpu().chunk(2, -1)
     first, second = (first - second / 2, first + second / 2) if center_point_box else (first, second)
-    lows, highs, ranked = (
-        first.minimum(second).numpy(),
-        first.maximum(second).numpy(),
-        scores.detach().float().cpu().numpy(),
-    )
+    lows, highs = first.minimum(second).numpy(), first.maximum(second).numpy()
+    ranked = scores.detach().float().cpu().numpy()
     kept = []
-    for sample, kind in np.ndindex(*scores.shape[:2]):
-        low, high, own = lows[sample], highs[sample], ranked[sample, kind]
-        areas, order = (high - low).prod(1), np.argsort(-own, kind="stable")
-        order = order if threshold is None else order[own[order] > threshold]
-        for _ in range(most or 0):
+    for sample, label in np.ndindex(*scores.shape[:2]):
+        low, high, class_scores = lows[sample], highs[sample], ranked[sample, label]
+        areas, order = (high - low).prod(1), np.argsort(-class_scores, kind="stable")
+        order = order if threshold is None else order[class_scores[order] > threshold]
+        for _ in range(max_boxes or 0):
             if not len(order):
                 break
             best, order = order[0], order[1:]
-            kept.append([sample, kind, best])
-            shared = (np.minimum(high[best], high[order]) - np.maximum(low[best], low[order])).clip(0).prod(1)
-            union = areas[best] + areas[order] - shared
-            order = order[shared / np.where(union > 0, union, 1) <= (overlap or 0)]
+            kept.append([sample, label, best])
+            intersection = (np.minimum(high[best], high[order]) - np.maximum(low[best], low[order])).clip(0).prod(1)
+            union = areas[best] + areas[order] - intersection
+            order = order[intersection / np.where(union > 0, union, 1) <= (iou_threshold or 0)]
     return torch.tensor(kept, dtype=torch.int64, device=boxes.device).reshape(-1, 3)

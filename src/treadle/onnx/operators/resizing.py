@@ -1,4 +1,4 @@
-"""Resizing. Unless torch has a kernel for the case, it goes axis by axis, with taps worked out on the host."""
+"""Resize and Upsample. Where `F.interpolate` does not match, each axis is filtered with taps computed in NumPy."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _Transform = Literal[
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _AxisResize:
     old: int
     new: int
     scale: float
@@ -33,24 +33,24 @@ class _Axis:
     end: float = 1
 
     def sources(self, transform: _Transform) -> np.ndarray:
-        """Return where each new pixel lies among the old. Runtimes use float32, which decides the near ties."""
-        places, scale, last = np.arange(self.new, dtype=np.float32), np.float32(self.scale), self.old - 1
-        centred = (places + 0.5) / scale - 0.5
+        """Return each output pixel's input coordinate. This uses float32, as runtimes do, to round near ties alike."""
+        indices, scale, last = np.arange(self.new, dtype=np.float32), np.float32(self.scale), self.old - 1
+        centred = (indices + 0.5) / scale - 0.5
         match transform:
             case "asymmetric":
-                return places / scale
+                return indices / scale
             case "tf_half_pixel_for_nn":
-                return (places + 0.5) / scale
+                return (indices + 0.5) / scale
             case "pytorch_half_pixel":
-                return centred if self.new > 1 else places
+                return centred if self.new > 1 else indices
             case "half_pixel_symmetric":
                 return centred + self.old / 2 * (1 - self.new / (scale * self.old))
             case "align_corners":
-                return places * last / max(self.new - 1, 1)
+                return indices * last / max(self.new - 1, 1)
             case "tf_crop_and_resize" if self.new > 1:
-                return self.start * last + places * (self.end - self.start) * last / (self.new - 1)
+                return self.start * last + indices * (self.end - self.start) * last / (self.new - 1)
             case "tf_crop_and_resize":
-                return places + (self.start + self.end) / 2 * last
+                return indices + (self.start + self.end) / 2 * last
         return centred
 
 
@@ -84,11 +84,11 @@ def resize(
     else:
         raise ValueError("it needs scales or sizes")
     bounds = [roi[: len(old)], roi[len(old) :]] if roi and cropping else []
-    plans = dict(zip(chosen, map(_Axis, old, sizes, scales, *bounds), strict=True))
-    plans = {axis: plan for axis, plan in plans.items() if plan != _Axis(plan.old, plan.old, 1)}
+    plans = dict(zip(chosen, map(_AxisResize, old, sizes, scales, *bounds), strict=True))
+    plans = {axis: plan for axis, plan in plans.items() if plan != _AxisResize(plan.old, plan.old, 1)}
 
     result = x if x.is_floating_point() or mode == "nearest" else x.float()
-    if x.is_floating_point() and not antialias and _torch_can(x, plans, mode, transform, nearest_mode):
+    if x.is_floating_point() and not antialias and _can_interpolate(x, plans, mode, transform, nearest_mode):
         shape = [plans[axis].new if axis in plans else x.shape[axis] for axis in (2, 3)]
         if mode == "nearest":
             return F.interpolate(x, shape)
@@ -96,19 +96,17 @@ def resize(
     for axis, plan in plans.items():
         sources = plan.sources(transform).astype(np.float64)
         if mode == "nearest":
-            places = _rounded(sources, nearest_mode).clip(0, plan.old - 1).astype(np.int64)
-            result = result.index_select(axis, torch.tensor(places, device=x.device))
+            indices = _rounded(sources, nearest_mode).clip(0, plan.old - 1).astype(np.int64)
+            result = result.index_select(axis, torch.tensor(indices, device=x.device))
         else:
-            squeeze = min(plan.scale, 1) if antialias else 1
-            places, weights = _taps(
-                sources, plan.old, squeeze, cubic_coeff_a if mode == "cubic" else None, exclude_outside
-            )
-            taps = result.movedim(axis, -1)[..., torch.tensor(places, device=x.device)]
+            filter_scale = min(plan.scale, 1) if antialias else 1
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            indices, weights = _taps(sources, plan.old, filter_scale, cubic, exclude_outside)
+            taps = result.movedim(axis, -1)[..., torch.tensor(indices, device=x.device)]
             result = (taps * torch.tensor(weights, dtype=result.dtype, device=x.device)).sum(-1).movedim(-1, axis)
     for axis, plan in plans.items() if cropping else ():
-        outside = torch.tensor(
-            (plan.sources(transform) < 0) | (plan.sources(transform) > plan.old - 1), device=x.device
-        )
+        sources = plan.sources(transform)
+        outside = torch.tensor((sources < 0) | (sources > plan.old - 1), device=x.device)
         result = result.movedim(axis, -1).masked_fill(outside, extrapolation_value).movedim(-1, axis)
     if result.dtype != x.dtype and not x.is_floating_point():
         return result.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max).to(x.dtype)
@@ -133,7 +131,9 @@ def upsample_image(
     return upsample(x, [1, 1, height_scale, width_scale], mode=mode)
 
 
-def _torch_can(x: Tensor, plans: dict[int, _Axis], mode: _Mode, transform: _Transform, rounding: _Rounding) -> bool:
+def _can_interpolate(
+    x: Tensor, plans: dict[int, _AxisResize], mode: _Mode, transform: _Transform, rounding: _Rounding
+) -> bool:
     if x.ndim != 4 or not plans or min(plans) < 2:
         return False
     if mode == "nearest":
@@ -148,18 +148,18 @@ def _rounded(sources: np.ndarray, rounding: _Rounding) -> np.ndarray:
 
 
 def _taps(
-    sources: np.ndarray, length: int, squeeze: float, cubic: float | None, exclude_outside: int
+    sources: np.ndarray, length: int, filter_scale: float, cubic: float | None, exclude_outside: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the old pixels behind each new one, and their weights. `squeeze` below 1 widens the filter."""
-    reach = math.ceil((1 if cubic is None else 2) / squeeze)
-    places = np.floor(sources).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-    d = np.abs(places - sources[:, None]) * squeeze
+    """Return the input indices and weights for each output pixel. A `filter_scale` below 1 widens the filter."""
+    reach = math.ceil((1 if cubic is None else 2) / filter_scale)
+    indices = np.floor(sources).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
+    d = np.abs(indices - sources[:, None]) * filter_scale
     if cubic is None:
         weights = (1 - d).clip(0)
     else:
         near, far = ((cubic + 2) * d - (cubic + 3)) * d * d + 1, cubic * (((d - 5) * d + 8) * d - 4)
         weights = np.select([d <= 1, d < 2], [near, far])
     if exclude_outside:
-        weights = weights * ((places >= 0) & (places < length))
+        weights = weights * ((indices >= 0) & (indices < length))
     totals = weights.sum(1, keepdims=True)
-    return places.clip(0, length - 1), weights / np.where(totals == 0, 1, totals)
+    return indices.clip(0, length - 1), weights / np.where(totals == 0, 1, totals)

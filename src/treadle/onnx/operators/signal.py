@@ -7,9 +7,9 @@ from treadle.onnx.registry import operator
 
 
 @operator("DFT")
-def transform(x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int, onesided: int) -> Tensor:
-    wide, axis = x.to(torch.promote_types(x.dtype, torch.float32)), range(x.ndim)[-2 if axis is None else axis]
-    signal = wide[..., 0] if x.shape[-1] == 1 else torch.complex(wide[..., 0], wide[..., 1])
+def dft(x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int, onesided: int) -> Tensor:
+    upcast, axis = x.to(torch.promote_types(x.dtype, torch.float32)), range(x.ndim)[-2 if axis is None else axis]
+    signal = upcast[..., 0] if x.shape[-1] == 1 else torch.complex(upcast[..., 0], upcast[..., 1])
     if inverse and onesided:
         return torch.fft.irfft(signal, length, axis).unsqueeze(-1).to(x.dtype)
     function = torch.fft.ifft if inverse else torch.fft.rfft if onesided else torch.fft.fft
@@ -17,10 +17,8 @@ def transform(x: Tensor, length: int | None = None, axis: int | None = None, *, 
 
 
 @operator("STFT")
-def short_time_transform(
-    x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: int
-) -> Tensor:
+def stft(x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: int) -> Tensor:
     """PyTorch's exporter leaves out the last axis of a real signal."""
     x = x.unsqueeze(-1) if x.ndim == 2 else x
     frames = x.unfold(1, length or (x.shape[1] if window is None else len(window)), step).mT
-    return transform(frames if window is None else frames * window[:, None], inverse=0, onesided=onesided)
+    return dft(frames if window is None else frames * window[:, None], inverse=0, onesided=onesided)

@@ -1,4 +1,4 @@
-"""Keeps a file's tensors in a module, at the paths that their names spell."""
+"""Registers a file's tensors as parameters and buffers of nested modules, following their dotted names."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from treadle.errors import InputError
 
 
-class Branch(nn.Module):
-    """Looks like a layer of the exported model, but only holds its tensors."""
+class TensorHolder(nn.Module):
+    """A submodule that has the name of an exported layer, but only holds its tensors and cannot be called."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(self, name, None), nn.Module):
@@ -19,15 +19,15 @@ class Branch(nn.Module):
         super().__setattr__(name, value)
 
 
-class Tree:
+class TensorTree:
     """`fc.weight` becomes `root.fc.weight`, so that `state_dict` has the keys of the model that was exported.
 
-    A part of a name that torch cannot take, or that is taken, gets underscores added.
+    Underscores are appended to a name component that is empty or is already an attribute.
     """
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._locations: dict[str, tuple[nn.Module, str]] = {}
 
     def add(self, name: str, tensor: Tensor) -> None:
         """Add a parameter or, for any other tensor, a buffer."""
@@ -37,7 +37,7 @@ class Tree:
             while not part or (hasattr(holder, part) and not isinstance(getattr(holder, part), nn.Module)):
                 part += "_"
             if not hasattr(holder, part):
-                holder.add_module(part, Branch())
+                holder.add_module(part, TensorHolder())
             holder = getattr(holder, part)
         while not key or hasattr(holder, key):
             key += "_"
@@ -45,13 +45,13 @@ class Tree:
             holder.register_parameter(key, tensor)
         else:
             holder.register_buffer(key, tensor)
-        self._places[name] = holder, key
+        self._locations[name] = holder, key
 
     def training(self, name: str) -> bool:
-        return self._places[name][0].training
+        return self._locations[name][0].training
 
     def __getitem__(self, name: str) -> Tensor:
-        return getattr(*self._places[name])
+        return getattr(*self._locations[name])
 
     def __setitem__(self, name: str, tensor: Tensor) -> None:
-        setattr(*self._places[name], tensor)
+        setattr(*self._locations[name], tensor)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from popart import names
-from popart.assembly import Assembly
 from popart.errors import popart_exception
+from popart.session_parts import SessionParts
 from popart.tensor_info import TensorInfo
 from popart.update import SessionOptimizer
 from treadle.engine.core import Tensors
@@ -16,37 +16,37 @@ from treadle.errors import nearest
 _SCALAR_TYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16}
 
 
-class Resident:
-    """Those of an inference session, which are the graph's own."""
+class DeviceTensors:
+    """The tensors of an inference session, which are only the graph's own."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        self._ids, self._model, self._program = assembly.ids, assembly.model, assembly.program
+    def __init__(self, parts: SessionParts) -> None:
+        self._ids, self._model, self._program = parts.ids, parts.model, parts.program
 
     def info(self, id: str) -> TensorInfo:
-        prefix, name = self._ids.subject(id)
+        prefix, name = self._ids.parse(id)
         if prefix:
             raise popart_exception(f"there is no {id!r}: only a training session has tensors that start with {prefix}")
         return self._model.info(self._ids.require(name, repr(id)))
 
     def tensors(self) -> Tensors:
-        """Return those of which the host has a copy."""
+        """Return the tensors that `weightsToHost` downloads."""
         return self._program.tensors
 
     def upload(self, tensors: Tensors) -> None:
-        self._program.upload({name: tensors[name] for name in self._model.initial})
+        self._program.upload({name: tensors[name] for name in self._model.initializers})
 
 
-class TrainingResident(Resident):
+class TrainingDeviceTensors(DeviceTensors):
     """A training session also has gradients, and the optimizer's state and settings."""
 
-    def __init__(self, assembly: Assembly, optimizer: SessionOptimizer) -> None:
-        super().__init__(assembly)
-        self._optimizer, self._accumulates = optimizer, assembly.counts.accumulation > 1
-        if any(self._ids.subject(anchor).prefix == names.ACCUMULATOR for anchor in assembly.flow.anchors()):
+    def __init__(self, parts: SessionParts, optimizer: SessionOptimizer) -> None:
+        super().__init__(parts)
+        self._optimizer, self._accumulates = optimizer, parts.counts.accumulation > 1
+        if any(self._ids.parse(anchor).prefix == names.ACCUMULATOR for anchor in parts.flow.anchors()):
             optimizer.gradients = {}
 
     def info(self, id: str) -> TensorInfo:
-        prefix, name = self._ids.subject(id)
+        prefix, name = self._ids.parse(id)
         if not prefix:
             return super().info(id)
         if prefix != names.GRADIENT:
@@ -58,7 +58,7 @@ class TrainingResident(Resident):
         return info
 
     def tensors(self) -> Tensors:
-        """An accumulator is empty between updates, so its zeros are only there for those who look for it."""
+        """Gradient accumulators are always zero between updates. They are included because PopART has them."""
         weights = self._program.weights() if self._accumulates else {}
         zeros = {names.ACCUMULATOR + name: x.new_zeros(()).expand(x.shape) for name, x in weights.items()}
         return self._program.tensors | zeros | self._optimizer.state()
@@ -69,18 +69,18 @@ class TrainingResident(Resident):
             tensor.copy_(tensors[name])
 
     def snapshot(self, ids: Iterable[str]) -> Tensors:
-        """Return copies of tensors that no pass computes, as the last update left them."""
-        held = self._program.tensors | self._optimizer.state()
-        return {id: self._read(id, held).detach().clone() for id in ids}
+        """Return copies of weights, accumulators or optimizer state, as of the last update."""
+        tensors = self._program.tensors | self._optimizer.state()
+        return {id: self._read(id, tensors).detach().clone() for id in ids}
 
-    def _read(self, id: str, held: Tensors) -> Tensor:
-        prefix, name = self._ids.subject(id)
+    def _read(self, id: str, tensors: Tensors) -> Tensor:
+        prefix, name = self._ids.parse(id)
         if prefix == names.ACCUMULATOR and name in self._model.weights:
             summed = (self._optimizer.gradients or {}).get(name)
-            return torch.zeros_like(held[name]) if summed is None else summed.to(held[name].dtype)
+            return torch.zeros_like(tensors[name]) if summed is None else summed.to(tensors[name].dtype)
         if name in _SCALAR_TYPES and prefix in (scalars := self._optimizer.scalars()):
             return torch.tensor(scalars[prefix], dtype=_SCALAR_TYPES[name])
         key = name if prefix in ("", names.UPDATED) else id
-        if key not in held:
-            raise popart_exception(f"{id!r} is not a tensor of this session or its optimizer{nearest(id, held)}")
-        return held[key]
+        if key not in tensors:
+            raise popart_exception(f"{id!r} is not a tensor of this session or its optimizer{nearest(id, tensors)}")
+        return tensors[key]

@@ -1,4 +1,4 @@
-"""Nodes with drawn opsets, attributes, shapes and types, against ONNX Runtime."""
+"""Nodes with randomly chosen opsets, attributes, shapes and types, against ONNX Runtime."""
 
 import random
 
@@ -7,11 +7,11 @@ import pytest
 
 from tests.onnx_front.models import assert_like_runtime, one_node
 
-DRAWS = 40
+SAMPLES = 40
 NUMBERS = ["float32", "float32", "float64", "float16", "int32", "int64"]
 
 
-class Draw(random.Random):
+class Sampler(random.Random):
     def of(self, *choices):
         return self.choice(choices)
 
@@ -43,7 +43,7 @@ class Draw(random.Random):
         kernel, attributes = self.ints(rank, 1, 3), self.some(strides=self.ints(rank, 1, 3))
         if self.random() < 0.3:
             attributes["auto_pad"] = self.of("SAME_UPPER", "SAME_LOWER", "VALID")
-            # ONNX Runtime pads by less than nothing where a step is longer than the kernel.
+            # ONNX Runtime's padding goes negative where a stride is longer than the kernel.
             attributes["strides"] = [self.randint(1, k) for k in kernel]
         else:
             pads = [self.randrange(k) for k in kernel * 2]
@@ -52,7 +52,7 @@ class Draw(random.Random):
         return self.ints(rank, 5, 8), kernel, attributes
 
 
-def moved(op_type, opset, since, *inputs, outputs=1, attributes=None, **lists):
+def attributes_or_inputs(op_type, opset, since, *inputs, outputs=1, attributes=None, **lists):
     """A node whose `lists` are attributes before the opset `since`, and inputs from then on."""
     if opset >= since:
         inputs, lists = [*inputs, *(np.array(x, np.int64) for x in lists.values() if x is not None)], {}
@@ -141,7 +141,7 @@ def cut(d):
     axes = d.axes(x.ndim, opset)
     starts, ends = ([d.of(*range(-6, 7), -(2**63), 2**63 - 2, -(2**31)) for _ in axes] for _ in range(2))
     steps = [d.of(1, 2, -1, -2, -7, 2**40) for _ in axes] if opset > 9 else None
-    return moved("Slice", opset, 10, x, starts=starts, ends=ends, axes=axes, steps=steps)
+    return attributes_or_inputs("Slice", opset, 10, x, starts=starts, ends=ends, axes=axes, steps=steps)
 
 
 def pad(d):
@@ -158,9 +158,11 @@ def reshaping(d):
     axis = d.axis(x.ndim, opset)
     first, ones = d.randint(0, x.shape[axis]), [a for a, n in enumerate(x.shape) if n == 1]
     return d.of(
-        moved("Split", opset, 13, x, outputs=2, attributes={"axis": axis}, split=[first, x.shape[axis] - first]),
-        moved("Squeeze", opset, 13, x, axes=d.of(None, ones[:1] or None)),
-        moved("Unsqueeze", opset, 13, x, axes=d.sample(range(x.ndim + 2), 2)),
+        attributes_or_inputs(
+            "Split", opset, 13, x, outputs=2, attributes={"axis": axis}, split=[first, x.shape[axis] - first]
+        ),
+        attributes_or_inputs("Squeeze", opset, 13, x, axes=d.of(None, ones[:1] or None)),
+        attributes_or_inputs("Unsqueeze", opset, 13, x, axes=d.sample(range(x.ndim + 2), 2)),
         one_node("Flatten", 13, x, axis=d.of(axis, x.ndim)),
         one_node("Concat", opset, x, x, axis=axis),
         one_node("Tile", 13, x, np.int64(d.ints(x.ndim, 0, 2))),
@@ -175,7 +177,7 @@ def reduction(d):
     since, axes = 13 if name == "Sum" else 18, d.of(None, d.axes(x.ndim, opset)) if x.ndim else None
     attributes = d.some(keepdims=0) | (d.some(noop_with_empty_axes=1) if opset >= since else {})
     x = np.sign(x) if name == "Prod" and x.dtype.kind == "i" else np.abs(x) if name == "LogSum" else x
-    return moved(f"Reduce{name}", opset, since, x, attributes=attributes, axes=axes)
+    return attributes_or_inputs(f"Reduce{name}", opset, since, x, attributes=attributes, axes=axes)
 
 
 def along_an_axis(d):
@@ -289,8 +291,8 @@ def check(model, inputs):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gives_what_onnx_runtime_gives(family):
-    for seed in range(DRAWS):
-        model, inputs = family(Draw(seed))
+    for seed in range(SAMPLES):
+        model, inputs = family(Sampler(seed))
         try:
             check(model, inputs)
         except Exception as error:

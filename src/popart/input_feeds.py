@@ -1,16 +1,16 @@
-"""A run's inputs, as the engine's infeed."""
+"""Turns a run's inputs, from arrays, callbacks or synthetic data, into the engine's `Infeed`."""
 
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from popart.dataflow import Counts
+from popart.dataflow import BatchCounts
 from popart.enums import SyntheticDataMode
 from popart.errors import popart_runtime_error
 from popart.model import Model
@@ -22,23 +22,23 @@ from treadle.errors import nearest
 log = logging.getLogger("treadle")
 
 
-class Feeds:
-    def __init__(self, model: Model, counts: Counts, device: torch.device) -> None:
+class InputFeeds:
+    def __init__(self, model: Model, counts: BatchCounts, device: torch.device) -> None:
         self.model, self.counts, self._device = model, counts, device
         self._ignored: set[str] = set()
 
-    def of_arrays(self, stepio: PyStepIO) -> Infeed:
+    def from_arrays(self, stepio: PyStepIO) -> Infeed:
         for name in stepio.inputs:
             if name not in self.model.inputs:
                 self._ignore_initializer(name)
-        columns = [self._column(name, stepio) for name in self.model.streams]
-        return _infeed(zip(*columns, strict=True)) if columns else self.repeating(())
+        streams = [self._micro_batches(name, stepio) for name in self.model.streams]
+        return Infeed(zip(*streams, strict=True), _micro_batch, 0) if streams else self.repeating(())
 
-    def of_callbacks(self, stepio: PyStepIOCallback, *, prefetch: bool) -> Infeed:
-        return _Callbacks(self, stepio, prefetch=prefetch)
+    def from_callbacks(self, stepio: PyStepIOCallback, *, prefetch: bool) -> Infeed:
+        return _CallbackInfeed(self, stepio, prefetch=prefetch)
 
     def synthetic(self, mode: Any) -> list[Tensor]:
-        """Return one micro-batch."""
+        """Return one micro-batch of synthetic inputs."""
         random, batch = np.random.default_rng(0), []
         for name in self.model.streams:
             info = self.model.inputs[name]
@@ -51,21 +51,21 @@ class Feeds:
         return batch
 
     def repeating(self, batch: Sequence[Tensor]) -> Infeed:
-        return _infeed(itertools.repeat(batch, self.counts.total))
+        return Infeed(itertools.repeat(batch, self.counts.total), _micro_batch, 0)
 
     def tensor(self, name: str, array: Any, leading: Sequence[int] = ()) -> Tensor:
-        """Return a copy on the device."""
+        """Copy an input's array to the device, with `leading` axes before the input's own shape."""
         info = self.model.inputs[name]
-        own = np.array(array, info.numpy, order="C").reshape((*leading, *info.shape()))
-        return torch.from_numpy(own).to(self._device)
+        copied = np.array(array, info.numpy, order="C").reshape((*leading, *info.shape()))
+        return torch.from_numpy(copied).to(self._device)
 
-    def sharing(self, name: str) -> int:
+    def replicas_sharing(self, name: str) -> int:
         """Return how many replicas get each micro-batch of an input."""
         return self.counts.replicas if name in self.model.broadcast else 1
 
-    def _column(self, name: str, stepio: PyStepIO) -> Sequence[Tensor]:
+    def _micro_batches(self, name: str, stepio: PyStepIO) -> Sequence[Tensor]:
         """Return an input's tensor for each micro-batch of a run."""
-        info, shared = self.model.inputs[name], self.sharing(name)
+        info, shared = self.model.inputs[name], self.replicas_sharing(name)
         if name not in stepio.inputs:
             raise popart_runtime_error(f"the input {name!r} has no array; it is {info}")
         array, counts = stepio.inputs[name], self.counts._replace(replicas=self.counts.replicas // shared)
@@ -78,8 +78,8 @@ class Feeds:
         return rows if shared == 1 else [row for row in rows for _ in range(shared)]
 
     def _ignore_initializer(self, name: str) -> None:
-        """An initializer is an input of the graph too, so programs do pass one, but it has no stream."""
-        if name not in self.model.initial:
+        """Initializers are graph inputs too, so programs do pass arrays for them, but they are not streamed."""
+        if name not in self.model.initializers:
             raise popart_runtime_error(f"{name!r} is not an input of the model{nearest(name, self.model.inputs)}")
         if name not in self._ignored:
             self._ignored.add(name)
@@ -91,53 +91,47 @@ def _micro_batch(inputs: Sequence[Tensor]) -> MicroBatch:
     return MicroBatch(inputs, None, 1)
 
 
-def _infeed(batches: Iterable[Sequence[Tensor]]) -> Infeed:
-    return Infeed(batches, _micro_batch, 0)
+class _CallbackInfeed(Infeed):
+    """Prefetches on the infeed's thread. If a callback is not ready, it is called again once the run needs the data."""
 
-
-class _Callbacks(Infeed):
-    """The infeed's thread asks ahead. What is not ready then is asked for again when the run is waiting for it."""
-
-    def __init__(self, feeds: Feeds, stepio: PyStepIOCallback, *, prefetch: bool) -> None:
+    def __init__(self, feeds: InputFeeds, stepio: PyStepIOCallback, *, prefetch: bool) -> None:
         self._feeds, self._stepio = feeds, stepio
         self._demanded, self._closed = 0, False
-        self._change = threading.Condition()
+        self._condition = threading.Condition()
         super().__init__(self._read_all(), _micro_batch, 2 * feeds.counts.replicas if prefetch else 0)
 
     def __exit__(self, *error: object) -> None:
-        with self._change:
+        with self._condition:
             self._closed = True
-            self._change.notify()
+            self._condition.notify()
         super().__exit__(*error)
 
     def _take(self) -> MicroBatch | None:
-        with self._change:
+        with self._condition:
             self._demanded += 1
-            self._change.notify()
+            self._condition.notify()
         return super()._take()
 
     def _read_all(self) -> Iterator[list[Tensor]]:
         feeds, latest = self._feeds, {}
         for index in range(feeds.counts.total):
             for name in feeds.model.streams:
-                if index % feeds.sharing(name) == 0:
-                    if (array := self._ask(name, index)) is None:
+                if index % feeds.replicas_sharing(name) == 0:
+                    if (array := self._request(name, index)) is None:
                         return
                     check_buffer(array, f"the input {name!r}", feeds.model.inputs[name])
                     latest[name] = feeds.tensor(name, array)
                     self._stepio.input_complete_callback(name)
             yield list(latest.values())
 
-    def _ask(self, name: str, index: int) -> Any:
-        """Return None only if the run has been given up."""
+    def _request(self, name: str, index: int) -> Any:
+        """Get micro-batch `index` of an input from the callback. Return None only if the run was aborted."""
         if index >= self._demanded and (array := self._stepio.input_callback(name, True)) is not None:
             return array
-        with self._change:
-            self._change.wait_for(lambda: index < self._demanded or self._closed)
+        with self._condition:
+            self._condition.wait_for(lambda: index < self._demanded or self._closed)
             if self._closed:
                 return None
         if (array := self._stepio.input_callback(name, False)) is None:
-            raise popart_runtime_error(
-                f"the callback gave None for the input {name!r}, which it may only when prefetching"
-            )
+            raise popart_runtime_error(f"the callback gave None for the input {name!r}, but prefetch was False")
         return array

@@ -1,6 +1,6 @@
-"""Operators that make tensors: filled, counted or random.
+"""Operators that generate tensors: constants, ranges and random numbers.
 
-Random draws come from the plan's seed or torch's generator, as a torch module's do. A node's `seed` has no effect.
+Random numbers come from the plan's seed or torch's generator, as in a torch module. A node's `seed` has no effect.
 """
 
 import math
@@ -12,18 +12,18 @@ from treadle.onnx.registry import operator
 
 
 @operator("ConstantOfShape", differentiable=False)
-def filled(shape: list[int], *, value: Tensor | None = None, device: torch.device) -> Tensor:
+def constant_of_shape(shape: list[int], *, value: Tensor | None = None, device: torch.device) -> Tensor:
     return (torch.zeros((), device=device) if value is None else value.reshape(())).expand(shape).contiguous()
 
 
 @operator("Range", differentiable=False)
-def counted(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    """Each element is worked out by itself in 64 bits, so no `stash_type` could be more exact."""
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    """Each element is computed independently in 64 bits, so `stash_type` can be ignored."""
     first, last, step = (x.item() for x in (start, limit, delta))
     floating = start.is_floating_point()
     count = math.ceil((last - first) / step) if floating else -((first - last) // step)
-    places = torch.arange(max(count, 0), dtype=torch.float64 if floating else torch.int64, device=start.device)
-    return (first + places * step).to(start.dtype)
+    indices = torch.arange(max(count, 0), dtype=torch.float64 if floating else torch.int64, device=start.device)
+    return (first + indices * step).to(start.dtype)
 
 
 @operator("EyeLike", differentiable=False)
@@ -63,6 +63,6 @@ def bernoulli(chance: Tensor, *, dtype: torch.dtype | None = None, seed: float =
 
 @operator("Multinomial", differentiable=False, random=True)
 def multinomial(logits: Tensor, *, sample_size: int, dtype: torch.dtype, seed: float = 0) -> Tensor:
-    """By the Gumbel-max trick, since uniform draws can be compiled."""
+    """Use the Gumbel-max trick, because `torch.rand` can be compiled."""
     noise = torch.rand(len(logits), sample_size, logits.shape[1], device=logits.device)
     return (logits[:, None] - (-noise.log()).log()).argmax(-1).to(dtype)

@@ -1,4 +1,4 @@
-"""Logging, and the version."""
+"""PopART's `getLogger` and version functions."""
 
 import logging
 from importlib import metadata
@@ -6,21 +6,12 @@ from importlib import metadata
 from popart.errors import popart_exception
 from treadle.errors import either
 
-_LEVELS = {
-    "TRACE": 5,
-    "DEBUG": 10,
-    "INFO": 20,
-    "WARN": 30,
-    "WARNING": 30,
-    "ERR": 40,
-    "ERROR": 40,
-    "CRITICAL": 50,
-    "OFF": 60,
-}
+_LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30}
+_LEVELS |= {"ERR": 40, "ERROR": 40, "CRITICAL": 50, "OFF": 60}
 
 
 class Logger(logging.LoggerAdapter[logging.Logger]):
-    """One of Python's loggers, which takes PopART's names for levels."""
+    """A Python logger that also accepts PopART's level names."""
 
     def setLevel(self, level: int | str) -> None:
         if isinstance(level, str) and level.upper() not in _LEVELS:
@@ -31,7 +22,7 @@ class Logger(logging.LoggerAdapter[logging.Logger]):
 
 
 def getLogger(name: str = "all") -> Logger:
-    """The one named "all" is treadle's logger, and the others are its children."""
+    """The logger "all" is treadle's root logger, and the others are its children."""
     return Logger(logging.getLogger("treadle" if name == "all" else f"treadle.popart.{name}"))
 
 

@@ -1,4 +1,4 @@
-"""Checks a node against ONNX's schema, and finds what runs it."""
+"""Checks a node against ONNX's schema, and looks up the operator that runs it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,21 +12,21 @@ from treadle.errors import InputError, UnsupportedError
 from treadle.onnx import registry
 from treadle.onnx.graph import Node
 from treadle.onnx.tensors import decode, dtype_of
-from treadle.onnx.values import Known
+from treadle.onnx.values import Static
 
 
-def resolve(node: Node, given: Mapping[str, AttributeProto], expansion: Callable[..., Any]) -> None:
-    """Give the node an operator and its attributes, and an `expansion` of it if ONNX defines one."""
-    schema = _schema(node, given)
+def bind_operator(node: Node, attrs: Mapping[str, AttributeProto], expansion: Callable[..., Any]) -> None:
+    """Set the node's `operator` and `attributes`, and its `expand` if ONNX defines the operator as a function."""
+    schema = _schema(node, attrs)
     defaults = {key: a.default_value for key, a in schema.attributes.items() if a.default_value.name} if schema else {}
     operator = registry.find(node.domain, node.op_type, node.opset)
     if schema and (schema.has_function or schema.has_context_dependent_function):
-        node.expand = expansion(node, defaults | dict(given))
+        node.expand = expansion(node, defaults | dict(attrs))
     if operator is None:
         if node.expand is None:
             raise UnsupportedError
         return
-    for key, attribute in (defaults | dict(given)).items():
+    for key, attribute in (defaults | dict(attrs)).items():
         if key not in operator.attributes:
             if key not in defaults or _value(attribute) != _value(defaults[key]):
                 raise UnsupportedError(f"the attribute {key} is not supported")
@@ -40,7 +40,7 @@ def resolve(node: Node, given: Mapping[str, AttributeProto], expansion: Callable
     node.operator = operator
 
 
-def _schema(node: Node, given: Mapping[str, AttributeProto]) -> Any:
+def _schema(node: Node, attrs: Mapping[str, AttributeProto]) -> Any:
     """Return ONNX's definition of the node, if it has one, after checking the node against it."""
     newest = onnx.defs.onnx_opset_version()
     if not onnx.defs.has(node.op_type, node.opset, node.domain):
@@ -48,16 +48,16 @@ def _schema(node: Node, given: Mapping[str, AttributeProto]) -> Any:
             return None
         raise UnsupportedError
     schema: Any = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
-    # An older opset will do for an operator that had not changed by the oldest.
+    # An opset before OLDEST_OPSET is accepted if the operator has the same definition in both.
     oldest = schema if node.domain else onnx.defs.get_schema(node.op_type, max(node.opset, registry.OLDEST_OPSET))
     if oldest.since_version > node.opset or (not node.domain and node.opset > newest):
         raise UnsupportedError(f"only opsets {registry.OLDEST_OPSET} to {newest} are read")
     if not schema.min_input <= len(node.inputs) <= schema.max_input or len(node.outputs) > schema.max_output:
         raise InputError(f"{node} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
     for key, attribute in schema.attributes.items():
-        if attribute.required and key not in given:
+        if attribute.required and key not in attrs:
             raise InputError(f"{node} lacks its attribute {key}")
-    for key, value in given.items():
+    for key, value in attrs.items():
         if key not in schema.attributes:
             raise UnsupportedError(f"ONNX defines no attribute {key}")
         if value.type != int(schema.attributes[key].type):
@@ -68,10 +68,10 @@ def _schema(node: Node, given: Mapping[str, AttributeProto]) -> Any:
 def _value(attribute: AttributeProto) -> Any:
     def convert(item: Any) -> Any:
         if isinstance(item, float):
-            # The shortest decimal for the float32, so that an epsilon of 1e-5 is that in float64 too.
+            # Take the float32's shortest decimal, so that an epsilon of 1e-5 is exactly 1e-5 in float64 too.
             return float(str(np.float32(item)))
         if isinstance(item, onnx.TensorProto):
-            return Known(decode(item))
+            return Static(decode(item))
         return item.decode(errors="replace") if isinstance(item, bytes) else item
 
     value = helper.get_attribute_value(attribute)

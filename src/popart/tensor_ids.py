@@ -1,0 +1,57 @@
+"""Parses tensor ids such as `Gradient___w`, and decides whether a pass or an update produces each one."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from onnx import GraphProto
+
+from popart import names
+from popart.errors import popart_exception
+from treadle.errors import nearest
+
+_OPTIMIZER_STATE = (names.ACCUMULATOR, names.ACCL, names.ACCL1, names.ACCL2, names.ACCL3, names.STEP)
+_SCALARS = (names.LOSS_SCALING, names.LEARNING_RATE, names.DECAY_FACTOR)
+_PREFIXES = (names.GRADIENT, names.UPDATED, *_OPTIMIZER_STATE, *_SCALARS)
+
+
+class ParsedId(NamedTuple):
+    prefix: str
+    """One of the reserved prefixes in names.py, or empty for a tensor of the graph."""
+    name: str
+
+
+class TensorIds:
+    """The names in a model's main graph."""
+
+    def __init__(self, graph: GraphProto, *, training: bool) -> None:
+        initializers = {tensor.name for tensor in graph.initializer}
+        computed = {name for node in graph.node for name in node.output if name}
+        self._names = {*(value.name for value in graph.input), *initializers, *computed}
+        if training:
+            # A saved model has the optimizer's state among its initializers, but these ids mean the live state.
+            self._names -= {prefix + name for name in initializers for prefix in _OPTIMIZER_STATE}
+
+    def parse(self, id: str) -> ParsedId:
+        if id in self._names:
+            return ParsedId("", id)
+        if id.startswith(names.RESTORED):  # Nothing is stashed here, so a restored tensor is the tensor itself.
+            return ParsedId("", id.removeprefix(names.RESTORED))
+        prefix = next(filter(id.startswith, _PREFIXES), "")
+        return ParsedId(prefix, id.removeprefix(prefix))
+
+    def require(self, name: str, what: str) -> str:
+        """Return `name` if it is a tensor of the graph. `what` describes it in the error message."""
+        if name not in self._names:
+            raise popart_exception(f"{what} is not a tensor of the model{nearest(str(name), self._names)}")
+        return name
+
+    def to_compute(self, anchors: Iterable[str]) -> list[str]:
+        """Return the graph's tensors whose values or gradients are among the anchors."""
+        wanted = [anchor for anchor in anchors if self.parse(anchor).prefix in ("", names.GRADIENT)]
+        return [self.require(self.parse(anchor).name, f"the anchor {anchor!r}") for anchor in wanted]
+
+    def per_pass(self, anchors: Iterable[str], variables: Iterable[str]) -> dict[str, ParsedId]:
+        """Return the anchors that each pass computes. The rest, including `variables`, are read after the update."""
+        parsed = {anchor: self.parse(anchor) for anchor in anchors}
+        updated = {ParsedId("", name) for name in variables}
+        return {id: x for id, x in parsed.items() if x.prefix in ("", names.GRADIENT) and x not in updated}
