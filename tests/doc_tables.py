@@ -11,7 +11,7 @@ import onnx
 
 from popart import attributes, graphcore, options
 from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
-from treadle.keras.layers import LOWERINGS
+from treadle.keras.lowerings import LOWERINGS
 from treadle.onnx.registry import OPERATORS
 from treadle.vision.options import config
 from treadle.vision.options.recipe import ALIASES, HINTS, OPTIONS, Recipe, in_group

@@ -1,4 +1,4 @@
-"""Small smooth Keras models, with data, and stock Keras as their oracle."""
+"""Small Keras models with smooth activations, data for them, and assertions that compare them with stock Keras."""
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ def labels(count, classes=3, seed=0):
     return np.random.default_rng(seed).integers(classes, size=count)
 
 
-class Counted(layers.Layer):
+class CallCounter(layers.Layer):
     """Counts how often it runs. Its gradient needs its output, so a recomputed stage must run it again."""
 
     runs = 0
@@ -51,7 +51,7 @@ def lstm():
 
 def transformer():
     x = inputs = keras.Input((5, 4))
-    # The keys' bias has no gradient, and Adam would blow up the rounding error that stands in for one.
+    # No biases: the key bias has a true gradient of zero, and Adam would amplify the rounding error in it.
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2, use_bias=False)(x, x))
     x = layers.LayerNormalization()(x + layers.Dense(4)(layers.Dense(8, "gelu")(x)))
     return keras.Model(inputs, layers.Dense(3, "softmax")(layers.GlobalAveragePooling1D()(x)))
@@ -68,7 +68,7 @@ def two_headed():
 
 
 class Subclassed(keras.Model):
-    """It has a weight, a loss and a metric of its own, and is not built."""
+    """An unbuilt model that adds a weight, a loss and a metric itself."""
 
     def __init__(self):
         super().__init__()
@@ -105,7 +105,7 @@ CASES = {
 
 
 def compiled(build, optimizer=lambda: keras.optimizers.SGD(0.1, momentum=0.9), **options):
-    """Each call gives the same weights, and the same names to the metrics."""
+    """Build and compile a model, with the same initial weights and metric names on every call."""
     keras.utils.clear_session(free_memory=False)
     keras.utils.set_random_seed(0)
     model = build()

@@ -1,4 +1,4 @@
-"""What the scripts of this folder share: the Fashion-MNIST sample, and a small CNN."""
+"""Shared by the scripts in this folder: the Fashion-MNIST sample, and a small CNN."""
 
 import tensorflow as tf
 from tensorflow.keras import layers
@@ -9,7 +9,7 @@ BATCH = 25
 
 
 def load_data():
-    """Return 6,000 and 1,000 images, in the form of `keras.datasets.fashion_mnist.load_data`."""
+    """Return 6,000 training and 1,000 test images, in the format of `keras.datasets.fashion_mnist.load_data`."""
     data = sources.sample()
     return [(part.items[..., 0], part.labels.astype("uint8")) for part in (data.training, data.validation)]
 

@@ -1,4 +1,4 @@
-"""A loop of your own, with an infeed and an outfeed: treadle run examples/ipu/custom_loop.py"""
+"""A custom training loop, with an infeed and an outfeed: treadle run examples/ipu/custom_loop.py"""
 
 import clothes
 import numpy as np

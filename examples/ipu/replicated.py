@@ -15,7 +15,7 @@ config.configure_ipu_system()
 
 
 def average(grads_and_vars):
-    """The replicas' gradients come summed."""
+    """The optimizer receives gradients summed over the replicas."""
     return [(gradient / REPLICAS, variable) for gradient, variable in grads_and_vars]
 
 

@@ -1,4 +1,4 @@
-"""Fifty steps for each return to Python, on an endless dataset: treadle run examples/ipu/steps_per_execution.py"""
+"""Fifty steps per execution, on an endless dataset: treadle run examples/ipu/steps_per_execution.py"""
 
 import clothes
 import tensorflow as tf

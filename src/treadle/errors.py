@@ -1,10 +1,10 @@
-"""The errors that treadle raises on purpose, and the wording that they share."""
+"""treadle's exception types, and helpers that format text for messages and tables."""
 
 import difflib
 import re
 from collections.abc import Iterable
 
-_FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
+_SPREADSHEET_FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
 
 
 class InputError(ValueError):
@@ -12,30 +12,30 @@ class InputError(ValueError):
 
 
 class DimensionError(InputError):
-    """Sizes or counts do not fit together."""
+    """Sizes, shapes or counts are inconsistent with each other."""
 
 
 class UnsupportedError(InputError, NotImplementedError):
-    """An option or a kind of model is refused, because it cannot be honoured."""
+    """treadle does not support this option or kind of model, and refuses it rather than ignore it."""
 
 
 def either(choices: Iterable[object]) -> str:
-    """Return `1, 2 or 4`."""
+    """Join choices for a message, as in `1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
 
 
 def printable(text: str) -> str:
-    """Escape the characters that a terminal would act on."""
+    """Escape control characters, which a terminal would interpret."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
-def inert(cell: str, guard: str) -> str:
-    """Put `guard` before a CSV cell that a spreadsheet would take for a formula."""
-    return guard + cell if _FORMULA.match(cell) and not re.fullmatch(r"[-+]?[\d.]+", cell) else cell
+def inert(cell: str, prefix: str) -> str:
+    """Put `prefix` before a CSV cell that a spreadsheet would run as a formula. Plain numbers are left alone."""
+    return prefix + cell if _SPREADSHEET_FORMULA.match(cell) and not re.fullmatch(r"[-+]?[\d.]+", cell) else cell
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """Return a clause that suggests the known name most like `name`, or nothing if none is close."""
+    """Return "; did you mean X?" with the known name closest to `name`, or "" if none is close."""
     matches = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {matches[0]}?" if matches else ""

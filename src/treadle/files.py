@@ -1,4 +1,4 @@
-"""Paths that users type, and atomic file writes."""
+"""Path resolution and atomic file writes."""
 
 import errno
 import os
@@ -12,36 +12,36 @@ NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def absolute(path: str | Path) -> Path:
-    """Expand `~` as a shell does: an unknown user's is left as it is."""
+    """Resolve symlinks and expand `~`. Like a shell, and unlike `Path.expanduser`, leave an unknown `~user` as is."""
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once the block has filled it.
+    """Yield a temporary path to write to, which atomically replaces `path` when the block succeeds.
 
     After a crash or a power cut, `path` holds the old content or all of the new.
     """
-    scratch = path.with_name(PARTIAL_PREFIX + path.name)
+    temporary = path.with_name(PARTIAL_PREFIX + path.name)
     try:
-        yield scratch
+        yield temporary
         if path.exists():
-            shutil.copymode(path, scratch)
-        flush(scratch)
-        scratch.replace(path)
+            shutil.copymode(path, temporary)
+        flush(temporary)
+        temporary.replace(path)
         flush(path.parent)
     finally:
-        scratch.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")  # A file's name need not be text.
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")  # File names may not be valid UTF-8.
 
 
 def flush(path: Path) -> None:

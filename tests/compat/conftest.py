@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-# These need the names of `treadle run`, which change a process for good. test_run.py starts them.
+# The tests in inside/ need `treadle run`, which patches its process permanently. test_run.py runs them in a subprocess.
 collect_ignore = ["inside"]
 
 

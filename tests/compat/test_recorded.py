@@ -1,4 +1,4 @@
-"""`treadle run` against what TensorFlow 2.6 gave for the same code."""
+"""Compares `treadle run` with results recorded from TensorFlow 2.6 for the same code."""
 
 import functools
 import json
@@ -34,15 +34,15 @@ def approximate(value, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("case", RECORDED)
-def test_values_types_and_gradients_are_tensorflows(record, case):
+def test_values_dtypes_and_gradients_match_tensorflow(record, case):
     assert record()[case] == approximate(RECORDED[case])
 
 
 @pytest.mark.parametrize("case", PROGRAMS)
-def test_so_are_they_on_the_engine(record, case):
+def test_programs_match_tensorflow_inside_an_ipu_strategy_scope(record, case):
     assert record("--scope")[case] == approximate(RECORDED[case])
 
 
-def test_the_record_is_current_and_holds_no_error(record):
+def test_the_recorded_results_cover_every_case_and_hold_no_error(record):
     assert record().keys() == RECORDED.keys()
     assert [case for case, result in RECORDED.items() if isinstance(result, dict) and "error" in result] == []

@@ -19,7 +19,7 @@ sys.exit(7)
 """
 
 
-def test_the_tests_that_need_the_names(treadle_run):
+def test_the_inside_tests_pass_under_treadle_run(treadle_run):
     files = sorted((HERE / "inside").glob("test_*.py"))
     # Keras imports huggingface_hub before pytest can rewrite it as a plugin.
     done = treadle_run("-m", "pytest", "-q", "-W", "ignore::pytest.PytestAssertRewriteWarning", *files)
@@ -34,7 +34,7 @@ def test_an_example_learns(treadle_run, name, tmp_path):
 
 
 @pytest.mark.parametrize("as_module", [False, True])
-def test_a_program_runs_as_python_would_run_it_and_its_own_modules_win(treadle_run, tmp_path, as_module):
+def test_a_program_runs_as_under_python_and_its_modules_shadow_the_emulated_ones(treadle_run, tmp_path, as_module):
     folder = tmp_path / "my app"
     (folder / "model").mkdir(parents=True)
     (folder / "report.py").write_text(REPORT)
@@ -63,9 +63,9 @@ def test_bad_usage_is_refused(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_nothing_is_provided_outside_treadle_run():
+def test_no_emulated_module_is_importable_outside_treadle_run():
     script = """
-import sys, importlib.util, treadle.cli.main, treadle.ipu, treadle.vision.train, keras
+import sys, importlib.util, treadle.cli.main, treadle.ipu, treadle.vision.run, keras
 assert not hasattr(keras, "ipu") and not any(name.startswith("treadle.compat") for name in sys.modules)
 assert not any(map(importlib.util.find_spec, ["ipu_tensorflow_addons", "custom_exceptions", "test_util"]))
 """
@@ -73,7 +73,7 @@ assert not any(map(importlib.util.find_spec, ["ipu_tensorflow_addons", "custom_e
 
 
 @pytest.mark.long
-def test_processes_of_a_job_shuffle_alike_without_a_seed(tmp_path):
+def test_all_ranks_shuffle_in_the_same_order_without_a_seed(tmp_path):
     script = "import os, tensorflow as tf\norder = [int(n) for n in tf.data.Dataset.range(50).shuffle(50)]\n"
     (tmp_path / "script.py").write_text(script + "with open(os.environ['RANK'], 'w') as file: print(order, file=file)")
     job = "--rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-endpoint=127.0.0.1:0 --nproc-per-node=2"

@@ -13,7 +13,7 @@ X = np.arange(12, dtype="float32")[:, None]
 QUIET = {"batch_size": 2, "shuffle": False, "verbose": 0}
 
 
-class Tap(layers.Layer):
+class EnqueueInputs(layers.Layer):
     def __init__(self, queue):
         super().__init__()
         self.queue = queue
@@ -40,36 +40,36 @@ def frozen(model, loss="mse", **options):
 
 @pytest.mark.parametrize("compile", ["off", "on"])
 def test_a_layer_a_loss_and_a_metric_enqueue_every_step_of_every_replica(compile, warned):
-    of_layer, of_loss, of_metric = IPUOutfeedQueue(), IPUOutfeedQueue(), IPUOutfeedQueue(IPUOutfeedMode.LAST)
+    layer_queue, loss_queue, metric_queue = IPUOutfeedQueue(), IPUOutfeedQueue(), IPUOutfeedQueue(IPUOutfeedMode.LAST)
 
     def metric(target, output):
-        of_metric.enqueue([target, output.sum()])
+        metric_queue.enqueue([target, output.sum()])
         return output
 
-    loss = wrap_loss_in_enqueuer(losses.MeanSquaredError, of_loss)()
-    model = frozen(heads(3, first=Tap(of_layer)), loss, metrics=[metric])
+    loss = wrap_loss_in_enqueuer(losses.MeanSquaredError, loss_queue)()
+    model = frozen(heads(3, first=EnqueueInputs(layer_queue)), loss, metrics=[metric])
     plan = Plan(2, replicas=2, norm_group=2, splits=["dense_0"], recompute=True, compile=compile)
     accelerate(model, plan).fit(X, X, **QUIET)
 
     rows = X.reshape(3, 2, 2, 1)
-    np.testing.assert_array_equal(of_layer.dequeue()["x"].numpy(), rows)
-    np.testing.assert_array_equal(of_loss.dequeue().numpy(), 4 * rows[..., 0] ** 2)
-    target, total = of_metric.dequeue()
+    np.testing.assert_array_equal(layer_queue.dequeue()["x"].numpy(), rows)
+    np.testing.assert_array_equal(loss_queue.dequeue().numpy(), 4 * rows[..., 0] ** 2)
+    target, total = metric_queue.dequeue()
     np.testing.assert_array_equal(target.numpy(), rows[-1])
     assert total.tolist() == [3 * (8 + 9), 3 * (10 + 11)]
     assert not warned()
 
 
-def test_missing_replicas_and_samples_read_nan(configure, scope):
+def test_missing_replicas_and_samples_are_filled_with_nan(configure, scope):
     configure(2)
     queue = IPUOutfeedQueue()
-    heads(1, first=Tap(queue)).predict(X[:5], batch_size=2, verbose=0)
+    heads(1, first=EnqueueInputs(queue)).predict(X[:5], batch_size=2, verbose=0)
     np.testing.assert_array_equal(queue.dequeue()["x"][..., 0], [[[0, 1], [2, 3]], [[4, np.nan], [np.nan, np.nan]]])
 
 
 def test_the_queue_drains_and_iterates(scope):
     queue = IPUOutfeedQueue(None, 0, 3)
-    model = heads(1, first=Tap(queue))
+    model = heads(1, first=EnqueueInputs(queue))
     assert not queue.enqueued
     with pytest.raises(ValueError, match="nothing has been enqueued"):
         queue.dequeue()
@@ -81,12 +81,12 @@ def test_the_queue_drains_and_iterates(scope):
 
 
 def test_a_second_enqueue_in_a_step_is_refused(scope):
-    tap = Tap(IPUOutfeedQueue())
+    layer = EnqueueInputs(IPUOutfeedQueue())
     with pytest.raises(ValueError, match="one enqueue in a step"):
-        heads(1, first=lambda x: tap(tap(x))).predict(X, verbose=0)
+        heads(1, first=lambda x: layer(layer(x))).predict(X, verbose=0)
 
 
-def test_one_loss_enqueues_each_samples_value_as_the_weights_move(scope):
+def test_a_wrapped_loss_enqueues_per_sample_values_for_the_current_weights(scope):
     loss = wrap_loss_in_enqueuer(losses.MeanSquaredError, ["loss"])()
     model = heads(2)
     model.compile(keras.optimizers.SGD(0.1), loss, steps_per_execution=2)
@@ -121,7 +121,7 @@ def test_a_saved_model_holds_the_plain_loss(tmp_path):
     assert (type(loss), loss.get_config()["delta"]) == (losses.Huber, 3)
 
 
-def test_misuse_of_the_enqueuer_is_named(scope):
+def test_misuse_of_the_enqueuer_raises_an_error_that_names_the_cause(scope):
     with pytest.raises(NameError, match="`call` method"):
         wrap_loss_in_enqueuer(losses.mean_squared_error, ["loss"])
     with pytest.raises(ValueError, match="a list of different names"):

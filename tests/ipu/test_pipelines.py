@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tests.keras_models import CASES, Counted, assert_same_weights, compiled, floats, labels, mlp
+from tests.keras_models import CASES, CallCounter, assert_same_weights, compiled, floats, labels, mlp
 from treadle import DimensionError, Plan
 from treadle.ipu import PipelineSchedule, PipelineStage
 from treadle.ipu.ipu_strategy import IPUStrategy
@@ -35,7 +35,7 @@ def plan_of(model):
     return model.fit.__self__.setup(2, training=True).plan
 
 
-def test_splits_give_the_stages_that_blocks_give(scope):
+def test_splits_and_pipeline_stage_blocks_give_the_same_stages(scope):
     model = ModelFactory.configure_model(diamond(), 1, ["right", "flat"], [], "Grouped", [])
     expected = [("pool", 0), ("left", 0), ("right", 1), ("add", 1), ("flat", 2), ("end", 2)]
     assert list(stages_in(model).items()) == list(stages_in(diamond(0, 1, 2)).items()) == expected
@@ -58,14 +58,14 @@ def test_splits_give_the_stages_that_blocks_give(scope):
         ({"pipeline_splits": "flatten"}, ValueError, "use a list of names"),
     ],
 )
-def test_configure_model_refuses(options, error, message):
+def test_configure_model_refuses_invalid_options(options, error, message):
     with IPUStrategy().scope():
         model = ModelFactory.create_model("toy_model", (28, 28, 1), 10)
     with pytest.raises(error, match=message):
         ModelFactory.configure_model(model, 1, **{"pipeline_splits": ["conv2d_1", "flatten"]} | options)
 
 
-def test_configure_model_keeps_nothing_of_the_call_before(configure, scope, warned):
+def test_configure_model_discards_the_options_of_the_previous_call(configure, scope, warned):
     configure(4)
     model = compiled(diamond)
     for count, splits, mapping, replicas in [
@@ -93,7 +93,7 @@ def test_configure_model_takes_a_subclassed_model_only_without_splits(scope):
             return 2 * x
 
     assert plan_of(ModelFactory.configure_model(compiled(Doubler), 3, [])).accumulation == 3
-    with pytest.raises(ValueError, match="has a `call` of its own"):
+    with pytest.raises(ValueError, match="has a custom `call`"):
         ModelFactory.configure_model(Doubler(), 3, ["dense"])
 
 
@@ -153,7 +153,7 @@ def test_a_pipeline_ends_with_the_weights_of_the_unsplit_model(configure, ipus, 
 @pytest.mark.parametrize(("allowed", "expected"), [(False, [4, 4]), (True, [8, 4])])
 def test_allow_recompute_runs_all_stages_but_the_last_twice(configure, scope, allowed, expected):
     configure(2, allow_recompute=allowed)
-    early, late, x = Counted(), Counted(), floats(16, 4)
+    early, late, x = CallCounter(), CallCounter(), floats(16, 4)
     model = compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dense(3), early, late, layers.Softmax()]))
     model.set_pipeline_stage_assignment([0, 0, 1, 1])
     model.set_pipelining_options(2)
@@ -193,7 +193,7 @@ def test_nested_and_shared_models_are_listed_by_call_and_saved(scope, tmp_path):
     assert lines[7].split() == ["both", "(Concatenate)", "(0)", "encoder,", "encoder", "2"]
 
 
-def test_options_and_blocks_are_saved_for_a_scope_and_ignored_outside(tmp_path):
+def test_saved_options_and_stages_load_inside_a_scope_and_are_ignored_outside(tmp_path):
     with IPUStrategy().scope():
         model = compiled(lambda: diamond(0, 1, 2))
         model.set_pipelining_options(4)
@@ -207,7 +207,7 @@ def test_options_and_blocks_are_saved_for_a_scope_and_ignored_outside(tmp_path):
     assert (loaded.optimizer.iterations.numpy(), plain.optimizer.iterations.numpy()) == (2, 8)
 
 
-def test_a_sequential_model_takes_blocks_or_numbers(scope):
+def test_a_sequential_model_takes_stages_from_blocks_or_a_list_of_numbers(scope):
     model = keras.Sequential([keras.Input((4,))])
     for stage, name in enumerate("ab"):
         with PipelineStage(stage):
@@ -219,7 +219,7 @@ def test_a_sequential_model_takes_blocks_or_numbers(scope):
         model.set_pipeline_stage_assignment([0, 2])
 
 
-def test_the_call_wins_over_where_a_layer_was_made(scope):
+def test_the_block_that_calls_a_layer_overrides_the_block_that_created_it(scope):
     with PipelineStage(0):
         first, second = layers.Dense(2, name="a"), layers.Dense(2, name="b")
     inputs = keras.Input((4,))
@@ -239,7 +239,7 @@ def test_the_call_wins_over_where_a_layer_was_made(scope):
         ([0, 0, 0, 0, 2, 2], list, "no gap"),
     ],
 )
-def test_a_bad_assignment_is_named(scope, stages, reorder, message):
+def test_a_bad_assignment_raises_an_error_that_names_the_cause(scope, stages, reorder, message):
     model = diamond()
     assignment = model.get_pipeline_stage_assignment()
     for item, stage in zip(assignment, stages, strict=True):
@@ -266,5 +266,5 @@ def test_a_misplaced_block_is_refused():
         pass
     with IPUStrategy().scope(), PipelineStage(0), pytest.raises(RuntimeError, match="nested"), PipelineStage(1):
         pass
-    with pytest.raises(ValueError, match="stage -1"):
+    with pytest.raises(ValueError, match="pipeline_stage=-1"):
         PipelineStage(-1)

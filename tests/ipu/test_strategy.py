@@ -17,14 +17,14 @@ def scalar(start=1.0, dtype=None):
     return keras.Sequential([keras.Input((1,)), dense])
 
 
-def test_two_replicas_in_a_group_equal_one_batch_of_twice_the_size_and_differ_from_groups_of_one(configure):
+def test_a_norm_group_of_two_equals_one_batch_of_twice_the_size_and_differs_from_groups_of_one(configure):
     def make():
         ones = layers.Dense(1, kernel_initializer="ones", use_bias=False, trainable=False)
         parts = [keras.Input((3, 3, 1)), layers.BatchNormalization(momentum=0.5), layers.Flatten(), ones]
         loss = keras.losses.MeanSquaredError(reduction="sum")
         return compiled(lambda: keras.Sequential(parts), lambda: keras.optimizers.SGD(1e-3), loss=loss)
 
-    # The replicas see different offsets, which only a group's statistics keep.
+    # The replicas' inputs have different offsets. Normalizing each replica alone removes them; a norm group does not.
     x, y = floats(20, 3, 3, 1) + 3 * (np.arange(20) // 5 % 2).reshape(-1, 1, 1, 1), np.ones(20)
     stock, gammas = make(), {}
     stock.fit(x, y, batch_size=10, **QUIET)
@@ -44,7 +44,9 @@ def test_two_replicas_in_a_group_equal_one_batch_of_twice_the_size_and_differ_fr
     ("replicas", "steps", "method", "expected"),
     [(1, 1, "sum", 3), (2, 1, "sum", 5), (2, 3, "SUM", 13), (2, 3, "mean", 5), (1, 3, "running_mean", 3)],
 )
-def test_replicas_are_summed_and_micro_steps_follow_the_method(configure, scope, replicas, steps, method, expected):
+def test_gradients_are_summed_over_replicas_and_reduced_over_micro_steps_as_configured(
+    configure, scope, replicas, steps, method, expected
+):
     """Each micro-batch has the gradient -2."""
     configure(replicas)
     model, count = scalar(), replicas * steps
@@ -75,12 +77,12 @@ def test_callbacks_come_once_per_execution(scope, asynchronous, expected):
     model.set_gradient_accumulation_options(2)
     model.set_asynchronous_callbacks(asynchronous)
     model.compile("sgd", "mse", steps_per_execution=4)
-    watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.append(step))
-    model.fit(np.ones((6, 1)), np.ones((6, 1)), batch_size=1, callbacks=[watch], verbose=0)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.append(step))
+    model.fit(np.ones((6, 1)), np.ones((6, 1)), batch_size=1, callbacks=[callback], verbose=0)
     assert seen == expected
 
 
-def test_an_execution_must_hold_whole_updates(scope):
+def test_steps_per_execution_must_be_a_multiple_of_the_accumulation_steps(scope):
     model = scalar()
     model.set_gradient_accumulation_options(2)
     model.compile("sgd", "mse", steps_per_execution=3)
@@ -101,7 +103,7 @@ def test_run_calls_a_function_once_and_its_results_have_numpy(configure):
     assert (len(calls), result["output"].numpy(), weight.numpy(), number.numpy(), nothing) == (1, 4, 3, 2.5, None)
 
 
-def test_a_batch_sized_by_replicas_in_sync_is_one_replicas(configure):
+def test_a_batch_size_scaled_by_num_replicas_in_sync_stays_one_micro_batch(configure):
     configure(2)
     strategy = IPUStrategy()
     with strategy.scope():
@@ -120,7 +122,7 @@ def test_keras_is_untouched_outside_the_scope():
     assert (hasattr(inside, "set_pipelining_options"), hasattr(mlp(), "set_pipelining_options")) == (True, False)
 
 
-def test_the_ipu_seed_sets_the_random_draws(scope, monkeypatch):
+def test_reset_ipu_seed_determines_dropout(scope, monkeypatch):
     monkeypatch.setattr(ipu.config, "_system", ipu.config.System())
 
     def trained(seed):
@@ -188,7 +190,7 @@ def test_a_misspelt_field_is_an_error():
         (lambda config: setattr(config.norms.experimental, "distributed_batch_norm_replica_group_size", 0), "size=0"),
     ],
 )
-def test_a_configuration_that_cannot_be_honoured_is_refused(change, message):
+def test_an_unsupported_or_invalid_configuration_is_refused(change, message):
     config = IPUConfig()
     change(config)
     with pytest.raises(ValueError, match=message):
@@ -206,6 +208,6 @@ def test_a_configuration_that_cannot_be_honoured_is_refused(change, message):
         ("set_replication_options", {"replicated_metric_reduction_method": "list"}, "logs cover all replicas"),
     ],
 )
-def test_a_bad_option_is_named(scope, method, options, message):
+def test_a_bad_option_raises_an_error_that_names_it(scope, method, options, message):
     with pytest.raises(ValueError, match=message):
         getattr(scalar(), method)(**options)

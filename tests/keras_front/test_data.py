@@ -53,7 +53,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_a_source_trains_like_arrays(source):
+def test_each_data_source_gives_the_same_weights_as_arrays(source):
     options = {"epochs": 2, "shuffle": False, "verbose": 0, "class_weight": {1: 2.0}}
     stock, model = compiled(mlp), accelerate(compiled(mlp), Plan(4, replicas=2))
     stock.fit(X, Y, batch_size=8, **options)
@@ -61,7 +61,7 @@ def test_a_source_trains_like_arrays(source):
     assert_same_weights(model, stock)
 
 
-def test_a_py_dataset_is_shuffled_and_told_of_epochs_as_in_stock_keras():
+def test_a_py_dataset_is_shuffled_and_gets_on_epoch_end_as_in_stock_keras():
     stock, model, data = compiled(mlp), accelerate(compiled(mlp), Plan(4)), [Batches(), Batches()]
     for one, batches in zip((stock, model), data, strict=True):
         one.fit(batches, epochs=3, verbose=0)
@@ -69,7 +69,7 @@ def test_a_py_dataset_is_shuffled_and_told_of_epochs_as_in_stock_keras():
     assert data[0].ended == data[1].ended
 
 
-def test_inputs_and_targets_go_by_name():
+def test_dict_inputs_and_targets_are_matched_by_name():
     build, options, x, y = CASES["two_headed"]
     stock, model = compiled(build, **options), accelerate(compiled(build, **options), Plan(4))
     stock.fit(x, y, batch_size=4, verbose=0)
@@ -82,7 +82,7 @@ def test_inputs_and_targets_go_by_name():
 def test_epochs_of_a_given_length_never_drop_or_repeat_a_batch(count, steps, one_shot):
     rows = np.arange(count * steps)[:, None]
     feed = Feed((row for row in rows) if one_shot else rows, batch_size=1, steps=steps)
-    assert feed.first[0].item() == 0
+    assert feed.first_batch[0].item() == 0
     seen = []
     for _ in range(count):
         with feed.epoch() as batches:
@@ -123,21 +123,21 @@ def test_an_error_in_the_data_reaches_the_caller():
         ({"x": X, "y": Y, "steps_per_epoch": 0}, DimensionError, "the number of steps is 0"),
     ],
 )
-def test_bad_data_is_named(data, error, message):
+def test_bad_data_raises_an_error_that_names_the_cause(data, error, message):
     with pytest.raises(error, match=message):
         accelerate(compiled(mlp), Plan(4)).fit(**data, verbose=0)
 
 
-@pytest.mark.parametrize(("width", "arrays", "ahead"), [(4, True, False), (5000, True, True), (4, False, True)])
-def test_only_small_batches_of_arrays_are_read_without_a_thread(width, arrays, ahead):
+@pytest.mark.parametrize(("width", "arrays", "threaded"), [(4, True, False), (5000, True, True), (4, False, True)])
+def test_only_small_batches_of_arrays_are_read_without_a_thread(width, arrays, threaded):
     x, y, seen = floats(8, width), labels(8), []
     model = accelerate(compiled(lambda: keras.Sequential([keras.layers.Dense(3, "softmax")])), Plan(4))
-    watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.extend(threading.enumerate()))
-    model.fit(*((x, y) if arrays else [iter([(x[:4], y[:4])])]), callbacks=[watch], verbose=0)
-    assert any(thread.name.startswith("treadle-infeed") for thread in seen) == ahead
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.extend(threading.enumerate()))
+    model.fit(*((x, y) if arrays else [iter([(x[:4], y[:4])])]), callbacks=[callback], verbose=0)
+    assert any(thread.name.startswith("treadle-infeed") for thread in seen) == threaded
 
 
-def test_stop_training_ends_an_epoch_of_arrays_that_no_callback_hears():
+def test_stop_training_ends_an_epoch_of_arrays_even_without_batch_callbacks():
     def loss(target, output):
         model.stop_training = int(model.optimizer.iterations) == 2
         return output.sum()
@@ -148,7 +148,7 @@ def test_stop_training_ends_an_epoch_of_arrays_that_no_callback_hears():
 
 
 @pytest.mark.parametrize(("hook", "steps"), [("on_epoch_end", 2), ("on_train_batch_end", None)])
-def test_arrays_that_a_callback_edits_are_read_anew(hook, steps):
+def test_later_batches_see_a_callbacks_edits_to_the_arrays(hook, steps):
     def losses(wrap):
         y, model = np.zeros((32, 1), "float32"), keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         model.compile(keras.optimizers.SGD(0.0), "mae")

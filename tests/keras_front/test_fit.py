@@ -24,7 +24,7 @@ OPTIMIZERS = {
 
 
 def fit_both(make, x=X, y=Y, plan=None, batch=4, extra=dict, **options):
-    """Train one copy with stock Keras and one on the engine, compare them, and return ours."""
+    """Train one copy with stock Keras and one on the engine, compare them, and return both."""
     options = {"epochs": 2, "verbose": 0} | options
     stock = make()
     expected = stock.fit(x, y, batch_size=batch, **options, **extra())
@@ -50,7 +50,7 @@ def test_weights_history_scores_and_predictions_match_stock_keras(case, optimize
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-def test_a_compiled_run_matches_too_and_compiles_once(caplog, warned):
+def test_a_compiled_run_matches_stock_keras_and_compiles_once(caplog, warned):
     build, options, x, y = CASES["two_headed"]
     schedule = optimizers.schedules.CosineDecay(0.001, 10, warmup_target=0.02, warmup_steps=3)
     caplog.set_level("INFO", "treadle")
@@ -78,7 +78,7 @@ def test_a_compiled_run_matches_too_and_compiles_once(caplog, warned):
         lambda: optimizers.LossScaleOptimizer(optimizers.SGD(0.2), 4.0, dynamic_growth_steps=5),
     ],
 )
-def test_any_optimizer_option_works(optimizer):
+def test_optimizer_options_match_stock_keras(optimizer):
     model, stock = fit_both(lambda: compiled(mlp, optimizer))
     for ours, theirs in zip(model.optimizer.variables, stock.optimizer.variables, strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
@@ -93,12 +93,12 @@ def test_any_optimizer_option_works(optimizer):
     ],
     ids=["regularizers", "constraint", "frozen"],
 )
-def test_layer_options_work(options):
+def test_regularizers_constraints_and_frozen_layers_match_stock_keras(options):
     fit_both(lambda: compiled(lambda: mlp(**options)), validation_data=(X, Y))
 
 
 @pytest.mark.parametrize("weights", [{"sample_weight": np.linspace(0, 2, 22)}, {"class_weight": {0: 3, 2: 0.1}}])
-def test_weights_reach_the_loss_and_the_weighted_metrics(weights):
+def test_sample_and_class_weights_apply_to_the_loss_and_weighted_metrics(weights):
     fit_both(lambda: compiled(mlp, **CLASSIFY, weighted_metrics=["accuracy"]), **weights)
 
 
@@ -122,9 +122,7 @@ def test_a_stateful_rnn_carries_its_state():
         accelerate(model, Plan(4, replicas=2)).fit(x, y, verbose=0)
 
 
-class Counting(metrics.Metric):
-    """Keeps its state in Python."""
-
+class PythonStateMetric(metrics.Metric):
     def __init__(self):
         super().__init__(name="positives")
         self.seen = []
@@ -142,7 +140,13 @@ class Counting(metrics.Metric):
 
 def test_any_metric_covers_all_replicas():
     def make():
-        stock = [metrics.AUC(), metrics.Precision(), metrics.F1Score(average="macro"), metrics.R2Score(), Counting()]
+        stock = [
+            metrics.AUC(),
+            metrics.Precision(),
+            metrics.F1Score(average="macro"),
+            metrics.R2Score(),
+            PythonStateMetric(),
+        ]
         return compiled(mlp, lambda: optimizers.SGD(0.0), loss="categorical_crossentropy", metrics=stock)
 
     y = np.eye(3, dtype="float32")[Y]
@@ -175,7 +179,7 @@ def test_a_plan_equals_stock_keras_on_its_global_batch(case, layout):
     fit_both(lambda: compiled(build, **options), x, y, Plan(4, **layout), batch=12)
 
 
-def test_callbacks_see_current_weights_at_every_batch_and_can_steer():
+def test_callbacks_see_current_weights_and_can_change_the_rate_and_stop_training():
     def run(model, **options):
         seen = []
 
@@ -184,8 +188,8 @@ def test_callbacks_see_current_weights_at_every_batch_and_can_steer():
             model.stop_training = len(seen) == 15
 
         schedule = callbacks.LearningRateScheduler(lambda epoch: 0.1 / (epoch + 1))
-        watch = callbacks.LambdaCallback(on_train_batch_end=after)
-        return seen, model.fit(X, Y, epochs=9, verbose=0, callbacks=[schedule, watch], **options).history
+        callback = callbacks.LambdaCallback(on_train_batch_end=after)
+        return seen, model.fit(X, Y, epochs=9, verbose=0, callbacks=[schedule, callback], **options).history
 
     ours, theirs = run(accelerate(compiled(mlp), Plan(4))), run(compiled(mlp), batch_size=4)
     np.testing.assert_allclose(ours[0], theirs[0], atol=1e-5)
@@ -194,12 +198,12 @@ def test_callbacks_see_current_weights_at_every_batch_and_can_steer():
 
 def test_batch_callbacks_come_once_per_execution_and_count_micro_steps():
     model, seen = accelerate(compiled(mlp, **CLASSIFY, steps_per_execution=4), Plan(1, replicas=2, accumulation=2)), []
-    watch = callbacks.LambdaCallback(
+    callback = callbacks.LambdaCallback(
         on_train_batch_begin=lambda step, logs: seen.append(step),
         on_train_batch_end=lambda step, logs: seen.append(step),
     )
-    model.fit(X, Y, verbose=0, callbacks=watch)
-    assert (seen, watch.params["steps"]) == ([0, 3, 4, 7, 8, 10], 11)
+    model.fit(X, Y, verbose=0, callbacks=callback)
+    assert (seen, callback.params["steps"]) == ([0, 3, 4, 7, 8, 10], 11)
 
 
 def test_early_stopping_and_checkpoints_work(tmp_path):
@@ -233,7 +237,7 @@ def test_the_saved_model_loads_without_treadle(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-def test_a_reloaded_model_goes_on_with_the_same_dropout():
+def test_a_reloaded_model_continues_the_sequence_of_dropout_masks():
     def build():
         return keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), layers.Dense(3, "softmax")])
 
@@ -275,7 +279,7 @@ class Penalised(layers.Dense):
 @pytest.mark.parametrize("graph", [True, False])
 @pytest.mark.parametrize("way", ["reads a layer's losses", "adds a loss", "runs a layer again"])
 def test_compute_loss_sees_the_losses_that_it_sees_in_stock_keras(way, graph):
-    class Own(keras.Sequential):
+    class CustomLoss(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
             first = self.layers[0]
             if way == "reads a layer's losses":
@@ -283,19 +287,19 @@ def test_compute_loss_sees_the_losses_that_it_sees_in_stock_keras(way, graph):
             self.add_loss(ops.sum(y_pred[:, 0])) if way == "adds a loss" else first(2 * x)
             return super().compute_loss(x, y, y_pred, sample_weight, training)
 
-    class Whole(Own):
+    class CustomCall(CustomLoss):
         def call(self, inputs, training=None):
             return self.layers[1](self.layers[0](inputs))
 
     def build():
         parts = [keras.Input((4,)), Penalised(5, "tanh", kernel_regularizer="l2"), layers.Dense(3, "softmax")]
-        return (Own if graph else Whole)(parts)
+        return (CustomLoss if graph else CustomCall)(parts)
 
     fit_both(lambda: compiled(build))
 
 
 def test_a_call_without_a_training_argument_trains_as_in_stock_keras():
-    class Quiet(keras.Model):
+    class NoTrainingArgument(keras.Model):
         def __init__(self):
             super().__init__()
             self.norm, self.body = layers.BatchNormalization(), mlp()
@@ -304,18 +308,18 @@ def test_a_call_without_a_training_argument_trains_as_in_stock_keras():
         def call(self, x):
             return self.body(self.norm(x))
 
-    fit_both(lambda: compiled(Quiet))
+    fit_both(lambda: compiled(NoTrainingArgument))
 
 
-def test_a_compiled_run_follows_a_regularizer_and_an_optimizer_that_reads_before_it_assigns(warned):
+def test_a_compiled_run_matches_stock_keras_with_a_changing_regularizer_and_schedule_free_adamw(warned):
     def make():
         return compiled(lambda: mlp(kernel_regularizer="l2"), lambda: optimizers.ScheduleFreeAdamW(0.05))
 
-    class Stronger(callbacks.Callback):
+    class RaiseL2(callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
             self.model.layers[0].kernel_regularizer.l2 = 0.5
 
-    fit_both(make, plan=Plan(4, compile="on"), extra=lambda: {"callbacks": [Stronger()]})
+    fit_both(make, plan=Plan(4, compile="on"), extra=lambda: {"callbacks": [RaiseL2()]})
     assert not warned()
 
 
@@ -328,7 +332,7 @@ def test_inputs_of_the_wrong_shape_are_refused_as_in_stock_keras():
         accelerate(mlp(), Plan(4)).predict(X[:, 1:], verbose=0)
 
 
-def test_layers_with_one_seed_draw_alike_and_a_shared_layer_draws_anew():
+def test_equal_seeds_give_equal_random_numbers_but_each_call_of_a_shared_layer_differs():
     image = keras.Input((1, 2, 1))
     first, twin, other = (layers.RandomFlip("horizontal", seed=seed) for seed in (7, 7, 8))
     outputs = [first(image, training=True), twin(image, training=True), other(image, training=True)]
@@ -341,7 +345,7 @@ def test_layers_with_one_seed_draw_alike_and_a_shared_layer_draws_anew():
     assert not np.array_equal(d, e)
 
 
-def test_no_dropout_mask_comes_twice():
+def test_no_dropout_mask_repeats_across_epochs_or_recompiling():
     model = accelerate(keras.Sequential([keras.Input((4,)), layers.Dropout(0.5), mlp()]), Plan(22))
     losses = []
     for _ in range(2):
@@ -350,13 +354,13 @@ def test_no_dropout_mask_comes_twice():
     assert len(set(losses)) == 6
 
 
-def test_what_cannot_be_honoured_is_refused():
-    class OwnStep(keras.Sequential):
+def test_custom_steps_and_invalid_arguments_are_refused():
+    class CustomStep(keras.Sequential):
         def train_step(self, data):
             return {}
 
-    with pytest.raises(ValueError, match="OwnStep overrides train_step"):
-        accelerate(compiled(lambda: OwnStep(mlp().layers)), Plan(4)).fit(X, Y)
+    with pytest.raises(ValueError, match="CustomStep overrides train_step"):
+        accelerate(compiled(lambda: CustomStep(mlp().layers)), Plan(4)).fit(X, Y)
     patched = accelerate(compiled(mlp), Plan(4))
     patched.test_step = lambda data: {}
     with pytest.raises(ValueError, match="overrides test_step"):

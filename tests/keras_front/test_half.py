@@ -70,7 +70,7 @@ def test_automatic_loss_scaling_grows_to_its_limit_and_is_saved(tmp_path):
 @pytest.mark.parametrize("half", [{"policy": "float16"}, {"precision": "16.16"}], ids=["policy", "plan"])
 @pytest.mark.parametrize(("rounding", "expected", "spread"), [(False, 1000, 0), (True, 980, 10)])
 def test_small_updates_of_a_float16_weight_survive_only_with_stochastic_rounding(half, rounding, expected, spread):
-    """Float16 has steps of 0.5 here. 200 updates of 0.1 give 980, with a deviation of 2.8."""
+    """Near 1000, float16 values are 0.5 apart. 200 updates of 0.1 give 980, with a standard deviation of 2.8."""
     optimizer = optimizers.SGD(0.1, weight_decay=0.0)
     model = scalar(1000, optimizer, loss=lambda _, output: output, stochastic_rounding=rounding, **half)
     model.fit(np.ones((200, 1)), np.ones((200, 1)), verbose=0)
@@ -115,7 +115,7 @@ def test_a_floating_point_check_names_the_layer(function, message):
 
 
 def test_settings_that_contradict_each_other_are_refused():
-    with pytest.raises(ValueError, match="computes in bfloat16, but the model's dtype policy in float16"):
+    with pytest.raises(ValueError, match="computes in bfloat16, but the model's dtype policy uses float16"):
         scalar(0, "sgd", "mixed_float16", precision="bf16.32").fit(ONE, ONE)
     with pytest.raises(ValueError, match="loss_scale=8, but the optimizer loss_scale_factor=4"):
         scalar(0, optimizers.SGD(loss_scale_factor=4.0), loss_scale=8).fit(ONE, ONE, verbose=0)

@@ -1,4 +1,4 @@
-"""A lowered model against a copy that stock Keras runs."""
+"""Compares a lowered model with a copy that runs on stock Keras."""
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ from treadle import Plan, Trainer
 from treadle.engine.compile import guards
 from treadle.keras import lower
 from treadle.keras.context import POOLED
-from treadle.keras.layers import LOWERINGS, find
+from treadle.keras.lowerings import LOWERINGS, find_lowering
 from treadle.vision.models import ModelFactory
 
 IMAGE = (7, 6, 4)
@@ -45,7 +45,7 @@ class Subclassed(keras.Model):
         return self.norm(self.dense(x))
 
 
-def around(layer):
+def after_conv(layer):
     """The convolution in front has a gradient only if the layer passes one back."""
     return keras.Sequential([keras.Input(IMAGE), layers.Conv2D(4, 1), layer])
 
@@ -71,7 +71,7 @@ def subclassed():
     return model
 
 
-NATIVE = [
+LOWERED = [
     lambda: layers.Conv2D(3, 3, activation="relu", kernel_regularizer="l2"),
     lambda: layers.Conv2D(3, 3, strides=2, padding="same", use_bias=False),
     lambda: layers.Conv2D(6, (2, 3), padding="same", dilation_rate=(3, 2), groups=2, activation="elu"),
@@ -107,10 +107,10 @@ THROUGH_KERAS = [
 DROPOUTS = [layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D]
 
 
-def twins(build, x):
+def identical_pair(build, x):
     ours, stock = build(), build()
     for model in (ours, stock):
-        model(x)  # Some layers make their weights only now.
+        model(x)  # Some layers create their weights only when called.
     generator = np.random.default_rng(0)
     weights = [
         weight + generator.uniform(0, 0.3, weight.shape) if weight.ndim < 2 else weight for weight in ours.get_weights()
@@ -120,22 +120,22 @@ def twins(build, x):
     return ours, stock
 
 
-def wavy(output, target=None):
+def cosine_loss(output, target=None):
     """A loss whose gradient differs for every element."""
     leaves = keras.tree.flatten(output)
     return sum((leaf.flatten() * torch.arange(leaf.numel(), device=leaf.device).cos()).sum() / 10 for leaf in leaves)
 
 
 def assert_like_stock(build, x, *, compile="off", tolerance=1e-5):
-    ours, stock = twins(build, x)
+    ours, stock = identical_pair(build, x)
     # With a rate of 1, the change in a weight is its gradient.
-    trainer = Trainer(lower(ours), wavy, torch.optim.SGD(ours.parameters(), 1), Plan(5, compile=compile))
+    trainer = Trainer(lower(ours), cosine_loss, torch.optim.SGD(ours.parameters(), 1), Plan(5, compile=compile))
     close = {"atol": tolerance, "rtol": tolerance, "check_device": False, "check_stride": False}
     torch.testing.assert_close(trainer.predict(x), stock(x, training=False), **close)
 
     out = trainer.run([(x, None)], outfeed=["output"])
     output = stock(x, training=True)
-    loss = wavy(output) + sum(stock.losses)
+    loss = cosine_loss(output) + sum(stock.losses)
     loss.backward()
     torch.optim.SGD(stock.parameters(), 1).step()
 
@@ -154,14 +154,14 @@ def keras_seed():
     keras.utils.set_random_seed(0)
 
 
-@pytest.mark.parametrize("layer", NATIVE + THROUGH_KERAS, ids=lambda layer: type(layer()).__name__)
+@pytest.mark.parametrize("layer", LOWERED + THROUGH_KERAS, ids=lambda layer: type(layer()).__name__)
 def test_a_layer_matches_stock_keras_in_outputs_gradients_and_statistics(layer):
-    assert (find(around(layer()).layers[-1]) is not None) == (layer in NATIVE)
-    assert_like_stock(lambda: around(layer()), torch.randn(5, *IMAGE))
+    assert (find_lowering(after_conv(layer()).layers[-1]) is not None) == (layer in LOWERED)
+    assert_like_stock(lambda: after_conv(layer()), torch.randn(5, *IMAGE))
 
 
-def test_every_lowering_is_compared():
-    assert set(LOWERINGS) == {type(layer()) for layer in NATIVE} | {layers.Add, layers.Concatenate, *DROPOUTS}
+def test_every_lowering_has_a_comparison_with_stock_keras():
+    assert set(LOWERINGS) == {type(layer()) for layer in LOWERED} | {layers.Add, layers.Concatenate, *DROPOUTS}
 
 
 @pytest.mark.parametrize("compile", ["off", "on"])
@@ -189,7 +189,7 @@ def test_a_whole_network_matches_stock_keras(name):
     assert_like_stock(build, torch.randn(5, 40, 40, 3), tolerance=1e-4)
 
 
-def test_logits_are_what_the_softmax_would_get():
+def test_logits_true_returns_the_input_of_the_final_softmax():
     model = ModelFactory.create_model("toy_model")
     x, y = torch.rand(4, 32, 32, 3) * 1e4, torch.arange(4)
     trainer = Trainer(lower(model, logits=True), F.cross_entropy, torch.optim.SGD(model.parameters()), Plan(4))
@@ -198,13 +198,13 @@ def test_logits_are_what_the_softmax_would_get():
     assert 100 < trainer.evaluate([(x, y)])["loss"] < float("inf")
 
 
-def test_pooled_statistics_move_once_per_update_by_graphcores_formula():
+def test_pooled_statistics_are_updated_once_per_update_with_graphcores_formula():
     model = keras.Sequential([keras.Input((2, 3)), layers.BatchNormalization(momentum=0.8)])
     setattr(model.layers[0], POOLED, True)
     # [update, micro-step, replica, sample, position, channel]
     data = np.random.default_rng(0).normal(size=(2, 3, 4, 5, 2, 3)) + np.arange(4).reshape(4, 1, 1, 1)
     plan = Plan(5, replicas=4, norm_group=2, accumulation=3)
-    Trainer(lower(model), wavy, torch.optim.SGD(model.parameters()), plan).run(
+    Trainer(lower(model), cosine_loss, torch.optim.SGD(model.parameters()), plan).run(
         (x, None) for x in data.reshape(-1, 5, 2, 3)
     )
 
@@ -227,10 +227,10 @@ def test_pooled_statistics_move_once_per_update_by_graphcores_formula():
         (lambda: layers.TimeDistributed(layers.Dropout(0.25, seed=1)), (20, 20), ()),
     ],
 )
-def test_dropout_follows_the_plans_seed_and_position(layer, shape, shared_axes):
+def test_dropout_repeats_with_the_plans_seed_and_differs_by_step_and_replica(layer, shape, shared_axes):
     def outputs():
         model = keras.Sequential([keras.Input(shape), layer(), layers.Dense(1)])
-        trainer = Trainer(lower(model), wavy, torch.optim.SGD(model.parameters()), Plan(4, replicas=2, seed=1))
+        trainer = Trainer(lower(model), cosine_loss, torch.optim.SGD(model.parameters()), Plan(4, replicas=2, seed=1))
         name = model.layers[0].name
         return trainer.run([(torch.ones(4, *shape), None)] * 4, outfeed=[name])[name].flatten(0, 1)
 
@@ -242,10 +242,10 @@ def test_dropout_follows_the_plans_seed_and_position(layer, shape, shared_axes):
     assert all(first.diff(dim=axis + 1).abs().max() == 0 for axis in shared_axes)
 
 
-def test_a_checkpoint_loads_into_the_model_built_again(tmp_path):
+def test_a_checkpoint_loads_into_a_rebuilt_model(tmp_path):
     def build():
         model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.Dense(2)])
-        return model, Trainer(lower(model), wavy, torch.optim.SGD(model.parameters()), Plan(4))
+        return model, Trainer(lower(model), cosine_loss, torch.optim.SGD(model.parameters()), Plan(4))
 
     (saved, saver), (model, loader) = build(), build()
     saver.save(tmp_path)
@@ -253,8 +253,8 @@ def test_a_checkpoint_loads_into_the_model_built_again(tmp_path):
     np.testing.assert_equal(model.get_weights(), saved.get_weights())
 
 
-def test_a_custom_layers_private_values_and_frozen_flags_are_watched():
-    model = around(Gate())
+def test_guards_cover_a_custom_layers_private_attributes_and_trainable_flags():
+    model = after_conv(Gate())
     model.layers[1]._sharpness = 1
     program = lower(model)
     seen = [guards.snapshot(program.guarded())]
@@ -267,20 +267,20 @@ def test_a_custom_layers_private_values_and_frozen_flags_are_watched():
 
 
 def test_what_cannot_be_lowered_is_refused_by_name():
-    model = around(layers.Dense(2, name="head"))
+    model = after_conv(layers.Dense(2, name="head"))
     optimizer = torch.optim.SGD(model.parameters())
     with pytest.raises(ValueError, match="end in a softmax; head does not"):
         lower(model, logits=True)
     with pytest.raises(ValueError, match="has a constraint"):
-        lower(around(layers.Dense(2, kernel_constraint="non_neg")))
+        lower(after_conv(layers.Dense(2, kernel_constraint="non_neg")))
     with pytest.raises(ValueError, match="is not built"):
         lower(Subclassed())
     with pytest.raises(ValueError, match="matching Keras dtype policy"):
-        Trainer(lower(model), wavy, optimizer, Plan(4, precision="64.64"))
+        Trainer(lower(model), cosine_loss, optimizer, Plan(4, precision="64.64"))
     with pytest.raises(ValueError, match="stateful RNN"):
         lower(keras.Sequential([keras.Input(batch_shape=(4, 2, 2)), layers.GRU(2, stateful=True)]))
-    lazy = lower(around(layers.Dense(2, activation=layers.PReLU())))
+    lazy = lower(after_conv(layers.Dense(2, activation=layers.PReLU())))
     with pytest.raises(ValueError, match="call the model once"):
-        Trainer(lazy, wavy, optimizer, Plan(4)).predict(torch.ones(1, *IMAGE))
+        Trainer(lazy, cosine_loss, optimizer, Plan(4)).predict(torch.ones(1, *IMAGE))
     with pytest.raises(TypeError, match=r"treadle\.keras\.lower"):
-        Trainer(model, wavy, optimizer, Plan(4))
+        Trainer(model, cosine_loss, optimizer, Plan(4))

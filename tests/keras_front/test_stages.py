@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from tests.keras_models import CASES, Counted, assert_same_logs, assert_same_weights, compiled, floats, labels
+from tests.keras_models import CASES, CallCounter, assert_same_logs, assert_same_weights, compiled, floats, labels
 from treadle import Plan, Trainer
 from treadle.keras import accelerate, lower
 
@@ -13,7 +13,7 @@ X, Y = floats(16, 4), labels(16)
 ORDER = ["norm", "drop", "inner", "skip", "head"]
 
 
-def skipping():
+def skip_connections():
     """The inputs skip every stage but the last, and one layer is used at both ends."""
     inputs, shared = keras.Input((4,)), layers.Dense(4, "tanh", kernel_regularizer="l2", name="shared")
     x = layers.BatchNormalization(momentum=0.5, name="norm")(shared(inputs))
@@ -24,7 +24,7 @@ def skipping():
 
 
 def trained(**plan):
-    model = accelerate(compiled(skipping), Plan(4, replicas=2, norm_group=2, precision="64.64", **plan))
+    model = accelerate(compiled(skip_connections), Plan(4, replicas=2, norm_group=2, precision="64.64", **plan))
     return model, model.fit(X, Y, epochs=2, verbose=0, validation_data=(X, Y)).history
 
 
@@ -35,7 +35,7 @@ def unsplit():
 
 @settings(max_examples=8)
 @given(splits=st.sets(st.sampled_from(ORDER), min_size=1), recompute=st.booleans())
-def test_split_and_unsplit_models_end_the_same(unsplit, splits, recompute):
+def test_split_and_unsplit_models_reach_the_same_weights_and_logs(unsplit, splits, recompute):
     model, history = trained(splits=sorted(splits, key=ORDER.index), recompute=recompute)
     assert_same_weights(model, unsplit[0], 1e-9)
     assert_same_logs(history, unsplit[1], 1e-6)
@@ -43,7 +43,7 @@ def test_split_and_unsplit_models_end_the_same(unsplit, splits, recompute):
 
 @pytest.mark.parametrize(("recompute", "expected"), [(False, [4, 4]), (True, [8, 4])])
 def test_fit_recomputes_the_layers_before_the_last_split(recompute, expected):
-    early, late = Counted(), Counted(name="late")
+    early, late = CallCounter(), CallCounter(name="late")
     model = compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dense(3), early, late, layers.Softmax()]))
     accelerate(model, Plan(4, splits=["late"], recompute=recompute, compile="off")).fit(X, Y, verbose=0)
     early.runs = late.runs = 0  # Keras has also run them to find shapes.
@@ -51,17 +51,17 @@ def test_fit_recomputes_the_layers_before_the_last_split(recompute, expected):
     assert [early.runs, late.runs] == expected
 
 
-def test_a_stage_hands_on_only_what_later_ones_read():
-    model, handed = skipping(), []
+def test_a_stage_outputs_only_the_tensors_that_later_stages_read():
+    model, outputs = skip_connections(), []
     program = lower(model)
     stages = program.make_stages(["drop", "head"])
 
     def spy(stage):
-        return lambda values, frame: handed.append(stage(values, frame)) or handed[-1]
+        return lambda values, frame: outputs.append(stage(values, frame)) or outputs[-1]
 
-    program.cut = lambda splits: list(map(spy, stages))
+    program.make_stages = lambda splits: list(map(spy, stages))
     Trainer(program, None, torch.optim.SGD(model.parameters(), 0.1), Plan(16)).predict(X)
-    assert [len(values) for values in handed[:2]] == [2, 1]
+    assert [len(values) for values in outputs[:2]] == [2, 1]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_stage_hands_on_only_what_later_ones_read():
         (["nrom"], "'nrom', which is not a layer of the model's graph; did you mean norm"),
     ],
 )
-def test_bad_splits_are_named(splits, message):
+def test_bad_splits_raise_an_error_that_names_the_layer(splits, message):
     with pytest.raises(ValueError, match=message):
         trained(splits=splits)
 
@@ -97,7 +97,7 @@ def test_recomputation_leaves_no_dropout_mask_in_a_recurrent_layer(recurrent):
     assert_same_weights(fitted(splits=["head"], recompute=True), fitted(), 1e-6)
 
 
-def test_a_check_names_a_moving_statistic_that_overflows():
+def test_check_numerics_names_a_moving_statistic_that_overflows():
     def build():
         return keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.Dense(3, "softmax")])
 

@@ -1,1 +1,1 @@
-"""The TensorFlow 2.6 names of `treadle run`. Importing a module below changes Keras for the whole process."""
+"""The TensorFlow 2.6 API that `treadle run` emulates. Importing its modules patches Keras for the whole process."""

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from treadle.compat import seeds
 from treadle.compat.dtypes import TensorSpec
-from treadle.compat.names import export, missing, provide
-from treadle.compat.tensors import conform, convert
+from treadle.compat.names import export, missing_message, provide
+from treadle.compat.tensors import convert, convert_to_spec
 from treadle.errors import DimensionError, InputError
 
 AUTOTUNE = provide(-1, "tf.data.AUTOTUNE", "tf.data.experimental.AUTOTUNE")
@@ -32,34 +32,33 @@ class OutOfRangeError(Exception):
     pass
 
 
-def _each(function: Callable[..., Any], *elements: Any) -> Any:
-    """Tuples and dicts are structure. A list is one tensor."""
+def _map_tensors(function: Callable[..., Any], *elements: Any) -> Any:
+    """Map over the tensors of dataset elements. As in `tf.data`, tuples and dicts nest, but a list is one tensor."""
     return optree.tree_map(function, *elements, is_leaf=lambda part: isinstance(part, list))
 
 
-def _call(function: Callable[..., Any], element: Any) -> Any:
+def _call_with(function: Callable[..., Any], element: Any) -> Any:
     return function(*element) if type(element) is tuple else function(element)
 
 
-class _Explaining(type):
+class _DatasetMeta(type):
+    """Gives missing class attributes, such as `Dataset.list_files`, an error that points to the porting guide."""
+
     def __getattr__(cls, name: str) -> Any:
-        raise AttributeError(missing("tensorflow.data.Dataset", name, vars(cls)))
+        raise AttributeError(missing_message("tensorflow.data.Dataset", name, vars(cls)))
 
 
 @export("tf.data.Iterator")
-class DatasetIterator:
-    """The pipeline runs on the host, and its elements then go to Keras's device."""
+class DatasetIterator(Iterator[Any]):
+    """Runs the input pipeline on the CPU, and moves each element to Keras's device."""
 
     def __init__(self, elements: Iterator[Any]) -> None:
         self._elements = elements
 
-    def __iter__(self) -> "DatasetIterator":
-        return self
-
     def __next__(self) -> Any:
-        with keras.device("cpu"), seeds.traced(), torch.no_grad():
+        with keras.device("cpu"), seeds.graph_mode(), torch.no_grad():
             element = next(self._elements)
-        return _each(convert, element)
+        return _map_tensors(convert, element)
 
     def get_next(self) -> Any:
         if (element := next(self, _END)) is _END:
@@ -68,24 +67,24 @@ class DatasetIterator:
 
 
 @export("tf.data.Dataset")
-class Dataset(metaclass=_Explaining):
-    """Nothing runs before an element is asked for, and then on the asker's thread. In `fit` that is the infeed's.
+class Dataset(metaclass=_DatasetMeta):
+    """A lazy pipeline that runs on the thread that iterates over it, which in `fit` is the infeed's thread.
 
-    So the arguments for parallel calls and prefetching are hints.
+    So `num_parallel_calls`, `deterministic` and `prefetch` are accepted, and have no effect.
 
     Args:
-        size: The number of elements. It is infinite for an endless dataset, and NaN if it is not known.
+        size: The number of elements: `math.inf` for an endless dataset, and NaN if it is unknown.
     """
 
-    def __init__(self, start: Callable[[], Iterable[Any]], size: float) -> None:
-        self._start = start
+    def __init__(self, make_iterable: Callable[[], Iterable[Any]], size: float) -> None:
+        self._make_iterable = make_iterable
         self._size = size
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(missing("tensorflow.data.Dataset", name, vars(Dataset)))
+        raise AttributeError(missing_message("tensorflow.data.Dataset", name, vars(Dataset)))
 
     def __iter__(self) -> DatasetIterator:
-        return DatasetIterator(self._open())
+        return DatasetIterator(self._iterate())
 
     def __len__(self) -> int:
         if not math.isfinite(self._size):
@@ -100,7 +99,7 @@ class Dataset(metaclass=_Explaining):
         return convert(UNKNOWN if math.isnan(size) else INFINITE if math.isinf(size) else int(size), "int64")
 
     def as_numpy_iterator(self) -> Iterator[Any]:
-        return (_each(lambda tensor: np.array(tensor)[()], element) for element in self)
+        return (_map_tensors(lambda tensor: np.array(tensor)[()], element) for element in self)
 
     @staticmethod
     def from_tensors(tensors: Any) -> "Dataset":
@@ -109,8 +108,8 @@ class Dataset(metaclass=_Explaining):
 
     @staticmethod
     def from_tensor_slices(tensors: Any) -> "Dataset":
-        whole = _on_host(tensors)
-        return Dataset(lambda: _slices(whole), _count_slices(whole))
+        batched = _on_host(tensors)
+        return Dataset(lambda: _slices(batched), _count_slices(batched))
 
     @staticmethod
     def from_generator(
@@ -128,11 +127,11 @@ class Dataset(metaclass=_Explaining):
             output_signature = structure.unflatten(builtins.map(TensorSpec, shapes, types))
         values = [np.array(convert(x)) if isinstance(x, Tensor) else x for x in args or ()]
 
-        def fit(element: Any) -> Any:
+        def convert_element(element: Any) -> Any:
             element = tuple(element) if isinstance(output_signature, tuple) and type(element) is list else element
-            return optree.tree_map(lambda spec, value: conform(value, spec), output_signature, element)
+            return optree.tree_map(lambda spec, value: convert_to_spec(value, spec), output_signature, element)
 
-        return Dataset(lambda: builtins.map(fit, generator(*values)), math.nan)
+        return Dataset(lambda: builtins.map(convert_element, generator(*values)), math.nan)
 
     @staticmethod
     def range(*args: Any, output_type: Any = "int64") -> "Dataset":
@@ -144,104 +143,106 @@ class Dataset(metaclass=_Explaining):
         parts, structure = optree.tree_flatten(datasets)
         sizes = [part._size for part in parts]
 
-        def start() -> Iterator[Any]:
-            return builtins.map(structure.unflatten, builtins.zip(*(part._open() for part in parts), strict=False))
+        def generate() -> Iterator[Any]:
+            return builtins.map(structure.unflatten, builtins.zip(*(part._iterate() for part in parts), strict=False))
 
-        return Dataset(start, math.nan if any(builtins.map(math.isnan, sizes)) else min(sizes))
+        return Dataset(generate, math.nan if any(builtins.map(math.isnan, sizes)) else min(sizes))
 
     def map(self, map_func: Callable[..., Any], num_parallel_calls: Any = None, deterministic: Any = None) -> "Dataset":
         def apply(element: Any) -> Any:
-            result = _call(map_func, element)
-            return _each(convert, tuple(result) if isinstance(result, list) else result)
+            result = _call_with(map_func, element)
+            return _map_tensors(convert, tuple(result) if isinstance(result, list) else result)
 
-        return Dataset(lambda: builtins.map(apply, self._open()), self._size)
+        return Dataset(lambda: builtins.map(apply, self._iterate()), self._size)
 
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
-        return Dataset(lambda: (element for element in self._open() if _call(predicate, element)), math.nan)
+        return Dataset(lambda: (element for element in self._iterate() if _call_with(predicate, element)), math.nan)
 
     def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
-        return Dataset(lambda: (x for element in self._open() for x in _call(map_func, element)._open()), math.nan)
+        return Dataset(
+            lambda: (x for element in self._iterate() for x in _call_with(map_func, element)._iterate()), math.nan
+        )
 
     def batch(
         self, batch_size: int, drop_remainder: bool = False, num_parallel_calls: Any = None, deterministic: Any = None
     ) -> "Dataset":
         size = _positive(batch_size, "batch_size")
 
-        def start() -> Iterator[Any]:
-            elements = self._open()
+        def generate() -> Iterator[Any]:
+            elements = self._iterate()
             while (chunk := list(itertools.islice(elements, size))) and not (drop_remainder and len(chunk) < size):
-                yield _each(_stack, *chunk)
+                yield _map_tensors(_stack, *chunk)
 
-        return Dataset(start, float((np.floor if drop_remainder else np.ceil)(self._size / size)))
+        return Dataset(generate, float((np.floor if drop_remainder else np.ceil)(self._size / size)))
 
     def unbatch(self) -> "Dataset":
-        return Dataset(lambda: itertools.chain.from_iterable(builtins.map(_slices, self._open())), math.nan)
+        return Dataset(lambda: itertools.chain.from_iterable(builtins.map(_slices, self._iterate())), math.nan)
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: Any = None) -> "Dataset":
-        size, passes = _positive(buffer_size, "buffer_size"), itertools.count()
+        size, epochs = _positive(buffer_size, "buffer_size"), itertools.count()
         key = seeds.shuffle_key(seed)
 
-        def start() -> Iterator[Any]:
-            choice = random.Random(f"{key} {0 if reshuffle_each_iteration is False else next(passes)}")
-            elements = self._open()
+        def generate() -> Iterator[Any]:
+            rng = random.Random(f"{key} {0 if reshuffle_each_iteration is False else next(epochs)}")
+            elements = self._iterate()
             buffer = list(itertools.islice(elements, size - 1))
             for element in elements:
                 buffer.append(element)
-                place = choice.randrange(size)
-                buffer[place], buffer[-1] = buffer[-1], buffer[place]
+                index = rng.randrange(size)
+                buffer[index], buffer[-1] = buffer[-1], buffer[index]
                 yield buffer.pop()
-            choice.shuffle(buffer)
+            rng.shuffle(buffer)
             yield from buffer
 
-        return Dataset(start, self._size)
+        return Dataset(generate, self._size)
 
     def repeat(self, count: int | None = None) -> "Dataset":
         times = math.inf if count is None or count < 0 else int(count)
 
-        def start() -> Iterator[Any]:
+        def generate() -> Iterator[Any]:
             for _ in itertools.takewhile(lambda done: done < times, itertools.count()):
                 element = _END
-                for element in self._open():
+                for element in self._iterate():
                     yield element
                 if element is _END:
                     return
 
         if 0 in (times, self._size):
-            return Dataset(start, 0)
-        return Dataset(start, times if math.isinf(times) else times * self._size)
+            return Dataset(generate, 0)
+        return Dataset(generate, times if math.isinf(times) else times * self._size)
 
     def take(self, count: int) -> "Dataset":
         if count < 0:
             return self
-        return Dataset(lambda: itertools.islice(self._open(), int(count)), float(np.minimum(self._size, int(count))))
+        return Dataset(lambda: itertools.islice(self._iterate(), int(count)), float(np.minimum(self._size, int(count))))
 
     def skip(self, count: int) -> "Dataset":
         if count < 0:
             return Dataset(tuple, 0)
         size = float(np.maximum(self._size - int(count), 0))
-        return Dataset(lambda: itertools.islice(self._open(), int(count), None), size)
+        return Dataset(lambda: itertools.islice(self._iterate(), int(count), None), size)
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         if not 0 <= index < num_shards:
             raise InputError(f"shard has index={index}; use 0 to {num_shards - 1}")
         size = float(np.ceil((self._size - index) / num_shards))
-        return Dataset(lambda: itertools.islice(self._open(), index, None, num_shards), size)
+        return Dataset(lambda: itertools.islice(self._iterate(), index, None, num_shards), size)
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         size = math.inf if math.inf in (self._size, dataset._size) else self._size + dataset._size
-        return Dataset(lambda: itertools.chain(self._open(), dataset._open()), size)
+        return Dataset(lambda: itertools.chain(self._iterate(), dataset._iterate()), size)
 
     def enumerate(self, start: int = 0) -> "Dataset":
         numbers = Dataset(lambda: (convert(number, "int64") for number in itertools.count(start)), math.inf)
         return Dataset.zip((numbers, self))
 
     def cache(self, filename: str = "") -> "Dataset":
-        """The cache is in memory, whatever `filename` is. Only a pass that reaches the end fills it."""
+        """The cache is in memory, whatever `filename` is. It is filled only by a complete iteration."""
         complete: list[list[Any]] = []
 
         def fill() -> Iterator[Any]:
             seen = []
-            for element in self._open():
+            for element in self._iterate():
                 seen.append(element)
                 yield element
             complete[:] = [seen]
@@ -256,11 +257,11 @@ class Dataset(metaclass=_Explaining):
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        """That of the first element."""
-        return _each(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), iter(self).get_next())
+        """The spec of the first element, which this reads from the pipeline."""
+        return _map_tensors(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), iter(self).get_next())
 
-    def _open(self) -> Iterator[Any]:
-        return iter(self._start())
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self._make_iterable())
 
 
 provide(Dataset.cardinality, "tf.data.experimental.cardinality")
@@ -268,19 +269,19 @@ provide(Dataset.cardinality, "tf.data.experimental.cardinality")
 
 def _on_host(tensors: Any) -> Any:
     with keras.device("cpu"):
-        return _each(convert, tensors)
+        return _map_tensors(convert, tensors)
 
 
-def _count_slices(whole: Any) -> int:
-    shapes = [tuple(leaf.shape) for leaf in optree.tree_leaves(whole)]
+def _count_slices(batched: Any) -> int:
+    shapes = [tuple(leaf.shape) for leaf in optree.tree_leaves(batched)]
     if () in shapes or len({shape[0] for shape in shapes}) != 1:
         raise DimensionError(f"tensors to slice need a first axis of one size; found the shapes {shapes}")
     return shapes[0][0]
 
 
-def _slices(whole: Any) -> Iterator[Any]:
-    leaves, structure = optree.tree_flatten(whole)
-    return (structure.unflatten([leaf[row] for leaf in leaves]) for row in range(_count_slices(whole)))
+def _slices(batched: Any) -> Iterator[Any]:
+    leaves, structure = optree.tree_flatten(batched)
+    return (structure.unflatten([leaf[row] for leaf in leaves]) for row in range(_count_slices(batched)))
 
 
 def _stack(*tensors: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`tf.float32` and its kin, and the descriptions of tensors."""
+"""`tf.DType` (`tf.float32` and so on), `tf.TensorShape` and `tf.TensorSpec`."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _NAMES = ("bfloat16", "bool", "float16", "float32", "float64", "int8", "int16", 
 
 @export("tf.DType", "tf.dtypes.DType")
 class DType(str):
-    """A type's name, as Keras takes it. It also equals torch's and NumPy's form of the type."""
+    """A dtype's name, which is what Keras accepts. It also compares equal to the matching torch and NumPy dtypes."""
 
     __hash__ = str.__hash__
 
@@ -90,8 +90,8 @@ class TensorShape(tuple[int | None, ...]):
         return super().__new__(cls, dims if isinstance(dims, Iterable) else [dims])
 
     def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return TensorShape(found) if isinstance(index, slice) else found
+        item = super().__getitem__(index)
+        return TensorShape(item) if isinstance(index, slice) else item
 
     def as_list(self) -> list[int | None]:
         return list(self)
@@ -111,7 +111,7 @@ class TensorShape(tuple[int | None, ...]):
 @dataclass
 class TensorSpec:
     shape: Any
-    """None allows any."""
+    """None matches any shape."""
     dtype: Any = "float32"
     name: str | None = None
 

@@ -1,4 +1,4 @@
-"""Answers the imports of a script."""
+"""Import hooks that resolve a script's imports of `tensorflow`, Keras 2 modules and Graphcore's application."""
 
 import importlib
 import sys
@@ -10,13 +10,13 @@ from typing import Any
 
 from treadle.compat import names
 
-_PROVIDERS = (
-    *("addons", "control", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
+_API_MODULES = (
+    *("addons", "control_flow", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
     *("ops.arrays", "ops.image", "ops.maths", "ops.nn", "ops.random"),
-    *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.modules"),
+    *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.module_paths"),
     *("keras2.optimizers", "keras2.saving", "keras2.shapes"),
 )
-_APPLICATION = {
+_APPLICATION_MODULES = {
     **dict.fromkeys(("model", "optimizers", "utilities"), None),
     **dict.fromkeys(("model.cifar_resnet_models", "model.resnet_models", "model.toy_model"), "treadle.vision.models"),
     "model.model_factory": "treadle.compat.model_factory",
@@ -25,75 +25,75 @@ _APPLICATION = {
     "utilities.metric_enqueuer": "treadle.keras.enqueuers",
     "test_util": "treadle.compat.popart_testing",
 }
-"""Graphcore's application modules, and what each re-exports."""
+"""Maps each module of Graphcore's application to the module that it re-exports. None is an empty package."""
 
 
 def install() -> None:
-    """Provide the names in this process. There is no way back."""
+    """Register the emulated API, and install the import hooks in this process. This cannot be undone."""
     if names.ROOTS:
         return
     importlib.import_module("treadle.keras")
     from keras.src.utils import module_utils
 
-    # Keras would take these names for a whole TensorFlow, and call on the rest of it.
+    # Otherwise Keras would mistake the emulated `tensorflow` for the real one, and call functions that it lacks.
     module_utils.tensorflow._available = module_utils.gfile._available = False
-    for provider in _PROVIDERS:
-        importlib.import_module(f"treadle.compat.{provider}")
-    importlib.import_module("treadle.compat.seeds").agree()
-    sys.meta_path.insert(0, _First())
-    sys.meta_path.append(_Last())
+    for api_module in _API_MODULES:
+        importlib.import_module(f"treadle.compat.{api_module}")
+    importlib.import_module("treadle.compat.seeds").sync_unseeded_shuffles()
+    sys.meta_path.insert(0, _TensorFlowFinder())
+    sys.meta_path.append(_FallbackFinder())
 
 
-class _Making(Loader):
-    """Puts the module that `make` returns in the place of the one that was asked for."""
+class _ReplacingLoader(Loader):
+    """Replaces the module being imported with the one that `make` returns."""
 
     def __init__(self, make: Callable[[ModuleType], ModuleType]) -> None:
         self._make = make
 
     def exec_module(self, module: ModuleType) -> None:
-        made = sys.modules[module.__name__] = self._make(module)
-        made.__spec__ = made.__spec__ or module.__spec__
+        replacement = sys.modules[module.__name__] = self._make(module)
+        replacement.__spec__ = replacement.__spec__ or module.__spec__
 
 
-class _First(MetaPathFinder):
-    """Comes before a TensorFlow that is installed."""
+class _TensorFlowFinder(MetaPathFinder):
+    """Goes first on `sys.meta_path`, so that it shadows an installed TensorFlow."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in names.ROOTS.keys() - {"keras"}:
             return None
-        return _provided(name)
+        return _emulated_spec(name)
 
 
-class _Last(MetaPathFinder):
-    """Comes after the user's own modules, and after Keras's."""
+class _FallbackFinder(MetaPathFinder):
+    """Goes last on `sys.meta_path`, so that the user's modules and Keras's real ones take precedence."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.startswith("keras.") and not name.startswith("keras.src"):
-            return _provided(name)
-        if name not in _APPLICATION:
+            return _emulated_spec(name)
+        if name not in _APPLICATION_MODULES:
             return None
-        source = _APPLICATION[name]
+        source = _APPLICATION_MODULES[name]
 
         def make(module: ModuleType) -> ModuleType:
             if source is not None:
                 members = vars(importlib.import_module(source))
                 vars(module).update({key: members[key] for key in members.get("__all__", members) if key[0] != "_"})
-            names.explain_missing(module)
+            names.explain_missing_attributes(module)
             return module
 
-        return ModuleSpec(name, _Making(make), is_package=source is None)
+        return ModuleSpec(name, _ReplacingLoader(make), is_package=source is None)
 
 
-def _provided(name: str) -> ModuleSpec:
-    found = names.find(name)
-    if not isinstance(found, ModuleType):
-        owner, _, last = name.rpartition(".")
-        # With its `name` set, `from a import b` would replace this error by a plain one.
-        raise ModuleNotFoundError(names.missing(owner, last, dir(names.find(owner))))
+def _emulated_spec(name: str) -> ModuleSpec:
+    emulated = names.find(name)
+    if not isinstance(emulated, ModuleType):
+        parent, _, child = name.rpartition(".")
+        # Leave the error's `name` unset, or `from a import b` would replace this message with a generic one.
+        raise ModuleNotFoundError(names.missing_message(parent, child, dir(names.find(parent))))
 
     def make(_: ModuleType) -> ModuleType:
         if name == "tensorflow":
-            importlib.import_module("treadle.compat.tensors").behave_as_tensorflow()
-        return found
+            importlib.import_module("treadle.compat.tensors").patch_torch_tensors()
+        return emulated
 
-    return ModuleSpec(name, _Making(make), is_package=True)
+    return ModuleSpec(name, _ReplacingLoader(make), is_package=True)

@@ -1,6 +1,6 @@
 """`tensorflow.python.ipu` and `keras.ipu`, from `treadle.ipu`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ provide(ipu.ALSOptimizer, "keras.ipu.optimizers.ALSOptimizer")
 @export(f"{_IPU}.ops.pipelining_ops.PipelineStageOptions")
 @dataclass
 class PipelineStageOptions:
-    """It goes into arguments that are hardware hints."""
+    """Scripts pass this to the `*_poplar_options` arguments, which have no effect."""
 
     convolution_options: Any = None
     matmul_options: Any = None
@@ -39,16 +39,13 @@ class PipelineStageOptions:
 
 
 @export(f"{_IPU}.ipu_infeed_queue.IPUInfeedQueue", f"{_IPU}.ipu_infeed_queue.IPUIterator")
-class IPUInfeedQueue:
+class IPUInfeedQueue(Iterator[Any]):
     initializer = None
-    """Scripts read this to start the queue, which needs no starting here."""
+    """Scripts access this to start the queue. Here the queue needs no starting."""
 
     def __init__(self, dataset: Dataset, **hints: Any) -> None:
         check_hints("IPUInfeedQueue", hints)
         self._elements = iter(dataset)
-
-    def __iter__(self) -> "IPUInfeedQueue":
-        return self
 
     def __next__(self) -> Any:
         return next(self._elements)
@@ -59,15 +56,15 @@ class IPUInfeedQueue:
 
 @export(f"{_IPU}.loops.repeat")
 def repeat(n: Any, body: Callable[..., Any], inputs: Any = None, infeed_queue: IPUInfeedQueue | None = None) -> Any:
-    """Call `body` with the loop's values and then the infeed's. It returns the next values."""
-    values = [convert(value) for value in _listed(inputs)]
+    """Call `body(*loop_values, *infeed_element)` `n` times. Each call returns the next loop values."""
+    values = [convert(value) for value in _as_list(inputs)]
     for _ in range(int(n)):
-        fed = None if infeed_queue is None else infeed_queue.get_next()
-        result = body(*values, **fed) if isinstance(fed, Mapping) else body(*values, *_listed(fed))
+        element = None if infeed_queue is None else infeed_queue.get_next()
+        result = body(*values, **element) if isinstance(element, Mapping) else body(*values, *_as_list(element))
         # Scripts also return operations, such as an enqueue, which are None here.
-        values = [value for value in _listed(result) if value is not None][: len(values)]
+        values = [value for value in _as_list(result) if value is not None][: len(values)]
     return values[0] if len(values) == 1 else values
 
 
-def _listed(values: Any) -> list[Any]:
+def _as_list(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, (list, tuple)) else [values]

@@ -1,4 +1,4 @@
-"""Runs a script or a module as `python` would, with the names in place."""
+"""Runs a script or a module as `python` would, with the emulated TensorFlow API installed."""
 
 import gc
 import os
@@ -14,9 +14,9 @@ _OTHER_FRAMEWORKS = ("popdist", "poptorch", "popxl")
 
 def run(target: str, arguments: Sequence[str], *, module: bool) -> None:
     os.environ["KERAS_BACKEND"] = "torch"
-    # Before the script's folder is on the path, where a `random.py` would take the place of a library's.
+    # Import our libraries before the script's folder joins `sys.path`, where its `random.py` could shadow theirs.
     importing.install()
-    gc.freeze()  # The collector would spend seconds on the libraries' objects, most of them at exit.
+    gc.freeze()  # Or the garbage collector spends seconds scanning the libraries' objects, mostly at exit.
     sys.argv = [target, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = str(Path.cwd() if module else Path(target).resolve().parent)

@@ -1,4 +1,4 @@
-"""The application's `model.model_factory`."""
+"""The `model.model_factory` module of Graphcore's CNN application."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ __all__ = ["ModelFactory"]
 class ModelFactory(models.ModelFactory):
     @staticmethod
     def create_model(model_name: str, *args: Any, **kwargs: Any) -> keras.Model:
-        """Graphcore's factory draws a ResNet's kernels twice and keeps the second, so a seed must give those."""
+        """Graphcore's factory initializes a ResNet's kernels twice, so skip the first set of seeds to match it."""
         if "resnet" in model_name:
             with keras.StatelessScope(initialize_variables=False):
                 unused = models.ModelFactory.create_model(model_name)

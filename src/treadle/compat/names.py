@@ -1,4 +1,4 @@
-"""The tree of modules that scripts import, and the error for a name that is not in it."""
+"""The registry of emulated names: the module tree that scripts import, and the error for a name not in it."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -11,32 +11,32 @@ PORTING = "See docs/porting.md in treadle's source"
 
 ROOTS: dict[str, ModuleType] = {}
 NAMES: dict[str, Any] = {}
-"""All that has been provided, by its full name."""
+"""Every registered value, by its full dotted name."""
 HINTS: dict[str, Sequence[str]] = {}
-"""The arguments that have no effect, by what takes them."""
+"""For each function or class, the arguments that are accepted but have no effect."""
 
-_ABSENT = ("compat", "distribute", "estimator", "io", "ragged", "signal", "sparse", "strings", "summary", "train")
-"""These are TensorFlow's, and no misspelling of anything."""
+_NOT_EMULATED = ("compat", "distribute", "estimator", "io", "ragged", "signal", "sparse", "strings", "summary", "train")
+"""Real TensorFlow modules that are not emulated. They are not typos, so they get no "did you mean" hint."""
 
 _Value = TypeVar("_Value")
 
 
-def missing(owner: str, name: str, known: Iterable[str] = ()) -> str:
-    hint = "" if name in _ABSENT else nearest(name, [word for word in known if not word.startswith("_")])
+def missing_message(owner: str, name: str, known: Iterable[str] = ()) -> str:
+    hint = "" if name in _NOT_EMULATED else nearest(name, [word for word in known if not word.startswith("_")])
     return f"{owner}.{name} is not provided by `treadle run`{hint or '.'} {PORTING}"
 
 
-def explain_missing(module: ModuleType) -> None:
-    """Have the module's unknown attributes point to the porting page."""
+def explain_missing_attributes(module: ModuleType) -> None:
+    """Make the error for a missing attribute of `module` point to the porting guide."""
 
     def refuse(name: str) -> Any:
-        raise AttributeError(missing(module.__name__, name, vars(module)))
+        raise AttributeError(missing_message(module.__name__, name, vars(module)))
 
     vars(module).setdefault("__getattr__", refuse)
 
 
 def provide(value: _Value, *paths: str) -> _Value:
-    """Give `value` each of these dotted names. `tf` stands for `tensorflow`, and `keras` is the real package."""
+    """Register `value` under each dotted path. `tf` is short for `tensorflow`, and `keras` is the real package."""
     for path in paths:
         root, *packages, last = path.split(".")
         root = "tensorflow" if root == "tf" else root
@@ -60,16 +60,16 @@ def provide_from(source: Any, names: Iterable[str], *modules: str) -> None:
 
 
 def find(path: str) -> Any:
-    """Return what a dotted name stands for, or None."""
+    """Return the value at a dotted path in the emulated module tree, or None."""
     root, *rest = path.split(".")
-    found: Any = ROOTS.get(root)
+    value: Any = ROOTS.get(root)
     for name in rest:
-        found = getattr(found, name, None)
-    return found
+        value = getattr(value, name, None)
+    return value
 
 
 def _package(name: str) -> ModuleType:
     module = ModuleType(name)
     module.__path__ = []
-    explain_missing(module)
+    explain_missing_attributes(module)
     return module

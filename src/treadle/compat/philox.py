@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 BLOCKS_PER_VALUE = 256
-"""A kernel moves its counter on by this much for each value that it returns."""
+"""A TensorFlow kernel advances its counter by this many blocks for each value that it returns."""
 
-_LOW = 0xFFFFFFFF
-_CHUNK = 2**13  # Blocks at a time, so that the rounds work in the processor's cache.
+_LOW_32 = 0xFFFFFFFF
+_CHUNK = 2**13  # Blocks computed at a time, few enough to stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A block is four 32-bit words. The 128-bit counter of block n is (`start` + n, `lane`)."""
+    """A sequence of blocks of four 32-bit words. The 128-bit counter of block n is (`start` + n, `lane`)."""
 
     key: int
     lane: int
@@ -34,52 +34,52 @@ class Stream:
         return cls(key, lane)
 
     def words(self, count: int) -> Array:
-        return _in_fours(count, self._blocks)
+        return _generate(count, self._blocks)
 
     def uniform(self, count: int, *, half: bool = False) -> Array:
-        return _in_fours(count, lambda numbers: _fractions(self._blocks(numbers), 10 if half else 23))
+        return _generate(count, lambda indices: _unit_floats(self._blocks(indices), 10 if half else 23))
 
     def normal(self, count: int) -> Array:
-        return _in_fours(count, self._normal)
+        return _generate(count, self._normal)
 
     def truncated_normal(self, count: int) -> Array:
-        return _in_fours(count, self._truncated)
+        return _generate(count, self._truncated)
 
     def _truncated(self, groups: Array) -> Array:
-        """Each four values have a run of blocks to themselves, and read on until four draws are within 2."""
+        """Rejection sampling: each group of four values reads its own blocks until four samples lie in (-2, 2)."""
         values, filled = np.zeros((len(groups), 4), np.float32), np.zeros(len(groups), int)
         for block in itertools.count():
             if not len(rows := np.flatnonzero(filled < 4)):
                 break
-            for draws in self._normal(BLOCKS_PER_VALUE * groups[rows] + block).T:
-                keep = (np.abs(draws) < 2) & (filled[rows] < 4)
-                values[rows[keep], filled[rows[keep]]] = draws[keep]
+            for samples in self._normal(BLOCKS_PER_VALUE * groups[rows] + block).T:
+                keep = (np.abs(samples) < 2) & (filled[rows] < 4)
+                values[rows[keep], filled[rows[keep]]] = samples[keep]
                 filled[rows[keep]] += 1
         return values
 
-    def _normal(self, numbers: Array) -> Array:
-        """Box and Muller's transform, on each pair of words."""
-        uniform = _fractions(self._blocks(numbers), 23)
+    def _normal(self, indices: Array) -> Array:
+        """The Box-Muller transform, applied to each pair of words."""
+        uniform = _unit_floats(self._blocks(indices), 23)
         radius = np.sqrt(-2 * np.log(np.maximum(uniform[:, ::2], 1e-7)))
         angle = (2 * math.pi * uniform[:, 1::2].astype(np.float64)).astype(np.float32)
         return np.stack([radius * np.sin(angle), radius * np.cos(angle)], 2).reshape(-1, 4)
 
-    def _blocks(self, numbers: Array) -> Array:
-        counters: Array = numbers.astype(np.uint64) + np.uint64(self.start)
+    def _blocks(self, indices: Array) -> Array:
+        counters: Array = indices.astype(np.uint64) + np.uint64(self.start)
         lanes: Array = np.full_like(counters, self.lane)
-        a, b, c, d = counters & _LOW, counters >> 32, lanes & _LOW, lanes >> 32
-        for turn in range(10):
-            key_a, key_c = (self.key + turn * 0x9E3779B9) & _LOW, ((self.key >> 32) + turn * 0xBB67AE85) & _LOW
+        a, b, c, d = counters & _LOW_32, counters >> 32, lanes & _LOW_32, lanes >> 32
+        for step in range(10):
+            key_a, key_c = (self.key + step * 0x9E3779B9) & _LOW_32, ((self.key >> 32) + step * 0xBB67AE85) & _LOW_32
             first, second = a * 0xD2511F53, c * 0xCD9E8D57
-            a, b, c, d = (second >> 32) ^ b ^ key_a, second & _LOW, (first >> 32) ^ d ^ key_c, first & _LOW
+            a, b, c, d = (second >> 32) ^ b ^ key_a, second & _LOW_32, (first >> 32) ^ d ^ key_c, first & _LOW_32
         return np.stack([a, b, c, d], 1).astype("<u4")
 
 
-def _fractions(words: Array, bits: int) -> Array:
+def _unit_floats(words: Array, bits: int) -> Array:
     return (words & (2**bits - 1)).astype(np.float32) / 2**bits
 
 
-def _in_fours(count: int, make: Callable[[Array], Array]) -> Array:
+def _generate(count: int, make: Callable[[Array], Array]) -> Array:
     groups = max(math.ceil(count / 4), 1)
     parts = [make(np.arange(start, min(start + _CHUNK, groups))) for start in range(0, groups, _CHUNK)]
     return np.concatenate(parts).ravel()[:count]

@@ -1,25 +1,23 @@
 """The `test_util` module of PopART's tests."""
 
-from typing import TypeVar
+from typing import Any
 
 import popart
 
 __all__ = ["create_test_device", "ipu_available", "requires_ipu", "requires_ipu_model"]
 
-_Test = TypeVar("_Test")
 
-
-def create_test_device(numIpus: int = 1, *args: object, **kwargs: object) -> popart.DeviceInfo:
+def create_test_device(numIpus: int = 1, *args: Any, **kwargs: Any) -> popart.DeviceInfo:
     """The other arguments are those of `acquireAvailableDevice`."""
-    return popart.DeviceManager().acquireAvailableDevice(numIpus, *args, **kwargs)  # type: ignore[arg-type]
+    return popart.DeviceManager().acquireAvailableDevice(numIpus, *args, **kwargs)
 
 
 def ipu_available(numIPUs: int = 1) -> bool:
     return bool(popart.DeviceManager().enumerateDevices(numIpus=numIPUs))
 
 
-def requires_ipu(test: _Test) -> _Test:
-    """Any machine has as many logical devices as a test asks for."""
+def requires_ipu(test: Any) -> Any:
+    """Never skips the test: any machine can provide as many logical devices as it needs."""
     return test
 
 

@@ -1,4 +1,4 @@
-"""`tf.random.set_seed`: which stream each random operation reads, and so which weights a seed gives."""
+"""`tf.random.set_seed`, and TensorFlow's rules for seeding operations, so that a seed gives the same weights."""
 
 import math
 import random
@@ -26,90 +26,91 @@ from treadle.compat.tensors import convert
 from treadle.engine.core import active_frame
 from treadle.engine.distributed import world_group
 
-_LARGEST = 2**31 - 1
-_DEFAULT_SEED = 87654321  # TensorFlow's, for an operation that has a seed when the program has none.
-_TRACED = ContextVar("in code that TensorFlow would trace", default=False)
+_MAX_INT32 = 2**31 - 1
+_DEFAULT_SEED = 87654321  # TensorFlow's global seed when only the operation has one.
+_GRAPH_MODE = ContextVar("in code that TensorFlow would trace", default=False)
 
 
 @dataclass
-class _Seeded:
+class _SeedState:
     seed: int | None = None
     operations: random.Random = field(default_factory=random.Random)
     layers: random.Random = field(default_factory=random.Random)
     used: Counter[object] = field(default_factory=Counter)
-    """The blocks that the operations with a seed of their own have passed."""
+    """The Philox blocks consumed so far by each operation that has an explicit seed."""
 
 
-_state = _Seeded()
-_unseeded = random.Random()
+_state = _SeedState()
+_unseeded_rng = random.Random()
 
 
-def agree() -> None:
-    """Have all processes of a job shuffle alike when no seed is set, since each takes its share by place."""
-    _unseeded.seed(world_group().from_rank_zero(lambda: _unseeded.getrandbits(64)))
+def sync_unseeded_shuffles() -> None:
+    """Make all ranks shuffle in the same order even without a seed, since each picks its batches by index."""
+    _unseeded_rng.seed(world_group().from_rank_zero(lambda: _unseeded_rng.getrandbits(64)))
 
 
-def shuffle_key(own: int | None) -> object:
-    return next_seeds(own) or _unseeded.getrandbits(64)
+def shuffle_key(op_seed: int | None) -> object:
+    return next_seeds(op_seed) or _unseeded_rng.getrandbits(64)
 
 
 @export("tf.random.set_seed")
 def set_seed(seed: int | None) -> None:
-    """As in TensorFlow, the generators of Python and NumPy are left alone."""
+    """As in TensorFlow, this does not seed Python's or NumPy's generator."""
     global _state
     seed = None if seed is None else int(seed)
-    _state = _Seeded(seed, random.Random(seed), random.Random(seed))
+    _state = _SeedState(seed, random.Random(seed), random.Random(seed))
     torch.seed() if seed is None else torch.manual_seed(seed)
     global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, None)
 
 
 @export("keras.utils.set_random_seed")
-def set_random_seed(seed: int, *, _keras: Any = keras.utils.set_random_seed) -> None:
-    _keras(seed)
+def set_random_seed(seed: int, *, _keras3: Any = keras.utils.set_random_seed) -> None:
+    _keras3(seed)
     set_seed(seed)
 
 
-def next_seeds(own: int | None = None) -> tuple[int, int] | None:
-    """Return the two seeds of the operation that is being made, or None if it is not to repeat."""
+def next_seeds(op_seed: int | None = None) -> tuple[int, int] | None:
+    """Return (global seed, operation seed) for a new random operation, or None if it is unseeded."""
     if _state.seed is None:
-        return None if own is None else (_DEFAULT_SEED, own % _LARGEST)
-    if own is None:
-        own = int(torch.randint(_LARGEST, ())) if _TRACED.get() else _state.operations.randint(0, _LARGEST)
-    seeds = _state.seed % _LARGEST, own % _LARGEST
-    return (0, _LARGEST) if seeds == (0, 0) else seeds
+        return None if op_seed is None else (_DEFAULT_SEED, op_seed % _MAX_INT32)
+    if op_seed is None:
+        op_seed = int(torch.randint(_MAX_INT32, ())) if _GRAPH_MODE.get() else _state.operations.randint(0, _MAX_INT32)
+    seeds = _state.seed % _MAX_INT32, op_seed % _MAX_INT32
+    return (0, _MAX_INT32) if seeds == (0, 0) else seeds
 
 
 @contextmanager
-def traced() -> Iterator[None]:
-    """A graph's operations have seeds of another kind, so they must not move the stream of initial weights."""
-    token = _TRACED.set(True)
+def graph_mode(enabled: bool = True) -> Iterator[None]:
+    """Mark code that TensorFlow would trace. Its random operations must not use up the eager operations' seeds."""
+    token = _GRAPH_MODE.set(enabled)
     try:
         yield
     finally:
-        _TRACED.reset(token)
+        _GRAPH_MODE.reset(token)
 
 
-def operation_stream(kind: object, count: int, own: int | None) -> Stream | None:
-    """Return what an operation reads for `count` values, or None for torch's generator, which the engine keys."""
-    if active_frame() or in_symbolic_scope() or (_TRACED.get() and own is None) or not (seeds := next_seeds(own)):
+def operation_stream(kind: object, count: int, op_seed: int | None) -> Stream | None:
+    """Return the Philox stream for `count` values, or None to use torch's generator, which the engine seeds."""
+    uses_torch = active_frame() or in_symbolic_scope() or (_GRAPH_MODE.get() and op_seed is None)
+    if uses_torch or not (seeds := next_seeds(op_seed)):
         return None
-    if own is None:
+    if op_seed is None:
         return Stream(*seeds)
     start = _state.used[kind, seeds]
     _state.used[kind, seeds] += count * BLOCKS_PER_VALUE
     return Stream(*seeds, start)
 
 
-def draw(kind: str, stream: Stream | None, shape: Sequence[int], dtype: Any) -> Tensor:
-    """Return standard values of the kind `uniform`, `normal` or `truncated_normal`."""
+def sample(kind: str, stream: Stream | None, shape: Sequence[int], dtype: Any) -> Tensor:
+    """Sample the standard `uniform`, `normal` or `truncated_normal` distribution, as `kind` says."""
     dtype, device = to_torch(dtype), get_device()
     if stream is not None:
         options = {"half": dtype == torch.float16} if kind == "uniform" else {}
         return convert(getattr(stream, kind)(math.prod(shape), **options), dtype).reshape(tuple(shape))
     if kind != "truncated_normal":
         return (torch.rand if kind == "uniform" else torch.randn)(tuple(shape), dtype=dtype, device=device)
-    within = (2 * torch.rand(tuple(shape), device=device) - 1) * math.erf(math.sqrt(2))
-    return (within.erfinv() * math.sqrt(2)).to(dtype)
+    uniform = (2 * torch.rand(tuple(shape), device=device) - 1) * math.erf(math.sqrt(2))
+    return (uniform.erfinv() * math.sqrt(2)).to(dtype)
 
 
 def _initial(kind: str, shape: Sequence[int], dtype: Any, seed: Any) -> Tensor:
@@ -120,28 +121,27 @@ def _initial(kind: str, shape: Sequence[int], dtype: Any, seed: Any) -> Tensor:
     elif _state.seed is None or in_symbolic_scope():
         stream = None
     else:
-        # Keras makes weights outside the graph, also when a traced function is the first to call a layer.
-        token = _TRACED.set(False)
-        stream = Stream(*next_seeds() or (0, 0))
-        _TRACED.reset(token)
-    return draw(kind, stream, shape, dtype or keras.config.floatx())
+        # Keras creates weights eagerly, even when a `tf.function` is the first to call a layer.
+        with graph_mode(False):
+            stream = Stream(*next_seeds() or (0, 0))
+    return sample(kind, stream, shape, dtype or keras.config.floatx())
 
 
-def _bell(kind: str) -> Any:
+def _normal_initializer(kind: str) -> Any:
     return lambda shape, mean=0.0, stddev=1.0, dtype=None, seed=None: _initial(kind, shape, dtype, seed) * stddev + mean
 
 
-def _flat(shape: Sequence[int], minval: float, maxval: float, dtype: Any, seed: Any) -> Tensor:
+def _uniform_initializer(shape: Sequence[int], minval: float, maxval: float, dtype: Any, seed: Any) -> Tensor:
     return _initial("uniform", shape, dtype, seed) * (maxval - minval) + minval
 
 
-# Keras 3 gives an initializer a seed when it is made. In Keras 2 one without a seed draws anew at each call.
+# Keras 3 seeds an initializer when it is created. In Keras 2, an unseeded one gives new values on each call.
 random_initializers.random = SimpleNamespace(
     SeedGenerator=keras.random.SeedGenerator,
     make_default_seed=lambda: None,
-    normal=_bell("normal"),
-    truncated_normal=_bell("truncated_normal"),
-    uniform=_flat,
+    normal=_normal_initializer("normal"),
+    truncated_normal=_normal_initializer("truncated_normal"),
+    uniform=_uniform_initializer,
 )
 seed_generator.make_default_seed = lambda: _state.layers.randint(1, 10**9)
 

@@ -1,7 +1,10 @@
-"""`tf.GradientTape`, over autograd. Outside a tape, autograd is off."""
+"""`tf.GradientTape`, implemented with autograd, which is disabled outside a tape.
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+All of compat's uses of private torch API are here: `_get_sequence_nr`, `Node._sequence_nr` and `Tensor._base`.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from enum import Enum
 from typing import Any
@@ -16,7 +19,7 @@ from treadle.compat.names import export
 from treadle.compat.tensors import convert
 from treadle.errors import InputError, UnsupportedError
 
-_OPEN: ContextVar[tuple["GradientTape", ...]] = ContextVar("open tapes", default=())
+_OPEN_TAPES: ContextVar[tuple["GradientTape", ...]] = ContextVar("open tapes", default=())
 
 
 @export("tf.UnconnectedGradients")
@@ -31,104 +34,102 @@ class GradientTape:
         self._persistent = persistent
         self._watches_variables = watch_accessed_variables
         self._watched: list[Tensor] = []
-        self._shared = persistent
-        """Whether the record may be read again after `gradient`, by this tape or by one that was open with it."""
-        self._start: int | None = None
+        self._retain_graph = persistent
+        """Whether the autograd graph is needed after `gradient`, by this tape or one that was open with it."""
+        self._first_sequence_nr: int | None = None
         self._used = False
 
     def __enter__(self) -> "GradientTape":
-        others, self._exit = _OPEN.get(), ExitStack()
+        others, self._exit = _OPEN_TAPES.get(), ExitStack()
         for tape in (*others, self) if others else ():
-            tape._shared = True
-        if self._start is None:
-            self._start = torch._C._autograd._get_sequence_nr()
-        self._exit.callback(_OPEN.reset, _OPEN.set((*others, self)))
+            tape._retain_graph = True
+        if self._first_sequence_nr is None:
+            self._first_sequence_nr = torch._C._autograd._get_sequence_nr()
+        self._exit.callback(_OPEN_TAPES.reset, _OPEN_TAPES.set((*others, self)))
         self._exit.enter_context(torch.enable_grad())
-        if self._shared:
-            self._exit.enter_context(saved_tensors_hooks(_kept, lambda tensor: tensor))
+        if self._retain_graph:
+            self._exit.enter_context(saved_tensors_hooks(_pack_saved_tensor, lambda tensor: tensor))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exit.close()
 
     def watch(self, tensor: Any) -> None:
-        for leaf in map(_stored, tree.flatten(tensor)):
+        for leaf in map(_as_tensor, tree.flatten(tensor)):
             self._watched.append(leaf.requires_grad_() if leaf.is_floating_point() else leaf)
 
-    @contextmanager
-    def stop_recording(self) -> Iterator[None]:
-        with torch.no_grad():
-            yield
+    def stop_recording(self) -> torch.no_grad:
+        return torch.no_grad()
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: Any = "none"
     ) -> Any:
-        """Return the gradient of the sum of `target` in the nest of `sources`, with None where there is none."""
+        """Return the gradients of the sum of `target`, structured like `sources`, with None for unconnected ones."""
         if self._used and not self._persistent:
             raise RuntimeError("a GradientTape gives one set of gradients, unless it has persistent=True")
         self._used = True
-        given = tree.flatten(sources)
-        wanted = [_stored(source) if self._sees(source) else None for source in given]
+        leaves = tree.flatten(sources)
+        watched = [_as_tensor(source) if self._is_watched(source) else None for source in leaves]
         targets = [convert(leaf) for leaf in tree.flatten(target)]
-        self._check_recorded(targets, wanted)
-        # Gradients are recorded in their turn for the tapes that are still open.
-        recording = torch.is_grad_enabled() and any(tape._shared for tape in _OPEN.get())
-        seeds = None if output_gradients is None else tree.flatten(output_gradients)
-        found = differentiate(targets, wanted, seeds, keep=self._shared, record=recording)
+        self._check_no_earlier_tape(targets, watched)
+        # If another tape is still open, it may differentiate these gradients, so they need a graph too.
+        recording = torch.is_grad_enabled() and any(tape._retain_graph for tape in _OPEN_TAPES.get())
+        grad_outputs = None if output_gradients is None else tree.flatten(output_gradients)
+        grads = differentiate(targets, watched, grad_outputs, keep=self._retain_graph, record=recording)
         if UnconnectedGradients(unconnected_gradients) is UnconnectedGradients.ZERO:
-            found = [torch.zeros_like(_stored(x)) if g is None else g for x, g in zip(given, found, strict=True)]
-        return tree.pack_sequence_as(sources, found)
+            grads = [torch.zeros_like(_as_tensor(x)) if g is None else g for x, g in zip(leaves, grads, strict=True)]
+        return tree.pack_sequence_as(sources, grads)
 
-    def _sees(self, source: Any) -> bool:
-        tensor = _stored(source)
+    def _is_watched(self, source: Any) -> bool:
+        tensor = _as_tensor(source)
         if isinstance(source, keras.Variable) and source.trainable and self._watches_variables:
             return True
         return not tensor.is_leaf or any(tensor is watched for watched in self._watched)
 
-    def _check_recorded(self, targets: Sequence[Tensor], sources: Sequence[Tensor | None]) -> None:
-        """To TensorFlow, what was computed before the tape began is a constant. Autograd cannot be told so."""
-        ends = {get_gradient_edge(x).node for x in sources if x is not None and x.requires_grad}
-        waiting: list[tuple[Any, bool]] = [(target.grad_fn, False) for target in targets]
+    def _check_no_earlier_tape(self, targets: Sequence[Tensor], sources: Sequence[Tensor | None]) -> None:
+        """Raise if a gradient would flow through an earlier tape's results, which TensorFlow treats as constants."""
+        source_nodes = {get_gradient_edge(x).node for x in sources if x is not None and x.requires_grad}
+        stack: list[tuple[Any, bool]] = [(target.grad_fn, False) for target in targets]
         seen = set()
-        while waiting:
-            node, earlier = place = waiting.pop()
-            if node is None or place in seen:
+        while stack:
+            node, earlier = item = stack.pop()
+            if node is None or item in seen:
                 continue
-            seen.add(place)
-            if earlier and node in ends:
+            seen.add(item)
+            if earlier and node in source_nodes:
                 raise UnsupportedError(
                     "the target depends on its sources through a tensor that an earlier tape recorded; "
                     "pass that tensor through tf.stop_gradient"
                 )
-            earlier = earlier or node._sequence_nr() < (self._start or 0)
-            waiting += [(inner, earlier) for inner, _ in node.next_functions]
+            earlier = earlier or node._sequence_nr() < (self._first_sequence_nr or 0)
+            stack += [(parent, earlier) for parent, _ in node.next_functions]
 
 
 def differentiate(
-    targets: Sequence[Tensor], sources: Sequence[Any], seeds: Any = None, *, keep: bool, record: bool = False
+    targets: Sequence[Tensor], sources: Sequence[Any], grad_outputs: Any = None, *, keep: bool, record: bool = False
 ) -> list[Tensor | None]:
-    """A source is a tensor, a variable or None."""
-    inputs = [None if source is None else _stored(source) for source in sources]
-    live = {place: x for place, x in enumerate(inputs) if x is not None and x.requires_grad}
+    """`autograd.grad` for tensors, variables or None. `keep` is its `retain_graph`, and `record` `create_graph`."""
+    inputs = [None if source is None else _as_tensor(source) for source in sources]
+    live = {index: x for index, x in enumerate(inputs) if x is not None and x.requires_grad}
     pairs = [
-        (y, torch.ones_like(y) if seed is None else convert(seed, y.dtype))
-        for y, seed in zip(targets, seeds or [None] * len(targets), strict=True)
+        (y, torch.ones_like(y) if grad is None else convert(grad, y.dtype))
+        for y, grad in zip(targets, grad_outputs or [None] * len(targets), strict=True)
         if y.requires_grad
     ]
     if not (pairs and live):
         return [None] * len(inputs)
     outputs, weights = zip(*pairs, strict=True)
-    found = torch.autograd.grad(outputs, list(live.values()), weights, keep or record, record, allow_unused=True)
-    return list(map(dict(zip(live, found, strict=True)).get, range(len(inputs))))
+    grads = torch.autograd.grad(outputs, list(live.values()), weights, keep or record, record, allow_unused=True)
+    return list(map(dict(zip(live, grads, strict=True)).get, range(len(inputs))))
 
 
-def _stored(source: Any) -> Tensor:
+def _as_tensor(source: Any) -> Tensor:
     if not isinstance(source, (Tensor, keras.Variable)):
         raise InputError(f"a gradient's source must be a tensor or a variable; found {type(source).__name__}")
     return source._value if isinstance(source, keras.Variable) else source
 
 
-def _kept(tensor: Tensor) -> Tensor:
-    """An optimizer may change a weight in place between two readings of the record."""
+def _pack_saved_tensor(tensor: Tensor) -> Tensor:
+    """Save a copy of a weight for backward: an optimizer may update it in place between two `gradient` calls."""
     owner = tensor if tensor._base is None else tensor._base
     return tensor.detach().clone() if isinstance(owner, torch.nn.Parameter) else tensor.detach()

@@ -1,14 +1,13 @@
-"""`IPUConfig`: the number of logical devices, and what applies to every model of the process."""
+"""`IPUConfig`: the number of logical devices, and the settings that apply to every model in the process."""
 
 import copy
 from dataclasses import dataclass, replace
 from enum import Enum
-from numbers import Integral
 from typing import Any
 
 from treadle.errors import InputError, UnsupportedError, nearest
 from treadle.ipu.hints import CONFIG_HINTS
-from treadle.ipu.options import member
+from treadle.ipu.options import check_int, parse_enum
 
 __all__ = [
     "DeviceConnectionType",
@@ -26,7 +25,7 @@ SelectionOrder = Enum("SelectionOrder", "AUTO ZIGZAG SNAKE HOOF")
 
 
 class StochasticRoundingBehaviour(Enum):
-    """Only weight updates are rounded at random. Those are the same on all replicas, so the last two agree."""
+    """ON and REPLICA_IDENTICAL_ONLY are equivalent: only weight updates are rounded, and all replicas share those."""
 
     OFF = 0
     ON = 1
@@ -37,7 +36,7 @@ class StochasticRoundingBehaviour(Enum):
         return StochasticRoundingBehaviour(int(bool(value)))
 
 
-_SETTINGS: dict[str, dict[str, Any]] = {
+_EFFECTIVE_FIELDS: dict[str, dict[str, Any]] = {
     "": {"allow_recompute": False, "auto_select_ipus": [], "select_ipus": []},
     "device_connection": {"type": DeviceConnectionType.ALWAYS},
     "floating_point_behaviour": {
@@ -50,7 +49,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class System:
-    """What has been configured. Without a number of devices, a model gets those that one replica needs."""
+    """The result of `configure_ipu_system`. If `devices` is None, a model gets as many as one replica needs."""
 
     devices: int | None = None
     norm_group: int = 1
@@ -67,29 +66,29 @@ def system() -> System:
     return _system
 
 
-def change_system(**changes: Any) -> None:
+def update_system(**changes: Any) -> None:
     global _system
     _system = replace(_system, **changes)
 
 
-class _UnknownField(InputError, AttributeError):
-    pass
+class _UnknownFieldError(InputError, AttributeError):
+    """A misspelt `IPUConfig` field. It is also an AttributeError, so that `hasattr` and `copy` work."""
 
 
 class _Section:
-    """A fixed set of fields, some of which are sections."""
+    """A group of `IPUConfig` fields, such as `norms`. Fields may be nested sections, and none can be added."""
 
     def __init__(self, path: str = "") -> None:
-        fields = copy.deepcopy(CONFIG_HINTS.get(path, {}) | _SETTINGS.get(path, {}))
-        for inner in CONFIG_HINTS | _SETTINGS:
-            parent, _, name = inner.rpartition(".")
-            if inner and parent == path:
-                fields[name] = _Section(inner)
+        fields = copy.deepcopy(CONFIG_HINTS.get(path, {}) | _EFFECTIVE_FIELDS.get(path, {}))
+        for subsection in CONFIG_HINTS | _EFFECTIVE_FIELDS:
+            parent, _, name = subsection.rpartition(".")
+            if subsection and parent == path:
+                fields[name] = _Section(subsection)
         vars(self).update(fields, _prefix=f"{path}." if path else "")
 
     def __getattr__(self, name: str) -> Any:
         prefix = vars(self).get("_prefix", "")
-        raise _UnknownField(f"IPUConfig has no field {prefix}{name}{nearest(name, vars(self))}")
+        raise _UnknownFieldError(f"IPUConfig has no field {prefix}{name}{nearest(name, vars(self))}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(self, name), _Section):
@@ -107,7 +106,7 @@ class IPUConfig(_Section):
         """Apply these settings to every later `fit`, `evaluate` and `predict`. It may be called again."""
         if self.select_ipus != []:
             raise UnsupportedError("select_ipus names physical IPUs; give their number in auto_select_ipus")
-        connection = member(DeviceConnectionType, self.device_connection.type, "device_connection.type")
+        connection = parse_enum(DeviceConnectionType, self.device_connection.type, "device_connection.type")
         if connection in (DeviceConnectionType.PRE_COMPILE, DeviceConnectionType.NEVER):
             raise UnsupportedError(f"device_connection.type={connection.name} compiles for an IPU without running")
         counts = self.auto_select_ipus if isinstance(self.auto_select_ipus, (list, tuple)) else [self.auto_select_ipus]
@@ -116,17 +115,11 @@ class IPUConfig(_Section):
         group = self.norms.experimental.distributed_batch_norm_replica_group_size
         floats = self.floating_point_behaviour
         rounding = floats.esr if not isinstance(floats.esr, bool) else StochasticRoundingBehaviour.from_bool(floats.esr)
-        rounding = member(StochasticRoundingBehaviour, rounding, "floating_point_behaviour.esr")
-        change_system(
-            devices=_count(counts[0], "auto_select_ipus") if counts else None,
-            norm_group=_count(group, "distributed_batch_norm_replica_group_size"),
+        rounding = parse_enum(StochasticRoundingBehaviour, rounding, "floating_point_behaviour.esr")
+        update_system(
+            devices=check_int(counts[0], "auto_select_ipus", minimum=1) if counts else None,
+            norm_group=check_int(group, "distributed_batch_norm_replica_group_size", minimum=1),
             recompute=bool(self.allow_recompute),
             stochastic_rounding=bool(floats.set_all or rounding is not StochasticRoundingBehaviour.OFF),
             check_numerics=bool(floats.set_all or floats.inv or floats.div0 or floats.oflo),
         )
-
-
-def _count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name}={value!r} is not valid; use a whole number, 1 or more")
-    return int(value)

@@ -1,4 +1,4 @@
-"""Options that only mean something on an IPU. They are accepted, and have no effect."""
+"""Hints: options that only mean something on an IPU. They are accepted, and have no effect."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ CONFIG_HINTS: dict[str, dict[str, Any]] = {
     },
     "slices": {"poplar_options": {}},
 }
-"""The defaults of `IPUConfig`'s fields, by section."""
+"""The ignored fields of `IPUConfig` and their defaults, by section."""
 
 KEYWORD_HINTS: dict[str, tuple[str, ...]] = {
     "set_gradient_accumulation_options": (

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Any
 
-from treadle.ipu.options import check_hints, member
+from treadle.ipu.options import check_hints, parse_enum
 from treadle.keras.outfeed import OutfeedQueue
 
 __all__ = ["IPUOutfeedMode", "IPUOutfeedQueue"]
@@ -23,9 +23,9 @@ class IPUOutfeedQueue(OutfeedQueue):
         **hints: Any,
     ) -> None:
         check_hints("IPUOutfeedQueue", hints)
-        mode = member(IPUOutfeedMode, outfeed_mode or IPUOutfeedMode.ALL, "outfeed_mode")
+        mode = parse_enum(IPUOutfeedMode, outfeed_mode or IPUOutfeedMode.ALL, "outfeed_mode")
         super().__init__(last=mode is IPUOutfeedMode.LAST)
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
-        """There is never anything to wait for: an update's tensors are in the queue as soon as it ends."""
+        """`wait_for_completion` is ignored: an update's tensors are in the queue as soon as the update ends."""
         return super().dequeue()

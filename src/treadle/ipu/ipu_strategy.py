@@ -13,9 +13,11 @@ from keras import tree
 
 from treadle.errors import UnsupportedError
 from treadle.ipu import config
-from treadle.ipu.model import IPURunner
+from treadle.ipu.creation_hook import on_creation
+from treadle.ipu.keras_extensions import IPURunner
 from treadle.ipu.options import check_hints
-from treadle.ipu.watching import IN_SCOPE, on_creation
+from treadle.ipu.pipeline_stage import IN_SCOPE
+from treadle.keras.outfeed import to_host
 
 __all__ = ["IPUStrategy", "IPUStrategyV1"]
 
@@ -24,7 +26,7 @@ log = logging.getLogger("treadle")
 
 class IPUStrategy:
     num_replicas_in_sync = 1
-    """Scripts multiply their batch size by this. Each replica takes whole batches here, so that must not grow."""
+    """Always 1: scripts multiply their batch size by it, but here a batch is one replica's micro-batch."""
 
     def __init__(self, *, enable_keras_extensions: bool = True, **hints: Any) -> None:
         check_hints("IPUStrategy", hints)
@@ -43,22 +45,20 @@ class IPUStrategy:
             IN_SCOPE.reset(token)
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-        """Call `fn` once, in the scope, as the first replica. Its results are host tensors, which have `.numpy()`."""
+        """Call `fn` once, in the scope, as replica 0. Return its results as host tensors, so that `.numpy()` works."""
         if (devices := config.system().devices or 1) > 1 and not self._warned:
             self._warned = True
             log.warning("strategy.run runs as one replica, though auto_select_ipus=%d; only `fit` replicates", devices)
         with self.scope():
-            return tree.map_structure(_on_host, fn(*args, **kwargs or {}))
+            return tree.map_structure(_as_host_tensor, fn(*args, **kwargs or {}))
 
 
 IPUStrategyV1 = IPUStrategy
 
 
-def _on_host(result: Any) -> Any:
+def _as_host_tensor(result: Any) -> Any:
     if isinstance(result, keras.Variable):
         result = result.value.clone()
     elif isinstance(result, (Number, np.ndarray, np.generic)):
         result = torch.from_numpy(np.array(result))
-    if not isinstance(result, torch.Tensor):
-        return result
-    return result.detach().to("cpu", torch.float32 if result.dtype == torch.bfloat16 else None)
+    return to_host(result.detach()) if isinstance(result, torch.Tensor) else result

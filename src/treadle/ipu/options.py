@@ -1,8 +1,9 @@
-"""The options that a model's `set_…_options` methods take, and their enums."""
+"""The enums and argument checks behind a model's `set_…_options` methods."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from numbers import Integral
 from typing import Any, TypeVar
 
 import keras
@@ -21,40 +22,46 @@ ReplicatedMetricReductionMethod = IntEnum("ReplicatedMetricReductionMethod", "NO
 _Member = TypeVar("_Member", bound=Enum)
 
 
-def member(enum: type[_Member], value: Any, name: str) -> _Member:
-    """Take a member, or its name in any case."""
+def parse_enum(enum: type[_Member], value: Any, name: str) -> _Member:
+    """Return the enum member that `value` is or names, ignoring case. `name` is the argument, for the error."""
     for candidate in enum:
         if value is candidate or (isinstance(value, str) and value.lower() == candidate.name.lower()):
             return candidate
     raise InputError(f"{name}={value!r} is not valid; use {either(enum.__members__)}")
 
 
-def check_hints(method: str, given: Mapping[str, Any]) -> None:
-    for name in given:
+def check_int(value: Any, name: str, *, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name}={value!r} is not valid; use a whole number, {minimum} or more")
+    return int(value)
+
+
+def check_hints(method: str, kwargs: Mapping[str, Any]) -> None:
+    for name in kwargs:
         if name not in KEYWORD_HINTS[method]:
             raise UnsupportedError(f"{method} does not support {name}{nearest(name, KEYWORD_HINTS[method])}")
 
 
 @dataclass(frozen=True)
-class Accumulation:
-    """How a model's micro-steps become an update. A model has one for when it is a pipeline, and one for when not."""
+class AccumulationOptions:
+    """Gradient accumulation settings. A model keeps two: one for when it has pipeline stages, one for when not."""
 
     steps: int | None = None
     averaged: bool = False
     device_mapping: list[int] = field(default_factory=list)
     schedule: str = "grouped"
 
-    def changed(
+    def updated(
         self, steps: int | None, method: Any, dtype: Any, mapping: Any = None, schedule: Any = None
-    ) -> "Accumulation":
-        """The count and the mapping stay unless they are given. The rest starts afresh."""
+    ) -> "AccumulationOptions":
+        """Return new settings. `steps` and `mapping` keep their old values if None; the others are always replaced."""
         if dtype is not None and keras.backend.standardize_dtype(dtype) != "float32":
             raise UnsupportedError(f"gradients are accumulated in float32, so the dtype cannot be {dtype}")
-        method = member(GradientAccumulationReductionMethod, method, "gradient_accumulation_reduction_method")
-        schedule = member(PipelineSchedule, schedule or "Grouped", "pipeline_schedule").name
+        method = parse_enum(GradientAccumulationReductionMethod, method, "gradient_accumulation_reduction_method")
+        schedule = parse_enum(PipelineSchedule, schedule or "Grouped", "pipeline_schedule").name
         steps = self.steps if steps is None else steps
         mapping = self.device_mapping if mapping is None else mapping
         checked = Plan(1, accumulation=1 if steps is None else steps, device_mapping=mapping, schedule=schedule)
         averaged = method is not GradientAccumulationReductionMethod.SUM
         devices = [int(device) for device in checked.device_mapping]
-        return Accumulation(steps and checked.accumulation, averaged, devices, checked.schedule)
+        return AccumulationOptions(steps and checked.accumulation, averaged, devices, checked.schedule)

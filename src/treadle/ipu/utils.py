@@ -6,5 +6,5 @@ __all__ = ["reset_ipu_seed"]
 
 
 def reset_ipu_seed(seed: int) -> None:
-    """Set the source of the models' random draws and of stochastic rounding."""
-    config.change_system(seed=seed)
+    """Set the seed of the models' random numbers and of stochastic rounding."""
+    config.update_system(seed=seed)

@@ -1,7 +1,6 @@
-"""The data that `fit`, `evaluate` and `predict` take, as epochs of engine micro-batches."""
+"""Turns the data arguments of `fit`, `evaluate` and `predict` into epochs of engine micro-batches."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,20 +22,20 @@ from treadle.errors import DimensionError, InputError
 Batch = tuple[Any, tuple[Any, Any]]
 """(inputs, (target, sample weight))"""
 
-_LIGHT_BYTES = 2**16
-_LIGHT_BATCHES = 64
+_SMALL_BATCH_BYTES = 2**16
+_SMALL_BATCHES_PER_GATHER = 64
 
 
 class Feed:
-    """Arrays are cut into batches of `batch_size`, and shuffled as Keras would. Any other data brings its own.
+    """Batches for one `fit`, `evaluate` or `predict`. Arrays are batched and shuffled here; other data comes batched.
 
     Args:
-        steps: Batches in an epoch. The next epoch then goes on where this one stopped.
-        adapt: Applied to each batch.
+        steps: Batches per epoch. If given, each epoch resumes where the previous one stopped.
+        transform: Applied to each batch.
 
     Attributes:
-        in_memory: Whether the data is NumPy arrays or tensors, so that reading it runs none of the user's code.
-        light: Whether cutting a batch costs less than taking it from another thread.
+        in_memory: Whether the data is NumPy arrays or tensors, so that reading it runs no user code.
+        small_batches: Whether slicing a batch is cheaper than receiving it from a prefetch thread.
     """
 
     def __init__(
@@ -49,31 +48,33 @@ class Feed:
         steps: int | None,
         shuffle: bool | str = False,
         class_weight: Mapping[int, float] | None = None,
-        adapt: Callable[[Batch], Batch] = lambda batch: batch,
+        transform: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> None:
-        steps = None if steps == -1 else steps  # Keras takes either for all the data.
+        steps = None if steps == -1 else steps  # In Keras, both -1 and None mean all the data.
         if steps is not None and steps < 1:
             raise DimensionError(f"the number of steps is {steps}; use 1 or more, or None for all the data")
         self._steps = steps
-        self._adapt = adapt
+        self._transform = transform
         self._class_weight = None
-        self._current: Iterator[Any] | None = None
-        self._taken = 0
-        self._ahead = False
-        self.in_memory = self.light = False
-        self._hooks = DataAdapter()
-        self._indexed = x if isinstance(x, keras.utils.PyDataset) else None
-        self._open: Callable[[], Iterable[Any]]
+        self._iterator: Iterator[Any] | None = None
+        self._consumed = 0
+        self._read_ahead = False
+        self.in_memory = self.small_batches = False
+        self._adapter = DataAdapter()
+        self._py_dataset = x if isinstance(x, keras.utils.PyDataset) else None
+        self._make_iterable: Callable[[], Iterable[Any]]
         if can_convert_arrays((x, y, sample_weight)):
             arrays = ArrayDataAdapter(x, y, sample_weight, batch_size, shuffle=shuffle, class_weight=class_weight)
             leaves = [leaf for leaf in tree.flatten(arrays._inputs) if leaf is not None]
             self.in_memory = all(isinstance(leaf, (np.ndarray, Tensor)) for leaf in leaves)
             if self.in_memory:
-                self.light = sum(leaf[:batch_size].nbytes for leaf in leaves) <= _LIGHT_BYTES
-                together = _LIGHT_BATCHES if self.light and shuffle != "batch" else 1
-                self._hooks, self._open = _array_batches(arrays, batch_size, shuffle, together, lambda: self._ahead)
+                self.small_batches = sum(leaf[:batch_size].nbytes for leaf in leaves) <= _SMALL_BATCH_BYTES
+                per_gather = _SMALL_BATCHES_PER_GATHER if self.small_batches and shuffle != "batch" else 1
+                self._adapter, self._make_iterable = _array_batches(
+                    arrays, batch_size, shuffle, per_gather, lambda: self._read_ahead
+                )
             else:
-                self._hooks, self._open = arrays, arrays.get_torch_dataloader
+                self._adapter, self._make_iterable = arrays, arrays.get_torch_dataloader
             self._length = arrays.num_batches
             return
         if isinstance(x, (str, list, tuple, Mapping)) or can_convert_arrays(x):
@@ -81,81 +82,82 @@ class Feed:
         if y is not None or sample_weight is not None:
             raise InputError(f"a {type(x).__name__} must yield its own targets and sample weights; leave out y")
         self._class_weight = class_weight
-        if self._indexed is not None or data_adapters.is_tf_dataset(x) or not isinstance(x, Iterable):
-            shuffled = shuffle and self._indexed is not None and x.num_batches is not None
-            self._hooks = data_adapters.get_data_adapter(x, shuffle=shuffled)
-            self._open, self._length = self._hooks.get_numpy_iterator, self._hooks.num_batches
+        if self._py_dataset is not None or data_adapters.is_tf_dataset(x) or not isinstance(x, Iterable):
+            shuffled = shuffle and self._py_dataset is not None and x.num_batches is not None
+            self._adapter = data_adapters.get_data_adapter(x, shuffle=shuffled)
+            self._make_iterable, self._length = self._adapter.get_numpy_iterator, self._adapter.num_batches
         else:
-            self._open, self._length = lambda: x, length_of(x)
+            self._make_iterable, self._length = lambda: x, length_of(x)
 
     @property
-    def batches(self) -> int | None:
+    def num_batches(self) -> int | None:
         """Batches in an epoch, if that is known."""
         return self._steps or self._length
 
     @cached_property
-    def first(self) -> Batch:
-        """A batch to take the shapes from. The first epoch still yields it."""
-        # A PyDataset's workers would keep what they read ahead, and start the first epoch with it.
-        source = self._open() if self._indexed is None else map(self._indexed.__getitem__, range(self._length != 0))
+    def first_batch(self) -> Batch:
+        """The first batch, for building the model. It is not consumed: the first epoch yields it too."""
+        # Index a PyDataset directly: its workers would keep their prefetched batches, and feed them to the first epoch.
+        dataset = self._py_dataset
+        source = self._make_iterable() if dataset is None else map(dataset.__getitem__, range(self._length != 0))
         for batch in itertools.islice(source, 1):
-            if self._indexed is None and isinstance(source, Iterator) and source is self._open():
-                self._current = itertools.chain([batch], source)
-            self._hooks.on_epoch_end()  # Keras does so too before its first epoch, and it moves the shuffle on.
-            return self._standard(batch)
+            if dataset is None and isinstance(source, Iterator) and source is self._make_iterable():
+                self._iterator = itertools.chain([batch], source)
+            self._adapter.on_epoch_end()  # As Keras does before its first epoch. This advances the shuffle order.
+            return self._standardize(batch)
         raise DimensionError("the data is empty")
 
     @contextmanager
     def epoch(
-        self, reads: ShardFilter | None = None, replicas: int = 1, *, undisturbed: bool = False
+        self, shard_filter: ShardFilter | None = None, replicas: int = 1, *, no_callbacks: bool = False
     ) -> Iterator[Iterator[Batch | None]]:
-        """A batch that is for another process may come as None. An `undisturbed` epoch runs no callback's code."""
-        self._ahead = undisturbed and self._steps is None
-        # A pass over the data that runs on into the next epoch would change hands, unless epochs are whole micro-steps.
-        reads = None if (self._steps or 0) % replicas else reads
-        if reads is not None and self._indexed is not None:
-            self._hooks.py_dataset, self._hooks.enqueuer = _Numbers(self._indexed), None
-        self._hooks.on_epoch_begin()
+        """Yield an epoch's batches, with None for those of other ranks. Set `no_callbacks` if none runs mid-epoch."""
+        self._read_ahead = no_callbacks and self._steps is None
+        # With `steps`, one iterator spans epochs, so ranks can skip batches only if `replicas` divides `steps`.
+        shard_filter = None if (self._steps or 0) % replicas else shard_filter
+        if shard_filter is not None and self._py_dataset is not None:
+            self._adapter.py_dataset, self._adapter.enqueuer = _BatchIndices(self._py_dataset), None
+        self._adapter.on_epoch_begin()
         try:
-            yield (None if batch is None else self._standard(batch) for batch in self._read_epoch(reads))
+            yield (None if batch is None else self._standardize(batch) for batch in self._next_epoch(shard_filter))
         finally:
-            self._hooks.on_epoch_end()
-            if self._steps is None or self._taken == self._length:
+            self._adapter.on_epoch_end()
+            if self._steps is None or self._consumed == self._length:
                 self.rewind()
 
     def rewind(self) -> None:
-        """Have the next epoch start at the beginning, if the data can."""
-        if self._taken:
-            self._current, self._taken = None, 0
+        """Make the next epoch start from the first batch, if the data can be restarted."""
+        if self._consumed:
+            self._iterator, self._consumed = None, 0
 
-    def _open_share(self, reads: ShardFilter | None) -> Iterable[Any]:
-        if reads is None or (indexed := self._indexed) is None:
-            return own_share(self._open(), reads)
-        numbers = enumerate(self._hooks.get_numpy_iterator())
-        return (indexed[int(number)] if reads(place) else None for place, (number,) in numbers)
+    def _sharded(self, shard_filter: ShardFilter | None) -> Iterable[Any]:
+        if shard_filter is None or (dataset := self._py_dataset) is None:
+            return own_share(self._make_iterable(), shard_filter)
+        indices = enumerate(self._adapter.get_numpy_iterator())
+        return (dataset[int(index)] if shard_filter(step) else None for step, (index,) in indices)
 
-    def _read_epoch(self, reads: ShardFilter | None) -> Iterator[Any]:
-        self._current = self._current or iter(self._open_share(reads))
+    def _next_epoch(self, shard_filter: ShardFilter | None) -> Iterator[Any]:
+        self._iterator = self._iterator or iter(self._sharded(shard_filter))
         count = 0
-        for batch in itertools.islice(self._current, self._steps):
+        for batch in itertools.islice(self._iterator, self._steps):
             count += 1
-            self._taken += 1
+            self._consumed += 1
             yield batch
         if count < (self._steps or 1):
-            self._current, self._taken = None, 0
+            self._iterator, self._consumed = None, 0
             warnings.warn(f"Your input ran out of data after {count} batches of this epoch.", stacklevel=1)
 
-    def _standard(self, batch: Any) -> Batch:
-        if isinstance(batch, _Sliced):
+    def _standardize(self, batch: Any) -> Batch:
+        if isinstance(batch, _ArrayBatch):
             x, y, sample_weight = batch
         else:
             batch = tree.map_structure(_as_array, dict(batch) if isinstance(batch, Mapping) else batch)
             x, y, sample_weight = unpack(batch, self._class_weight)
-        return self._adapt((x, (y, sample_weight)))
+        return self._transform((x, (y, sample_weight)))
 
 
 def unpack(batch: Any, class_weight: Mapping[int, float] | None) -> tuple[Any, Any, Any]:
-    """Return a batch's inputs, target and sample weights."""
+    """Return a batch's inputs, target and sample weights, with `class_weight` converted to sample weights."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     if class_weight is None:
         return x, y, sample_weight
@@ -164,8 +166,8 @@ def unpack(batch: Any, class_weight: Mapping[int, float] | None) -> tuple[Any, A
     return x, y, class_weight_to_sample_weights(y, class_weight)
 
 
-class _Numbers(keras.utils.PyDataset):
-    """Stands in for a PyDataset, so that Keras gives the order and calls the hooks, but reads no batch."""
+class _BatchIndices(keras.utils.PyDataset):
+    """Wraps a PyDataset and returns batch indices, so that Keras shuffles and calls the hooks but loads no batch."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__()
@@ -180,8 +182,8 @@ class _Numbers(keras.utils.PyDataset):
         return np.array(index)
 
 
-class _Sliced(tuple[Any, ...]):
-    """Inputs, target and sample weights that are known to hold nothing but arrays."""
+class _ArrayBatch(tuple[Any, ...]):
+    """(inputs, target, sample weights) sliced from arrays, which therefore needs no conversion."""
 
 
 def _as_array(leaf: Any) -> Any:
@@ -189,39 +191,36 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _array_batches(
-    arrays: Any, size: int, shuffle: bool | str, together: int, ahead: Callable[[], bool]
+    arrays: Any, size: int, shuffle: bool | str, per_gather: int, read_ahead: Callable[[], bool]
 ) -> tuple[Any, Callable[[], Iterable[Any]]]:
-    """Return the adapter that counts the epochs, and a function that opens one.
+    """Return the Keras adapter that tracks the shuffle order, and a function that returns one epoch's batches.
 
-    While nothing can change the arrays `ahead` of their use, `together` batches are gathered in one go.
+    While `read_ahead()` is true, no callback can edit the arrays, so `per_gather` batches are gathered at once.
     """
-    # Only the order is left to Keras. Its loader costs as much as a small model's step, and narrows float64.
-    order = ArrayDataAdapter(np.empty((arrays._num_samples, 0), "float32"), batch_size=size * together, shuffle=shuffle)
+    # Keras supplies only the indices: its loader costs as much as a small model's step, and casts float64 to float32.
+    placeholder = np.empty((arrays._num_samples, 0), "float32")
+    order = ArrayDataAdapter(placeholder, batch_size=size * per_gather, shuffle=shuffle)
     parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)
 
     def take(part: Any, rows: Any) -> Any:
         if type(part) is np.ndarray and part.flags.c_contiguous and not isinstance(rows, slice):
-            return part.take(rows, 0)  # Several times as fast as indexing, for short rows.
+            return part.take(rows, 0)  # Several times as fast as fancy indexing when rows are short.
         if isinstance(part, (np.ndarray, Tensor)):
             return part[rows]
         return part and tree.map_structure(lambda leaf: take(leaf, rows), part)
 
-    def pieces(part: Any, cuts: list[slice]) -> Iterable[Any]:
+    def split(part: Any, slices: list[slice]) -> Iterable[Any]:
         if part is None:
-            return [None] * len(cuts)
-        return map(part.__getitem__ if isinstance(part, np.ndarray) else partial(take, part), cuts)
+            return [None] * len(slices)
+        return map(part.__getitem__ if isinstance(part, np.ndarray) else partial(take, part), slices)
 
     def batches() -> Iterator[Any]:
         for indices in order.get_torch_dataloader().batch_sampler:
             rows = np.array(indices)
-            cuts = [slice(start, start + size) for start in range(0, len(rows), size)]
-            if ahead():
-                yield from map(_Sliced, zip(*(pieces(take(part, rows), cuts) for part in parts), strict=True))
+            slices = [slice(start, start + size) for start in range(0, len(rows), size)]
+            if read_ahead():
+                yield from map(_ArrayBatch, zip(*(split(take(part, rows), slices) for part in parts), strict=True))
             else:
-                yield from (_Sliced(take(part, rows[cut]) for part in parts) for cut in cuts)
+                yield from (_ArrayBatch(take(part, rows[span]) for part in parts) for span in slices)
 
     return order, batches
-
-
-def micro_steps(batches: int | None, replicas: int) -> int | None:
-    return None if batches is None else math.ceil(batches / replicas)

@@ -15,12 +15,10 @@ __all__ = ["wrap_loss_in_enqueuer"]
 def wrap_loss_in_enqueuer(loss_class: type, keys: Sequence[str] | OutfeedQueue) -> type:
     """Return a subclass of a Keras loss whose instances enqueue the unreduced, unweighted loss of each sample.
 
-    Each instance has an `outfeed_queue`. Each call fills the next of `keys`, and the dict is enqueued when
-    it is full. So one instance on two heads needs two keys, which follow the order of Keras's calls: that
-    of a list of outputs, or the sorted names of a dict. Given a queue in place of keys, all instances
-    enqueue a bare tensor there.
-
-    A saved model holds the plain loss.
+    Each instance has an `outfeed_queue`. Each call stores its values under the next of `keys`, and the dict is
+    enqueued once all keys are filled. So one instance on two heads needs two keys, in the order of Keras's calls:
+    list order for a list of outputs, sorted by name for a dict. If `keys` is a queue, all instances enqueue a bare
+    tensor to it. A saved model holds `loss_class` itself, without the queue.
 
     Raises:
         NameError: `loss_class` has no `call` method.
@@ -30,7 +28,7 @@ def wrap_loss_in_enqueuer(loss_class: type, keys: Sequence[str] | OutfeedQueue) 
     if not isinstance(keys, OutfeedQueue) and (isinstance(keys, str) or not keys or len(set(keys)) < len(keys)):
         raise InputError(f"keys={keys!r} is not valid; use a list of different names, or an outfeed queue")
 
-    class Enqueuing(loss_class):
+    class EnqueuingLoss(loss_class):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self.outfeed_queue = keys if isinstance(keys, OutfeedQueue) else OutfeedQueue()
@@ -43,30 +41,32 @@ def wrap_loss_in_enqueuer(loss_class: type, keys: Sequence[str] | OutfeedQueue) 
             return values
 
     for name in ("__name__", "__qualname__", "__module__"):
-        setattr(Enqueuing, name, getattr(loss_class, name))
-    return Enqueuing
+        setattr(EnqueuingLoss, name, getattr(loss_class, name))
+    return EnqueuingLoss
 
 
 class _Collector(Receiver):
+    """Collects the values of a loss's successive calls in one replica's pass, and enqueues them as a dict."""
+
     def __init__(self, keys: Sequence[str], queue: OutfeedQueue) -> None:
         super().__init__()
         self._keys = list(keys)
         self._queue = queue
         self._values: list[Any] = []
-        self._place: tuple[Frame | None, int | None] = None, None
+        self._pass: tuple[Frame | None, int | None] = None, None
 
     def add(self, values: Any) -> None:
         frame = active_frame()
         replica = None if frame is None else frame.replica
-        if frame is not self._place[0] or replica != self._place[1]:
-            self._values, self._place = [], (frame, replica)
+        if frame is not self._pass[0] or replica != self._pass[1]:
+            self._values, self._pass = [], (frame, replica)
         self._values.append(values)
         if frame is not None:
             frame.send(self._check_calls, len(self._values))
         if len(self._values) == len(self._keys):
-            content, self._values, self._place = dict(zip(self._keys, self._values, strict=True)), [], (None, None)
+            content, self._values, self._pass = dict(zip(self._keys, self._values, strict=True)), [], (None, None)
             self._queue.enqueue(content)
 
-    def _check_calls(self, last_counts: dict[int, int], replicas: int) -> None:
-        if (calls := min(last_counts.values())) < len(self._keys):
+    def _check_calls(self, calls_by_replica: dict[int, int], replicas: int) -> None:
+        if (calls := min(calls_by_replica.values())) < len(self._keys):
             raise InputError(f"the loss has {len(self._keys)} keys, but is called {calls} times in a step")

@@ -1,4 +1,4 @@
-"""A compiled Keras model's loss and metrics, inside the engine's pass."""
+"""The loss and metrics of a compiled Keras model, as an engine `Objective`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from treadle.keras.program import KerasProgram
 class KerasObjective(Objective, Receiver):
     """Does what Keras's own `train_step` does between the forward and the backward pass.
 
-    The metrics' variables are the program's tallies, so they cover all replicas.
+    Metric variables live in the program's `metric_state`, so they accumulate over all replicas.
     """
 
     names = ("loss",)
@@ -23,7 +23,7 @@ class KerasObjective(Objective, Receiver):
         super().__init__()
         self._model = model
         self._program = program
-        self._own_logs: dict[str, Any] = {}
+        self._custom_logs: dict[str, Any] = {}
         if dtype == torch.float64:
             for loss in self._losses():
                 loss._dtype = "float64"
@@ -33,8 +33,8 @@ class KerasObjective(Objective, Receiver):
         for tensor, mask in zip(tree.flatten(predicted), masks, strict=True):
             if mask is not None:
                 tensor._keras_mask = mask
-        with self._program.stateless("the loss or a metric", frame):
-            # Each layer's `losses` becomes what it would be after a stock forward pass.
+        with self._program.stateless_scope("the loss or a metric", frame):
+            # Restore each layer's `losses` to what a stock Keras forward pass would have left there.
             model._clear_losses()
             for layer, term in frame.layer_losses:
                 layer.add_loss(term)
@@ -45,10 +45,10 @@ class KerasObjective(Objective, Receiver):
         return {"loss": loss.sum() if loss.ndim else loss}
 
     def logs(self) -> dict[str, Any]:
-        """Return the metrics' results. Like Keras, prefer the last result of a `compute_metrics` with other keys."""
+        """Return the metrics' results or, as in Keras, a custom `compute_metrics`' last result if its keys differ."""
         with torch.no_grad():
             results = self._model.get_metrics_result()
-        return dict(self._own_logs) if self._own_logs and self._own_logs.keys() != results.keys() else results
+        return dict(self._custom_logs) if self._custom_logs and self._custom_logs.keys() != results.keys() else results
 
     def guarded(self) -> list[Guarded]:
         metrics = list(_all_metrics(self._model.metrics))
@@ -59,23 +59,23 @@ class KerasObjective(Objective, Receiver):
     def _update_metrics(self, inputs: Any, target: Any, predicted: Any, sample_weight: Any, frame: Frame) -> None:
         model = self._model
         if type(model).compute_metrics is not keras.Model.compute_metrics:
-            frame.send(self._keep_logs, model.compute_metrics(inputs, target, predicted, sample_weight))
+            frame.send(self._receive_logs, model.compute_metrics(inputs, target, predicted, sample_weight))
         elif model._compile_metrics is not None:
             model._compile_metrics.update_state(target, predicted, sample_weight)
 
-    def _keep_logs(self, by_replica: dict[int, Any], replicas: int) -> None:
-        self._own_logs = by_replica[max(by_replica)]
+    def _receive_logs(self, by_replica: dict[int, Any], replicas: int) -> None:
+        self._custom_logs = by_replica[max(by_replica)]
 
     def _losses(self) -> list[Any]:
-        whole = self._model._compile_loss
-        return [] if whole is None else [whole, *(part.loss for part in whole._flat_losses or ())]
+        compile_loss = self._model._compile_loss
+        return [] if compile_loss is None else [compile_loss, *(part.loss for part in compile_loss._flat_losses or ())]
 
 
 def _detach(tensor: Any) -> Any:
     if not isinstance(tensor, torch.Tensor):
         return tensor
     detached = tensor.detach()
-    vars(detached).update(vars(tensor))  # Its mask.
+    vars(detached).update(vars(tensor))  # Keeps `_keras_mask`.
     return detached
 
 

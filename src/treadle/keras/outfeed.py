@@ -1,5 +1,6 @@
-"""A queue that layers, losses and metrics put tensors in, and that the host reads."""
+"""A queue through which layers, losses and metrics send tensors to the host."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,29 +10,28 @@ import torch
 from keras import tree
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from treadle.engine.core import Receiver, active_frame
 from treadle.engine.data import stack
 from treadle.errors import InputError
 
 
-class _Row(NamedTuple):
+class _Entry(NamedTuple):
     by_replica: dict[int, Any]
     replicas: int
 
 
 class OutfeedQueue(Receiver):
-    """Keeps what each micro-step enqueues or, with `last`, only the newest. Compiling changes nothing.
+    """Keeps the entry of every micro-step or, with `last`, only the newest. It also works in a compiled step.
 
-    Results are host tensors in the nest that was enqueued. With several replicas they have an axis for
-    those, in which replicas and samples that the data did not fill read NaN.
+    Entries come back as host tensors, in the structure that was enqueued. With several replicas they gain a
+    replica axis, and replicas or samples for which the data ran out are filled with NaN.
     """
 
     def __init__(self, *, last: bool = False) -> None:
         super().__init__()
-        self._rows: deque[_Row] = deque(maxlen=1 if last else None)
-        self._newest: _Row | None = None
+        self._entries: deque[_Entry] = deque(maxlen=1 if last else None)
+        self._newest: _Entry | None = None
 
     @property
     def enqueued(self) -> bool:
@@ -39,14 +39,14 @@ class OutfeedQueue(Receiver):
         return self._newest is not None
 
     def enqueue(self, tensors: Any) -> None:
-        """Add a tensor or a nest of them. It may be called once in a replica's pass."""
+        """Add a tensor or a nested structure of tensors. Call this at most once per replica in each micro-step."""
         if in_symbolic_scope() or any(isinstance(leaf, keras.KerasTensor) for leaf in tree.flatten(tensors)):
-            return  # Keras is only working out shapes.
+            return  # Keras is only inferring shapes.
         content = tree.map_structure(lambda x: x if isinstance(x, Tensor) else keras.ops.convert_to_tensor(x), tensors)
         frame = active_frame()
         if frame is None:
-            if any(isinstance(leaf, FakeTensor) for leaf in tree.flatten(content)):
-                raise RuntimeError("it enqueues to an outfeed queue")
+            if any(map(_is_fake, tree.flatten(content))):
+                raise RuntimeError("the code being traced enqueues to an outfeed queue")
             self._receive({0: tree.map_structure(lambda tensor: tensor.detach().clone(), content)}, 1)
         elif any(sent.sink == self._receive and sent.replica in (None, frame.replica) for sent in frame.messages):
             raise InputError("an outfeed queue takes one enqueue in a step; enqueue a dict, or use a second queue")
@@ -56,38 +56,43 @@ class OutfeedQueue(Receiver):
     def dequeue(self) -> Any:
         """Empty the queue, and return [micro-steps, replicas, ...], or [replicas, ...] for `last`.
 
-        The replicas' axis is left out if there is only one.
+        The replica axis is omitted if there is only one replica.
 
         Raises:
             ValueError: Nothing was ever enqueued or, for `last`, nothing since the queue was emptied.
         """
-        rows = [self._rows.popleft() for _ in range(len(self._rows))]
-        if self._newest is None or (self._rows.maxlen and not rows):
+        entries = [self._entries.popleft() for _ in range(len(self._entries))]
+        if self._newest is None or (self._entries.maxlen and not entries):
             raise InputError("nothing has been enqueued" + (" since the last dequeue" if self.enqueued else ""))
-        replicas = max(row.replicas for row in rows or [self._newest])
-        nests = [_joined(row, replicas) for row in rows or [self._newest]]
-        if self._rows.maxlen:
-            return tree.map_structure(_on_host, nests[-1])
-        return tree.map_structure(lambda *tensors: _on_host(stack(tensors)[: len(rows)]), *nests)
+        replicas = max(entry.replicas for entry in entries or [self._newest])
+        pytrees = [_stack_replicas(entry, replicas) for entry in entries or [self._newest]]
+        if self._entries.maxlen:
+            return tree.map_structure(to_host, pytrees[-1])
+        return tree.map_structure(lambda *tensors: to_host(stack(tensors)[: len(entries)]), *pytrees)
 
     def __iter__(self) -> Iterator[Any]:
-        """Take out one micro-step at a time."""
-        while self._rows:
-            row = self._rows.popleft()
-            yield tree.map_structure(_on_host, _joined(row, row.replicas))
+        """Remove and yield one micro-step's entry at a time."""
+        while self._entries:
+            entry = self._entries.popleft()
+            yield tree.map_structure(to_host, _stack_replicas(entry, entry.replicas))
 
     def _receive(self, by_replica: dict[int, Any], replicas: int) -> None:
-        self._newest = _Row(by_replica, replicas)
-        self._rows.append(self._newest)
+        self._newest = _Entry(by_replica, replicas)
+        self._entries.append(self._newest)
 
 
-def _joined(row: _Row, replicas: int) -> Any:
+def _is_fake(value: Any) -> bool:
+    """`FakeTensor` is this package's one use of private torch API. A torch without it cannot trace, so none is fake."""
+    return isinstance(value, getattr(sys.modules.get("torch._subclasses.fake_tensor"), "FakeTensor", ()))
+
+
+def _stack_replicas(entry: _Entry, replicas: int) -> Any:
     if replicas == 1:
-        return row.by_replica[0]
-    nests = [row.by_replica[replica] for replica in sorted(row.by_replica)]
-    return tree.map_structure(lambda *tensors: stack(tensors, length=replicas), *nests)
+        return entry.by_replica[0]
+    pytrees = [entry.by_replica[replica] for replica in sorted(entry.by_replica)]
+    return tree.map_structure(lambda *tensors: stack(tensors, length=replicas), *pytrees)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    """NumPy has no bfloat16."""
+def to_host(tensor: Tensor) -> Tensor:
+    """Move to the CPU, and cast bfloat16 to float32, since NumPy has no bfloat16."""
     return tensor.cpu().float() if tensor.dtype == torch.bfloat16 else tensor.cpu()

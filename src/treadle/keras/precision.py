@@ -1,4 +1,4 @@
-"""How a plan's precision and Keras's dtype policies go together."""
+"""Reconciles a plan's precision with a Keras model's dtype policies."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,10 +17,10 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def agree(model: keras.Model, plan: Plan) -> Plan:
-    """Return the plan to run a built model by, after casting a float32 model to the plan's weight type.
+def apply_plan_precision(model: keras.Model, plan: Plan) -> Plan:
+    """Cast a built float32 model to the plan's weight dtype, and return the plan to run it with.
 
-    The default precision leaves the choice to the model's own policies.
+    With the default precision, the model's dtype policies decide, so a float64 model gets a float64 plan.
     """
     compute, weights = PRECISIONS[plan.precision]
     layers = model._flatten_layers()
@@ -29,8 +29,8 @@ def agree(model: keras.Model, plan: Plan) -> Plan:
         return replace(plan, precision="64.64") if any(v.dtype == "float64" for v in model.weights) else plan
     if other := policies - {"float32", compute}:
         raise InputError(
-            f"precision={plan.precision!r} computes in {compute}, but the model's dtype policy in {min(other)}; "
-            "leave out one of the two"
+            f"precision={plan.precision!r} computes in {compute}, but the model's dtype policy uses {min(other)}; "
+            "remove either the precision or the policy"
         )
     if weights != "float32" and not any(variable.dtype == weights for variable in model.weights):
         _cast_model(model, weights)
@@ -38,18 +38,19 @@ def agree(model: keras.Model, plan: Plan) -> Plan:
 
 
 def check_weights(variables: Mapping[str, Any], dtype: torch.dtype) -> None:
-    """16-bit weights may stand beside float32 ones. Nothing else mixes."""
-    found = {name: variable.value.dtype for name, variable in variables.items() if variable.value.is_floating_point()}
-    for name, own in found.items():
-        if (own == torch.float64) != (dtype == torch.float64) or (dtype.itemsize == 2 and dtype not in found.values()):
+    """Raise unless the weights match the plan's `dtype`. Only 16-bit and float32 weights may be mixed."""
+    dtypes = {name: variable.value.dtype for name, variable in variables.items() if variable.value.is_floating_point()}
+    lacks_half = dtype.itemsize == 2 and dtype not in dtypes.values()
+    for name, actual in dtypes.items():
+        if (actual == torch.float64) != (dtype == torch.float64) or lacks_half:
             raise InputError(
-                f"{name} is {name_of(own)}, but the plan's weights are {dtype}; "
+                f"{name} is {name_of(actual)}, but the plan's weights are {dtype}; "
                 "build the model under the matching Keras dtype policy"
             )
 
 
-def widen_statistics(layers: Iterable[Any]) -> None:
-    """In 16 bits a moving mean stalls short of its target, and a moving variance overflows."""
+def upcast_moving_statistics(layers: Iterable[Any]) -> None:
+    """Cast 16-bit batch-norm statistics to float32: the moving mean would stall, and the variance overflow."""
     for layer in layers:
         if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
             for variable in (layer.moving_mean, layer.moving_variance):
@@ -64,7 +65,7 @@ def cast_variable(variable: Any, dtype: str) -> None:
 
 @contextmanager
 def allowing(dtype: torch.dtype) -> Iterator[None]:
-    """By default Keras's operations narrow float64 to float32."""
+    """If `dtype` is float64, enable Keras's x64 mode. By default its operations cast float64 to float32."""
     if dtype != torch.float64:
         yield
         return

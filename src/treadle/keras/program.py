@@ -15,9 +15,9 @@ from torch import Tensor
 
 from treadle.engine.core import HALF_DTYPES, Frame, Guarded, PooledNorm, Program, Stage, Tensors
 from treadle.errors import InputError, UnsupportedError
-from treadle.keras import layers, precision
-from treadle.keras.context import POOLED, Context, carried_states, seeded_starts
-from treadle.keras.graph import Call, Graph, Ref, fill, functional_of, refs_in
+from treadle.keras import lowerings, precision
+from treadle.keras.context import POOLED, Context, rnn_states, seed_offsets
+from treadle.keras.graph import Call, Graph, TensorRef, functional_of, refs_in, resolve_refs
 from treadle.keras.stages import check_stages, stages_from_splits
 
 _BASE_ATTRIBUTES = {*vars(keras.Model(name="blank")), "_torch_params"}
@@ -38,30 +38,34 @@ def lower(model: keras.Model, *, logits: bool = False) -> Program:
     for name, variable in program.variables.items():
         if variable.constraint is not None:
             raise InputError(f"{name} has a constraint, which a torch optimizer would not apply")
-    if program.carried_states:
+    if program.rnn_states:
         raise InputError(f"{model.name} has a stateful RNN, whose state a checkpoint would not hold; use accelerate")
     return program
 
 
 class _Instruction(NamedTuple):
     call: Call
-    position: int
-    """The call's place in the uncut graph. It picks the random draws, so that stages do not change them."""
-    inputs: list[Ref]
+    graph_index: int
+    """The call's index in the unsplit graph. It selects the random stream, which is thus the same for any splits."""
+    inputs: list[TensorRef]
     lowering: Callable[[Any, Any, Context], Tensor] | None
     logits: bool
-    seeded: dict[int, int]
+    seed_offsets: dict[int, int]
+
+
+_Steps = list[tuple[_Instruction, list[TensorRef]]]
+"""A stage's instructions, each with the tensors that can be freed after it."""
 
 
 class KerasProgram(Program):
-    """Walks the model's graph. Each layer's output is a named tensor.
+    """Interprets the model's graph. Each layer's output can be requested as a named tensor.
 
     Args:
         logits: As for `lower`.
-        stages: The stage of each of the graph's calls, in place of a plan's splits.
-        for_fit: Run as in Keras's own `fit`, and leave the penalties to `compute_loss`. Return (output, the
-            Keras mask of each of its tensors): a mask is only an attribute of its tensor, and would be
-            lost when the engine casts or splits that.
+        stages: The pipeline stage of each call in the graph. It overrides the plan's splits.
+        for_fit: Run as in Keras's `fit`, leaving regularization losses to `compute_loss`. The output is then
+            (output, the Keras mask of each output tensor), since a mask is only an attribute of its tensor, and
+            would be lost when the engine casts or splits that tensor.
     """
 
     def __init__(
@@ -73,12 +77,12 @@ class KerasProgram(Program):
         self._stages = stages
         self._for_fit = for_fit
         self._layers = list(model._flatten_layers())
-        self.variables = _named(model.weights)
-        self.carried_states = [state for layer in self._layers for state in carried_states(layer)]
-        self._tallies = {f"tally {n}": v for n, v in enumerate([*self.carried_states, *model.metrics_variables])}
-        self._names = {id(variable): name for name, variable in (self.variables | self._tallies).items()}
+        self.variables = _by_stable_name(model.weights)
+        self.rnn_states = [state for layer in self._layers for state in rnn_states(layer)]
+        self._metric_variables = {f"metric {n}": v for n, v in enumerate([*self.rnn_states, *model.metrics_variables])}
+        self._names = {id(variable): name for name, variable in (self.variables | self._metric_variables).items()}
         self._dtype = torch.float32
-        global_seed_generator()  # Making it draws from Python's generator, which a trace must not do.
+        global_seed_generator()  # Create it now: that uses Python's `random`, which is forbidden while tracing.
 
         functional = functional_of(model)
         self._graph = functional and Graph(functional)
@@ -96,18 +100,18 @@ class KerasProgram(Program):
         if self._graph is None:
             if splits:
                 raise UnsupportedError(
-                    f"splits need a functional or Sequential model, and {self._model.name} has a `call` of its own"
+                    f"splits need a functional or Sequential model, and {self._model.name} has a custom `call`"
                 )
-            return [self._run_whole]
-        numbers = self._stages or stages_from_splits(self._graph.calls, splits)
-        check_stages(self._graph.calls, numbers)
-        ordered = sorted(self._instructions, key=lambda step: numbers[step.position])
-        last_use = {ref: step.position for step in ordered for ref in step.inputs}
-        kept = set(refs_in(self._graph.outputs))
-        stages: list[list[tuple[_Instruction, list[Ref]]]] = [[] for _ in range(max(numbers, default=0) + 1)]
+            return [self._run_unsplit]
+        stage_of = self._stages or stages_from_splits(self._graph.calls, splits)
+        check_stages(self._graph.calls, stage_of)
+        ordered = sorted(self._instructions, key=lambda step: stage_of[step.graph_index])
+        last_use = {ref: step.graph_index for step in ordered for ref in step.inputs}
+        outputs = set(refs_in(self._graph.outputs))
+        stages: list[_Steps] = [[] for _ in range(max(stage_of, default=0) + 1)]
         for step in ordered:
-            finished = [ref for ref in set(step.inputs) - kept if last_use[ref] == step.position]
-            stages[numbers[step.position]].append((step, finished))
+            dead_refs = [ref for ref in set(step.inputs) - outputs if last_use[ref] == step.graph_index]
+            stages[stage_of[step.graph_index]].append((step, dead_refs))
         return [
             partial(self._run_stage, self._graph, steps, steps is stages[0], steps is stages[-1]) for steps in stages
         ]
@@ -120,13 +124,13 @@ class KerasProgram(Program):
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         precision.check_weights(self.variables, dtype)
         self._dtype = dtype
-        precision.widen_statistics(self._layers)
-        for variable in (self.variables | self._tallies).values():
+        precision.upcast_moving_statistics(self._layers)
+        for variable in (self.variables | self._metric_variables).values():
             variable.value.data = variable.value.data.to(device)
         for step in self._instructions:
             if step.lowering and type(step.call.operation) is keras.layers.Conv2D:
-                # The shape stays Keras's. In memory the kernel becomes what the convolution reads, so that
-                # no step has to transpose it or its gradient.
+                # Keep Keras's HWIO shape, but store the kernel in the OHWI order that the convolution reads, so that
+                # no step has to transpose the kernel or its gradient.
                 kernel = step.call.operation.kernel.value
                 kernel.data = kernel.data.permute(3, 0, 1, 2).contiguous().permute(1, 2, 3, 0)
 
@@ -137,14 +141,18 @@ class KerasProgram(Program):
         return {name: variable._value for name, variable in self.variables.items() if not variable.trainable}
 
     def metric_state(self) -> Tensors:
-        return {name: variable._value for name, variable in self._tallies.items()}
+        return {name: variable._value for name, variable in self._metric_variables.items()}
 
     def guarded(self) -> list[Guarded]:
-        rules = {name: variable.regularizer for name, variable in self.variables.items()}
-        rules |= {layer.name: layer.activity_regularizer for layer in self._layers}
+        regularizers = {name: variable.regularizer for name, variable in self.variables.items()}
+        regularizers |= {layer.name: layer.activity_regularizer for layer in self._layers}
         return [
             *(Guarded(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers),
-            *(Guarded(name, rule) for name, rule in rules.items() if hasattr(rule, "__dict__")),
+            *(
+                Guarded(name, regularizer)
+                for name, regularizer in regularizers.items()
+                if hasattr(regularizer, "__dict__")
+            ),
         ]
 
     @contextmanager
@@ -152,68 +160,61 @@ class KerasProgram(Program):
         with keras.device(str(frame.rng.key.device)), precision.allowing(self._dtype):
             yield
 
-    def stateless(self, user: str, frame: Frame) -> Any:
-        """Return a context in which Keras code outside the layers, such as a loss, works on the frame."""
+    def stateless_scope(self, caller: str, frame: Frame) -> Any:
+        """Return a scope in which Keras code outside the layers, such as a loss, uses the frame's tensors."""
         context = Context(frame, self._names, self._dtype, frame.training)
         stream = len(self._instructions) + 1 + (frame.replica or 0)
-        return context.stateless(user, (self.variables | self._tallies).values(), stream)
+        return context.stateless_scope(caller, (self.variables | self._metric_variables).values(), stream)
 
-    def _run_whole(self, inputs: Any, frame: Frame) -> Any:
-        context = Context(frame, self._names, self._dtype, frame.training, seeded=next(seeded_starts([self._model])))
-        # Keras's `fit` tells a model that it is training only if its `call` asks.
+    def _run_unsplit(self, inputs: Any, frame: Frame) -> Any:
+        offsets = next(seed_offsets([self._model]))
+        context = Context(frame, self._names, self._dtype, frame.training, seed_offsets=offsets)
+        # Keras's `fit` passes `training` to a model only if its `call` has that argument.
         kwargs = {"training": None} if self._for_fit and not self._model._call_has_training_arg else {}
-        return self._finish(context.call(self._model, (inputs,), kwargs, stream=0), frame)
+        return self._finish_forward(context.call(self._model, (inputs,), kwargs, stream=0), frame)
 
-    def _run_stage(
-        self,
-        graph: Graph,
-        steps: list[tuple[_Instruction, list[Ref]]],
-        first: bool,
-        last: bool,
-        given: Any,
-        frame: Frame,
-    ) -> Any:
-        """Between two stages go all tensors that a later one reads."""
+    def _run_stage(self, graph: Graph, steps: _Steps, first: bool, last: bool, inputs: Any, frame: Frame) -> Any:
+        """Run one stage. A stage passes on a dict of every tensor that any later stage reads."""
         if first:
-            self._model._assert_input_compatibility(given)
-        values = graph.feed(given) if first else dict(given)
+            self._model._assert_input_compatibility(inputs)
+        values = graph.bind_inputs(inputs) if first else dict(inputs)
         autocast = torch.is_autocast_enabled(frame.rng.key.device.type)
-        for step, finished in steps:
+        for step, dead_refs in steps:
             call, name = step.call, step.call.operation.name
-            frame.rng.count = step.position << 16
+            frame.rng.count = step.graph_index << 16
             output = self._run_call(step, values, frame, autocast)
             values.update(zip(call.outputs, tree.flatten(output), strict=True))
             if frame.checks:
                 frame.checks.after(name, output)
             if name in frame.requested:
                 frame.named[name] = values[call.outputs[0]]
-            for ref in finished:
+            for ref in dead_refs:
                 del values[ref]
         frame.rng.count = len(self._instructions) << 16
-        return self._finish(fill(graph.outputs, values), frame) if last else values
+        return self._finish_forward(resolve_refs(graph.outputs, values), frame) if last else values
 
-    def _run_call(self, step: _Instruction, values: dict[Ref, Any], frame: Frame, autocast: bool) -> Any:
+    def _run_call(self, step: _Instruction, values: dict[TensorRef, Any], frame: Frame, autocast: bool) -> Any:
         operation = step.call.operation
         training = step.call.kwargs.get("training", frame.training)
-        if step.lowering and all(_is_plain(values[ref]) for ref in step.inputs):
+        if step.lowering and all(_is_unmasked_float(values[ref]) for ref in step.inputs):
             dtype = getattr(torch, operation.compute_dtype)
-            # Under a plan's mixed precision, a float32 layer takes the narrow tensors as they come.
+            # Under the plan's autocast, a float32 layer accepts 16-bit inputs without casting them up.
             if dtype in HALF_DTYPES or not autocast:
                 values = {ref: values[ref].to(dtype) for ref in step.inputs}
             context = Context(frame, self._names, dtype, training, step.logits)
-            inputs = fill(step.call.args[0], values)
+            inputs = resolve_refs(step.call.args[0], values)
             try:
                 return step.lowering(operation, inputs, context)
             except RuntimeError:
-                operation._assert_input_compatibility(inputs)  # If a shape is the cause, Keras names the layer.
+                operation._assert_input_compatibility(inputs)  # For a bad shape, Keras's error names the layer.
                 raise
         if step.logits:
             raise InputError(f"logits=True does not work with the masked input of {operation.name}")
-        args, kwargs = fill((step.call.args, step.call.kwargs), values)
-        context = Context(frame, self._names, self._dtype, training, seeded=step.seeded)
-        return context.call(operation, args, kwargs, step.position)
+        args, kwargs = resolve_refs((step.call.args, step.call.kwargs), values)
+        context = Context(frame, self._names, self._dtype, training, seed_offsets=step.seed_offsets)
+        return context.call(operation, args, kwargs, step.graph_index)
 
-    def _finish(self, output: Any, frame: Frame) -> Any:
+    def _finish_forward(self, output: Any, frame: Frame) -> Any:
         if self._for_fit:
             return output, [_mask_of(tensor) for tensor in tree.flatten(output)]
         frame.penalties += [term.sum() for _, term in frame.layer_losses]
@@ -225,16 +226,17 @@ class KerasProgram(Program):
 
 
 def _is_bookkeeping(layer: Any, name: str) -> bool:
+    """Whether a layer's attribute is Keras's internal state, which the compiled graph's guards should ignore."""
     if name in _FIT_ATTRIBUTES:
         return isinstance(layer, keras.Model)
     stock = type(layer).__module__.startswith("keras.")
     return name.startswith("_") and name != "_trainable" and (stock or name in _BASE_ATTRIBUTES)
 
 
-def _named(variables: list[Any]) -> dict[str, Any]:
-    """Name each variable by its path, in a way that is the same each time the model is built.
+def _by_stable_name(variables: list[Any]) -> dict[str, Any]:
+    """Return variables by names that stay the same when the model is rebuilt.
 
-    The number in `dense_35` counts the layers that the process has made, so the order stands in for it.
+    The suffix in `dense_35` counts all layers made in the process, so it is replaced by the order in the model.
     """
     named, seen = {}, Counter[str]()
     for variable in variables:
@@ -246,15 +248,16 @@ def _named(variables: list[Any]) -> dict[str, Any]:
 
 def _instructions(graph: Graph, logits: bool) -> list[_Instruction]:
     outputs = set(refs_in(graph.outputs))
-    read = {ref for call in graph.calls for ref in call.inputs}
-    instructions, starts = [], seeded_starts(call.operation for call in graph.calls)
-    for position, call in enumerate(graph.calls):
-        simple = len(call.args) == 1 and not call.kwargs.keys() - {"training"}
-        final = logits and not outputs.isdisjoint(call.outputs)
-        if final and not (simple and layers.ends_in_softmax(call.operation) and read.isdisjoint(call.outputs)):
+    consumed = {ref for call in graph.calls for ref in call.inputs}
+    instructions, offsets = [], seed_offsets(call.operation for call in graph.calls)
+    for index, call in enumerate(graph.calls):
+        single_input = len(call.args) == 1 and not call.kwargs.keys() - {"training"}
+        skip_softmax = logits and not outputs.isdisjoint(call.outputs)
+        can_skip = single_input and consumed.isdisjoint(call.outputs)
+        if skip_softmax and not (can_skip and lowerings.ends_in_softmax(call.operation)):
             raise InputError(f"logits=True needs outputs that end in a softmax; {call.operation.name} does not")
-        lowering = layers.find(call.operation) if simple else None
-        instructions.append(_Instruction(call, position, call.inputs, lowering, final, next(starts)))
+        lowering = lowerings.find_lowering(call.operation) if single_input else None
+        instructions.append(_Instruction(call, index, call.inputs, lowering, skip_softmax, next(offsets)))
     return instructions
 
 
@@ -262,6 +265,6 @@ def _mask_of(value: Any) -> Tensor | None:
     return getattr(value, "_keras_mask", None)
 
 
-def _is_plain(value: Any) -> bool:
-    """Masks, and the cast of integers to floats, are Keras's business."""
+def _is_unmasked_float(value: Any) -> bool:
+    """Lowerings take only unmasked float tensors. Keras's `call` handles masks and casts integers."""
     return isinstance(value, Tensor) and value.is_floating_point() and _mask_of(value) is None

@@ -1,5 +1,6 @@
 """`fit`, `evaluate` and `predict` on the engine. Their arguments and results are Keras's."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,8 @@ from treadle.engine.distributed import world_group, write_on_rank_zero
 from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.keras import epochs as epoch_loops
-from treadle.keras.data import Batch, Feed, micro_steps
-from treadle.keras.session import Session, Setup, build, fingerprint
+from treadle.keras.data import Batch, Feed
+from treadle.keras.session import Session, Setup, build_variables, fingerprint
 
 _LOGGERS = keras.callbacks.CSVLogger, keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard
 
@@ -33,7 +34,7 @@ def accelerate(model: keras.Model, plan: Plan) -> keras.Model:
 
 
 class Runner:
-    """A subclass says where the plan comes from."""
+    """Implements one model's `fit`, `evaluate` and `predict`. Subclasses supply the batch size and the plan."""
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
@@ -42,21 +43,21 @@ class Runner:
     def attach(self) -> None:
         vars(self.model).update(fit=self.fit, evaluate=self.evaluate, predict=self.predict)
         if world_group().size > 1:
-            vars(self.model).update({name: partial(self._write, name) for name in ("save", "save_weights")})
+            vars(self.model).update({name: partial(self._save_on_rank_zero, name) for name in ("save", "save_weights")})
 
-    def batch_size(self, given: int | None, *, training: bool) -> int:
-        """Return the size of the batches that arrays are cut into."""
+    def batch_size(self, requested: int | None, *, training: bool) -> int:
+        """Return the batch size for array data, given the caller's `batch_size` argument."""
         raise NotImplementedError
 
     def setup(self, micro_batch: int, *, training: bool) -> Setup:
-        """Return how to run the built model on data whose first batch has `micro_batch` samples."""
+        """Return the plan and stages for the built model, given that the first batch has `micro_batch` samples."""
         raise NotImplementedError
 
-    def period(self) -> int:
-        """Return the micro-steps between batch callbacks."""
+    def callback_interval(self) -> int:
+        """Return the number of micro-steps between batch callbacks."""
         return self.model.steps_per_execution
 
-    def adapt(self, batch: Batch) -> Batch:
+    def transform_batch(self, batch: Batch) -> Batch:
         return batch
 
     def fit(
@@ -80,20 +81,20 @@ class Runner:
     ) -> keras.callbacks.History:
         """As Keras's `fit`. A batch is one replica's micro-batch, and `steps_per_epoch` counts those."""
         model = self.model
-        self._check("fit", "train_step")
+        self._check_runnable("fit", "train_step")
         if model.optimizer is None:
             raise InputError("fit needs an optimizer; pass one to `compile`")
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = train_validation_split((x, y, sample_weight), validation_split)
         size = self.batch_size(batch_size, training=True)
-        options: dict[str, Any] = {"shuffle": shuffle, "class_weight": class_weight, "adapt": self.adapt}
+        options: dict[str, Any] = {"shuffle": shuffle, "class_weight": class_weight, "transform": self.transform_batch}
         feed = Feed(x, y, sample_weight, batch_size=size, steps=steps_per_epoch, **options)
         session = self._session(feed, training=True, scored=True)
         if validation_data is not None:
-            self._check("evaluate", "test_step")
-            held_out = keras.utils.unpack_x_y_sample_weight(validation_data)
+            self._check_runnable("evaluate", "test_step")
+            unpacked = keras.utils.unpack_x_y_sample_weight(validation_data)
             size = validation_batch_size or size
-            validation = Feed(*held_out, batch_size=size, steps=validation_steps, adapt=self.adapt)
+            validation = Feed(*unpacked, batch_size=size, steps=validation_steps, transform=self.transform_batch)
 
         callbacks = self._callbacks(callbacks, session, feed, verbose, epochs, add_history=True)
         skipped, logs = session.loop.train_state.skipped, {}
@@ -103,15 +104,15 @@ class Runner:
             model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             model.train()
-            session = self._session(feed, training=True, scored=True)  # A callback may have compiled the model anew.
-            epoch_loops.train(model, session, feed, callbacks, self.period(), epochs - epoch)
+            session = self._session(feed, training=True, scored=True)  # A callback may have called `compile` again.
+            epoch_loops.train(model, session, feed, callbacks, self.callback_interval(), epochs - epoch)
             logs = session.objective.logs()
             model.eval()
             if validation_data is not None and model._should_eval(epoch, validation_freq):
                 logs |= {f"val_{name}": value for name, value in self._evaluate(validation, callbacks).items()}
             model.history.skipped_updates = max(session.loop.train_state.skipped - skipped, 0)
             callbacks.on_epoch_end(epoch, logs)
-            if epoch_loops.stops(model, session, "stop_training"):
+            if epoch_loops.stop_requested(model, session, "stop_training"):
                 break
         if epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -130,9 +131,9 @@ class Runner:
         return_dict: bool = False,
     ) -> Any:
         """As Keras's `evaluate`. Each sample counts once, whatever the plan."""
-        self._check("evaluate", "test_step")
+        self._check_runnable("evaluate", "test_step")
         size = self.batch_size(batch_size, training=False)
-        feed = Feed(x, y, sample_weight, batch_size=size, steps=steps, adapt=self.adapt)
+        feed = Feed(x, y, sample_weight, batch_size=size, steps=steps, transform=self.transform_batch)
         session = self._session(feed, training=False, scored=True)
         logs = self._evaluate(feed, self._callbacks(callbacks, session, feed, verbose))
         return logs if return_dict else self.model._flatten_metrics_in_order(logs)
@@ -147,14 +148,14 @@ class Runner:
     ) -> Any:
         """As Keras's `predict`."""
         model = self.model
-        self._check("predict", "predict_step")
+        self._check_runnable("predict", "predict_step")
         feed = Feed(x, batch_size=self.batch_size(batch_size, training=False), steps=steps)
         session = self._session(feed, training=False, scored=False)
         callbacks = self._callbacks(callbacks, session, feed, verbose)
         model.eval()
         model.stop_predicting = False
         callbacks.on_predict_begin()
-        outputs = epoch_loops.predict(model, session, feed, callbacks, self.period())
+        outputs = epoch_loops.predict(model, session, feed, callbacks, self.callback_interval())
         callbacks.on_predict_end()
         return outputs
 
@@ -164,15 +165,15 @@ class Runner:
         model.stop_evaluating = False
         callbacks.on_test_begin()
         model.reset_metrics()
-        epoch_loops.evaluate(model, session, feed, callbacks, self.period())
+        epoch_loops.evaluate(model, session, feed, callbacks, self.callback_interval())
         logs = pythonify_logs(session.objective.logs())
         callbacks.on_test_end(logs)
         return logs
 
-    def _write(self, method: str, *args: Any, **kwargs: Any) -> None:
+    def _save_on_rank_zero(self, method: str, *args: Any, **kwargs: Any) -> None:
         write_on_rank_zero(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
 
-    def _check(self, method: str, step: str) -> None:
+    def _check_runnable(self, method: str, step: str) -> None:
         for name in (step, method):
             if getattr(type(self.model), name) is not getattr(keras.Model, name) or step in vars(self.model):
                 raise UnsupportedError(
@@ -183,38 +184,44 @@ class Runner:
             self.model._assert_compile_called(method)
 
     def _session(self, feed: Feed, *, training: bool, scored: bool) -> Session:
-        build(self.model, feed.first, scored=scored)
-        setup = self.setup(count_samples(feed.first[0]), training=training)
+        build_variables(self.model, feed.first_batch, scored=scored)
+        setup = self.setup(count_samples(feed.first_batch[0]), training=training)
         key = fingerprint(self.model, setup)
-        known, session = self._sessions.get(training, (None, None))
-        if known != key:
+        cached_key, session = self._sessions.get(training, (None, None))
+        if cached_key != key:
             self._sessions[training] = key, Session(self.model, setup, session)
         return self._sessions[training][1]
 
     def _callbacks(
-        self, given: Any, session: Session, feed: Feed, verbose: int | str, epochs: int = 1, add_history: bool = False
+        self,
+        callbacks: Any,
+        session: Session,
+        feed: Feed,
+        verbose: int | str,
+        epochs: int = 1,
+        add_history: bool = False,
     ) -> Any:
-        if isinstance(given, keras.callbacks.CallbackList):
-            return given
-        first, callbacks = session.loop.mesh.world.rank == 0, tree.flatten(given or [])
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            return callbacks
+        rank_zero, callbacks = session.loop.mesh.world.rank == 0, tree.flatten(callbacks or [])
+        if not rank_zero:
+            callbacks = [_without_writes(callback) for callback in callbacks if not isinstance(callback, _LOGGERS)]
         return keras.callbacks.CallbackList(
-            callbacks
-            if first
-            else [_unwriting(callback) for callback in callbacks if not isinstance(callback, _LOGGERS)],
+            callbacks,
             add_history=add_history,
-            add_progbar=verbose != 0 and first,
+            add_progbar=verbose != 0 and rank_zero,
             model=self.model,
             verbose=verbose,
             epochs=epochs,
-            steps=micro_steps(feed.batches, session.loop.plan.replicas),
+            steps=feed.num_batches and math.ceil(feed.num_batches / session.loop.plan.replicas),
         )
 
 
-def _unwriting(callback: Any) -> Any:
-    """A backup is restored by every process, and written and deleted by the first alone."""
+def _without_writes(callback: Any) -> Any:
+    """Stop `BackupAndRestore` from writing or deleting its backup: every rank restores, but only rank 0 writes."""
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         callback.delete_checkpoint = False
-        callback._save_model = lambda: callback.model.save_weights(callback._weights_path)  # It only waits.
+        callback._save_model = lambda: callback.model.save_weights(callback._weights_path)  # Waits for rank 0.
     return callback
 
 
@@ -223,12 +230,12 @@ class _PlanRunner(Runner):
         super().__init__(model)
         self._plan = plan
 
-    def batch_size(self, given: int | None, *, training: bool) -> int:
-        if training and given not in (None, self._plan.micro_batch):
+    def batch_size(self, requested: int | None, *, training: bool) -> int:
+        if training and requested not in (None, self._plan.micro_batch):
             raise DimensionError(
-                f"batch_size={given} differs from the plan's micro_batch={self._plan.micro_batch}; leave it out"
+                f"batch_size={requested} differs from the plan's micro_batch={self._plan.micro_batch}; leave it out"
             )
-        return given or self._plan.micro_batch
+        return requested or self._plan.micro_batch
 
     def setup(self, micro_batch: int, *, training: bool) -> Setup:
         return Setup(self._plan)

@@ -14,7 +14,7 @@ ON_LISTS = {
     "shard": lambda items, n: items[n :: n + 1],
     "batch": lambda items, n: [sum(items[start : start + n + 1]) for start in range(0, len(items), n + 1)],
     "whole": lambda items, n: [sum(items[end - n - 1 : end]) for end in range(n + 1, len(items) + 1, n + 1)],
-    "zip": lambda items, n: [item + place for place, item in enumerate(items[:n])],
+    "zip": lambda items, n: [item + index for index, item in enumerate(items[:n])],
     "cache": lambda items, n: items,
 }
 ON_DATASETS = {
@@ -31,7 +31,7 @@ def numbers(data):
 
 
 @given(st.integers(0, 12), st.lists(st.tuples(st.sampled_from(list(ON_LISTS)), st.integers(0, 4)), max_size=4))
-def test_a_pipeline_does_what_lists_do_on_every_pass(size, steps):
+def test_dataset_transformations_match_list_operations_on_every_iteration(size, steps):
     data, items = Dataset.range(size), list(range(size))
     for name, n in steps:
         data = ON_DATASETS[name](data, n) if name in ON_DATASETS else getattr(data, name)(n)
@@ -44,10 +44,10 @@ def test_a_pipeline_does_what_lists_do_on_every_pass(size, steps):
 def test_a_shuffle_yields_each_element_once_and_none_before_its_buffer_holds_it(size, buffer, seed):
     order = numbers(Dataset.range(size).shuffle(buffer, seed))
     assert sorted(order) == list(range(size))
-    assert all(item < place + buffer for place, item in enumerate(order))
+    assert all(item < index + buffer for index, item in enumerate(order))
 
 
-def test_a_full_shuffle_is_uniform_and_new_on_each_pass():
+def test_a_full_shuffle_is_uniform_and_reshuffles_on_each_iteration():
     data = Dataset.range(3).shuffle(3, seed=0)
     orders = [tuple(numbers(data)) for _ in range(600)]
     assert all(70 < orders.count(order) < 130 for order in itertools.permutations(range(3)))

@@ -34,7 +34,7 @@ from treadle.compat.ops.symbolic import _FUNCTIONS
         ("from custom_exceptions import DimensionError as it", treadle.DimensionError),
     ],
 )
-def test_import_spellings(statement, expected):
+def test_each_import_path_resolves_to_the_real_object(statement, expected):
     names = {}
     exec(statement, names)
     assert names["it"] is expected
@@ -59,12 +59,12 @@ def test_import_spellings(statement, expected):
         ("tf.constant('text')", ValueError, "string"),
     ],
 )
-def test_any_other_name_is_refused_with_the_way_out(statement, error, name):
+def test_an_unsupported_name_raises_an_error_that_points_to_the_porting_guide(statement, error, name):
     with pytest.raises(error, match=f"{name}.*docs/porting.md"):
         exec(statement, {"tf": tf})
 
 
-def test_an_alias_leaves_the_real_module_as_it_is():
+def test_importing_an_alias_keeps_the_real_modules_spec():
     assert importlib.import_module("tensorflow.keras.layers").__spec__.name == "keras.layers"
     assert importlib.util.find_spec("tensorflow").name == "tensorflow"
 

@@ -66,13 +66,13 @@ def test_a_seed_leaves_python_and_numpy_alone():
     assert (random.getstate(), np.random.get_state()[1].tobytes()) == before
 
 
-def test_keras_own_seed_sets_the_stream_too():
+def test_keras_set_random_seed_also_sets_the_tensorflow_seed():
     tf.keras.utils.set_random_seed(1)
     np.testing.assert_allclose(ToyModel().predict(TENS, verbose=0)[0], TOY, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("draw", "mean", "deviation", "bound"),
+    ("sample", "mean", "deviation", "bound"),
     [
         (lambda shape: tf.random.uniform(shape, -1, 3), 1, 4 / 12**0.5, 3),
         (lambda shape: tf.random.uniform(shape, 1, 4, tf.int32), 2, (2 / 3) ** 0.5, 3),
@@ -81,8 +81,8 @@ def test_keras_own_seed_sets_the_stream_too():
         (lambda shape: tf.nn.dropout(tf.ones(shape), 0.75), 1, 3**0.5, 4),
     ],
 )
-def test_draws_in_a_function_have_their_distribution(draw, mean, deviation, bound):
+def test_random_operations_in_a_tf_function_have_the_right_distribution(sample, mean, deviation, bound):
     tf.random.set_seed(0)
-    values = tf.function(draw)([100_000]).numpy()
+    values = tf.function(sample)([100_000]).numpy()
     assert (values.mean(), values.std()) == pytest.approx((mean, deviation), abs=0.02)
     assert np.abs(values).max() <= bound

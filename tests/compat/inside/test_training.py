@@ -21,7 +21,7 @@ def strategy():
     ipu.config.IPUConfig().configure_ipu_system()
 
 
-def select(ipus):
+def select_ipus(ipus):
     config = ipu.config.IPUConfig()
     config.auto_select_ipus = ipus
     ipu.config.configure_ipu_system(config)
@@ -31,7 +31,7 @@ def linear():
     return keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros", input_dim=3)])
 
 
-def descent(batch, rate=0.1):
+def numpy_sgd(batch, rate=0.1):
     """Return the losses and the weights of SGD on the mean squared error."""
     weights, losses = np.zeros((3, 1)), []
     for x, y in zip(X.reshape(-1, batch, 3), Y.reshape(-1, batch, 1), strict=True):
@@ -45,24 +45,24 @@ def data(batch):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_transformer_sees_the_sum_over_replicas_and_accumulation(strategy, compiled, warned):
-    class Same(keras.layers.Layer):
+def test_a_gradient_transformer_gets_gradients_summed_over_replicas_and_micro_steps(strategy, compiled, warned):
+    class IdentityViaTfOps(keras.layers.Layer):
         def call(self, x):
             y = tf.reshape(x, [tf.shape(x)[0], -1]) * np.ones(3)
             y += tf.zeros(tf.shape(y)) + 0 * tf.random.normal([3])
             return tf.cast(y, tf.float32)
 
-    select(2)
-    model = keras.Sequential([keras.Input(3), Same(), linear()])
+    select_ipus(2)
+    model = keras.Sequential([keras.Input(3), IdentityViaTfOps(), linear()])
     model.set_gradient_accumulation_options(2)
     optimizer = keras.optimizers.SGD(0.1, gradient_transformers=[lambda pairs: [(g / 4, v) for g, v in pairs]])
     model.compile(optimizer, "mse", steps_per_execution=2, jit_compile=compiled)
     model.fit(data(2), verbose=0)
-    np.testing.assert_allclose(model.weights[0].numpy(), descent(8)[1], rtol=1e-5)
+    np.testing.assert_allclose(model.weights[0].numpy(), numpy_sgd(8)[1], rtol=1e-5)
     assert not warned()
 
 
-def test_a_loop_with_an_infeed_queue_and_an_outfeed(strategy):
+def test_a_custom_loop_with_infeed_and_outfeed_queues_matches_numpy_sgd(strategy):
     model, optimizer, outfeed = linear(), keras.optimizers.SGD(0.1), ipu_outfeed_queue.IPUOutfeedQueue()
 
     def body(total, x, y):
@@ -73,21 +73,21 @@ def test_a_loop_with_an_infeed_queue_and_an_outfeed(strategy):
 
     infeed = ipu_infeed_queue.IPUInfeedQueue(data(4), prefetch_depth=2)
     total = strategy.run(tf.function(lambda: loops.repeat(4, body, [0.0], infeed)))
-    losses, weights = descent(4)
+    losses, weights = numpy_sgd(4)
     np.testing.assert_allclose([total.numpy(), *outfeed.dequeue()["loss"]], [sum(losses), *losses], rtol=1e-5)
     np.testing.assert_allclose(model.weights[0].numpy(), weights, rtol=1e-5)
 
 
-def test_a_loop_says_once_that_it_is_not_replicated(strategy, warned):
+def test_strategy_run_warns_once_that_it_is_not_replicated(strategy, warned):
     strategy.run(list)
     assert not warned()
-    select(2)
+    select_ipus(2)
     strategy.run(list), strategy.run(list)
     assert ["one replica" in message for message in warned()] == [True]
 
 
 def test_a_sequential_model_takes_its_stages_before_it_is_built(strategy):
-    select(2)
+    select_ipus(2)
     model = keras.Sequential(
         [keras.layers.Flatten(), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")]
     )
@@ -96,10 +96,10 @@ def test_a_sequential_model_takes_its_stages_before_it_is_built(strategy):
     model.set_pipelining_options(4, None, None, "mean", forward_propagation_stages_poplar_options=options)
     model.compile(keras.optimizers.SGD(0.1), "mse", experimental_steps_per_execution=4)
     model.fit(data(2), verbose=0)
-    np.testing.assert_allclose(model.weights[0].numpy(), descent(8)[1], rtol=1e-5)
+    np.testing.assert_allclose(model.weights[0].numpy(), numpy_sgd(8)[1], rtol=1e-5)
 
 
-def test_a_static_scale_saves_small_gradients_and_is_saved(strategy, tmp_path):
+def test_a_static_loss_scale_prevents_underflow_and_is_saved_with_the_model(strategy, tmp_path):
     def trained(scale):
         model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros", dtype="mixed_float16")])
         inner = keras.optimizers.SGD(1e8)
@@ -111,7 +111,7 @@ def test_a_static_scale_saves_small_gradients_and_is_saved(strategy, tmp_path):
     assert not trained(1).weights[0].numpy().any()
     trained(2**20).save(tmp_path / "saved")
     model = keras.models.load_model(tmp_path / "saved")
-    np.testing.assert_allclose(model.weights[0].numpy(), descent(16)[1], rtol=1e-2)
+    np.testing.assert_allclose(model.weights[0].numpy(), numpy_sgd(16)[1], rtol=1e-2)
     assert (model.optimizer.dynamic, model.optimizer.loss_scale) == (False, 2**20)
 
 
@@ -179,7 +179,7 @@ def carry_a_state():
         (carry_a_state, "tf.stop_gradient"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(attempt, message):
+def test_unsupported_usage_raises_an_error_that_names_it(attempt, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         attempt()
 
@@ -192,7 +192,7 @@ def test_tensorflows_own_files_are_refused(tmp_path):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_logits_reach_the_loss_across_stages_and_replicas(strategy, compiled, warned):
-    select(4)
+    select_ipus(4)
     start = keras.initializers.Constant([[30.0, -30.0]])
     model = keras.Sequential([keras.layers.Dense(2, None, False, start, input_dim=1), keras.layers.Softmax()])
     model.set_pipeline_stage_assignment([0, 1])
@@ -204,8 +204,8 @@ def test_logits_reach_the_loss_across_stages_and_replicas(strategy, compiled, wa
 
 
 @pytest.mark.parametrize("metrics", [None, ["mae"]])
-def test_a_train_step_of_ones_own_outside_a_scope(metrics):
-    class Stepping(keras.Model):
+def test_a_custom_train_step_outside_a_scope_matches_numpy_sgd(metrics):
+    class CustomStep(keras.Model):
         def __init__(self):
             super().__init__()
             self.inner = linear()
@@ -219,15 +219,15 @@ def test_a_train_step_of_ones_own_outside_a_scope(metrics):
             self.compiled_metrics.update_state(y, predicted)
             return {metric.name: metric.result() for metric in self.metrics}
 
-    model = Stepping()
+    model = CustomStep()
     model.compile(keras.optimizers.SGD(0.1), "mse", metrics)
     history = model.fit(data(4), verbose=0).history
-    losses, weights = descent(4)
+    losses, weights = numpy_sgd(4)
     assert history.keys() == {"loss", *(metrics or ())}
     np.testing.assert_allclose(history["loss"], np.mean(losses) + 1, rtol=1e-5)
     np.testing.assert_allclose(model.weights[0].numpy(), weights, rtol=1e-5)
 
 
-def test_a_metric_as_tensorflow_writes_it_in_an_h5_file():
+def test_a_metric_loads_from_the_config_that_tensorflow_writes_to_h5_files():
     metric = keras.metrics.MeanMetricWrapper.from_config({"name": "mae", "fn": "mean_absolute_error"})
     assert metric(np.zeros((1, 1)), np.full((1, 1), 3.0)) == 3

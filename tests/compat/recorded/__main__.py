@@ -1,6 +1,6 @@
-"""Writes what the expressions and programs give, as JSON. The same code runs on TensorFlow and on treadle.
+"""Writes the results of the expressions and programs as JSON. The same code runs on TensorFlow and on treadle.
 
-To make results.json anew, in Python 3.9 with tensorflow-cpu 2.6.5, keras 2.6.0 and tensorflow-addons 0.14:
+To regenerate results.json, in Python 3.9 with tensorflow-cpu 2.6.5, keras 2.6.0 and tensorflow-addons 0.14:
 
     python tests/compat/recorded tests/compat/recorded/results.json
 """
@@ -17,11 +17,11 @@ import programs
 import tensorflow as tf
 
 
-def plain(value):
+def to_json(value):
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in sorted(value.items())}
+        return {key: to_json(item) for key, item in sorted(value.items())}
     if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
+        return [to_json(item) for item in value]
     if value is None or isinstance(value, (int, float, str)):
         return value
     array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
@@ -32,7 +32,7 @@ def plain(value):
 def result(case):
     tf.random.set_seed(1)
     try:
-        return plain(case())
+        return to_json(case())
     except Exception:
         return {"error": traceback.format_exc()}
 

@@ -43,12 +43,12 @@ def case_seeds_of_zero_and_past_31_bits():
     return draws
 
 
-def case_an_operations_seed_alone():
+def case_an_operation_seed_without_a_global_seed():
     tf.random.set_seed(None)
     return tf.random.normal([3], seed=4)
 
 
-def case_a_large_draw():
+def case_a_large_random_sample():
     return tf.random.truncated_normal([100_000]).numpy()[::9999]
 
 
@@ -157,7 +157,7 @@ def case_variables():
     return count, weight, before, tf.Variable(1.0, False).trainable
 
 
-def case_what_a_tape_sees():
+def case_which_tensors_a_tape_watches():
     weight, frozen, constant = tf.Variable(2.0), tf.Variable(3.0, trainable=False), tf.constant(5.0)
     outside = weight * weight
     with tf.GradientTape(persistent=True) as tape:
@@ -377,7 +377,7 @@ def case_a_float16_softmax_keeps_its_logits():
     return float(keras.losses.SparseCategoricalCrossentropy()([0], output))
 
 
-def case_targets_of_one_axis_become_columns():
+def case_rank_1_targets_become_columns():
     class Squared(keras.losses.Loss):
         def call(self, y_true, y_pred):
             return tf.reduce_mean(tf.square(y_true - y_pred), -1)
@@ -402,7 +402,7 @@ def case_every_output_gets_a_flat_list_of_metrics():
     return history, model.metrics_names, model.evaluate(X, [Y, -Y], verbose=0)
 
 
-def case_a_metric_with_the_older_reset():
+def case_a_metric_that_defines_reset_states():
     class Count(keras.metrics.Sum):
         def reset_states(self):
             self.total.assign(10)
@@ -413,14 +413,14 @@ def case_a_metric_with_the_older_reset():
     return before, metric.result()
 
 
-def case_what_is_read_from_a_variable_stays_as_it_was():
+def case_values_read_from_a_variable_ignore_later_assignments():
     weight = tf.Variable([1.0, 2.0])
     read = [weight[0], tf.reshape(weight, [2, 1]), tf.stop_gradient(weight), tf.unstack(value=weight)]
     weight.assign_add([1.0, 1.0])
     return read
 
 
-def case_an_array_before_a_variable_keeps_the_gradient():
+def case_an_array_times_a_variable_keeps_the_gradient():
     weight = tf.Variable(tf.ones([3, 1]))
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(X @ weight) + tf.reduce_sum(np.ones((3, 1)) - np.float32(2) * weight)
@@ -450,7 +450,7 @@ def case_callbacks_that_set_the_learning_rate():
     return trained("sgd", callbacks=[schedule]), trained("sgd", callbacks=[keras.callbacks.ReduceLROnPlateau("loss")])
 
 
-def case_training_goes_on_from_an_h5_file():
+def case_training_resumes_from_an_h5_file():
     model = small_model()
     model.compile(keras.optimizers.Adam(0.1), "mse")
     model.fit(X, Y, shuffle=False, verbose=0)
@@ -510,7 +510,7 @@ def case_shapes_have_as_list():
     return seen, result, loaded(X[:1]), [(layer.input_shape, layer.output_shape) for layer in model.layers]
 
 
-def case_a_layer_starts_from_the_weights_that_it_is_given():
+def case_the_weights_argument_initializes_a_layer():
     def dense(**options):
         return layers.Dense(1, weights=[X[:3, :1], np.ones(1)], **options)
 

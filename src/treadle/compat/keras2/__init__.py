@@ -1,1 +1,1 @@
-"""Puts back into Keras 3 the Keras 2 spellings that it dropped. `tf.keras` and `keras` are then one package."""
+"""Patches Keras 3 to accept the Keras 2 arguments and names that it dropped. `tf.keras` is then `keras` itself."""

@@ -1,4 +1,4 @@
-"""The everyday functions of `keras.backend`, which custom losses and layers call as `K`."""
+"""The common functions of `keras.backend`, which custom losses and layers import as `K`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.compat import tensors
 from treadle.compat.names import find, provide
-from treadle.compat.ops import arrays, maths, nn  # noqa: F401  # They provide the names below.
+from treadle.compat.ops import arrays, maths, nn  # noqa: F401  # Importing them registers the `tf` names used below.
 
 tf = find("tensorflow")
 
@@ -16,16 +16,16 @@ def _reduction(reduce: Any) -> Any:
     return lambda x, axis=None, keepdims=False: reduce(x, axis, keepdims)
 
 
-def _floating(x: Any) -> Any:
+def _bool_to_float(x: Any) -> Any:
     return tf.cast(x, keras.config.floatx()) if tf.bool == x.dtype else x
 
 
+_SAME_AS_TF_MATH = (
+    *("abs", "cos", "equal", "exp", "greater", "greater_equal", "l2_normalize", "less", "less_equal", "log", "maximum"),
+    *("minimum", "not_equal", "pow", "round", "sigmoid", "sign", "sin", "softplus", "square", "tanh"),
+)
 _FUNCTIONS: dict[str, Any] = {
-    **{
-        name: getattr(tf.math, name) for name in ("abs", "cos", "exp", "log", "round", "sigmoid", "sign", "sin", "tanh")
-    },
-    **{name: getattr(tf.math, name) for name in ("equal", "greater", "greater_equal", "less", "less_equal", "maximum")},
-    **{name: getattr(tf.math, name) for name in ("l2_normalize", "minimum", "not_equal", "pow", "softplus", "square")},
+    **{name: getattr(tf.math, name) for name in _SAME_AS_TF_MATH},
     **{name: getattr(tf, name) for name in ("cast", "one_hot", "ones_like", "reshape", "stack", "stop_gradient")},
     **{name: getattr(tf, name) for name in ("squeeze", "tile", "transpose", "zeros_like")},
     **{name: _reduction(getattr(tf, f"reduce_{name}")) for name in ("all", "any", "max", "min", "prod", "sum")},
@@ -40,7 +40,7 @@ _FUNCTIONS: dict[str, Any] = {
     "flatten": lambda x: tf.reshape(x, [-1]),
     "get_value": lambda x: np.array(x)[()],
     "int_shape": lambda x: tuple(x.shape),
-    "mean": lambda x, axis=None, keepdims=False: tf.reduce_mean(_floating(x), axis, keepdims),
+    "mean": lambda x, axis=None, keepdims=False: tf.reduce_mean(_bool_to_float(x), axis, keepdims),
     "ndim": lambda x: len(x.shape),
     "permute_dimensions": lambda x, pattern: tf.transpose(x, pattern),
     "relu": lambda x, alpha=0.0, max_value=None, threshold=0.0: keras.activations.relu(x, alpha, max_value, threshold),

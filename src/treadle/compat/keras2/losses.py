@@ -1,4 +1,4 @@
-"""Losses and metrics, and what a compiled model hands them."""
+"""Keras 2's behaviour for losses and metrics, including how a compiled model calls them."""
 
 from numbers import Number
 from typing import Any
@@ -10,10 +10,10 @@ from keras.src.losses import loss as loss_module
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from torch import Tensor
 
-from treadle.compat.keras2.spelling import Function, Spelling, around
+from treadle.compat.keras2.patching import Function, Spelling, around
 from treadle.compat.names import export, provide
 from treadle.compat.tensors import convert, snapshot
-from treadle.keras import layers as lowerings
+from treadle.keras import lowerings
 
 
 @export("keras.losses.Reduction")
@@ -26,7 +26,7 @@ class Reduction:
 
 Spelling(order=("name", "dtype")).teach(keras.Metric)
 Spelling(converted={"fn": lambda fn: getattr(keras.metrics, fn) if isinstance(fn, str) else fn}).teach(
-    keras.metrics.MeanMetricWrapper  # TensorFlow's .h5 files give the function by name.
+    keras.metrics.MeanMetricWrapper  # TensorFlow's .h5 files store the function's name.
 )
 Spelling(
     order=("reduction", "name"), converted={"reduction": lambda how: "sum_over_batch_size" if how == "auto" else how}
@@ -34,12 +34,12 @@ Spelling(
 
 
 @around(keras.Loss, "__call__")
-def _loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-    """Keras 3 would take a list of numbers for several targets, and lose the logits when it casts."""
+def _call_loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    """Treat a list of numbers as one tensor, not as several targets, and keep `_keras_logits` through the cast."""
     y_true, y_pred = (convert(y) if _is_numbers(y) else y for y in (y_true, y_pred))
-    if hasattr(y_pred, "_keras_logits") and (wide := convert(y_pred, self.dtype)) is not y_pred:
-        vars(wide).update(vars(y_pred))
-        y_pred = wide
+    if hasattr(y_pred, "_keras_logits") and (cast := convert(y_pred, self.dtype)) is not y_pred:
+        vars(cast).update(vars(y_pred))
+        y_pred = cast
     return call(self, y_true, y_pred, sample_weight)
 
 
@@ -48,25 +48,26 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _crossentropy(compute: Function, target: Any, output: Any, from_logits: bool = False, **axis: int) -> Any:
-    """Keras 2 goes back to what a softmax or a sigmoid was given. Clipping its output would leave no gradient."""
+    """Like Keras 2, use the logits behind a softmax or sigmoid. Keras 3 clips probabilities, which stops gradients."""
     if isinstance(logits := getattr(output, "_keras_logits", None), Tensor):
         output, from_logits = logits.to(output.dtype), True
     return compute(target, output, from_logits, **axis)
 
 
 for _name in ("binary_crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy"):
-    provide(around(ops, _name)(_crossentropy), f"keras.backend.{_name}")
+    around(ops, _name)(_crossentropy)
+    provide(getattr(ops, _name), f"keras.backend.{_name}")
 
 
 @around(lowerings, "_softmax")
 def _softmax(softmax: Function, x: Tensor, context: Any) -> Tensor:
-    """Keras's own activations note their logits, and the engine's do not."""
+    """Set `_keras_logits` on the output of the lowered softmax, as Keras's own activations do."""
     if (output := softmax(x, context)) is not x:
         output._keras_logits = x
     return output
 
 
-lowerings._ACTIVATIONS[activations.sigmoid] = activations.sigmoid
+lowerings._ACTIVATIONS[activations.sigmoid] = activations.sigmoid  # Unlike `torch.sigmoid`, it sets `_keras_logits`.
 
 
 @around(loss_module, "apply_mask")
@@ -75,30 +76,28 @@ def _apply_mask(apply: Function, sample_weight: Any, mask: Any, dtype: Any, redu
     return apply(sample_weight, mask, dtype, "sum")
 
 
-def _with_columns(method: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-    """Targets of one axis get a second. Without it, `y_true - y_pred` in a custom loss would be a square matrix."""
+@around(CompileLoss, "call")
+@around(CompileMetrics, "update_state")
+def _targets_as_columns(method: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    """Reshape [N] targets to [N, 1], or `y_true - y_pred` in a custom loss would broadcast to [N, N]."""
     y_true = tree.map_structure(lambda y: y[:, None] if getattr(y, "ndim", 0) == 1 else y, y_true)
     return method(self, y_true, y_pred, sample_weight)
 
 
-around(CompileLoss, "call")(_with_columns)
-around(CompileMetrics, "update_state")(_with_columns)
-
-
 @around(CompileMetrics, "_build_metrics_set")
-def _for_each_output(build: Function, self: Any, metrics: Any, outputs: int, *args: Any, **kwargs: Any) -> Any:
-    """Every output gets all of a flat list of metrics. Keras 3 would deal them out, one to each."""
+def _metrics_for_each_output(build: Function, self: Any, metrics: Any, outputs: int, *args: Any, **kwargs: Any) -> Any:
+    """Apply a flat list of metrics to every output. Keras 3 would assign one metric to each output."""
     if metrics and outputs > 1 and isinstance(metrics, (list, tuple)) and not any(map(tree.is_nested, metrics)):
-        metrics = [[_fresh(metric) for metric in metrics] for _ in range(outputs)]
+        metrics = [[_clone_metric(metric) for metric in metrics] for _ in range(outputs)]
     return build(self, metrics, outputs, *args, **kwargs)
 
 
-def _fresh(metric: Any) -> Any:
+def _clone_metric(metric: Any) -> Any:
     return metric.from_config(metric.get_config()) if isinstance(metric, keras.Metric) else metric
 
 
-def _metric_class(cls: Any) -> None:
-    """A subclass may have the older name for `reset_state`, and may return a variable as its result."""
+def _patch_metric_class(cls: Any) -> None:
+    """Let a Metric subclass define `reset_states`, the older name, and copy its result, which may be a variable."""
     if "reset_states" in vars(cls) and "reset_state" not in vars(cls):
         cls.reset_state = cls.reset_states
     if "result" in vars(cls):
@@ -106,5 +105,5 @@ def _metric_class(cls: Any) -> None:
 
 
 keras.Metric.reset_states = lambda self: self.reset_state()
-keras.Metric.__init_subclass__ = classmethod(_metric_class)
-_metric_class(keras.metrics.Sum)
+keras.Metric.__init_subclass__ = classmethod(_patch_metric_class)
+_patch_metric_class(keras.metrics.Sum)

@@ -1,4 +1,4 @@
-"""`Sequential`, `compile`, and what `fit` takes."""
+"""Keras 2's behaviour for `Sequential`, `Model.compile`, `Model.fit` and callbacks."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import is_default
 
 from treadle.compat.dataset import Dataset
-from treadle.compat.keras2.spelling import Function, Spelling, around
+from treadle.compat.keras2.patching import Function, Spelling, around
 from treadle.compat.names import export
 from treadle.engine.data import length_of
 from treadle.errors import InputError, UnsupportedError
@@ -24,7 +24,7 @@ from treadle.keras.runner import Runner
 _NO_METRICS = SimpleNamespace(update_state=lambda *_, **__: None)
 
 
-def _listed(metrics: Any) -> Any:
+def _as_list(metrics: Any) -> Any:
     return metrics if metrics is None or isinstance(metrics, (list, tuple, dict)) else [metrics]
 
 
@@ -32,12 +32,12 @@ Spelling(order=("layers", "name")).teach(keras.Sequential)
 Spelling(
     order=("optimizer", "loss", "metrics", "loss_weights", "weighted_metrics", "run_eagerly", "steps_per_execution"),
     renamed={"experimental_steps_per_execution": "steps_per_execution"},
-    converted={"metrics": _listed, "weighted_metrics": _listed, "steps_per_execution": lambda steps: int(steps or 1)},
+    converted={"metrics": _as_list, "weighted_metrics": _as_list, "steps_per_execution": lambda steps: int(steps or 1)},
 ).teach(BaseTrainer, "compile")
 for _owner in (keras.Model, Runner):
     for _method in ("fit", "evaluate", "predict"):
-        _loading = Spelling(hints=("max_queue_size", "use_multiprocessing", "workers"))
-        _loading.teach(_owner, _method, "fit, evaluate, predict")
+        _loader_arguments = Spelling(hints=("max_queue_size", "use_multiprocessing", "workers"))
+        _loader_arguments.teach(_owner, _method, "fit, evaluate, predict")
 Spelling(renamed={"on_batch_begin": "on_train_batch_begin", "on_batch_end": "on_train_batch_end"}).teach(
     keras.callbacks.LambdaCallback
 )
@@ -47,7 +47,8 @@ keras.Model.train_step = torch.enable_grad()(keras.Model.train_step)
 @around(BaseTrainer, "compile")
 def _compile(compile: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     compile(self, *args, **kwargs)
-    self._call_has_training_arg = True  # Or a `call` that does not ask would train with no dropout or batch statistics.
+    # Pass `training` even to a `call` that lacks the argument, or its dropout and batch norms run in inference mode.
+    self._call_has_training_arg = True
     for optimizer in (self.optimizer, getattr(self.optimizer, "inner_optimizer", None)):
         for name in ("apply_gradients", "minimize") if optimizer else ():
             if getattr(type(optimizer), name).__module__.partition(".")[0] not in ("keras", "treadle"):
@@ -66,27 +67,27 @@ def _add(add: Function, self: Any, layer: Any, *args: Any, **kwargs: Any) -> Non
 
 @around(keras.Sequential, "build")
 def _build(build: Function, self: Any, input_shape: Any = None) -> None:
-    """A model that knows its input shape keeps it."""
+    """Ignore `input_shape` if the model already has an InputLayer."""
     first = self._layers[0] if self._layers else None
     build(self, first.batch_shape if isinstance(first, keras.layers.InputLayer) else input_shape)
 
 
-def _end_of_graph(name: str) -> property:
+def _graph_property(name: str) -> property:
     """Keras 3 gives a Sequential model an `input` and an `output` only once it has been called."""
-    called = getattr(keras.Sequential, name).fget
+    original = getattr(keras.Sequential, name).fget
 
     def get(self: Any) -> Any:
-        return called(self) if self._functional is None else getattr(self._functional, name)
+        return original(self) if self._functional is None else getattr(self._functional, name)
 
     return property(get)
 
 
-keras.Sequential.input, keras.Sequential.output = _end_of_graph("input"), _end_of_graph("output")
+keras.Sequential.input, keras.Sequential.output = _graph_property("input"), _graph_property("output")
 
 
 @around(keras.Model, "build")
 def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
-    """A subclass with no `build` of its own makes its weights, as it did in Keras 2."""
+    """As in Keras 2, create the weights of a subclass that defines no `build` by calling it symbolically."""
     if is_default(type(self).build) and not self._called and not all(layer.built for layer in self._layers):
         compute_output_spec(self.call, keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
     build(self, input_shape)
@@ -94,7 +95,7 @@ def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
 
 @around(keras.Model, "_symbolic_build")
 def _symbolic_build(build: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-    """A model with its own `train_step` needs no `call`."""
+    """Skip the symbolic build for a model that has no `call`, which is valid with a custom `train_step`."""
     if type(self).call is not keras.Model.call:
         build(self, *args, **kwargs)
 
@@ -108,15 +109,19 @@ def _compiled_loss(
 
 
 def _metrics_names(self: Any) -> list[str]:
-    """The losses come first. Keras 3 has one name for all the metrics that `compile` was given."""
-    given = getattr(self, "_compile_metrics", None)
+    """List the losses, and then each metric. Keras 3 has a single name for all the metrics passed to `compile`."""
+    compiled = getattr(self, "_compile_metrics", None)
     losses = [self._loss_tracker, *getattr(self._compile_loss, "metrics", ())] if self.compiled else []
-    others = [metric.name for metric in self.metrics if metric is not given and metric not in losses]
-    return [*(metric.name for metric in losses if metric), *(given.result() if given and given.built else ()), *others]
+    others = [metric.name for metric in self.metrics if metric is not compiled and metric not in losses]
+    return [
+        *(metric.name for metric in losses if metric),
+        *(compiled.result() if compiled and compiled.built else ()),
+        *others,
+    ]
 
 
-def _in_order(self: Any, logs: dict[str, Any]) -> Any:
-    """What `evaluate` returns. For several outputs, Keras 3 would sort the metrics by name."""
+def _flatten_metrics_in_order(self: Any, logs: dict[str, Any]) -> Any:
+    """Order `evaluate`'s results by `metrics_names`. With several outputs, Keras 3 would sort them by name."""
     results = [logs[name] for name in dict.fromkeys([*self.metrics_names, *sorted(logs)]) if name in logs]
     return results[0] if len(results) == 1 else results
 
@@ -131,27 +136,27 @@ keras.Model.reset_states = _reset_states
 keras.Model.compiled_loss = _compiled_loss
 keras.Model.compiled_metrics = property(lambda self: self._compile_metrics or _NO_METRICS)
 keras.Model.metrics_names = property(_metrics_names)
-keras.Model._flatten_metrics_in_order = _in_order
+keras.Model._flatten_metrics_in_order = _flatten_metrics_in_order
 
 
 @around(keras.callbacks.LearningRateScheduler, "__init__")
-def _scheduler(initialise: Function, self: Any, schedule: Function, verbose: int = 0) -> None:
-    """The schedule may return a tensor."""
-    initialise(self, lambda *args: float(schedule(*args)), verbose)
+def _init_scheduler(init: Function, self: Any, schedule: Function, verbose: int = 0) -> None:
+    """Allow the schedule to return a tensor."""
+    init(self, lambda *args: float(schedule(*args)), verbose)
 
 
-def _log_lr(end: Function, self: Any, epoch: int, logs: Any = None) -> None:
-    end(self, epoch, logs)
+@around(keras.callbacks.LearningRateScheduler, "on_epoch_end")
+@around(keras.callbacks.ReduceLROnPlateau, "on_epoch_end")
+def _log_lr(on_epoch_end: Function, self: Any, epoch: int, logs: Any = None) -> None:
+    on_epoch_end(self, epoch, logs)
     if logs and "learning_rate" in logs:
         logs["lr"] = np.float32(logs.pop("learning_rate"))
 
 
-around(keras.callbacks.LearningRateScheduler, "on_epoch_end")(_log_lr)
-around(keras.callbacks.ReduceLROnPlateau, "on_epoch_end")(_log_lr)
-
-
 class _DatasetAdapter(DataAdapter):
-    """For Keras's own `fit`, which is what a model outside an `IPUStrategy` scope runs."""
+    """Feeds a `Dataset` to stock Keras's `fit`, which is used by models built outside an `IPUStrategy` scope."""
+
+    batch_size = None
 
     def __init__(self, dataset: Dataset, class_weight: Any) -> None:
         self._dataset = dataset
@@ -163,10 +168,6 @@ class _DatasetAdapter(DataAdapter):
     @property
     def num_batches(self) -> int | None:
         return length_of(self._dataset)
-
-    @property
-    def batch_size(self) -> None:
-        return None
 
 
 @around(data_adapters, "get_data_adapter")
@@ -180,6 +181,6 @@ def _get_data_adapter(get: Function, x: Any, y: Any = None, sample_weight: Any =
 
 @export("keras.utils.to_categorical")
 def to_categorical(
-    y: Any, num_classes: int | None = None, dtype: Any = "float32", *, _keras: Function = keras.utils.to_categorical
+    y: Any, num_classes: int | None = None, dtype: Any = "float32", *, _keras3: Function = keras.utils.to_categorical
 ) -> Any:
-    return _keras(np.asarray(y), num_classes).astype(dtype)
+    return _keras3(np.asarray(y), num_classes).astype(dtype)

@@ -11,7 +11,7 @@ from keras.optimizers import LossScaleOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
-from treadle.compat.keras2.spelling import Function, Spelling, around
+from treadle.compat.keras2.patching import Function, Spelling, around
 from treadle.compat.names import PORTING, export
 from treadle.compat.tape import GradientTape, differentiate
 from treadle.compat.tensors import convert

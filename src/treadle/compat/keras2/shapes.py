@@ -1,4 +1,4 @@
-"""The shapes that a script sees are `TensorShape`s, which have `as_list`. Keras's own code keeps plain tuples."""
+"""Gives user code shapes as `TensorShape`s, which have `as_list`. Keras, torch and treadle still get tuples."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ import keras
 from keras import tree
 
 from treadle.compat.dtypes import TensorShape
-from treadle.compat.keras2.spelling import Function, around
+from treadle.compat.keras2.patching import Function, around
 
 _LIBRARIES = ("keras", "torch", "treadle")
 
@@ -18,7 +18,7 @@ def _shape(self: Any) -> Any:
     return self._shape if caller.partition(".")[0] in _LIBRARIES else TensorShape(self._shape)
 
 
-def _taking_shapes(method: Function) -> Function:
+def _with_tensor_shapes(method: Function) -> Function:
     def converted(value: Any) -> Any:
         return tree.map_shape_structure(TensorShape, value) if tree.is_nested(value) else value
 
@@ -30,15 +30,15 @@ def _taking_shapes(method: Function) -> Function:
 
 
 @around(keras.Layer, "__init__")
-def _layer(initialise: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-    initialise(self, *args, **kwargs)
+def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
     for name in ("build", "compute_output_shape"):
         if getattr(type(self), name).__module__.partition(".")[0] not in _LIBRARIES:
-            vars(self)[name] = _taking_shapes(getattr(self, name))
+            vars(self)[name] = _with_tensor_shapes(getattr(self, name))
 
 
-class _ShapeOf:
-    """It has no `__set__`, since some layers keep an argument of the same name."""
+class _LayerShape:
+    """`Layer.input_shape` or `output_shape`. It has no `__set__`, so layers can still assign to those names."""
 
     def __init__(self, side: str) -> None:
         self._side = side
@@ -47,7 +47,7 @@ class _ShapeOf:
         return self if layer is None else tree.map_structure(lambda x: TensorShape(x.shape), getattr(layer, self._side))
 
 
-keras.Layer.input_shape, keras.Layer.output_shape = _ShapeOf("input"), _ShapeOf("output")
-for _holder in (keras.KerasTensor, keras.Variable):
-    _holder.shape = property(_shape)
-    _holder.get_shape = lambda self: TensorShape(self._shape)
+keras.Layer.input_shape, keras.Layer.output_shape = _LayerShape("input"), _LayerShape("output")
+for _class in (keras.KerasTensor, keras.Variable):
+    _class.shape = property(_shape)
+    _class.get_shape = lambda self: TensorShape(self._shape)

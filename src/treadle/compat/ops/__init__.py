@@ -1,1 +1,1 @@
-"""TensorFlow's operations, on torch. Arguments have TensorFlow's names and order."""
+"""TensorFlow's operations, implemented in torch. Arguments have TensorFlow's names and order."""

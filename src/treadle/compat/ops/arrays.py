@@ -12,42 +12,42 @@ from torch import Tensor
 from treadle.compat.dtypes import TensorSpec, to_torch
 from treadle.compat.names import export
 from treadle.compat.ops.symbolic import op
-from treadle.compat.tensors import conform, convert, convert_pair, is_tensor, whole_numbers
+from treadle.compat.tensors import convert, convert_pair, convert_to_spec, int_list, is_tensor
 from treadle.errors import DimensionError, InputError, UnsupportedError
 
 
-class _Sizes(np.ndarray[Any, Any]):
-    """Sizes stay on the host, so that a step which reshapes by them can still be compiled."""
+class _ShapeArray(np.ndarray[Any, Any]):
+    """The result of `tf.shape`. It is a NumPy array, not a tensor, so a step that reshapes by it can be compiled."""
 
     def __getitem__(self, index: Any) -> Any:
-        return _sizes(np.asarray(self)[index])
+        return _shape_array(np.asarray(self)[index])
 
     def numpy(self) -> Any:
         return np.array(self)[()]
 
 
-def _sizes(values: Any, dtype: Any = None) -> _Sizes:
-    return np.array(values, dtype and str(to_torch(dtype)).removeprefix("torch.")).view(_Sizes)
+def _shape_array(values: Any, dtype: Any = None) -> _ShapeArray:
+    return np.array(values, dtype and str(to_torch(dtype)).removeprefix("torch.")).view(_ShapeArray)
 
 
 @export("tf.shape", "keras.backend.shape")
-def shape(input: Any, out_type: Any = "int32", name: str | None = None) -> _Sizes:
-    found = input.shape if is_tensor(input) else convert(input).shape
-    if isinstance(input, keras.KerasTensor) and None in found:
+def shape(input: Any, out_type: Any = "int32", name: str | None = None) -> _ShapeArray:
+    dims = input.shape if is_tensor(input) else convert(input).shape
+    if isinstance(input, keras.KerasTensor) and None in dims:
         raise UnsupportedError(
-            f"tf.shape of a symbolic tensor needs known sizes, and found {found}; call it in a layer, or reshape by -1"
+            f"tf.shape of a symbolic tensor needs known sizes, and found {dims}; call it in a layer, or reshape by -1"
         )
-    return _sizes(tuple(found), out_type)
+    return _shape_array(tuple(dims), out_type)
 
 
 @export("tf.size")
-def size(input: Any, out_type: Any = "int32", name: str | None = None) -> _Sizes:
-    return _sizes(math.prod(shape(input).tolist()), out_type)
+def size(input: Any, out_type: Any = "int32", name: str | None = None) -> _ShapeArray:
+    return _shape_array(math.prod(shape(input).tolist()), out_type)
 
 
 @export("tf.rank")
-def rank(input: Any, name: str | None = None) -> _Sizes:
-    return _sizes(len(np.shape(input)), "int32")
+def rank(input: Any, name: str | None = None) -> _ShapeArray:
+    return _shape_array(len(np.shape(input)), "int32")
 
 
 @op("constant")
@@ -55,12 +55,10 @@ def constant(value: Any, dtype: Any = None, shape: Any = None) -> Tensor:
     tensor = convert(value, dtype)
     if shape is None:
         return tensor
-    return tensor.reshape(()).repeat(whole_numbers(shape)) if tensor.numel() == 1 else reshape(tensor, shape)
+    return tensor.reshape(()).repeat(int_list(shape)) if tensor.numel() == 1 else reshape(tensor, shape)
 
 
-@op("convert_to_tensor")
-def convert_to_tensor(value: Any, dtype: Any = None) -> Tensor:
-    return convert(value, dtype)
+op("convert_to_tensor")(convert)
 
 
 @op("cast", "dtypes.cast")
@@ -81,15 +79,15 @@ def stop_gradient(input: Any) -> Tensor:
 @op("ensure_shape")
 def ensure_shape(x: Any, shape: Any) -> Tensor:
     x = convert(x)
-    return conform(x, TensorSpec(shape, x.dtype))
+    return convert_to_spec(x, TensorSpec(shape, x.dtype))
 
 
 @op("range")
 def range_(start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None) -> Tensor:
     bounds = [0, start, delta] if limit is None else [start, limit, delta]
-    own = torch.stack([convert(bound).new_zeros(()) for bound in bounds])
+    promoted = torch.stack([convert(bound).new_zeros(()) for bound in bounds])
     numbers = [bound if isinstance(bound, (int, float)) else np.asarray(bound).item() for bound in bounds]
-    return torch.arange(*numbers, dtype=to_torch(dtype or own.dtype), device=own.device)
+    return torch.arange(*numbers, dtype=to_torch(dtype or promoted.dtype), device=promoted.device)
 
 
 @op("linspace")
@@ -101,7 +99,7 @@ def linspace(start: Any, stop: Any, num: Any) -> Tensor:
 
 @op("fill")
 def fill(dims: Any, value: Any) -> Tensor:
-    return convert(value).expand(whole_numbers(dims)).clone()
+    return convert(value).expand(int_list(dims)).clone()
 
 
 @op("zeros")
@@ -133,7 +131,7 @@ def eye(num_rows: Any, num_columns: Any = None, *, dtype: Any = "float32") -> Te
 def one_hot(
     indices: Any, depth: Any, on_value: Any = None, off_value: Any = None, axis: int | None = None, dtype: Any = None
 ) -> Tensor:
-    """An index out of range gives a row with nothing on."""
+    """An out-of-range index gives a row that is all `off_value`."""
     given = [value for value in (on_value, off_value) if value is not None]
     dtype = dtype or (convert(given[0]).dtype if given else "float32")
     on, off = convert(1 if on_value is None else on_value, dtype), convert(0 if off_value is None else off_value, dtype)
@@ -143,23 +141,23 @@ def one_hot(
 
 @op("reshape")
 def reshape(tensor: Any, shape: Any) -> Tensor:
-    return convert(tensor).reshape(whole_numbers(shape))
+    return convert(tensor).reshape(int_list(shape))
 
 
 @op("transpose")
 def transpose(a: Any, perm: Any = None) -> Tensor:
     a = convert(a)
-    return a.permute(list(reversed(range(a.ndim))) if perm is None else whole_numbers(perm))
+    return a.permute(list(reversed(range(a.ndim))) if perm is None else int_list(perm))
 
 
 @op("expand_dims")
 def expand_dims(input: Any, axis: Any) -> Tensor:
-    return convert(input).unsqueeze(*whole_numbers(axis))
+    return convert(input).unsqueeze(*int_list(axis))
 
 
 @op("squeeze")
 def squeeze(input: Any, axis: Any = None) -> Tensor:
-    x, axes = convert(input), [] if axis is None else whole_numbers(axis)
+    x, axes = convert(input), [] if axis is None else int_list(axis)
     if any(x.shape[axis] != 1 for axis in axes):
         raise DimensionError(f"tf.squeeze cannot remove axis {axis} of shape {tuple(x.shape)}")
     return x.squeeze(axes) if axes else x.squeeze()
@@ -167,37 +165,37 @@ def squeeze(input: Any, axis: Any = None) -> Tensor:
 
 @op("broadcast_to")
 def broadcast_to(input: Any, shape: Any) -> Tensor:
-    return convert(input).expand(whole_numbers(shape))
+    return convert(input).expand(int_list(shape))
 
 
 @op("tile")
 def tile(input: Any, multiples: Any) -> Tensor:
-    return convert(input).repeat(whole_numbers(multiples))
+    return convert(input).repeat(int_list(multiples))
 
 
 @op("repeat")
 def repeat(input: Any, repeats: Any, axis: int | None = None) -> Tensor:
-    counts = whole_numbers(repeats)
+    counts = int_list(repeats)
     return convert(input).repeat_interleave(counts[0] if len(counts) == 1 else convert(counts), axis)
 
 
 @op("concat")
 def concat(values: Sequence[Any], axis: int) -> Any:
-    if any(isinstance(value, _Sizes) for value in values) and not any(map(is_tensor, values)):
-        return _sizes(np.concatenate(values, axis), "int32")
-    return torch.cat(_alike(values), int(axis))
+    if any(isinstance(value, _ShapeArray) for value in values) and not any(map(is_tensor, values)):
+        return _shape_array(np.concatenate(values, axis), "int32")
+    return torch.cat(_same_dtype(values), int(axis))
 
 
 @op("stack")
 def stack(values: Sequence[Any], axis: int = 0) -> Any:
-    if any(isinstance(value, _Sizes) for value in values) and not any(map(is_tensor, values)):
-        return _sizes(np.stack(values, axis), "int32")
-    return torch.stack(_alike(values), axis)
+    if any(isinstance(value, _ShapeArray) for value in values) and not any(map(is_tensor, values)):
+        return _shape_array(np.stack(values, axis), "int32")
+    return torch.stack(_same_dtype(values), axis)
 
 
 @op("unstack")
 def unstack(value: Any, num: int | None = None, axis: int = 0) -> list[Any]:
-    parts = list(value) if isinstance(value, _Sizes) else list(convert(value).unbind(axis))
+    parts = list(value) if isinstance(value, _ShapeArray) else list(convert(value).unbind(axis))
     if num not in (None, len(parts)):
         raise DimensionError(f"tf.unstack has num={num}, but the axis has size {len(parts)}")
     return parts
@@ -205,7 +203,7 @@ def unstack(value: Any, num: int | None = None, axis: int = 0) -> list[Any]:
 
 @op("split")
 def split(value: Any, num_or_size_splits: Any, axis: int = 0) -> list[Tensor]:
-    x, sizes = convert(value), whole_numbers(num_or_size_splits)
+    x, sizes = convert(value), int_list(num_or_size_splits)
     if np.ndim(num_or_size_splits) == 0:
         sizes = [x.shape[axis] // sizes[0]] * sizes[0]
     return list(x.split([x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes], axis))
@@ -214,26 +212,26 @@ def split(value: Any, num_or_size_splits: Any, axis: int = 0) -> list[Tensor]:
 @op("slice")
 def slice_(input_: Any, begin: Any, size: Any) -> Tensor:
     x = convert(input_)
-    for axis, (start, length) in enumerate(zip(whole_numbers(begin), whole_numbers(size), strict=True)):
+    for axis, (start, length) in enumerate(zip(int_list(begin), int_list(size), strict=True)):
         x = x.narrow(axis, start, x.shape[axis] - start if length == -1 else length)
     return x
 
 
 @op("reverse")
 def reverse(tensor: Any, axis: Any) -> Tensor:
-    return convert(tensor).flip(whole_numbers(axis))
+    return convert(tensor).flip(int_list(axis))
 
 
 @op("pad")
 def pad(tensor: Any, paddings: Any, mode: str = "CONSTANT", constant_values: Any = 0) -> Tensor:
-    x, sides = convert(tensor), [whole_numbers(pair) for pair in paddings]
+    x, sides = convert(tensor), [int_list(pair) for pair in paddings]
     if mode.upper() == "CONSTANT":
         return torch.nn.functional.pad(x, [n for pair in reversed(sides) for n in pair], value=float(constant_values))
     if mode.upper() not in ("REFLECT", "SYMMETRIC"):
         raise InputError(f"tf.pad has mode={mode!r}; use CONSTANT, REFLECT or SYMMETRIC")
-    how: Any = mode.lower()
+    numpy_mode: Any = mode.lower()
     for axis, pair in enumerate(sides):
-        x = x.index_select(axis, convert(np.pad(np.arange(x.shape[axis]), pair, how)))
+        x = x.index_select(axis, convert(np.pad(np.arange(x.shape[axis]), pair, numpy_mode)))
     return x
 
 
@@ -255,8 +253,8 @@ def boolean_mask(tensor: Any, mask: Any, axis: int | None = None) -> Tensor:
 
 @op("where")
 def where(condition: Any, x: Any = None, y: Any = None) -> Tensor:
-    chosen = convert(condition, "bool")
-    return chosen.nonzero() if x is None and y is None else torch.where(chosen, *convert_pair(x, y))
+    mask = convert(condition, "bool")
+    return mask.nonzero() if x is None and y is None else torch.where(mask, *convert_pair(x, y))
 
 
 @op("sort")
@@ -287,6 +285,6 @@ def _sorted(values: Any, axis: int, direction: str) -> Any:
     return convert(values).sort(dim=axis, descending=direction == "DESCENDING", stable=True)
 
 
-def _alike(values: Sequence[Any]) -> list[Tensor]:
+def _same_dtype(values: Sequence[Any]) -> list[Tensor]:
     first = convert(next(filter(is_tensor, values), values[0]))
     return [convert_pair(first, value)[1] for value in values]

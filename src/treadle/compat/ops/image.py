@@ -11,7 +11,7 @@ from treadle.compat.dtypes import as_dtype
 from treadle.compat.ops.arrays import slice_
 from treadle.compat.ops.random import uniform
 from treadle.compat.ops.symbolic import op
-from treadle.compat.tensors import convert, whole_numbers
+from treadle.compat.tensors import convert, int_list
 from treadle.errors import DimensionError, UnsupportedError
 
 
@@ -23,9 +23,9 @@ def convert_image_dtype(image: Any, dtype: Any) -> Tensor:
         return convert(image, target)
     if not (source.is_floating or target.is_floating):
         raise UnsupportedError(f"convert_image_dtype from {source} to {target} is not supported; go through float32")
-    return (
-        convert(image, target) * (1 / source.max) if target.is_floating else convert(image * (target.max + 0.5), target)
-    )
+    if target.is_floating:
+        return convert(image, target) * (1 / source.max)
+    return convert(image * (target.max + 0.5), target)
 
 
 @op("image.per_image_standardization")
@@ -39,18 +39,18 @@ def per_image_standardization(image: Any) -> Tensor:
 def resize(images: Any, size: Any, method: str = "bilinear", *, antialias: bool = False) -> Tensor:
     if method not in ("bilinear", "nearest"):
         raise UnsupportedError(f"tf.image.resize does not support method={method!r}; use 'bilinear' or 'nearest'")
-    x, smooth = convert(images), method == "bilinear"
-    planes = x.reshape(-1, *x.shape[-3:]).movedim(-1, 1).float()
-    mode = "bilinear" if smooth else "nearest-exact"
-    resized = F.interpolate(planes, whole_numbers(size), mode=mode, antialias=antialias and smooth).movedim(1, -1)
-    return (resized if x.ndim == 4 else resized[0]).to(torch.float32 if smooth else x.dtype)
+    x, bilinear = convert(images), method == "bilinear"
+    channels_first = x.reshape(-1, *x.shape[-3:]).movedim(-1, 1).float()
+    mode = "bilinear" if bilinear else "nearest-exact"
+    resized = F.interpolate(channels_first, int_list(size), mode=mode, antialias=antialias and bilinear).movedim(1, -1)
+    return (resized if x.ndim == 4 else resized[0]).to(torch.float32 if bilinear else x.dtype)
 
 
 @op("image.resize_with_crop_or_pad")
 def resize_with_crop_or_pad(image: Any, target_height: int, target_width: int) -> Tensor:
     image = convert(image)
     top, left = int((target_height - image.shape[-3]) / 2), int((target_width - image.shape[-2]) / 2)
-    return _placed(image, top, left, target_height, target_width)
+    return _pad_or_crop(image, top, left, target_height, target_width)
 
 
 @op("image.pad_to_bounding_box")
@@ -61,7 +61,7 @@ def pad_to_bounding_box(
     height, width = image.shape[-3:-1]
     if not (0 <= offset_height <= target_height - height and 0 <= offset_width <= target_width - width):
         raise DimensionError(f"an image of {height}x{width} does not fit in the bounding box at that offset")
-    return _placed(image, offset_height, offset_width, target_height, target_width)
+    return _pad_or_crop(image, offset_height, offset_width, target_height, target_width)
 
 
 @op("image.flip_left_right")
@@ -77,13 +77,13 @@ def random_flip_left_right(image: Any, seed: int | None = None) -> Tensor:
 
 @op("image.random_crop")
 def random_crop(value: Any, size: Any, seed: int | None = None) -> Tensor:
-    value, sizes = convert(value), whole_numbers(size)
-    room = [whole - part + 1 for whole, part in zip(value.shape, sizes, strict=False)]
-    if len(sizes) != value.ndim or min(room) < 1:
+    value, sizes = convert(value), int_list(size)
+    num_offsets = [whole - part + 1 for whole, part in zip(value.shape, sizes, strict=False)]
+    if len(sizes) != value.ndim or min(num_offsets) < 1:
         raise DimensionError(f"a crop of shape {sizes} does not fit in shape {list(value.shape)}")
-    return slice_(value, uniform([value.ndim], 0, 2**31 - 1, "int32", seed) % convert(room), sizes)
+    return slice_(value, uniform([value.ndim], 0, 2**31 - 1, "int32", seed) % convert(num_offsets), sizes)
 
 
-def _placed(image: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
-    """A negative margin crops."""
+def _pad_or_crop(image: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
+    """Put the image at (`top`, `left`) on a zero canvas of the given size, cropping whatever falls outside."""
     return F.pad(image, (0, 0, left, width - left - image.shape[-2], top, height - top - image.shape[-3]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.compat.dtypes import to_torch
 from treadle.compat.ops.symbolic import Function, op
-from treadle.compat.tensors import convert, convert_pair, whole_numbers
+from treadle.compat.tensors import convert, convert_pair, int_list
 
 _ONLY_IN_MATH = {
     *("ceil", "divide_no_nan", "erf", "expm1", "floordiv", "floormod", "is_finite", "is_inf", "is_nan", "log", "log1p"),
@@ -18,7 +18,7 @@ _ONLY_IN_MATH = {
 }
 
 
-def _maths(name: str) -> Callable[[Function], Function]:
+def _math_op(name: str) -> Callable[[Function], Function]:
     return op(f"math.{name}") if name in _ONLY_IN_MATH else op(f"math.{name}", name)
 
 
@@ -33,8 +33,8 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Function:
 def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Function:
     def reduce(input_tensor: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
         x = convert(input_tensor)
-        axes = list(range(x.ndim)) if axis is None else whole_numbers(axis)
-        # To torch, no axes means all of them.
+        axes = list(range(x.ndim)) if axis is None else int_list(axis)
+        # For an empty list of axes, TensorFlow reduces none, but torch would reduce all.
         return (function(x, axes, keepdims) if axes else function(x[None], [0], False)).to(x.dtype)
 
     return reduce
@@ -48,15 +48,15 @@ def _divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
     return (x / y.where(y != 0, 1)).where(y != 0, 0)
 
 
-def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     if x.is_floating_point():
-        return x.mean(axes, keep)
-    return x.sum(axes, keep).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
+        return x.mean(axes, keepdims)
+    return x.sum(axes, keepdims).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
 
 
-def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+def _product(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     kept = functools.reduce(lambda x, axis: x.prod(axis, keepdim=True), axes, x)
-    return kept if keep else kept.squeeze(axes)
+    return kept if keepdims else kept.squeeze(axes)
 
 
 _UNARY: dict[str, Any] = {
@@ -71,42 +71,42 @@ _BINARY: dict[str, Any] = {
     **{"equal": torch.eq, "floordiv": torch.floor_divide, "floormod": torch.remainder, "mod": torch.remainder},
     **{"divide": _divide, "truediv": _divide, "divide_no_nan": _divide_no_nan},
     "squared_difference": lambda x, y: (x - y).square(),
-    # At a tie the whole gradient goes to x, where torch's own would halve it.
+    # On a tie TensorFlow sends the whole gradient to x, whereas `torch.maximum` splits it in half.
     "maximum": lambda x, y: x.where((x >= y) | x.isnan(), y),
     "minimum": lambda x, y: x.where((x <= y) | x.isnan(), y),
 }
 _REDUCTIONS: dict[str, Any] = {
     **{"sum": torch.sum, "mean": _mean, "prod": _product, "max": torch.amax, "min": torch.amin},
     **{"any": torch.any, "all": torch.all, "logsumexp": torch.logsumexp},
-    "std": lambda x, axes, keep: x.std(axes, correction=0, keepdim=keep),
-    "variance": lambda x, axes, keep: x.var(axes, correction=0, keepdim=keep),
+    "std": lambda x, axes, keepdims: x.std(axes, correction=0, keepdim=keepdims),
+    "variance": lambda x, axes, keepdims: x.var(axes, correction=0, keepdim=keepdims),
 }
 for _name, _function in _UNARY.items():
-    _maths(_name)(_unary(_function))
+    _math_op(_name)(_unary(_function))
 for _name, _function in _BINARY.items():
-    _maths(_name)(_binary(_function))
+    _math_op(_name)(_binary(_function))
 for _name, _function in _REDUCTIONS.items():
-    _maths(f"reduce_{_name}")(_reduction(_function))
+    _math_op(f"reduce_{_name}")(_reduction(_function))
 
 _sum = _reduction(torch.sum)
 
 
-@_maths("add_n")
+@_math_op("add_n")
 def add_n(inputs: Sequence[Any]) -> Tensor:
     return functools.reduce(torch.add, map(convert, inputs))
 
 
-@_maths("argmax")
+@_math_op("argmax")
 def argmax(input: Any, axis: Any = None, output_type: Any = "int64") -> Tensor:
     return (convert(input) * 1).argmax(int(axis or 0)).to(to_torch(output_type))
 
 
-@_maths("argmin")
+@_math_op("argmin")
 def argmin(input: Any, axis: Any = None, output_type: Any = "int64") -> Tensor:
     return (convert(input) * 1).argmin(int(axis or 0)).to(to_torch(output_type))
 
 
-@_maths("cumsum")
+@_math_op("cumsum")
 def cumsum(x: Any, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
     x = convert(x).movedim(axis, 0)
     x = x.flip(0) if reverse else x
@@ -133,7 +133,7 @@ def matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False)
 
 @op("tensordot", "linalg.tensordot")
 def tensordot(a: Any, b: Any, axes: Any) -> Tensor:
-    return torch.tensordot(*convert_pair(a, b), axes if isinstance(axes, int) else list(map(whole_numbers, axes)))
+    return torch.tensordot(*convert_pair(a, b), axes if isinstance(axes, int) else list(map(int_list, axes)))
 
 
 @op("einsum", "linalg.einsum")

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.compat.ops.symbolic import Function, op
-from treadle.compat.tensors import convert, convert_pair, whole_numbers
+from treadle.compat.tensors import convert, convert_pair, int_list
 
 KERAS_ACTIVATIONS: dict[Function, Function] = {}
-"""What a layer takes in place of each of these functions, so that it runs on torch's kernels and saves as stock."""
+"""The Keras activation that replaces each of these in a layer, so that the layer is lowered and saves as stock."""
 
 
 def _activation(*paths: str) -> Callable[[Function], Function]:
@@ -24,14 +24,14 @@ def _activation(*paths: str) -> Callable[[Function], Function]:
     return declare
 
 
-def _plain(function: Function) -> Function:
+def _on_features(function: Function) -> Function:
     return lambda features: function(convert(features))
 
 
 for _name in ("elu", "relu", "relu6", "selu", "softsign"):
-    _activation(f"nn.{_name}")(_plain(getattr(F, _name)))
-_activation("nn.silu", "nn.swish")(_plain(F.silu))
-_activation("math.softplus", "nn.softplus")(_plain(F.softplus))
+    _activation(f"nn.{_name}")(_on_features(getattr(F, _name)))
+_activation("nn.silu", "nn.swish")(_on_features(F.silu))
+_activation("math.softplus", "nn.softplus")(_on_features(F.softplus))
 _activation("math.sigmoid", "nn.sigmoid", "sigmoid")(lambda x: keras.activations.sigmoid(convert(x)))
 _activation("math.tanh", "nn.tanh", "tanh")(lambda x: convert(x).tanh())
 
@@ -64,12 +64,12 @@ def bias_add(value: Any, bias: Any) -> Tensor:
 @op("nn.dropout")
 def dropout(x: Any, rate: float, noise_shape: Any = None) -> Tensor:
     x = convert(x)
-    return x * F.dropout(x.new_ones(x.shape if noise_shape is None else whole_numbers(noise_shape)), float(rate))
+    return x * F.dropout(x.new_ones(x.shape if noise_shape is None else int_list(noise_shape)), float(rate))
 
 
 @op("nn.moments")
 def moments(x: Any, axes: Any, *, keepdims: bool = False) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(convert(x), whole_numbers(axes), correction=0, keepdim=keepdims)
+    variance, mean = torch.var_mean(convert(x), int_list(axes), correction=0, keepdim=keepdims)
     return mean, variance
 
 
@@ -104,5 +104,5 @@ def compute_average_loss(per_example_loss: Any, sample_weight: Any = None, globa
 @op("math.in_top_k", "nn.in_top_k")
 def in_top_k(targets: Any, predictions: Any, k: int) -> Tensor:
     scores = convert(predictions)
-    own = scores.gather(-1, convert(targets, "int64").unsqueeze(-1))
-    return ((scores > own).sum(-1) < k) & scores.isfinite().all(-1)
+    target_score = scores.gather(-1, convert(targets, "int64").unsqueeze(-1))
+    return ((scores > target_score).sum(-1) < k) & scores.isfinite().all(-1)

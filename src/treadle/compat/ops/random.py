@@ -10,35 +10,36 @@ from torch import Tensor
 from treadle.compat import seeds
 from treadle.compat.dtypes import as_dtype
 from treadle.compat.ops.symbolic import op
-from treadle.compat.tensors import convert, whole_numbers
+from treadle.compat.tensors import convert, int_list
 from treadle.errors import InputError
 
 
-def _standard(kind: str, shape: Any, dtype: Any, seed: int | None) -> Tensor:
-    sizes = whole_numbers(shape)
-    return seeds.draw(kind, seeds.operation_stream((kind, as_dtype(dtype)), math.prod(sizes), seed), sizes, dtype)
+def _sample_standard(kind: str, shape: Any, dtype: Any, seed: int | None) -> Tensor:
+    sizes = int_list(shape)
+    return seeds.sample(kind, seeds.operation_stream((kind, as_dtype(dtype)), math.prod(sizes), seed), sizes, dtype)
 
 
 @op("random.normal")
 def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = "float32", seed: int | None = None) -> Tensor:
-    return _standard("normal", shape, dtype, seed) * convert(stddev, dtype) + convert(mean, dtype)
+    return _sample_standard("normal", shape, dtype, seed) * convert(stddev, dtype) + convert(mean, dtype)
 
 
 @op("random.truncated_normal")
 def truncated_normal(
     shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = "float32", seed: int | None = None
 ) -> Tensor:
-    return _standard("truncated_normal", shape, dtype, seed) * convert(stddev, dtype) + convert(mean, dtype)
+    return _sample_standard("truncated_normal", shape, dtype, seed) * convert(stddev, dtype) + convert(mean, dtype)
 
 
 @op("random.uniform")
 def uniform(shape: Any, minval: Any = 0, maxval: Any = None, dtype: Any = "float32", seed: int | None = None) -> Tensor:
     dtype, low = as_dtype(dtype), convert(minval, dtype)
     if dtype.is_floating:
-        return _standard("uniform", shape, dtype, seed) * (convert(1 if maxval is None else maxval, dtype) - low) + low
+        high = convert(1 if maxval is None else maxval, dtype)
+        return _sample_standard("uniform", shape, dtype, seed) * (high - low) + low
     if maxval is None or int(maxval) <= int(minval):
         raise InputError(f"tf.random.uniform of {dtype} needs minval < maxval; found {minval} and {maxval}")
-    sizes, span = whole_numbers(shape), int(maxval) - int(minval)
+    sizes, span = int_list(shape), int(maxval) - int(minval)
     if (stream := seeds.operation_stream(("uniform", dtype), math.prod(sizes), seed)) is None:
         return torch.randint(span, sizes, dtype=low.dtype, device=low.device) + low
     words = stream.words(math.prod(sizes) * 2).view("<u8") if dtype.size == 8 else stream.words(math.prod(sizes))

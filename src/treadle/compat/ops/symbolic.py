@@ -1,4 +1,4 @@
-"""Declares an operation, which then also works on the symbolic tensors of a functional model."""
+"""The `op` decorator, which registers a `tf` operation and makes it work on a functional model's symbolic tensors."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _FUNCTIONS: dict[str, Function] = {}
 
 @keras.saving.register_keras_serializable("treadle")
 class TFOpLambda(keras.Operation):
-    """An operation as a node of a model. Keras records its arguments."""
+    """A `tf` operation as a node in a functional model. Keras records its arguments."""
 
     def __init__(self, function: str, name: str | None = None) -> None:
         super().__init__(name=name or auto_name(f"tf.{function}"))
@@ -31,7 +31,7 @@ class TFOpLambda(keras.Operation):
 
 
 def op(*paths: str) -> Callable[[Function], Function]:
-    """Provide a function under these names in `tf`, with the argument `name`, which only labels a graph."""
+    """Register a function under these paths in `tf`. It also accepts, and ignores, TensorFlow's `name` argument."""
 
     def declare(function: Function) -> Function:
         _FUNCTIONS[paths[0]] = function

@@ -1,4 +1,4 @@
-"""A model's pipeline stages, as the lists of assignments that Graphcore's methods take and return."""
+"""Converts between Graphcore's lists of pipeline stage assignments and the stage table that a model stores."""
 
 import itertools
 import textwrap
@@ -9,12 +9,13 @@ from typing import Any
 import keras
 
 from treadle.errors import InputError, UnsupportedError
-from treadle.ipu.tags import TAG, checked_stage, tagged_stage
-from treadle.keras.graph import Call, Graph, Site, functional_of
+from treadle.ipu.options import check_int
+from treadle.ipu.pipeline_stage import TAG, tagged_stage
+from treadle.keras.graph import Call, CallSite, Graph, functional_of
 from treadle.keras.stages import check_stages
 
-Table = dict[str, int]
-"""Stages by the place of a call, as in "encoder:0/dense:1". That of a nested model covers all its calls."""
+StageTable = dict[str, int]
+"""Maps a call's path, such as "encoder:0/dense:1", to its stage. A nested model's entry covers all calls in it."""
 
 
 @dataclass
@@ -36,55 +37,57 @@ class NestedModelAssignment:
 Assignment = LayerAssignment | NestedModelAssignment
 
 
-def stages_of(model: keras.Model, table: Table) -> list[int]:
-    """Return the stage of each call of the model's graph, or nothing if it is not a pipeline."""
+def stages_of(model: keras.Model, table: StageTable) -> list[int]:
+    """Return the stage of each call in the model's graph, or [] if the model is not pipelined."""
     if functional_of(model) is None:
         if table or any(TAG in vars(layer) for layer in model._flatten_layers(include_self=False)):
-            raise _no_graph(model)
+            raise _no_graph_error(model)
         return []
     calls = _calls(model)
-    stages = [_stage(model, call, table) for call in calls]
-    return [] if set(stages) <= {None} else _complete(calls, stages)
+    stages = [_stage_of(model, call, table) for call in calls]
+    return [] if set(stages) <= {None} else _validated(calls, stages)
 
 
-def assignments_of(model: keras.Model, table: Table) -> list[Assignment]:
-    def nest(calls: Sequence[Call], depth: int) -> Iterator[Assignment]:
+def assignments_of(model: keras.Model, table: StageTable) -> list[Assignment]:
+    def at_depth(calls: Sequence[Call], depth: int) -> Iterator[Assignment]:
         for site, group in itertools.groupby(calls, lambda call: call.path[depth]):
             inner = list(group)
             if len(inner[0].path) == depth + 1:
-                yield LayerAssignment(site.operation, site.number, site.sources, _stage(model, inner[0], table))
+                stage = _stage_of(model, inner[0], table)
+                yield LayerAssignment(site.operation, site.node_index, site.producers, stage)
             else:
-                yield NestedModelAssignment(site.operation, site.number, site.sources, list(nest(inner, depth + 1)))
+                children = list(at_depth(inner, depth + 1))
+                yield NestedModelAssignment(site.operation, site.node_index, site.producers, children)
 
-    return list(nest(_calls(model), 0))
+    return list(at_depth(_calls(model), 0))
 
 
-def table_of(model: keras.Model, assignments: Any) -> Table:
-    """Check what the user has assigned."""
+def table_from_assignments(model: keras.Model, assignments: Any) -> StageTable:
+    """Validate the argument of `set_pipeline_stage_assignment`, and convert it to a stage table."""
     if not isinstance(assignments, list):
         raise InputError(f"the pipeline stage assignment must be a list; found {type(assignments).__name__}")
     if isinstance(model, keras.Sequential) and not any(isinstance(item, Assignment) for item in assignments):
-        return _table_of_numbers(model.layers, [checked_stage(stage) for stage in assignments])
-    calls, given = _calls(model), list(_flatten(assignments))
-    if len(given) != len(calls):
-        raise InputError(f"the stage assignment covers {len(given)} layer calls, but the model has {len(calls)}")
-    for call, (_, item) in zip(calls, given, strict=True):
-        if item.layer is not call.operation or item.node_index != call.path[-1].number:
+        return _sequential_table(model.layers, [check_int(stage, "pipeline_stage", minimum=0) for stage in assignments])
+    calls, flat = _calls(model), list(_flatten(assignments))
+    if len(flat) != len(calls):
+        raise InputError(f"the stage assignment covers {len(flat)} layer calls, but the model has {len(calls)}")
+    for call, (_, item) in zip(calls, flat, strict=True):
+        if item.layer is not call.operation or item.node_index != call.path[-1].node_index:
             raise InputError(
                 f"the pipeline stage assignment has {item.layer.name} where {call.operation.name} belongs; "
                 "keep the order of get_pipeline_stage_assignment"
             )
-    stages = _complete(calls, [item.pipeline_stage for _, item in given])
-    return {_place(call.path): stage for call, stage in zip(calls, stages, strict=True)}
+    stages = _validated(calls, [item.pipeline_stage for _, item in flat])
+    return {_path_key(call.path): stage for call, stage in zip(calls, stages, strict=True)}
 
 
-def table_of_tags(model: keras.Model) -> Table:
-    """Return the stages that `PipelineStage` blocks have given."""
+def table_from_blocks(model: keras.Model) -> StageTable:
+    """Return the stage table that results from the model's `PipelineStage` blocks."""
     calls = _calls(model) if functional_of(model) else []
-    return {_place(call.path): stage for call in calls if (stage := tagged_stage(model, call)) is not None}
+    return {_path_key(call.path): stage for call in calls if (stage := tagged_stage(model, call)) is not None}
 
 
-def summary(name: str, assignments: list[Assignment], width: int) -> Iterator[str]:
+def summary_lines(name: str, assignments: list[Assignment], width: int) -> Iterator[str]:
     widths = [max(width * share // 100, 8) for share in (46, 36, 18)]
 
     def row(*cells: str) -> Iterator[str]:
@@ -103,32 +106,32 @@ def summary(name: str, assignments: list[Assignment], width: int) -> Iterator[st
 
 def _calls(model: keras.Model) -> list[Call]:
     if (functional := functional_of(model)) is None:
-        raise _no_graph(model)
+        raise _no_graph_error(model)
     return Graph(functional).calls
 
 
-def _no_graph(model: keras.Model) -> InputError:
+def _no_graph_error(model: keras.Model) -> InputError:
     if isinstance(model, keras.Sequential) and not model.built:
         return InputError(f"{model.name} is not built; give it an Input")
     return UnsupportedError(
-        f"pipeline stages need a functional or Sequential model, and {model.name} has a `call` of its own"
+        f"pipeline stages need a functional or Sequential model, and {model.name} has a custom `call`"
     )
 
 
-def _place(path: Sequence[Site]) -> str:
-    return "/".join(f"{site.operation.name}:{site.number}" for site in path)
+def _path_key(path: Sequence[CallSite]) -> str:
+    return "/".join(f"{site.operation.name}:{site.node_index}" for site in path)
 
 
-def _stage(model: keras.Model, call: Call, table: Table) -> int | None:
-    places = (_place(call.path[:end]) for end in range(len(call.path), 0, -1))
-    return next((table[place] for place in places if place in table), None) if table else tagged_stage(model, call)
+def _stage_of(model: keras.Model, call: Call, table: StageTable) -> int | None:
+    keys = (_path_key(call.path[:end]) for end in range(len(call.path), 0, -1))
+    return next((table[key] for key in keys if key in table), None) if table else tagged_stage(model, call)
 
 
-def _complete(calls: Sequence[Call], stages: Sequence[int | None]) -> list[int]:
+def _validated(calls: Sequence[Call], stages: Sequence[int | None]) -> list[int]:
     for call, stage in zip(calls, stages, strict=True):
         if stage is None:
             raise InputError(f"{call.operation.name} has no pipeline stage; in a pipeline every layer needs one")
-    checked = [checked_stage(stage) for stage in stages]
+    checked = [check_int(stage, "pipeline_stage", minimum=0) for stage in stages]
     check_stages(calls, checked)
     return checked
 
@@ -143,7 +146,7 @@ def _flatten(assignments: list[Any], prefix: str = "") -> Iterator[tuple[str, La
             raise InputError(f"{item!r} is not one of the objects that get_pipeline_stage_assignment returns")
 
 
-def _table_of_numbers(layers: list[Any], stages: list[int]) -> Table:
+def _sequential_table(layers: list[Any], stages: list[int]) -> StageTable:
     if len(stages) != len(layers):
         raise InputError(f"the pipeline stage assignment has {len(stages)} stages for {len(layers)} layers")
     if stages[:1] != [0] or any(later - earlier not in (0, 1) for earlier, later in itertools.pairwise(stages)):

@@ -1,4 +1,4 @@
-"""Translates the arguments of a call from their Keras 2 form."""
+"""Helpers that patch Keras's functions, and translate their Keras 2 arguments to Keras 3's."""
 
 import functools
 import inspect
@@ -14,17 +14,18 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Spelling:
-    """A call that uses Keras 3's keywords passes through unchanged."""
+    """How one function's Keras 2 arguments map to Keras 3's. Keras 3's keywords pass through unchanged."""
 
     order: Sequence[str] | None = None
-    """The positional arguments, where their order has changed."""
+    """Keras 2's positional parameters, if their order differs in Keras 3."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     converted: Mapping[str, Function] = field(default_factory=dict)
-    """By the new name. Only keywords and the arguments in `order` are seen."""
+    """Value converters, by Keras 3 name. They apply only to keyword arguments and to those in `order`."""
     only: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments that are gone, each with the value that needs no translation. Any other is refused."""
+    """Arguments that Keras 3 removed, each with the only value that is still accepted."""
     hints: Sequence[str] = ()
+    """Arguments that are accepted and ignored."""
 
     def translate(self, what: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         if self.order is not None:
@@ -33,7 +34,7 @@ class Spelling:
             args, kwargs = (), dict(**dict(zip(self.order, args, strict=False)), **kwargs)
         for name in self.only.keys() & kwargs.keys():
             if kwargs[name] != self.only[name]:
-                raise UnsupportedError(f"{what} does not support {name}={kwargs[name]!r}: Keras 3 has no equal")
+                raise UnsupportedError(f"{what} does not support {name}={kwargs[name]!r}: Keras 3 has no equivalent")
         kept = {self.renamed.get(k, k): v for k, v in kwargs.items() if k not in self.only and k not in self.hints}
         kept = {**self.defaults, **kept}
         return args, kept | {name: self.converted[name](kept[name]) for name in self.converted.keys() & kept.keys()}
@@ -46,7 +47,7 @@ class Spelling:
             positional, named = self.translate(what, args[method:], kwargs)
             return function(*args[:method], *positional, **named)
 
-        return _in_place_of(function, call)
+        return _copy_metadata(function, call)
 
     def teach(self, cls: type, name: str = "__init__", what: str | None = None) -> None:
         what = what or (cls.__name__ if name == "__init__" else name)
@@ -54,19 +55,19 @@ class Spelling:
 
 
 def around(owner: Any, name: str) -> Callable[[Function], Function]:
-    """Replace a method, or a function of a module, by one that gets the original as its first argument."""
+    """Decorator that monkey-patches `owner.name` with a function that gets the original as its first argument."""
 
-    def replace(outer: Function) -> Function:
+    def replace(wrapper: Function) -> Function:
         original = getattr(owner, name)
-        setattr(owner, name, _in_place_of(original, lambda *args, **kwargs: outer(original, *args, **kwargs)))
-        return getattr(owner, name)
+        setattr(owner, name, _copy_metadata(original, lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+        return wrapper
 
     return replace
 
 
-def _in_place_of(original: Function, function: Function) -> Function:
+def _copy_metadata(original: Function, function: Function) -> Function:
     functools.update_wrapper(function, original, updated=() if isinstance(original, type) else ("__dict__",))
     if original.__name__ == "__init__":
-        # Keras makes a layer's config with `getfullargspec`, which does not look through `__wrapped__`.
+        # Keras builds a layer's config with `getfullargspec`, which does not follow `__wrapped__`.
         vars(function)["__signature__"] = inspect.signature(original)
     return function

@@ -1,10 +1,10 @@
-"""Keras layers on torch's own kernels.
+"""Lowerings: implementations of common Keras layers that call torch's kernels directly.
 
-Tensors keep Keras's shapes. A channels-last image only needs its axes permuted, with no copy, to be what
-torch's fastest kernels take.
+Tensors keep Keras's shapes. Permuting a channels-last image to NCHW copies nothing, and gives torch's
+`channels_last` memory format, for which its kernels are fastest.
 
-A lowering takes (layer, inputs, context). It is registered for an exact class, as a subclass may do more,
-with a test of the options that it covers. Every other layer runs through its own `call`.
+A lowering takes (layer, inputs, context). It is registered for an exact class, since a subclass may do more,
+with a predicate for the layer options that it supports. Any other layer runs through Keras's `call`.
 """
 
 import functools
@@ -20,33 +20,33 @@ from keras import activations, layers
 from torch import Tensor
 
 from treadle.engine.distributed import batch_norm_with_moments
-from treadle.keras.context import Context
+from treadle.keras.context import POOLED, Context
 
 
 class Lowering(NamedTuple):
     run: Callable[[Any, Any, Context], Tensor]
-    covers: Callable[[Any], bool]
+    supports: Callable[[Any], bool]
 
 
 LOWERINGS: dict[type, Lowering] = {}
 
 
-def find(layer: Any) -> Callable[[Any, Any, Context], Tensor] | None:
+def find_lowering(layer: Any) -> Callable[[Any, Any, Context], Tensor] | None:
     lowering = LOWERINGS.get(type(layer))
     if lowering is None or layer.activity_regularizer is not None or layer.quantization_mode is not None:
         return None
-    return lowering.run if not getattr(layer, "lora_enabled", False) and lowering.covers(layer) else None
+    return lowering.run if not getattr(layer, "lora_enabled", False) and lowering.supports(layer) else None
 
 
-def _is_usual(layer: Any) -> bool:
-    """Channels come last, and the activation is not a layer, which might have weights of its own."""
+def _has_common_options(layer: Any) -> bool:
+    """Whether the layer is channels-last, and its activation is not itself a layer, which could have weights."""
     channels_last = getattr(layer, "data_format", "channels_last") == "channels_last"
     return channels_last and not isinstance(getattr(layer, "activation", None), keras.Layer)
 
 
-def _lowers(*classes: type, covers: Callable[[Any], bool] = _is_usual) -> Callable[[Any], Any]:
+def _lowers(*classes: type, supports: Callable[[Any], bool] = _has_common_options) -> Callable[[Any], Any]:
     def register(run: Any) -> Any:
-        LOWERINGS.update(dict.fromkeys(classes, Lowering(run, covers)))
+        LOWERINGS.update(dict.fromkeys(classes, Lowering(run, supports)))
         return run
 
     return register
@@ -64,16 +64,17 @@ _ACTIVATIONS: dict[object, Callable[[Tensor], Tensor]] = {
 
 
 def ends_in_softmax(layer: Any) -> bool:
-    """Whether the layer is one that leaves out its softmax when the context asks for logits."""
+    """Whether the layer is lowered and ends in a softmax, which `Context.logits` can then skip."""
     if type(layer) is layers.Softmax:
-        return layer.axis == -1 and find(layer) is not None
-    return getattr(layer, "activation", None) is activations.softmax and find(layer) is not None
+        return layer.axis == -1 and find_lowering(layer) is not None
+    return getattr(layer, "activation", None) is activations.softmax and find_lowering(layer) is not None
 
 
 def _softmax(x: Tensor, context: Context) -> Tensor:
     return x if context.logits else torch.softmax(x, -1, dtype=context.dtype)
 
 
+@_lowers(layers.Activation)
 def _activate(layer: Any, x: Tensor, context: Context) -> Tensor:
     if layer.activation is activations.softmax:
         return _softmax(x, context)
@@ -81,7 +82,7 @@ def _activate(layer: Any, x: Tensor, context: Context) -> Tensor:
 
 
 def _same_padding(x: Tensor, window: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """Return TensorFlow's SAME padding of the height and width. An odd pixel goes at the end."""
+    """Return TensorFlow's SAME padding of the height and width. If the total is odd, the end gets more."""
     totals = [
         max((math.ceil(size / stride) - 1) * stride + extent - size, 0)
         for size, extent, stride in zip(x.shape[1:3], window, strides, strict=True)
@@ -102,7 +103,7 @@ def _convolve(layer: Any, x: Tensor, kernel: Tensor, groups: int, context: Conte
             padding = [before for before, _ in sides]
         else:
             x = _pad(x, sides)
-    bias = context.value(layer.bias) if layer.use_bias else None
+    bias = context.read(layer.bias) if layer.use_bias else None
     x, kernel = x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1)
     x = F.conv2d(x, kernel, bias, layer.strides, padding, layer.dilation_rate, groups)
     return _activate(layer, x.permute(0, 2, 3, 1), context)
@@ -110,43 +111,45 @@ def _convolve(layer: Any, x: Tensor, kernel: Tensor, groups: int, context: Conte
 
 @_lowers(layers.Conv2D)
 def _conv(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return _convolve(layer, x, context.value(layer.kernel), layer.groups, context)
+    return _convolve(layer, x, context.read(layer.kernel), layer.groups, context)
 
 
 @_lowers(layers.DepthwiseConv2D)
 def _depthwise_conv(layer: Any, x: Tensor, context: Context) -> Tensor:
-    kernel = context.value(layer.kernel).flatten(2).unsqueeze(2)
+    kernel = context.read(layer.kernel).flatten(2).unsqueeze(2)
     return _convolve(layer, x, kernel, x.shape[-1], context)
 
 
 @_lowers(layers.Dense)
 def _dense(layer: Any, x: Tensor, context: Context) -> Tensor:
-    bias = context.value(layer.bias) if layer.use_bias else None
-    return _activate(layer, F.linear(x, context.value(layer.kernel).T, bias), context)
+    bias = context.read(layer.bias) if layer.use_bias else None
+    return _activate(layer, F.linear(x, context.read(layer.kernel).T, bias), context)
 
 
-@_lowers(layers.BatchNormalization, covers=lambda layer: not getattr(layer, "renorm", False))
+@_lowers(layers.BatchNormalization, supports=lambda layer: not getattr(layer, "renorm", False))
 def _batch_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
-    mean, variance = context.value(layer.moving_mean), context.value(layer.moving_variance)
-    gamma = context.value(layer.gamma).to(mean.dtype) if layer.scale else torch.ones_like(mean)
-    beta = context.value(layer.beta).to(mean.dtype) if layer.center else torch.zeros_like(mean)
+    mean, variance = context.read(layer.moving_mean), context.read(layer.moving_variance)
+    gamma = context.read(layer.gamma).to(mean.dtype) if layer.scale else torch.ones_like(mean)
+    beta = context.read(layer.beta).to(mean.dtype) if layer.center else torch.zeros_like(mean)
     x = x.movedim(layer.axis, 1)
     if not (context.training and layer.trainable):
         return F.batch_norm(x, mean, variance, gamma, beta, eps=layer.epsilon).movedim(1, layer.axis)
     x, moments = batch_norm_with_moments(x, gamma, beta, layer.epsilon)
-    if not context.pool(layer, moments):
+    if getattr(layer, POOLED, False):  # The engine updates these moving statistics, once per weight update.
+        context.frame.moments[context.names[id(layer.moving_mean)]] = moments
+    else:
         context.assign(layer.moving_mean, mean.lerp(moments.mean, 1 - layer.momentum))
         context.assign(layer.moving_variance, variance.lerp(moments.variance, 1 - layer.momentum))
     return x.movedim(1, layer.axis)
 
 
-@_lowers(layers.LayerNormalization, covers=lambda layer: not layer.rms_scaling)
+@_lowers(layers.LayerNormalization, supports=lambda layer: not layer.rms_scaling)
 def _layer_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
-    gamma = context.value(layer.gamma) if layer.scale else None
-    beta = context.value(layer.beta) if layer.center else None
+    gamma = context.read(layer.gamma) if layer.scale else None
+    beta = context.read(layer.beta) if layer.center else None
     axes, last = tuple(layer.axis), tuple(range(-len(layer.axis), 0))
-    wide = x.movedim(axes, last).to(getattr(torch, layer.variable_dtype))
-    return F.layer_norm(wide, wide.shape[last[0] :], gamma, beta, layer.epsilon).movedim(last, axes).to(x.dtype)
+    upcast = x.movedim(axes, last).to(getattr(torch, layer.variable_dtype))
+    return F.layer_norm(upcast, upcast.shape[last[0] :], gamma, beta, layer.epsilon).movedim(last, axes).to(x.dtype)
 
 
 @_lowers(layers.MaxPooling2D)
@@ -158,7 +161,7 @@ def _max_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
     return F.max_pool2d(x.permute(0, 3, 1, 2), layer.pool_size, layer.strides).permute(0, 2, 3, 1)
 
 
-@_lowers(layers.AveragePooling2D, covers=lambda layer: _is_usual(layer) and layer.padding == "valid")
+@_lowers(layers.AveragePooling2D, supports=lambda layer: _has_common_options(layer) and layer.padding == "valid")
 def _average_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
     return F.avg_pool2d(x.permute(0, 3, 1, 2), layer.pool_size, layer.strides).permute(0, 2, 3, 1)
 
@@ -168,13 +171,13 @@ def _global_average_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
     return x.mean((1, 2), keepdim=layer.keepdims)
 
 
-@_lowers(layers.Rescaling, covers=lambda layer: keras.config.image_data_format() == "channels_last")
+@_lowers(layers.Rescaling, supports=lambda layer: keras.config.image_data_format() == "channels_last")
 def _rescaling(layer: Any, x: Tensor, context: Context) -> Tensor:
     scale, offset = (torch.tensor(v, dtype=context.dtype, device=x.device) for v in (layer.scale, layer.offset))
     return x * scale + offset
 
 
-@_lowers(layers.ZeroPadding2D, covers=lambda layer: True)
+@_lowers(layers.ZeroPadding2D, supports=lambda layer: True)
 def _zero_padding(layer: Any, x: Tensor, context: Context) -> Tensor:
     if layer.data_format == "channels_first":
         return F.pad(x, (*layer.padding[1], *layer.padding[0]))
@@ -186,23 +189,18 @@ def _flatten(layer: Any, x: Tensor, context: Context) -> Tensor:
     return x.reshape(x.shape[0], -1)
 
 
-@_lowers(layers.Activation)
-def _activation(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return _activate(layer, x, context)
-
-
-@_lowers(layers.Softmax, covers=lambda layer: layer.axis == -1)
+@_lowers(layers.Softmax, supports=lambda layer: layer.axis == -1)
 def _softmax_layer(layer: Any, x: Tensor, context: Context) -> Tensor:
     return _softmax(x, context)
 
 
-@_lowers(layers.ReLU, covers=lambda layer: not (layer.negative_slope or layer.threshold))
+@_lowers(layers.ReLU, supports=lambda layer: not (layer.negative_slope or layer.threshold))
 def _relu(layer: Any, x: Tensor, context: Context) -> Tensor:
     return F.relu(x) if layer.max_value is None else F.relu(x).clamp(max=layer.max_value)
 
 
-# Keras broadcasts inputs of different ranks by a rule of its own.
-@_lowers(layers.Add, covers=lambda layer: not layer._reshape_required)
+# Keras broadcasts inputs of different ranks differently from torch, so that case is left to Keras.
+@_lowers(layers.Add, supports=lambda layer: not layer._reshape_required)
 def _add(layer: Any, terms: Sequence[Tensor], context: Context) -> Tensor:
     return functools.reduce(operator.add, terms)
 
@@ -212,15 +210,16 @@ def _concatenate(layer: Any, parts: Sequence[Tensor], context: Context) -> Tenso
     return torch.cat(list(parts), layer.axis)
 
 
-def _drop(layer: Any, x: Tensor, mask_shape: Sequence[int], context: Context) -> Tensor:
+def _apply_dropout(layer: Any, x: Tensor, mask_shape: Sequence[int], context: Context) -> Tensor:
     return x * F.dropout(x.new_ones(tuple(mask_shape)), layer.rate) if context.training and layer.rate else x
 
 
 @_lowers(layers.Dropout)
 def _dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return _drop(layer, x, [size or x.shape[axis] for axis, size in enumerate(layer.noise_shape or x.shape)], context)
+    mask_shape = [size or x.shape[axis] for axis, size in enumerate(layer.noise_shape or x.shape)]
+    return _apply_dropout(layer, x, mask_shape, context)
 
 
 @_lowers(layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
 def _spatial_dropout(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return _drop(layer, x, [x.shape[0], *[1] * (x.ndim - 2), x.shape[-1]], context)
+    return _apply_dropout(layer, x, [x.shape[0], *[1] * (x.ndim - 2), x.shape[-1]], context)

@@ -1,6 +1,5 @@
-"""`tf.function` and control flow, which are plain Python here, and the odds and ends around them."""
+"""`tf.function` and control flow, which run as plain Python here; also `tf.nest`, `tf.print` and no-op scopes."""
 
-import builtins
 import functools
 import inspect
 import logging
@@ -15,7 +14,7 @@ from keras import tree
 
 from treadle.compat import seeds
 from treadle.compat.names import HINTS, export, provide, provide_from
-from treadle.compat.tensors import conform, convert, is_tensor
+from treadle.compat.tensors import convert, convert_to_spec, is_tensor
 from treadle.errors import UnsupportedError, nearest
 
 FUNCTION_HINTS = HINTS["tf.function"] = (
@@ -23,7 +22,7 @@ FUNCTION_HINTS = HINTS["tf.function"] = (
     *("experimental_relax_shapes", "jit_compile"),
 )
 
-provide("2.6.3", "tf.__version__", "tf.version.VERSION")  # That of Graphcore's last release.
+provide("2.6.3", "tf.__version__", "tf.version.VERSION")  # The version in Graphcore's last release.
 provide(lambda: True, "tf.executing_eagerly")
 provide(lambda run_eagerly: None, "tf.config.run_functions_eagerly")
 provide(lambda: logging.getLogger("tensorflow"), "tf.get_logger")
@@ -32,7 +31,7 @@ provide_from(tree, ("flatten", "is_nested", "map_structure", "pack_sequence_as")
 
 @export("tf.function")
 def function(func: Callable[..., Any] | None = None, input_signature: Any = None, **hints: Any) -> Any:
-    """Return a function that takes arrays as tensors, and gives tensors back. It runs its Python at each call."""
+    """Wrap `func` to convert its array arguments and results to tensors. Nothing is traced: `func` runs every time."""
     for name in hints.keys() - set(FUNCTION_HINTS):
         raise UnsupportedError(f"tf.function does not support {name}{nearest(name, FUNCTION_HINTS)}")
     if func is None:
@@ -41,35 +40,35 @@ def function(func: Callable[..., Any] | None = None, input_signature: Any = None
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
         if input_signature is not None:
-            args, kwargs = _by_signature(func, input_signature, args, kwargs)
-        with seeds.traced():
-            result = func(*map(_argument, args), **{name: _argument(value) for name, value in kwargs.items()})
-        return tree.map_structure(_result, result)
+            args, kwargs = _apply_signature(func, input_signature, args, kwargs)
+        with seeds.graph_mode():
+            result = func(*map(_to_tensors, args), **{name: _to_tensors(value) for name, value in kwargs.items()})
+        return tree.map_structure(_convert_result, result)
 
     return call
 
 
-def _by_signature(func: Callable[..., Any], specs: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _apply_signature(func: Callable[..., Any], specs: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
     bound = inspect.signature(func).bind(*args, **kwargs)
-    first = int(next(iter(bound.arguments), "") == "self")
-    given = bound.args[first : first + len(specs)]
-    fitted = [tree.map_structure_up_to(spec, conform, value, spec) for value, spec in zip(given, specs, strict=False)]
-    return (*bound.args[:first], *fitted, *bound.args[first + len(specs) :]), bound.kwargs
+    start = int(next(iter(bound.arguments), "") == "self")
+    values = bound.args[start : start + len(specs)]
+    pairs = zip(values, specs, strict=False)
+    converted = [tree.map_structure_up_to(spec, convert_to_spec, value, spec) for value, spec in pairs]
+    return (*bound.args[:start], *converted, *bound.args[start + len(specs) :]), bound.kwargs
 
 
-def _argument(value: Any) -> Any:
-    """A nest without arrays stays the same object."""
+def _to_tensors(value: Any) -> Any:
+    """Convert NumPy leaves to tensors. A structure that has none is returned as is, not copied."""
     if not any(isinstance(leaf, (np.ndarray, np.number)) for leaf in tree.flatten(value)):
         return value
     return tree.map_structure(lambda x: convert(x) if isinstance(x, (np.ndarray, np.number)) else x, value)
 
 
-def _result(value: Any) -> Any:
+def _convert_result(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value if torch.is_grad_enabled() else value.detach()
-    return (
-        convert(value).clone() if is_tensor(value) or isinstance(value, (int, float, np.ndarray, np.number)) else value
-    )
+    numeric = is_tensor(value) or isinstance(value, (int, float, np.ndarray, np.number))
+    return convert(value).clone() if numeric else value
 
 
 @export("tf.cond")
@@ -89,12 +88,12 @@ def while_loop(
 
 @export("tf.print")
 def print_(*inputs: Any, output_stream: Any = None, summarize: int = 3, sep: str = " ", end: str = "\n") -> None:
-    shown = tree.map_structure(lambda x: np.asarray(convert(x))[()] if is_tensor(x) else x, inputs)
+    printable = tree.map_structure(lambda x: np.asarray(convert(x))[()] if is_tensor(x) else x, inputs)
     with np.printoptions(threshold=sys.maxsize if summarize < 0 else 2 * summarize, edgeitems=max(summarize, 1)):
-        builtins.print(*shown, sep=sep, end=end, file=output_stream or sys.stderr)
+        print(*printable, sep=sep, end=end, file=output_stream or sys.stderr)
 
 
 @export("tf.device", "tf.name_scope", "tf.control_dependencies")
 def _no_effect(argument: Any) -> AbstractContextManager[Any]:
-    """There is one device, no graph to label, and operations run in the order that they are written."""
+    """These have no effect: there is one device, no graph to label, and operations run in program order."""
     return nullcontext(argument)
