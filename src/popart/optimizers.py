@@ -1,4 +1,4 @@
-"""PopART's optimizers, as descriptions. rules.py has their formulas."""
+"""PopART's optimizer classes, which only hold settings. rules.py has the update that each stands for."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -10,9 +10,8 @@ from treadle.errors import nearest
 
 class OptimizerValue:
     def __init__(self, val: Any = 0.0, isConst: bool = True) -> None:
-        self._value, self._const = (
-            (float(val[0]), bool(val[1])) if isinstance(val, (tuple, list)) else (float(val), isConst)
-        )
+        value, self._const = (val[0], bool(val[1])) if isinstance(val, (tuple, list)) else (val, isConst)
+        self._value = float(value)
 
     def val(self) -> float:
         return self._value
@@ -49,29 +48,29 @@ class ClipNormSettings:
 
 
 class Optimizer:
-    """Takes `{key: (value, isConst)}`, in which a key is a setting with "default" before it, or "lossScaling"."""
+    """Takes `{key: (value, isConst)}`, with keys such as "defaultLearningRate", "nesterov" and "lossScaling"."""
 
     DEFAULTS: ClassVar[dict[str, float]]
 
     def __init__(
-        self, values: Mapping[str, Any] | None, clip_norm_settings: Iterable[ClipNormSettings], **choices: Any
+        self, values: Mapping[str, Any] | None, clip_norm_settings: Iterable[ClipNormSettings], **options: Any
     ) -> None:
         keys = {key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": key for key in self.DEFAULTS}
-        given = self._checked(values or {}, keys | {"lossScaling": "lossScaling"})
+        parsed = self._parse(values or {}, keys | {"lossScaling": "lossScaling"})
         self.values = {
-            key: OptimizerValueMap(given.get(key, OptimizerValue(value)), {}) for key, value in self.DEFAULTS.items()
+            key: OptimizerValueMap(parsed.get(key, OptimizerValue(value)), {}) for key, value in self.DEFAULTS.items()
         }
-        self._loss_scaling = given.get("lossScaling", OptimizerValue(1))
+        self._loss_scaling = parsed.get("lossScaling", OptimizerValue(1))
         self.clip_norm_settings = list(clip_norm_settings)
-        self.choices = choices
-        for key in choices.keys() & {"accl1_type", "accl2_type", "accl3_type"}:
-            require(key, choices[key], DataType)
+        self.options = options
+        for key in options.keys() & {"accl1_type", "accl2_type", "accl3_type"}:
+            require(key, options[key], DataType)
 
     def insertSpecific(self, weight: str, optimizerValues: Mapping[str, Any]) -> None:
-        """Give one weight its own values. Those that are left out are the optimizer's."""
-        given = self._checked(optimizerValues, {key: key for key in self.DEFAULTS})
+        """Override hyperparameters for one weight. Any that are left out take the optimizer's default."""
+        parsed = self._parse(optimizerValues, {key: key for key in self.DEFAULTS})
         for key, values in self.values.items():
-            values.specific[weight] = given.get(key, values.default)
+            values.specific[weight] = parsed.get(key, values.default)
 
     def lossScaling(self) -> OptimizerValue:
         return self._loss_scaling
@@ -80,42 +79,40 @@ class Optimizer:
         return self._loss_scaling.val()
 
     def __getattr__(self, name: str) -> Any:
-        """`learningRates()`, `momentums()` and so on."""
+        """Provide the getters `learningRates()`, `momentums()` and so on."""
         key = name.removesuffix("s")
         if key == name or key not in self.DEFAULTS:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return lambda: self.values[key]
 
-    def fixed(self) -> dict[str, object]:
-        """Return all that an update of a session's optimizer must leave as it is."""
+    def fixed_settings(self) -> dict[str, object]:
+        """Return the settings that `updateOptimizerFromHost` must not change."""
         values = {"lossScaling": self._loss_scaling}
         for key, (default, specific) in self.values.items():
-            values |= {f"default {key}": default} | {
-                f"{key} of {weight!r}": value for weight, value in specific.items()
-            }
+            values[f"default {key}"] = default
+            values |= {f"{key} of {weight!r}": value for weight, value in specific.items()}
         return {
             "class": "SGD" if isinstance(self, SGD) else type(self).__name__,
             **{key: f"the constant {value.val()}" if value.isConst() else "variable" for key, value in values.items()},
-            **{key: getattr(choice, "name", choice) for key, choice in self.choices.items()},
+            **{key: getattr(option, "name", option) for key, option in self.options.items()},
             "clip_norm_settings": [(group.weightIds, group.maxNorm) for group in self.clip_norm_settings],
         }
 
-    def _checked(self, values: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, OptimizerValue]:
-        checked = {}
-        for name, given in values.items():
+    def _parse(self, values: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, OptimizerValue]:
+        parsed = {}
+        for name, raw in values.items():
             if name not in keys:
                 raise popart_exception(f"{type(self).__name__} has no value {name!r}{nearest(name, keys)}")
-            value = checked[keys[name]] = given if isinstance(given, OptimizerValue) else OptimizerValue(given)
-            positive = keys[name] in ("lossScaling", "velocityScaling") or (
-                keys[name] == "learningRate" and value.isConst()
-            )
+            key = keys[name]
+            value = parsed[key] = raw if isinstance(raw, OptimizerValue) else OptimizerValue(raw)
+            positive = key in ("lossScaling", "velocityScaling") or (key == "learningRate" and value.isConst())
             if not (value.val() > 0 if positive else value.val() >= 0):
                 raise popart_exception(f"{name} must be {'above 0' if positive else '0 or more'}, not {value.val()}")
-        return checked
+        return parsed
 
 
 class SGD(Optimizer):
-    DEFAULTS: ClassVar[dict[str, float]] = {
+    DEFAULTS: ClassVar = {
         "learningRate": 0.1,
         "weightDecay": 0,
         "momentum": 0,
@@ -150,7 +147,7 @@ class ConstSGD(SGD):
 
 
 class Adam(Optimizer):
-    DEFAULTS: ClassVar[dict[str, float]] = {
+    DEFAULTS: ClassVar = {
         "learningRate": 0.1,
         "weightDecay": 0,
         "beta1": 0.9,
@@ -173,25 +170,12 @@ class Adam(Optimizer):
     ) -> None:
         require("mode", mode, AdamMode)
         require("weight_decay_mode", weight_decay_mode, WeightDecayMode)
-        types = {"accl1_type": accl1_type, "accl2_type": accl2_type}
-        super().__init__(
-            values,
-            clip_norm_settings,
-            mode=mode,
-            weight_decay_mode=weight_decay_mode,
-            scaled=scaled_optimizer_state,
-            **types,
-        )
+        modes = {"mode": mode, "weight_decay_mode": weight_decay_mode, "scaled": scaled_optimizer_state}
+        super().__init__(values, clip_norm_settings, **modes, accl1_type=accl1_type, accl2_type=accl2_type)
 
 
 class Adaptive(Optimizer):
-    DEFAULTS: ClassVar[dict[str, float]] = {
-        "learningRate": 0.01,
-        "weightDecay": 0,
-        "alpha": 0.99,
-        "momentum": 0,
-        "eps": 1e-6,
-    }
+    DEFAULTS: ClassVar = {"learningRate": 0.01, "weightDecay": 0, "alpha": 0.99, "momentum": 0, "eps": 1e-6}
 
     def __init__(
         self,
@@ -209,7 +193,5 @@ class Adaptive(Optimizer):
         require("weight_decay_mode", weight_decay_mode, WeightDecayMode)
         if rmsprop_tf_variant and mode not in (AdaptiveMode.RMSProp, AdaptiveMode.CenteredRMSProp):
             raise popart_exception(f"rmsprop_tf_variant needs the mode RMSProp or CenteredRMSProp, not {mode.name}")
-        types = {"accl1_type": accl1_type, "accl2_type": accl2_type, "accl3_type": accl3_type}
-        super().__init__(
-            values, (), mode=mode, weight_decay_mode=weight_decay_mode, tf_variant=rmsprop_tf_variant, **types
-        )
+        modes = {"mode": mode, "weight_decay_mode": weight_decay_mode, "tf_variant": rmsprop_tf_variant}
+        super().__init__(values, (), **modes, accl1_type=accl1_type, accl2_type=accl2_type, accl3_type=accl3_type)

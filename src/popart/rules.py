@@ -1,7 +1,4 @@
-"""The optimizers' formulas, for one weight.
-
-A constant setting is a Python number, and any other a tensor, so that a new value never recompiles.
-"""
+"""PopART's optimizer modes for one weight, built from the engine's formulas."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,166 +11,130 @@ from torch import Tensor
 from popart.enums import AdamMode, AdaptiveMode, SGDAccumulatorAndMomentum, WeightDecayMode
 from popart.names import ACCL, ACCL1, ACCL2, ACCL3, STEP
 from treadle.engine.core import Tensors
-
-
-def _is_zero(value: Any) -> bool:
-    return not isinstance(value, Tensor) and value == 0
-
-
-def _plus(x: Tensor, factor: Any, y: Tensor) -> Tensor:
-    """Return `x + factor * y`."""
-    return x if _is_zero(factor) else x.addcmul(y, factor) if isinstance(factor, Tensor) else x.add(y, alpha=factor)
+from treadle.engine.optim import add_scaled, is_zero, lamb_trust_ratio, momentum, moving_average, rms_normalize
 
 
 @dataclass
 class Rule(ABC):
-    """`step` goes in two halves, with the clipping of norms between them. State is by prefix, and is replaced."""
+    """A step is `before_clip`, norm clipping, then `update`. Both replace entries of `state`, keyed by name prefix."""
 
     values: Mapping[str, Any]
-    choices: Mapping[str, Any]
+    options: Mapping[str, Any]
 
     @abstractmethod
-    def start(self, weight: Tensor) -> Tensors:
-        """Return the state before the first update."""
+    def initial_state(self, weight: Tensor) -> Tensors: ...
 
-    def clipped(self, weight: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> tuple[Tensor, Any]:
-        """Return what is clipped, and the factor on it that its norm includes. `scale` is the loss's."""
+    def before_clip(self, weight: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> tuple[Tensor, Any]:
+        """Return the tensor to clip, and a factor to multiply its norm by. `scale` is the loss scale."""
         return gradient, 1
 
     @abstractmethod
-    def moved(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
+    def update(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
         """Return the new weight."""
 
-    def _decays(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Any]:
+    def _split_decay(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Any]:
         """Return the gradient with any L2 term, and the rate of any decoupled decay."""
-        if self.choices["weight_decay_mode"] == WeightDecayMode.Decay:
+        if self.options["weight_decay_mode"] == WeightDecayMode.Decay:
             return gradient, self.values["weightDecay"]
-        return _plus(gradient, self.values["weightDecay"], weight), 0
+        return add_scaled(gradient, self.values["weightDecay"], weight), 0
 
 
 class Sgd(Rule):
-    """The stored velocity is scaled. `Combined` stores it with the next step's momentum and decay applied."""
+    """The velocity is stored times `velocityScaling`. `ACCL` has the next step's momentum and decay applied."""
 
-    def start(self, weight: Tensor) -> Tensors:
-        if _is_zero(self.values["momentum"]):
+    def initial_state(self, weight: Tensor) -> Tensors:
+        if is_zero(self.values["momentum"]):
             return {}
-        return (
-            {ACCL: self._ahead(torch.zeros_like(weight), weight)}
-            if self._combined
-            else {ACCL1: torch.zeros_like(weight)}
-        )
+        zeros = torch.zeros_like(weight)
+        combined = self.options["mode"] == SGDAccumulatorAndMomentum.Combined
+        return {ACCL: self._momentum_and_decay(zeros, weight)} if combined else {ACCL1: zeros}
 
-    def clipped(self, weight: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> tuple[Tensor, Any]:
+    def before_clip(self, weight: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> tuple[Tensor, Any]:
         if not state:
             return gradient, scale
         [key], values = state, self.values
-        stored = state[key] if self._combined else self._ahead(state[key], weight)
-        state[key] = _plus(stored, (1 - values["dampening"]) * values["velocityScaling"], gradient)
+        velocity = state[key] if key == ACCL else self._momentum_and_decay(state[key], weight)
+        state[key] = add_scaled(velocity, (1 - values["dampening"]) * values["velocityScaling"], gradient)
         return state[key], 1
 
-    def moved(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
-        values = self.values
+    def update(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
+        values, decay = self.values, self.values["weightDecay"]
         if state:
-            step, share = clipped, 1 / values["velocityScaling"]
+            update, factor = clipped, 1 / values["velocityScaling"]
         else:
-            step, share, gradient = _plus(clipped, values["weightDecay"], weight), 1 - values["dampening"], clipped
-        if not _is_zero(values["nesterov"]):
-            ahead = _plus(_plus(gradient, values["weightDecay"], weight), values["momentum"] * share, step)
-            step, share = torch.where(torch.as_tensor(values["nesterov"] != 0), ahead, step * share), 1
-        weight = _plus(weight, -values["learningRate"] * share, step)
-        if state and self._combined:
-            state[ACCL] = self._ahead(state[ACCL], weight)
+            update, factor, gradient = add_scaled(clipped, decay, weight), 1 - values["dampening"], clipped
+        if not is_zero(values["nesterov"]):
+            nesterov = add_scaled(add_scaled(gradient, decay, weight), values["momentum"] * factor, update)
+            update, factor = torch.where(torch.as_tensor(values["nesterov"] != 0), nesterov, update * factor), 1
+        weight = add_scaled(weight, -values["learningRate"] * factor, update)
+        if ACCL in state:
+            state[ACCL] = self._momentum_and_decay(state[ACCL], weight)
         return weight
 
-    @property
-    def _combined(self) -> bool:
-        return self.choices["mode"] == SGDAccumulatorAndMomentum.Combined
-
-    def _ahead(self, velocity: Tensor, weight: Tensor) -> Tensor:
-        values = self.values
-        decay = (
-            0
-            if _is_zero(values["weightDecay"])
-            else (1 - values["dampening"]) * values["weightDecay"] * values["velocityScaling"]
-        )
-        return _plus(velocity * values["momentum"], decay, weight)
+    def _momentum_and_decay(self, velocity: Tensor, weight: Tensor) -> Tensor:
+        values, decay = self.values, self.values["weightDecay"]
+        gain = 0 if is_zero(decay) else (1 - values["dampening"]) * decay * values["velocityScaling"]
+        return momentum(velocity, weight, values["momentum"], gain)
 
 
 class Adam(Rule):
-    """Scaled state is that of the scaled gradient, which keeps it in the range of float16."""
+    """With `scaled_optimizer_state`, the moments are of the loss-scaled gradient, to stay in float16's range."""
 
-    def start(self, weight: Tensor) -> Tensors:
-        steps = (
-            {} if self.choices["mode"] in (AdamMode.AdamNoBias, AdamMode.LambNoBias) else {STEP: weight.new_zeros(())}
-        )
-        return {ACCL1: torch.zeros_like(weight), ACCL2: torch.zeros_like(weight)} | steps
+    def initial_state(self, weight: Tensor) -> Tensors:
+        state = {ACCL1: torch.zeros_like(weight), ACCL2: torch.zeros_like(weight)}
+        no_bias_correction = self.options["mode"] in (AdamMode.AdamNoBias, AdamMode.LambNoBias)
+        return state if no_bias_correction else state | {STEP: weight.new_zeros(())}
 
-    def moved(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
-        values, mode = self.values, self.choices["mode"]
-        (gradient, decay), beta1, beta2, eps = (
-            self._decays(weight, clipped),
-            values["beta1"],
-            values["beta2"],
-            values["eps"],
-        )
-        if self.choices["scaled"]:
+    def update(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
+        values, mode = self.values, self.options["mode"]
+        lr, beta1, beta2, eps = values["learningRate"], values["beta1"], values["beta2"], values["eps"]
+        gradient, decay = self._split_decay(weight, clipped)
+        if self.options["scaled"]:
             gradient, eps = gradient * scale, eps * scale
-        first = state[ACCL1] = _plus(state[ACCL1] * beta1, 1 - beta1, gradient)
-        if mode == AdamMode.AdaMax:
-            second = state[ACCL2] = torch.maximum(state[ACCL2] * beta2, gradient.abs())
-        else:
-            second = state[ACCL2] = _plus(state[ACCL2] * beta2, 1 - beta2, gradient.square())
+        mean = state[ACCL1] = moving_average(state[ACCL1], gradient, beta1)
         if STEP in state:
-            steps = state[STEP] = state[STEP] + 1
-            # In float32, 1 - 0.999 has only four digits.
-            first = first / (1 - beta1 ** steps.double())
-            second = second if mode == AdamMode.AdaMax else second / (1 - beta2 ** steps.double())
-        step, rate = (
-            _plus(first / ((second if mode == AdamMode.AdaMax else second.sqrt()) + eps), decay, weight),
-            values["learningRate"],
-        )
+            state[STEP] = state[STEP] + 1
+            mean = mean / (1 - beta1 ** state[STEP].double())  # In float32, 1 - 0.999 has only four digits.
+        if mode == AdamMode.AdaMax:
+            state[ACCL2] = torch.maximum(state[ACCL2] * beta2, gradient.abs())
+            update = mean / (state[ACCL2] + eps)
+        else:
+            square = state[ACCL2] = moving_average(state[ACCL2], gradient.square(), beta2)
+            square = square / (1 - beta2 ** state[STEP].double()) if STEP in state else square
+            update = rms_normalize(mean, square, eps)
+        update = add_scaled(update, decay, weight)
         if mode in (AdamMode.Lamb, AdamMode.LambNoBias):
-            size, length = (
-                torch.linalg.vector_norm(weight).clamp(max=values["maxWeightNorm"]),
-                torch.linalg.vector_norm(step),
-            )
-            rate = rate * torch.where((size == 0) | (length == 0), 1, size / length)
-        return _plus(weight, -rate, step)
+            lr = lr * lamb_trust_ratio(update, weight, values["maxWeightNorm"])
+        return add_scaled(weight, -lr, update)
 
 
 class Adaptive(Rule):
-    def start(self, weight: Tensor) -> Tensors:
-        state = {ACCL1: torch.full_like(weight, int(self.choices["tf_variant"]))}
-        if self.choices["mode"] in (AdaptiveMode.CenteredRMSProp, AdaptiveMode.AdaDelta):
+    def initial_state(self, weight: Tensor) -> Tensors:
+        state = {ACCL1: torch.full_like(weight, int(self.options["tf_variant"]))}
+        if self.options["mode"] in (AdaptiveMode.CenteredRMSProp, AdaptiveMode.AdaDelta):
             state[ACCL2] = torch.zeros_like(weight)
-        return state if _is_zero(self.values["momentum"]) else state | {ACCL3: torch.zeros_like(weight)}
+        return state if is_zero(self.values["momentum"]) else state | {ACCL3: torch.zeros_like(weight)}
 
-    def moved(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
-        values, mode, tensorflow = self.values, self.choices["mode"], self.choices["tf_variant"]
-        (gradient, decay), alpha, eps, rate = (
-            self._decays(weight, gradient),
-            values["alpha"],
-            values["eps"],
-            values["learningRate"],
-        )
-
-        def average(key: str, new: Tensor) -> Tensor:
-            state[key] = state[key] + new if mode == AdaptiveMode.AdaGrad else _plus(state[key] * alpha, 1 - alpha, new)
-            return state[key]
-
-        squares = average(ACCL1, gradient.square())
-        if mode == AdaptiveMode.CenteredRMSProp:
-            squares = squares - average(ACCL2, gradient).square()
-        if mode == AdaptiveMode.AdaDelta:
-            step = gradient * (state[ACCL2] + eps).sqrt() / (squares + eps).sqrt()
-            average(ACCL2, step.square())
+    def update(self, weight: Tensor, clipped: Tensor, gradient: Tensor, state: Tensors, scale: Any) -> Tensor:
+        values, mode, tf_variant = self.values, self.options["mode"], self.options["tf_variant"]
+        lr, alpha, eps = values["learningRate"], values["alpha"], values["eps"]
+        gradient, decay = self._split_decay(weight, gradient)
+        if mode == AdaptiveMode.AdaGrad:
+            square = state[ACCL1] = state[ACCL1] + gradient.square()
         else:
-            step = gradient / ((squares + eps).sqrt() if tensorflow else squares.sqrt() + eps)
+            square = state[ACCL1] = moving_average(state[ACCL1], gradient.square(), alpha)
+        if mode == AdaptiveMode.CenteredRMSProp:
+            state[ACCL2] = moving_average(state[ACCL2], gradient, alpha)
+            square = square - state[ACCL2].square()
+        if mode == AdaptiveMode.AdaDelta:
+            update = rms_normalize(gradient * (state[ACCL2] + eps).sqrt(), square, eps, eps_inside=True)
+            state[ACCL2] = moving_average(state[ACCL2], update.square(), alpha)
+        else:
+            update = rms_normalize(gradient, square, eps, eps_inside=tf_variant)
         if ACCL3 in state:
-            # TensorFlow's momentum has the rate inside it.
-            step, rate = (step * rate, 1) if tensorflow else (step, rate)
-            step = state[ACCL3] = _plus(step, values["momentum"], state[ACCL3])
-        return _plus(weight, -rate, _plus(step, decay, weight))
+            update, lr = (update * lr, 1) if tf_variant else (update, lr)  # TensorFlow's velocity includes lr.
+            update = state[ACCL3] = add_scaled(update, values["momentum"], state[ACCL3])
+        return add_scaled(weight, -lr, add_scaled(update, decay, weight))
 
 
 RULES: dict[str, Callable[..., Rule]] = {"SGD": Sgd, "Adam": Adam, "Adaptive": Adaptive}

@@ -1,4 +1,4 @@
-"""A PopART optimizer on the engine."""
+"""Adapts a PopART optimizer to the engine's `Optimizer`."""
 
 import logging
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from popart.rules import RULES
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors
 from treadle.engine.distributed import Group
-from treadle.engine.optim import LossScale, Optimizer, Updater
+from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.errors import nearest
 
 log = logging.getLogger("treadle")
-_TYPES = {names.ACCL: "accl1_type", names.ACCL1: "accl1_type", names.ACCL2: "accl2_type", names.ACCL3: "accl3_type"}
+_DTYPES = {names.ACCL: "accl1_type", names.ACCL1: "accl1_type", names.ACCL2: "accl2_type", names.ACCL3: "accl3_type"}
 
 
 class SessionOptimizer(Optimizer):
-    """Gets the sum of an update's gradients, and divides it by `divisor`."""
+    """Holds a session's optimizer state. `step` gets the summed gradients, and divides them by `divisor`."""
 
     def __init__(
         self,
-        given: optimizers.Optimizer,
+        optimizer: optimizers.Optimizer,
         weights: Tensors,
         device: torch.device,
         divisor: int,
@@ -34,29 +34,29 @@ class SessionOptimizer(Optimizer):
         dynamic: bool,
         compiler: Compiler,
     ) -> None:
-        require("optimizer", given, optimizers.Optimizer)
-        for name in given.values["learningRate"].specific.keys() - weights.keys():
+        require("optimizer", optimizer, optimizers.Optimizer)
+        for name in optimizer.values["learningRate"].specific.keys() - weights.keys():
             log.warning("the optimizer has values for %r, which is not trained%s", name, nearest(name, weights))
-        self._fixed, self._names, self._divisor = given.fixed(), list(weights), divisor
+        self._fixed, self._names, self._divisor = optimizer.fixed_settings(), list(weights), divisor
         self._device = device
         self._variables: dict[tuple[str, str | None], Tensor] = {}
-        self._rules = {
-            name: RULES[str(self._fixed["class"])](self._values(given, name), given.choices) for name in weights
-        }
-        self._groups = [(self._members(group), group.maxNorm) for group in given.clip_norm_settings]
-        scaling = given.lossScaling()
+        rule = RULES[str(self._fixed["class"])]
+        self._rules = {name: rule(self._hyperparameters(optimizer, name), optimizer.options) for name in weights}
+        self._clip_groups = [(self._clip_group_indices(group), group.maxNorm) for group in optimizer.clip_norm_settings]
+        scaling = optimizer.lossScaling()
         scale = LossScale(torch.tensor(scaling.val(), dtype=torch.float64), torch.tensor(0), 2000 if dynamic else None)
         self.updater = Updater(self, scale if dynamic or (scaling.val(), scaling.isConst()) != (1, True) else None)
         self.gradients: Tensors | None = None
-        """If this is not None, each update leaves the sums that it was given here."""
+        """Unless this is None, each step stores its summed gradients here, for the anchors to read."""
         self._scaling = scaling.val()
-        self.replace(given)
+        self.replace(optimizer)
         self._states: list[Tensors] = []
         for name, weight in weights.items():
-            state = self._rules[name].start(weight.detach().to(torch.promote_types(weight.dtype, torch.float32)))
-            narrow = {key for key in state if given.choices.get(_TYPES.get(key, "")) is DataType.FLOAT16}
-            self._states.append({key: x.half() if key in narrow else x for key, x in state.items()})
-        self._apply = GraphCache(self._update, "the optimizer step", compiler)
+            upcast = weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
+            state = self._rules[name].initial_state(upcast)
+            float16 = {key for key in state if optimizer.options.get(_DTYPES.get(key, "")) is DataType.FLOAT16}
+            self._states.append({key: x.half() if key in float16 else x for key, x in state.items()})
+        self._graphs = GraphCache(self._update, "the optimizer step", compiler)
         self._bound: BoundFunction | None = None
         self._bound_count = 0
 
@@ -66,7 +66,7 @@ class SessionOptimizer(Optimizer):
         }
 
     def scalars(self) -> dict[str, float]:
-        """Return the settings that can be anchored, by prefix."""
+        """Return the settings that can be anchored, by the prefix of their tensor name."""
         scalars = {names.LOSS_SCALING: self.updater.scale}
         if "dampening" in self._defaults:
             rate = self._defaults["learningRate"] * (1 - self._defaults["dampening"])
@@ -74,21 +74,19 @@ class SessionOptimizer(Optimizer):
             scalars[names.DECAY_FACTOR] = 1 - rate * self._defaults["weightDecay"]
         return scalars
 
-    def replace(self, given: optimizers.Optimizer) -> None:
-        """Take another optimizer's values, and keep the state."""
-        new = given.fixed()
+    def replace(self, optimizer: optimizers.Optimizer) -> None:
+        """Adopt another optimizer's hyperparameters and keep the state, for `updateOptimizerFromHost`."""
+        new = optimizer.fixed_settings()
         for key in self._fixed | new:
-            if (old := self._fixed.get(key, "not set")) != new.get(key, "not set"):
-                raise popart_exception(
-                    f"the new optimizer's {key} is {new.get(key, 'not set')}, but the session's is {old}"
-                )
+            if (old := self._fixed.get(key, "not set")) != (value := new.get(key, "not set")):
+                raise popart_exception(f"the new optimizer's {key} is {value}, but the session's is {old}")
         for (key, weight), tensor in self._variables.items():
-            tensor.fill_(given.values[key].get(weight or "").val())
-        self._defaults = {key: values.default.val() for key, values in given.values.items()}
-        # An automatic scale is left where it has got to, unless the user sets another.
-        if self.updater.loss_scale is not None and given.getLossScalingVal() != self._scaling:
-            self.updater.loss_scale.value.fill_(given.getLossScalingVal())
-        self._scaling = given.getLossScalingVal()
+            tensor.fill_(optimizer.values[key].get(weight or "").val())
+        self._defaults = {key: values.default.val() for key, values in optimizer.values.items()}
+        # A dynamic loss scale keeps its current value, unless the user has changed `lossScaling`.
+        if self.updater.loss_scale is not None and optimizer.getLossScalingVal() != self._scaling:
+            self.updater.loss_scale.value.fill_(optimizer.getLossScalingVal())
+        self._scaling = optimizer.getLossScalingVal()
 
     def begin_execution(self, weights: Tensors) -> list[str]:
         self._bound = None
@@ -99,18 +97,18 @@ class SessionOptimizer(Optimizer):
             self.gradients = dict(gradients)
         # A weight in a branch that was not taken has no gradient, but still decays.
         sums = [gradients[n] if n in gradients else torch.zeros_like(weights[n]) for n in self._names if n in weights]
-        # In a pipeline, this process's weights become fewer as branches are taken for the first time.
+        # In a pipeline, this process can lose a weight when another stage first takes a branch that uses it.
         if self._bound is None or len(sums) != self._bound_count:
-            own = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
-            self._bound = self._apply.bind(own)
-            self._bound_count = len(own)
+            owned = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
+            self._bound = self._graphs.bind(owned)
+            self._bound_count = len(owned)
         if sums or self.joint_norm:
             scale = 1.0 if self.updater.loss_scale is None else torch.full((), 1 / unscale, device=self._device)
             self._bound(sums, scale) if sums else self._update({}, sums, scale)
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
-        usual = self.gradients is None and len(gradients) == len(self._names)
-        if usual and self._bound and (graph := self._bound.graph):
+        repeatable = self.gradients is None and len(gradients) == len(self._names)
+        if repeatable and self._bound and (graph := self._bound.graph):
             graph([*gradients.values()])
         else:
             self.step(weights, gradients, 1.0)
@@ -118,49 +116,44 @@ class SessionOptimizer(Optimizer):
     def slots(self) -> dict[str, list[Tensor]]:
         return {name: list(state.values()) for name, state in zip(self._names, self._states, strict=True)}
 
-    def share_gradients(self, chain: Group) -> None:
+    def share_gradients(self, pipeline_group: Group) -> None:
         if self.gradients is not None:
-            self.gradients = {name: x for part in chain.all_gather(self.gradients) for name, x in part.items()}
+            self.gradients = {name: x for part in pipeline_group.all_gather(self.gradients) for name, x in part.items()}
 
     def _update(self, weights: dict[int, Tensor], sums: Sequence[Tensor], scale: Any) -> None:
-        """`weights` are by their place among all of the session's."""
+        """Update `weights`, which are keyed by their index in `_names`. This is the function that is traced."""
         weights, states = {index: weight.detach() for index, weight in weights.items()}, self._states
         rules, divisor = list(self._rules.values()), scale * self._divisor
-        plain = isinstance(divisor, float) and divisor == 1
-        gradients = {index: x if plain else x / divisor for index, x in zip(weights, sums, strict=True)}
-        new = {index: {key: x.to(gradients[index].dtype) for key, x in states[index].items()} for index in weights}
-        halves = {index: rules[index].clipped(x, gradients[index], new[index], scale) for index, x in weights.items()}
-        clipped = {index: x for index, (x, _) in halves.items()}
-        for group, limit in self._groups:
+        no_division = isinstance(divisor, float) and divisor == 1
+        gradients = {index: x if no_division else x / divisor for index, x in zip(weights, sums, strict=True)}
+        working = {index: {key: x.to(gradients[index].dtype) for key, x in states[index].items()} for index in weights}
+        unclipped = {i: rules[i].before_clip(weights[i], gradients[i], working[i], scale) for i in weights}
+        clipped = {index: x for index, (x, _) in unclipped.items()}
+        for group, limit in self._clip_groups:
             members = [index for index in group if index in weights]
-            norms = {
-                self._names[index]: torch.linalg.vector_norm(clipped[index]) * halves[index][1] for index in members
-            }
-            factor = limit / self.norm(norms).clamp(min=limit) if group else 1
+            norms = {self._names[i]: torch.linalg.vector_norm(clipped[i]) * unclipped[i][1] for i in members}
+            factor = clip_factor(self.global_norm(norms), limit) if group else 1
             for index in members:
-                # Nesterov's step has the gradient in it besides the velocity.
+                # A Nesterov update uses the gradient as well as the velocity, so both are clipped.
                 clipped[index], gradients[index] = clipped[index] * factor, gradients[index] * factor
         for index, weight in weights.items():
-            weight.copy_(rules[index].moved(weight, clipped[index], gradients[index], new[index], scale))
+            weight.copy_(rules[index].update(weight, clipped[index], gradients[index], working[index], scale))
             for key, tensor in states[index].items():
-                tensor.copy_(new[index][key])
+                tensor.copy_(working[index][key])
 
-    def _values(self, given: optimizers.Optimizer, weight: str) -> dict[str, Any]:
+    def _hyperparameters(self, optimizer: optimizers.Optimizer, weight: str) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for key, each in given.values.items():
-            if (value := each.get(weight)).isConst():
+        for key, value_map in optimizer.values.items():
+            if (value := value_map.get(weight)).isConst():
                 values[key] = value.val()
             else:
-                place = key, weight if weight in each.specific else None
-                values[key] = self._variables.setdefault(
-                    place, torch.zeros((), dtype=torch.float64, device=self._device)
-                )
+                zero = torch.zeros((), dtype=torch.float64, device=self._device)
+                values[key] = self._variables.setdefault((key, weight if weight in value_map.specific else None), zero)
         return values
 
-    def _members(self, group: optimizers.ClipNormSettings) -> list[int]:
+    def _clip_group_indices(self, group: optimizers.ClipNormSettings) -> list[int]:
         for name in group.weightIds or ():
             if name not in self._rules:
-                raise popart_exception(
-                    f"clip_norm_settings names {name!r}, which is not trained{nearest(name, self._names)}"
-                )
+                hint = nearest(name, self._names)
+                raise popart_exception(f"clip_norm_settings names {name!r}, which is not trained{hint}")
         return [index for index, name in enumerate(self._names) if group.weightIds is None or name in group.weightIds]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from treadle import Plan, Trainer
+from treadle.engine import checkpoint
 from treadle.vision.job import prepare
 from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
@@ -19,8 +21,8 @@ def rates(updates, **options):
     return {update: learning_rate(scheduled, update) for update in updates}
 
 
-def cosine(share):
-    return (1 + math.cos(math.pi * share)) / 2
+def cosine(fraction):
+    return (1 + math.cos(math.pi * fraction)) / 2
 
 
 DECAY = {"initial_learning_rate": 1 / 8, "epochs_to_total_decay": 3}
@@ -43,7 +45,7 @@ STEPS = {"lr_schedule": "stepped", "lr_schedule_params": {"boundaries": [1, 2.5]
         ({"lr_schedule": "const"}, {0: 1, 44: 1}),
     ],
 )
-def test_schedules(options, expected):
+def test_a_schedule_gives_the_rates_of_its_formula(options, expected):
     assert rates(expected, **{"lr_schedule_params": DECAY} | options) == pytest.approx(expected)
 
 
@@ -58,8 +60,8 @@ def sgd(w, g, state, rate):
 
 
 def lars(w, g, state, rate):
-    size, pull = np.linalg.norm(w), np.linalg.norm(g)
-    step = 0.01 * size / (pull + 0.2 * size + 1e-7) * (g + 0.2 * w) if w.ndim > 1 else g
+    w_norm, g_norm = np.linalg.norm(w), np.linalg.norm(g)
+    step = 0.01 * w_norm / (g_norm + 0.2 * w_norm + 1e-7) * (g + 0.2 * w) if w.ndim > 1 else g
     state["v"] = 0.9 * state.get("v", 0) + rate * step
     return w - state["v"]
 
@@ -73,9 +75,9 @@ def rmsprop(w, g, state, rate):
 
 def adamw(w, g, state, rate):
     weight = state.setdefault("w", torch.tensor(w))
-    own = state.setdefault("adam", torch.optim.AdamW([weight], betas=(0.8, 0.999), weight_decay=0.2 * (w.ndim > 1)))
-    own.param_groups[0]["lr"], weight.grad = rate, torch.tensor(g)
-    own.step()
+    adam = state.setdefault("adam", torch.optim.AdamW([weight], betas=(0.8, 0.999), weight_decay=0.2 * (w.ndim > 1)))
+    adam.param_groups[0]["lr"], weight.grad = rate, torch.tensor(g)
+    adam.step()
     return weight.numpy().copy()
 
 
@@ -92,9 +94,29 @@ def adamw(w, g, state, rate):
 def test_an_optimizer_follows_its_formula(formula, params, shape):
     options = {"optimizer_params": params, "weight_decay": 0.2, "l2_regularization": 0.05, "micro_batch_size": 8}
     weight, expected, state = torch.ones(shape, dtype=torch.float64), np.ones(shape), {}
-    stepper = optimizers.build(job(optimizer=formula.__name__, **options), [weight], [])
+    optimizer = optimizers.build(job(optimizer=formula.__name__, **options), [weight], [])
     for rate in (0.1, 0.3, 0.02):
-        stepper.param_groups[0]["lr"], weight.grad = rate, torch.randn_like(weight)
+        optimizer.param_groups[0]["lr"], weight.grad = rate, torch.randn_like(weight)
         expected = formula(expected, weight.grad.numpy() + 0.05 * expected, state, rate)
-        stepper.step()
+        optimizer.step()
     np.testing.assert_allclose(weight, expected, rtol=1e-10)
+
+
+def test_a_checkpoint_that_names_sgdw_loads_into_sgd_and_no_other_optimizer(tmp_path):
+    def trainer(name):
+        model = torch.nn.Linear(2, 1)
+        optimizer = optimizers.build(job(optimizer=name), list(model.parameters()), [])
+        return Trainer(model, torch.nn.functional.mse_loss, optimizer, Plan(2, compile="off")), optimizer
+
+    saved, before = trainer("sgd")
+    saved.run([(torch.randn(2, 2), torch.randn(2, 1))])
+    saved.save(tmp_path / "new")
+    content = checkpoint.read(tmp_path / "new")
+    assert content["optimizer_class"] == "MomentumSGD"
+    checkpoint.write(tmp_path / "old", content | {"optimizer_class": "SGDW"})
+
+    resumed, after = trainer("sgd")
+    resumed.load(tmp_path / "old")
+    torch.testing.assert_close(after.state_dict()["state"], before.state_dict()["state"], atol=0, rtol=0)
+    with pytest.raises(ValueError, match="optimizer is SGDW, but this trainer's is LARS"):
+        trainer("lars")[0].load(tmp_path / "old")

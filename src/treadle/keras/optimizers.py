@@ -13,6 +13,7 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
 
+from treadle.engine.optim import add_l2, lars_update, momentum
 from treadle.errors import InputError
 
 __all__ = ["LARS", "SGDW", "add_l2_regularization"]
@@ -54,7 +55,7 @@ class SGDW(keras.optimizers.SGD):
 
 @keras.saving.register_keras_serializable("treadle")
 class LARS(keras.optimizers.Optimizer):
-    """Momentum SGD with a rate for each weight, from the ratio of its norm to its gradient's.
+    """Momentum SGD that scales each weight's learning rate by the trust ratio q.
 
     q = eeta * |w| / (|g| + weight_decay * |w| + epsilon), or 1 if either norm is 0
     v = momentum * v + learning_rate * q * (g + weight_decay * w)
@@ -62,7 +63,7 @@ class LARS(keras.optimizers.Optimizer):
 
     Args:
         epsilon: 0 stands for 1e-7.
-        exclude_from_layer_adaptation: Patterns. A weight whose own name matches one has q = 1 and no decay.
+        exclude_from_layer_adaptation: Regular expressions. A variable whose `name` matches has q = 1 and no decay.
     """
 
     def __init__(
@@ -88,76 +89,74 @@ class LARS(keras.optimizers.Optimizer):
             self.velocities = self.add_optimizer_variables(variables, "velocity")
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        weight, gradient = variable.value, ops.cast(gradient, variable.dtype)
+        update, lr = ops.cast(gradient, variable.dtype), ops.cast(learning_rate, variable.dtype)
         if not any(re.search(pattern, variable.name) for pattern in self.exclude_from_layer_adaptation):
             decay = (self.weight_decay or 0.0) if self._use_weight_decay(variable) else 0.0
-            size, pull = weight.norm(), gradient.norm()
-            trust = self.eeta * size / (pull + decay * size + self.epsilon)
-            gradient = trust.where((size > 0) & (pull > 0), 1) * (gradient + decay * weight)
+            update = lars_update(update, variable.value, decay, self.eeta, self.epsilon)
         velocity = self.velocities[self._get_variable_index(variable)]
-        self.assign(velocity, self.momentum * velocity.value + ops.cast(learning_rate, variable.dtype) * gradient)
+        self.assign(velocity, momentum(velocity.value, lr * update, self.momentum))
         self.assign_sub(variable, velocity)
 
     def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
-        """The decay is part of `update_step`."""
+        """Do nothing: the decay is part of `update_step`."""
 
     def get_config(self) -> dict[str, Any]:
-        own = ("momentum", "eeta", "epsilon", "exclude_from_layer_adaptation")
-        return super().get_config() | {name: getattr(self, name) for name in own}
+        names = ("momentum", "eeta", "epsilon", "exclude_from_layer_adaptation")
+        return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 def add_l2_regularization(optimizer_class: type, l2_regularization: float) -> type:
     """Return a subclass of a Keras optimizer that adds `l2_regularization * w` to the gradient of every weight.
 
-    That comes after loss scaling is undone, and before clipping.
+    The term is added after the gradients are unscaled, and before they are clipped.
     """
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, keras.optimizers.Optimizer)):
         raise TypeError(f"{optimizer_class!r} is not a Keras optimizer class")
     if issubclass(optimizer_class, keras.optimizers.LossScaleOptimizer):
         raise InputError("add the regularization to the optimizer inside the LossScaleOptimizer")
     if issubclass(optimizer_class, L2Regularized):
-        return _regularized(optimizer_class.plain, optimizer_class.l2_regularization + l2_regularization)
+        return _regularized(optimizer_class.base_class, optimizer_class.l2_regularization + l2_regularization)
     return _regularized(cast(Hashable, optimizer_class), float(l2_regularization))
 
 
 @keras.saving.register_keras_serializable("treadle")
 class L2Regularized:
-    """What `add_l2_regularization` mixes in. A saved model names this class, which then rebuilds the right one."""
+    """The mixin of `add_l2_regularization`. A saved model names this class, and `from_config` rebuilds the subclass."""
 
-    plain: type
+    base_class: type
     l2_regularization: float
 
     def _backend_apply_gradients(self, grads: Sequence[Any], trainable_variables: Sequence[Any]) -> None:
         pairs = zip(grads, trainable_variables, strict=True)
-        grads = [ops.cast(grad, variable.dtype) + self.l2_regularization * variable.value for grad, variable in pairs]
+        grads = [add_l2(ops.cast(grad, v.dtype), v.value, self.l2_regularization) for grad, v in pairs]
         super()._backend_apply_gradients(grads, trainable_variables)  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
-        plain = {"module": self.plain.__module__, "name": self.plain.__name__}
-        plain["registered"] = keras.saving.get_registered_name(self.plain)
-        return super().get_config() | {"l2_regularization": self.l2_regularization, "plain": plain}  # type: ignore[misc]
+        base = {"module": self.base_class.__module__, "name": self.base_class.__name__}
+        base["registered"] = keras.saving.get_registered_name(self.base_class)
+        return super().get_config() | {"l2_regularization": self.l2_regularization, "plain": base}  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         config = dict(config)
         names, strength = config.pop("plain"), config.pop("l2_regularization")
-        plain = keras.saving.get_registered_object(names["registered"], custom_objects)
-        if plain is None and names["module"].startswith("keras."):
-            plain = getattr(keras.optimizers, names["name"], None)
-        if plain is None:
+        base = keras.saving.get_registered_object(names["registered"], custom_objects)
+        if base is None and names["module"].startswith("keras."):
+            base = getattr(keras.optimizers, names["name"], None)
+        if base is None:
             raise InputError(f"the optimizer class {names['name']} is unknown; register it, or pass custom_objects")
-        regularized: Any = add_l2_regularization(plain, strength)
+        regularized: Any = add_l2_regularization(base, strength)
         return super(L2Regularized, regularized).from_config(config, custom_objects)  # type: ignore[misc]
 
 
 @functools.cache
-def _regularized(plain: type, strength: float) -> type:
-    fields = {"plain": plain, "l2_regularization": strength, "__module__": __name__}
-    made = type(L2Regularized.__name__, (L2Regularized, plain), fields)
-    GLOBAL_CUSTOM_NAMES[made] = keras.saving.get_registered_name(L2Regularized)
-    return made
+def _regularized(base: type, strength: float) -> type:
+    fields = {"base_class": base, "l2_regularization": strength, "__module__": __name__}
+    subclass = type(L2Regularized.__name__, (L2Regularized, base), fields)
+    GLOBAL_CUSTOM_NAMES[subclass] = keras.saving.get_registered_name(L2Regularized)
+    return subclass
 
 
 def _as_rate(rate: Any) -> Any:
-    """Keras refuses a whole number."""
+    """Convert an int learning rate, which Keras refuses."""
     return rate if callable(rate) else float(rate)

@@ -1,4 +1,4 @@
-"""A Keras optimizer on the engine."""
+"""Adapts a Keras optimizer to the engine's `Optimizer`."""
 
 import logging
 import warnings
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treadle.engine.compile import Compiler, GraphCache
 from treadle.engine.core import HALF_DTYPES, Guarded, Tensors
-from treadle.engine.optim import LossScale, Optimizer, Updater
+from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.engine.plan import Plan
 from treadle.errors import InputError
 from treadle.keras import precision
@@ -23,7 +23,7 @@ log = logging.getLogger("treadle")
 
 
 def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Compiler) -> Updater:
-    """The engine takes over a built optimizer's loss scaling, and keeps a dynamic scale in its variables."""
+    """Wrap a built optimizer. The engine does the loss scaling, and keeps a dynamic scale in Keras's variables."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         if plan.loss_scale not in (None, "dynamic"):
             raise InputError(
@@ -34,31 +34,31 @@ def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Co
         growth = getattr(optimizer, "scale_growth", {})
         scale = LossScale(*variables, optimizer.dynamic_growth_steps, **growth)
         return Updater(KerasOptimizer(optimizer.inner_optimizer, program, compiler), scale)
-    own = optimizer.loss_scale_factor
-    if None not in (own, plan.loss_scale) and own != plan.loss_scale:
-        raise InputError(f"the plan has loss_scale={plan.loss_scale!r}, but the optimizer loss_scale_factor={own}")
-    setting = plan.loss_scale if own is None else own
+    factor = optimizer.loss_scale_factor
+    if None not in (factor, plan.loss_scale) and factor != plan.loss_scale:
+        raise InputError(f"the plan has loss_scale={plan.loss_scale!r}, but the optimizer loss_scale_factor={factor}")
+    setting = plan.loss_scale if factor is None else factor
     return Updater(KerasOptimizer(optimizer, program, compiler), None if setting is None else LossScale.of(setting))
 
 
 class KerasOptimizer(Optimizer):
-    """Runs the optimizer's own `apply`, with its clipping, decay and constraints, as a graph where it can."""
+    """Runs the optimizer's own `apply`, with its clipping, decay and constraints, as a compiled graph if possible."""
 
     def __init__(self, optimizer: Any, program: KerasProgram, compiler: Compiler) -> None:
         self._optimizer = optimizer
         self._program = program
         self._compiler = compiler
         self._trained: dict[str, Any] = {}
-        self._apply_captured = GraphCache(self._apply_to, "the optimizer step", compiler, self._watched, optional=True)
-        self._apply_bound = self._apply_captured.bind()
-        self._widest = torch.float32
-        self._fit_slots()
+        self._graphs = GraphCache(self._apply_to, "the optimizer step", compiler, self._guards, optional=True)
+        self._apply_bound = self._graphs.bind()
+        self._slot_dtype = torch.float32
+        self._convert_slots()
 
     def begin_execution(self, weights: Tensors) -> list[str]:
         self._trained = {name: self._program.variables[name] for name in weights}
         self._optimizer._check_variables_are_known(self._trained.values())
-        self._apply_captured.refresh_guards()
-        self._apply_bound = self._apply_captured.bind([variable._value for variable in self._variables()])
+        self._graphs.refresh_guards()
+        self._apply_bound = self._graphs.bind([variable._value for variable in self._variables()])
         if not weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
         return list(weights)
@@ -67,23 +67,23 @@ class KerasOptimizer(Optimizer):
         optimizer = self._optimizer
         if self.joint_norm is not None:
             self._trained = {name: self._program.variables[name] for name in weights}
-            if not weights:  # The count drives the schedule and the random draws of all stages.
+            if not weights:  # Still join the norm's all-reduce, and count: the schedule and RNG use `iterations`.
                 self._clip([], [])
                 optimizer._iterations.assign_add(1)
         if not self._trained:
             return
-        found = [gradients.get(name) for name in self._trained]
+        ordered = [gradients.get(name) for name in self._trained]
         if unscale != 1:
-            found = [None if gradient is None else gradient * unscale for gradient in found]
+            ordered = [None if gradient is None else gradient * unscale for gradient in ordered]
         if not self._compiler.active:
-            self._apply(found)
+            self._apply(ordered)
             return
-        # A schedule runs on the host, so that it may branch, and reaches the graph as a tensor.
+        # A learning rate schedule runs on the host, where it can branch. The graph takes the rate as a tensor.
         scheduled = not isinstance(optimizer._learning_rate, keras.Variable)
-        self._apply_bound(found, keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None)
+        self._apply_bound(ordered, keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None)
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
-        # A schedule's branches may give rates of different types, so those are examined.
+        # A schedule's branches may return different dtypes, so a scheduled rate needs the signature check of `step`.
         if (graph := self._apply_bound.graph) and isinstance(self._optimizer._learning_rate, keras.Variable):
             graph([*gradients.values()])
         else:
@@ -91,8 +91,11 @@ class KerasOptimizer(Optimizer):
 
     def _apply(self, gradients: Sequence[Tensor | None]) -> None:
         optimizer, variables = self._optimizer, list(self._trained.values())
-        unscaled = _setting(optimizer, "loss_scale_factor", None)
-        with torch.no_grad(), precision.allowing(self._widest), _as_stored(variables), unscaled, ExitStack() as stack:
+        with torch.no_grad(), precision.allowing(self._slot_dtype), ExitStack() as stack:
+            stack.enter_context(_override(optimizer, "loss_scale_factor", None))
+            # The engine has upcast 16-bit weights, and rounds them after the step. Keras must not round them first.
+            for variable in (v for v in variables if v._dtype in ("float16", "bfloat16")):
+                stack.enter_context(_override(variable, "_dtype", precision.name_of(variable._value.dtype)))
             if self.joint_norm is not None and optimizer.global_clipnorm:
                 names = [name for name, gradient in zip(self._trained, gradients, strict=True) if gradient is not None]
                 vars(optimizer)["_clip_gradients"] = partial(self._clip, names)
@@ -100,52 +103,49 @@ class KerasOptimizer(Optimizer):
             optimizer.apply(gradients, variables)
 
     def _clip(self, names: Sequence[str], gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Keras's `global_clipnorm`, over the gradients of all processes."""
+        """Apply Keras's `global_clipnorm` over the gradients of all processes."""
         if not (limit := self._optimizer.global_clipnorm):
             return gradients
-        norm = self.norm({name: gradient.norm() for name, gradient in zip(names, gradients, strict=True)})
-        return [gradient * (limit / norm.clamp(min=limit)) for gradient in gradients]
+        norm = self.global_norm({name: gradient.norm() for name, gradient in zip(names, gradients, strict=True)})
+        return [gradient * clip_factor(norm, limit) for gradient in gradients]
 
     def slots(self) -> dict[str, list[Tensor]]:
         """Keras's optimizers keep each kind of slot in a list that runs parallel to their variables."""
         optimizer = self._optimizer
-        own, variables = {id(slot): slot for slot in optimizer.variables}, optimizer._trainable_variables
-        lists = [kept for kept in vars(optimizer).values() if isinstance(kept, list) and len(kept) == len(variables)]
+        unassigned, variables = {id(slot): slot for slot in optimizer.variables}, optimizer._trainable_variables
+        lists = [x for x in vars(optimizer).values() if isinstance(x, list) and x is not optimizer._variables]
         names = {id(variable): name for name, variable in self._program.variables.items()}
         slots = {
-            names[id(variable)]: [own.pop(id(slot))._value for slot in row if id(slot) in own]
-            for variable, *row in zip(
-                variables, *(kept for kept in lists if kept is not optimizer._variables), strict=True
-            )
+            names[id(variable)]: [unassigned.pop(id(slot))._value for slot in row if id(slot) in unassigned]
+            for variable, *row in zip(variables, *(x for x in lists if len(x) == len(variables)), strict=True)
             if id(variable) in names
         }
-        return slots | {"": [slot._value for slot in own.values()]}
+        return slots | {"": [slot._value for slot in unassigned.values()]}
 
     def _apply_to(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], rate: Tensor | None) -> None:
-        """Change `tensors` in place, as `apply` would change the variables."""
+        """The function that is traced: `optimizer.apply`, with `tensors` in place of the variables' values."""
         optimizer, scope = self._optimizer, _InPlaceScope()
         scope.state_mapping = dict(zip(map(id, self._variables()), map(Tensor.detach, tensors), strict=True))
-        with scope, _setting(optimizer, "_learning_rate", optimizer._learning_rate if rate is None else rate):
+        with scope, _override(optimizer, "_learning_rate", optimizer._learning_rate if rate is None else rate):
             self._apply(gradients)
 
     def _variables(self) -> list[Any]:
         return [*self._optimizer._trainable_variables, *self._optimizer.variables]
 
-    def _watched(self) -> list[Guarded]:
+    def _guards(self) -> list[Guarded]:
         optimizer = self._optimizer
-        settings = [(name, variable.constraint) for name, variable in self._trained.items()]
-        constraints = [Guarded(name, rule) for name, rule in settings if rule is not None]
-        own = Guarded(optimizer.name, optimizer, {"_learning_rate"}.__contains__)
-        return [own, Guarded("", dict(settings)), Guarded("", [type(optimizer).update_step]), *constraints]
+        constraints = {name: variable.constraint for name, variable in self._trained.items()}
+        each_constraint = [Guarded(name, value) for name, value in constraints.items() if value is not None]
+        settings = Guarded(optimizer.name, optimizer, {"_learning_rate"}.__contains__)
+        return [settings, Guarded("", constraints), Guarded("", [type(optimizer).update_step]), *each_constraint]
 
-    def _fit_slots(self) -> None:
-        """Give each slot the device and memory order of its weights, and at least float32."""
+    def _convert_slots(self) -> None:
+        """Give each slot the device and memory format of its weight, and a dtype of at least float32."""
         weights = {variable.shape: variable.value for variable in self._optimizer._trainable_variables}
         for weight in weights.values():
-            self._widest = torch.promote_types(self._widest, weight.dtype)
-        if self._optimizer._iterations.value > 0 and any(
-            v.value.dtype in HALF_DTYPES for v in self._optimizer.variables
-        ):
+            self._slot_dtype = torch.promote_types(self._slot_dtype, weight.dtype)
+        resumed = self._optimizer._iterations.value > 0
+        if resumed and any(slot.value.dtype in HALF_DTYPES for slot in self._optimizer.variables):
             log.warning(
                 "the optimizer's state is 16-bit, as Keras loads it for 16-bit weights, so small moments are lost "
                 "and the next updates may jump; to resume exactly, keep the weights in float32"
@@ -153,7 +153,7 @@ class KerasOptimizer(Optimizer):
         for slot in self._optimizer.variables:
             value = slot.value
             if value.is_floating_point() and (value.ndim or value.itemsize < 4):
-                precision.cast_variable(slot, precision.name_of(self._widest))
+                precision.cast_variable(slot, precision.name_of(self._slot_dtype))
             if value.ndim and slot.shape in weights:
                 value.data = torch.empty_like(weights[slot.shape], dtype=value.dtype).copy_(value.data)
             elif weights:
@@ -161,7 +161,7 @@ class KerasOptimizer(Optimizer):
 
 
 class _InPlaceScope(keras.StatelessScope):
-    """As with real variables, a `value` that was read before an assignment changes with it."""
+    """Assigns in place, so that a `value` read earlier sees the assignment, as it does with real variables."""
 
     def add_update(self, update: tuple[Any, Tensor]) -> None:
         variable, value = update
@@ -171,22 +171,9 @@ class _InPlaceScope(keras.StatelessScope):
 
 
 @contextmanager
-def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
-    before, vars(holder)[name] = vars(holder)[name], value
+def _override(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before, vars(owner)[name] = vars(owner)[name], value
     try:
         yield
     finally:
-        vars(holder)[name] = before
-
-
-@contextmanager
-def _as_stored(variables: Sequence[Any]) -> Iterator[None]:
-    """The engine widens 16-bit weights for the step, and rounds them afterwards. Keras must not round first."""
-    narrow = [(variable, variable._dtype) for variable in variables if variable._dtype in ("float16", "bfloat16")]
-    for variable, _ in narrow:
-        variable._dtype = precision.name_of(variable._value.dtype)
-    try:
-        yield
-    finally:
-        for variable, dtype in narrow:
-            variable._dtype = dtype
+        vars(owner)[name] = before

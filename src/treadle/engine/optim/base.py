@@ -1,4 +1,4 @@
-"""The end of an update: the summed gradients are unscaled, and the optimizer steps once or not at all."""
+"""The `Optimizer` that front ends implement, and the `Updater` that unscales the gradients and steps it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,39 +16,39 @@ class Optimizer(ABC):
     """A front end's optimizer, with its schedule and clipping."""
 
     joint_norm: Callable[[Tensors], Tensor] | None = None
-    """Set in a pipeline of processes, where `norm` covers the other stages too, and so every process must call it."""
+    """Set under pipeline parallelism, where `global_norm` is a collective that every process must call."""
 
     @abstractmethod
     def begin_execution(self, weights: Tensors) -> list[str]:
-        """Return the names of the weights to train. The user's code has run, and may have changed anything."""
+        """Return the names of the weights to train. User code may have changed any setting since the last call."""
 
     @abstractmethod
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
-        """Move the weights by `gradients` times `unscale`. None of these tensors is narrower than float32.
+        """Update the weights from `gradients` times `unscale`. All of these tensors are float32 or float64.
 
-        In a pipeline of processes, `weights` are only those of this one.
+        Under pipeline parallelism, `weights` are only those that this process owns.
         """
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
-        """As `step`, right after one that had gradients of the same names and forms, and also an `unscale` of 1."""
+        """A faster `step`, valid right after one with the same gradient names and signatures and an `unscale` of 1."""
         self.step(weights, gradients, 1.0)
 
-    def norm(self, norms: Tensors) -> Tensor:
-        """Return the joint L2 norm of gradients, given that of each."""
+    def global_norm(self, norms: Tensors) -> Tensor:
+        """Return the L2 norm of all gradients together, from the norm of each."""
         return self.joint_norm(norms) if self.joint_norm else torch.linalg.vector_norm(torch.stack([*norms.values()]))
 
-    def drop_foreign_state(self, weights: Tensors, own: Tensors) -> None:
-        """Keep no state on the device but that of the `own` weights."""
+    def drop_foreign_state(self, weights: Tensors, owned: Tensors) -> None:
+        """Keep optimizer state on the device only for the weights that this process owns."""
         for name, slots in self.slots().items():
             for slot in slots if name else ():
                 slot.data = slot.data.to(weights[name].device)
 
     def slots(self) -> dict[str, list[Tensor]]:
-        """Return the state that exists for every weight, by the weight's name, and under "" any other."""
+        """Return the state tensors to broadcast with each weight, by its name. The key "" has the global state."""
         return {}
 
     def skip(self) -> None:  # noqa: B027
-        """Take note of an update that is left out."""
+        """Called in place of `step` when an update is skipped for non-finite gradients."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Updater:
         rounding: Callable[[str], KeyedRNG | None],
         pipeline_group: Group,
     ) -> bool:
-        """Step on the gradients of the scaled loss, and return False if the processes of `chain` had to skip."""
+        """Unscale and step. With a loss scale, skip and return False if any stage has a non-finite gradient."""
         unscale /= self.scale
         if self.loss_scale is not None:
             finite = not pipeline_group.any(not _all_finite(gradients))
@@ -84,8 +84,10 @@ class Updater:
         return True
 
 
+def stored_values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
 def _all_finite(gradients: Tensors) -> bool:
-    flags = [
-        (gradient._values() if gradient.is_sparse else gradient).isfinite().all() for gradient in gradients.values()
-    ]
+    flags = [stored_values(gradient).isfinite().all() for gradient in gradients.values()]
     return not flags or bool(torch.stack(flags).all())

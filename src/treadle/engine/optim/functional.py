@@ -1,107 +1,66 @@
-"""Optimizer formulas in a form that can be traced, so that an update compiles to fused loops.
+"""The optimizers' formulas, for one weight w and its gradient g. The torch, Keras, image and PopART adapters use these.
 
-A rule works on the torch optimizer's own state, under torch's own keys. So a run can move between
-`optimizer.step()` and the rule at any update, and `optimizer.state_dict()` is always current.
+Each can be traced. None changes its arguments, except `decay_weight_`.
 """
-
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-Group = dict[str, Any]
-_COUNTS = WeakIdKeyDictionary()
-
-
-class Operands(NamedTuple):
-    """What a rule needs to move one weight."""
-
-    slots: list[Tensor]
-    scalars: list[float]
-    """These reach the graph as a tensor, so that a schedule never causes a recompilation."""
-    switches: list[bool]
-    """These are compiled in."""
-    steady: bool = False
-    """Whether the next step has the same operands, unless the group changes, and needs no `prepare`."""
+Scalar = Tensor | float
+"""A hyperparameter. A number is compiled into the graph, while a 0-d tensor can change without a recompilation."""
 
 
-class Rule(NamedTuple):
-    prepare: Callable[[Group, Tensor, dict[str, Any]], Operands]
-    """Takes (parameter group, weight, the weight's state) on the host. Creates slots and counts the step."""
-    apply: Callable[..., None]
-    """Takes (weight, gradient, slots, scalars, *switches), and changes the weight and slots in place."""
+def is_zero(value: Scalar) -> bool:
+    """Return whether `value` is the number 0, so that its term can be left out. A tensor may change, so it never is."""
+    return not isinstance(value, Tensor) and value == 0
 
 
-def slot(state: dict[str, Any], name: str, weight: Tensor) -> Tensor:
-    if state.get(name) is None:
-        state[name] = torch.zeros_like(weight)
-    return state[name]
+def add_scaled(x: Tensor, factor: Scalar, y: Tensor) -> Tensor:
+    """x + factor*y in one kernel. The last bit can differ from that of a separate product and sum."""
+    if isinstance(factor, Tensor):
+        return x.addcmul(y, factor)
+    return x.add(y, alpha=factor) if factor else x
 
 
-def _prepare_sgd(group: Group, weight: Tensor, state: dict[str, Any]) -> Operands:
-    # torch does not dampen the first step.
-    first = state.get("momentum_buffer") is None
-    dampening = 0 if first else group["dampening"]
-    return Operands(
-        [slot(state, "momentum_buffer", weight)] if group["momentum"] else [],
-        [group["lr"], group["weight_decay"], group["momentum"], 1 - dampening],
-        [group["maximize"], group["nesterov"]],
-        steady=not (first and group["momentum"]),
-    )
+def add_l2(gradient: Tensor, weight: Tensor, strength: Scalar) -> Tensor:
+    """g + strength*w. Unlike with `decay_weight_`, the term goes on through momentum and Adam's normalization."""
+    return gradient if is_zero(strength) else gradient + strength * weight
 
 
-def _apply_sgd(
-    weight: Tensor, gradient: Tensor, slots: list[Tensor], scalars: Tensor, maximize: bool, nesterov: bool
-) -> None:
-    rate, decay, momentum, undamped = scalars.unbind()
-    direction = (-gradient if maximize else gradient) + decay * weight
-    for velocity in slots:
-        velocity.copy_(momentum * velocity + undamped * direction)
-        direction = direction + momentum * velocity if nesterov else velocity
-    weight.sub_(rate * direction)
+def decay_weight_(weight: Tensor, factor: Scalar) -> Tensor:
+    """w *= factor: AdamW's decoupled decay, with factor = 1 - lr*decay. `treadle.keras`'s SGDW leaves lr out."""
+    return weight.mul_(factor) if isinstance(factor, Tensor) or factor != 1 else weight
 
 
-def _count_step(counter: Tensor) -> float:
-    """Add one and return the count. A counter on a GPU is read only when something else has changed it."""
-    if counter.is_cpu:
-        return float(counter.add_(1))
-    version, count = _COUNTS.get(counter, (None, 0.0))
-    count = 1 + (count if version == counter._version else float(counter))
-    _COUNTS[counter] = counter.add_(1)._version, count
-    return count
+def momentum(velocity: Tensor, update: Tensor, decay: Scalar, gain: Scalar = 1) -> Tensor:
+    """decay*velocity + gain*update. torch's update is g, while TensorFlow's is lr*g, so a new lr acts gradually."""
+    return add_scaled(velocity * decay, gain, update)
 
 
-def _prepare_adam(group: Group, weight: Tensor, state: dict[str, Any]) -> Operands:
-    if "step" not in state:
-        state["step"] = torch.zeros((), device=weight.device if group["fused"] or group["capturable"] else None)
-    step = _count_step(state["step"])
-    rate, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
-    shrink, l2 = (1 - rate * decay, 0.0) if group["decoupled_weight_decay"] else (1.0, decay)
-    names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
-    return Operands(
-        [slot(state, name, weight) for name in names],
-        [rate / (1 - beta1**step), math.sqrt(1 - beta2**step), 1 - beta1, 1 - beta2, group["eps"], shrink, l2],
-        [group["maximize"]],
-    )
+def moving_average(average: Tensor, value: Tensor, decay: Scalar) -> Tensor:
+    """decay*average + (1 - decay)*value: Adam's moments of g and g², and RMSProp's. Adagrad keeps a plain sum."""
+    return momentum(average, value, decay, 1 - decay)
 
 
-def _apply_adam(weight: Tensor, gradient: Tensor, slots: list[Tensor], scalars: Tensor, maximize: bool) -> None:
-    rate, correction, gain1, gain2, epsilon, shrink, l2 = scalars
-    mean, square, *peaks = slots
-    gradient = (-gradient if maximize else gradient) + l2 * weight
-    mean.add_(gain1 * (gradient - mean))
-    square.add_(gain2 * (gradient * gradient - square))
-    for peak in peaks:
-        square = peak.copy_(torch.maximum(peak, square))
-    weight.copy_(weight * shrink - rate * mean / (square.sqrt() / correction + epsilon))
+def rms_normalize(update: Tensor, mean_square: Tensor, eps: Scalar, eps_inside: bool = False) -> Tensor:
+    """update / (sqrt(mean_square) + eps), as in Adam, RMSProp and Adagrad. TensorFlow has eps inside RMSProp's root."""
+    return update / ((mean_square + eps).sqrt() if eps_inside else mean_square.sqrt() + eps)
 
 
-# By exact class: a subclass may step differently.
-RULES: dict[type[torch.optim.Optimizer], Rule] = {
-    torch.optim.SGD: Rule(_prepare_sgd, _apply_sgd),
-    torch.optim.Adam: Rule(_prepare_adam, _apply_adam),
-    torch.optim.AdamW: Rule(_prepare_adam, _apply_adam),
-}
+def lars_update(gradient: Tensor, weight: Tensor, decay: Scalar, eeta: Scalar, eps: Scalar) -> Tensor:
+    """q*(g + decay*w), where q = eeta*|w| / (|g| + decay*|w| + eps), or 1 if a norm is 0. Momentum comes afterwards."""
+    weight_norm, gradient_norm = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(gradient)
+    ratio = eeta * weight_norm / (gradient_norm + decay * weight_norm + eps)
+    return ratio.where((weight_norm > 0) & (gradient_norm > 0), 1) * add_l2(gradient, weight, decay)
+
+
+def lamb_trust_ratio(update: Tensor, weight: Tensor, max_weight_norm: Scalar) -> Tensor:
+    """min(|w|, max_weight_norm) / |update|, or 1 if either is 0. Unlike LARS's q, it measures Adam's update, not g."""
+    weight_norm, update_norm = torch.linalg.vector_norm(weight), torch.linalg.vector_norm(update)
+    weight_norm = weight_norm.clamp(max=max_weight_norm)
+    return torch.where((weight_norm == 0) | (update_norm == 0), 1, weight_norm / update_norm)
+
+
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    """limit / max(norm, limit): global-norm clipping in Keras and PopART. torch adds 1e-6 to the norm."""
+    return limit / norm.clamp(min=limit)

@@ -17,6 +17,7 @@ class LossScale:
 
     value: Tensor
     streak: Tensor
+    """The number of finite updates since the scale last changed."""
     period: int | None = None
     """None keeps the scale static."""
     factor: float = 2.0
@@ -24,7 +25,7 @@ class LossScale:
 
     @classmethod
     def of(cls, setting: float | str) -> "LossScale":
-        """Start from a plan's `loss_scale`."""
+        """Return the initial scale for `Plan.loss_scale`, which is a number or "dynamic"."""
         value, period = (2.0**15, 2000) if setting == "dynamic" else (setting, None)
         return cls(torch.tensor(value, dtype=torch.float64), torch.tensor(0), period)
 
@@ -33,7 +34,7 @@ class LossScale:
             return
         value, streak = self.value.item(), self.streak.item() + 1
         if not finite:
-            # At zero it would never recover.
+            # A scale of zero could never grow again.
             value, streak = max(value / self.factor, torch.finfo(torch.float32).tiny), 0
         elif streak >= self.period:
             value, streak = min(value * self.factor, self.maximum, torch.finfo(torch.float32).max), 0

@@ -1,4 +1,4 @@
-"""A torch optimizer, with its scheduler and clipping, on the engine."""
+"""Adapts a `torch.optim` optimizer, with its scheduler and gradient clipping, to the engine's `Optimizer`."""
 
 import inspect
 from collections.abc import Sequence
@@ -11,15 +11,14 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors, upcast_to_float32
-from treadle.engine.optim.base import Optimizer
-from treadle.engine.optim.functional import RULES, Group
+from treadle.engine.optim.base import Optimizer, stored_values
+from treadle.engine.optim.rules import RULES, ParamGroup
+from treadle.engine.optim.torch_internals import can_bypass_step, mark_stepped
 from treadle.errors import InputError
 
 
 class TorchOptimizer(Optimizer):
-    """When the run is compiled and the optimizer has a rule, the whole step is one graph. Otherwise the
-    optimizer's own `step` runs.
-    """
+    """In a compiled run, an optimizer that is in `RULES` steps as one graph. Otherwise its own `step` runs."""
 
     def __init__(
         self,
@@ -34,7 +33,7 @@ class TorchOptimizer(Optimizer):
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InputError("ReduceLROnPlateau needs a metric; leave it out, and step it after `evaluate`")
         if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
-            raise InputError("the scheduler belongs to another optimizer")
+            raise InputError("the scheduler belongs to another optimizer; build it on the one that is being trained")
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm={clip_norm!r} is not valid; use a positive number or None")
         self._optimizer = optimizer
@@ -42,14 +41,17 @@ class TorchOptimizer(Optimizer):
         self._clip_norm = clip_norm
         self._compiler = compiler
         self._names: list[str] = []
-        self._fused = GraphCache(self._apply_rule, "the optimizer step", compiler)
-        self._steady: object = None
-        """The settings of the last step, if the next with the same ones needs nothing new from the host."""
-        self._groups: dict[int, Group] = {}
+        self._graphs = GraphCache(self._apply_rule, "the optimizer step", compiler)
+        self._last_settings: object = None
+        """The groups' settings at the last step, if `repeat_step` can rerun its graph while they stay the same."""
+        self._groups: dict[int, ParamGroup] = {}
         self._bound: tuple[object, BoundFunction] | None = None
         self._table: tuple[list[list[float]], Tensor] | None = None
+        """The rules' scalars, a row for each weight, as lists and as the tensor that the graph takes."""
+        if scheduler is not None:
+            mark_stepped(optimizer)
         if optimizer.state:
-            # Loading casts the state to the weights' device and type, which may just have changed.
+            # Loading casts the state to the weights' device and dtype, which may just have changed.
             self._load(optimizer.state_dict())
 
     def begin_execution(self, weights: Tensors) -> list[str]:
@@ -68,27 +70,29 @@ class TorchOptimizer(Optimizer):
         return [names[id(weight)] for weight in trained]
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
-        moved = [weights[name] for name in gradients]
-        self._names, self._steady = list(gradients), None
-        if moved and self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
-            self._step_fused(moved, list(gradients.values()), unscale)
+        params = [weights[name] for name in gradients]
+        self._names, self._last_settings = list(gradients), None
+        if params and self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
+            self._step_compiled(params, list(gradients.values()), unscale)
         else:
-            self._step_plain(moved, list(gradients.values()), unscale)
-        self._advance_schedule()
+            self._step_eager(params, list(gradients.values()), unscale)
+        if self._scheduler is not None:
+            self._scheduler.step()
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
-        if self._steady == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
+        if self._last_settings == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
             graph([*gradients.values(), self._table[1]])
         else:
             self.step(weights, gradients, 1.0)
 
     def skip(self) -> None:
-        self._advance_schedule()
+        if self._scheduler is not None:
+            self._scheduler.step()
 
-    def drop_foreign_state(self, weights: Tensors, own: Tensors) -> None:
-        for name in weights.keys() - own.keys():
+    def drop_foreign_state(self, weights: Tensors, owned: Tensors) -> None:
+        for name in weights.keys() - owned.keys():
             self._optimizer.state.pop(weights[name], None)
-        for weight in own.values():
+        for weight in owned.values():
             state = self._optimizer.state.get(weight, {})
             state |= {key: x.to(weight.device) for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
 
@@ -101,15 +105,14 @@ class TorchOptimizer(Optimizer):
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Restore the optimizer and the scheduler or, if they are not the ones that were saved, neither."""
-        own = self.state_dict()
-        for part in ("optimizer", "scheduler"):
-            if saved[f"{part}_class"] != own[f"{part}_class"]:
-                raise InputError(
-                    f"the checkpoint's {part} is {saved[f'{part}_class']}, but this trainer's is {own[f'{part}_class']}"
-                )
+        """Restore the optimizer and the scheduler, or raise before any change if either is of another class."""
+        for part, instance in (("optimizer", self._optimizer), ("scheduler", self._scheduler)):
+            stored, current = saved[f"{part}_class"], instance and type(instance).__name__
+            # A class that has been renamed has the name that older checkpoints record as its `former_name`.
+            if stored not in (current, getattr(instance, "former_name", current)):
+                raise InputError(f"the checkpoint's {part} is {stored}, but this trainer's is {current}")
         self._load(saved["optimizer"])
-        # Slots are stored in C order, and fused optimizers need them in the order of their weight.
+        # Slots are stored in C order, and fused optimizers need them in their weight's memory format.
         for weight, state in self._optimizer.state.items():
             for name, value in state.items():
                 if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
@@ -118,25 +121,18 @@ class TorchOptimizer(Optimizer):
             self._scheduler.load_state_dict(saved["scheduler"])
 
     def _load(self, saved: dict[str, Any]) -> None:
-        # The state of 16-bit weights is float32, and loading casts it to their type.
+        # The state of 16-bit weights is float32, but `load_state_dict` casts state to its weight's dtype.
         with upcast_to_float32(weight for group in self._optimizer.param_groups for weight in group["params"]):
             self._optimizer.load_state_dict(saved)
 
-    def _advance_schedule(self) -> None:
-        if self._scheduler is not None:
-            self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers warn without it.
-            self._scheduler.step()
-
     def is_plain(self) -> bool:
-        """Return whether a step runs none of the user's code."""
+        """Return whether a step runs no user code: no scheduler, step hook or custom optimizer."""
         return self._scheduler is None and self._has_rule()
 
     def _has_rule(self) -> bool:
-        optimizer = self._optimizer
-        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        return type(optimizer) in RULES and not hooked
+        return type(self._optimizer) in RULES and can_bypass_step(self._optimizer)
 
-    def _step_plain(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+    def _step_eager(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
         if unscale != 1:
             gradients = [gradient * unscale for gradient in gradients]
         self._optimizer.zero_grad()
@@ -148,24 +144,24 @@ class TorchOptimizer(Optimizer):
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def _step_fused(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
-        optimizer, rows, operands, steady = self._optimizer, [], [], self._scheduler is None
+    def _step_compiled(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+        optimizer, rows, operands, reusable = self._optimizer, [], [], self._scheduler is None
         prepare, state = RULES[type(optimizer)].prepare, optimizer.state
-        settings = self._settings()  # Before they are used, since the infeed's thread may change them.
+        settings = self._settings()  # Read first, since user code on the infeed's thread may change them.
         for weight in weights:
-            slots, scalars, switches, stays = prepare(self._groups[id(weight)], weight, state[weight])
-            steady &= stays and not any(isinstance(scalar, Tensor) for scalar in scalars)
-            rows.append([unscale, *map(float, scalars)])  # A rate may be a tensor that is changed in place.
-            operands.append((weight, slots, switches))
+            slots, scalars, flags, can_reuse = prepare(self._groups[id(weight)], weight, state[weight])
+            reusable &= can_reuse and not any(isinstance(scalar, Tensor) for scalar in scalars)
+            rows.append([unscale, *map(float, scalars)])  # A learning rate may be a tensor that is changed in place.
+            operands.append((weight, slots, flags))
         # A scheduler may have replaced a slot or turned momentum off, and a branch may have left a weight out.
-        key = [(id(weight), *map(id, slots), *switches) for weight, slots, switches in operands]
+        key = [(id(weight), *map(id, slots), *flags) for weight, slots, flags in operands]
         if self._bound is None or self._bound[0] != key:
-            self._bound = key, self._fused.bind(operands)
+            self._bound = key, self._graphs.bind(operands)
         if self._table is None or self._table[0] != rows:
             table = torch.from_numpy(np.array(rows, np.float64)).to(weights[0].dtype)
             self._table = rows, table.to(weights[0].device, non_blocking=True)
         self._bound[1](gradients, self._table[1])
-        self._steady = settings if steady else None
+        self._last_settings = settings if reusable else None
 
     def _settings(self) -> object:
         return [[*group.values()] for group in self._optimizer.param_groups]
@@ -175,14 +171,13 @@ class TorchOptimizer(Optimizer):
     ) -> None:
         apply = RULES[type(self._optimizer)].apply
         gradients = self._clip([gradient * table[0, 0] for gradient in gradients])
-        for index, ((weight, slots, switches), gradient) in enumerate(zip(operands, gradients, strict=True)):
-            apply(weight.detach(), gradient, slots, table[index, 1:], *switches)
+        for index, ((weight, slots, flags), gradient) in enumerate(zip(operands, gradients, strict=True)):
+            apply(weight.detach(), gradient, slots, table[index, 1:], *flags)
 
     def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
-        """Limit the joint L2 norm, by the formula of `torch.nn.utils.clip_grad_norm_`."""
         if self._clip_norm is None:
             return gradients
-        values = (gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients)
-        norm = self.norm(dict(zip(self._names, map(torch.linalg.vector_norm, values), strict=True)))
-        factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
+        norms = map(torch.linalg.vector_norm, map(stored_values, gradients))
+        norm = self.global_norm(dict(zip(self._names, norms, strict=True)))
+        factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)  # As in `torch.nn.utils.clip_grad_norm_`.
         return [gradient * factor for gradient in gradients]

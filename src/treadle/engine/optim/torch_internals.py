@@ -1,0 +1,41 @@
+"""The private parts of torch that `optim` uses. On a torch that lacks one, the optimizer's own `step` runs."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_STEP_COUNTS = WeakIdKeyDictionary()
+
+
+def can_bypass_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether a compiled rule may replace `optimizer.step()`, which also runs the step hooks."""
+    try:
+        return not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) and _probe()
+    except AttributeError:
+        return False
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning that it ran before `optimizer.step()`, when that step was compiled or skipped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def increment_step(counter: Tensor) -> float:
+    """Add one to Adam's `step` and return it. Reading from a GPU blocks, so it is cached by the tensor's version."""
+    if counter.is_cpu:
+        return float(counter.add_(1))
+    version, count = _STEP_COUNTS.get(counter, (None, 0.0))
+    count = 1 + (count if version == counter._version else float(counter))
+    _STEP_COUNTS[counter] = counter.add_(1)._version, count
+    return count
+
+
+@functools.cache
+def _probe() -> bool:
+    """Return whether this torch has the attributes that `mark_stepped` and `increment_step` rely on."""
+    optimizer = torch.optim.SGD([weight := torch.zeros(())])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    return hasattr(optimizer, "_opt_called") and hasattr(weight, "_version")

@@ -1,0 +1,93 @@
+"""One test for each private name of torch that `engine.optim` uses, and the fallback on a torch without it."""
+
+import inspect
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, optim
+from torch.optim.lr_scheduler import StepLR
+
+from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
+from treadle.engine.compile import Compiler
+from treadle.engine.optim import TorchOptimizer, torch_internals
+
+
+@pytest.fixture(autouse=True)
+def fresh_probe():
+    torch_internals._probe.cache_clear()
+    yield
+    torch_internals._probe.cache_clear()
+
+
+@pytest.fixture
+def optimizer():
+    return optim.SGD([torch.zeros(1)])
+
+
+def test_optimizer_step_pre_hooks(optimizer):
+    with optimizer.register_step_pre_hook(print):
+        assert list(optimizer._optimizer_step_pre_hooks.values()) == [print]
+        assert not torch_internals.can_bypass_step(optimizer)
+    assert torch_internals.can_bypass_step(optimizer)
+
+
+def test_optimizer_step_post_hooks(optimizer):
+    with optimizer.register_step_post_hook(print):
+        assert list(optimizer._optimizer_step_post_hooks.values()) == [print]
+        assert not torch_internals.can_bypass_step(optimizer)
+    assert torch_internals.can_bypass_step(optimizer)
+
+
+def test_opt_called(optimizer):
+    with pytest.warns(UserWarning, match="before `optimizer.step"):
+        StepLR(optimizer, 1).step()
+    torch_internals.mark_stepped(optimizer)
+    with warnings.catch_warnings(action="error"):
+        StepLR(optimizer, 1).step()
+
+
+def test_version(monkeypatch):
+    monkeypatch.setattr(Tensor, "is_cpu", False)  # Only a counter on a GPU is cached.
+    counter = torch.zeros(())
+    assert torch_internals.increment_step(counter) == 1
+    with mock.patch.object(Tensor, "__float__", side_effect=AssertionError("the counter was read")):
+        assert torch_internals.increment_step(counter) == 2
+    counter.fill_(10)
+    assert torch_internals.increment_step(counter) == counter == 11
+
+
+def remove(name, optimizer, monkeypatch):
+    """Imitate a torch without `name`, in which `SGD.step` still works."""
+
+    def missing(self):
+        raise AttributeError(name)
+
+    if name == "_version":
+        monkeypatch.setattr(Tensor, name, property(missing))
+    elif name == "_opt_called":
+        monkeypatch.setattr(optim.Optimizer, name, property(missing, lambda self, value: None), raising=False)
+    else:
+        monkeypatch.setattr(optim.SGD, "step", torch.no_grad()(inspect.unwrap(optim.SGD.step)))
+        monkeypatch.delattr(optimizer, name)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("name", ["_opt_called", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_version"])
+def test_without_a_private_name_the_optimizers_own_step_runs_and_matches_the_plain_loop(name, monkeypatch):
+    batches, expected, model = micro_batches([4] * 4), small_cnn(), small_cnn()
+    plain_loop(expected, reference := sgd(expected), batches, scheduler=StepLR(reference, 1, 0.5))
+
+    optimizer, weights = sgd(model), dict(model.named_parameters())
+    remove(name, optimizer, monkeypatch)
+    adapter = TorchOptimizer(optimizer, StepLR(optimizer, 1, 0.5), None, Compiler(enabled=True))
+    adapter.begin_execution(weights)
+    with mock.patch.object(optimizer, "step", wraps=optimizer.step) as step:
+        for x, y in batches:
+            gradients = torch.autograd.grad(F.cross_entropy(model(x), y), list(weights.values()))
+            adapter.step(weights, dict(zip(weights, gradients, strict=True)), 1.0)
+
+    assert step.call_count == len(batches)
+    assert_match(model, expected)
