@@ -29,9 +29,9 @@ def session(optimizer, dtype=np.float64, start=START, **settings):
 
 
 def trained(optimizer, dtype=np.float64, **settings):
-    made = session(optimizer, dtype, batches=len(STEPS), **settings)
-    run(made, {"x": STEPS.astype(dtype)})
-    return weights_of(made, *START)
+    training = session(optimizer, dtype, batches=len(STEPS), **settings)
+    run(training, {"x": STEPS.astype(dtype)})
+    return weights_of(training, *START)
 
 
 def gradients(weights, x):
@@ -39,12 +39,12 @@ def gradients(weights, x):
     return {"a": x.T @ slopes, "b": slopes.sum(0)}
 
 
-def by_formula(formula, clip=lambda found: found):
+def by_formula(formula, clip=lambda grads: grads):
     """`formula` takes a weight's name, the weight, its gradient, its state and the step's number."""
     weights, states = dict(START), {name: defaultdict(float) for name in START}
     for t, x in enumerate(STEPS, 1):
-        found = clip(gradients(weights, x))
-        weights = {name: formula(name, w, found[name], states[name], t) for name, w in weights.items()}
+        grads = clip(gradients(weights, x))
+        weights = {name: formula(name, w, grads[name], states[name], t) for name, w in weights.items()}
     return list(weights.values())
 
 
@@ -61,16 +61,16 @@ def by_torch(make, clip=None):
 
 
 def assert_match(ours, theirs, tolerance=1e-9):
-    for found, expected, start in zip(ours, theirs, START.values(), strict=True):
-        np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
+    for actual, expected, start in zip(ours, theirs, START.values(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
         assert np.abs(expected - start).max() > 100 * tolerance
 
 
 def values(const, scale=1, **settings):
-    given = {
+    params = {
         key if key == "nesterov" else f"default{key[0].upper()}{key[1:]}": value for key, value in settings.items()
     }
-    return {key: (value, const) for key, value in (given | {"lossScaling": scale}).items()}
+    return {key: (value, const) for key, value in (params | {"lossScaling": scale}).items()}
 
 
 def sgd(lr, wd=0, mm=0, dm=0, nesterov=False):
@@ -111,17 +111,17 @@ def adaptive(mode, l2, tf, lr=0.01, wd=0.0, a=0.99, mm=0.0, eps=1e-6):
 
 
 @pytest.mark.parametrize(("storage", "const", "mm", "nesterov"), list(itertools.product(Storage, *[(1, 0)] * 3)))
-def test_sgd(storage, const, mm, nesterov):
+def test_sgd_follows_its_formula(storage, const, mm, nesterov):
     settings = {"learningRate": 0.05, "weightDecay": 0.1, "momentum": mm * 0.8, "dampening": 0.3, "nesterov": nesterov}
     optimizer = popart.SGD(values(const, 8, velocityScaling=4, **settings), accumulatorAndMomentum=storage)
     assert_match(trained(optimizer), by_formula(sgd(0.05, 0.1, mm * 0.8, 0.3, nesterov)))
 
 
 @pytest.mark.parametrize(("mode", "decay", "const"), list(itertools.product(AdamMode, WeightDecayMode, (1, 0))))
-def test_adam(mode, decay, const):
-    given = values(const, 8, learningRate=0.05, weightDecay=0.1, beta1=0.8, beta2=0.9, eps=1e-2, maxWeightNorm=5)
+def test_adam_follows_its_formula(mode, decay, const):
+    params = values(const, 8, learningRate=0.05, weightDecay=0.1, beta1=0.8, beta2=0.9, eps=1e-2, maxWeightNorm=5)
     expected = by_formula(adam(mode.name, decay == WeightDecayMode.L2Regularization, 0.05, 0.1, 0.8, 0.9, 1e-2, 5))
-    assert_match(trained(popart.Adam(given, mode, decay, scaled_optimizer_state=bool(const))), expected)
+    assert_match(trained(popart.Adam(params, mode, decay, scaled_optimizer_state=bool(const))), expected)
 
 
 @pytest.mark.parametrize(
@@ -132,10 +132,10 @@ def test_adam(mode, decay, const):
         if "RMS" in case[0].name or not case[1]
     ],
 )
-def test_adaptive(mode, tf, decay, mm):
-    given = values(not mm, 8, learningRate=0.05, weightDecay=0.1, alpha=0.8, momentum=mm, eps=1e-2)
+def test_adaptive_follows_its_formula(mode, tf, decay, mm):
+    params = values(not mm, 8, learningRate=0.05, weightDecay=0.1, alpha=0.8, momentum=mm, eps=1e-2)
     expected = by_formula(adaptive(mode.name, decay == WeightDecayMode.L2Regularization, tf, 0.05, 0.1, 0.8, mm, 1e-2))
-    assert_match(trained(popart.Adaptive(given, mode, decay, rmsprop_tf_variant=tf)), expected)
+    assert_match(trained(popart.Adaptive(params, mode, decay, rmsprop_tf_variant=tf)), expected)
 
 
 @pytest.mark.parametrize(
@@ -149,14 +149,14 @@ def test_adaptive(mode, tf, decay, mm):
         (popart.Adaptive({}), adaptive("RMSProp", False, False)),
     ],
 )
-def test_defaults(optimizer, formula):
+def test_the_default_hyperparameters_are_poparts(optimizer, formula):
     assert_match(trained(optimizer), by_formula(formula))
 
 
-def test_lamb_moves_a_weight_of_zeros():
-    made = session(popart.Adam({}, AdamMode.Lamb), start=START | {"b": np.zeros(2)})
-    run(made, {"x": STEPS[0]})
-    np.testing.assert_allclose(abs(weights_of(made, "b")[0]), 0.1, rtol=1e-4)
+def test_lamb_updates_a_weight_of_zeros():
+    training = session(popart.Adam({}, AdamMode.Lamb), start=START | {"b": np.zeros(2)})
+    run(training, {"x": STEPS[0]})
+    np.testing.assert_allclose(abs(weights_of(training, "b")[0]), 0.1, rtol=1e-4)
 
 
 L2, COMMON, optim = WeightDecayMode.L2Regularization, {"learningRate": 0.05, "weightDecay": 0.1}, torch.optim
@@ -184,11 +184,11 @@ L2, COMMON, optim = WeightDecayMode.L2Regularization, {"learningRate": 0.05, "we
         ),
     ],
 )
-def test_agrees_with_torch(ours, theirs, settings):
+def test_a_mode_matches_its_torch_optim_counterpart(ours, theirs, settings):
     assert_match(trained(ours), by_torch(lambda weights: theirs(weights, 0.05, weight_decay=0.1, **settings)))
 
 
-def test_a_weight_has_its_own_values_and_inherits_the_rest():
+def test_insert_specific_overrides_some_values_and_inherits_the_rest():
     optimizer = popart.SGD(values(False, momentum=0.5, **COMMON))
     optimizer.insertSpecific("b", {"learningRate": (0.01, False), "momentum": (0, True)})
     formulas = {"a": sgd(0.05, 0.1, 0.5), "b": sgd(0.01, 0.1)}
@@ -197,9 +197,9 @@ def test_a_weight_has_its_own_values_and_inherits_the_rest():
 
 
 def clipping(names, limit):
-    def clip(found):
-        factor = limit / max(np.sqrt(sum(norm(found[name]) ** 2 for name in names)), limit)
-        return found | {name: found[name] * factor for name in names}
+    def clip(grads):
+        factor = limit / max(np.sqrt(sum(norm(grads[name]) ** 2 for name in names)), limit)
+        return grads | {name: grads[name] * factor for name in names}
 
     return clip
 
@@ -221,8 +221,8 @@ def test_sgd_clips_the_scaled_gradients():
 def test_sgd_with_momentum_clips_the_velocity(storage):
     velocity = defaultdict(float)
 
-    def clip(found):
-        velocity.update({name: 0.9 * velocity[name] + g for name, g in found.items()})
+    def clip(grads):
+        velocity.update({name: 0.9 * velocity[name] + g for name, g in grads.items()})
         return clipping("ab", 3)(velocity)
 
     optimizer = popart.SGD(values(1, 8, momentum=0.9), [popart.ClipNormSettings.clipAllWeights(3)], storage)
@@ -230,15 +230,15 @@ def test_sgd_with_momentum_clips_the_velocity(storage):
 
 
 def with_schedule(make, dtype=np.float64, **settings):
-    made = session(make(1), dtype, **settings)
+    training = session(make(1), dtype, **settings)
     for t, x in enumerate(STEPS, 1):
-        made.updateOptimizerFromHost(make(t))
-        run(made, {"x": x.astype(dtype)})
-    return made
+        training.updateOptimizerFromHost(make(t))
+        run(training, {"x": x.astype(dtype)})
+    return training
 
 
 @pytest.mark.parametrize("storage", Storage)
-def test_new_values_keep_the_state_and_act_a_step_late_if_it_is_combined(storage):
+def test_new_values_keep_the_state_and_act_a_step_late_in_combined_mode(storage):
     def make(t):
         return popart.SGD(values(False, 2**t, learningRate=0.1 / t, momentum=t / 10, weightDecay=t / 100), [], storage)
 
@@ -251,26 +251,26 @@ def test_new_values_keep_the_state_and_act_a_step_late_if_it_is_combined(storage
 
 def test_a_compiled_session_follows_new_values_without_compiling_again(caplog):
     def make(t):
-        given = values(False, 2**t, learningRate=0.1 / t, weightDecay=0.1, beta1=0.5 + t / 20)
-        return popart.Adam(given, AdamMode.Lamb, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(3)])
+        params = values(False, 2**t, learningRate=0.1 / t, weightDecay=0.1, beta1=0.5 + t / 20)
+        return popart.Adam(params, AdamMode.Lamb, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(3)])
 
     def formula(name, w, g, state, t):
         return adam("Lamb", False, 0.1 / t, 0.1, 0.5 + t / 20)(name, w, g, state, t)
 
     with caplog.at_level("INFO", "treadle"):
-        made = with_schedule(make, np.float32, compile="on")
-    assert_match(weights_of(made, *START), by_formula(formula, clipping("ab", 3)), 1e-4)
+        training = with_schedule(make, np.float32, compile="on")
+    assert_match(weights_of(training, *START), by_formula(formula, clipping("ab", 3)), 1e-4)
     logged = [record.getMessage() for record in caplog.records if record.name == "treadle"]
     assert logged == ["compiling the training step", "compiling the optimizer step"]
 
 
 def test_float16_weights_and_state_stay_near_the_formula():
     optimizer = popart.Adam(values(1, 4, eps=0.1), accl1_type=popart.DataType.FLOAT16)
-    made = session(optimizer, np.float16, batches=len(STEPS))
-    run(made, {"x": STEPS.astype(np.float16)})
-    found = weights_of(made, "a", "Accl1___a", "Accl2___a")
-    assert [array.dtype for array in found] == [np.float16, np.float16, np.float32]
-    np.testing.assert_allclose(found[0], by_formula(adam("Adam", False, eps=0.1))[0], atol=0.03)
+    training = session(optimizer, np.float16, batches=len(STEPS))
+    run(training, {"x": STEPS.astype(np.float16)})
+    arrays = weights_of(training, "a", "Accl1___a", "Accl2___a")
+    assert [array.dtype for array in arrays] == [np.float16, np.float16, np.float32]
+    np.testing.assert_allclose(arrays[0], by_formula(adam("Adam", False, eps=0.1))[0], atol=0.03)
 
 
 def specific(optimizer, name):
@@ -291,7 +291,7 @@ def specific(optimizer, name):
         (popart.SGD({"defaultLearningRate": (0.1, False)}, [popart.ClipNormSettings(["a"], 1)]), "clip_norm_settings"),
     ],
 )
-def test_an_update_that_does_not_fit_is_refused(new, message):
+def test_a_new_optimizer_that_changes_a_fixed_setting_is_refused(new, message):
     with pytest.raises(popart.popart_exception, match=message):
         session(popart.SGD({"defaultLearningRate": (0.2, False)})).updateOptimizerFromHost(new)
 
@@ -307,20 +307,20 @@ def test_an_update_that_does_not_fit_is_refused(new, message):
         (lambda: session(popart.ConstSGD(1, clip_norm_settings=[popart.ClipNormSettings(["x"], 1)])), "names 'x'"),
     ],
 )
-def test_bad_values_are_named(make, message):
+def test_an_invalid_value_is_named_in_the_error(make, message):
     with pytest.raises(popart.popart_exception, match=message):
         make()
 
 
 def test_clipping_bounds_a_nesterov_step():
-    made = session(
+    training = session(
         popart.SGD(values(1, learningRate=1, momentum=0.5, nesterov=1), [popart.ClipNormSettings(["a"], 0.1)])
     )
-    run(made, {"x": STEPS[0]})
-    assert norm(weights_of(made, "a")[0] - START["a"]) == pytest.approx(1.5 * 0.1)
+    run(training, {"x": STEPS[0]})
+    assert norm(weights_of(training, "a")[0] - START["a"]) == pytest.approx(1.5 * 0.1)
 
 
-def test_values_for_a_weight_that_is_not_there_get_a_warning(warned):
+def test_values_for_an_unknown_weight_log_a_warning(warned):
     session(specific(popart.SGD(), "aa"))
     assert warned() == ["the optimizer has values for 'aa', which is not trained; did you mean a?"]
 
@@ -337,6 +337,6 @@ def test_values_for_a_weight_that_is_not_there_get_a_warning(warned):
         lambda: popart.InferenceSession(b"", popart.DataFlow(1, ["x"]), None, None, popart.SessionOptions()),
     ],
 )
-def test_an_argument_of_another_kind_is_refused(make):
+def test_an_argument_of_the_wrong_type_is_refused(make):
     with pytest.raises(TypeError, match="takes popart's"):
         make()

@@ -24,13 +24,13 @@ class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
         update_frequency: int = 8,
         increase_factor: float = 2,
         max_loss_scaling_factor: float = 32768,
-        *histogram_in_order: Any,
+        *histogram_args: Any,
         name: str | None = None,
-        **histogram: Any,
+        **histogram_kwargs: Any,
     ) -> None:
-        if histogram_in_order or histogram:
-            refused = "accumulate_statistics_over_update_period" if histogram_in_order else min(histogram)
-            raise UnsupportedError(f"ALSOptimizer does not support {refused}: its scale follows overflows")
+        if histogram_args or histogram_kwargs:
+            refused = "accumulate_statistics_over_update_period" if histogram_args else min(histogram_kwargs)
+            raise UnsupportedError(f"ALSOptimizer does not support {refused}: it has no histogram, so leave it out")
         if not (0 < initial_loss_scaling_factor <= max_loss_scaling_factor and update_frequency >= 1 < increase_factor):
             raise InputError(
                 "ALSOptimizer needs 0 < initial_loss_scaling_factor <= max_loss_scaling_factor, "
@@ -43,20 +43,20 @@ class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
         if not self.built:
             with keras.name_scope(self.name, caller=self):
                 self.build(trainable_variables)
-        scale, streak = self._after(grads, self.dynamic_scale, self.step_counter)
+        scale, streak = self._next_scale(grads, self.dynamic_scale, self.step_counter)
         super().apply(grads, trainable_variables)
         self.dynamic_scale.assign(scale)
         self.step_counter.assign(streak)
 
     def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> tuple[Any, Any]:
         weights, state = super().stateless_apply(optimizer_variables, grads, trainable_variables)
-        places = {id(variable): place for place, variable in enumerate(self.variables)}
-        scale, streak = places[id(self.dynamic_scale)], places[id(self.step_counter)]
-        state[scale], state[streak] = self._after(grads, optimizer_variables[scale], optimizer_variables[streak])
+        indices = {id(variable): index for index, variable in enumerate(self.variables)}
+        scale, streak = indices[id(self.dynamic_scale)], indices[id(self.step_counter)]
+        state[scale], state[streak] = self._next_scale(grads, optimizer_variables[scale], optimizer_variables[streak])
         return weights, state
 
-    def _after(self, grads: Any, value: Any, streak: Any) -> tuple[Tensor, Tensor]:
-        """Return the next scale and streak by the rule of `fit`. Keras's own has a factor of 2 and no maximum."""
+    def _next_scale(self, grads: Any, value: Any, streak: Any) -> tuple[Tensor, Tensor]:
+        """Return the next scale and `step_counter`, as `fit` would. Keras's rule has a factor of 2 and no maximum."""
         value, streak = (keras.ops.convert_to_tensor(part).detach().clone() for part in (value, streak))
         LossScale(value, streak, self.dynamic_growth_steps, **self.scale_growth).record(bool(self.check_finite(grads)))
         return value, streak

@@ -1,4 +1,4 @@
-"""The arguments and methods of Keras 2's optimizers. The formulas are Keras 3's."""
+"""Patches Keras 3's optimizers with the arguments and methods of Keras 2. The formulas stay Keras 3's."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -17,15 +17,15 @@ from treadle.compat.tape import GradientTape, differentiate
 from treadle.compat.tensors import convert
 from treadle.errors import InputError, UnsupportedError
 
-_HOOKS = (
+_KERAS_2_HOOKS = (
     *("_aggregate_gradients", "_compute_gradients", "_create_slots", "_resource_apply_dense", "_transform_gradients"),
     *("_transform_loss", "_transform_unaggregated_gradients"),
 )
 
 
 @around(BaseOptimizer, "__init__")
-def _optimizer(initialise: Function, self: Any, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
-    for name in filter(functools.partial(hasattr, self), _HOOKS):
+def _init_optimizer(init: Function, self: Any, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
+    for name in filter(functools.partial(hasattr, self), _KERAS_2_HOOKS):
         raise UnsupportedError(f"{type(self).__name__} defines {name}, which Keras 3 never calls. {PORTING}")
     rate, decay = kwargs.pop("lr", learning_rate), kwargs.pop("decay", 0)
     transformers = kwargs.pop("gradient_transformers", None)
@@ -34,9 +34,9 @@ def _optimizer(initialise: Function, self: Any, learning_rate: Any, *args: Any, 
     if decay and (variable is not None or not isinstance(rate, float)):
         raise UnsupportedError("decay needs a learning rate that is a number; put the decay in the schedule")
     rate = keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay) if decay else rate
-    initialise(self, rate, *args, **kwargs)
-    if variable is not None:  # It takes the place of the optimizer's own, so that assigning to it changes the rate.
-        self._variables[:] = [variable if own is self._learning_rate else own for own in self._variables]
+    init(self, rate, *args, **kwargs)
+    if variable is not None:  # Use the caller's variable itself, so that assigning to it changes the rate.
+        self._variables[:] = [variable if v is self._learning_rate else v for v in self._variables]
         vars(self)["_learning_rate"] = variable
     if transformers and (self.clipnorm or self.clipvalue or self.global_clipnorm):
         raise InputError("an optimizer with gradient_transformers cannot also clip; clip in a transformer")
@@ -47,32 +47,28 @@ Spelling(only={"gradient_aggregator": None}).teach(BaseOptimizer, what="an optim
 
 
 @around(keras.optimizers.SGD, "__init__")
-def _sgd(initialise: Function, self: Any, learning_rate: Any = 0.01, momentum: Any = 0, *rest: Any, **kw: Any) -> None:
-    initialise(self, learning_rate, float(momentum), *rest, **kw)
+def _init_sgd(init: Function, self: Any, learning_rate: Any = 0.01, momentum: Any = 0, *args: Any, **kw: Any) -> None:
+    init(self, learning_rate, float(momentum), *args, **kw)
 
 
-_EPSILON = Spelling(converted={"epsilon": lambda given: keras.config.epsilon() if given is None else given})
+_EPSILON = Spelling(converted={"epsilon": lambda value: keras.config.epsilon() if value is None else value})
 for _name in ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop"):
     _EPSILON.teach(getattr(keras.optimizers, _name))
 
 
 @around(BaseOptimizer, "_backend_apply_gradients")
-def _transforming(apply: Function, self: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+def _transform_and_apply(apply: Function, self: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
     pairs = list(zip(grads, variables, strict=True))
     for transform in self.gradient_transformers:
         pairs = [(convert(gradient), variable) for gradient, variable in transform(pairs) if gradient is not None]
     apply(self, [gradient for gradient, _ in pairs], [variable for _, variable in pairs])
 
 
-def _teach(cls: type) -> Callable[[Function], Function]:
-    def add(method: Function) -> Function:
-        setattr(cls, method.__name__, method)
-        return method
-
-    return add
+def _method_of(cls: type) -> Callable[[Function], None]:
+    return lambda method: setattr(cls, method.__name__, method)
 
 
-@_teach(BaseOptimizer)
+@_method_of(BaseOptimizer)
 def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
     scaling, sources = isinstance(self, LossScaleOptimizer), keras.tree.flatten(params)
     with torch.enable_grad():
@@ -85,7 +81,7 @@ def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
     return self.get_unscaled_gradients(gradients) if scaling else gradients
 
 
-@_teach(BaseOptimizer)
+@_method_of(BaseOptimizer)
 def minimize(self: Any, loss: Any, var_list: Any, grad_loss: Any = None, name: Any = None, tape: Any = None) -> Any:
     if tape is None and not callable(loss):
         raise InputError("minimize needs a loss that is a function, or the tape that recorded it")
@@ -106,23 +102,23 @@ def _apply_gradients(apply: Function, self: Any, grads_and_vars: Iterable[Any], 
     with torch.no_grad():
         if isinstance(self, LossScaleOptimizer):
             # Keras 2 takes gradients that are unscaled already, and Keras 3 is about to unscale them.
-            pairs = [(None if g is None else _widened(g) * self.loss_scale, variable) for g, variable in pairs]
+            pairs = [(None if g is None else _at_least_float32(g) * self.loss_scale, variable) for g, variable in pairs]
         apply(self, pairs)
     return self.iterations
 
 
-@_teach(BaseOptimizer)
+@_method_of(BaseOptimizer)
 def _decayed_lr(self: Any, var_dtype: Any) -> Tensor:
     return convert(self.learning_rate, var_dtype).clone()
 
 
-@_teach(LossScaleOptimizer)
+@_method_of(LossScaleOptimizer)
 def get_scaled_loss(self: Any, loss: Any) -> Tensor:
     loss = convert(loss)
     return loss * self.loss_scale.to(loss.dtype)
 
 
-@_teach(LossScaleOptimizer)
+@_method_of(LossScaleOptimizer)
 def get_unscaled_gradients(self: Any, grads: Iterable[Any]) -> list[Any]:
     return [None if gradient is None else gradient * (1 / self.loss_scale).to(gradient.dtype) for gradient in grads]
 
@@ -135,8 +131,8 @@ LossScaleOptimizer.loss_scale = property(
 
 
 @around(LossScaleOptimizer, "__init__")
-def _scaling(initialise: Function, self: Any, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    """A static scale is one with no `dynamic_growth_steps`, which is also how the engine takes it."""
+def _init_loss_scale(init: Function, self: Any, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """Translate `dynamic=False` to `dynamic_growth_steps=None`, which the engine also reads as a static scale."""
     if args and isinstance(args[0], bool):
         order = Spelling(order=("dynamic", "initial_scale", "dynamic_growth_steps"))
         args, kwargs = (), order.translate("LossScaleOptimizer", args, kwargs)[1]
@@ -146,11 +142,11 @@ def _scaling(initialise: Function, self: Any, inner_optimizer: Any, *args: Any, 
         if "initial_scale" not in kwargs or "dynamic_growth_steps" in kwargs:
             raise InputError("LossScaleOptimizer(dynamic=False) needs initial_scale, and no dynamic_growth_steps")
         kwargs["dynamic_growth_steps"] = None
-    initialise(self, inner_optimizer, *args, **kwargs)
+    init(self, inner_optimizer, *args, **kwargs)
 
 
 @around(LossScaleOptimizer, "_common_apply")
-def _static(apply: Function, self: Any, grads: Any, trainable_variables: Any = None) -> None:
+def _apply_with_static_scale(apply: Function, self: Any, grads: Any, trainable_variables: Any = None) -> None:
     if self.dynamic:
         apply(self, grads, trainable_variables)
     elif self.check_finite(grads):
@@ -159,10 +155,10 @@ def _static(apply: Function, self: Any, grads: Any, trainable_variables: Any = N
 
 
 @export("keras.mixed_precision.experimental.LossScaleOptimizer")
-def _older_scaling(optimizer: Any, loss_scale: Any) -> Any:
+def _experimental_loss_scale_optimizer(optimizer: Any, loss_scale: Any) -> Any:
     dynamic = loss_scale == "dynamic"
     return LossScaleOptimizer(optimizer, dynamic=dynamic, initial_scale=None if dynamic else loss_scale)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
