@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, optim
 from torch.optim.lr_scheduler import StepLR
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle.engine.compile import Compiler
 from treadle.engine.optim import TorchOptimizer, torch_internals
+
+HOOKS = [f"{prefix}_{when}_hooks" for prefix in ("_optimizer_step", "_global_optimizer") for when in ("pre", "post")]
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +42,30 @@ def test_optimizer_step_post_hooks(optimizer):
         assert list(optimizer._optimizer_step_post_hooks.values()) == [print]
         assert not torch_internals.can_bypass_step(optimizer)
     assert torch_internals.can_bypass_step(optimizer)
+
+
+def test_global_optimizer_pre_hooks(optimizer):
+    with register_optimizer_step_pre_hook(print):
+        assert list(torch_internals._MODULE._global_optimizer_pre_hooks.values()) == [print]
+        assert not torch_internals.can_bypass_step(optimizer)
+    assert torch_internals.can_bypass_step(optimizer)
+
+
+def test_global_optimizer_post_hooks(optimizer):
+    with register_optimizer_step_post_hook(print):
+        assert list(torch_internals._MODULE._global_optimizer_post_hooks.values()) == [print]
+        assert not torch_internals.can_bypass_step(optimizer)
+    assert torch_internals.can_bypass_step(optimizer)
+
+
+def test_a_global_step_hook_runs_once_for_each_step_of_a_compiled_run():
+    weights, hook = {"w": torch.zeros(1, requires_grad=True)}, mock.Mock()
+    adapter = TorchOptimizer(optim.SGD(weights.values()), None, None, Compiler(enabled=True))
+    adapter.begin_execution(weights)
+    with register_optimizer_step_post_hook(hook):
+        for _ in range(3):
+            adapter.step(weights, {"w": torch.ones(1)}, 1.0)
+    assert hook.call_count == 3
 
 
 def test_opt_called(optimizer):
@@ -71,11 +98,11 @@ def remove(name, optimizer, monkeypatch):
         monkeypatch.setattr(optim.Optimizer, name, property(missing, lambda self, value: None), raising=False)
     else:
         monkeypatch.setattr(optim.SGD, "step", torch.no_grad()(inspect.unwrap(optim.SGD.step)))
-        monkeypatch.delattr(optimizer, name)
+        monkeypatch.delattr(torch_internals._MODULE if name.startswith("_global") else optimizer, name)
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-@pytest.mark.parametrize("name", ["_opt_called", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_version"])
+@pytest.mark.parametrize("name", ["_opt_called", "_version", *HOOKS])
 def test_without_a_private_name_the_optimizers_own_step_runs_and_matches_the_plain_loop(name, monkeypatch):
     batches, expected, model = micro_batches([4] * 4), small_cnn(), small_cnn()
     plain_loop(expected, reference := sgd(expected), batches, scheduler=StepLR(reference, 1, 0.5))

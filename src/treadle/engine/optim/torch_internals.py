@@ -1,18 +1,22 @@
 """The private parts of torch that `optim` uses. On a torch that lacks one, the optimizer's own `step` runs."""
 
 import functools
+import importlib
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+_MODULE = importlib.import_module("torch.optim.optimizer")  # `torch.optim` deletes its attribute of this name.
 _STEP_COUNTS = WeakIdKeyDictionary()
 
 
 def can_bypass_step(optimizer: torch.optim.Optimizer) -> bool:
     """Return whether a compiled rule may replace `optimizer.step()`, which also runs the step hooks."""
     try:
-        return not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks) and _probe()
+        global_hooks = _MODULE._global_optimizer_pre_hooks or _MODULE._global_optimizer_post_hooks
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return not (global_hooks or hooks) and _probe()
     except AttributeError:
         return False
 
