@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import pickle
 import time
 import zlib
 from collections import Counter
@@ -19,14 +20,24 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from treadle.engine import hardware
-from treadle.engine.core import pytree
+from treadle.engine.core import HALF_DTYPES, pytree
 from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
-from treadle.errors import InputError
+from treadle.errors import InputError, UnsupportedError
 
 BUCKET_BYTES = 25 << 20
 TIMEOUT = timedelta(minutes=10)
 """How long a process waits for one that is silent. One that has ended is noticed at once."""
 
+_GLOO_DTYPES = {
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.float32,
+    torch.float64,
+    *HALF_DTYPES,
+}
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
 _GROUPS: list["Group"] = []
@@ -39,11 +50,15 @@ class WorkerLost(ConnectionError):
 
 
 @contextmanager
-def detect_lost_worker() -> Iterator[None]:
+def detect_lost_worker(device_type: str = "cpu") -> Iterator[None]:
+    """Raise `WorkerLost` if the block fails. It must do nothing but communicate valid tensors on that type of device.
+
+    NCCL and the store raise `DistError`. gloo raises a plain RuntimeError, as torch does for an unsupported device.
+    """
     try:
         yield
     except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+        if not (isinstance(error, dist.DistError) or (type(error) is RuntimeError and device_type in ("cpu", "cuda"))):
             raise
         raise WorkerLost(f"process {dist.get_rank()} has lost contact with another process of the job") from error
 
@@ -64,25 +79,30 @@ class Group:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
+        pickled = pickle.dumps(pytree.tree_map_only(Tensor, _Posted.of, value))
         with detect_lost_worker():
-            dist.all_gather_object(values, pytree.tree_map_only(Tensor, _Posted.of, value), self.handle)
-        return _opened(values)
+            dist.all_gather_object(values, pickled, self.handle)
+        return _opened([pickle.loads(value) for value in values])
 
     def from_rank_zero(self, function: Callable[[], _Result]) -> _Result:
         """Call `function` on the first member alone. All get its result, or its complaint about their input."""
         if self.size == 1:
             return function()
-        outcome: list[Any] = [None, None]
+        result: Any = None
+        failure: Exception | None = None
         if self.rank == 0:
             try:
-                outcome[0] = function()
+                result = function()
             except (InputError, OSError) as error:
-                outcome[1] = error
+                failure = error
+        pickled = [pickle.dumps((result, failure))]
         with detect_lost_worker():
-            dist.broadcast_object_list(outcome, group=self.handle, group_src=0)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+            dist.broadcast_object_list(pickled, group=self.handle, group_src=0)
+        if self.rank != 0:
+            result, failure = pickle.loads(pickled[0])
+        if failure is not None:
+            raise failure
+        return result
 
     def any(self, flag: bool) -> bool:
         return bool(self._largest([flag])[0])
@@ -101,12 +121,15 @@ class Group:
             for key in sparse:
                 sums[key] = functools.reduce(torch.add, (p[key].to(specs[key].device) for p in parts if key in p))
         pending = []
+        for bucket in _buckets({key: spec for key, spec in specs.items() if not spec.sparse}):
+            buffer = FlatBuffer([specs[key] for key in bucket])
+            flat, dtype = buffer.pack([tensors.get(key) for key in bucket]), specs[bucket[0]].dtype
+            if flat.is_cpu and not (dtype in _GLOO_DTYPES or dtype.is_complex):
+                raise UnsupportedError(f"{bucket[0]} has dtype {dtype}, which gloo cannot sum; use int32 or float32")
+            with detect_lost_worker(flat.device.type):
+                pending.append(dist.all_reduce(flat.view(dtype), group=self.handle, async_op=True))
+            sums.update(zip(bucket, buffer.views(flat), strict=True))
         with detect_lost_worker():
-            for bucket in _buckets({key: spec for key, spec in specs.items() if not spec.sparse}):
-                buffer = FlatBuffer([specs[key] for key in bucket])
-                flat = buffer.pack([tensors.get(key) for key in bucket])
-                pending.append(dist.all_reduce(flat.view(specs[bucket[0]].dtype), group=self.handle, async_op=True))
-                sums.update(zip(bucket, buffer.views(flat), strict=True))
             for work in pending:
                 work.wait()
         return {key: sums[key] for key in specs}
@@ -146,7 +169,7 @@ SINGLE_PROCESS = Group()
 @torch.library.custom_op("treadle::summed", mutates_args=())
 def _summed(tensor: Tensor, group: int, after: Tensor | None) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    with detect_lost_worker():
+    with detect_lost_worker(total.device.type):
         dist.all_reduce(total, group=_GROUPS[group].handle)
     return total
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, schedules
 
 from treadle.engine.distributed import Group, detect_lost_worker
+from treadle.engine.pipelining import torch_internals
 
 Backward = Callable[[Tensor], Tensor | None]
 """Takes the message that comes back, and returns the one to send back."""
@@ -60,16 +61,19 @@ class Schedule:
     def run(self, passes: Mapping[int, Iterator[Forward]]) -> None:
         """`passes` has, for each segment of this process, what to do for each micro-batch in turn."""
         for index, relay in self._relays.items():
-            relay.passes = passes[index]
+            relay.passes, relay.error = passes[index], None
         first, last = self._ends
         step = self._schedule.step if self._training else self._schedule.eval
         try:
-            with detect_lost_worker(), torch.set_grad_enabled(self._training):
+            with torch.set_grad_enabled(self._training):
                 step(*[self._given] * first, target=self._given if last else None, return_outputs=False)
-        except RuntimeError:
+        except RuntimeError as failure:
             # torch wraps what a stage raises.
             if error := next((relay.error for relay in self._relays.values() if relay.error), None):
                 raise error from error.__cause__
+            if torch_internals.raised_by_send_or_recv(failure):
+                with detect_lost_worker(self._given.device.type):
+                    raise
             raise
 
 
