@@ -1,7 +1,6 @@
-"""Faster forms of operators for a compiled step on a CPU.
+"""Faster CPU implementations of some operators, for compiled steps. Importing the package registers them.
 
-`DECOMPOSITIONS` act during a trace, and `rewrite` after it. Importing this package registers every operator that
-compiled code may call.
+`DECOMPOSITIONS` is passed to `make_fx`, and `rewrite` edits the graph that it returns.
 """
 
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.engine.compile.kernels import lstm, norm, products
+from treadle.engine.compile.kernels import batch_norm, lstm, products, torch_internals
 from treadle.engine.compile.kernels.passes import rewrite
 
 __all__ = ["DECOMPOSITIONS", "rewrite"]
@@ -17,9 +16,8 @@ __all__ = ["DECOMPOSITIONS", "rewrite"]
 aten = torch.ops.aten
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.native_batch_norm.default: norm.forward,
-    aten._native_batch_norm_legit.default: norm.forward,
-    aten.native_batch_norm_backward.default: norm.backward,
+    **dict.fromkeys(torch_internals.batch_norm_overloads(), batch_norm.forward),
+    aten.native_batch_norm_backward.default: batch_norm.backward,
     aten.mkldnn_rnn_layer_backward.default: lstm.backward,
     aten.mm.default: products.product,
     aten.addmm.default: products.product_with_bias,

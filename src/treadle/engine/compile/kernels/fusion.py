@@ -1,7 +1,7 @@
-"""Moves casts, padding, batch norm, ReLU and residual sums into the native operators beside them.
+"""Fuses casts, padding, batch norm, ReLU and residual additions into the native operators next to them.
 
-Each saves a pass over memory. A ReLU that only those operators read is never stored, nor kept for the backward pass.
-The rules read tensors at other times than the trace did, so they need a graph that changes no image in place.
+Each fusion saves a pass over memory. A ReLU that only native operators read is never stored, even for the backward
+pass. Fusing changes when a tensor is read, so the graph must not write to any image in place.
 """
 
 import operator
@@ -11,185 +11,177 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import norm, operators
-from treadle.engine.compile.kernels.nodes import (
-    IN_ORDER,
-    View,
-    arguments,
-    emit,
-    emit_named,
-    inverse,
-    is_channels_last,
-    is_images,
-    item,
-    readers,
-    replace,
-    value,
-)
+from treadle.engine.compile.kernels import batch_norm, nodes, operators
+from treadle.engine.compile.kernels.nodes import IDENTITY, Permuted, arguments, fake, inverse, is_images, replace
 
 aten = torch.ops.aten
 
-_GRADIENTS = operators.to_input, operators.unpool
+_INPUT_GRADIENTS = operators.conv2d_backward_input, operators.max_pool2d_backward
+_EPILOGUE = "residual_grad", "relu_input", "bn_input"  # The optional steps of those operators, in order.
 
 
-def _update(node: Any, **changes: Any) -> None:
+def _set_arguments(node: Any, **changes: Any) -> None:
     node.args = tuple((arguments(node) | changes).values())
 
 
-def _maker(view: View, *targets: Any) -> Any:
-    """Return the call of one of these operators that has the view's node as its first result."""
+def _producer(view: Permuted, *targets: Any) -> Any:
+    """If the view's node is the first result of a call to one of `targets`, return that call."""
     first = view.node.target is operator.getitem and view.node.args[1] == 0
     call: Any = view.node.args[0] if first else None
     return call if first and call.target in targets else None
 
 
-def _margins(pad: View) -> list[int] | None:
-    """Return what a padding node adds above, below, left and right, if it leaves the samples and channels alone."""
+def _spatial_padding(pad: Permuted) -> list[int] | None:
+    """Return a `constant_pad_nd` node's (top, bottom, left, right), or None if it pads samples or channels too."""
     widths = [*arguments(pad.node)["pad"], *[0] * 8]
     sides = [width for axis in pad.axes for width in widths[6 - 2 * axis : 8 - 2 * axis]]
     return None if any(sides[:4]) else sides[4:]
 
 
-def _unrolled(image: View) -> tuple[fx.Node, Any, Any]:
-    """Return an image as (x, gain, offset), where a gain says that it is a ReLU of a batch norm of x."""
+def _match_bn_relu(image: Permuted) -> tuple[fx.Node, Any, Any]:
+    """Return (x, scale, shift) if the image is relu(batch_norm.affine(x, scale, shift)), else (image, None, None)."""
     if image.node.target is aten.relu.default:
-        normed = image.operand()
-        if normed.node.target is norm.affine and normed.axes == IN_ORDER:
-            return normed.node.args  # type: ignore[return-value]
-    return image.emit(), None, None
+        affine = image.operand()
+        if affine.node.target is batch_norm.affine and affine.axes == IDENTITY:
+            return affine.node.args  # type: ignore[return-value]
+    return image.to_node(), None, None
 
 
-def _uncast(node: Any) -> Any:
-    """Return the float32 tensor that a node has narrowed and widened again, or else the node."""
-    narrow = node.args[0]
-    if narrow.target is aten._to_copy.default and is_images(narrow) and is_images(narrow.args[0], torch.float32):
-        return narrow.args[0]
-    return node
+def _before_round_trip(cast: Any) -> Any:
+    """If `cast` ends a round trip from float32 to bfloat16 and back, return the original tensor, and else `cast`."""
+    half = cast.args[0]
+    is_round_trip = half.target is aten._to_copy.default and is_images(half) and is_images(half.args[0], torch.float32)
+    return half.args[0] if is_round_trip else cast
 
 
-def _read_input(node: fx.Node) -> None:
-    given = arguments(node)
-    image = View(given["x"]).source()
+def _fuse_input(node: fx.Node) -> None:
+    """Fuse the padding, and the batch norm and ReLU, that come before an operator's `x`."""
+    args = arguments(node)
+    image, is_pool = Permuted(args["x"]).source(), "pad_value" in args
     if image.node.target is aten.constant_pad_nd.default:
-        margins, fill = _margins(image), float(arguments(image.node)["value"])
-        same_fill = fill == given.get("fill", 0) or ("fill" in given and not any(given["padding"]))
-        if margins and min(margins) >= 0 and same_fill:
-            padding = [a + b for a, b in zip(given["padding"], margins, strict=True)]
-            _update(node, padding=padding, **{"fill": fill} if "fill" in given else {})
+        extra, pad_value = _spatial_padding(image), float(arguments(image.node)["value"])
+        compatible = pad_value == args.get("pad_value", 0) or (is_pool and not any(args["padding"]))
+        if extra and min(extra) >= 0 and compatible:
+            padding = [a + b for a, b in zip(args["padding"], extra, strict=True)]
+            _set_arguments(node, padding=padding, **{"pad_value": pad_value} if is_pool else {})
             image = image.operand()
-    if value(given["x"]).shape[1] % operators.LANES:
-        _update(node, x=image.emit())
+    if fake(args["x"]).shape[1] % operators.LANES:
+        _set_arguments(node, x=image.to_node())
     else:
-        x, gain, offset = _unrolled(image)
-        _update(node, x=x, gain=gain, offset=offset)
+        x, scale, shift = _match_bn_relu(image)
+        _set_arguments(node, x=x, scale=scale, shift=shift)
 
 
-def _read_weights(node: fx.Node) -> None:
-    _update(node, weights=_uncast(arguments(node)["weights"]))
+def _drop_weight_casts(node: fx.Node) -> None:
+    _set_arguments(node, weight=_before_round_trip(arguments(node)["weight"]))
 
 
-def _keep_wide(cast: fx.Node) -> None:
-    if is_images(cast, torch.float32) and is_channels_last(value(cast)):
-        wide = _uncast(cast)
-        if wide.target is operators.to_weights:
-            replace(cast, wide)
+def _drop_weight_gradient_casts(cast: fx.Node) -> None:
+    if is_images(cast, torch.float32) and nodes.is_channels_last(fake(cast)):
+        gradient = _before_round_trip(cast)
+        if gradient.target is operators.conv2d_backward_weight:
+            replace(cast, gradient)
 
 
-def _moments(node: Any) -> None:
-    x = View(node.args[0]).source()
-    if (call := _maker(x, operators.convolve)) and x.axes == IN_ORDER:
-        replace(node, item(call, 1))
+def _fuse_moment_sums(node: Any) -> None:
+    x = Permuted(node.args[0]).source()
+    if (call := _producer(x, operators.conv2d)) and x.axes == IDENTITY:
+        replace(node, nodes.getitem(call, 1))
 
 
-def _unfinished(node: fx.Node, index: int, *unused: str) -> tuple[Any, tuple[int, ...]]:
-    """If an operand is a native gradient that nothing else reads, return its call and the axes that undo its view."""
+def _fusable_gradient(node: fx.Node, index: int, *free_steps: str) -> tuple[Any, tuple[int, ...]]:
+    """Return the call behind operand `index`, or None, and the axes that permute `node` into that call's layout.
+
+    The call must be one of `_INPUT_GRADIENTS`, have no other consumer, and not yet use the arguments `free_steps`.
+    """
     if not (is_images(node) and is_images(node.args[index])):
-        return None, IN_ORDER
-    operand = View(node).operand(index)
-    call, axes = _maker(operand, *_GRADIENTS), inverse(operand.axes)
-    free = call and list(readers(operand.node)) == [node] and not any(arguments(call)[name] for name in unused)
-    return call if free and is_channels_last(value(node).permute(axes)) else None, axes
+        return None, IDENTITY
+    operand = Permuted(node).operand(index)
+    call, axes = _producer(operand, *_INPUT_GRADIENTS), inverse(operand.axes)
+    free = call and list(nodes.consumers(operand.node)) == [node] and not any(map(arguments(call).get, free_steps))
+    return call if free and nodes.is_channels_last(fake(node).permute(axes)) else None, axes
 
 
-def _absorb(node: fx.Node, call: fx.Node, axes: tuple[int, ...], **changes: Any) -> None:
-    replace(node, View(item(emit_named(call.target, arguments(call) | changes), 0), inverse(axes)).emit())
+def _replace_with_fused(node: fx.Node, call: fx.Node, axes: tuple[int, ...], **changes: Any) -> None:
+    fused = nodes.add_call(call.target, *(arguments(call) | changes).values())
+    replace(node, Permuted(nodes.getitem(fused, 0), inverse(axes)).to_node())
 
 
-def _crop(node: fx.Node) -> None:
-    call, axes = _unfinished(node, 0, "addend", "gate", "normed")
-    if call and (margins := _margins(View(node, axes))) and max(margins) <= 0:
-        padding = [a - b for a, b in zip(arguments(call)["padding"], margins, strict=True)]
-        _absorb(node, call, axes, shape=list(value(node).permute(axes).shape), padding=padding)
+def _fuse_padding_backward(node: fx.Node) -> None:
+    call, axes = _fusable_gradient(node, 0, *_EPILOGUE)
+    if call and (crop := _spatial_padding(Permuted(node, axes))) and max(crop) <= 0:
+        padding = [a - b for a, b in zip(arguments(call)["padding"], crop, strict=True)]
+        _replace_with_fused(node, call, axes, input_shape=list(fake(node).permute(axes).shape), padding=padding)
 
 
-def _alike(*nodes: Any) -> bool:
-    return all(is_images(node) and value(node).shape == value(nodes[0]).shape for node in nodes)
+def _same_shape_images(a: Any, b: Any) -> bool:
+    return is_images(a) and is_images(b) and fake(a).shape == fake(b).shape
 
 
-def _is_sum(node: fx.Node) -> bool:
-    return node.target is aten.add.Tensor and _alike(*node.args[:2]) and arguments(node)["alpha"] == 1
+def _is_residual_add(node: fx.Node) -> bool:
+    return node.target is aten.add.Tensor and _same_shape_images(*node.args[:2]) and arguments(node)["alpha"] == 1
 
 
-def _add(node: fx.Node) -> None:
-    if _is_sum(node):
-        for index in (1, 0):
-            call, axes = _unfinished(node, index, "addend", "gate", "normed")
-            if call:
-                _absorb(node, call, axes, addend=View(node, axes).operand(1 - index).emit())
-                return
+def _fuse_residual_grad(node: fx.Node) -> None:
+    for index in (1, 0) if _is_residual_add(node) else ():
+        call, axes = _fusable_gradient(node, index, *_EPILOGUE)
+        if call:
+            _replace_with_fused(node, call, axes, residual_grad=Permuted(node, axes).operand(1 - index).to_node())
+            return
 
 
-def _gate(node: fx.Node) -> None:
-    call, axes = _unfinished(node, 0, "gate", "normed")
-    if call and _alike(*node.args[:2]) and node.args[2] == 0:
-        gate, gain, offset = _unrolled(View(node, axes).operand(1))
-        _absorb(node, call, axes, gate=gate, gain=gain, offset=offset)
+def _fuse_relu_backward(node: fx.Node) -> None:
+    call, axes = _fusable_gradient(node, 0, "relu_input", "bn_input")
+    if call and _same_shape_images(*node.args[:2]) and node.args[2] == 0:
+        relu_input, scale, shift = _match_bn_relu(Permuted(node, axes).operand(1))
+        _replace_with_fused(node, call, axes, relu_input=relu_input, scale=scale, shift=shift)
 
 
-def _gradient_sums(node: Any) -> None:
-    gradient, (normed, mean) = View(node.args[0]).source(), node.args[1:]
-    call = _maker(gradient, *_GRADIENTS)
-    if call and gradient.axes == IN_ORDER and not arguments(call)["normed"] and normed < call and mean < call:
-        _update(call, normed=normed, mean=mean)
-        replace(node, item(call, 1))
+def _fuse_gradient_sums(node: Any) -> None:
+    gradient, (x, mean) = Permuted(node.args[0]).source(), node.args[1:]
+    call = _producer(gradient, *_INPUT_GRADIENTS)
+    if call and gradient.axes == IDENTITY and not arguments(call)["bn_input"] and x < call and mean < call:
+        _set_arguments(call, bn_input=x, bn_mean=mean)
+        replace(node, nodes.getitem(call, 1))
 
 
-def _activate(relu: fx.Node) -> None:
-    """Store a ReLU that is still needed. Inductor would store it once for each operator that reads it."""
-    if not is_images(relu) or not any(readers(relu)):
+def _fuse_remaining_relu(relu: fx.Node) -> None:
+    """Compute a ReLU that is still read with `scale_shift_add`. Inductor would store a copy for each consumer."""
+    if not is_images(relu) or not any(nodes.consumers(relu)):
         return
 
-    def terms(axes: tuple[int, ...]) -> list[View]:
-        total = View(relu, axes).operand()
-        found = [total.operand(0), total.operand(1)] if _is_sum(total.node) else [total]
-        return sorted(found, key=lambda term: term.node.target is not norm.affine)
+    def terms(axes: tuple[int, ...]) -> list[Permuted]:
+        total = Permuted(relu, axes).operand()
+        addends = [total.operand(0), total.operand(1)] if _is_residual_add(total.node) else [total]
+        return sorted(addends, key=lambda term: term.node.target is not batch_norm.affine)
 
-    axes = inverse(terms(IN_ORDER)[0].axes)
-    (normed, *rest), result = terms(axes), value(relu).permute(axes)
-    if normed.node.target is not norm.affine or result.shape[1] % operators.LANES or not is_channels_last(result):
+    axes = inverse(terms(IDENTITY)[0].axes)
+    (first, *rest), out = terms(axes), fake(relu).permute(axes)
+    if first.node.target is not batch_norm.affine or out.shape[1] % operators.LANES or not nodes.is_channels_last(out):
         return
-    (x, gain, offset), other, other_gain = normed.node.args, None, None
+    (x, scale, shift), other, other_scale = first.node.args, None, None
     for term in rest:
-        if term.node.target is norm.affine and term.axes == IN_ORDER:
-            other, other_gain, other_offset = term.node.args
-            offset = emit(aten.add.Tensor, offset, other_offset)
+        if term.node.target is batch_norm.affine and term.axes == IDENTITY:
+            other, other_scale, other_shift = term.node.args
+            shift = nodes.add_call(aten.add.Tensor, shift, other_shift)
         else:
-            other = term.emit()
-    replace(relu, View(emit(operators.combine, x, gain, offset, other, other_gain, True), inverse(axes)).emit())
+            other = term.to_node()
+    fused = nodes.add_call(operators.scale_shift_add, x, scale, shift, other, other_scale, True)
+    replace(relu, Permuted(fused, inverse(axes)).to_node())
 
 
 FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
-    (operators.convolve, _read_input),
-    (operators.to_weights, _read_input),
-    (operators.max_pool, _read_input),
-    (operators.convolve, _read_weights),
-    (operators.to_input, _read_weights),
-    (aten._to_copy.default, _keep_wide),
-    (norm.moments, _moments),
-    (aten.constant_pad_nd.default, _crop),
-    (aten.add.Tensor, _add),
-    (aten.threshold_backward.default, _gate),
-    (norm.gradient_sums, _gradient_sums),
-    (aten.relu.default, _activate),
+    (operators.conv2d, _fuse_input),
+    (operators.conv2d_backward_weight, _fuse_input),
+    (operators.max_pool2d, _fuse_input),
+    (operators.conv2d, _drop_weight_casts),
+    (operators.conv2d_backward_input, _drop_weight_casts),
+    (aten._to_copy.default, _drop_weight_gradient_casts),
+    (batch_norm.moment_sums, _fuse_moment_sums),
+    (aten.constant_pad_nd.default, _fuse_padding_backward),
+    (aten.add.Tensor, _fuse_residual_grad),
+    (aten.threshold_backward.default, _fuse_relu_backward),
+    (batch_norm.gradient_sums, _fuse_gradient_sums),
+    (aten.relu.default, _fuse_remaining_relu),
 ]
-"""In the order in which an operator does the work."""
+"""(operator to match, rule). The rules run in the order in which a fused operator does the steps."""

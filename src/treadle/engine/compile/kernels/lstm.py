@@ -1,4 +1,4 @@
-"""An LSTM gradient that can be traced."""
+"""A traceable replacement for `aten.mkldnn_rnn_layer_backward`."""
 
 from typing import Any
 
@@ -9,29 +9,29 @@ aten = torch.ops.aten
 
 
 @torch.library.custom_op("treadle::lstm_backward", mutates_args=())
-def _lstm_gradients(
-    operands: list[Tensor],
-    gradients: list[Tensor | None],
+def _lstm_backward(
+    inputs: list[Tensor],
+    grad_outputs: list[Tensor | None],
     reverse: bool,
     mode: int,
-    size: int,
-    layers: int,
-    biases: bool,
+    hidden_size: int,
+    num_layers: int,
+    has_biases: bool,
 ) -> list[Tensor]:
-    """oneDNN's LSTM hands its backward pass a workspace whose size no trace can know, so that is made again here."""
+    """oneDNN's backward pass needs a workspace whose size tracing cannot know, so rerun the forward pass to get it."""
     with torch.enable_grad():
-        *results, workspace = aten.mkldnn_rnn_layer(
-            *operands, reverse, [], mode, size, layers, biases, False, False, True
+        *outputs, workspace = aten.mkldnn_rnn_layer(
+            *inputs, reverse, [], mode, hidden_size, num_layers, has_biases, False, False, True
         )
-    settings: tuple[object, ...] = reverse, mode, size, layers, biases, True, False, [], False
-    found = aten.mkldnn_rnn_layer_backward(*operands, *results, *gradients, *settings, workspace)
-    # Without biases, torch passes zeros in the shape of the weights.
-    pairs = zip(found, operands, strict=True)
+    settings: tuple[object, ...] = reverse, mode, hidden_size, num_layers, has_biases, True, False, [], False
+    gradients = aten.mkldnn_rnn_layer_backward(*inputs, *outputs, *grad_outputs, *settings, workspace)
+    # Without biases, torch passes placeholders shaped like the weights. Their gradients are zero.
+    pairs = zip(gradients, inputs, strict=True)
     return [g.to(x.dtype, copy=True).reshape(x.shape) if g.numel() == x.numel() else x * 0 for g, x in pairs]
 
 
-_lstm_gradients.register_fake(lambda operands, *_: [x.new_empty(x.shape) for x in operands])
+_lstm_backward.register_fake(lambda inputs, *_: [x.new_empty(x.shape) for x in inputs])
 
 
 def backward(*arguments: Any) -> Any:
-    return tuple(_lstm_gradients(list(arguments[:7]), list(arguments[10:13]), *arguments[13:18]))
+    return tuple(_lstm_backward(list(arguments[:7]), list(arguments[10:13]), *arguments[13:18]))

@@ -1,6 +1,6 @@
 """Builds the C++ kernels on first use, and calls them.
 
-They include nothing of torch's, so one build takes seconds and serves every version of it.
+They include no torch headers, so a build takes seconds and works with every torch version.
 """
 
 import ctypes
@@ -12,11 +12,14 @@ import platform
 import subprocess
 import sys
 import tempfile
+from ctypes import c_int64, c_void_p
 from pathlib import Path
 
 import platformdirs
 import torch
 from torch import Tensor
+
+from treadle.engine import hardware
 
 log = logging.getLogger("treadle")
 
@@ -25,35 +28,27 @@ _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-alia
 _FLAGS += [f"-mavx512{extension}" for extension in ("f", "bw", "dq", "vl", "bf16")]
 
 
-class Images(ctypes.Structure):
-    """As in cpp/windows.h."""
+def _fields(ctype: type, names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, ctype) for name in names.split())
 
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("data", "gain", "offset")),
-        *((name, ctypes.c_int64) for name in ("count", "height", "width", "channels")),
-    )
+
+# These three mirror the structs of the same names in cpp/images.h and cpp/epilogue.h.
+class Images(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "data scale shift") + _fields(c_int64, "count height width channels")
 
 
 class Window(ctypes.Structure):
-    """As in cpp/windows.h."""
-
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("height", "width", "stride", "top", "left", "down", "across"))
+    _fields_ = _fields(c_int64, "height width stride top left out_height out_width")
 
 
-class FinishGradient(ctypes.Structure):
-    """As in cpp/finish.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("result", "addend")),
-        ("gate", Images),
-        *((name, ctypes.c_void_p) for name in ("normed", "mean")),
-    )
+class GradientEpilogue(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "out residual_grad"), ("relu_input", Images), *_fields(c_void_p, "bn_input bn_mean"))
 
 
 @functools.cache
 def available() -> bool:
-    """Whether the kernels suit this machine, and can be built. With AMX, oneDNN has far faster instructions."""
-    if sys.platform != "linux" or not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+    """Return whether the kernels suit this CPU and can be built. On a CPU with AMX, oneDNN is much faster."""
+    if sys.platform != "linux" or not hardware.has_avx512_bf16() or hardware.has_amx():
         return False
     try:
         _library()
@@ -68,32 +63,32 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def call(name: str, *arguments: Tensor | ctypes.Structure | int | float | None) -> None:
-    """Run a kernel on torch's threads."""
+    """Call a C++ kernel. Each takes torch's thread count last, and returns false if it ran out of memory."""
     kernel = getattr(_library(), name)
     kernel.restype = ctypes.c_bool
-    if not kernel(*map(_in_c, (*arguments, torch.get_num_threads()))):
+    if not kernel(*map(_to_ctypes, (*arguments, torch.get_num_threads()))):
         raise MemoryError(f"not enough memory for the scratch space of {name}")
 
 
-def _in_c(value: Tensor | ctypes.Structure | int | float | None) -> object:
+def _to_ctypes(value: Tensor | ctypes.Structure | int | float | None) -> object:
     if isinstance(value, ctypes.Structure):
         return ctypes.byref(value)
     if isinstance(value, int):
-        return ctypes.c_int64(value)
-    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_void_p(address(value))
+        return c_int64(value)
+    return ctypes.c_float(value) if isinstance(value, float) else c_void_p(address(value))
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     command = [os.environ.get("CXX", "g++"), *_FLAGS]
-    recipe = repr([command, platform.libc_ver()]).encode()
-    digest = hashlib.sha256(recipe + b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())))
+    settings = repr([command, platform.libc_ver()]).encode()
+    digest = hashlib.sha256(settings + b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())))
     built = platformdirs.user_cache_path("treadle") / "kernels" / f"{digest.hexdigest()[:32]}.so"
     if not built.exists():
         built.parent.mkdir(parents=True, exist_ok=True)
-        # Several processes may build at once, and none may load half a file.
+        # Several processes may build at once, and none may load a partly written file.
         with tempfile.TemporaryDirectory(dir=built.parent) as folder:
-            draft = Path(folder) / built.name
-            subprocess.run([*command, _SOURCES / "library.cpp", "-o", draft], check=True, capture_output=True)
-            draft.replace(built)
+            temporary = Path(folder) / built.name
+            subprocess.run([*command, _SOURCES / "library.cpp", "-o", temporary], check=True, capture_output=True)
+            temporary.replace(built)
     return ctypes.CDLL(str(built))

@@ -1,4 +1,4 @@
-"""Reading and editing the nodes of a traced graph, each of which carries a fake tensor of its result."""
+"""Helpers to read and edit a graph from `make_fx`, in which each node carries a fake tensor of its result."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -7,38 +7,40 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from treadle.engine.compile.kernels.torch_internals import schema
+
 aten = torch.ops.aten
 
-IN_ORDER = (0, 1, 2, 3)
-VIEWS = aten.permute.default, aten.detach.default, aten.alias.default
+IDENTITY = (0, 1, 2, 3)
+_VIEW_OPS = aten.permute.default, aten.detach.default, aten.alias.default
 
 
-class View(NamedTuple):
-    """`node.permute(axes)`. Keras's images change the order of their axes between one layer and the next."""
+class Permuted(NamedTuple):
+    """Stands for `node.permute(axes)`, so that patterns match across the permutes that Keras puts between layers."""
 
     node: fx.Node
-    axes: tuple[int, ...] = IN_ORDER
+    axes: tuple[int, ...] = IDENTITY
 
-    def operand(self, index: int = 0) -> "View":
-        """Return an operand of this elementwise node, seen the same way."""
-        return View(self.node.args[index], self.axes).source()  # type: ignore[arg-type]
+    def operand(self, index: int = 0) -> "Permuted":
+        """Return an operand of this elementwise node, under the same permutation."""
+        return Permuted(self.node.args[index], self.axes).source()  # type: ignore[arg-type]
 
-    def source(self) -> "View":
-        """Return the same tensor as a view of the node that computed it."""
-        if self.node.target not in VIEWS:
+    def source(self) -> "Permuted":
+        """Skip over view nodes, and return the same tensor as a permutation of the node that computed it."""
+        if self.node.target not in _VIEW_OPS:
             return self
-        order: Any = self.node.args[1] if self.node.target is aten.permute.default else IN_ORDER
-        return View(self.node, tuple(order[axis] % 4 for axis in self.axes)).operand()
+        order: Any = self.node.args[1] if self.node.target is aten.permute.default else IDENTITY
+        return Permuted(self.node, tuple(order[axis] % 4 for axis in self.axes)).operand()
 
-    def emit(self) -> fx.Node:
-        return self.node if self.axes == IN_ORDER else emit(aten.permute.default, self.node, list(self.axes))
+    def to_node(self) -> fx.Node:
+        return self.node if self.axes == IDENTITY else add_call(aten.permute.default, self.node, list(self.axes))
 
 
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axes.index(axis) for axis in IN_ORDER)
+    return tuple(axes.index(axis) for axis in IDENTITY)
 
 
-def value(node: Any) -> Any:
+def fake(node: Any) -> Any:
     return node.meta["val"]
 
 
@@ -52,35 +54,31 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def arguments(node: Any) -> dict[str, Any]:
-    """Return all of an operator's arguments by name."""
-    formal = node.target._schema.arguments
-    given = dict(zip((argument.name for argument in formal), node.args, strict=False))
-    return {argument.name: argument.default_value for argument in formal} | given | node.kwargs
+    """Return all of a call's arguments by name, in the schema's order."""
+    defaults = {argument.name: argument.default_value for argument in schema(node.target).arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
-def emit(target: Any, *operands: Any, **options: Any) -> fx.Node:
-    """Add a call at the graph's insertion point. The first operand is a node."""
+def add_call(target: Any, *operands: Any, **options: Any) -> fx.Node:
+    """Add a call at the graph's insertion point. The first operand must be a node."""
     node = operands[0].graph.call_function(target, operands, options)
-    node.meta["val"] = target(*fx.map_arg(operands, value), **options)
+    node.meta["val"] = target(*fx.map_arg(operands, fake), **options)
     return node
 
 
-def emit_named(target: Any, named: dict[str, Any]) -> fx.Node:
-    return emit(target, *(named.get(argument.name) for argument in target._schema.arguments))
+def getitem(node: fx.Node, index: int) -> fx.Node:
+    return add_call(operator.getitem, node, index)
 
 
-def item(node: fx.Node, index: int) -> fx.Node:
-    return emit(operator.getitem, node, index)
-
-
-def items(node: fx.Node, index: int) -> list[fx.Node]:
+def results(node: fx.Node, index: int) -> list[fx.Node]:
+    """Return the existing `node[index]` nodes."""
     return [user for user in node.users if user.target is operator.getitem and user.args[1] == index]
 
 
-def readers(node: fx.Node) -> Iterator[fx.Node]:
+def consumers(node: fx.Node) -> Iterator[fx.Node]:
     """Yield the nodes that use a node, or a view of it."""
     for user in node.users:
-        yield from readers(user) if user.target in VIEWS else [user]
+        yield from consumers(user) if user.target in _VIEW_OPS else [user]
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
@@ -89,12 +87,12 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def writes_to_images(graph: fx.Graph) -> bool:
-    """Whether anything changes memory that a 4-D tensor uses, so that it matters when that tensor is read."""
+    """Return whether any node writes in place to a 4-D tensor's storage, so that the time of a read matters."""
     values = (node.meta.get("val") for node in graph.nodes)
     images = {x.untyped_storage() for x in values if isinstance(x, Tensor) and x.ndim == 4 and not x.is_sparse}
     written: list[fx.Node] = []
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-            names = (a.name for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write)
+        if (signature := schema(node.target)) and signature.is_mutable:
+            names = (a.name for a in signature.arguments if a.alias_info and a.alias_info.is_write)
             fx.map_arg([arguments(node)[name] for name in names], written.append)
-    return any(not value(node).is_sparse and value(node).untyped_storage() in images for node in written)
+    return any(not fake(node).is_sparse and fake(node).untyped_storage() in images for node in written)

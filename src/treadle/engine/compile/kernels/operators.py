@@ -1,11 +1,13 @@
-"""Convolution and max pooling of channels-last bfloat16 images, which also do the cheap work on either side.
+"""Convolution and max pooling of channels-last bfloat16 images in C++, fused with the elementwise work around them.
 
-Images are [N, C, H, W]. Weights are float32, and are rounded to bfloat16 as they are packed. The channels must be a
-multiple of 16, but for a convolution's input that has no gain and gets no gradient. `padding` is above, below, left and
-right. An image with a `gain` and an `offset` stands for relu(image * gain + offset).
+Images are [N, C, H, W]. Weights are float32, and are rounded to bfloat16 as they are packed. Channel counts must be
+multiples of 16, except for a convolution's input that has no `scale` and gets no gradient. `padding` is (top, bottom,
+left, right). With a per-channel `scale` and `shift`, an operator reads `x` as relu(x * scale + shift).
 
-An input's gradient has `addend` added, and is then zeroed where `gate` is not positive. It comes with its
-`norm.gradient_sums` against `normed` and `mean`.
+The operators that compute an input's gradient apply these steps to it in turn, each if its arguments are given:
+1. Add `residual_grad`.
+2. Zero it where `relu_input` is not positive, after any `scale` and `shift`. That is a ReLU's backward pass.
+3. Compute `batch_norm.gradient_sums(gradient, bn_input, bn_mean)`, which is the operator's second result.
 """
 
 from collections.abc import Sequence
@@ -16,165 +18,158 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile.kernels import native
-from treadle.engine.compile.kernels.registry import kernel
+from treadle.engine.compile.kernels.registry import native_op
 
 LANES = 16
 _ALIGNMENT = 64
 
 
-def _dense(tensor: Tensor | None) -> Any:
-    if tensor is None:
+def _contiguous(x: Tensor | None) -> Any:
+    if x is None:
         return None
-    return tensor.contiguous(memory_format=torch.channels_last if tensor.ndim == 4 else torch.contiguous_format)
+    return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
 
 
-def _blank(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """torch asks glibc for aligned memory, which never fits the hole that a tensor of the same size has left."""
-    blank = torch.empty(shape, dtype=dtype, device="meta", memory_format=torch.channels_last)
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Allocate through NumPy. torch asks glibc for aligned memory, which never reuses a freed block of equal size."""
+    meta = torch.empty(shape, dtype=dtype, device="meta", memory_format=torch.channels_last)
     if like.is_meta:
-        return blank
-    memory = np.empty(blank.nbytes + _ALIGNMENT, np.uint8)
+        return meta
+    memory = np.empty(meta.nbytes + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(memory[start : start + blank.nbytes]).view(dtype).as_strided(shape, blank.stride())
+    return torch.from_numpy(memory[start : start + meta.nbytes]).view(dtype).as_strided(shape, meta.stride())
 
 
-def _blank_with_sums(like: Tensor, shape: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
-    return _blank(like, shape, torch.bfloat16), like.new_empty((2, shape[1]), dtype=torch.float32)
+def _empty_with_sums(like: Tensor, shape: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty(like, shape), like.new_empty((2, shape[1]), dtype=torch.float32)
 
 
-def _places(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int]) -> list[int]:
+def _output_size(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int]) -> list[int]:
     return [(x.shape[2 + axis] + sum(padding[2 * axis : 2 * axis + 2]) - size[axis]) // stride + 1 for axis in (0, 1)]
 
 
-def _blank_convolved(x: Tensor, weights: Tensor, stride: int, padding: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
-    return _blank_with_sums(x, (len(x), len(weights), *_places(x, weights.shape[2:], stride, padding)))
+def _empty_conv(x: Tensor, weight: Tensor, stride: int, padding: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty_with_sums(x, (len(x), len(weight), *_output_size(x, weight.shape[2:], stride, padding)))
 
 
-def _blank_pooled(
-    x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int], *_: Any
-) -> tuple[Tensor, Tensor]:
-    shape = (*x.shape[:2], *_places(x, size, stride, padding))
-    return _blank(x, shape, torch.bfloat16), _blank(x, shape, torch.uint8)
+def _empty_pool(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (*x.shape[:2], *_output_size(x, size, stride, padding))
+    return _empty(x, shape), _empty(x, shape, torch.uint8)
 
 
-def _images(shape: Sequence[int], x: Tensor | None, gain: Tensor | None = None, offset: Tensor | None = None) -> Any:
-    return native.Images(*map(native.address, (x, gain, offset)), shape[0], *shape[2:], shape[1])
+def _images(shape: Sequence[int], x: Tensor | None, scale: Tensor | None = None, shift: Tensor | None = None) -> Any:
+    return native.Images(*map(native.address, (x, scale, shift)), shape[0], *shape[2:], shape[1])
 
 
-def _window(size: Sequence[int], stride: int, padding: Sequence[int], result: Tensor) -> native.Window:
-    return native.Window(*size[-2:], stride, padding[0], padding[2], *result.shape[2:])
+def _window(size: Sequence[int], stride: int, padding: Sequence[int], output: Tensor) -> native.Window:
+    return native.Window(*size[-2:], stride, padding[0], padding[2], *output.shape[2:])
 
 
-def _gradient(
-    name: str, incoming: Tensor, shape: Sequence[int], window: native.Window, operand: Tensor, *rest: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    incoming, operand, addend, gate, gain, offset, normed, mean = map(_dense, (incoming, operand, *rest))
-    result, sums = _blank_with_sums(incoming, shape)
-    finish = native.FinishGradient(
-        *map(native.address, (result, addend)), _images(shape, gate, gain, offset), *map(native.address, (normed, mean))
-    )
-    native.call(name, _images(incoming.shape, incoming), window, operand, finish, sums)
+def _input_gradient(name: str, shape: Sequence[int], window: native.Window, *tensors: Any) -> tuple[Tensor, Tensor]:
+    grad_output, weight_or_argmax, residual_grad, relu_input, scale, shift, *bn_tensors = map(_contiguous, tensors)
+    result, sums = _empty_with_sums(grad_output, shape)
+    relu, bn = _images(shape, relu_input, scale, shift), map(native.address, bn_tensors)
+    epilogue = native.GradientEpilogue(result.data_ptr(), native.address(residual_grad), relu, *bn)
+    native.call(name, _images(grad_output.shape, grad_output), window, weight_or_argmax, epilogue, sums)
     return result, sums
 
 
-@kernel(_blank_convolved)
-def convolve(
+@native_op(_empty_conv)
+def conv2d(
     x: Tensor,
-    weights: Tensor,
+    weight: Tensor,
     stride: int,
     padding: Sequence[int],
     bias: Tensor | None = None,
-    gain: Tensor | None = None,
-    offset: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the convolution, and its `norm.moments`."""
-    x, weights, bias, gain, offset = map(_dense, (x, weights, bias, gain, offset))
-    result, sums = _blank_convolved(x, weights, stride, padding)
-    window = _window(weights.shape, stride, padding, result)
-    native.call("convolve", _images(x.shape, x, gain, offset), window, weights, bias, len(weights), result, sums)
+    """Return the convolution, and its `batch_norm.moment_sums`."""
+    x, weight, bias, scale, shift = map(_contiguous, (x, weight, bias, scale, shift))
+    result, sums = _empty_conv(x, weight, stride, padding)
+    window = _window(weight.shape, stride, padding, result)
+    native.call("conv2d", _images(x.shape, x, scale, shift), window, weight, bias, len(weight), result, sums)
     return result, sums
 
 
-@kernel(_blank_with_sums)
-def to_input(
-    incoming: Tensor,
-    shape: Sequence[int],
-    weights: Tensor,
+@native_op(_empty_with_sums)
+def conv2d_backward_input(
+    grad_output: Tensor,
+    input_shape: Sequence[int],
+    weight: Tensor,
     stride: int,
     padding: Sequence[int],
-    addend: Tensor | None = None,
-    gate: Tensor | None = None,
-    gain: Tensor | None = None,
-    offset: Tensor | None = None,
-    normed: Tensor | None = None,
-    mean: Tensor | None = None,
+    residual_grad: Tensor | None = None,
+    relu_input: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    bn_input: Tensor | None = None,
+    bn_mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradient of a convolution's input of this shape."""
-    window = _window(weights.shape, stride, padding, incoming)
-    return _gradient("to_input", incoming, shape, window, weights, addend, gate, gain, offset, normed, mean)
+    tensors = grad_output, weight, residual_grad, relu_input, scale, shift, bn_input, bn_mean
+    window = _window(weight.shape, stride, padding, grad_output)
+    return _input_gradient("conv2d_backward_input", input_shape, window, *tensors)
 
 
-@kernel(lambda x, shape, *_: _blank(x, shape, torch.float32))
-def to_weights(
+@native_op(lambda x, shape, *_: _empty(x, shape, torch.float32))
+def conv2d_backward_weight(
     x: Tensor,
-    shape: Sequence[int],
-    incoming: Tensor,
+    weight_shape: Sequence[int],
+    grad_output: Tensor,
     stride: int,
     padding: Sequence[int],
-    gain: Tensor | None = None,
-    offset: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> Tensor:
-    """Return the gradient of a convolution's weights of this shape."""
-    x, incoming, gain, offset = map(_dense, (x, incoming, gain, offset))
-    result, window = _blank(x, shape, torch.float32), _window(shape, stride, padding, incoming)
-    native.call("to_weights", _images(x.shape, x, gain, offset), window, _images(incoming.shape, incoming), result)
+    x, grad, scale, shift = map(_contiguous, (x, grad_output, scale, shift))
+    result, window = _empty(x, weight_shape, torch.float32), _window(weight_shape, stride, padding, grad)
+    native.call("conv2d_backward_weight", _images(x.shape, x, scale, shift), window, _images(grad.shape, grad), result)
     return result
 
 
-@kernel(_blank_pooled)
-def max_pool(
+@native_op(_empty_pool)
+def max_pool2d(
     x: Tensor,
     size: Sequence[int],
     stride: int,
     padding: Sequence[int],
-    fill: float,
-    gain: Tensor | None = None,
-    offset: Tensor | None = None,
+    pad_value: float,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the maxima over padding of the value `fill`, and the place of each in its window of at most 256 pixels."""
-    x, gain, offset = map(_dense, (x, gain, offset))
-    result, choices = _blank_pooled(x, size, stride, padding)
+    """Return the maxima, and the uint8 index of each within its window, which may have at most 256 pixels."""
+    x, scale, shift = map(_contiguous, (x, scale, shift))
+    result, argmax = _empty_pool(x, size, stride, padding)
     window = _window(size, stride, padding, result)
-    native.call("max_pool", _images(x.shape, x, gain, offset), window, fill, result, choices)
-    return result, choices
+    native.call("max_pool2d", _images(x.shape, x, scale, shift), window, pad_value, result, argmax)
+    return result, argmax
 
 
-@kernel(_blank_with_sums)
-def unpool(
-    incoming: Tensor,
-    shape: Sequence[int],
-    choices: Tensor,
+@native_op(_empty_with_sums)
+def max_pool2d_backward(
+    grad_output: Tensor,
+    input_shape: Sequence[int],
+    argmax: Tensor,
     size: Sequence[int],
     stride: int,
     padding: Sequence[int],
-    addend: Tensor | None = None,
-    gate: Tensor | None = None,
-    gain: Tensor | None = None,
-    offset: Tensor | None = None,
-    normed: Tensor | None = None,
-    mean: Tensor | None = None,
+    residual_grad: Tensor | None = None,
+    relu_input: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    bn_input: Tensor | None = None,
+    bn_mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradient of a max pool's input of this shape."""
-    window = _window(size, stride, padding, incoming)
-    return _gradient("unpool", incoming, shape, window, choices, addend, gate, gain, offset, normed, mean)
+    tensors = grad_output, argmax, residual_grad, relu_input, scale, shift, bn_input, bn_mean
+    return _input_gradient("max_pool2d_backward", input_shape, _window(size, stride, padding, grad_output), *tensors)
 
 
-@kernel(lambda x, *_: _blank(x, x.shape, torch.bfloat16))
-def combine(
-    x: Tensor, gain: Tensor, offset: Tensor, other: Tensor | None, other_gain: Tensor | None, rectify: bool
+@native_op(lambda x, *_: _empty(x, x.shape))
+def scale_shift_add(
+    x: Tensor, scale: Tensor, shift: Tensor, other: Tensor | None, other_scale: Tensor | None, relu: bool
 ) -> Tensor:
-    """Return x * gain + offset + other * other_gain, through a ReLU only if `rectify`."""
-    x, gain, offset, other, other_gain = map(_dense, (x, gain, offset, other, other_gain))
-    result = _blank(x, x.shape, torch.bfloat16)
-    native.call("combine", _images(x.shape, x, gain, offset), other, other_gain, rectify, result)
+    """Return x * scale + shift + other * other_scale. Here a ReLU follows only if `relu` is set."""
+    x, scale, shift, other, other_scale = map(_contiguous, (x, scale, shift, other, other_scale))
+    result = _empty(x, x.shape)
+    native.call("scale_shift_add", _images(x.shape, x, scale, shift), other, other_scale, relu, result)
     return result

@@ -1,4 +1,4 @@
-"""The passes over a traced graph, in order."""
+"""Runs the lowerings and fusions over a traced graph."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,34 +6,34 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import native, nodes, norm
+from treadle.engine.compile.kernels import batch_norm, native, nodes, torch_internals
 from treadle.engine.compile.kernels.fusion import FUSIONS
 from treadle.engine.compile.kernels.lowering import LOWERINGS
 
 aten = torch.ops.aten
 
-_FORMULAS = norm.moments, norm.affine, norm.gradient_sums, norm.input_gradient
+_COMPOSITES = batch_norm.moment_sums, batch_norm.affine, batch_norm.gradient_sums, batch_norm.input_gradient
 _OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.relu_.default: aten.relu.default}
 
 
 def rewrite(module: fx.GraphModule) -> None:
-    """Put the native operators into a graph from `make_fx`, if this machine runs them, and inline the formulas left."""
+    """Put the native operators into a graph from `make_fx`, if they run here. Then inline the remaining composites."""
     graph = module.graph
-    if _has_work(graph) and native.available():
+    if _has_work(graph) and torch_internals.schema(aten.convolution.default) and native.available():
         _apply(graph, [(target, _out_of_place) for target in _OUT_OF_PLACE])
-        writes = nodes.writes_to_images(graph)  # A lowered node no longer shares its fake memory with its views.
+        writes = nodes.writes_to_images(graph)  # Ask first: lowering loses which fake tensors share storage.
         _apply(graph, LOWERINGS.items())
         if not writes:
             _apply(graph, FUSIONS)
-        # That operator's schema does not say that it moves the statistics.
+        # native_batch_norm updates the running statistics, but its schema does not say so.
         graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
-    _apply(graph, [(target, _inline) for target in _FORMULAS])
+    _apply(graph, [(target, _inline) for target in _COMPOSITES])
     module.recompile()
 
 
 def _has_work(graph: fx.Graph) -> bool:
-    described = all("val" in node.meta for node in graph.find_nodes(op="placeholder"))
-    return described and any(node.target in LOWERINGS and nodes.is_images(node.args[0]) for node in graph.nodes)
+    has_fakes = all("val" in node.meta for node in graph.find_nodes(op="placeholder"))
+    return has_fakes and any(node.target in LOWERINGS and nodes.is_images(node.args[0]) for node in graph.nodes)
 
 
 def _apply(graph: fx.Graph, rules: Iterable[tuple[Any, Callable[[fx.Node], None]]]) -> None:
@@ -44,10 +44,10 @@ def _apply(graph: fx.Graph, rules: Iterable[tuple[Any, Callable[[fx.Node], None]
 
 
 def _out_of_place(node: Any) -> None:
-    """Undo a module's `out += shortcut` or `ReLU(inplace=True)` on a new tensor that nothing else has seen."""
-    changed = node.args[0]
-    fresh = changed.target in (norm.affine, aten.add.Tensor, aten.convolution.default) and len(changed.users) == 1
-    if fresh and all(map(nodes.is_images, node.args)):
+    """Make `out += shortcut` or `ReLU(inplace=True)` out of place, if it changes a new tensor with no other user."""
+    mutated = node.args[0]
+    fresh = mutated.target in (batch_norm.affine, aten.add.Tensor, aten.convolution.default)
+    if fresh and len(mutated.users) == 1 and all(map(nodes.is_images, node.args)):
         node.target = _OUT_OF_PLACE[node.target]
 
 

@@ -1,17 +1,17 @@
-"""Tiny matrix products as loops, which Inductor joins with their neighbours. Calling BLAS takes longer than they do."""
+"""Decomposes tiny `mm` and `addmm` into multiply and sum, which Inductor fuses. A BLAS call's overhead is greater."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_MOST_TERMS = 1 << 15
+_MAX_MULTIPLIES = 1 << 15
 
 
 def product(left: Tensor, right: Tensor) -> Any:
-    usual = left.is_cpu and left.dtype == right.dtype == torch.float32 and left.layout == right.layout == torch.strided
-    fitting = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]  # Broadcasting would hide the error.
-    if not (usual and fitting and 0 < left.numel() * right.shape[1] <= _MOST_TERMS):
+    dense = left.is_cpu and left.dtype == right.dtype == torch.float32 and left.layout == right.layout == torch.strided
+    shapes_match = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]  # Or broadcasting hides errors.
+    if not (dense and shapes_match and 0 < left.numel() * right.shape[1] <= _MAX_MULTIPLIES):
         return NotImplemented
     return (left[:, :, None] * right).sum(1)
 

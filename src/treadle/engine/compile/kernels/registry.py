@@ -1,4 +1,4 @@
-"""Registers operators as `torch.ops.treadle`. Those of `torch.library.custom_op` load Dynamo when they are called."""
+"""Registers operators under `torch.ops.treadle`. `torch.library.custom_op` would import Dynamo on the first call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,26 +8,26 @@ import torch
 _LIBRARY = torch.library.Library("treadle", "FRAGMENT")
 
 
-def _define(name: str, function: Callable[..., Any], key: str) -> None:
+def _define(name: str, function: Callable[..., Any], dispatch_key: str) -> None:
     _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
-    _LIBRARY.impl(name, function, key)
+    _LIBRARY.impl(name, function, dispatch_key)
 
 
-def kernel(blank: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Make a function an operator that the compiler calls as it is. `blank` returns empty results for its arguments."""
+def native_op(meta: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Register a function as an operator that is opaque to the compiler. `meta` returns its outputs, uninitialised."""
 
     def register(function: Callable[..., Any]) -> Any:
         _define(function.__name__, function, "CPU")
-        _LIBRARY.impl(function.__name__, blank, "Meta")
+        _LIBRARY.impl(function.__name__, meta, "Meta")
         return getattr(torch.ops.treadle, function.__name__).default
 
     return register
 
 
-def formula(function: Callable[..., Any]) -> Any:
-    """Make a function of ATen operators one node of a trace, which a rewrite can recognise.
+def composite_op(function: Callable[..., Any]) -> Any:
+    """Register a function of ATen operators so that it is traced as one node, which a fusion can match.
 
-    The compiler sees through the overload `inline`.
+    `rewrite` switches the nodes that are left to the overload `inline`, which the compiler decomposes.
     """
     _define(function.__name__, function, "CompositeExplicitAutograd")
     _define(f"{function.__name__}.inline", function, "CompositeImplicitAutograd")

@@ -1,6 +1,6 @@
 // The kernels, as one translation unit.
-#include "combine.h"
-#include "forward.h"
-#include "pool.h"
-#include "to_input.h"
-#include "to_weights.h"
+#include "scale_shift_add.h"
+#include "conv_forward.h"
+#include "max_pool.h"
+#include "conv_backward_input.h"
+#include "conv_backward_weight.h"

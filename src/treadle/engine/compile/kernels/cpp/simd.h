@@ -14,28 +14,28 @@
 #define PREFETCHING __attribute__((always_inline))
 
 using Index = int64_t;
-using Half = uint16_t;  // The bits of a bfloat16 value.
-using Pair = uint32_t;  // Two of them, which is what the dot-product instruction takes in each lane.
+using BF16 = uint16_t;  // The bits of a bfloat16 value.
+using Pair = uint32_t;  // Two bfloat16 values: what the dot-product instruction takes in each lane.
 
-constexpr Index LANES = 16, LINE = 64;
+constexpr Index LANES = 16, LINE = 64;  // Floats in a vector, and bytes in a cache line.
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 inline __mmask16 first_lanes(Index count) { return (1u << std::clamp<Index>(count, 0, LANES)) - 1; }
 
-inline __m256i load(const Half* from) { return _mm256_loadu_si256((const __m256i*)from); }
+inline __m256i load(const BF16* from) { return _mm256_loadu_si256((const __m256i*)from); }
 
-inline void store(Half* to, __m256i values) { _mm256_storeu_si256((__m256i*)to, values); }
+inline void store(BF16* to, __m256i values) { _mm256_storeu_si256((__m256i*)to, values); }
 
-inline __m512 widen(__m256i values) { return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(values), 16); }
+inline __m512 to_float(__m256i values) { return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(values), 16); }
 
-inline __m256i narrow(__m512 values) { return (__m256i)_mm512_cvtneps_pbh(values); }
+inline __m256i to_bf16(__m512 values) { return (__m256i)_mm512_cvtneps_pbh(values); }
 
 inline __m512i interleave(__m256i low, __m256i high) {
   return _mm512_or_si512(_mm512_cvtepu16_epi32(low), _mm512_slli_epi32(_mm512_cvtepu16_epi32(high), 16));
 }
 
-inline __m512i repeat_pair(const void* from) {
+inline __m512i broadcast_pair(const void* from) {
   Pair pair;
   std::memcpy(&pair, from, sizeof pair);
   return _mm512_set1_epi32(pair);
@@ -43,7 +43,7 @@ inline __m512i repeat_pair(const void* from) {
 
 inline __m512 dot(__m512 total, __m512i a, __m512i b) { return _mm512_dpbf16_ps(total, (__m512bh)a, (__m512bh)b); }
 
-// Four perfect shuffles transpose a square of 16 by 16.
+// Four perfect shuffles transpose a 16x16 matrix.
 inline void transpose(__m512i (&rows)[LANES]) {
   const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
@@ -71,9 +71,9 @@ class Scratch {
   std::unique_ptr<char[]> bytes_;
 };
 
-// Returns whether there was enough memory. No exception may cross into Python.
+// Runs work(), and returns false if it ran out of memory. No exception may cross into Python.
 template <class Work>
-bool attempt(Work work) {
+bool catch_bad_alloc(Work work) {
   try {
     work();
     return true;

@@ -1,11 +1,11 @@
-// The convolution, with the sums that a batch norm after it needs.
+// The forward convolution. It also returns each channel's sum and sum of squares, for a following batch norm.
 #pragma once
 
-#include "sweep.h"
+#include "direct_conv.h"
 
-// `weights` is [output][row][run], and the panels want the outputs innermost.
+// `weights` is [output][row][run], and is transposed so that the output channels are innermost.
 inline void pack_forward(const float* weights, Index run, const Panels& panels, Index threads) {
-  share(panels.outputs / LANES, threads, [&](Index task, Index) {
+  parallel_for(panels.outputs / LANES, threads, [&](Index task, Index) {
     for (Index row = 0; row < panels.rows; row++) {
       for (Index at = 0; at < run; at += 2 * LANES) {
         __m512i square[LANES];
@@ -16,20 +16,21 @@ inline void pack_forward(const float* weights, Index run, const Panels& panels, 
         }
         transpose(square);
         Pair* to = panels.at(task * LANES, row, at / 2);
-        const Index real = std::min(LANES, panels.pairs - at / 2), width = panels.width();
-        for (Index i = 0; i < real; i++) _mm512_store_si512(to + i * width, square[i]);
+        const Index valid = std::min(LANES, panels.pairs - at / 2), width = panels.width();
+        for (Index i = 0; i < valid; i++) _mm512_store_si512(to + i * width, square[i]);
       }
     }
   });
 }
 
-extern "C" bool convolve(const Images& x, const Window& window, const float* weights, const float* bias, Index outputs,
-                         Half* result, float* sums, Index threads) {
-  return attempt([&] {
+extern "C" bool conv2d(const Images& x, const Window& window, const float* weights, const float* bias, Index outputs,
+                       BF16* result, float* sums, Index threads) {
+  return catch_bad_alloc([&] {
     const Index run = window.width * x.channels;
     const Panels panels(outputs, window.height, run);
     pack_forward(weights, run, panels, threads);
     std::fill_n(sums, 2 * outputs, 0.f);
-    sweep(x, window, panels, {window.down, window.across, 1, 0, 0}, FinishForward{result, bias}, sums, threads);
+    direct_conv(x, window, panels, {window.out_height, window.out_width, 1, 0, 0}, ForwardEpilogue{result, bias}, sums,
+                threads);
   });
 }

@@ -1,0 +1,24 @@
+"""The private parts of torch that the kernels use. Where one is missing, a graph keeps ATen's operators."""
+
+from typing import Any
+
+import torch
+
+
+def schema(operator: object) -> Any:
+    """Return the `FunctionSchema` of an operator overload, or None for any other callable."""
+    return getattr(operator, "_schema", None)
+
+
+def batch_norm_overloads() -> list[Any]:
+    names = "native_batch_norm", "_native_batch_norm_legit"
+    return [getattr(torch.ops.aten, name).default for name in names if hasattr(torch.ops.aten, name)]
+
+
+def force_stride_order() -> Any:
+    """Return the operator that makes Inductor store a tensor with given strides, or None."""
+    try:
+        from torch._inductor.inductor_prims import force_stride_order
+    except ImportError:
+        return None
+    return force_stride_order

@@ -1,0 +1,57 @@
+"""One test for each private name in `kernels/torch_internals.py`, and for what happens without it."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch._inductor import inductor_prims
+
+from tests.engine.test_kernels import bn, check_rewrite, small_ints, traced
+from treadle.engine.compile import kernels
+from treadle.engine.compile.kernels import native, torch_internals
+
+aten = torch.ops.aten
+
+
+def test_schema():
+    schema = torch_internals.schema(aten.add_.Tensor)
+    assert schema.is_mutable
+    assert [(x.name, x.default_value, bool(x.alias_info and x.alias_info.is_write)) for x in schema.arguments] == [
+        ("self", None, True),
+        ("other", None, False),
+        ("alpha", 1, False),
+    ]
+    assert [torch_internals.schema(target) for target in (aten.add_, len, "output")] == [None] * 3
+
+
+def test_without_schema_atens_convolution_stays(monkeypatch):
+    module = traced(F.conv2d, small_ints(2, 16, 8, 8), small_ints(16, 16, 3, 3))
+    before = [node.target for node in module.graph.nodes]
+    monkeypatch.setattr(native, "available", lambda: True)
+    monkeypatch.delattr(aten.convolution.default, "_schema")
+    kernels.rewrite(module)
+    assert [node.target for node in module.graph.nodes] == before
+
+
+def test_force_stride_order():
+    strided = torch.arange(6.0)[::2]
+    dense = torch_internals.force_stride_order()(strided, (1,))
+    assert (dense.stride(), dense.tolist()) == ((1,), strided.tolist())
+
+
+def test_without_force_stride_order_atens_batch_norm_stays(monkeypatch):
+    monkeypatch.delattr(inductor_prims, "force_stride_order")
+    counts = check_rewrite(lambda x: bn(x) * x, small_ints(2, 16, 8, 8))
+    assert (counts["native_batch_norm"], counts["native_batch_norm_backward"], counts["affine"]) == (1, 1, 0)
+
+
+def test_native_batch_norm_legit():
+    public, private = (
+        [x.name for x in torch_internals.schema(op).arguments] for op in torch_internals.batch_norm_overloads()
+    )
+    assert private == public
+
+
+def test_without_native_batch_norm_legit_the_public_operator_is_still_decomposed(monkeypatch):
+    monkeypatch.setattr(torch.ops, "aten", SimpleNamespace(native_batch_norm=aten.native_batch_norm))
+    assert torch_internals.batch_norm_overloads() == [aten.native_batch_norm.default]
