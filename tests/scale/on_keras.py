@@ -28,8 +28,8 @@ class Tap(layers.Layer):
         return x
 
 
-class OwnNorm(layers.BatchNormalization):
-    """It runs its own `call`."""
+class SubclassedNorm(layers.BatchNormalization):
+    """A subclass, so treadle runs Keras's `call` and not torch's batch norm."""
 
 
 def cnn(*middle, norm=layers.BatchNormalization):
@@ -43,15 +43,19 @@ def weights_of(model):
 
 
 def in_float32(history):
-    """Keras's metrics are."""
+    """Keras's metrics are float32, so they are compared with the float32 tolerance."""
     return {name: torch.tensor(values, dtype=torch.float32) for name, values in history.items()}
 
 
-@scenario(groups_of_2=((2, 4), {"norm_group": 2}), own_call=((4,), {"norm_group": 2, "norm": OwnNorm}), **SCHEDULES)
+@scenario(
+    groups_of_2=((2, 4), {"norm_group": 2}),
+    subclassed_norm=((4,), {"norm_group": 2, "norm": SubclassedNorm}),
+    **SCHEDULES,
+)
 def keras_fit(folder, norm=layers.BatchNormalization, **plan):
     tap = Tap()
     if "norm_group" in plan:
-        tap.add_loss = lambda _: None  # It would mix the samples of a group.
+        tap.add_loss = lambda _: None  # This loss would mix the samples of a norm group.
     model = accelerate(cnn(tap, layers.Dropout(0.2), norm=norm), Plan(3, **PLAN | plan))
     loss = wrap_loss_in_enqueuer(keras.losses.SparseCategoricalCrossentropy, ["each"])()
     rate = keras.optimizers.schedules.ExponentialDecay(0.02, 3, 0.5)
@@ -72,7 +76,7 @@ def pooled_statistics(folder, **plan):
 
 
 @scenario(2)
-def a_mask_crosses_stages_and_one_has_no_weights(folder):
+def a_mask_crosses_from_a_stage_without_weights(folder):
     keras.utils.set_random_seed(1)
     parts = [keras.Input((4, 8)), layers.Masking(), layers.LSTM(3, "softmax", name="lstm")]
     model = accelerate(keras.Sequential(parts), Plan(3, **PLAN, splits=["lstm"]))

@@ -10,7 +10,7 @@ from treadle.engine.distributed import collectives
 
 
 def graph(*, training=True):
-    """Return the builder, and the names of its tensors. Each process draws other weights."""
+    """Return the builder, and the names of its tensors. Each process gets different random weights."""
     builder, random = popart.Builder(), np.random.default_rng(rank())
     ops, x = builder.aiOnnx, builder.addInputTensor("DOUBLE", [3, 2, 4, 4], "x")
 
@@ -92,7 +92,7 @@ def popart_branch_first_taken_in_a_later_update(folder):
     return run(session, {"x": np.ones((3, 4, 2)), "flag": np.arange(12).reshape(3, 4) > 5})
 
 
-@scenario(span=((4,), {"norm_group": 2}), pipeline=((2,), {"stages": 2}))
+@scenario(sync_batch_norm=((4,), {"norm_group": 2}), pipeline=((2,), {"stages": 2}))
 def onnx_module(folder, **plan):
     builder, _, _, logits = graph(training=False)
     builder.addOutputTensor(logits)

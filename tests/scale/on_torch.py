@@ -33,7 +33,7 @@ def ten_updates(folder, **plan):
 
 
 class Skipping(nn.Module):
-    """A float, a mask and a size skip stages. The second starts in place, and two share a weight."""
+    """A tensor, a mask and an int skip stages. Stage 1 starts with an in-place layer. Two stages share a weight."""
 
     def __init__(self):
         super().__init__()
@@ -70,24 +70,24 @@ FOUR = {"splits": ["act", "mix", "again"]}
     too_short_to_interleave=((4,), FOUR | {"schedule": "interleaved", "replicas": 1, "accumulation": 2}),
     recomputed=((2, 4), THREE | {"recompute": True, "device_mapping": [0, 1, 1], "schedule": "interleaved"}),
     reversed=((2,), THREE | {"device_mapping": [1, 1, 0]}),
-    returning=((2, 4), THREE | {"device_mapping": [0, 1, 0]}),
+    back_to_device_0=((2, 4), THREE | {"device_mapping": [0, 1, 0]}),
     automatic=((2, 4), {"stages": 2, "compile": "auto"}),
 )
 def ragged(folder, **plan):
     """The data ends with a short micro-batch, in a short micro-step of a short update."""
     model = Skipping().double()
     if rank():
-        nn.init.ones_(model.head.weight)  # The first process's weights count.
+        nn.init.ones_(model.head.weight)  # Rank 0's weights must overwrite these.
     trainer, batches = trainer_of(model, adam, 0.2, seed=5, **plan), micro_batches([3] * 38 + [2])
     outfeeds = [trainer.run(batches, outfeed={"mix": 2, "output": "sum"}), trainer.run(iter(batches[:1]))]
     inputs = torch.cat([x for x, _ in batches[:6]])[1:]
     return model.state_dict(), outfeeds, trainer.evaluate(batches[-6:]), trainer.predict(inputs), trainer.updates
 
 
-@scenario(span=((2,), {"replicas": 2, "norm_group": 2}), pipeline=((2,), SPLIT | {"replicas": 1}))
+@scenario(sync_batch_norm=((2,), {"replicas": 2, "norm_group": 2}), pipeline=((2,), SPLIT | {"replicas": 1}))
 def compiled(folder, **plan):
     model = small_cnn()
-    # The last micro-batch is short, so one process of the span runs it compiled, and the other does not.
+    # The last micro-batch is short, so one process of its norm group runs compiled, and the other eagerly.
     trainer = trainer_of(
         model, clip_norm=0.2, **plan | {"compile": "on" if collectives.world_group().size > 1 else "off"}
     )
@@ -108,19 +108,19 @@ def overflow(folder, **plan):
     return model.state_dict(), trainer.loss_scale
 
 
-class Sometimes(nn.Linear):
+class SometimesDetaching(nn.Linear):
     def forward(self, x, side):
         return super().forward(x) + side if x[0, 0] > 0 else super().forward(x.detach())
 
 
 class Branching(nn.Module):
-    """It starts in place. Whether the loss depends on the first stage's weights changes with the data."""
+    """The first layer works in place. Whether the loss depends on the first stage's weights changes with the data."""
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.act, self.stem = nn.ELU(inplace=True), nn.Linear(4, 4)
-        self.side, self.head = nn.Linear(4, 3), Sometimes(4, 3)
+        self.side, self.head = nn.Linear(4, 3), SometimesDetaching(4, 3)
 
     def forward(self, x):
         x = self.act(x)
@@ -190,7 +190,7 @@ def second_half(folder, source, **plan):
 
 
 @scenario(2)
-def a_pipeline_keeps_its_own_optimizer_state(folder):
+def a_pipeline_rank_keeps_only_its_stages_optimizer_state(folder):
     model = small_cnn()
     optimizer = adam(model)
     trainer = trainer_of(model, lambda _: optimizer, **SPLIT)
@@ -215,7 +215,7 @@ class Counting:
 
 
 @scenario(indexed=((2, 4), {}), loader=((2, 4), {"loader": True}))
-def each_reads_its_share(folder, loader=False):
+def each_process_reads_only_its_shard(folder, loader=False):
     model, batches = small_cnn(), micro_batches([3] * 16)
     data = Counting([sample for batch in batches for sample in zip(*batch, strict=True)] if loader else batches)
     generator = torch.Generator().manual_seed(rank())
@@ -241,12 +241,12 @@ def loaders(folder, **plan):
 
 
 @scenario(2)
-def all_wait_for_a_write_and_hear_if_it_fails(folder):
+def all_ranks_wait_for_a_write_and_raise_if_it_fails(folder):
     path = folder / f"written-on-{collectives.world_group().size}"
     if rank() == 0:
         collectives.write_on_rank_zero(lambda: None)
     trainer_of(small_cnn()).run(micro_batches([3]))
-    collectives.write_on_rank_zero(lambda: (time.sleep(0.1), path.write_text("whole")))
+    collectives.write_on_rank_zero(lambda: (time.sleep(0.1), path.write_text("complete")))
     text = path.read_text()
     with pytest.raises(OSError, match="Not a directory"):
         collectives.write_on_rank_zero((path / "below").mkdir)

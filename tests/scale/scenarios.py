@@ -1,7 +1,7 @@
-"""Scripts that are to give the same results on any number of processes.
+"""Scripts that must give the same results on any number of processes.
 
-Under torchrun, `python -m tests.scale.scenarios FOLDER [NAME...]` runs those for its number of processes, and each
-process leaves its results in the folder.
+Under torchrun, `python -m tests.scale.scenarios FOLDER [NAME...]` runs the scenarios registered for that number of
+processes, and each process saves its results in the folder.
 """
 
 import importlib
@@ -16,11 +16,11 @@ SCENARIOS = {}
 
 
 def scenario(*counts, **variants):
-    """Register a function of a folder. Each variant is (its numbers of processes, more arguments)."""
+    """Register a function that takes a folder. Each variant is (numbers of processes, keyword arguments)."""
 
     def register(function):
-        for variant, (own, options) in (variants or {"": (counts, {})}).items():
-            SCENARIOS[f"{function.__name__}-{variant}".rstrip("-")] = own, partial(function, **options)
+        for variant, (variant_counts, options) in (variants or {"": (counts, {})}).items():
+            SCENARIOS[f"{function.__name__}-{variant}".rstrip("-")] = variant_counts, partial(function, **options)
         return function
 
     return register

@@ -21,10 +21,13 @@ EPOCH = 150
 FLAGS = ["--model-name=toy_model_bn", "--precision=64.64", "--compile=off", "--batch-size=8", "--epochs=3"]
 FLAGS += [f"--weight-updates-per-epoch={EPOCH}", "--validation-micro-batch-size=300"]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
-pytestmark = [pytest.mark.long, pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")]
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(sys.platform != "linux", reason="the tests find the workers in /proc"),
+]
 
 
-def final(run):
+def final_weights_and_metrics(run):
     content = checkpoint.read(run / "checkpoints" / f"update-{3 * EPOCH:09d}")
     records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     logged = [[record[key] for key in ("updates", "loss", "validation_accuracy")] for record in records]
@@ -32,7 +35,7 @@ def final(run):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
+def reference_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("undisturbed")
     assert main(["train", *FLAGS, "--run-dir", str(run), "--processes", "1"]) == 0
     return run
@@ -73,14 +76,14 @@ def train(*flags):
     return [sys.executable, "-m", "treadle", "train", *map(str, flags)]
 
 
-def saved(run, updates):
+def checkpoint_exists(run, updates):
     return (run / "checkpoints" / f"update-{updates:09d}" / "checkpoint.json").exists
 
 
-def test_a_run_is_stopped_loses_a_worker_and_ends_as_a_pipeline(undisturbed, tmp_path):
+def test_a_run_resumes_after_sigterm_and_after_a_lost_worker_and_finishes_as_a_pipeline(reference_run, tmp_path):
     run, logs = tmp_path / "run", [tmp_path / f"{number}.log" for number in range(3)]
     with started(train(*FLAGS, "--run-dir", run, "--processes", 2), logs[0]) as job:
-        wait_for(saved(run, EPOCH))
+        wait_for(checkpoint_exists(run, EPOCH))
         job.terminate()
         assert job.wait(60) == 128 + signal.SIGTERM
     stopped_at = int(max((run / "checkpoints").iterdir()).name[-9:])
@@ -89,7 +92,7 @@ def test_a_run_is_stopped_loses_a_worker_and_ends_as_a_pipeline(undisturbed, tmp
     assert [logs[0].read_text().count(words) for words in once] == [1, 1, 1]
 
     with started(train("--resume", run, "--processes", 2), logs[1]) as job:
-        wait_for(saved(run, 2 * EPOCH))
+        wait_for(checkpoint_exists(run, 2 * EPOCH))
         workers = children(job)
         os.kill(workers[-1], signal.SIGKILL)
         assert job.wait(25) == 1
@@ -100,15 +103,17 @@ def test_a_run_is_stopped_loses_a_worker_and_ends_as_a_pipeline(undisturbed, tmp
     layout = "--processes 2 --pipeline-stages 2 --pipeline-schedule Interleaved --recomputation"
     with started(train("--resume", run, *layout.split()), logs[2]) as job:
         assert job.wait(120) == 0
-    np.testing.assert_allclose(final(run), final(undisturbed), rtol=0, atol=1e-9)
-    ours, alone = (keras.models.load_model(folder / "model.keras").get_weights() for folder in (run, undisturbed))
-    np.testing.assert_allclose(*(np.concatenate(weights, None) for weights in (ours, alone)), atol=1e-6)
+    np.testing.assert_allclose(
+        final_weights_and_metrics(run), final_weights_and_metrics(reference_run), rtol=0, atol=1e-9
+    )
+    ours, reference = (keras.models.load_model(folder / "model.keras").get_weights() for folder in (run, reference_run))
+    np.testing.assert_allclose(*(np.concatenate(weights, None) for weights in (ours, reference)), atol=1e-6)
 
 
 def test_workers_do_not_outlive_their_launcher(tmp_path):
     run = tmp_path / "run"
     with started(train(*FLAGS, "--epochs", 999, "--run-dir", run, "--processes", 2), tmp_path / "log") as job:
-        wait_for(saved(run, EPOCH))
+        wait_for(checkpoint_exists(run, EPOCH))
         workers = children(job)
         job.kill()
     try:
@@ -120,7 +125,7 @@ def test_workers_do_not_outlive_their_launcher(tmp_path):
 
 @pytest.fixture
 def hosts():
-    """Two network namespaces of this test's own, joined by a cable."""
+    """Two new network namespaces, joined by a veth pair."""
     names = [f"treadle-{os.getpid()}-{side}" for side in "ab"]
 
     def ip(words):
@@ -139,21 +144,23 @@ def hosts():
             ip(f"netns delete {name}")
 
 
-def test_two_hosts_go_on_after_a_worker_is_killed(hosts, undisturbed, tmp_path):
+def test_two_hosts_resume_after_a_worker_is_killed(hosts, reference_run, tmp_path):
     def torchrun(number):
         job = f"--nnodes 2 --node-rank {number} --nproc-per-node 1 --max-restarts 2 --master-addr 10.77.0.1"
         launcher = ["ip", "netns", "exec", hosts[number], sys.executable, "-m", "torch.distributed.run", *job.split()]
-        # Only the first host's run directory is used, so they need share no disk.
+        # Only the first host's run directory is used, so the hosts need no shared disk.
         command = [*launcher, *train(*FLAGS, "--run-dir", tmp_path / f"run{number}")[1:]]
         return started(command, tmp_path / f"{number}.log", GLOO_SOCKET_IFNAME="cable")
 
     with torchrun(0) as first, torchrun(1) as second:
-        wait_for(saved(tmp_path / "run0", EPOCH))
-        time.sleep(0.1)  # Nearly all the time until the next checkpoint goes to updates.
+        wait_for(checkpoint_exists(tmp_path / "run0", EPOCH))
+        time.sleep(0.1)  # So that the kill almost surely comes during an update.
         os.kill(*children(second), signal.SIGKILL)
         assert (first.wait(150), second.wait(60)) == (0, 0)
     log = (tmp_path / "0.log").read_text()
     assert "lost contact with another process" in log
     assert f"resumed after update {EPOCH}" in log
     assert not (tmp_path / "run1").exists()
-    np.testing.assert_allclose(final(tmp_path / "run0"), final(undisturbed), rtol=0, atol=1e-9)
+    np.testing.assert_allclose(
+        final_weights_and_metrics(tmp_path / "run0"), final_weights_and_metrics(reference_run), rtol=0, atol=1e-9
+    )

@@ -1,4 +1,4 @@
-"""Any layout against one process, which the other tests compare with independent oracles."""
+"""Compares each layout with a single process, which the other tests compare with independent oracles."""
 
 import functools
 import os
@@ -9,11 +9,11 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 
 from tests.oracle import micro_batches, plain_loop, sgd, small_cnn
 from tests.scale import scenarios
 from tests.scale.on_torch import TEN_UPDATES, adam
+from treadle.engine.core import pytree
 
 SCENARIOS = scenarios.load()
 pytestmark = pytest.mark.long
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.long
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    """One for all of pytest's workers, so that each job runs once."""
+    """A folder shared by all xdist workers, so that each job runs once."""
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "layouts"
     shared.mkdir(exist_ok=True)
@@ -30,9 +30,9 @@ def folder(tmp_path_factory):
 
 @functools.cache
 def results(folder, count):
-    """Return what each process of a job got."""
+    """Run the scenarios on `count` processes, and return each process's results."""
     if count == 4:
-        results(folder, 2)  # It writes the checkpoints.
+        results(folder, 2)  # That job writes the checkpoints that this one loads.
     log = folder / f"{count}.log"
     with filelock.FileLock(folder / f"{count}.lock"):
         if not log.exists():
@@ -48,40 +48,42 @@ def results(folder, count):
 
 
 def assert_match(ours, expected):
-    (leaves, structure), (wanted, same) = map(pytree.tree_flatten, (ours, expected))
-    assert structure == same
-    for found, value in zip(leaves, wanted, strict=True):
+    (leaves, structure), (expected_leaves, expected_structure) = map(pytree.tree_flatten, (ours, expected))
+    assert structure == expected_structure
+    for actual, value in zip(leaves, expected_leaves, strict=True):
         if value is None or isinstance(value, str):
-            assert found == value
+            assert actual == value
         else:
             tolerance = 1e-5 if "32" in str(getattr(value, "dtype", "")) else 1e-9
-            torch.testing.assert_close(found, value, atol=tolerance, rtol=0, equal_nan=True, check_device=False)
+            torch.testing.assert_close(actual, value, atol=tolerance, rtol=0, equal_nan=True, check_device=False)
 
 
 @pytest.mark.parametrize(("name", "count"), [(name, n) for name, (counts, _) in SCENARIOS.items() for n in counts])
-def test_every_process_ends_with_what_one_alone_does(folder, name, count):
-    found = [own[name] for own in results(folder, count)]
+def test_every_process_gets_the_same_results_as_a_single_process(folder, name, count):
+    actual = [per_rank[name] for per_rank in results(folder, count)]
     with filelock.FileLock(folder / "alone.lock"):
         expected = SCENARIOS[name][1](folder)
-    for own in found:
-        assert_match(own, expected)
+    for per_rank in actual:
+        assert_match(per_rank, expected)
 
 
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("variant", ["groups_of_2", "grouped", "interleaved", "sequential"])
 def test_ten_updates_match_a_plain_loop(folder, variant, count):
-    model, found = small_cnn(), results(folder, count)[-1][f"ten_updates-{variant}"]
+    model, actual = small_cnn(), results(folder, count)[-1][f"ten_updates-{variant}"]
     group = 2 if variant == "groups_of_2" else 1
     losses = plain_loop(model, sgd(model), micro_batches(TEN_UPDATES), replicas=4, accumulation=4, norm_group=group)
-    assert_match(found["model"], model.state_dict())
-    assert_match(found["outfeed"]["loss"].flatten().tolist(), losses)
+    assert_match(actual["model"], model.state_dict())
+    assert_match(actual["outfeed"]["loss"].flatten().tolist(), losses)
 
 
 def test_a_checkpoint_of_two_processes_resumes_anywhere_to_the_uninterrupted_result(folder):
     model = small_cnn()
     plain_loop(model, adam(model), micro_batches(TEN_UPDATES), replicas=4, accumulation=4)
-    resumed = [found for count in (2, 4) for name, found in results(folder, count)[0].items() if "second_half" in name]
+    resumed = [
+        actual for count in (2, 4) for name, actual in results(folder, count)[0].items() if "second_half" in name
+    ]
     resumed.append(SCENARIOS["second_half-replicas"][1](folder))
     assert len(resumed) == 5
-    for found in resumed:
-        assert_match(found, model.state_dict())
+    for actual in resumed:
+        assert_match(actual, model.state_dict())

@@ -9,21 +9,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.scale.gloo import one_process_group
 from treadle import UnsupportedError
 from treadle.engine.distributed import collectives
-from treadle.engine.distributed.collectives import Group, WorkerLost, detect_lost_worker
+from treadle.engine.distributed.collectives import WorkerLost, detect_lost_worker
 from treadle.engine.pipelining.schedules import Schedule
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture
-def group(monkeypatch):
-    """A real gloo group of this process alone."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield Group(dist.group.WORLD)
-    dist.destroy_process_group()
+def group():
+    with one_process_group() as group:
+        yield group
 
 
 def raising(error):

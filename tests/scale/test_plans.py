@@ -1,4 +1,4 @@
-"""What needs no second process."""
+"""Layouts, flat buffers and automatic stages, as far as one process can test them."""
 
 import itertools
 import subprocess
@@ -15,7 +15,7 @@ from treadle import DimensionError, Plan, Trainer
 from treadle.cli.main import main
 from treadle.engine.distributed import collectives
 from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
-from treadle.engine.layout import fit, layouts
+from treadle.engine.layout import choose_layout, layouts
 from treadle.engine.pipelining.balance import LayerCost, balanced_splits
 
 
@@ -29,24 +29,24 @@ from treadle.engine.pipelining.balance import LayerCost, balanced_splits
         ({"device_mapping": [0, 1, 0]}, 3, {1: 1, 2: 2}),
     ],
 )
-def test_the_numbers_of_processes_that_fit_and_their_pipelines_depth(plan, stages, expected):
-    assert {count: layout.depth for count, layout in layouts(Plan(1, **plan), stages).items()} == expected
+def test_layouts_gives_each_number_of_processes_that_fits_with_its_pipeline_size(plan, stages, expected):
+    assert {count: layout.pipeline_size for count, layout in layouts(Plan(1, **plan), stages).items()} == expected
 
 
-def test_a_layout_that_does_not_fit_names_those_that_do():
+def test_the_layout_error_lists_the_numbers_of_processes_that_fit():
     with pytest.raises(
         DimensionError, match=r"5 processes .* replicas=4, norm_group=2, stages on 3 .* 1, 2, 3, 4 or 6"
     ):
-        fit(Plan(1, replicas=4, norm_group=2), 3, 5)
+        choose_layout(Plan(1, replicas=4, norm_group=2), 3, 5)
 
 
-def test_more_processes_than_gpus_are_refused_before_they_meet(monkeypatch):
+def test_more_processes_than_gpus_are_refused_before_rendezvous(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(ValueError, match="3 processes but 2 GPUs"):
-        collectives._join()
+        collectives._init_process_group()
 
 
 @given(
@@ -60,14 +60,14 @@ def test_more_processes_than_gpus_are_refused_before_they_meet(monkeypatch):
         max_size=4,
     )
 )
-def test_a_message_keeps_values_types_and_memory_order(specs):
+def test_a_flat_buffer_keeps_values_dtypes_and_memory_order(specs):
     tensors = [
         (torch.randn(shape) * 9).to(dtype).permute(random.sample(range(len(shape)), len(shape)))
         for shape, dtype, random in specs
     ]
     tensors.append(torch.arange(6.0)[::2].expand(2, 3))
-    packing = FlatBuffer([TensorSpec.of(tensor) for tensor in tensors])
-    views = packing.views(packing.pack(tensors))
+    buffer = FlatBuffer([TensorSpec.of(tensor) for tensor in tensors])
+    views = buffer.views(buffer.pack(tensors))
     torch.testing.assert_close(views, tensors, atol=0, rtol=0)
     assert all(
         x.stride() == y.stride() for x, y in zip(views, tensors[:-1], strict=False) if 1 not in x.shape and x.numel()
@@ -75,26 +75,26 @@ def test_a_message_keeps_values_types_and_memory_order(specs):
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 9)] * 3), min_size=1, max_size=7), st.integers(1, 4))
-def test_no_other_splits_have_a_lighter_heaviest_stage(costs, stages):
+def test_balanced_splits_minimise_the_cost_of_the_most_expensive_stage(costs, stages):
     layers = [LayerCost(str(n), 0, 0, flops, memory, sent * (n > 0)) for n, (flops, memory, sent) in enumerate(costs)]
     stages = min(stages, len(layers))
     flops, memory = (max(sum(cost[part] for cost in costs), 1) for part in (0, 1))
 
-    def weight(start, end):
-        crossing = sum(layer.received_bytes for layer in (layers[start], *layers[end : end + 1]))
-        return sum(x.flops / flops + x.activation_bytes / memory for x in layers[start:end]) + crossing / memory
+    def stage_cost(start, end):
+        transfer = sum(layer.received_bytes for layer in (layers[start], *layers[end : end + 1]))
+        return sum(x.flops / flops + x.activation_bytes / memory for x in layers[start:end]) + transfer / memory
 
-    def heaviest(starts):
-        return max(itertools.starmap(weight, itertools.pairwise([0, *starts, len(layers)])))
+    def max_cost(starts):
+        return max(itertools.starmap(stage_cost, itertools.pairwise([0, *starts, len(layers)])))
 
     chosen = [int(name) for name in balanced_splits(layers, stages)]
     assert (len(chosen), chosen) == (stages - 1, sorted(set(chosen) - {0}))
-    assert heaviest(chosen) == pytest.approx(
-        min(map(heaviest, itertools.combinations(range(1, len(layers)), stages - 1)))
+    assert max_cost(chosen) == pytest.approx(
+        min(map(max_cost, itertools.combinations(range(1, len(layers)), stages - 1)))
     )
 
 
-def test_a_survey_counts_what_was_worked_out_by_hand_and_changes_nothing():
+def test_a_survey_matches_the_formulas_and_leaves_the_model_unchanged():
     model = nn.Sequential(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)), nn.Tanh(), nn.Linear(8, 3, bias=False))
     layers = Trainer(model, nn.CrossEntropyLoss(), sgd(model), Plan(5)).survey(*micro_batches([5], (4,)))
     assert [(x.name, x.parameters, x.flops, x.received_bytes) for x in layers] == [
@@ -112,7 +112,7 @@ def test_automatic_stages_train_as_the_whole_model_does():
     Trainer(model, nn.CrossEntropyLoss(), sgd(model), Plan(3, stages=3, recompute=True, precision="64.64")).run(batches)
     plain_loop(expected, sgd(expected), batches)
     assert_match(model, expected)
-    with pytest.raises(DimensionError, match=r"5 places .* too few for 6 stages"):
+    with pytest.raises(DimensionError, match=r"5 layers .* too few for 6 stages"):
         Trainer(model, nn.CrossEntropyLoss(), sgd(model), Plan(3, stages=6, precision="64.64")).run(batches)
     with pytest.raises(DimensionError, match="stages=3, but splits makes 2"):
         Plan(3, stages=3, splits=["1"])

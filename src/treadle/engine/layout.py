@@ -1,4 +1,4 @@
-"""How a plan lies on a number of processes."""
+"""The ways to spread a plan's replicas and stages over processes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,42 +9,38 @@ from treadle.errors import DimensionError, either
 
 @dataclass(frozen=True)
 class Layout:
-    """`copies` of the model, each on `depth` processes with consecutive ranks. A copy hosts consecutive replicas."""
+    """`data_parallel_size` copies of the model. Each has consecutive ranks, and runs consecutive replicas."""
 
-    copies: int
-    devices: tuple[int, ...]
-    """For each stage, its process within a copy."""
-
-    @property
-    def depth(self) -> int:
-        return max(self.devices) + 1
+    data_parallel_size: int
+    stage_ranks: tuple[int, ...]
+    """For each stage, the rank within a copy that runs it."""
 
     @property
-    def processes(self) -> int:
-        return self.copies * self.depth
+    def pipeline_size(self) -> int:
+        return max(self.stage_ranks) + 1
 
 
 def layouts(plan: Plan, stages: int) -> dict[int, Layout]:
-    """Return those that fit, by their number of processes. Where both kinds do, stages go to processes of their own.
+    """Return the layouts that fit the plan, by number of processes. Where two fit, the pipelined one wins.
 
-    A norm group lies within a copy, or spans whole ones that are not pipelines.
+    A norm group must lie within one copy of the model, or span whole copies that are not pipelined.
     """
-    found = {}
-    for devices in ((0,) * stages, tuple(plan.device_mapping or range(stages))):
+    by_size = {}
+    for stage_ranks in ((0,) * stages, tuple(plan.device_mapping or range(stages))):
         for copies in divisors(plan.replicas):
-            share, layout = plan.replicas // copies, Layout(copies, devices)
-            if share % plan.norm_group == 0 or (plan.norm_group % share == 0 and layout.depth == 1):
-                found[layout.processes] = layout
-    return dict(sorted(found.items()))
+            replicas, layout = plan.replicas // copies, Layout(copies, stage_ranks)
+            if replicas % plan.norm_group == 0 or (plan.norm_group % replicas == 0 and layout.pipeline_size == 1):
+                by_size[copies * layout.pipeline_size] = layout
+    return dict(sorted(by_size.items()))
 
 
-def fit(plan: Plan, stages: int, processes: int) -> Layout:
+def choose_layout(plan: Plan, stages: int, processes: int) -> Layout:
     if processes not in (fitting := layouts(plan, stages)):
         raise layout_error(plan, stages, processes, fitting)
     return fitting[processes]
 
 
 def layout_error(plan: Plan, stages: int, processes: int, fitting: Iterable[int]) -> DimensionError:
-    given = [f"replicas={plan.replicas}", *[f"norm_group={plan.norm_group}"] * (plan.norm_group > 1)]
-    given += [f"stages on {len(set(plan.device_mapping or range(stages)))} devices"] * (stages > 1)
-    return DimensionError(f"{processes} processes do not fit a plan with {', '.join(given)}; use {either(fitting)}")
+    options = [f"replicas={plan.replicas}", *[f"norm_group={plan.norm_group}"] * (plan.norm_group > 1)]
+    options += [f"stages on {len(set(plan.device_mapping or range(stages)))} devices"] * (stages > 1)
+    return DimensionError(f"{processes} processes do not fit a plan with {', '.join(options)}; use {either(fitting)}")

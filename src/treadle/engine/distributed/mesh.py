@@ -1,63 +1,57 @@
-"""One process's place in a layout, and the groups that it talks to."""
+"""This process's coordinates in the job's `Layout`, and its process groups."""
 
-import operator
 from collections.abc import Iterator, Sequence
 
 from treadle.engine.core import MicroBatch
-from treadle.engine.distributed import collectives
+from treadle.engine.distributed.collectives import new_subgroups, world_group
 from treadle.engine.distributed.sync_batch_norm import SyncGroup
-from treadle.engine.layout import fit
+from treadle.engine.layout import choose_layout
 from treadle.engine.plan import Plan
-
-_SAMPLES = operator.attrgetter("samples")
 
 
 class Mesh:
-    """
+    """The job's processes as a grid: data-parallel copies of the model by pipeline ranks.
+
     Attributes:
-        everyone: All processes.
-        peers: The processes with the same stages as this one, in all copies.
-        chain: The processes of this copy, by device.
+        world: All processes.
+        replica_group: The processes that run the same stages as this one, one from each copy of the model.
+        pipeline_group: The processes that together run this copy of the model.
+        device: This process's rank in `pipeline_group`, which is what `Plan.device_mapping` calls a device.
+        replicas: The indices of the replicas that this process runs.
     """
 
     def __init__(self, plan: Plan, stages: int) -> None:
         self._plan = plan
-        self.world = collectives.world_group()
-        self.layout = fit(plan, stages, self.world.size)
-        depth, size = self.layout.depth, self.world.size
-        copy, self.device = divmod(self.world.rank, depth)
-        share = plan.replicas // self.layout.copies
-        self.replicas = range(copy * share, (copy + 1) * share)
-        self.replica_group = self.pipeline_group = collectives.SINGLE_PROCESS
-        self._sync_groups: dict[int, collectives.Group] = {}
-        if size > 1:
-            self.replica_group = collectives.new_subgroups(range(device, size, depth) for device in range(depth))
-            self.pipeline_group = collectives.new_subgroups(
-                range(start, start + depth) for start in range(0, size, depth)
-            )
-            # When the data runs out, only the first processes of a norm group may have a micro-batch.
-            width = plan.norm_group // share
-            for count in range(2, width + 1):
-                self._sync_groups[count] = collectives.new_subgroups(
-                    range(start, start + count) for start in range(0, size, width)
-                )
+        self.world = world_group()
+        self.layout = choose_layout(plan, stages, self.world.size)
+        pipeline_size, size = self.layout.pipeline_size, self.world.size
+        data_rank, self.device = divmod(self.world.rank, pipeline_size)
+        per_copy = plan.replicas // self.layout.data_parallel_size
+        self.replicas = range(data_rank * per_copy, (data_rank + 1) * per_copy)
+        self.replica_group = new_subgroups(range(rank, size, pipeline_size) for rank in range(pipeline_size))
+        self.pipeline_group = new_subgroups(range(r, r + pipeline_size) for r in range(0, size, pipeline_size))
+        # When the data runs out, only the first `count` processes of a norm group may have a micro-batch.
+        per_norm_group = plan.norm_group // per_copy
+        self._sync_groups = {
+            count: new_subgroups(range(first, first + count) for first in range(0, size, per_norm_group))
+            for count in range(2, per_norm_group + 1)
+        }
 
-    def reads(self, position: int) -> bool:
-        """Return whether the micro-batch at this place in the data is for one of this process's replicas."""
-        return position % self._plan.replicas in self.replicas
+    def reads(self, index: int) -> bool:
+        """Return whether micro-batch number `index` of the data goes to one of this process's replicas."""
+        return index % self._plan.replicas in self.replicas
 
-    def is_full(self, group: Sequence[MicroBatch]) -> bool:
-        """Return whether no sample of a pass is missing. Short ones are too rare to repay compiling."""
+    def is_full(self, batches: Sequence[MicroBatch]) -> bool:
+        """Return whether a pass has its full number of samples. Shorter passes are too rare to be worth compiling."""
         replicas = min(self._plan.norm_group, len(self.replicas))
-        return sum(map(_SAMPLES, group)) >= self._plan.micro_batch * replicas
+        return sum(batch.samples for batch in batches) >= self._plan.micro_batch * replicas
 
     def groups(self, step: Sequence[MicroBatch]) -> Iterator[tuple[int, Sequence[MicroBatch], SyncGroup | None]]:
-        """Yield this process's part of each norm group of a micro-step, after the number of its first replica."""
-        size, own = self._plan.norm_group, self.replicas
-        for first in range(own.start, min(own.stop, len(step)), size):
-            start = first - first % size
-            present = -(-min(size, len(step) - start) // len(own))
-            sync_group = (
-                SyncGroup(self._sync_groups[present], (first - start) * self._plan.micro_batch) if present > 1 else None
-            )
-            yield first, step[first : min(first + size, own.stop)], sync_group
+        """Yield (first replica, micro-batches, sync group) for this process's part of each norm group in a step."""
+        size, local = self._plan.norm_group, self.replicas
+        for first in range(local.start, min(local.stop, len(step)), size):
+            group_start = first - first % size
+            processes = -(-min(size, len(step) - group_start) // len(local))
+            sample_offset = (first - group_start) * self._plan.micro_batch
+            sync_group = SyncGroup(self._sync_groups[processes], sample_offset) if processes > 1 else None
+            yield first, step[first : min(first + size, local.stop)], sync_group

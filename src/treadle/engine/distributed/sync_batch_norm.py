@@ -1,4 +1,4 @@
-"""Batch norm for the front ends, also over a norm group that spans processes."""
+"""Training-mode batch norm for the front ends, synchronised across processes when a norm group spans several."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -13,31 +13,31 @@ from torch.overrides import TorchFunctionMode
 from treadle.engine.core import Moments
 from treadle.engine.distributed.collectives import Group
 
-_SYNC_MODE: ContextVar["SyncBatchNormMode | None"] = ContextVar("spanning", default=None)
+_SYNC_MODE: ContextVar["SyncBatchNormMode | None"] = ContextVar("sync_mode", default=None)
 
 
 def batch_norm_with_moments(x: Tensor, scale: Tensor, shift: Tensor, epsilon: float) -> tuple[Tensor, Moments]:
-    """Normalise over every axis but the second with torch's own kernel, and return the batch's moments."""
+    """Batch-normalise `x`, whose channels are on axis 1. Also return the batch's mean and biased variance."""
     if sync_mode := active_sync_mode():
         return sync_mode.batch_norm(x, scale, shift, epsilon)
-    values = x.numel() // x.shape[1]
-    if values == 1:
-        # The kernel's unbiased variance is 0/0 here.
+    count = x.numel() // x.shape[1]
+    if count == 1:
+        # torch.batch_norm's unbiased variance would be 0/0.
         flat = x.reshape(-1).to(scale.dtype)
         normalised = ((flat - flat) * scale + shift).reshape(x.shape).to(x.dtype)
-        return normalised, Moments(flat.detach(), torch.zeros_like(scale), values)
-    # With a momentum of 1 the kernel leaves the batch's own moments in these, at the weights' precision.
+        return normalised, Moments(flat.detach(), torch.zeros_like(scale), count)
+    # With momentum 1, these running statistics become the batch's mean and variance, in the weights' dtype.
     mean, unbiased = torch.zeros_like(scale), torch.zeros_like(scale)
     normalised = torch.batch_norm(x, scale, shift, mean, unbiased, True, 1.0, epsilon, True)
-    return normalised, Moments(mean, unbiased * ((values - 1) / values), values)
+    return normalised, Moments(mean, unbiased * ((count - 1) / count), count)
 
 
 @dataclass(frozen=True)
 class SyncGroup:
-    """The processes that share a norm group, and the samples that come before this one's if none is missing."""
+    """The processes that share a norm group."""
 
     group: Group
-    before: int
+    before: int  # The index in the norm group of this process's first sample, assuming full micro-batches.
 
 
 def active_sync_mode() -> "SyncBatchNormMode | None":
@@ -45,12 +45,12 @@ def active_sync_mode() -> "SyncBatchNormMode | None":
 
 
 class SyncBatchNormMode(TorchFunctionMode):
-    """Makes the batch norms of one pass take their moments over a span, forward and backward."""
+    """Makes every batch norm in one pass take its statistics over a `SyncGroup`, as nn.SyncBatchNorm does."""
 
     def __init__(self, sync_group: SyncGroup) -> None:
         super().__init__()
         self._group = sync_group.group
-        self._last: Tensor | None = None
+        self._last_sum: Tensor | None = None
 
     def run(self, function: Any, *arguments: Any) -> Any:
         token = _SYNC_MODE.set(self)
@@ -62,37 +62,38 @@ class SyncBatchNormMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
-            return self._functional(*args, **kwargs or {})
+            return self._functional_batch_norm(*args, **kwargs or {})
         if func is torch.batch_norm and not kwargs:
             x, weight, bias, mean, variance, *settings, _ = args
-            return self._functional(x, mean, variance, weight, bias, *settings)
+            return self._functional_batch_norm(x, mean, variance, weight, bias, *settings)
         return func(*args, **kwargs or {})
 
     def batch_norm(self, x: Tensor, scale: Any, shift: Any, epsilon: float) -> tuple[Tensor, Moments]:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        mean, variance, count = self.moments(wide, [0, *range(2, x.ndim)])
-        gain = (variance + epsilon).rsqrt() * (1 if scale is None else scale)
-        offset = (0 if shift is None else shift) - mean * gain
+        upcast = x.to(torch.promote_types(x.dtype, torch.float32))
+        mean, variance, count = self.moments(upcast, [0, *range(2, x.ndim)])
+        multiplier = (variance + epsilon).rsqrt() * (1 if scale is None else scale)
+        offset = (0 if shift is None else shift) - mean * multiplier
         channels = (-1, *[1] * (x.ndim - 2))
-        normalised = wide * gain.view(channels) + offset.view(channels)
+        normalised = upcast * multiplier.view(channels) + offset.view(channels)
         return normalised.to(x.dtype), Moments(mean.detach(), variance.detach(), count)
 
     def moments(self, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean, the biased variance, and the number of values behind each."""
+        """Return the mean, the biased variance and the number of values per channel, over all processes."""
         variance, mean = torch.var_mean(x, list(axes), correction=0)
-        own = torch.stack([mean, variance, torch.full_like(mean, x.numel() // mean.numel())])
+        local = torch.stack([mean, variance, torch.full_like(mean, x.numel() // mean.numel())])
         rank, size = self._group.rank, self._group.size
-        means, variances, counts = _Summed.apply(F.pad(own[None], (0, 0, 0, 0, rank, size - rank - 1)), self).unbind(1)
-        shares = (counts / counts.sum(0)).detach()
-        mean = (shares * means).sum(0)
-        return mean, (shares * (variances + (means - mean) ** 2)).sum(0), counts[:, 0].sum().detach()
+        padded = F.pad(local[None], (0, 0, 0, 0, rank, size - rank - 1))  # Summing these is an all-gather.
+        means, variances, counts = _AllReduce.apply(padded, self).unbind(1)
+        fractions = (counts / counts.sum(0)).detach()
+        mean = (fractions * means).sum(0)
+        return mean, (fractions * (variances + (means - mean) ** 2)).sum(0), counts[:, 0].sum().detach()
 
-    def summed(self, tensor: Tensor) -> Tensor:
-        """Each sum waits for the one before, so that a compiled process and a plain one make them in one order."""
-        self._last = self._group.traceable_all_reduce(tensor, self._last)
-        return self._last.clone()
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Each call depends on the previous one, so compiled and eager processes communicate in the same order."""
+        self._last_sum = self._group.traceable_all_reduce(tensor, self._last_sum)
+        return self._last_sum.clone()
 
-    def _functional(
+    def _functional_batch_norm(
         self,
         input: Tensor,
         running_mean: Any,
@@ -112,12 +113,12 @@ class SyncBatchNormMode(TorchFunctionMode):
         return normalised
 
 
-class _Summed(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, sync_mode: SyncBatchNormMode) -> Tensor:
-        context.sync_mode = sync_mode
-        return sync_mode.summed(tensor)
+    def forward(ctx: Any, tensor: Tensor, sync_mode: SyncBatchNormMode) -> Tensor:
+        ctx.sync_mode = sync_mode
+        return sync_mode.all_reduce(tensor)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.sync_mode.summed(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.sync_mode.all_reduce(gradient), None

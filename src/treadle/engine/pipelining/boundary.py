@@ -1,8 +1,8 @@
-"""What crosses from one run of stages to the next, when that is on another process."""
+"""Flattens the values that pass between stages on different processes into tensors, and rebuilds them."""
 
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,71 +13,63 @@ from treadle.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Stands for a tensor, with the tensors that hang on it as attributes, such as a Keras mask."""
+class _TensorRef:
+    """The index of a tensor among those sent, and the indices of its tensor attributes, such as a Keras mask."""
 
     index: int
-    attributes: tuple[tuple[str, int], ...]
-
-
-class _Parts(NamedTuple):
-    structure: Any
-    leaves: list[Any]
-    tensors: list[Tensor]
+    attributes: dict[str, int]
 
 
 class Boundary:
-    """Only tensors are sent. Every process knows the rest from its own rehearsal, and takes it to stay the same."""
+    """Only tensors are sent. Each process learns the other values by shape inference, and treats them as constants."""
 
     def __init__(self, values: Any, frame: Frame) -> None:
-        self._structure, self._leaves, tensors = _take_apart(values, frame)
+        self._treespec, self._leaves, tensors = _flatten(values, frame)
         self.specs = [TensorSpec.of(tensor) for tensor in tensors]
-        self.differentiable = [tensor.requires_grad for tensor in tensors]
+        self._requires_grad = [tensor.requires_grad for tensor in tensors]
         self._rng_count = frame.rng.count
 
-    def leave(self, values: Any, frame: Frame) -> list[Tensor]:
-        _, leaves, tensors = _take_apart(values, frame)
-        now = [*((tuple(x.shape), x.dtype) for x in tensors), *(x for x in leaves if isinstance(x, Number))]
-        then = [*((x.shape, x.dtype) for x in self.specs), *(x for x in self._leaves if isinstance(x, Number))]
-        if now != then:
+    def flatten(self, values: Any, frame: Frame) -> list[Tensor]:
+        _, leaves, tensors = _flatten(values, frame)
+        actual = [*((tuple(x.shape), x.dtype) for x in tensors), *(x for x in leaves if isinstance(x, Number))]
+        expected = [*((x.shape, x.dtype) for x in self.specs), *(x for x in self._leaves if isinstance(x, Number))]
+        if actual != expected:
             raise UnsupportedError(
-                f"a stage hands on {now}, but handed on {then} for inputs of the same shapes; "
-                "between processes, shapes and Python values cannot depend on the data, so move the split"
+                f"a stage returned {actual}, but earlier returned {expected} for inputs of the same shapes; "
+                "shapes and Python values that pass between processes cannot depend on the data, so move the split"
             )
         return tensors
 
-    def enter(self, tensors: list[Tensor], frame: Frame) -> Any:
-        def restored(place: _Place) -> Tensor:
-            vars(own[place.index]).update({name: own[index] for name, index in place.attributes})
-            return own[place.index]
+    def unflatten(self, received: list[Tensor], frame: Frame) -> Any:
+        def resolve(ref: _TensorRef) -> Tensor:
+            vars(tensors[ref.index]).update({name: tensors[index] for name, index in ref.attributes.items()})
+            return tensors[ref.index]
 
-        own = [tensor.clone() for tensor in tensors]  # The first layer may work in place.
-        leaves = [restored(leaf) if isinstance(leaf, _Place) else leaf for leaf in self._leaves]
-        values, frame.penalties, frame.layer_losses = self._structure.unflatten(leaves)
+        tensors = [tensor.clone() for tensor in received]  # The first layer may work in place.
+        leaves = [resolve(leaf) if isinstance(leaf, _TensorRef) else leaf for leaf in self._leaves]
+        values, frame.penalties, frame.layer_losses = self._treespec.unflatten(leaves)
         frame.rng.count = self._rng_count
         return values
 
-    def idle(self, absent: Tensor) -> tuple[int, ...]:
-        """Return the places of the tensors that could have had a gradient, given which had none."""
-        return tuple(place for place, flag in enumerate(absent.tolist()) if flag and self.differentiable[place])
+    def unused(self, grad_is_none: Tensor) -> tuple[int, ...]:
+        """Return the indices of the tensors that require a gradient but got none."""
+        return tuple(index for index, none in enumerate(grad_is_none.tolist()) if none and self._requires_grad[index])
 
-    def as_sources(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Return received tensors as the leaves of a new graph."""
-        pairs = zip(tensors, self.differentiable, strict=True)
-        return [tensor.detach().requires_grad_(wanted and torch.is_grad_enabled()) for tensor, wanted in pairs]
+    def as_autograd_leaves(self, received: list[Tensor]) -> list[Tensor]:
+        pairs = zip(received, self._requires_grad, strict=True)
+        return [tensor.detach().requires_grad_(needed and torch.is_grad_enabled()) for tensor, needed in pairs]
 
 
-def _take_apart(values: Any, frame: Frame) -> _Parts:
-    """A tensor that occurs twice is sent once."""
+def _flatten(values: Any, frame: Frame) -> tuple[Any, list[Any], list[Tensor]]:
+    """Return the treespec, the leaves with a `_TensorRef` for each tensor, and the distinct tensors."""
     tensors: dict[int, tuple[int, Tensor]] = {}
 
-    def number(tensor: Tensor) -> int:
+    def index(tensor: Tensor) -> int:
         return tensors.setdefault(id(tensor), (len(tensors), tensor))[0]
 
-    def place(tensor: Tensor) -> _Place:
-        attached = {name: value for name, value in vars(tensor).items() if type(value) is type(tensor)}
-        return _Place(number(tensor), tuple((name, number(value)) for name, value in attached.items()))
+    def ref(x: Tensor) -> _TensorRef:
+        return _TensorRef(index(x), {name: index(value) for name, value in vars(x).items() if type(value) is type(x)})
 
-    leaves, structure = pytree.tree_flatten((values, frame.penalties, frame.layer_losses))
-    leaves = [place(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return _Parts(structure, leaves, [tensor for _, tensor in tensors.values()])
+    leaves, treespec = pytree.tree_flatten((values, frame.penalties, frame.layer_losses))
+    leaves = [ref(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return treespec, leaves, [tensor for _, tensor in tensors.values()]

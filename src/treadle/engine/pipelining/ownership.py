@@ -1,4 +1,4 @@
-"""Which processes of a pipeline have which weights and state."""
+"""Tracks which pipeline ranks own each weight and buffer."""
 
 from collections.abc import Iterable
 
@@ -13,80 +13,75 @@ from treadle.errors import UnsupportedError
 
 
 class Ownership:
-    """A tensor is held by each device whose stages use it in training, and those all update it alike.
+    """A tensor is owned by every pipeline rank whose stages use it in training, and all owners apply the same update.
 
-    The others keep a copy on the host, which is brought up to date when the caller is about to look.
+    The other ranks keep a stale copy on the CPU, which `broadcast_weights` refreshes before the caller can read it.
     """
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self._mesh = mesh
-        self._device = device
-        self._holders: dict[str, set[int]] = {}
-        self._unreported: set[tuple[str, int]] = set()
-        self._read_here: set[str] = set()
+        self._mesh, self._device = mesh, device
+        self._owners: dict[str, set[int]] = {}
+        self._pending: set[tuple[str, int]] = set()  # New (name, owner) pairs, which other processes may not know.
+        self._used_locally: set[str] = set()
 
-    def note(self, names: Iterable[str], device: int, *, training: bool) -> None:
+    def record_use(self, names: Iterable[str], rank: int, *, training: bool) -> None:
         names = set(names)
-        if device == self._mesh.device:
-            self._read_here |= names
+        if rank == self._mesh.device:
+            self._used_locally |= names
         if training:
-            self._unreported |= {(name, device) for name in names if device not in self._holders.get(name, ())}
+            self._pending |= {(name, rank) for name in names if rank not in self._owners.get(name, ())}
 
-    def place(self, model: ModelTensors, *, whole: bool = False) -> None:
-        """Keep on the device what this process may read or, for a rehearsal, everything."""
-        elsewhere = set() if whole else {*self._holders, *(name for name, _ in self._unreported)} - self._read_here
+    def move_tensors(self, model: ModelTensors, *, offload: bool) -> None:
+        """Move the model to the device. With `offload`, tensors that only other ranks use go to the CPU instead."""
+        remote = {*self._owners, *(name for name, _ in self._pending)} - self._used_locally if offload else set()
         for name, tensor in (model.weights | model.state).items():
-            if tensor.device != (device := torch.device("cpu") if name in elsewhere else self._device):
+            if tensor.device != (device := torch.device("cpu") if name in remote else self._device):
                 tensor.data = tensor.data.to(device)
 
     def prepare(self, weights: Tensors, gradients: Tensors, optimizer: Optimizer) -> tuple[Tensors, Tensors]:
-        """Return this process's weights, and their gradients summed over all that hold them."""
+        """Return the weights that this rank owns, and their gradients summed over all replicas and owners."""
         mesh = self._mesh
-        self.note(gradients, mesh.device, training=True)
-        if mesh.world.any(bool(self._unreported)):
-            self._agree()
-        shared = {name for name, devices in self._holders.items() if len(devices) > 1}
+        self.record_use(gradients, mesh.device, training=True)
+        if mesh.world.any(bool(self._pending)):
+            self._sync_owners()
+        shared = {name for name, ranks in self._owners.items() if len(ranks) > 1}
         sums = mesh.replica_group.all_reduce({name: value for name, value in gradients.items() if name not in shared})
         if shared:
             sums |= mesh.world.all_reduce({name: value for name, value in gradients.items() if name in shared})
-        optimizer.joint_norm = self._joint_norm
-        optimizer.drop_foreign_state(weights, self._own(weights))
-        return self._own(weights), self._own(sums)
+        optimizer.joint_norm = self._global_norm
+        optimizer.drop_foreign_state(weights, self._owned(weights))
+        return self._owned(weights), self._owned(sums)
 
-    def _own(self, tensors: Tensors) -> Tensors:
-        """What no stage uses is everyone's, since an optimizer may still decay it."""
-        device = self._mesh.device
-        return {name: tensor for name, tensor in tensors.items() if device in self._holders.get(name, [device])}
+    def _owned(self, tensors: Tensors) -> Tensors:
+        """A weight that no stage uses belongs to every rank, since an optimizer may still decay it."""
+        rank = self._mesh.device
+        return {name: tensor for name, tensor in tensors.items() if rank in self._owners.get(name, [rank])}
 
-    def _joint_norm(self, norms: dict[str, Tensor]) -> Tensor:
-        """Return the L2 norm over all stages, given that of each gradient here."""
-        pipeline_group = self._mesh.pipeline_group
-        squares = [
-            norm.double() ** 2 / len(self._holders.get(name, range(pipeline_group.size)))
-            for name, norm in norms.items()
-        ]
-        return pipeline_group.traceable_all_reduce(
-            sum(squares, torch.zeros((), dtype=torch.float64, device=self._device))
-        ).sqrt()
+    def _global_norm(self, norms: dict[str, Tensor]) -> Tensor:
+        """Return the L2 norm of the gradients of all stages, from the norm of each local gradient."""
+        group, zero = self._mesh.pipeline_group, torch.zeros((), dtype=torch.float64, device=self._device)
+        squares = [norm.double() ** 2 / len(self._owners.get(name, range(group.size))) for name, norm in norms.items()]
+        return group.traceable_all_reduce(sum(squares, zero)).sqrt()
 
     def broadcast_weights(self, model: ModelTensors, optimizer: Optimizer) -> None:
-        """Give every process the whole model, with the slots of an optimizer that has them for all weights."""
-        slots, pipeline_group = optimizer.slots(), self._mesh.pipeline_group
+        """Give every rank the whole model, and the optimizer's slots if it keeps them for all weights."""
+        slots, group = optimizer.slots(), self._mesh.pipeline_group
         trained = {name: weight for name, weight in model.weights.items() if weight.requires_grad}
-        moving = trained | model.state
-        first = {name: min(self._holders[name]) for name in moving if name in self._holders}
-        for device in range(pipeline_group.size):
-            names = [name for name in first if first[name] == device]
-            pipeline_group.broadcast(
-                [tensor for name in names for tensor in (moving[name], *slots.get(name, ()))], device
-            )
-        pipeline_group.broadcast(slots.get("", []), min((first[name] for name in trained if name in first), default=0))
+        tensors = trained | model.state
+        sources = {name: min(self._owners[name]) for name in tensors if name in self._owners}
+        for rank in range(group.size):
+            names = [name for name in sources if sources[name] == rank]
+            group.broadcast([tensor for name in names for tensor in (tensors[name], *slots.get(name, ()))], rank)
+        group.broadcast(slots.get("", []), min((sources[name] for name in trained if name in sources), default=0))
 
-    def _agree(self) -> None:
-        news = set().union(*self._mesh.world.all_gather(self._unreported))
-        # It would lack the optimizer's state, and the updates of this execution.
-        for name, device in (new for new in sorted(news) if new[0] in self._holders):
-            raise UnsupportedError(f"the stages on device {device} have begun to use {name}, which is another's")
-        for name, device in news:
-            self._holders.setdefault(name, set()).add(device)
-        self._unreported = set()
+    def _sync_owners(self) -> None:
+        claims = set().union(*self._mesh.world.all_gather(self._pending))
+        # A late owner would lack the optimizer's state, and the updates since the last `broadcast_weights`.
+        for name, rank in (claim for claim in sorted(claims) if claim[0] in self._owners):
+            raise UnsupportedError(
+                f"the stages on device {rank} have started to use {name}, which device {min(self._owners[name])} "
+                "has been updating; map the stages that use it to one device"
+            )
+        for name, rank in claims:
+            self._owners.setdefault(name, set()).add(rank)
+        self._pending = set()

@@ -1,9 +1,9 @@
 """Runs the passes of an update when the stages are on several processes."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,20 +19,36 @@ from treadle.engine.plan import Plan
 from treadle.engine.step import Accumulator, ForwardBackward, ModelTensors, PassInput, PassSpec, accumulate
 from treadle.errors import UnsupportedError
 
-_KEPT = 8
-"""Rehearsals, and schedules with their buffers, for data whose shape keeps changing."""
+_CACHE_SIZE = 8
+"""How many `_Pipeline`s, and how many schedules with their buffers, are kept for data whose shape keeps changing."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Route:
-    """How micro-batches of one form go through the pipeline."""
+class _Pipeline:
+    """The stage groups and messages for one signature of inputs."""
 
-    stage_groups: dict[int, StageGroup]
-    """This process's, by their place."""
-    buffers: list[FlatBuffer]
-    """Of the message after each segment but the last."""
-    idle: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    """For each segment, the tensors that it sent and that the loss did not depend on, the last time."""
+    local_groups: dict[int, StageGroup]
+    """This process's stage groups, by their index in the pipeline."""
+    buffers: dict[int, FlatBuffer]
+    """Buffer i lays out the messages between stage groups i and i + 1: the tensors, then a mask of which are None."""
+    unused: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each stage group, the indices of the sent tensors that the loss did not depend on in the last pass."""
+
+    def pack(self, index: int, tensors: Sequence[Tensor | None]) -> Tensor | None:
+        if index not in self.buffers:
+            return None
+        is_none = [tensor is None for tensor in tensors]
+        return self.buffers[index].pack([*tensors, torch.tensor(is_none) if any(is_none) else None])
+
+    def unpack(self, index: int, message: Tensor) -> list[Tensor]:
+        """Return views of `message`, which the schedule overwrites the next time that it runs."""
+        if (buffer := self.buffers.get(index)) is None:
+            return []
+        return [view.to(spec.device_type) for view, spec in zip(buffer.views(message), buffer.specs, strict=True)]
+
+
+_Chunks = list[tuple[_Pipeline, list[PassInput]]]
+"""Consecutive passes with one signature. Each chunk is one run of a schedule, after which the pipeline drains."""
 
 
 class PipelineRunner:
@@ -40,158 +56,126 @@ class PipelineRunner:
         from treadle.engine.pipelining.schedules import Schedule  # torch.distributed.pipelining is slow to import.
 
         self._step, self._plan, self._mesh, self._device = step, plan, mesh, device
-        runs = [
-            (rank, list(run))
-            for rank, run in itertools.groupby(range(len(step.stages)), mesh.layout.devices.__getitem__)
-        ]
-        self._devices = [rank for rank, _ in runs]
-        self._runs = [range(stages[0], stages[-1] + 1) for _, stages in runs]
-        own = [index for index, rank in enumerate(self._devices) if rank == mesh.device]
-        self._captured = {
-            index: PartitionedGraphCache(StageGroup.train, "a pipeline stage", compiler, step.guarded) for index in own
+        self._ranks = [rank for rank, _ in itertools.groupby(mesh.layout.stage_ranks)]
+        sizes = (len(list(stages)) for _, stages in itertools.groupby(mesh.layout.stage_ranks))
+        self._stage_ranges = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+        self._graphs = {
+            index: PartitionedGraphCache(StageGroup.train, "a pipeline stage", compiler, step.guarded)
+            for index, rank in enumerate(self._ranks)
+            if rank == mesh.device
         }
-        self.parts = len(own)
+        self.parts = len(self._graphs)
         self.ownership = Ownership(mesh, device)
-        self._routes: list[tuple[object, _Route]] = []
-        self._schedule = functools.lru_cache(_KEPT)(
-            functools.partial(Schedule, devices=self._devices, pipeline_group=mesh.pipeline_group, device=device)
-        )
-        self._settings: object = None
+        self._pipelines: list[tuple[object, _Pipeline]] = []
+        make_schedule = partial(Schedule, ranks=self._ranks, group=mesh.pipeline_group, device=device)
+        self._schedule = lru_cache(_CACHE_SIZE)(make_schedule)
+        self._guards: object = None
 
     @property
     def has_graph(self) -> bool:
-        return any(captured.has_graph for captured in self._captured.values())
+        return any(graphs.has_graph for graphs in self._graphs.values())
 
     def refresh_guards(self) -> None:
-        self._settings = guards.snapshot(self._step.guarded())
-        for captured in self._captured.values():
-            captured.refresh_guards(self._settings)
+        self._guards = guards.snapshot(self._step.guarded())
+        for graphs in self._graphs.values():
+            graphs.refresh_guards(self._guards)
 
     def train(
-        self,
-        passes: Iterable[PassInput],
-        accumulator: Accumulator,
-        model: ModelTensors,
-        scale: Tensor,
-        pass_spec: PassSpec,
+        self, passes: Iterable[PassInput], accumulator: Accumulator, model: ModelTensors, scale: Tensor, spec: PassSpec
     ) -> None:
-        def forward(route: _Route, part: int, index: int, work: PassInput, message: Tensor) -> Any:
-            run = self._captured[index] if self._mesh.is_full(work.batches) else StageGroup.train
-            stage_group, start, idle = (
-                route.stage_groups[index],
-                accumulator.model(work.step, part),
-                route.idle.get(index, ()),
-            )
-            received = _unpack(route, index - 1, message)[:-1]
-            arguments = start._replace(state=dict(start.state)), work.batches, received, work.key, scale, pass_spec
-            (sent, result), expected = run(stage_group, *arguments, idle)
-            accumulator.add(work, result, part)
+        def forward(pipeline: _Pipeline, local_index: int, index: int, work: PassInput, message: Tensor) -> Any:
+            run = self._graphs[index] if self._mesh.is_full(work.batches) else StageGroup.train
+            group, expected_unused = pipeline.local_groups[index], pipeline.unused.get(index, ())
+            tensors, received = accumulator.model(work.step, local_index), pipeline.unpack(index - 1, message)[:-1]
+            arguments = tensors._replace(state=dict(tensors.state)), work.batches, received, work.key, scale, spec
+            (sent, result), expected_backward = run(group, *arguments, expected_unused)
+            accumulator.add(work, result, local_index)
 
             def backward(message: Tensor) -> Tensor | None:
-                back = _unpack(route, index, message.clone())  # A gradient may alias it.
-                # Zeros would not do for an absent gradient: an optimizer leaves a weight alone only if it has none.
-                route.idle[index] = found = stage_group.exit.idle(back[-1]) if stage_group.exit else ()
-                finish = expected if found == idle else stage_group.train(*arguments, found)[1]
-                gradients, returned, named = finish(back[:-1])
+                grad_outputs = pipeline.unpack(index, message.clone())  # A weight's gradient may alias the message.
+                # Zeros cannot replace a missing gradient, since an optimizer skips a weight only if it has none.
+                # So if other tensors were unused than expected, the forward pass is run again to detach those.
+                pipeline.unused[index] = unused = group.exit.unused(grad_outputs[-1]) if group.exit else ()
+                run_backward = expected_backward if unused == expected_unused else group.train(*arguments, unused)[1]
+                gradients, grad_inputs, named = run_backward(grad_outputs[:-1])
                 accumulate(accumulator.gradients, gradients)
                 accumulator.note(work, named)
-                return _pack(route, index - 1, returned)
+                return pipeline.pack(index - 1, grad_inputs)
 
-            return _pack(route, index, sent), backward
+            return pipeline.pack(index, sent), backward
 
-        calls = self._calls(passes, accumulator, model, pass_spec)
-        kind = self._plan.schedule
-        # Copies exchange statistics between micro-steps, and a process with two segments must do so in the same order.
-        if len(self._runs) > self._mesh.pipeline_group.size:
-            sizes = self._mesh.replica_group.all_gather([len(passes) for _, passes in calls])
-            kind = kind if all(own == sizes[0] for own in sizes) else "sequential"
+        chunks, kind = self._chunks(passes, accumulator, model, spec), self._plan.schedule
+        # Replicas all-reduce batch-norm statistics between micro-steps. If a process has two stage groups, the order
+        # of those calls depends on the chunks, so it must be the same throughout the replica group.
+        if len(self._ranks) > self._mesh.pipeline_group.size:
+            sizes = self._mesh.replica_group.all_gather([len(passes) for _, passes in chunks])
+            kind = kind if all(other == sizes[0] for other in sizes) else "sequential"
         if kind == "sequential":
-            calls, kind = [(route, [work]) for route, passes in calls for work in passes], "grouped"
-        self._run(kind, calls, forward)
+            chunks, kind = [(pipeline, [work]) for pipeline, passes in chunks for work in passes], "grouped"
+        self._run(kind, chunks, forward)
 
     def infer(
         self, passes: Iterable[PassInput], accumulator: Accumulator, model: ModelTensors, *, scored: bool
     ) -> None:
-        def forward(route: _Route, part: int, index: int, work: PassInput, message: Tensor) -> Any:
-            received = _unpack(route, index - 1, message)[:-1]
-            sent, result = route.stage_groups[index].infer(
-                accumulator.model(0), work.batches[0], received, work.key, scored
-            )
+        def forward(pipeline: _Pipeline, local_index: int, index: int, work: PassInput, message: Tensor) -> Any:
+            group, received = pipeline.local_groups[index], pipeline.unpack(index - 1, message)[:-1]
+            sent, result = group.infer(accumulator.model(0), work.batches[0], received, work.key, scored)
             accumulator.add(work, result)
-            return _pack(route, index, sent), None
+            return pipeline.pack(index, sent), None
 
         self.refresh_guards()
-        self._run("forward", self._calls(passes, accumulator, model, None), forward)
+        self._run("forward", self._chunks(passes, accumulator, model, None), forward)
 
-    def _run(self, kind: str, calls: Sequence[tuple[_Route, list[PassInput]]], forward: Callable[..., Any]) -> None:
-        def forwards(route: _Route, part: int, index: int, passes: list[PassInput]) -> Iterator[Any]:
-            return (functools.partial(forward, route, part, index, work) for work in passes)
+    def _run(self, kind: str, chunks: _Chunks, forward: Callable[..., Any]) -> None:
+        for pipeline, passes in chunks:
+            forwards = {
+                index: iter([partial(forward, pipeline, local_index, index, work) for work in passes])
+                for local_index, index in enumerate(pipeline.local_groups)
+            }
+            self._schedule(kind, len(passes), tuple(x.nbytes for x in pipeline.buffers.values())).run(forwards)
 
-        for route, passes in calls:
-            schedule = self._schedule(kind, len(passes), tuple(buffer.nbytes for buffer in route.buffers))
-            schedule.run({index: forwards(route, part, index, passes) for part, index in enumerate(route.stage_groups)})
-
-    def _calls(
-        self, passes: Iterable[PassInput], accumulator: Accumulator, model: ModelTensors, pass_spec: PassSpec | None
-    ) -> list[tuple[_Route, list[PassInput]]]:
-        """A schedule takes micro-batches of one form, so the pipeline drains where that changes."""
+    def _chunks(
+        self, passes: Iterable[PassInput], accumulator: Accumulator, model: ModelTensors, spec: PassSpec | None
+    ) -> _Chunks:
         passes = list(passes)
         for work in passes:
             accumulator.glimpse(work)
-        return [
-            (route, list(run)) for route, run in itertools.groupby(passes, lambda t: self._route(t, model, pass_spec))
-        ]
+        chunks = itertools.groupby(passes, lambda work: self._pipeline_for(work, model, spec))
+        return [(pipeline, list(chunk)) for pipeline, chunk in chunks]
 
-    def _route(self, work: PassInput, model: ModelTensors, pass_spec: PassSpec | None) -> _Route:
-        leaves, structure = pytree.tree_flatten([batch.inputs for batch in work.batches])
-        specs = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
-        signature = structure, specs, pass_spec, self._settings
-        route = next((route for known, route in self._routes if known == signature), None)
-        if route is None:
-            route = self._infer_shapes(work, model, pass_spec)
-            self._routes = [(signature, route), *self._routes[: _KEPT - 1]]
-        return route
+    def _pipeline_for(self, work: PassInput, model: ModelTensors, spec: PassSpec | None) -> _Pipeline:
+        leaves, treespec = pytree.tree_flatten([batch.inputs for batch in work.batches])
+        signature = treespec, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves], spec, self._guards
+        pipeline = next((pipeline for known, pipeline in self._pipelines if known == signature), None)
+        if pipeline is None:
+            pipeline = self._build_pipeline(work, model, spec)
+            self._pipelines = [(signature, pipeline), *self._pipelines[: _CACHE_SIZE - 1]]
+        return pipeline
 
-    def _infer_shapes(self, work: PassInput, model: ModelTensors, pass_spec: PassSpec | None) -> _Route:
-        self.ownership.place(model, whole=True)
-        found = infer_shapes(self._step, self._runs, model, work.batches, work.key, pass_spec)
-        for name in sorted(found.moved) if pass_spec else ():
-            if sum(name in names for names in found.uses) > 1:
+    def _build_pipeline(self, work: PassInput, model: ModelTensors, spec: PassSpec | None) -> _Pipeline:
+        self.ownership.move_tensors(model, offload=False)
+        info = infer_shapes(self._step, self._stage_ranges, model, work.batches, work.key, spec)
+        for name in sorted(info.changed_state) if spec else ():
+            if sum(name in names for names in info.uses) > 1:
                 raise UnsupportedError(
-                    f"stages on different devices share {name}, which a pass changes; map them to one"
+                    f"stages on different devices share {name}, which the forward pass changes; map them to one device"
                 )
-        if found.bypass is not None:
+        if info.leaked_shape is not None:
             raise UnsupportedError(
-                f"a tensor of shape {found.bypass} reaches a later stage or the loss inside an object, "
-                "such as a module, which cannot cross processes; "
-                "return it, alone or in a tuple, list or dict, or move the split"
+                f"a tensor of shape {info.leaked_shape} reaches a later stage or the loss inside an object, "
+                "such as a module, which cannot be sent to another process; "
+                "return the tensor, alone or in a tuple, list or dict, or move the split"
             )
-        for names, device in zip(found.uses, self._devices, strict=True):
-            self.ownership.note(names, device, training=pass_spec is not None)
-        self.ownership.place(model)
-        used, ends = set().union(*found.uses), [None, *found.boundaries, None]
-        stage_groups = {
-            index: StageGroup(
-                self._step, self._runs[index], ends[index], ends[index + 1], frozenset(used - found.uses[index])
-            )
-            for index in self._captured
+        for names, rank in zip(info.uses, self._ranks, strict=True):
+            self.ownership.record_use(names, rank, training=spec is not None)
+        self.ownership.move_tensors(model, offload=True)
+        used, ends = frozenset().union(*info.uses), [None, *info.boundaries, None]
+        groups = {
+            i: StageGroup(self._step, self._stage_ranges[i], ends[i], ends[i + 1], used - info.uses[i])
+            for i in self._graphs
         }
-        messages = [
-            [*x.specs, TensorSpec.like([len(x.specs)], torch.bool, self._device.type)] for x in found.boundaries
-        ]
-        return _Route(stage_groups, [FlatBuffer(specs, self._device) for specs in messages])
-
-
-def _pack(route: _Route, after: int, tensors: Sequence[Tensor | None]) -> Tensor | None:
-    if not 0 <= after < len(route.buffers):
-        return None
-    absent = [tensor is None for tensor in tensors]
-    return route.buffers[after].pack([*tensors, torch.tensor(absent) if any(absent) else None])
-
-
-def _unpack(route: _Route, after: int, message: Tensor) -> list[Tensor]:
-    """These are views of a buffer that the schedule's next call fills again. The last says which were None."""
-    if not 0 <= after < len(route.buffers):
-        return []
-    buffer = route.buffers[after]
-    return [view.to(spec.device) for view, spec in zip(buffer.views(message), buffer.specs, strict=True)]
+        buffers = {}
+        for index, boundary in enumerate(info.boundaries):
+            none_mask = TensorSpec.contiguous([len(boundary.specs)], torch.bool, self._device.type)
+            buffers[index] = FlatBuffer([*boundary.specs, none_mask], self._device)
+        return _Pipeline(groups, buffers)

@@ -1,4 +1,4 @@
-"""A trial pass through the whole model, which finds what each run of stages uses and hands on."""
+"""A trial forward pass through the whole model, which finds what each group of stages uses and what it outputs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -6,109 +6,109 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treadle.engine.core import MicroBatch, pytree, with_retries
+from treadle.engine.core import MicroBatch, TorchDispatchMode, pytree, with_retries
 from treadle.engine.pipelining.boundary import Boundary
+from treadle.engine.pipelining.torch_internals import disable_dispatch_modes
 from treadle.engine.step import ForwardBackward, ModelTensors, PassSpec
 
 
 @dataclass
 class StageInfo:
     boundaries: list[Boundary] = field(default_factory=list)
-    """After each run but the last."""
+    """The boundary after each stage group but the last."""
     uses: list[set[str]] = field(default_factory=list)
-    """The weights and state that each run reads or writes. The objective belongs to the last."""
-    moved: set[str] = field(default_factory=set)
-    """The state that the pass changed."""
-    bypass: tuple[int, ...] | None = None
-    """The shape of a tensor that one run worked out and another read, though no boundary handed it on."""
+    """The names of the weights and state that each group reads or writes. The loss counts as part of the last."""
+    changed_state: set[str] = field(default_factory=set)
+    leaked_shape: tuple[int, ...] | None = None
+    """The shape of a tensor that one group computed and another read, though it did not cross a boundary."""
 
 
 def infer_shapes(
     step: ForwardBackward,
-    runs: Sequence[range],
+    stage_groups: Sequence[range],
     model: ModelTensors,
-    group: Sequence[MicroBatch],
+    batches: Sequence[MicroBatch],
     key: Tensor,
     pass_spec: PassSpec | None,
-    around: Callable[[], AbstractContextManager[object]] = nullcontext,
+    group_context: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> StageInfo:
-    """Only one run's activations exist at a time. With no `request` the pass is one of prediction."""
-    with _disable_current_modes():
-        return with_retries(_infer_shapes, step, runs, model, group, key, pass_spec, around)
+    """Only one group's activations are in memory at a time. Without a `pass_spec`, the model runs in inference mode."""
+
+    def trial_pass() -> StageInfo:
+        info, frame, tracker = StageInfo(), step.frame(model, key, pass_spec), _UsageTracker(model)
+        frame.checks = None
+        with tracker, step.pass_context(frame), step.rng_context(frame):
+            values = step.own_inputs(batches)
+            received = _tensors_in(values)
+            for stages in stage_groups:
+                info.uses.append(tracker.begin_group(received))
+                if info.boundaries:
+                    values = info.boundaries[-1].unflatten(received, frame)
+                with group_context():
+                    values = step.forward(values, frame, stages, recompute=False)
+                if stages is not stage_groups[-1]:
+                    info.boundaries.append(boundary := Boundary(values, frame))
+                    received = boundary.as_autograd_leaves(boundary.flatten(values, frame))
+                elif pass_spec is not None:
+                    step.score(batches, values, frame, pass_spec)
+            tracker.begin_group([])
+            state_ids = {id(tensor) for tensor in (frame.new_state | frame.new_metric_state).values()}
+            info.leaked_shape = next((tuple(x.shape) for x in tracker.leaked if id(x) not in state_ids), None)
+        for name, value in frame.new_state.items():
+            if value.shape != model.state[name].shape or not value.equal(model.state[name]):
+                info.changed_state.add(name)
+                tracker.producer_uses.get(value, set()).add(name)
+        for name, moments in frame.moments.items():
+            norm = step.program.pooled_norms[name]
+            info.changed_state.add(name)
+            tracker.producer_uses[moments.mean].update((norm.mean, norm.variance))
+        return info
+
+    with disable_dispatch_modes():
+        return with_retries(trial_pass)
 
 
-def _infer_shapes(
-    step: ForwardBackward, runs: Any, model: ModelTensors, group: Any, key: Tensor, pass_spec: Any, around: Any
-) -> StageInfo:
-    found, frame, usage = StageInfo(), step.frame(model, key, pass_spec), _Usage(model)
-    frame.checks = None
-    with usage, step.pass_context(frame), step.rng_context(frame):
-        values = step.own_inputs(group)
-        sources = [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
-        for run in runs:
-            found.uses.append(usage.begin(sources))
-            if found.boundaries:
-                values = found.boundaries[-1].enter(sources, frame)
-            with around():
-                values = step.forward(values, frame, run, recompute=False)
-            if run is not runs[-1]:
-                found.boundaries.append(boundary := Boundary(values, frame))
-                sources = boundary.as_sources(boundary.leave(values, frame))
-            elif pass_spec is not None:
-                step.score(group, values, frame, pass_spec)
-        usage.begin([])
-        kept = {id(tensor) for tensor in (frame.new_state | frame.new_metric_state).values()}
-        found.bypass = next((tuple(tensor.shape) for tensor in usage.strays if id(tensor) not in kept), None)
-    for name, value in frame.new_state.items():
-        if value.shape != model.state[name].shape or not value.equal(model.state[name]):
-            found.moved.add(name)
-            usage.makers.get(value, set()).add(name)
-    for name, moments in frame.moments.items():
-        norm = step.program.pooled_norms[name]
-        found.moved.add(name)
-        usage.makers[moments.mean].update((norm.mean, norm.variance))
-    return found
+class _UsageTracker(TorchDispatchMode):
+    """Records which weights and state each stage group uses. A group is identified by its set of used names.
 
-
-class _Usage(TorchDispatchMode):
-    """Before the first run, a program may copy its state to work on. The copies count as the state itself."""
+    Before the first group starts, a program may copy its state to work on. Using such a copy counts as using the state.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self, model: ModelTensors) -> None:
         super().__init__()
         self._names = WeakIdKeyDictionary({tensor: name for name, tensor in (model.weights | model.state).items()})
-        self._used: set[str] | None = None
-        self.makers = WeakIdKeyDictionary()
-        """For each tensor that a run has made, the set of what that run uses."""
         self._trained = {name for name, weight in model.weights.items() if weight.requires_grad}
-        self._varying = WeakIdKeyDictionary()
-        """The same, for only those that depend on the data or on trained weights."""
-        self.strays: list[Tensor] = []
-        """Those of them that another run has read."""
+        self._uses: set[str] | None = None
+        self.producer_uses = WeakIdKeyDictionary()  # From each tensor to the set of the group that computed it.
+        self._activations = WeakIdKeyDictionary()  # Likewise, for tensors that depend on the data or trained weights.
+        self.leaked: list[Tensor] = []  # Activations that were read outside the group that computed or received them.
 
-    def begin(self, received: Sequence[Tensor]) -> set[str]:
-        self._used = set()
+    def begin_group(self, received: Sequence[Tensor]) -> set[str]:
+        self._uses = set()
         for tensor in received:
-            self._varying[tensor] = self._used
-        return self._used
+            self._activations[tensor] = self._uses
+        return self._uses
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        names = [self._names[tensor] for tensor in tensors if tensor in self._names]
-        varying = [tensor for tensor in tensors if tensor in self._varying]
-        self.strays += [tensor for tensor in varying if self._varying[tensor] is not self._used]
-        for made in (leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)):
-            if self._used is not None:
-                self.makers[made] = self._used
-                if (varying or not self._trained.isdisjoint(names)) and made not in self._names:
-                    self._varying[made] = self._used
+        result, inputs = func(*args, **kwargs or {}), _tensors_in((args, kwargs))
+        names = [self._names[tensor] for tensor in inputs if tensor in self._names]
+        activations = [tensor for tensor in inputs if tensor in self._activations]
+        self.leaked += [tensor for tensor in activations if self._activations[tensor] is not self._uses]
+        for output in _tensors_in(result):
+            if self._uses is not None:
+                self.producer_uses[output] = self._uses
+                if (activations or not self._trained.isdisjoint(names)) and output not in self._names:
+                    self._activations[output] = self._uses
             elif names:
-                self._names[made] = names[0]
-        if self._used is not None:
-            self._used.update(names)
+                self._names[output] = names[0]
+        if self._uses is not None:
+            self._uses.update(names)
         return result
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

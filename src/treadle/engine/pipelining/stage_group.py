@@ -1,8 +1,8 @@
-"""A pass through the consecutive stages that one process has, in a forward and a backward half."""
+"""Runs consecutive stages that are on one process, with the backward pass deferred until its gradients arrive."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -10,75 +10,66 @@ from treadle.engine.core import MicroBatch, Tensors
 from treadle.engine.pipelining.boundary import Boundary
 from treadle.engine.step import ForwardBackward, ModelTensors, PassResult, PassSpec
 
-
-class Backward(NamedTuple):
-    gradients: Tensors
-    returned: list[Tensor | None]
-    """The gradients of what the segment received."""
-    named: dict[str, list[Tensor]]
-
-
-Finish = Callable[[Sequence[Tensor]], Backward]
-"""Takes the gradients of what was sent."""
+Gradients = tuple[Tensors, list[Tensor | None], dict[str, list[Tensor]]]
+"""Gradients of the weights, of the received tensors, and of the named tensors that the outfeed asks for."""
 
 
 @dataclass(frozen=True, eq=False)
 class StageGroup:
-    """The first has no `entry`, and the last no `exit`."""
+    """The pipeline's first group has no `entry`, and its last has no `exit`."""
 
     step: ForwardBackward
     stages: range
     entry: Boundary | None
     exit: Boundary | None
-    foreign: frozenset[str]
-    """The state that is other segments' to move."""
+    foreign_state: frozenset[str]
+    """The names of tensors that only other stage groups use. This group's changes to them are dropped."""
 
     def train(
         self,
         model: ModelTensors,
-        group: Sequence[MicroBatch],
+        batches: Sequence[MicroBatch],
         received: list[Tensor],
         key: Tensor,
         scale: Tensor,
         pass_spec: PassSpec,
-        idle: tuple[int, ...],
-    ) -> tuple[tuple[list[Tensor], PassResult], Finish]:
-        """Return what to send and what the forward half has given, and the backward half.
+        unused: tuple[int, ...],
+    ) -> tuple[tuple[list[Tensor], PassResult], Callable[[Sequence[Tensor]], Gradients]]:
+        """Run forward, and return ((tensors to send, result), backward).
 
-        That leaves out the sent tensors at the places `idle`.
+        `backward` takes a gradient for each sent tensor, and ignores those at the indices `unused`.
         """
         step, frame = self.step, self.step.frame(model, key, pass_spec)
         with step.pass_context(frame), step.rng_context(frame):
-            sources, values = self._enter(group, received, frame)
-            values = step.forward(values, frame, self.stages)
+            leaves, values = self._forward(batches, received, frame)
             if self.exit is None:
-                loss, named = step.score(group, values, frame, pass_spec)
-                sent, ends = [], [loss * scale]
+                loss, named = step.score(batches, values, frame, pass_spec)
+                sent, roots = [], [loss * scale]
             else:
-                named, sent = {}, self.exit.leave(values, frame)
-                ends = [tensor.detach() if place in idle else tensor for place, tensor in enumerate(sent)]
-        frame.new_state = {name: value for name, value in frame.new_state.items() if name not in self.foreign}
+                named, sent = {}, self.exit.flatten(values, frame)
+                roots = [tensor.detach() if index in unused else tensor for index, tensor in enumerate(sent)]
+        frame.new_state = {name: value for name, value in frame.new_state.items() if name not in self.foreign_state}
 
-        def finish(incoming: Sequence[Tensor]) -> Backward:
-            # A stage that is recomputed needs the frame's weights in place again.
+        def backward(grad_outputs: Sequence[Tensor]) -> Gradients:
+            # Recomputing a stage needs the frame's weights bound to the model again.
             with step.pass_context(frame.for_recompute()):
-                gradients, returned = step.backward(ends, incoming if sent else None, frame, pass_spec, sources)
-            return Backward(gradients, returned, step.named(frame, group, frame.retained))
+                gradients, grad_inputs = step.backward(roots, grad_outputs if sent else None, frame, pass_spec, leaves)
+            return gradients, grad_inputs, step.named(frame, batches, frame.retained)
 
-        return ([tensor.detach() for tensor in sent], step.result(frame, group, named, {})), finish
+        return ([tensor.detach() for tensor in sent], step.result(frame, batches, named, {})), backward
 
     def infer(
         self, model: ModelTensors, batch: MicroBatch, received: list[Tensor], key: Tensor, scored: bool
     ) -> tuple[list[Tensor], PassResult]:
         step, frame = self.step, self.step.frame(model, key, None)
         with step.pass_context(frame), step.rng_context(frame):
-            values = step.forward(self._enter([batch], received, frame)[1], frame, self.stages)
+            _, values = self._forward([batch], received, frame)
             if self.exit is None:
                 return [], step.inferred(batch, values, frame, scored=scored)
-            return self.exit.leave(values, frame), PassResult({}, {}, frame.new_metric_state, {}, {}, frame.messages)
+            return self.exit.flatten(values, frame), PassResult({}, {}, frame.new_metric_state, {}, {}, frame.messages)
 
-    def _enter(self, group: Sequence[MicroBatch], received: list[Tensor], frame: Any) -> tuple[list[Tensor], Any]:
-        if self.entry is None:
-            return [], self.step.own_inputs(group)
-        sources = self.entry.as_sources(received)
-        return sources, self.entry.enter(sources, frame)
+    def _forward(self, batches: Sequence[MicroBatch], received: list[Tensor], frame: Any) -> tuple[list[Tensor], Any]:
+        """Return the received tensors as autograd leaves, and the stages' output."""
+        leaves = self.entry.as_autograd_leaves(received) if self.entry else []
+        inputs = self.entry.unflatten(leaves, frame) if self.entry else self.step.own_inputs(batches)
+        return leaves, self.step.forward(inputs, frame, self.stages)

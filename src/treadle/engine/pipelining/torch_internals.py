@@ -1,11 +1,42 @@
-"""The private parts of torch that `pipelining` uses."""
+"""The private parts of torch that `pipelining` uses. Each is looked up when needed, since a new torch may lack it."""
 
 import traceback
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+
+from treadle.errors import UnsupportedError
+
+
+def disable_dispatch_modes() -> AbstractContextManager[object]:
+    """Without torch's function the modes stay on, and `compile="auto"` overestimates the work of an update."""
+    return getattr(getattr(torch.utils, "_python_dispatch", None), "_disable_current_modes", nullcontext)()
 
 
 def raised_by_send_or_recv(error: Exception) -> bool:
     """Return whether an error from one of torch's schedules arose in communication, not in the schedule's own code."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return frame.f_globals["__name__"] == torch.distributed.send.__module__ or frame.f_code.co_name == "_wait_batch_p2p"
+
+
+def gpipe_on_any_ranks(stages: list[Any], micro_batches: int, ranks: Sequence[int], **options: Any) -> Any:
+    """Return a GPipe schedule with stage i on `ranks[i]`. A rank with several stages runs them breadth first."""
+    from torch.distributed.pipelining import schedules
+
+    try:
+        runtime, action, kinds = schedules._PipelineScheduleRuntime, schedules._Action, schedules._ComputationType
+        load, forward, backward = runtime._prepare_schedule_with_comms, kinds.FORWARD, kinds.FULL_BACKWARD
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"a device_mapping that visits the devices in the order {list(ranks)} needs {error.name}, which torch "
+            f"{torch.__version__} lacks; give each device consecutive stages, starting with device 0"
+        ) from None
+    actions: dict[int, list[Any]] = {rank: [] for rank in sorted(ranks)}
+    for kind, order in ((forward, range(len(ranks))), (backward, reversed(range(len(ranks))))):
+        for stage in order:
+            actions[ranks[stage]] += [action(stage, kind, index) for index in range(micro_batches)]
+    schedule = runtime(stages, micro_batches, **options)
+    load(schedule, actions)
+    return schedule
