@@ -1,4 +1,4 @@
-"""State a batch plan, and train on one fast engine."""
+"""Trains image classifiers, PyTorch modules, Keras models and ONNX files on one engine."""
 
 import importlib
 import os
@@ -28,8 +28,8 @@ __all__ = [
     "train",
 ]
 
-# These names load torch, which `treadle --help` must not wait for.
-_HOMES = {
+# The module of each name that is imported on first use. They load torch, which `treadle --help` must not wait for.
+_LAZY_IMPORTS = {
     **dict.fromkeys(("Execution", "Trainer"), "engine.trainer"),
     **dict.fromkeys(("Model", "load", "train"), "vision.api"),
     "SyntheticData": "engine.data",
@@ -44,6 +44,6 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"treadle.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"treadle.{_LAZY_IMPORTS[name]}"), name)

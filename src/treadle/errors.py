@@ -39,3 +39,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """Return "; did you mean X?" with the known name closest to `name`, or "" if none is close."""
     matches = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {matches[0]}?" if matches else ""
+
+
+def nearest_option(name: str, known: Iterable[str]) -> str:
+    """A stricter `nearest`, for flags and recipe keys: among so many names, most words loosely resemble one."""
+    by_word = {option.lstrip("-"): option for option in known}
+    matches = difflib.get_close_matches(name.lstrip("-").lower(), by_word, n=1, cutoff=0.75)
+    return f"; did you mean {by_word[matches[0]]}?" if matches else ""

@@ -33,7 +33,7 @@ def read(tmp_path, content):
         CLEAN.encode("utf-16"),
     ],
 )
-def test_a_recipe_as_people_type_it_equals_the_clean_one(content, tmp_path):
+def test_aliases_letter_case_and_file_encoding_do_not_change_a_recipe(content, tmp_path):
     assert read(tmp_path, content) == read(tmp_path, CLEAN)
 
 
@@ -70,7 +70,7 @@ def test_a_value_that_yaml_would_rewrite_is_read_as_typed(name, tmp_path):
     assert (recipe.seed, recipe.num_epochs, recipe.run_dir.name) == (10, 1000, name)
 
 
-def test_options_that_change_nothing_are_named():
+def test_options_without_effect_are_reported():
     both = job(learning_rate=1, lr_schedule_params={"initial_learning_rate": 2}, crop_cover=0.1, validation_split=0.2)
     assert without_effect(both.recipe) == ["lr-schedule-params.initial_learning_rate", "crop-cover"]
     assert "validation-split is not used" in both.data.notes[0]
@@ -90,7 +90,7 @@ values = st.recursive(
 
 
 @given(value=values)
-def test_any_value_is_refused_or_survives_being_saved(value, tmp_path):
+def test_any_value_is_refused_or_round_trips_through_yaml(value, tmp_path):
     accepted = {}
     for name in OPTIONS:
         with suppress(InputError):
@@ -100,16 +100,16 @@ def test_any_value_is_refused_or_survives_being_saved(value, tmp_path):
     assert read(tmp_path, recipe.to_yaml()).to_options() == recipe.to_options()
 
 
-def test_a_stronger_source_sets_aside_the_other_way_of_saying_a_thing():
-    weaker = {"global-batch-size": 64, "learning-rate": 1, "seed": 1}
-    stronger = {"gradient-accumulation-count": 2, "lr-schedule-params": "{initial_learning_rate: 1}"}
-    assert config.stack(weaker, stronger) == {"seed": 1} | stronger
+def test_a_later_source_discards_the_alternative_option_of_an_earlier_one():
+    earlier = {"global-batch-size": 64, "learning-rate": 1, "seed": 1}
+    later = {"gradient-accumulation-count": 2, "lr-schedule-params": "{initial_learning_rate: 1}"}
+    assert config.stack(earlier, later) == {"seed": 1} | later
 
 
 @pytest.mark.parametrize(
     ("dataset", "name"), [("mnist", "small_grey"), ("cifar100", "small_colour"), ("imagenet", "photos")]
 )
-def test_the_built_in_recipe_suits_the_images(dataset, name):
+def test_the_built_in_recipe_is_chosen_by_image_size_and_channels(dataset, name):
     assert job(dataset=dataset).built_in == name
 
 
@@ -135,20 +135,20 @@ def test_fine_tuning_a_few_images_takes_several_passes_an_epoch_unless_its_lengt
 
 
 @pytest.mark.parametrize(("per_epoch", "period"), [(1, 36), (6, 6), (7, 6), (1000, 1), ("1/3", 108), (0, 216)])
-def test_periods_snap_to_an_even_spacing(per_epoch, period):
-    spaced = job(weight_updates_per_epoch=36, num_epochs=6, logs_per_epoch=per_epoch)
-    assert spaced.log_period == period
-    assert period % spaced.execution_length(32) == 36 % spaced.execution_length(32) == 0
+def test_the_log_period_is_rounded_so_that_logs_are_evenly_spaced(per_epoch, period):
+    prepared = job(weight_updates_per_epoch=36, num_epochs=6, logs_per_epoch=per_epoch)
+    assert prepared.log_period == period
+    assert period % prepared.execution_length(32) == 36 % prepared.execution_length(32) == 0
 
 
 @pytest.mark.parametrize(
     ("per_epoch", "first", "epochs"), [("1/3", 2, [2, 5]), (1, 3.5, [3.5, 4.5, 5]), (1, 0, [1, 2, 3, 4, 5]), (0, 1, [])]
 )
-def test_checkpoints_start_at_the_first_epoch_named(per_epoch, first, epochs):
-    spaced = job(weight_updates_per_epoch=4, num_epochs=5, ckpts_per_epoch=per_epoch, first_ckpt_epoch=first)
-    due = [update for update in range(1, 21) if spaced.checkpoint_due(update)]
+def test_checkpoints_start_at_first_ckpt_epoch(per_epoch, first, epochs):
+    prepared = job(weight_updates_per_epoch=4, num_epochs=5, ckpts_per_epoch=per_epoch, first_ckpt_epoch=first)
+    due = [update for update in range(1, 21) if prepared.checkpoint_due(update)]
     assert due == [4 * epoch for epoch in epochs]
-    assert not any(update % spaced.execution_length(32) for update in due)
+    assert not any(update % prepared.execution_length(32) for update in due)
 
 
 NAMED = """
@@ -175,7 +175,7 @@ child:
 """
 
 
-def test_a_named_recipe_inherits_and_lies_between_graphcores_defaults_and_the_flags(tmp_path, monkeypatch):
+def test_a_named_recipe_inherits_overrides_graphcores_defaults_and_yields_to_flags(tmp_path, monkeypatch):
     (tmp_path / "configs.yml").write_text(NAMED)
     monkeypatch.chdir(tmp_path)
     options, base = config.gather("child", None, {"loss-scaling": "64"})
@@ -196,7 +196,7 @@ def test_a_named_recipe_inherits_and_lies_between_graphcores_defaults_and_the_fl
 
 
 @pytest.mark.parametrize("name", config.BUILT_IN)
-def test_a_built_in_recipe_is_whole_and_says_whether_it_was_measured(name):
+def test_a_built_in_recipe_has_no_unused_option_and_says_whether_it_was_measured(name):
     options, base = config.gather(name, None, {})
     _, recipe = preview(options, lambda: "32.32", base)
     assert not without_effect(recipe)
@@ -208,7 +208,7 @@ def test_another_optimizer_does_not_inherit_the_recipes_settings():
     assert (recipe.optimizer_params.stated(), recipe.learning_rate, recipe.l2_regularization) == ({}, 1e-3, 0)
 
 
-def test_the_rate_leaves_out_the_first_epoch_and_validation():
+def test_throughput_leaves_out_the_first_epoch_and_validation():
     now = [0]
     throughput, rates = Throughput(lambda: now[0]), []
     for seconds, ends_epoch in [(100, False), (20, True), (4, False), (1, True), (5, False)]:

@@ -1,1 +1,1 @@
-"""The command line: arguments, progress and exit codes."""
+"""The command line: argument parsing, printed results and exit statuses."""

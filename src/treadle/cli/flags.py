@@ -1,17 +1,15 @@
-"""The argument parser. The flags of `train` come from the recipe's table."""
+"""The argument parser and its help pages. The flags of `train` come from the table in vision/options/recipe.py."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from treadle.cli.tables import PREDICTIONS
-from treadle.errors import InputError, either, nearest
+from treadle.errors import InputError, either, nearest_option
 from treadle.version import __version__
 from treadle.vision.data.dataset import SETS
+from treadle.vision.options import recipe
 from treadle.vision.options.config import BUILT_IN
-from treadle.vision.options.recipe import ALIASES, COMMON, HINTS, OPTIONS, RUN, extra, in_group
-
-_EPILOG = "Flags override --config, which overrides the built-in recipe for the data. --dry-run shows the result."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,52 +17,68 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(message)
 
 
+class _GroupHelp(argparse.Action):
+    """`--help [GROUP]` of `train` and `summary`. Prints one group of flags (`const` by default), or all of them."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: object, group: Any, flag: object = None) -> None:
+        groups = [*recipe.GROUPS] if group == "all" else [group if group in recipe.GROUPS else self.const]
+        if recipe.GRAPHCORE in groups:
+            groups.append(recipe.HINTS)
+        page = argparse.ArgumentParser(usage=parser.usage, description=parser.description, add_help=False)
+        _add_recipe_flags(page, groups, train=parser.prog == "treadle train")
+        print(f"{page.format_help()}\nMore flags: {parser.prog} --help GROUP, where GROUP is one of")
+        for name, text in {**recipe.GROUPS, "all": "every flag"}.items():
+            print(f"  {name:14}{text}")
+        parser.exit()
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
-    """Return the arguments, with the recipe options that were given in `options`, or a script's own in `rest`."""
-    parser = _Parser(prog="treadle", description="Train image classifiers, fast, by a batch plan.")
+    """Parse the command line. `options` holds the recipe options given, and `rest` the arguments for `run`'s script."""
+    parser = _Parser(prog="treadle", description="Train an image classifier on a folder of images, and use it.")
     parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     train = commands.add_parser(
         "train",
         help="train a classifier",
-        description="Train an image classifier on DATA. With no arguments, it trains on a sample of Fashion-MNIST.",
+        description="Train an image classifier. DATA is a folder with a subfolder of images for each class, a CSV "
+        "list, or a folder of shards. Without it, treadle trains on a sample of Fashion-MNIST. No flag is required.",
         usage="treadle train [DATA] [flags]",
-        epilog=_EPILOG,
+        add_help=False,
     )
-    train.add_argument("data", metavar="DATA", nargs="?", help="The images; the same as --dataset-path.")
-    add = _add_recipe_flags(train)
-    add("--resume", nargs="?", const=True, metavar="DIR", help="Go on with the run in DIR, or in --run-dir.")
-    add("--dry-run", action="store_true", help="Print the resolved recipe as YAML, and stop.")
+    train.add_argument("data", metavar="DATA", nargs="?")
     _add_model_commands(commands)
     summary = commands.add_parser(
         "summary",
         help="show a model's layers, their cost, and pipeline stages",
-        description="Show the model that `treadle train` would train with these flags, and propose stages for it.",
-        usage="treadle summary [--pipeline-stages N] [flags]",
+        description="Show the model that `treadle train` would train with the same flags, and propose stages for it.",
+        usage="treadle summary [--model-name NAME] [--dataset NAME] [--pipeline-stages N] [flags]",
+        add_help=False,
     )
-    _add_recipe_flags(summary)
-    _add_run(commands)
+    for command, first_page in {train: recipe.COMMON, summary: recipe.LAYOUT}.items():
+        command.add_argument("-h", "--help", action=_GroupHelp, nargs="?", const=first_page)
+        _add_recipe_flags(command, [*recipe.GROUPS, recipe.HINTS], train=command is train)
+    _add_run_command(commands)
     if argv[:1] == ["run"]:
         end = 3 if argv[1:2] == ["-m"] else 2
         return parser.parse_args(argv[:end], argparse.Namespace(rest=argv[end:]))
-    if any(word.partition("=")[0] == "--device" for word in argv):  # It would pass for a short --device-mapping.
+    if any(word.partition("=")[0] == "--device" for word in argv):  # argparse would expand it to --device-mapping.
         parser.error("there is no flag --device; CUDA_VISIBLE_DEVICES chooses the GPUs, or the CPU if it is empty")
     arguments, unknown = parser.parse_known_args(argv)
     if arguments.command == "predict" and not any(word.startswith("-") for word in unknown):
-        arguments.paths, unknown = arguments.paths + unknown, []  # Those that came after a flag.
+        arguments.paths, unknown = arguments.paths + unknown, []  # argparse leaves over paths that follow a flag.
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
             advice = "; to name a folder of images, use --dataset-path" * (arguments.command not in ("export", "train"))
-            parser.error(f"{word!r} follows no flag{advice}")
+            parser.error(f"unexpected argument {word!r}{advice}")
         flags = commands.choices.get(arguments.command, parser)._option_string_actions
-        parser.error(f"there is no flag {word}{nearest(word, flags)}")
+        parser.error(f"there is no flag {word}{nearest_option(word, flags)}")
     if arguments.command is None:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
-    arguments.options = {name: value for name, value in vars(arguments).items() if name in OPTIONS}
+    arguments.options = {name: value for name, value in vars(arguments).items() if name in recipe.OPTIONS}
     if (data := getattr(arguments, "data", None)) is not None:
         if "dataset-path" in arguments.options:
-            parser.error(f"{data!r} follows no flag, and --dataset-path already names the images")
+            parser.error(f"unexpected argument {data!r}, since --dataset-path already names the images")
         arguments.options["dataset-path"] = data
     if (name := arguments.options.get("dataset")) and "/" in name:
         parser.error(f"--dataset takes a name; for the path {name}, use --dataset-path")
@@ -78,56 +92,56 @@ def _add_model_commands(commands: Any) -> None:
         for name, text in {
             "evaluate": "score a trained model on labelled images",
             "predict": "label images with a trained model",
-            "export": "write a trained model as ONNX, for any batch size",
+            "export": "write a trained model as an ONNX file that takes any batch size",
         }.items()
     )
     for parser in (evaluate, predict, export):
         parser.add_argument("run", metavar="RUN", help="A run directory, or a model file that treadle has written.")
-    evaluate.add_argument("--dataset-path", metavar="PATH", help="Other images than the run's own.")
+    evaluate.add_argument("--dataset-path", metavar="PATH", help="Labelled images. Default: the run's held-out images.")
     evaluate.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
-    evaluate.add_argument(
-        "--split", type=str.lower, choices=SETS, help="The set to score. train is what the model has seen."
-    )
-    evaluate.add_argument("--report", metavar="FILE", help="Also write a report, as HTML.")
-    predict.add_argument("paths", metavar="PATH", nargs="+", help="Images, or folders of them at any depth.")
+    evaluate.add_argument("--split", type=str.lower, choices=SETS, help="The set to score. The model has seen train.")
+    evaluate.add_argument("--report", metavar="FILE", help="Also write an HTML report to FILE.")
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="Images, or folders to search for images.")
     predict.add_argument("--format", type=str.lower, choices=list(PREDICTIONS), default="table")
     export.add_argument("--to", metavar="FILE", required=True, help="The .onnx file to write.")
     for parser in (evaluate, predict):
-        parser.add_argument("--skip-unreadable", action="store_true", help="Leave out and count unreadable images.")
+        parser.add_argument("--skip-unreadable", action="store_true", help="Skip images that cannot be read.")
     for parser in (evaluate, predict, export):
-        parser.add_argument("--best", action="store_true", help="Use the model that validated best, not the last.")
-        parser.add_argument("--trust-code", action="store_true", help="Run the module:function that the model names.")
+        parser.add_argument("--best", action="store_true", help="Use the best epoch's model, not the last one's.")
+        parser.add_argument("--trust-code", action="store_true", help="Allow the model to run its module:function.")
 
 
-def _add_run(commands: Any) -> None:
+def _add_run_command(commands: Any) -> None:
     run = commands.add_parser(
         "run",
         help="run a script that was written for Graphcore's TensorFlow",
-        description="Run a Python program that imports Graphcore's TensorFlow 2, unedited. It gets all of ARGS.",
+        description="Run a Python program that imports Graphcore's TensorFlow 2, unedited, passing it ARGS.",
         usage="treadle run SCRIPT [ARGS...]\n       treadle run -m MODULE [ARGS...]",
     )
     run.add_argument("target", metavar="SCRIPT", help="The file to run or, after -m, the module.")
     run.add_argument("-m", dest="module", action="store_true", help="Run a module, as `python -m` does.")
 
 
-def _add_recipe_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
-    """Return the function that adds one more to the most used."""
-    groups = {COMMON: parser.add_argument_group(COMMON)}
-    for name, field in OPTIONS.items():
-        if (group := extra(name)["group"]) not in groups:
-            listed = ", ".join(f"--{hint}" for hint in in_group(HINTS)) if group == HINTS else None
-            groups[group] = parser.add_argument_group(group, listed)
-        settings = {"metavar": extra(name)["metavar"]}
-        if field.annotation in (bool, bool | None):
-            settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
-        elif field.default == ():
-            settings |= {"nargs": "*"}
-        elif name == "synthetic-data":
-            settings |= {"nargs": "?", "const": "host"}
-        spellings = [f"--{spelling}" for spelling in (name, *(a for a, full in ALIASES.items() if full == name))]
-        text = field.description or argparse.SUPPRESS
-        groups[group].add_argument(*spellings, dest=name, default=argparse.SUPPRESS, help=text, **settings)
-    add = groups[COMMON].add_argument
-    add("--config", metavar="NAME|FILE", help=f"A YAML file of flags, or a built-in recipe: {either(BUILT_IN)}.")
-    groups[RUN].add_argument("--config-path", metavar="FILE", help="Graphcore's file of recipes; --config names one.")
-    return add
+def _add_recipe_flags(parser: argparse.ArgumentParser, groups: Iterable[str], *, train: bool) -> None:
+    """Add the flags of `groups`. `summary` takes all of `train`'s but --resume and --dry-run."""
+    for group in groups:
+        add = parser.add_argument_group(f"{group} flags").add_argument
+        for name in recipe.in_group(group):
+            field, settings = recipe.OPTIONS[name], {"metavar": recipe.help_metadata(name)["metavar"]}
+            if field.annotation in (bool, bool | None):
+                settings = {"metavar": "BOOL", "nargs": "?", "const": "true"}
+            elif field.default == ():
+                settings |= {"nargs": "*"}
+            elif name == "synthetic-data":
+                settings |= {"nargs": "?", "const": "host"}
+            add(*recipe.spellings(name), dest=name, default=argparse.SUPPRESS, help=field.description, **settings)
+        if group == recipe.COMMON and train:
+            add("--resume", nargs="?", const=True, metavar="DIR", help="Continue the stopped run in DIR or --run-dir.")
+        if group == recipe.RUN:
+            add(
+                "--config", metavar="NAME|FILE", help=f"A YAML file of flags, or a built-in recipe: {either(BUILT_IN)}."
+            )
+        if group == recipe.RUN and train:
+            add("--dry-run", action="store_true", help="Print the recipe: flags over --config over built-in defaults.")
+        if group == recipe.GRAPHCORE:
+            add("--config-path", metavar="FILE", help="A file of named recipes, like configs.yml. --config picks one.")

@@ -1,4 +1,4 @@
-"""The entry point, and its exit codes."""
+"""The `treadle` entry point: runs a command, and turns its errors into one line and an exit status."""
 
 import atexit
 import gc
@@ -6,8 +6,9 @@ import io
 import os
 import sys
 import time
+from pathlib import Path
 
-from treadle.cli import flags, model_commands, run, summary, train
+from treadle.cli import flags, model_commands, summary, train
 from treadle.errors import InputError, printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -22,8 +23,8 @@ _COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A file name need not fit the terminal's encoding.
-    # As a process of its own, it has so far only been loading modules.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may be unable to encode a file name.
+    # For the real command, count from the start of the process. Its CPU time so far was spent on imports.
     started = time.time() - (time.process_time() if argv is None else 0)
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
@@ -31,17 +32,21 @@ def main(argv: list[str] | None = None) -> int:
         if arguments.command != "run":
             atexit.register(gc.freeze)  # Collecting the objects of torch and Keras at exit takes over a second.
             return _COMMANDS[arguments.command](arguments)
-        run.check(arguments)
+        if not (arguments.module or Path(arguments.target).exists()):
+            raise InputError(f"there is no script {arguments.target}; to run a module, use `treadle run -m MODULE`")
     except InputError as error:
         return _fail(error, BAD_INPUT)
-    except BrokenPipeError:  # As in `treadle predict ... | head`. Python would flush again as it exits.
+    except BrokenPipeError:  # As in `treadle predict ... | head`. Stop Python's flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except (FloatingPointError, OSError) as error:
         return _fail(error, FAILED)
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
-    return run.run(arguments)  # A script's errors keep their tracebacks.
+    from treadle.compat import launch
+
+    launch.run(arguments.target, arguments.rest, module=arguments.module)  # Outside the try, to keep tracebacks.
+    return 0
 
 
 def _fail(cause: object, status: int) -> int:

@@ -16,7 +16,7 @@ from treadle.vision.scoring.records import scores_in
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
-    model = _model(arguments)
+    model = _model_file(arguments)
     report = output_file(arguments.report, ".html", model) if arguments.report else None
     from treadle.vision.inference import Predictor
 
@@ -30,39 +30,39 @@ def evaluate(arguments: argparse.Namespace) -> int:
         tables.print_scores([f"{model} on {found.data.description}", *found.data.notes, *lines], result["by_class"])
         return 0
     for note in found.data.notes:
-        _note(note)
+        _warn(note)
     if arguments.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        tables.print_answers(found.images.names(), scores.answers, predictor.card.class_names)
+        tables.print_per_image_csv(found.images.names(), scores.answers, predictor.card.class_names)
     return 0
 
 
 def predict(arguments: argparse.Namespace) -> int:
-    model, others = _model(arguments), list[str]()
-    paths = list(itertools.chain.from_iterable(_images(name, others) for name in arguments.paths))
+    model, others = _model_file(arguments), list[str]()
+    paths = list(itertools.chain.from_iterable(_image_paths(name, others) for name in arguments.paths))
     if others:
-        _note(f"files that are not named as images are left out: {len(others):,}, such as {others[0]}")
+        _warn(f"skipping files without an image extension: {len(others):,}, such as {others[0]}")
     from treadle.vision.inference import Predictor
 
     skipped = 0
 
-    def unreadable(error: InputError) -> None:
+    def on_unreadable(error: InputError) -> None:
         nonlocal skipped
         if not arguments.skip_unreadable:
             raise InputError(f"{error}; --skip-unreadable leaves it out")
         skipped += 1
-        _note(error)
+        _warn(error)
 
     predictor = Predictor(model, trust=arguments.trust_code)
-    tables.PREDICTIONS[arguments.format](predictor.predict(paths, unreadable), predictor.card.class_names, paths)
+    tables.PREDICTIONS[arguments.format](predictor.predict(paths, on_unreadable), predictor.card.class_names, paths)
     if skipped:
-        _note(f"unreadable images were skipped: {skipped:,}")
+        _warn(f"unreadable images were skipped: {skipped:,}")
     return 0
 
 
 def export(arguments: argparse.Namespace) -> int:
-    model = _model(arguments)
+    model = _model_file(arguments)
     target = output_file(arguments.to, ".onnx", model)
     import torch
 
@@ -76,11 +76,12 @@ def export(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _model(arguments: argparse.Namespace) -> Path:
+def _model_file(arguments: argparse.Namespace) -> Path:
     return model_in(Path(arguments.run).expanduser(), best=arguments.best)
 
 
-def _images(name: str, others: list[str]) -> list[str]:
+def _image_paths(name: str, others: list[str]) -> list[str]:
+    """Return the image `name`, or the images in that folder. Files that are not images are appended to `others`."""
     if not (path := Path(name).expanduser()).exists():
         raise InputError(f"{name} does not exist")
     if not path.is_dir():
@@ -90,5 +91,5 @@ def _images(name: str, others: list[str]) -> list[str]:
     return images
 
 
-def _note(text: object) -> None:
+def _warn(text: object) -> None:
     print("treadle:", printable(str(text)), file=sys.stderr)

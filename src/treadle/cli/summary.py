@@ -1,4 +1,4 @@
-"""`treadle summary`."""
+"""`treadle summary`: prints the cost of each layer of a model, and proposes pipeline stages."""
 
 import argparse
 import itertools
@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     network = loading.build(job)
     plan, layers = job.plan, trainer.survey(job, network)
     splits = plan.splits or balanced_splits(layers, plan.stage_count)
-    starts = stage_starts(splits, {layer.name: place for place, layer in enumerate(layers)}, "a layer of the model")
+    starts = stage_starts(splits, {layer.name: index for index, layer in enumerate(layers)}, "a layer of the model")
 
     shape, width = "x".join(map(str, network.card.shape)), max(len(layer.name) for layer in layers) + 2
     print(f"{network.card.model_name} on a micro-batch of {plan.micro_batch} x {shape}, precision {plan.precision}")
-    print("A stage may start at any layer but the first. It then receives what the last column says.\n")
+    print("A stage may start at any layer but the first. The last column is the size of its input if it does.\n")
     print(f"{'layer':{width}}", *(f"{column:>16}" for column in _COLUMNS))
     for layer in layers:
         print(_row(layer.name, [layer], width))
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     for stage, (start, end) in enumerate(itertools.pairwise([*starts, len(layers)])):
         print(_row(f"stage {stage}", layers[start:end], width))
     print("\n--pipeline-splits", *splits)
-    print(f"With those, the plan fits {either(plans_by_processes(plan))} processes.")
+    print(f"With these splits, the plan fits {either(plans_by_processes(plan))} processes.")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`treadle train`."""
+"""`treadle train`: passes the parsed flags to `vision.launch`."""
 
 import argparse
 
@@ -6,8 +6,8 @@ from treadle.vision import launch, workers
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = arguments.options, arguments.config, arguments.config_path, arguments.resume, arguments.words
-    request = launch.Request(*given, arguments.started, owns_process=True)
+    inputs = arguments.options, arguments.config, arguments.config_path, arguments.resume, arguments.words
+    request = launch.Request(*inputs, arguments.started, owns_process=True)
     if not arguments.dry_run:
         return launch.train(request).status
     if workers.is_first():

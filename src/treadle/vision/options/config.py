@@ -1,4 +1,4 @@
-"""Reads recipe files, and stacks options from several sources."""
+"""Reads YAML recipe files, and merges options from flags, files and built-in recipes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,37 +17,29 @@ BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes
 GRAPHCORE = "graphcore"
 """The built-in recipe that holds Graphcore's defaults."""
 PLANNED = ("image-size", "resize-mode", "max-images", "tune-depth", "num-epochs", "weight-updates-per-epoch")
-"""What `--time-limit` chooses, unless it is given."""
+"""The options that `--time-limit` chooses, apart from any that the user gives."""
 _GRAPHCORE_FILE = Path("configs.yml")
 
-# Two ways to say one thing. Giving either sets aside what a weaker source said the other way.
-_RIVALS = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
-_RIVALS |= {second: first for first, second in _RIVALS.items()}
-# What is set aside when an option changes, since it was meant for the old choice.
+# Pairs of options that set the same thing. Giving one discards the other from lower-priority sources.
+_ALTERNATIVES = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
+_ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
+# Overriding a key discards these options from lower-priority sources, since they were meant for its old value.
 _DEPENDENT = {"optimizer": ("optimizer-params",), "model-name": ("model-args",), "time-limit": PLANNED}
 _ADDED_IN_FORMAT_2 = (
     *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
     *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
 )
-# Options that Graphcore's files cannot mean, and that would make their abbreviations ambiguous.
-_NEWER = (
-    "model-args",
-    "weights",
-    "weight-averaging",
-    "pipeline-stages",
-    "validation-split",
-    "learning-rate",
-    "compile",
-    *_ADDED_IN_FORMAT_2,
-)
+# An abbreviated key in a Graphcore file matches these last, since Graphcore's application does not have them.
+_TREADLE_ONLY = {"model-args", "weights", "weight-averaging", "pipeline-stages", "validation-split"}
+_TREADLE_ONLY |= {"learning-rate", "compile", *_ADDED_IN_FORMAT_2}
 
 
-def gather(name: str | None, collection: str | None, flags: Mapping[str, Any]) -> tuple[Options, str | None]:
-    """Return the flags over `--config`, and the built-in recipe under them, unless the data is to choose it."""
-    if collection is None and name and name not in BUILT_IN and not Path(name).exists() and _GRAPHCORE_FILE.is_file():
-        collection = str(_GRAPHCORE_FILE)
-    if collection is not None:
-        base, options = GRAPHCORE, _read_named(Path(collection).expanduser(), name)
+def gather(name: str | None, config_path: str | None, flags: Mapping[str, Any]) -> tuple[Options, str | None]:
+    """Merge the flags over `--config`. Also return the built-in recipe's name, or None to choose it by the data."""
+    if config_path is None and name and name not in BUILT_IN and not Path(name).exists() and _GRAPHCORE_FILE.is_file():
+        config_path = str(_GRAPHCORE_FILE)
+    if config_path is not None:
+        base, options = GRAPHCORE, _read_named(Path(config_path).expanduser(), name)
     elif name in BUILT_IN:
         base, options = name, {key: value for key, value in read(name).items() if key == "dataset"}
     else:
@@ -63,40 +55,40 @@ def read(name_or_file: str | Path) -> Options:
     path = BUILT_IN.get(str(name_or_file)) or Path(name_or_file)
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is neither a file nor a built-in recipe ({either(BUILT_IN)})")
-    content = _parse(path)
+    content = _load_yaml(path)
     if all(isinstance(value, dict) and _flag_name(key) not in OPTIONS for key, value in content.items()) and any(
         _flag_name(key) in OPTIONS for value in content.values() for key in value
     ):
         raise InputError(f"{path} holds named recipes; use --config-path {path} --config {next(iter(content))}")
-    return _checked(content, str(path), any_prefix=False)
+    return _validated(content, str(path), any_prefix=False)
 
 
 def version(path: Path) -> int:
-    return _parse(path).get("format-version", 1)
+    return _load_yaml(path).get("format-version", 1)
 
 
 def stack(*sources: Mapping[str, Any]) -> Options:
-    """Merge options. Later sources win, and a mapping is replaced whole."""
+    """Merge options. Later sources win, and a mapping-valued option is replaced, not merged key by key."""
     merged: Options = {}
     for source in sources:
-        for key, rival in _RIVALS.items():
+        for key, alternative in _ALTERNATIVES.items():
             if source.get(key):
-                merged.pop(rival, None)
+                merged.pop(alternative, None)
         for key, dependents in _DEPENDENT.items():
-            if key in source and key in merged and _value(source, key) != _value(merged, key):
+            if key in source and key in merged and _parsed_value(source, key) != _parsed_value(merged, key):
                 merged = {name: value for name, value in merged.items() if name not in dependents}
         if source.get("lr-schedule-params") is not None:
-            params = _value(source, "lr-schedule-params")
+            params = _parsed_value(source, "lr-schedule-params")
             if params.initial_learning_rate is not None or params.values:
                 merged.pop("learning-rate", None)
         if source.get("learning-rate") is not None and merged.get("lr-schedule-params"):
-            stated = _value(merged, "lr-schedule-params").stated()
-            merged["lr-schedule-params"] = {k: v for k, v in stated.items() if k != "initial_learning_rate"}
+            schedule = _parsed_value(merged, "lr-schedule-params").stated()
+            merged["lr-schedule-params"] = {k: v for k, v in schedule.items() if k != "initial_learning_rate"}
         merged |= source
     return merged
 
 
-def _value(options: Mapping[str, Any], key: str) -> Any:
+def _parsed_value(options: Mapping[str, Any], key: str) -> Any:
     return getattr(Recipe.from_options({key: options[key]}), key.replace("-", "_"))
 
 
@@ -104,7 +96,7 @@ def _read_named(path: Path, name: str | None) -> Options:
     """Read one recipe of a file like Graphcore's configs.yml."""
     if not path.is_file():
         raise InputError(f"{path} is not a file")
-    recipes = {str(key): value for key, value in _parse(path).items() if isinstance(value, dict)}
+    recipes = {str(key): value for key, value in _load_yaml(path).items() if isinstance(value, dict)}
     if name is None or name not in recipes:
         if not recipes or any(_flag_name(key) in OPTIONS for key in recipes):
             raise InputError(f"{path} does not hold named recipes; use --config {path}")
@@ -112,10 +104,10 @@ def _read_named(path: Path, name: str | None) -> Options:
         raise InputError(
             f"{path} has no recipe {name!r}{choices}" if name else f"--config-path needs --config{choices}"
         )
-    return _checked(recipes[name], f"{path}, {name}", any_prefix=True)
+    return _validated(recipes[name], f"{path}, {name}", any_prefix=True)
 
 
-def _parse(path: Path) -> dict[Any, Any]:
+def _load_yaml(path: Path) -> dict[Any, Any]:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -123,7 +115,7 @@ def _parse(path: Path) -> dict[Any, Any]:
     try:
         documents = [document for document in yaml.load_all(data, Loader) if document not in (None, {})]
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {_describe(error)}") from None
+        raise InputError(f"{path} is not valid YAML: {_describe_yaml_error(error)}") from None
     if not documents:
         raise InputError(f"{path} has no options in it")
     if len(documents) > 1 or not isinstance(documents[0], dict):
@@ -131,17 +123,17 @@ def _parse(path: Path) -> dict[Any, Any]:
     return documents[0]
 
 
-def _checked(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Options:
+def _validated(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Options:
     options = {_flag_name(key, any_prefix=any_prefix): value for key, value in content.items()}
     if (version := options.pop("format-version", 1)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{where} has format version {version}, and this treadle reads {FORMAT_VERSION}; upgrade it")
-    # An empty value puts an option back to its default, as in a recipe that inherits it.
     defaults = Recipe().to_options()
-    # A whole recipe of format 1, as a run wrote it, leaves nothing to the built-in recipes.
+    # In a format 1 run's config.yaml, the newer options get their defaults, not the built-in recipe's values.
     if version == 1 and options.keys() >= defaults.keys() - _ADDED_IN_FORMAT_2:
         options = dict.fromkeys(_ADDED_IN_FORMAT_2) | options
-        if options["validation-split"] == HELD_OUT_SHARE:  # It was written whether or not it was asked for.
+        if options["validation-split"] == HELD_OUT_SHARE:  # Format 1 wrote this default even if it was not given.
             options["validation-split"] = None
+    # An empty value resets an option to its default, which lets a recipe undo what it inherits.
     options = {key: defaults.get(key) if value is None else value for key, value in options.items()}
     try:
         Recipe.from_options(options)
@@ -151,16 +143,16 @@ def _checked(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> Opt
 
 
 def _flag_name(key: object, *, any_prefix: bool = False) -> str:
-    """Keys may be cut short like flags: anywhere in Graphcore's files, and elsewhere after a whole word."""
+    """Expand a YAML key to its flag name. It may be abbreviated after a whole word, or anywhere with `any_prefix`."""
     name = "-".join(str(key).lower().replace("_", " ").split()).lstrip("-")
     if name in OPTIONS or name in ALIASES:
         return ALIASES.get(name, name)
     matches = [full for full in OPTIONS if full.startswith(name if any_prefix else f"{name}-")]
-    matches = [full for full in matches if not (any_prefix and full in _NEWER)] or matches
+    matches = [full for full in matches if not (any_prefix and full in _TREADLE_ONLY)] or matches
     return matches[0] if len(matches) == 1 else name
 
 
-def _describe(error: Exception) -> str:
+def _describe_yaml_error(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
         problem = f"line {error.problem_mark.line + 1}: {error.problem}"
         pasted = "\N{NO-BREAK SPACE}" in (error.problem_mark.buffer or "")

@@ -1,4 +1,4 @@
-"""The kinds of value that a recipe's options take, as people type them."""
+"""The pydantic types of the recipe's options. They accept values as people type them in flags and YAML."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
 class Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, as YAML 1.2 does. `010`, `1_2`, `1:30` and dates stay text, for the option."""
+    """Reads `1e-4` as a number, as YAML 1.2 does. Keeps `010`, `1_2`, `1:30` and dates as the strings typed."""
 
     def _number(self, node: yaml.ScalarNode) -> object:
         if re.match(r"[-+]?0\d+$|.*[:_]", node.value):
@@ -46,7 +46,7 @@ Loader.add_implicit_resolver(
 
 
 def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
-    """Accept a word in any letter case. YAML reads `32.32` as a number and `off` as False; undo that."""
+    """Accept one of `choices` in any letter case, even if YAML has parsed it: `32.32` to a float, `off` to False."""
 
     def check(value: object) -> str:
         if isinstance(value, bool):
@@ -60,7 +60,7 @@ def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def _number(value: object) -> object:
+def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("use a number")
     return value
@@ -72,7 +72,7 @@ def _ratio(value: object) -> object:
             return float(Fraction(value.replace(" ", "")))
         except (ValueError, ZeroDivisionError, OverflowError):
             raise ValueError("use a number, or a fraction such as 1/3") from None
-    return _number(value)
+    return _not_bool(value)
 
 
 def _text(value: object) -> object:
@@ -83,8 +83,8 @@ def _text(value: object) -> object:
     return str(value) if isinstance(value, Path) or type(value) is int else value
 
 
-def _words(value: object) -> object:
-    """A list may also be typed as one text, with commas or spaces."""
+def _as_list(value: object) -> object:
+    """Return a list, splitting any strings at commas, spaces and brackets."""
     items = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
     return [word for item in items for word in (re.findall(r"[^\s,\[\]]+", item) if isinstance(item, str) else [item])]
 
@@ -101,7 +101,7 @@ def _mapping(value: object) -> Mapping[Any, Any]:
 
 
 def _model(value: str) -> str:
-    """Files are made absolute, so that a run resumes and predicts from any folder."""
+    """Check --model-name. File paths are made absolute, so that a run resumes and predicts from any folder."""
     if (name := value.strip().lower().replace("-", "_")) in MODEL_NAMES:
         return name
     if value.lower().endswith(MODEL_FILES):
@@ -118,14 +118,14 @@ def _model(value: str) -> str:
 
 
 def _weights(value: str) -> str:
-    """Return `none`, a name on the Hub, or an absolute path. What starts with a folder that exists is a path."""
-    # The last part is left as it is: in the Hugging Face cache it is a link to a file with no suffix.
+    """Return `none`, a Hugging Face Hub name, or an absolute path. `a/b` is a path if the folder `a` exists."""
+    # A file's own symlink is not resolved: in the Hugging Face cache it points to a blob with no suffix.
     path = files.absolute(Path(value).parent) / Path(value).name if Path(value).suffix else files.absolute(value)
     if value.strip().lower() == NO_WEIGHTS:
         return NO_WEIGHTS
     name = value.strip().removeprefix("https://huggingface.co/").rstrip("/")
-    named = _HUB_NAME.fullmatch(name) and not (Path(name).parent.exists() or name.lower().endswith(_WEIGHT_FILES))
-    return name if (named or name.startswith(HUB_PREFIXES)) and not path.exists() else str(path)
+    is_hub_name = _HUB_NAME.fullmatch(name) and not (Path(name).parent.exists() or name.lower().endswith(_WEIGHT_FILES))
+    return name if (is_hub_name or name.startswith(HUB_PREFIXES)) and not path.exists() else str(path)
 
 
 def on_hub(weights: str) -> bool:
@@ -133,7 +133,7 @@ def on_hub(weights: str) -> bool:
 
 
 def _seconds(value: object) -> object:
-    """Read `90s`, `10 min`, `1.5h` or `1h30m`."""
+    """Parse a duration such as `90s`, `10 min`, `1.5h` or `1h30m`."""
     if isinstance(value, timedelta):
         return value.total_seconds()
     part = r"\s*(\d+(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
@@ -142,25 +142,25 @@ def _seconds(value: object) -> object:
     return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, value.lower()))
 
 
-Whole = Annotated[int, BeforeValidator(_number)]
-Count = Annotated[Whole, Field(ge=1, le=10**9)]
-Size = Annotated[Whole, Field(ge=0, le=10**12)]
-Number = Annotated[float, BeforeValidator(_number), Field(ge=-1e30, le=1e30)]
-Amount = Annotated[Number, Field(ge=0)]
+Integer = Annotated[int, BeforeValidator(_not_bool)]
+Count = Annotated[Integer, Field(ge=1, le=10**9)]
+Size = Annotated[Integer, Field(ge=0, le=10**12)]
+Number = Annotated[float, BeforeValidator(_not_bool), Field(ge=-1e30, le=1e30)]
+NonNegative = Annotated[Number, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
-Share = Annotated[Amount, Field(lt=1)]
-Part = Annotated[Positive, Field(le=1)]
-Frequency = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_ratio)]
+BelowOne = Annotated[NonNegative, Field(lt=1)]  # In [0, 1).
+Part = Annotated[Positive, Field(le=1)]  # In (0, 1].
+Ratio = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_ratio)]  # A number, or a fraction like 1/3.
 Text = Annotated[str, BeforeValidator(_text)]
-Place = Annotated[Path, BeforeValidator(_text), AfterValidator(files.absolute)]
+FullPath = Annotated[Path, BeforeValidator(_text), AfterValidator(files.absolute)]
 ModelName = Annotated[Text, AfterValidator(_model)]
 Weights = Annotated[Text, AfterValidator(_weights)]
 Duration = Annotated[
     float, Field(ge=1, le=1e9), BeforeValidator(_seconds), PlainSerializer(lambda seconds: f"{seconds:.15g}s")
 ]
-Listed = BeforeValidator(_words)
-_Plain = bool | int | float | str | None
-Arguments = Annotated[dict[str, _Plain | list[_Plain]], BeforeValidator(_mapping)]
+AsList = BeforeValidator(_as_list)
+_Scalar = bool | int | float | str | None
+Arguments = Annotated[dict[str, _Scalar | list[_Scalar]], BeforeValidator(_mapping)]
 
 
 class Options(BaseModel):
@@ -168,11 +168,11 @@ class Options(BaseModel):
 
 
 class _Params(Options):
-    """Options that come as one small mapping: `--optimizer-params '{momentum: 0.9}'`."""
+    """Base of the options whose value is a mapping, as in `--optimizer-params '{momentum: 0.9}'`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _read(cls, value: Any) -> Any:
+    def _normalise_keys(cls, value: Any) -> Any:
         value = {str(key).strip().lower().replace("-", "_"): item for key, item in _mapping(value).items()}
         if unknown := value.keys() - cls.model_fields.keys():
             raise ValueError(f"{min(unknown)!r} is unknown; use {either(cls.model_fields)}")
@@ -184,13 +184,13 @@ class _Params(Options):
 
 class NormLayer(_Params):
     name: Annotated[str, one_of("custom_batch_norm", "batch_norm", "group_norm")] = "custom_batch_norm"
-    momentum: Share = 0.97
-    """Graphcore's `batch_norm` ignores this and keeps Keras's 0.99. Here that is only its default."""
+    momentum: BelowOne = 0.97
+    """For `batch_norm` the default is Keras's 0.99. Graphcore always uses that value, but treadle applies another."""
     num_groups: Count | None = None
     channels_per_group: Count | None = None
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _check(self) -> Self:
         if self.name == "batch_norm" and "momentum" not in self.model_fields_set:
             object.__setattr__(self, "momentum", 0.99)
         if bool(self.num_groups) + bool(self.channels_per_group) != (self.name == "group_norm"):
@@ -199,24 +199,24 @@ class NormLayer(_Params):
 
 
 class OptimizerParams(_Params):
-    momentum: Share | None = None
-    epsilon: Amount | None = None
-    weight_decay: Amount | None = None
+    momentum: BelowOne | None = None
+    epsilon: NonNegative | None = None
+    weight_decay: NonNegative | None = None
     eeta: Positive | None = None
     base_decay_exponent: Annotated[Number, Field(lt=0)] | None = None
-    beta_1: Share | None = None
-    beta_2: Share | None = None
+    beta_1: BelowOne | None = None
+    beta_2: BelowOne | None = None
 
 
 class ScheduleParams(_Params):
-    initial_learning_rate: Amount | None = None
+    initial_learning_rate: NonNegative | None = None
     epochs_to_total_decay: Positive | None = None
-    end_learning_rate_ratio: Amount | None = None
+    end_learning_rate_ratio: NonNegative | None = None
     power: Positive | None = None
-    boundaries: Annotated[tuple[Amount, ...], Listed] | None = None
-    values: Annotated[tuple[Amount, ...], Listed] | None = None
+    boundaries: Annotated[tuple[NonNegative, ...], AsList] | None = None
+    values: Annotated[tuple[NonNegative, ...], AsList] | None = None
 
 
 class WarmupParams(_Params):
     warmup_mode: Annotated[str, one_of("shift", "mask")] = "shift"
-    warmup_epochs: Amount | None = None
+    warmup_epochs: NonNegative | None = None
