@@ -1,4 +1,4 @@
-"""The docs' tables that come from registries. `python -m tests.doc_tables` rewrites them."""
+"""Generates the docs' tables from the registries in the source. `python -m tests.doc_tables` rewrites them."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ from treadle.ipu.hints import CONFIG_HINTS, KEYWORD_HINTS
 from treadle.keras.lowerings import LOWERINGS
 from treadle.onnx.registry import OPERATORS
 from treadle.vision.options import config
-from treadle.vision.options.recipe import ALIASES, HINTS, OPTIONS, Recipe, in_group
+from treadle.vision.options.recipe import GRAPHCORE, GROUPS, HINTS, OPTIONS, Recipe, in_group, spellings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,20 +24,28 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def flags():
-    def row(name, field):
-        spellings = ", ".join(f"`--{word}`" for word in (name, *(a for a, full in ALIASES.items() if full == name)))
-        by_recipe = any(name in config.read(recipe) for recipe in config.BUILT_IN) and name != "dataset"
-        default = (
-            "by recipe" if by_recipe else "" if field.default in (None, (), {}) else f"`{str(field.default).lower()}`"
-        )
-        return spellings, default, re.sub(r"\{.*?\}", r"`\g<0>`", field.description)
+def flag_table(group):
+    set_by_recipes = {name for recipe in config.BUILT_IN for name in config.read(recipe)} - {"dataset"}
 
-    return table(["Flag", "Default", "Meaning"], [row(*option) for option in OPTIONS.items() if option[1].description])
+    def row(name):
+        field = OPTIONS[name]
+        default = "" if field.default in (None, (), {}) else f"`{str(field.default).lower()}`"
+        meaning = re.sub(r"\{.*?\}", r"`\g<0>`", field.description)
+        return "`" + "`, `".join(spellings(name)) + "`", "by recipe" if name in set_by_recipes else default, meaning
+
+    return table(["Flag", "Default", "Meaning"], map(row, in_group(group)))
+
+
+def flags():
+    return "\n\n".join(f"## {group.capitalize()}\n\n{flag_table(group)}" for group in GROUPS if group != GRAPHCORE)
+
+
+def graphcore_flags():
+    return flag_table(GRAPHCORE)
 
 
 def flag_hints():
-    return listed(f"--{name}" for name in in_group(HINTS)) + "."
+    return code_list(f"--{name}" for name in in_group(HINTS)) + "."
 
 
 def recipes():
@@ -79,9 +87,11 @@ def hints():
 
 def operators():
     families = {}
-    for (domain, name), forms in sorted(OPERATORS.items()):
+    for (domain, name), versions in sorted(OPERATORS.items()):
         if not domain:
-            families.setdefault(forms[-1].family.capitalize(), []).append(name + "†" * (not forms[-1].differentiable))
+            families.setdefault(versions[-1].family.capitalize(), []).append(
+                name + "†" * (not versions[-1].differentiable)
+            )
     rows = [(family, ", ".join(names)) for family, names in sorted(families.items())]
     others = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - {"Constant"})
     others = [onnx.defs.get_schema(name) for name in others if ("", name) not in OPERATORS]
@@ -91,23 +101,23 @@ def operators():
     return table(["Family", "Operators"], rows)
 
 
-def listed(names):
+def code_list(names):
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
 def popart_names():
-    acting = listed(options.BEHAVIOUR.keys() - {"enableDistributedReplicatedGraphs"})
-    return table(["In", "Names"], [("`aiGraphcore`", listed(graphcore.SIGNATURES)), ("`SessionOptions`", acting)])
+    effective = code_list(options.BEHAVIOUR.keys() - {"enableDistributedReplicatedGraphs"})
+    return table(["In", "Names"], [("`aiGraphcore`", code_list(graphcore.SIGNATURES)), ("`SessionOptions`", effective)])
 
 
 def popart_hints():
     places = {"SessionOptions": options.HINTS, "Builder": attributes.HINTS, "multiconv": graphcore.MULTICONV_HINTS}
-    return table(["In", "Hints"], [(f"`{place}`", listed(names)) for place, names in places.items()])
+    return table(["In", "Hints"], [(f"`{place}`", code_list(names)) for place, names in places.items()])
 
 
 @functools.cache
 def compat_registries():
-    """Read in another process, since providing the names changes Keras for good."""
+    """Return the emulated TensorFlow names and hints. A subprocess reads them, since the emulation patches Keras."""
     script = """
 import json
 from treadle.compat import importing, names
@@ -131,17 +141,17 @@ def tensorflow_names():
 
 def tensorflow_hints():
     places = sorted(compat_registries()[1].items())
-    return table(["In", "Hints"], [(f"`{place}`", listed(names)) for place, names in places])
+    return table(["In", "Hints"], [(f"`{place}`", code_list(names)) for place, names in places])
 
 
-def refreshed(text):
-    makers = [flags, flag_hints, recipes, lowerings, hints, operators, popart_names, popart_hints]
-    makers = {make.__name__: make for make in (*makers, tensorflow_names, tensorflow_hints)}
+def with_current_tables(text):
+    generators = [flags, graphcore_flags, flag_hints, recipes, lowerings, hints, operators, popart_names, popart_hints]
+    generators = {make.__name__: make for make in (*generators, tensorflow_names, tensorflow_hints)}
     return re.sub(
-        r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]]()}\n", text, flags=re.S
+        r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{generators[m[2]]()}\n", text, flags=re.S
     )
 
 
 if __name__ == "__main__":
     for page in PAGES:
-        page.write_text(refreshed(page.read_text(encoding="utf-8")), encoding="utf-8")
+        page.write_text(with_current_tables(page.read_text(encoding="utf-8")), encoding="utf-8")

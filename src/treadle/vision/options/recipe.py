@@ -98,7 +98,10 @@ class Recipe(values.Options):
     )
     validation: bool = _option(DATA, True, "Validate after each logged epoch, and at the end of the run.")
     validation_split: Annotated[BelowOne, Field(gt=0)] | None = _option(
-        COMMON, None, "The fraction of the images to hold out for scoring, if there is no validation set.", "X"
+        COMMON,
+        None,
+        f"The fraction of images to hold out if there is no validation set. Default: {HELD_OUT_SHARE}.",
+        "X",
     )
     folds: Annotated[Count, Field(ge=2, le=20)] | None = _option(
         DATA, None, "Score the linear probe by N-fold cross-validation. Default: 5, for up to 2,000 images."
