@@ -1,4 +1,4 @@
-# The defaults of Graphcore's CNN application, which are the base with --config-path.
+# The defaults of Graphcore's CNN application, used under a recipe from --config-path.
 # Not measured.
 model-name: toy_model
 num-epochs: 1

@@ -1,4 +1,4 @@
-# ImageNet with LARS, by the figures of Graphcore's resnet50_mlperf_pod16_lars.
+# ImageNet with LARS, with the hyperparameters of Graphcore's resnet50_mlperf_pod16_lars.
 # Not measured.
 dataset: imagenet
 model-name: resnet50

@@ -1,4 +1,4 @@
-# ImageNet with SGD, by the figures of Graphcore's resnet50_mlperf_pod16_bs20.
+# ImageNet with SGD, with the hyperparameters of Graphcore's resnet50_mlperf_pod16_bs20.
 # Not measured.
 dataset: imagenet
 model-name: resnet50

@@ -1,4 +1,4 @@
-# Photographs on a GPU: the same with a larger backbone.
+# Photographs on a GPU: like transfer, with a larger backbone.
 # Not measured.
 weights: facebook/dinov2-base@f9e44c814b77203eaa57a6bdbbd535f21ede1415
 linear-probe: true
