@@ -11,9 +11,9 @@ from benchmarks.turns import Train
 
 # treadle's own convolutions include the batch norm, ReLU and residual sums that are fused into them.
 CONVOLUTIONS = {
-    "treadle::convolve": "forward",
-    "treadle::to_input": "input gradients",
-    "treadle::to_weights": "weight gradients",
+    "treadle::conv2d": "forward",
+    "treadle::conv2d_backward_input": "input gradients",
+    "treadle::conv2d_backward_weight": "weight gradients",
     "aten::convolution": "forward, in oneDNN",
     "aten::convolution_backward": "gradients, in oneDNN",
 }

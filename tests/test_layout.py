@@ -36,7 +36,9 @@ def test_a_folder_has_at_most_14_modules(folder):
 def test_an_init_states_the_job_and_lists_exactly_what_others_import(folder, imports):
     init, prefix = ast.parse((folder / "__init__.py").read_text()), f"{dotted(folder)}."
     assignments = (node for node in init.body if isinstance(node, ast.Assign))
-    [listed] = (ast.literal_eval(node.value) for node in assignments if node.targets[0].id == "__all__")
+    declared = (ast.literal_eval(node.value) for node in assignments if node.targets[0].id == "__all__")
+    imported = [alias.name for node in init.body if isinstance(node, ast.ImportFrom) for alias in node.names]
+    listed = next(declared, imported)
     outside = (name for path, name in imports if name.startswith(prefix) and folder not in path.parents)
     assert ast.get_docstring(init)
     assert set(listed) == {name.removeprefix(prefix).split(".")[0] for name in outside}

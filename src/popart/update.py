@@ -102,7 +102,7 @@ class SessionOptimizer(Optimizer):
             owned = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
             self._bound = self._graphs.bind(owned)
             self._bound_count = len(owned)
-        if sums or self.joint_norm:
+        if sums or self.distributed_norm:
             scale = 1.0 if self.updater.loss_scale is None else torch.full((), 1 / unscale, device=self._device)
             self._bound(sums, scale) if sums else self._update({}, sums, scale)
 

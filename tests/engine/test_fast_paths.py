@@ -18,7 +18,7 @@ from treadle import Plan, Trainer
 from treadle.engine import loop
 from treadle.engine.compile import cuda_graphs, torch_internals
 from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache
-from treadle.engine.compile.kernels import products
+from treadle.engine.compile.kernels import small_matmul
 from treadle.engine.data.infeed import Transfer
 from treadle.engine.optim import TorchOptimizer
 
@@ -231,6 +231,6 @@ def test_a_tiny_product_is_the_matrix_product(sizes, row_of_biases):
     rows, inner, columns = sizes
     left, right, bias = torch.randn(inner, rows).T, torch.randn(inner, columns), torch.randn(rows, columns)
     bias = bias[0] if row_of_biases else bias
-    torch.testing.assert_close(products.product_with_bias(bias, left, right), torch.addmm(bias, left, right))
-    assert products.product_with_bias(bias, left, right, alpha=2) is NotImplemented
-    assert products.product(torch.ones(rows, inner + 1), torch.ones(1, columns)) is NotImplemented
+    torch.testing.assert_close(small_matmul.addmm(bias, left, right), torch.addmm(bias, left, right))
+    assert small_matmul.addmm(bias, left, right, alpha=2) is NotImplemented
+    assert small_matmul.mm(torch.ones(rows, inner + 1), torch.ones(1, columns)) is NotImplemented

@@ -15,7 +15,6 @@ from treadle.engine import hardware
 from treadle.engine.compile import torch_internals as of_compile
 from treadle.engine.core import torch_internals as of_core
 from treadle.engine.nn import torch_internals as of_nn
-from treadle.engine.step import torch_internals as of_step
 
 aten = torch.ops.aten
 MODULES = [p for p in Path(engine.__file__).parent.rglob("*.py") if p.stem not in ("torch_internals", "hardware")]
@@ -90,9 +89,9 @@ def test_pytree_and_cxx_pytree():
 
 def test_version():
     x = torch.ones(2)
-    before = of_step.version(x)
+    before = of_core.version(x)
     x[:1].add_(1)
-    assert of_step.version(x) == before + 1
+    assert of_core.version(x) == before + 1
 
 
 def test_backward_hooks():

@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ from treadle.engine.core import (
 from treadle.engine.data import Outfeed
 from treadle.engine.distributed import Mesh
 from treadle.engine.optim import Updater
+from treadle.engine.pipelining import PipelineRunner
 from treadle.engine.step import (
     Accumulator,
     ByReplica,
@@ -36,9 +36,6 @@ from treadle.engine.step import (
     merged,
 )
 
-if TYPE_CHECKING:
-    from treadle.engine.pipelining import PipelineRunner
-
 log = logging.getLogger("treadle")
 
 
@@ -49,7 +46,7 @@ class UpdateRunner:
         self,
         step: ForwardBackward,
         train: GraphCache,
-        pipeline: "PipelineRunner | None",
+        pipeline: PipelineRunner | None,
         mesh: Mesh,
         train_state: TrainState,
         device: torch.device,
@@ -142,7 +139,7 @@ class UpdateRunner:
         """
         mesh, pipeline, model, outfeed = self._mesh, self._pipeline, self._model, self._outfeed
         self._last_signature = None
-        parts = pipeline.parts if pipeline else 1
+        parts = pipeline.local_group_count if pipeline else 1
         accumulator = Accumulator(model, self._step.program.pooled_norms, mesh.replica_group, parts)
         scale = self._scale_tensor(self._updater.scale / self._full_divisor)
         if pipeline:
@@ -156,7 +153,7 @@ class UpdateRunner:
         accumulator.gather(mesh)
         if pipeline:
             optimizer = self._updater.optimizer
-            weights, gradients = pipeline.ownership.prepare(model.weights, accumulator.gradients, optimizer)
+            weights, gradients = pipeline.ownership.reduce_gradients(model.weights, accumulator.gradients, optimizer)
         else:
             weights, gradients = model.weights, mesh.replica_group.all_reduce(accumulator.gradients)
         for output in accumulator.outputs if mesh.world.size > 1 and self._deferred_scores is None else ():
@@ -168,7 +165,7 @@ class UpdateRunner:
         """Yield the input of each pass: one for each norm group of each micro-step."""
         for batches in steps:
             step = accumulator.begin_step()
-            for first, group, sync_group in self._mesh.groups(batches):
+            for first, group, sync_group in self._mesh.norm_groups(batches):
                 accumulator.samples += sum(batch.samples for batch in group)
                 yield PassInput(step, first, group, self._key(step, first - first % self._plan.norm_group), sync_group)
             # The data source may hold back the next micro-batch until it has seen this micro-step's outputs.

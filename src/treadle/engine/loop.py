@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,11 +18,9 @@ from treadle.engine.data import Infeed, Outfeed, ShardFilter, Transfer
 from treadle.engine.distributed import SINGLE_PROCESS, Mesh, select_device
 from treadle.engine.execution import UpdateRunner
 from treadle.engine.optim import Updater
+from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
 from treadle.engine.plan import Plan
 from treadle.engine.step import INFERRED, Accumulator, ForwardBackward, PassInput
-
-if TYPE_CHECKING:
-    from treadle.engine.pipelining import LayerCost, PipelineRunner
 
 log = logging.getLogger("treadle")
 
@@ -63,7 +61,7 @@ class Loop:
     @property
     def shard_filter(self) -> ShardFilter | None:
         """Selects the micro-batches that this process reads. None if it reads them all."""
-        return self.mesh.reads if self.mesh.replica_group.size > 1 else None
+        return self.mesh.owns_micro_batch if self.mesh.replica_group.size > 1 else None
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
         limit = self.plan.micro_batch if training else None
@@ -126,9 +124,8 @@ class Loop:
             self._pipeline.infer(passes, accumulator, model, scored=scored)
         else:
             for work in passes:
-                accumulator.add(
-                    work, with_retries(self._step.infer, accumulator.model(0), *work.batches, work.key, scored)
-                )
+                result = with_retries(self._step.infer, accumulator.model(0), *work.batches, work.key, scored)
+                accumulator.add(work, result)
         accumulator.gather(self.mesh)
         copy_into(model.metric_state, accumulator.metric_state)
         deliver(accumulator.outputs[0].messages, self.plan.replicas)
@@ -138,9 +135,7 @@ class Loop:
         while step := list(itertools.islice(infeed, self.plan.replicas)):
             yield step
 
-    def survey(self, batch: MicroBatch) -> "list[LayerCost]":
-        from treadle.engine.pipelining import survey  # Its counter of operations is slow to load.
-
+    def survey(self, batch: MicroBatch) -> list[LayerCost]:
         return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
 
     def _decide_on_compiling(self, planned: int | None) -> None:
@@ -172,16 +167,12 @@ class Loop:
         return wanted
 
     def _split(self, batch: MicroBatch) -> None:
-        from treadle.engine.pipelining import balanced_splits
-
         splits = self.mesh.world.from_rank_zero(lambda: balanced_splits(self.survey(batch), self.plan.stage_count))
         log.info("the stages after the first start at %s", ", ".join(splits))
         self._step = ForwardBackward(self._program, self._objective, replace(self.plan, splits=splits))
         self._needs_split, self._pipeline = False, self._make_pipeline()
 
-    def _make_pipeline(self) -> "PipelineRunner | None":
+    def _make_pipeline(self) -> PipelineRunner | None:
         if self.mesh.pipeline_group.size == 1:
             return None
-        from treadle.engine.pipelining import PipelineRunner  # torch's pipelining takes seconds to load.
-
         return PipelineRunner(self._step, self.plan, self.mesh, self.compiler, self._device)

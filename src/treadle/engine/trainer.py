@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -20,11 +20,9 @@ from treadle.engine.distributed import write_on_rank_zero
 from treadle.engine.loop import Loop
 from treadle.engine.nn import program_for
 from treadle.engine.optim import LossScale, TorchOptimizer, Updater
+from treadle.engine.pipelining import LayerCost
 from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError
-
-if TYPE_CHECKING:
-    from treadle.engine.pipelining import LayerCost
 
 log = logging.getLogger("treadle")
 
@@ -81,7 +79,9 @@ class Trainer:
         self._objective = FunctionObjective({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
         self._loop = Loop(self._program, self._objective, plan, device)
         self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
-        self._updater = Updater(self._optimizer, None if plan.loss_scale is None else LossScale.of(plan.loss_scale))
+        self._updater = Updater(
+            self._optimizer, None if plan.loss_scale is None else LossScale.from_plan(plan.loss_scale)
+        )
         self._interrupted: Infeed | None = None
         self._end_requested = False
 
@@ -211,7 +211,7 @@ class Trainer:
             raise DimensionError("the inputs have no samples")
         return pytree.tree_map(_join_outputs, *outputs)
 
-    def survey(self, batch: Any) -> "list[LayerCost]":
+    def survey(self, batch: Any) -> list[LayerCost]:
         """Profile one `(inputs, target)`, and return the cost of each layer at which a stage could start."""
         with self._loop.infeed([batch], training=True) as infeed:
             return self._loop.mesh.world.from_rank_zero(lambda: self._loop.survey(next(infeed)))

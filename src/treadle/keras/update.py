@@ -38,7 +38,9 @@ def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Co
     if None not in (factor, plan.loss_scale) and factor != plan.loss_scale:
         raise InputError(f"the plan has loss_scale={plan.loss_scale!r}, but the optimizer loss_scale_factor={factor}")
     setting = plan.loss_scale if factor is None else factor
-    return Updater(KerasOptimizer(optimizer, program, compiler), None if setting is None else LossScale.of(setting))
+    return Updater(
+        KerasOptimizer(optimizer, program, compiler), None if setting is None else LossScale.from_plan(setting)
+    )
 
 
 class KerasOptimizer(Optimizer):
@@ -65,7 +67,7 @@ class KerasOptimizer(Optimizer):
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         optimizer = self._optimizer
-        if self.joint_norm is not None:
+        if self.distributed_norm is not None:
             self._trained = {name: self._program.variables[name] for name in weights}
             if not weights:  # Still join the norm's all-reduce, and count: the schedule and RNG use `iterations`.
                 self._clip([], [])
@@ -96,7 +98,7 @@ class KerasOptimizer(Optimizer):
             # The engine has upcast 16-bit weights, and rounds them after the step. Keras must not round them first.
             for variable in (v for v in variables if v._dtype in ("float16", "bfloat16")):
                 stack.enter_context(_override(variable, "_dtype", precision.name_of(variable._value.dtype)))
-            if self.joint_norm is not None and optimizer.global_clipnorm:
+            if self.distributed_norm is not None and optimizer.global_clipnorm:
                 names = [name for name, gradient in zip(self._trained, gradients, strict=True) if gradient is not None]
                 vars(optimizer)["_clip_gradients"] = partial(self._clip, names)
                 stack.callback(vars(optimizer).pop, "_clip_gradients")

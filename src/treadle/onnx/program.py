@@ -64,7 +64,7 @@ class GraphProgram(ModuleProgram):
                 inputs = changed if isinstance(changed, tuple) else (changed,)
         return inputs
 
-    def _observe(self, frame: Frame, stack: ExitStack) -> None:
+    def _add_hooks(self, frame: Frame, stack: ExitStack) -> None:
         if frame.requested or frame.checks:
             self._forward.node_hook = partial(self._after_node, frame)
             stack.callback(setattr, self._forward, "node_hook", None)

@@ -3,13 +3,3 @@
 from treadle.engine.compile import guards, policy
 from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache, flatten_with_signature
 from treadle.engine.compile.partition import PartitionedGraphCache
-
-__all__ = [
-    "BoundFunction",
-    "Compiler",
-    "GraphCache",
-    "PartitionedGraphCache",
-    "flatten_with_signature",
-    "guards",
-    "policy",
-]

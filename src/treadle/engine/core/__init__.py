@@ -7,39 +7,5 @@ from treadle.engine.core.program import Guarded, PooledNorm, Program, RetryPass,
 from treadle.engine.core.rng import KeyedRNG, make_key
 from treadle.engine.core.rounding import HALF_DTYPES, upcast_to_float32
 from treadle.engine.core.tensors import MicroBatch, Tensors, copy_into
-from treadle.engine.core.torch_internals import TorchDispatchMode, foreach_copy, pytree
+from treadle.engine.core.torch_internals import TorchDispatchMode, foreach_copy, pytree, version
 from treadle.engine.core.train_state import TrainState
-
-__all__ = [
-    "HALF_DTYPES",
-    "Frame",
-    "FunctionObjective",
-    "Guarded",
-    "KeyedRNG",
-    "Message",
-    "MicroBatch",
-    "Moments",
-    "NumericsChecks",
-    "Objective",
-    "PooledNorm",
-    "Program",
-    "Receiver",
-    "RetryPass",
-    "Score",
-    "Stage",
-    "Tensors",
-    "TorchDispatchMode",
-    "TrainState",
-    "active_frame",
-    "address_of",
-    "check_state",
-    "copy_into",
-    "deliver",
-    "foreach_copy",
-    "make_key",
-    "pytree",
-    "sink_at",
-    "stage_starts",
-    "upcast_to_float32",
-    "with_retries",
-]

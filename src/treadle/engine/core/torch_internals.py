@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "foreach_copy", "pytree", "takes_generator"]
+__all__ = ["TorchDispatchMode", "foreach_copy", "pytree", "takes_generator", "version"]
 
 
 def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -18,6 +18,11 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+def version(tensor: Tensor) -> int:
+    """Return autograd's count of the in-place changes to a tensor."""
+    return tensor._version
 
 
 def takes_generator(operator: Any) -> bool:

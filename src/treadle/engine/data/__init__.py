@@ -3,18 +3,3 @@
 from treadle.engine.data.infeed import Infeed, SyntheticData, Transfer, count_samples, length_of
 from treadle.engine.data.outfeed import Mode, Outfeed, check_modes, stack
 from treadle.engine.data.sharding import ShardFilter, Unlabelled, own_share
-
-__all__ = [
-    "Infeed",
-    "Mode",
-    "Outfeed",
-    "ShardFilter",
-    "SyntheticData",
-    "Transfer",
-    "Unlabelled",
-    "check_modes",
-    "count_samples",
-    "length_of",
-    "own_share",
-    "stack",
-]

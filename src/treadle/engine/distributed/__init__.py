@@ -16,19 +16,3 @@ from treadle.engine.distributed.sync_batch_norm import (
     active_sync_mode,
     batch_norm_with_moments,
 )
-
-__all__ = [
-    "SINGLE_PROCESS",
-    "FlatBuffer",
-    "Group",
-    "Mesh",
-    "SyncBatchNormMode",
-    "SyncGroup",
-    "TensorSpec",
-    "active_sync_mode",
-    "batch_norm_with_moments",
-    "detect_lost_worker",
-    "select_device",
-    "world_group",
-    "write_on_rank_zero",
-]

@@ -16,7 +16,7 @@ class Mesh:
         world: All processes.
         replica_group: The processes that run the same stages as this one, one from each copy of the model.
         pipeline_group: The processes that together run this copy of the model.
-        device: This process's rank in `pipeline_group`, which is what `Plan.device_mapping` calls a device.
+        pipeline_rank: This process's rank in `pipeline_group`, which is what `Plan.device_mapping` calls a device.
         replicas: The indices of the replicas that this process runs.
     """
 
@@ -25,7 +25,7 @@ class Mesh:
         self.world = world_group()
         self.layout = choose_layout(plan, stages, self.world.size)
         pipeline_size, size = self.layout.pipeline_size, self.world.size
-        data_rank, self.device = divmod(self.world.rank, pipeline_size)
+        data_rank, self.pipeline_rank = divmod(self.world.rank, pipeline_size)
         per_copy = plan.replicas // self.layout.data_parallel_size
         self.replicas = range(data_rank * per_copy, (data_rank + 1) * per_copy)
         self.replica_group = new_subgroups(range(rank, size, pipeline_size) for rank in range(pipeline_size))
@@ -37,7 +37,7 @@ class Mesh:
             for count in range(2, per_norm_group + 1)
         }
 
-    def reads(self, index: int) -> bool:
+    def owns_micro_batch(self, index: int) -> bool:
         """Return whether micro-batch number `index` of the data goes to one of this process's replicas."""
         return index % self._plan.replicas in self.replicas
 
@@ -46,7 +46,7 @@ class Mesh:
         replicas = min(self._plan.norm_group, len(self.replicas))
         return sum(batch.samples for batch in batches) >= self._plan.micro_batch * replicas
 
-    def groups(self, step: Sequence[MicroBatch]) -> Iterator[tuple[int, Sequence[MicroBatch], SyncGroup | None]]:
+    def norm_groups(self, step: Sequence[MicroBatch]) -> Iterator[tuple[int, Sequence[MicroBatch], SyncGroup | None]]:
         """Yield (first replica, micro-batches, sync group) for this process's part of each norm group in a step."""
         size, local = self._plan.norm_group, self.replicas
         for first in range(local.start, min(local.stop, len(step)), size):

@@ -37,7 +37,7 @@ class SyncGroup:
     """The processes that share a norm group."""
 
     group: Group
-    before: int  # The index in the norm group of this process's first sample, assuming full micro-batches.
+    sample_offset: int  # The index in the norm group of this process's first sample, assuming full micro-batches.
 
 
 def active_sync_mode() -> "SyncBatchNormMode | None":

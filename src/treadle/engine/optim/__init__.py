@@ -16,25 +16,3 @@ from treadle.engine.optim.functional import (
 from treadle.engine.optim.loss_scale import LossScale
 from treadle.engine.optim.rules import Operands, RuleOptimizer, adam_scalars, apply_adam, slot
 from treadle.engine.optim.torch_optimizer import TorchOptimizer
-
-__all__ = [
-    "LossScale",
-    "Operands",
-    "Optimizer",
-    "RuleOptimizer",
-    "TorchOptimizer",
-    "Updater",
-    "adam_scalars",
-    "add_l2",
-    "add_scaled",
-    "apply_adam",
-    "clip_factor",
-    "decay_weight_",
-    "is_zero",
-    "lamb_trust_ratio",
-    "lars_update",
-    "momentum",
-    "moving_average",
-    "rms_normalize",
-    "slot",
-]

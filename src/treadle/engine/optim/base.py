@@ -15,7 +15,7 @@ from treadle.engine.optim.loss_scale import LossScale
 class Optimizer(ABC):
     """A front end's optimizer, with its schedule and clipping."""
 
-    joint_norm: Callable[[Tensors], Tensor] | None = None
+    distributed_norm: Callable[[Tensors], Tensor] | None = None
     """Set under pipeline parallelism, where `global_norm` is a collective that every process must call."""
 
     @abstractmethod
@@ -35,9 +35,13 @@ class Optimizer(ABC):
 
     def global_norm(self, norms: Tensors) -> Tensor:
         """Return the L2 norm of all gradients together, from the norm of each."""
-        return self.joint_norm(norms) if self.joint_norm else torch.linalg.vector_norm(torch.stack([*norms.values()]))
+        return (
+            self.distributed_norm(norms)
+            if self.distributed_norm
+            else torch.linalg.vector_norm(torch.stack([*norms.values()]))
+        )
 
-    def drop_foreign_state(self, weights: Tensors, owned: Tensors) -> None:
+    def keep_owned_state(self, weights: Tensors, owned: Tensors) -> None:
         """Keep optimizer state on the device only for the weights that this process owns."""
         for name, slots in self.slots().items():
             for slot in slots if name else ():

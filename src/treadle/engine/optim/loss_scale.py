@@ -24,7 +24,7 @@ class LossScale:
     maximum: float = math.inf
 
     @classmethod
-    def of(cls, setting: float | str) -> "LossScale":
+    def from_plan(cls, setting: float | str) -> "LossScale":
         """Return the initial scale for `Plan.loss_scale`, which is a number or "dynamic"."""
         value, period = (2.0**15, 2000) if setting == "dynamic" else (setting, None)
         return cls(torch.tensor(value, dtype=torch.float64), torch.tensor(0), period)

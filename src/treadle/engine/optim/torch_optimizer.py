@@ -89,7 +89,7 @@ class TorchOptimizer(Optimizer):
         if self._scheduler is not None:
             self._scheduler.step()
 
-    def drop_foreign_state(self, weights: Tensors, owned: Tensors) -> None:
+    def keep_owned_state(self, weights: Tensors, owned: Tensors) -> None:
         for name in weights.keys() - owned.keys():
             self._optimizer.state.pop(weights[name], None)
         for weight in owned.values():

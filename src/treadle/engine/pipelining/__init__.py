@@ -2,5 +2,3 @@
 
 from treadle.engine.pipelining.balance import LayerCost, balanced_splits, survey
 from treadle.engine.pipelining.runner import PipelineRunner
-
-__all__ = ["LayerCost", "PipelineRunner", "balanced_splits", "survey"]

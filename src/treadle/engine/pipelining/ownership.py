@@ -26,7 +26,7 @@ class Ownership:
 
     def record_use(self, names: Iterable[str], rank: int, *, training: bool) -> None:
         names = set(names)
-        if rank == self._mesh.device:
+        if rank == self._mesh.pipeline_rank:
             self._used_locally |= names
         if training:
             self._pending |= {(name, rank) for name in names if rank not in self._owners.get(name, ())}
@@ -38,23 +38,23 @@ class Ownership:
             if tensor.device != (device := torch.device("cpu") if name in remote else self._device):
                 tensor.data = tensor.data.to(device)
 
-    def prepare(self, weights: Tensors, gradients: Tensors, optimizer: Optimizer) -> tuple[Tensors, Tensors]:
+    def reduce_gradients(self, weights: Tensors, gradients: Tensors, optimizer: Optimizer) -> tuple[Tensors, Tensors]:
         """Return the weights that this rank owns, and their gradients summed over all replicas and owners."""
         mesh = self._mesh
-        self.record_use(gradients, mesh.device, training=True)
+        self.record_use(gradients, mesh.pipeline_rank, training=True)
         if mesh.world.any(bool(self._pending)):
             self._sync_owners()
         shared = {name for name, ranks in self._owners.items() if len(ranks) > 1}
         sums = mesh.replica_group.all_reduce({name: value for name, value in gradients.items() if name not in shared})
         if shared:
             sums |= mesh.world.all_reduce({name: value for name, value in gradients.items() if name in shared})
-        optimizer.joint_norm = self._global_norm
-        optimizer.drop_foreign_state(weights, self._owned(weights))
+        optimizer.distributed_norm = self._global_norm
+        optimizer.keep_owned_state(weights, self._owned(weights))
         return self._owned(weights), self._owned(sums)
 
     def _owned(self, tensors: Tensors) -> Tensors:
         """A weight that no stage uses belongs to every rank, since an optimizer may still decay it."""
-        rank = self._mesh.device
+        rank = self._mesh.pipeline_rank
         return {name: tensor for name, tensor in tensors.items() if rank in self._owners.get(name, [rank])}
 
     def _global_norm(self, norms: dict[str, Tensor]) -> Tensor:

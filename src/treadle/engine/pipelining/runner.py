@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile import Compiler, PartitionedGraphCache, guards
-from treadle.engine.core import pytree
+from treadle.engine.core import pytree, with_retries
 from treadle.engine.distributed import FlatBuffer, Mesh, TensorSpec
 from treadle.engine.pipelining.ownership import Ownership
 from treadle.engine.pipelining.shape_inference import infer_shapes
@@ -62,9 +62,9 @@ class PipelineRunner:
         self._graphs = {
             index: PartitionedGraphCache(StageGroup.train, "a pipeline stage", compiler, step.guarded)
             for index, rank in enumerate(self._ranks)
-            if rank == mesh.device
+            if rank == mesh.pipeline_rank
         }
-        self.parts = len(self._graphs)
+        self.local_group_count = len(self._graphs)
         self.ownership = Ownership(mesh, device)
         self._pipelines: list[tuple[object, _Pipeline]] = []
         make_schedule = partial(Schedule, ranks=self._ranks, group=mesh.pipeline_group, device=device)
@@ -88,7 +88,7 @@ class PipelineRunner:
             group, expected_unused = pipeline.local_groups[index], pipeline.unused.get(index, ())
             tensors, received = accumulator.model(work.step, local_index), pipeline.unpack(index - 1, message)[:-1]
             arguments = tensors._replace(state=dict(tensors.state)), work.batches, received, work.key, scale, spec
-            (sent, result), expected_backward = run(group, *arguments, expected_unused)
+            (sent, result), expected_backward = with_retries(run, group, *arguments, expected_unused)
             accumulator.add(work, result, local_index)
 
             def backward(message: Tensor) -> Tensor | None:
@@ -99,7 +99,7 @@ class PipelineRunner:
                 run_backward = expected_backward if unused == expected_unused else group.train(*arguments, unused)[1]
                 gradients, grad_inputs, named = run_backward(grad_outputs[:-1])
                 accumulate(accumulator.gradients, gradients)
-                accumulator.note(work, named)
+                accumulator.add_named(work, named)
                 return pipeline.pack(index - 1, grad_inputs)
 
             return pipeline.pack(index, sent), backward
@@ -119,7 +119,7 @@ class PipelineRunner:
     ) -> None:
         def forward(pipeline: _Pipeline, local_index: int, index: int, work: PassInput, message: Tensor) -> Any:
             group, received = pipeline.local_groups[index], pipeline.unpack(index - 1, message)[:-1]
-            sent, result = group.infer(accumulator.model(0), work.batches[0], received, work.key, scored)
+            sent, result = with_retries(group.infer, accumulator.model(0), work.batches[0], received, work.key, scored)
             accumulator.add(work, result)
             return pipeline.pack(index, sent), None
 
@@ -139,7 +139,7 @@ class PipelineRunner:
     ) -> _Chunks:
         passes = list(passes)
         for work in passes:
-            accumulator.glimpse(work)
+            accumulator.sample_targets(work)
         chunks = itertools.groupby(passes, lambda work: self._pipeline_for(work, model, spec))
         return [(pipeline, list(chunk)) for pipeline, chunk in chunks]
 

@@ -40,7 +40,7 @@ def infer_shapes(
         info, frame, tracker = StageInfo(), step.frame(model, key, pass_spec), _UsageTracker(model)
         frame.checks = None
         with tracker, step.pass_context(frame), step.rng_context(frame):
-            values = step.own_inputs(batches)
+            values = step.cloned_inputs(batches)
             received = _tensors_in(values)
             for stages in stage_groups:
                 info.uses.append(tracker.begin_group(received))

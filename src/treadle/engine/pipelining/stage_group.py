@@ -71,5 +71,5 @@ class StageGroup:
     def _forward(self, batches: Sequence[MicroBatch], received: list[Tensor], frame: Any) -> tuple[list[Tensor], Any]:
         """Return the received tensors as autograd leaves, and the stages' output."""
         leaves = self.entry.as_autograd_leaves(received) if self.entry else []
-        inputs = self.entry.unflatten(leaves, frame) if self.entry else self.step.own_inputs(batches)
+        inputs = self.entry.unflatten(leaves, frame) if self.entry else self.step.cloned_inputs(batches)
         return leaves, self.step.forward(inputs, frame, self.stages)

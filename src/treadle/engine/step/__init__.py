@@ -3,19 +3,3 @@
 from treadle.engine.step.accumulator import Accumulator, ByReplica, MicroStepOutput, PassInput, accumulate, merged
 from treadle.engine.step.forward_backward import INFERRED, ForwardBackward, ModelTensors, PassResult, PassSpec
 from treadle.engine.step.recompute import saved_for_recompute, saving_for_recompute
-
-__all__ = [
-    "INFERRED",
-    "Accumulator",
-    "ByReplica",
-    "ForwardBackward",
-    "MicroStepOutput",
-    "ModelTensors",
-    "PassInput",
-    "PassResult",
-    "PassSpec",
-    "accumulate",
-    "merged",
-    "saved_for_recompute",
-    "saving_for_recompute",
-]

@@ -65,18 +65,18 @@ class Accumulator:
     def add(self, work: PassInput, result: PassResult, part: int = 0) -> None:
         accumulate(self.gradients, result.gradients)
         # All processes of a sync group have the same statistics, so only the first one counts them.
-        if work.sync_group is None or work.sync_group.before == 0:
+        if work.sync_group is None or work.sync_group.sample_offset == 0:
             self.statistics[part].add_group(result.new_state, result.moments)
         self.metric_state |= result.new_metric_state
-        self.note(work, result.named, result.messages)
+        self.add_named(work, result.named, result.messages)
 
-    def note(self, work: PassInput, named: Mapping[str, Sequence[Any]], messages: Sequence[Message] = ()) -> None:
+    def add_named(self, work: PassInput, named: Mapping[str, Sequence[Any]], messages: Sequence[Message] = ()) -> None:
         output = self.outputs[work.step]
         for name, values in named.items():
             output.named.setdefault(name, {}).update(enumerate(values, work.first))
         output.messages.extend(message._replace(replica=work.first + (message.replica or 0)) for message in messages)
 
-    def glimpse(self, work: PassInput) -> None:
+    def sample_targets(self, work: PassInput) -> None:
         """Keep a few target values, to check that all processes of a pipeline were given the same data."""
         for leaf in pytree.tree_leaves([batch.target for batch in work.batches]):
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
@@ -106,7 +106,7 @@ class Accumulator:
             (named, [(address_of(m.sink), m.replica, m.content) for m in messages]) for named, messages in self.outputs
         ]
         targets = torch.cat(self._target_samples or [torch.empty(0)])
-        reports = mesh.world.all_gather((self.samples if mesh.device == 0 else 0, local, targets))
+        reports = mesh.world.all_gather((self.samples if mesh.pipeline_rank == 0 else 0, local, targets))
         _check_same_data([targets for _, _, targets in reports], mesh.pipeline_group.size)
         self.samples = sum(samples for samples, _, _ in reports)
         self.outputs = [

@@ -106,7 +106,7 @@ class ForwardBackward:
         """
         frame = self.frame(ModelTensors(weights, state, metric_state), key, spec)
         if sync_group is not None:
-            frame.rng.part = sync_group.before, sum(batch.samples for batch in group)
+            frame.rng.part = sync_group.sample_offset, sum(batch.samples for batch in group)
         with self.pass_context(frame):
             with self.rng_context(frame):
                 output = self.forward(self.inputs(group), frame, range(len(self.stages)), sync_group=sync_group)
@@ -145,7 +145,7 @@ class ForwardBackward:
     def inputs(self, group: Sequence[MicroBatch]) -> Any:
         return _concatenate([batch.inputs for batch in group])
 
-    def own_inputs(self, group: Sequence[MicroBatch]) -> Any:
+    def cloned_inputs(self, group: Sequence[MicroBatch]) -> Any:
         """Return a copy of the inputs, for a group that is run more than once: the first layer may work in place."""
         return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from treadle.engine.core import Frame, Stage, pytree
-from treadle.engine.step.torch_internals import version
+from treadle.engine.core import Frame, Stage, pytree, version
 from treadle.errors import InputError
 
 _SAVED: ContextVar[list[Any] | None] = ContextVar("kept", default=None)

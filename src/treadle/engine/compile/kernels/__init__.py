@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.engine.compile.kernels import batch_norm, lstm, products, torch_internals
+from treadle.engine.compile.kernels import batch_norm, lstm, small_matmul, torch_internals
 from treadle.engine.compile.kernels.passes import rewrite
 
 __all__ = ["DECOMPOSITIONS", "rewrite"]
@@ -19,6 +19,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(torch_internals.batch_norm_overloads(), batch_norm.forward),
     aten.native_batch_norm_backward.default: batch_norm.backward,
     aten.mkldnn_rnn_layer_backward.default: lstm.backward,
-    aten.mm.default: products.product,
-    aten.addmm.default: products.product_with_bias,
+    aten.mm.default: small_matmul.mm,
+    aten.addmm.default: small_matmul.addmm,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 _MAX_MULTIPLIES = 1 << 15
 
 
-def product(left: Tensor, right: Tensor) -> Any:
+def mm(left: Tensor, right: Tensor) -> Any:
     dense = left.is_cpu and left.dtype == right.dtype == torch.float32 and left.layout == right.layout == torch.strided
     shapes_match = left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]  # Or broadcasting hides errors.
     if not (dense and shapes_match and 0 < left.numel() * right.shape[1] <= _MAX_MULTIPLIES):
@@ -16,7 +16,7 @@ def product(left: Tensor, right: Tensor) -> Any:
     return (left[:, :, None] * right).sum(1)
 
 
-def product_with_bias(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    if beta != 1 or alpha != 1 or (result := product(left, right)) is NotImplemented:
+def addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if beta != 1 or alpha != 1 or (result := mm(left, right)) is NotImplemented:
         return NotImplemented
     return result + bias.expand_as(result) if bias.dtype == result.dtype else NotImplemented
