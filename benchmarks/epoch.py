@@ -32,16 +32,16 @@ class EpochGate:
     def __init__(self) -> None:
         self.requests, self.results = SimpleQueue(), SimpleQueue()
 
-    def started(self, updates: int) -> None:
+    def on_start(self, updates: int) -> None:
         self.requests.get()
 
-    def passed(self, name: str, done: int, total: int) -> None:
+    def on_features(self, name: str, done: int, total: int) -> None:
         """A run from random weights has no feature pass."""
 
-    def advanced(self, updates: int, loss: float, images_per_second: float) -> None:
+    def on_progress(self, updates: int, loss: float, images_per_second: float) -> None:
         """There is no progress bar."""
 
-    def logged(self, record: dict[str, object]) -> None:
+    def on_log(self, record: dict[str, object]) -> None:
         self.results.put(record)
         self.requests.get()
 
@@ -57,7 +57,7 @@ def treadle_train(folder: Path) -> turns.Train:
     """One run of what `treadle train --compile on` does. Its first epoch, which decodes the files, is the warm-up."""
     from treadle.vision.job import prepare
     from treadle.vision.run import Run
-    from treadle.vision.runs.directory import RunDirectory
+    from treadle.vision.run_files.directory import RunDirectory
 
     hardware.keep_freed_memory()
     options = {"dataset-path": folder, "model-name": "cifar_resnet8", "micro-batch-size": BATCH, "num-epochs": 1001}

@@ -15,7 +15,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Each compilation ends with a collection, which would walk all the libraries' objects.
+    gc.freeze()  # Each compilation ends with a garbage collection, which would scan all the libraries' objects.
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Kills runs at random moments, and checks that they resume to the bits of an undisturbed run: python -m tests.soak
+"""Kills runs at random moments, and checks that they resume to the same bits as an unkilled run: python -m tests.soak
 
 A kill is SIGKILL, at a random time after the command first writes to its run directory. In a job of two processes
 it goes to one of them, or to all. A run is killed again and again until it finishes, and then another begins.
@@ -24,14 +24,14 @@ import torch
 from tests.datasets import write_tar
 from tests.transfer.backbones import save_backbone, write_photos
 from treadle.vision.networks import loading
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 
 EPOCHS = ["--model-name", "toy_model_bn", "--epochs", 12, "--batch-size", 8, "--flip", "--shift", 2, "--mixup", 0.2]
 TIMINGS = ("images_per_second", "seconds", "peak_memory_mib")
 
 
 def scenarios(folder):
-    """Return each one's share of the kills, and its flags."""
+    """Return each scenario's fraction of the kills, and its flags."""
     photos = write_photos(folder / "photos", 40, signal=25)
     for number in range(2):
         paths = sorted(photos.glob("*/*"))[number::2]
@@ -48,16 +48,16 @@ def scenarios(folder):
     }
 
 
-def attempt(run, flags, delay, draws):
+def attempt(run, flags, delay, rng):
     """Return the seconds from the first write to the summary, or None if the run was killed."""
 
     def changed():
         return run.path.stat().st_mtime_ns if run.path.exists() else None
 
-    words = ["--resume", run.path] if run.config_file.exists() else [*flags, "--run-dir", run.path]
+    argv = ["--resume", run.path] if run.config_file.exists() else [*flags, "--run-dir", run.path]
     # Each run has its own feature cache, and all share the compiler's.
     variables = os.environ | {"OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": f"{run.path}.cache"}
-    command, before = [sys.executable, "-m", "treadle", "train", *map(str, words)], changed()
+    command, before = [sys.executable, "-m", "treadle", "train", *map(str, argv)], changed()
     with Path(f"{run.path}.log").open("w+") as log, psutil.Popen(command, env=variables, stdout=log, stderr=log) as job:
         while job.poll() is None and changed() == before:
             time.sleep(0.002)
@@ -67,8 +67,8 @@ def attempt(run, flags, delay, draws):
                 raise SystemExit(f"{' '.join(command)} has failed:\n{Path(log.name).read_text()}")
             return run.summary_file.stat().st_mtime - start
         family = [job, *job.children(recursive=True)]
-        lone = "--processes" in flags and job.children() and draws.random() < 0.5
-        for process in [draws.choice(job.children())] if lone else family:
+        one_worker = "--processes" in flags and job.children() and rng.random() < 0.5
+        for process in [rng.choice(job.children())] if one_worker else family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         job.wait()
@@ -90,18 +90,18 @@ def stage(run):
 
 
 def soak(folder, flags, kills, seed):
-    """Return the undisturbed run, the others, and where the kills fell."""
-    draws, runs, stages = random.Random(seed), [], Counter()
+    """Return the unkilled run, the killed runs, and the number of kills in each stage."""
+    rng, runs, stages = random.Random(seed), [], Counter()
     if "on" in flags:  # The first run also fills the compiler's cache, which would make it a poor guide to the time.
-        attempt(RunDirectory(folder.with_suffix(".warm")), flags, None, draws)
-    seconds = attempt(whole := RunDirectory(folder), flags, None, draws)
+        attempt(RunDirectory(folder.with_suffix(".warm")), flags, None, rng)
+    seconds = attempt(reference := RunDirectory(folder), flags, None, rng)
     while stages.total() < kills:
         runs.append(run := RunDirectory(folder.with_suffix(f".{len(runs)}")))
         while not run.finished:
-            delay = draws.uniform(0, 0.8 * seconds) if stages.total() < kills else None
-            if attempt(run, flags, delay, draws) is None and not run.finished:
+            delay = rng.uniform(0, 0.8 * seconds) if stages.total() < kills else None
+            if attempt(run, flags, delay, rng) is None and not run.finished:
                 stages[stage(run)] += 1
-    return whole, runs, stages
+    return reference, runs, stages
 
 
 def main():
@@ -115,8 +115,8 @@ def main():
             for name, (share, flags) in scenarios(Path(scratch)).items()
         }
         for name, future in started.items():
-            whole, runs, stages = future.result()
-            tensors, rest = outcome(whole)
+            reference, runs, stages = future.result()
+            tensors, rest = outcome(reference)
             for found, others in map(outcome, runs):
                 torch.testing.assert_close(found, tensors, atol=0, rtol=0)
                 assert others == rest, name

@@ -1,4 +1,4 @@
-"""Runs the command line in this process, and reads what it leaves."""
+"""Runs the command line in this process, and reads its output and the run's files."""
 
 import io
 import json
@@ -13,26 +13,26 @@ from treadle.cli.main import main
 BRIEF = ["--model-name", "toy_model_bn", "--epochs", "2", "--weight-updates-per-epoch", "4", "--batch-size", "8"]
 
 
-def treadle(*words):
-    return main(list(map(str, words)))
+def treadle(*argv):
+    return main(list(map(str, argv)))
 
 
 def train(*flags):
     return treadle("train", *flags)
 
 
-def printed(*words):
+def printed(*argv):
     with redirect_stdout(io.StringIO()) as output:
-        assert treadle(*words) == 0
+        assert treadle(*argv) == 0
     return output.getvalue()
 
 
-def predictions(*words):
-    return [json.loads(line) for line in printed("predict", *words, "--format", "jsonl").splitlines()]
+def predictions(*argv):
+    return [json.loads(line) for line in printed("predict", *argv, "--format", "jsonl").splitlines()]
 
 
-def probabilities(*words):
-    return np.array([list(row["probabilities"].values()) for row in predictions(*words)])
+def probabilities(*argv):
+    return np.array([list(row["probabilities"].values()) for row in predictions(*argv)])
 
 
 def summary(run):

@@ -1,4 +1,4 @@
-"""What `--model-name module:function` is pointed at, and plain PyTorch over timm's ResNet weights."""
+"""Models for `--model-name module:function`, and a plain PyTorch forward pass over timm's ResNet weights."""
 
 import keras
 import torch

@@ -21,29 +21,29 @@ from tests.datasets import write_folders
 from tests.transfer.backbones import save_backbone, write_photos
 from treadle.vision.reporting.progress import Display
 from treadle.vision.scoring.task import SingleLabel
-from treadle.vision.training.epochs import Training
+from treadle.vision.training.epochs import EpochLoop
 from treadle.vision.transfer.phases import Phases
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
 
-def evaluated(*words):
-    return json.loads(printed("evaluate", *words, "--format", "json"))
+def evaluated(*argv):
+    return json.loads(printed("evaluate", *argv, "--format", "json"))
 
 
-def table(run):
+def split_table(run):
     with Path(run, "split.csv").open(newline="") as file:
         return {row["path"]: row["split"] for row in csv.DictReader(file)}
 
 
-def number_of(path):
-    """An image's first two pixels have its number, so the tests know it without treadle's digests."""
+def image_id(path):
+    """Read the ID stored in an image's first two pixels, which identifies it independently of treadle's digests."""
     with Image.open(path) as image:
         return image.getpixel((0, 0))[0] * 256 + image.getpixel((1, 0))[0]
 
 
 class Photos:
-    """A list of images that its owner keeps changing."""
+    """A CSV dataset that is edited at random between runs."""
 
     EDITS = ("add", "delete", "rename", "relabel", "copy", "sort", "move", "restore")
 
@@ -94,14 +94,14 @@ class Photos:
 
 
 @pytest.mark.parametrize(
-    ("phased", "seed"),
+    ("has_probe", "seed"),
     [(False, 0), (True, 0), *(pytest.param(n % 2 == 1, n, marks=pytest.mark.long) for n in range(1, 13))],
 )
-def test_no_edit_of_the_dataset_gets_a_trained_image_scored(phased, seed, monkeypatch):
+def test_no_edit_of_the_dataset_gets_a_trained_image_scored(has_probe, seed, monkeypatch):
     photos, trained, checks = Photos(seed), set(), []
 
-    def numbers(images):
-        return set(map(number_of, images.names()))
+    def image_ids(images):
+        return set(map(image_id, images.names()))
 
     def check(found):
         checks.append(len(found))
@@ -114,32 +114,36 @@ def test_no_edit_of_the_dataset_gets_a_trained_image_scored(phased, seed, monkey
         real = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *given: (action(*given), real(*given))[1])
 
-    spy(Training, "score", lambda _, inputs: check(numbers(inputs.images)))
-    spy(Training, "pixel_feed", lambda _, images, __: trained.update(numbers(images)))
-    if phased:  # A head is fitted anew for each fold, so it is the backbone that must not have seen an image.
-        monkeypatch.setattr(SingleLabel, "wins", lambda *_: True)
-        spy(Phases, "_feed", lambda self, _, mask, __: trained.update(numbers(self._job.data.training.select(mask))))
-        spy(Phases, "_record", lambda _, held: held and check_against_ancestors(numbers(held.images)))
-    model = ["--weights", save_backbone(Path("backbone").absolute())] if phased else BRIEF[:2]
+    spy(EpochLoop, "score", lambda _, inputs: check(image_ids(inputs.images)))
+    spy(EpochLoop, "image_loaders", lambda _, images, __: trained.update(image_ids(images)))
+    if has_probe:  # Each fold gets a new head, so only the backbone must not have seen an image.
+        monkeypatch.setattr(SingleLabel, "beats", lambda *_: True)
+        spy(
+            Phases,
+            "_make_loaders",
+            lambda self, _, mask, __: trained.update(image_ids(self._job.data.training.select(mask))),
+        )
+        spy(Phases, "_score", lambda _, held: held and check_against_ancestors(image_ids(held.images)))
+    model = ["--weights", save_backbone(Path("backbone").absolute())] if has_probe else BRIEF[:2]
     for generation in range(3):
         run, earlier = f"run-{generation}", set(trained)
         flags = [*model, *BRIEF[2:], "--seed", generation, "--run-dir", run]
-        flags += [] if phased else ["--validation-split", photos.random.choice([0.1, 0.3])]
-        with mock.patch.object(Display, "logged", side_effect=lambda *_: signal.raise_signal(signal.SIGTERM)):
+        flags += [] if has_probe else ["--validation-split", photos.random.choice([0.1, 0.3])]
+        with mock.patch.object(Display, "on_log", side_effect=lambda *_: signal.raise_signal(signal.SIGTERM)):
             assert train(photos.edited(), *flags) == 143
         assert train("--resume", run, "--dataset-path", photos.edited(("rename", "sort", "move"))) == 0
-        for words in ([run], [run, "--dataset-path", photos.edited()]):
+        for argv in ([run], [run, "--dataset-path", photos.edited()]):
             with redirect_stdout(io.StringIO()) as output:
-                assert treadle("evaluate", *words, "--format", "csv") in (0, 2)
-            check({number_of(row["path"]) for row in csv.DictReader(io.StringIO(output.getvalue()))})
+                assert treadle("evaluate", *argv, "--format", "csv") in (0, 2)
+            check({image_id(row["path"]) for row in csv.DictReader(io.StringIO(output.getvalue()))})
         model = ["--weights", photos.random.choice([run, shutil.copy(*Path(run).glob("model.*"), ".")])]
     assert sum(map(bool, checks)) >= 9
 
 
-def test_later_generations_keep_the_split_even_of_images_that_were_away():
+def test_later_runs_keep_the_split_even_for_images_that_were_missing_from_one():
     write_folders(Path("data"), {"a": 20, "b": 20})
     assert train("data", *BRIEF, "--validation-split", 0.3, "--run-dir", "first") == 0
-    first = table("first")
+    first = split_table("first")
     away = [next(path for path in first if first[path] == side) for side in ("train", "validation")]
     for number, path in enumerate(away):
         Path("data", path).rename(f"{number}.png")
@@ -149,7 +153,7 @@ def test_later_generations_keep_the_split_even_of_images_that_were_away():
     assert treadle("export", "second", "--to", "shipped.onnx") == 0
     shutil.rmtree("first")
     assert train("data", *BRIEF[2:], "--model-name", "shipped.onnx", "--seed", 2, "--run-dir", "third") == 0
-    assert table("third") == first
+    assert split_table("third") == first
     held = [*first.values()].count("validation")
     scores = evaluated("shipped.onnx", "--dataset-path", "data")
     assert (scores["validation_samples"], scores["left_out"]) == (held, 40 - held)
@@ -160,20 +164,20 @@ def test_copies_in_a_users_own_sets_are_left_out_and_the_test_set_is_scored_once
     write_folders(Path("data"), {f"{part}/{name}": 8 for part in ("train", "val", "test") for name in "ab"})
     shutil.copy("data/train/a/000.png", "data/val/a/copy.png")
     shutil.copy("data/val/b/000.png", "data/test/b/copy.png")
-    with mock.patch.object(Training, "score", autospec=True, side_effect=Training.score) as score:
+    with mock.patch.object(EpochLoop, "score", autospec=True, side_effect=EpochLoop.score) as score:
         text = printed("train", "data", *BRIEF, "--precision", "32.32", "--run-dir", "run")
     assert [Path(call.args[1].images.name(0)).parts[-3] for call in score.call_args_list] == ["val", "val", "test"]
-    assert table("run")["val/a/copy.png"] == "copy of a training image"
-    assert table("run")["test/b/copy.png"] == "copy of a validation image"
+    assert split_table("run")["val/a/copy.png"] == "copy of a training image"
+    assert split_table("run")["test/b/copy.png"] == "copy of a validation image"
     for line in ("train: 16 images of train/", "      8           8     8  a", "on 16 images of test/"):
         assert line in text
-    for name, words in {"validation": [], "test": ["--split", "test"]}.items():
-        assert evaluated("run", *words)[f"{name}_loss"] == pytest.approx(summary("run")[f"{name}_loss"])
+    for name, argv in {"validation": [], "test": ["--split", "test"]}.items():
+        assert evaluated("run", *argv)[f"{name}_loss"] == pytest.approx(summary("run")[f"{name}_loss"])
     assert summary("run")["test_loss"] != summary("run")["validation_loss"]
 
 
 @pytest.mark.parametrize("kind", ["epochs", "patience", "phases"])
-def test_a_lone_test_set_is_reported_and_its_labels_decide_nothing(kind):
+def test_without_a_validation_set_the_test_set_is_reported_but_selects_nothing(kind):
     write_photos(Path("data/train"), 40, signal=25)
     write_photos(Path("data/test"), 8, signal=25, seed=1)
     flags = {
@@ -195,7 +199,7 @@ def test_a_lone_test_set_is_reported_and_its_labels_decide_nothing(kind):
         assert metrics("wrong")[-1]["validation_loss"] == wrong["test_loss"]
 
 
-def test_folds_give_a_rare_class_a_figure_from_all_its_images_beside_a_validation_set():
+def test_folds_score_all_images_of_a_rare_class_even_with_a_validation_set():
     write_photos(Path("data/train"), 12, classes=["red", "green"])
     write_photos(Path("data/train"), 3, classes=["blue"])
     write_photos(Path("data/val"), 2, classes=["red", "green"], seed=1)
@@ -212,18 +216,18 @@ def test_a_run_with_nothing_to_hold_out_says_that_it_has_no_score():
     assert "warning: no image could be held out" in text
 
 
-def test_weights_that_are_replaced_as_a_run_starts_are_not_taken_with_the_old_lineage(capsys):
+def test_starting_weights_that_change_during_start_up_are_refused_until_a_resume(capsys):
     write_folders(Path("data"), {"a": 20, "b": 20})
     for seed in range(2):
         assert train("data", *BRIEF, "--seed", seed, "--run-dir", seed) == 0
     replace = mock.Mock(side_effect=lambda _: shutil.copy("1/model.keras", "0"))
-    with mock.patch("treadle.vision.runs.trackers.check_installed", replace):
+    with mock.patch("treadle.vision.run_files.trackers.check_installed", replace):
         assert train("data", *BRIEF[2:], "--weights", "./0", "--run-dir", "run") == 2
     assert treadle(*shlex.split(capsys.readouterr().err.split("`")[1])[1:]) == 0
-    assert table("run") == table("1") != table("0")
+    assert split_table("run") == split_table("1") != split_table("0")
 
 
-def test_a_keras_model_from_a_linear_probe_goes_on_with_a_score():
+def test_a_run_from_a_probed_keras_model_is_still_cross_validated():
     write_folders(Path("data"), {"a": 8, "b": 8})
     probing = "--linear-probe", "--tune-depth", 0
     assert train("data", "--model-name", "toy_model_bn", *probing, "--run-dir", "first") == 0
@@ -238,6 +242,6 @@ def test_another_runs_checkpoints_are_not_scored_on_their_training_images():
     )
     flags = "--validation-split", 0.5, "--seed", 1, "--training", "false", "--checkpoint-input-dir", "disk"
     assert train("data", *BRIEF, *flags, "--run-dir", "second") == 0
-    both = sum(side == table("second")[path] == "validation" for path, side in table("first").items())
+    both = sum(side == split_table("second")[path] == "validation" for path, side in split_table("first").items())
     assert {scores["validation_samples"] for scores in summary("second")["checkpoints"].values()} == {both}
     assert both < summary("second")["validation_samples"]

@@ -1,4 +1,4 @@
-"""Every way to name a model trains, predicts and exports."""
+"""Every kind of model (built-in, file, function, earlier run) trains, predicts and exports."""
 
 import json
 import shutil
@@ -61,7 +61,7 @@ def test_pretrained_logits_match_plain_pytorch(name):
         torch.testing.assert_close(network.logits(pixels), expected, rtol=0, atol=1e-4)
 
 
-def test_a_keras_file_gets_a_new_head_and_a_frozen_backbone_stays(images):
+def test_a_keras_file_gets_a_new_head_and_its_frozen_backbone_does_not_change(images):
     (model := models.small_keras()).save("mine.keras")
     assert train(*SHORT, "--model-name", "mine.keras", "--freeze-backbone") == 0
     trained = keras.saving.load_model("run/model.keras")
@@ -110,7 +110,7 @@ def test_a_function_may_return_a_torch_module(images, own_cache, capsys):
 
 
 @pytest.mark.parametrize("classes", [3, 7])
-def test_an_onnx_classifier_with_a_fixed_batch_trains_and_exports_with_a_free_one(classes, images):
+def test_an_onnx_classifier_with_a_fixed_batch_trains_and_exports_with_a_dynamic_one(classes, images):
     module = torch.nn.Sequential(
         *models.small_torch()[:3], models.Flat(), torch.nn.Linear(676, classes), torch.nn.Softmax(1)
     )
@@ -135,7 +135,7 @@ def test_an_onnx_classifier_with_a_fixed_batch_trains_and_exports_with_a_free_on
 
 @pytest.mark.parametrize(
     ("operator", "domain", "cause"),
-    [("Gelu", "com.microsoft", "are off by"), ("Unheard", "com.microsoft", "ONNX Runtime cannot load it")],
+    [("Gelu", "com.microsoft", "output is off by"), ("Unheard", "com.microsoft", "ONNX Runtime cannot load it")],
 )
 def test_a_wrong_graph_is_not_exported_even_with_an_operator_that_treadle_lacks(operator, domain, cause, capsys):
     node = helper.make_node(operator, ["means"], ["probabilities"], domain=domain)

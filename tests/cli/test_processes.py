@@ -1,4 +1,4 @@
-"""What only a process of its own can show: signals, the terminal, and what gets imported."""
+"""Tests that need a subprocess: signals, the terminal, and which modules get imported."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from treadle.engine import checkpoint
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 
 TREADLE = [sys.executable, "-m", "treadle"]
 FLAGS = shlex.split(
@@ -43,9 +43,9 @@ def outcome(run):
 @pytest.mark.long
 @pytest.mark.parametrize("compile", ["auto", "on"])
 def test_a_run_that_is_killed_interrupted_and_resumed_ends_with_the_same_bits(compile, tmp_path):
-    whole, broken = tmp_path / "whole", tmp_path / "a broken run"
+    reference, broken = tmp_path / "whole", tmp_path / "a broken run"
     command = [*TREADLE, *FLAGS, "--compile", compile]
-    subprocess.run([*command, "--run-dir", whole], check=True, capture_output=True)
+    subprocess.run([*command, "--run-dir", reference], check=True, capture_output=True)
 
     with running([*command, "--run-dir", broken], until="update 40/") as process:
         process.kill()
@@ -62,7 +62,7 @@ def test_a_run_that_is_killed_interrupted_and_resumed_ends_with_the_same_bits(co
 
     assert advice[0] == "treadle"
     subprocess.run([*TREADLE, *advice[1:]], check=True, capture_output=True)
-    (weights, log, compiled), (expected_weights, expected_log, _) = outcome(broken), outcome(whole)
+    (weights, log, compiled), (expected_weights, expected_log, _) = outcome(broken), outcome(reference)
     torch.testing.assert_close(weights, expected_weights, atol=0, rtol=0)
     assert log == expected_log
     assert compiled == (compile == "on")

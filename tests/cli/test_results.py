@@ -1,4 +1,4 @@
-"""What a finished run offers: predictions, scores and the report."""
+"""`predict`, `evaluate` and report.html on a finished run."""
 
 import csv
 import html
@@ -31,28 +31,28 @@ def root(tmp_path_factory):
     return root
 
 
-def by_keras(root, name="model.keras"):
+def keras_predictions(root, name="model.keras"):
     paths = sorted(root.glob("data/val/*/*"))
     pixels = np.array([np.asarray(Image.open(path)) for path in paths])
     labels = np.array([CLASSES.index(path.parent.name) for path in paths])
     return paths, labels, keras.saving.load_model(root / "run" / name).predict(pixels, verbose=0)
 
 
-def test_predictions_are_those_of_plain_keras_in_every_format(root):
-    (paths, _, expected), words = by_keras(root), [root / "run", root / "data/val"]
-    rows = predictions(*words)
+def test_predictions_match_plain_keras_in_every_format(root):
+    (paths, _, expected), argv = keras_predictions(root), [root / "run", root / "data/val"]
+    rows = predictions(*argv)
     assert [row["path"] for row in rows] == list(map(str, paths))
     assert [row["label"] for row in rows] == [CLASSES[n] for n in expected.argmax(1)]
     np.testing.assert_allclose([[row["probabilities"][name] for name in CLASSES] for row in rows], expected, atol=1e-6)
-    _, *cells = csv.reader(io.StringIO(printed("predict", *words, "--format", "csv")))
+    _, *cells = csv.reader(io.StringIO(printed("predict", *argv, "--format", "csv")))
     np.testing.assert_allclose(np.array(cells)[:, 3:].astype(float), expected, atol=1e-6)
-    table = printed("predict", *words)
+    table = printed("predict", *argv)
     assert [line.split()[-1] for line in table.splitlines()[1:]] == [f"{p:.1%}" for p in expected.max(1)]
     assert "\x1b" not in table
-    np.testing.assert_allclose(probabilities(*words, "--best"), by_keras(root, "best.keras")[2], atol=1e-6)
+    np.testing.assert_allclose(probabilities(*argv, "--best"), keras_predictions(root, "best.keras")[2], atol=1e-6)
 
 
-def test_no_cell_is_a_formula(capsys):
+def test_csv_cells_are_escaped_against_spreadsheet_formulas(capsys):
     from treadle.cli.tables import PREDICTIONS
 
     PREDICTIONS["csv"]([("=a.png", [0.9, 0.1]), ("@b.png", [0.1, 0.9])], ["=1+1", "-1"], [])
@@ -60,8 +60,8 @@ def test_no_cell_is_a_formula(capsys):
     assert [row[:2] for row in rows] == [["./=a.png", "'=1+1"], ["./@b.png", "-1"]]
 
 
-def test_scores_are_those_worked_out_from_keras(root):
-    _, labels, output = by_keras(root)
+def test_scores_match_those_computed_from_keras_predictions(root):
+    _, labels, output = keras_predictions(root)
     result = json.loads(printed("evaluate", root / "run", "--format", "json"))
     expected = {
         "validation_samples": 18,
@@ -77,7 +77,7 @@ def test_scores_are_those_worked_out_from_keras(root):
 
 
 def test_evaluate_gives_a_row_for_each_image_and_names_the_set(root):
-    paths, labels, output = by_keras(root)
+    paths, labels, output = keras_predictions(root)
     rows = list(csv.DictReader(io.StringIO(printed("evaluate", root / "run", "--format", "csv"))))
     assert [(row["path"], row["label"].lstrip("'"), row["prediction"].lstrip("'")) for row in rows] == [
         (str(path), path.parent.name, CLASSES[guess]) for path, guess in zip(paths, output.argmax(1), strict=True)
@@ -104,8 +104,8 @@ def test_other_images_are_scored_by_the_names_of_their_classes(root, capsys):
     assert "'zebra' is not a class of the model" in capsys.readouterr().err
 
 
-def test_the_report_stands_alone_and_shows_the_confusions_and_the_worst_mistake_first(root):
-    (paths, labels, output), page = by_keras(root), (root / "run/report.html").read_text()
+def test_the_report_is_self_contained_with_the_confusion_matrix_and_sorted_mistakes(root):
+    (paths, labels, output), page = keras_predictions(root), (root / "run/report.html").read_text()
     assert "<script" not in page
     assert all(link.startswith("data:image/") for link in re.findall(r'(?:src|href)="(.*?)"', page))
     assert page.count("<polyline") == 5
@@ -118,15 +118,15 @@ def test_the_report_stands_alone_and_shows_the_confusions_and_the_worst_mistake_
 
 def test_an_unreadable_image_stops_prediction_or_is_counted(root, capsys):
     Path("bad.jpg").write_text("not an image")
-    words = [root / "run", "bad.jpg", root / "data/val/b"]
-    assert treadle("predict", *words) == 2
+    argv = [root / "run", "bad.jpg", root / "data/val/b"]
+    assert treadle("predict", *argv) == 2
     assert "bad.jpg is not an image" in capsys.readouterr().err
-    assert len(predictions(*words, "--skip-unreadable")) == 3
+    assert len(predictions(*argv, "--skip-unreadable")) == 3
     assert "skipped: 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"),
+    ("argv", "cause"),
     [
         ("predict absent .", "absent does not exist"),
         ("predict . .", "is not a run directory"),
@@ -136,7 +136,7 @@ def test_an_unreadable_image_stops_prediction_or_is_counted(root, capsys):
         ("export RUN --to model.pt", "not the name of a .onnx file"),
     ],
 )
-def test_bad_input_gets_one_line(words, cause, root, capsys):
-    assert treadle(*words.replace("RUN", str(root / "run")).split()) == 2
+def test_bad_input_gets_one_line(argv, cause, root, capsys):
+    assert treadle(*argv.replace("RUN", str(root / "run")).split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line

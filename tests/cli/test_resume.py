@@ -1,4 +1,4 @@
-"""What a resume needs and refuses, and the commands that messages advise."""
+"""What `--resume` accepts and refuses, and that the commands suggested by error messages work."""
 
 import errno
 import re
@@ -15,7 +15,7 @@ from tests.cli.commands import BRIEF, printed, probabilities, summary, train, tr
 from tests.datasets import write_folders
 from tests.transfer.backbones import save_backbone
 from treadle import files
-from treadle.vision.networks.input_format import Habits
+from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.reporting.progress import Display
 
 RUN = "my run's folder"
@@ -28,11 +28,11 @@ def data(in_scratch_folder):
 
 
 def stop(*flags):
-    with mock.patch.object(Display, "logged", side_effect=lambda *_: signal.raise_signal(signal.SIGTERM)):
+    with mock.patch.object(Display, "on_log", side_effect=lambda *_: signal.raise_signal(signal.SIGTERM)):
         assert train(*flags, "--run-dir", RUN) == 143
 
 
-def follow(text, monkeypatch):
+def run_suggested_commands(text, monkeypatch):
     """Run each command in a message as a shell would, from another folder."""
     commands = re.findall(r"`(treadle .*?)`", text) or re.findall(r"^treadle train .*", text, re.M)
     assert commands
@@ -65,7 +65,7 @@ def test_other_images_are_refused_with_a_command_for_a_new_run(data, capsys, mon
     assert train("--resume", "finished") == 2
     message = capsys.readouterr().err
     assert "1 have another label" in message
-    follow(message, monkeypatch)
+    run_suggested_commands(message, monkeypatch)
 
 
 def test_an_edited_recipe_and_a_lost_manifest_are_refused(capsys):
@@ -82,13 +82,13 @@ def test_an_edited_recipe_and_a_lost_manifest_are_refused(capsys):
 
 def test_another_input_shape_is_refused(capsys, monkeypatch):
     stop(*FLAGS)
-    monkeypatch.setattr("treadle.vision.networks.adapters.keras_model.Habits", lambda: Habits((30, 30)))
+    monkeypatch.setattr("treadle.vision.networks.adapters.keras_model.InputFormat", lambda: InputFormat((30, 30)))
     assert train("--resume", RUN) == 2
     assert "has inputs of 28x28x1; it cannot resume with 30x30x1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["run", "onnx", "backbone"])
-def test_the_starting_weights_may_be_gone(kind):
+def test_a_resume_does_not_need_the_original_starting_weights(kind):
     if kind == "backbone":
         flags = ["--weights", save_backbone(Path("source").absolute())]
     else:
@@ -106,13 +106,13 @@ def test_the_starting_weights_may_be_gone(kind):
 
 
 @pytest.mark.parametrize("left", ["nothing", "an empty folder"])
-def test_checkpoints_that_are_not_where_the_link_leads_do_not_restart_the_run(left, capsys):
+def test_a_broken_checkpoint_link_is_refused_and_does_not_restart_the_run(left, capsys):
     stop(*FLAGS, "--checkpoint-output-dir", "disk")
     Path("disk").rename("unmounted")
     if left != "nothing":
         Path("disk").mkdir()
     assert train("--resume", RUN) == 2
-    assert "no longer are" in capsys.readouterr().err
+    assert "checkpoints are not there" in capsys.readouterr().err
     Path("unmounted").rename("disk")
     assert "resumed after update" in printed("train", "--resume", RUN)
 
@@ -133,29 +133,29 @@ def test_the_advice_after_a_stop_for_more_epochs_and_for_a_lost_model_works(caps
     assert treadle("predict", RUN, "my data") == 2
     unfinished = capsys.readouterr().err
     assert train("--resume", RUN, "--epochs", 3) == 2
-    follow(capsys.readouterr().err + unfinished, monkeypatch)
-    follow(stopped, monkeypatch)
+    run_suggested_commands(capsys.readouterr().err + unfinished, monkeypatch)
+    run_suggested_commands(stopped, monkeypatch)
     assert summary(*Path("elsewhere/runs").iterdir())["epochs"] == 1
     before = weights(RUN)
     Path(RUN, "model.keras").unlink()
     assert treadle("predict", RUN, "my data") == 2
-    follow(capsys.readouterr().err, monkeypatch)
+    run_suggested_commands(capsys.readouterr().err, monkeypatch)
     np.testing.assert_equal(weights(RUN), before)
 
 
 def test_the_advice_of_evaluate_works(capsys, monkeypatch):
     stop("my data", "--weights", save_backbone(Path("backbone").absolute()), "--epochs", 2)
     assert treadle("evaluate", RUN) == 2
-    follow(capsys.readouterr().err, monkeypatch)
+    run_suggested_commands(capsys.readouterr().err, monkeypatch)
     assert train(*FLAGS, "--validation", "false", "--run-dir", "all") == 0
     assert treadle("evaluate", "all", "--dataset-path", "my data") == 2
-    follow(capsys.readouterr().err, monkeypatch)
+    run_suggested_commands(capsys.readouterr().err, monkeypatch)
 
 
 def test_the_advice_for_a_damaged_test_image_works(capsys, monkeypatch):
     write_folders(Path("sets"), {f"{part}/{name}": 5 for part in ("train", "val", "test") for name in "ab"})
     Path("sets/test/a/000.png").write_bytes(Path("sets/test/a/000.png").read_bytes()[:200])
-    follow(printed("train", "sets", *BRIEF, "--run-dir", RUN), monkeypatch)
+    run_suggested_commands(printed("train", "sets", *BRIEF, "--run-dir", RUN), monkeypatch)
     assert summary(RUN)["validation_samples"] == 10
 
 
@@ -173,11 +173,11 @@ def test_the_advice_after_a_full_disk_works(writes, capsys, monkeypatch):
     if "start again" in (message := capsys.readouterr().err):
         assert train(*FLAGS, "--run-dir", RUN) == 0
     else:
-        follow(message, monkeypatch)
+        run_suggested_commands(message, monkeypatch)
     assert summary(RUN)["epochs"] == 2
 
 
-def test_a_full_disk_is_not_blamed_on_a_model_that_is_read(capsys):
+def test_a_full_disk_while_loading_is_not_reported_as_a_bad_model(capsys):
     assert train(*FLAGS, "--run-dir", RUN) == 0
     with mock.patch("keras.saving.load_model", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         assert treadle("export", RUN, "--to", "model.onnx") == 1

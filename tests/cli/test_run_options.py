@@ -1,4 +1,4 @@
-"""Checkpoints, faults, and the options that steer a run."""
+"""Checkpoints, disk faults, and the options that control a run."""
 
 import errno
 import json
@@ -18,7 +18,7 @@ from keras.src.legacy.saving import legacy_h5_format
 from tests.cli.commands import BRIEF, metrics, summary, train, weights
 from tests.datasets import write_folders
 from treadle.engine import checkpoint
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.scoring.scores import Scores
 from treadle.vision.scoring.task import SingleLabel
 
@@ -31,11 +31,11 @@ def data(in_scratch_folder):
     write_folders(Path("data"), {"train/a": 9, "train/b": 9, "val/a": 3, "val/b": 3})
 
 
-def kept():
+def kept_checkpoints():
     return [int(path.name[7:]) for path in RUN.checkpoints()]
 
 
-def steady(records):
+def without_timings(records):
     return [
         {k: v for k, v in r.items() if k not in ("images_per_second", "seconds", "peak_memory_mib")} for r in records
     ]
@@ -54,15 +54,15 @@ def test_the_best_checkpoint_and_the_newest_are_kept():
     with mock.patch.object(Scores, "summary", scores):
         assert train(*SMALL, "--epochs", 6, "--keep-checkpoints", 2) == 0
     assert summary("run")["best_epoch"] == 3
-    assert kept() == [12, 20, 24]
+    assert kept_checkpoints() == [12, 20, 24]
     saved = checkpoint.read(RUN.checkpoint(12))["model"]
     np.testing.assert_array_equal(weights("run", "best.keras")[0], saved["conv2d/kernel"])
 
 
 @pytest.mark.parametrize("damaged", ["tensors-*", "checkpoint.json"])
-def test_a_damaged_newest_checkpoint_is_passed_over(damaged, capsys):
+def test_a_resume_skips_a_damaged_newest_checkpoint(damaged, capsys):
     assert train(*SMALL, "--mixup", 1, "--weight-averaging", 0.9, "--optimizer", "adamw") == 0
-    before = weights("run"), steady(metrics("run"))
+    before = weights("run"), without_timings(metrics("run"))
     for name in ("summary.json", "model.keras"):
         Path("run", name).unlink()
     (file,) = RUN.checkpoint(8).glob(damaged)
@@ -70,11 +70,11 @@ def test_a_damaged_newest_checkpoint_is_passed_over(damaged, capsys):
     assert train("--resume", "run") == 0
     assert "update-000000008 is damaged" in (shown := capsys.readouterr().out)
     assert "resumed after update 4" in shown
-    np.testing.assert_equal((weights("run"), steady(metrics("run"))), before)
+    np.testing.assert_equal((weights("run"), without_timings(metrics("run"))), before)
     assert checkpoint.read(RUN.checkpoint(8))["position"]["updates"] == 8
 
 
-def test_a_full_disk_loses_nothing_earlier(capsys):
+def test_a_full_disk_leaves_the_previous_checkpoint_intact(capsys):
     def write(path, content, real=Path.write_bytes):
         if "update-000000008" not in str(path):
             return real(path, content)
@@ -84,12 +84,12 @@ def test_a_full_disk_loses_nothing_earlier(capsys):
     with mock.patch.object(Path, "write_bytes", write):
         assert train(*SMALL, "--keep-checkpoints", 1) == 1
     assert "the disk is full" in (said := capsys.readouterr().err)
-    assert "update-000000004 is whole" in said
+    assert "update-000000004 is intact" in said
     assert train("--resume", "run") == train(*SMALL, "--run-dir", "whole") == 0
     np.testing.assert_equal(weights("run"), weights("whole"))
 
 
-def test_skipping_unreadable_images_is_training_without_them():
+def test_skipping_unreadable_images_equals_training_without_them():
     assert train(*SMALL, "--run-dir", "clean") == 0
     Path("data/train/a/0000.png").write_bytes(Path("data/train/a/000.png").read_bytes()[:300])
     Path("data/val/b/empty.jpg").touch()
@@ -119,7 +119,7 @@ def test_the_loss_of_mixed_images_is_that_of_their_soft_targets():
     torch.testing.assert_close(SingleLabel("abc").loss(logits, (own, partner, share), 0.2), expected)
 
 
-def test_the_head_moves_by_its_factor():
+def test_head_lr_factor_scales_only_the_heads_update():
     flags = [*SMALL, "--epochs", 1, "--weight-updates-per-epoch", 1]
     assert train(*flags, "--training", "no") == train(*flags, "--run-dir", "one") == 0
     assert train(*flags, "--run-dir", "three", "--head-lr-factor", 3) == 0
@@ -141,7 +141,7 @@ def test_stored_checkpoints_and_keras_2_files_are_validated(capsys):
     assert losses == pytest.approx({"update-000000004": first, "update-000000008": last, "epoch_10.0.h5": last})
     assert train(*SMALL, "--run-dir", "second", "--checkpoint-output-dir", "store") == 2
     assert "another run's checkpoints" in capsys.readouterr().err
-    assert kept() == [4, 8]
+    assert kept_checkpoints() == [4, 8]
 
 
 def test_a_graphcore_recipe_runs_with_its_target_logs_and_clean_up(capsys, monkeypatch):
@@ -158,7 +158,7 @@ def test_a_graphcore_recipe_runs_with_its_target_logs_and_clean_up(capsys, monke
     assert train(*flags, "--run-dir", "run", "--tensorboard") == 0
     result, log = summary("run"), metrics("run")
     assert "no effect here: half-partials" in capsys.readouterr().out
-    assert (result["precision"], result["updates"], log[0]["loss_scale"], kept()) == ("16.16", 12, 128, [])
+    assert (result["precision"], result["updates"], log[0]["loss_scale"], kept_checkpoints()) == ("16.16", 12, 128, [])
     reached = next(record for record in log if record["validation_accuracy"] >= 0.5)
     assert (result["epoch_to_target"], result["time_to_target"]) == (reached["epoch"], reached["seconds"])
     assert math.isclose(result["sweep_score"], 1 / reached["epoch"])

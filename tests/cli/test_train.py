@@ -13,7 +13,7 @@ from tests.datasets import write_folders
 from treadle.cli.main import main
 from treadle.engine import checkpoint
 from treadle.vision.data import sources
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
@@ -113,7 +113,7 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--model-name absent:make", "No module named 'absent'"),
         ("--model-name os:getcwd", "returned a str"),
         ("--pixel-mean 0.1 0.2", "has 2 values for images of 1 channels"),
-        ("--pixel-mean 127.5", "pixel-mean has 127.5, but pixels run from 0 to 1 here; over 255, it is 0.5"),
+        ("--pixel-mean 127.5", "pixel-mean has 127.5, but is for pixels from 0 to 1; divide by 255: 0.5"),
         ("--pixel-mean 0.5 --pixel-std 51", "pixel-std has 51"),
         ("--checkpoint-input-dir .", "holds no checkpoints"),
         ("--num-replicas 8 --dbn-replica-group-size 3", "does not divide num-replicas=8; use 1, 2, 4 or 8"),
@@ -143,7 +143,7 @@ def test_bad_input_gets_one_line_and_status_2_and_writes_nothing(flags, cause, t
     assert not list(tmp_path.iterdir())
 
 
-def test_training_twice_from_inside_the_dataset(tmp_path):
+def test_run_directories_inside_the_dataset_are_not_taken_for_classes(tmp_path):
     write_folders(tmp_path, {"a": 9, "b": 9})
     for flags in ([], ["--run-dir", "mine"], ["--run-dir", "last"]):
         assert train(*BRIEF, "--dataset-path", ".", *flags) == 0
@@ -190,7 +190,7 @@ def test_a_run_does_not_resume_while_it_is_running_or_on_other_data(tmp_path, ca
     assert "another run is writing" in capsys.readouterr().err
     (tmp_path / "data/a/000.png").unlink()
     assert train("--resume", "run") == 2
-    assert "no longer those of the run" in capsys.readouterr().err
+    assert "differ from those of the run" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("per_epoch", [2, 20])
@@ -214,7 +214,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(per_epoch, 
 def test_more_processes_than_gpus_are_refused(under_torchrun, monkeypatch, capsys):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     if under_torchrun:
-        monkeypatch.setattr("treadle.vision.workers.follow_parent", lambda: None)
+        monkeypatch.setattr("treadle.vision.workers.exit_with_parent", lambda: None)
         monkeypatch.setenv("WORLD_SIZE", "8")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert train(*[] if under_torchrun else ["--processes", "4"]) == 2

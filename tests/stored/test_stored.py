@@ -1,7 +1,7 @@
-"""Run directories of each released format open, and go on to the weights that they ended with.
+"""Run directories of each released format still open, and resume to the weights that they ended with.
 
-Each was written by `treadle train --config config.yaml`, less its report. Those that hold images out were trained on
-the folder `photos`, which has since moved here.
+Each was written by `treadle train --config config.yaml`, with its report removed. Those that hold images out were
+trained on the folder `photos`, which has since moved here.
 """
 
 import io
@@ -45,7 +45,7 @@ def unfinish(run):
 
 
 @pytest.mark.parametrize("name", [*RESUMABLE, "format-2-phases"])
-def test_a_stored_model_scores_as_its_summary_says(run, data):
+def test_a_stored_model_reproduces_the_scores_in_its_summary(run, data):
     scores = json.loads(printed("evaluate", run, *data, "--format", "json"))
     assert scores["validation_samples"] == summary(run)["validation_samples"]
     assert scores["validation_accuracy"] == pytest.approx(summary(run)["validation_accuracy"], abs=0.0011)
@@ -72,7 +72,7 @@ def test_a_new_run_inherits_a_stored_split(run, data, tmp_path):
 
 @pytest.mark.parametrize("name", ["format-1-held-out"])
 @pytest.mark.parametrize("change", ["rename", "delete"])
-def test_format_1_scores_nothing_once_its_split_cannot_be_told(change, run, data, tmp_path):
+def test_format_1_scores_nothing_if_its_split_cannot_be_rebuilt(change, run, data, tmp_path):
     config = run / "config.yaml"
     config.write_text(re.sub("dataset-path: .*", f"dataset-path: {data[1]}", config.read_text()))
     first = data[1] / "a/000.png"
@@ -85,7 +85,7 @@ def test_format_1_scores_nothing_once_its_split_cannot_be_told(change, run, data
 
 
 @pytest.mark.parametrize("name", ["format-1-held-out"])
-def test_format_1_keeps_its_split_of_a_list_with_flags_that_it_did_not_read_also_in_an_export(run, data, tmp_path):
+def test_format_1_ignores_a_csv_split_column_in_export_evaluate_and_resume(run, data, tmp_path):
     paths = sorted(data[1].glob("*/*"))
     rows = [f"{path},{path.parent.name},{number % 4 == 0}\n" for number, path in enumerate(paths)]
     (table := tmp_path / "labels.csv").write_text("".join(["path,label,is_valid\n", *rows]))

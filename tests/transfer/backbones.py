@@ -1,4 +1,4 @@
-"""Small models of transformers with seeded weights, saved as the Hub has them, and images for them to learn."""
+"""Small transformers models with seeded weights, saved in the Hub's layout, and images for them to learn."""
 
 import json
 

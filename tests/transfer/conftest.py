@@ -20,20 +20,20 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hard_photos(tmp_path_factory):
-    """Enough to judge fine-tuning by, and hard enough that it is tried."""
+    """Enough images to validate fine-tuning on, and hard enough that the linear probe makes mistakes."""
     return write_photos(tmp_path_factory.mktemp("hard-photos"), 40, signal=25)
 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Counts the images that go through a backbone for their features."""
-    from treadle.vision.transfer.features import Extractor
+    """Records the size of each batch that goes through feature extraction."""
+    from treadle.vision.transfer.features import FeatureExtractor
 
-    counts, real = [], Extractor._batch
+    counts, real = [], FeatureExtractor._batch_features
 
     def counting(self, reader, view, indices, tokens):
         counts.append(len(indices))
         return real(self, reader, view, indices, tokens)
 
-    monkeypatch.setattr(Extractor, "_batch", counting)
+    monkeypatch.setattr(FeatureExtractor, "_batch_features", counting)
     return counts

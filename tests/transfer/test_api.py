@@ -26,13 +26,13 @@ def test_keywords_do_what_flags_do(backbone, photos):
     flags = {"epochs": 1, "lr": 1e-3, "flip": True, "pixel_mean": [0.4], "optimizer_params": {"beta_1": 0.8}}
     with ThreadPoolExecutor() as thread:  # Signal handlers can only be set in the main thread.
         thread.submit(treadle.train, photos, weights=backbone, run_dir="python", **flags).result()
-    words = "--epochs", 1, "--lr", 1e-3, "--flip", "--pixel-mean", 0.4, "--optimizer-params", "{beta_1: 0.8}"
-    assert train(photos, "--weights", backbone, "--run-dir", "shell", *words) == 0
+    argv = "--epochs", 1, "--lr", 1e-3, "--flip", "--pixel-mean", 0.4, "--optimizer-params", "{beta_1: 0.8}"
+    assert train(photos, "--weights", backbone, "--run-dir", "shell", *argv) == 0
     for name in ("config.yaml", "model.safetensors"):
         assert Path("python", name).read_bytes() == Path("shell", name).read_bytes()
 
 
-def test_a_path_a_pil_image_and_an_array_get_the_answer_of_the_command_line(model, photos):
+def test_a_path_a_pil_image_and_an_array_give_the_command_lines_prediction(model, photos):
     path = photos / "red/003.png"
     (expected,) = predictions("run", path)
     with Image.open(path) as image:
@@ -66,7 +66,7 @@ def test_an_unknown_keyword_gets_a_suggestion(photos):
 
 def test_an_interrupt_saves_and_raises(backbone, photos, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Display, "advanced", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Display, "on_progress", lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             treadle.train(photos, weights=backbone, run_dir="run", epochs=2)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

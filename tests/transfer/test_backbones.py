@@ -1,4 +1,4 @@
-"""Models of transformers, against transformers' own outputs and ONNX Runtime."""
+"""Backbones from transformers, compared with transformers' own outputs and with ONNX Runtime."""
 
 import json
 import os
@@ -18,23 +18,23 @@ import treadle
 from tests.cli.commands import train
 from tests.transfer.backbones import MAKERS, save_backbone, write_photos
 from treadle.vision.data.loading.decode import View
-from treadle.vision.networks.input_format import Habits
+from treadle.vision.networks.input_format import InputFormat
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def assert_features_match(model, source, side, mean, std):
     pixels = np.random.default_rng(0).integers(0, 256, (3, side, side, 3), np.uint8)
-    own = transformers.AutoModel.from_pretrained(source)
-    own = getattr(own, "vision_model", own)
+    reference = transformers.AutoModel.from_pretrained(source)
+    reference = getattr(reference, "vision_model", reference)
     with torch.no_grad():
-        output = own(
+        output = reference(
             ((torch.tensor(pixels) / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2),
             output_hidden_states=True,
         )
-        if own.config.model_type.startswith(("dinov2", "vit", "deit")):
-            patches = (side // own.config.patch_size) ** 2
-            blocks = [output.last_hidden_state, *map(own.layernorm, output.hidden_states[-2:-5:-1])]
+        if reference.config.model_type.startswith(("dinov2", "vit", "deit")):
+            patches = (side // reference.config.patch_size) ** 2
+            blocks = [output.last_hidden_state, *map(reference.layernorm, output.hidden_states[-2:-5:-1])]
             expected = torch.cat([part for x in blocks for part in (x[:, 0], x[:, -patches:].mean(1))], 1)
         else:
             expected = output.pooler_output.flatten(1)
@@ -53,7 +53,7 @@ def assert_export_matches(model, side):
 
 
 @pytest.mark.parametrize("kind", MAKERS)
-def test_features_are_those_of_transformers(kind, photos, tmp_path):
+def test_features_match_transformers(kind, photos, tmp_path):
     folder = save_backbone(tmp_path / kind, kind, max_shard_size="20KB")
     assert_features_match(treadle.train(photos, weights=folder, freeze_backbone=True), folder, 32, 0.5, 0.25)
 
@@ -91,8 +91,8 @@ def test_models_of_the_hub_match_and_their_runs_work_offline(name, moments, tmp_
         "HF_HOME": str(tmp_path / "empty"),
         "XDG_CACHE_HOME": str(tmp_path / "empty"),
     }
-    for words in (["predict", "copy", "data"], ["export", "copy", "--to", "copy.onnx"]):
-        subprocess.run([sys.executable, "-m", "treadle", *words], env=offline, check=True)
+    for argv in (["predict", "copy", "data"], ["export", "copy", "--to", "copy.onnx"]):
+        subprocess.run([sys.executable, "-m", "treadle", *argv], env=offline, check=True)
 
 
 @pytest.mark.parametrize(
@@ -107,17 +107,21 @@ def test_models_of_the_hub_match_and_their_runs_work_offline(name, moments, tmp_
         ("ViTImageProcessorPil", {"do_normalize": False}),
     ],
 )
-def test_preprocessing_is_that_of_the_models_own_processor(processor, settings):
+def test_preprocessing_matches_the_models_image_processor(processor, settings):
     down, across = np.mgrid[:300, :450]
     image = np.stack([down * 0.8, across * 0.5, 127 + 100 * np.sin(down / 40) * np.cos(across / 50)], 2).astype(
         np.uint8
     )
-    own = getattr(transformers, processor)(**settings)
-    expected = own(Image.fromarray(image), return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
-    for stored in (own.to_dict(), own.to_dict() | settings):  # Older files have lone numbers for sizes.
-        habits = Habits.of_transformers(json.loads(json.dumps(stored)))
-        view = View((*habits.size, 3), habits.interpolation, habits.centre_crop, habits.resize_mode)
-        np.testing.assert_allclose((view.centre(image) / 255 - habits.mean) / habits.std, expected, atol=0.06)
+    reference = getattr(transformers, processor)(**settings)
+    expected = reference(Image.fromarray(image), return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
+    for stored in (reference.to_dict(), reference.to_dict() | settings):  # Older files give sizes as ints.
+        input_format = InputFormat.from_transformers(json.loads(json.dumps(stored)))
+        view = View(
+            (*input_format.size, 3), input_format.interpolation, input_format.centre_crop, input_format.resize_mode
+        )
+        np.testing.assert_allclose(
+            (view.centre(image) / 255 - input_format.mean) / input_format.std, expected, atol=0.06
+        )
 
 
 @pytest.mark.parametrize(("mode", "ours"), [(None, "crop"), ("squash", "squash"), ("border", "pad")])
@@ -125,8 +129,13 @@ def test_timms_older_flat_configuration_is_read(mode, ours):
     from treadle.vision.networks.pretrained.weights import Pretrained
 
     config = {"architecture": "x", "input_size": [3, 160, 192], "crop_pct": 0.9, "mean": [0.5] * 3, "crop_mode": mode}
-    habits = Pretrained("x", {}, config, {}, None).habits
-    assert (habits.size, habits.centre_crop, habits.mean, habits.resize_mode) == ((160, 192), 0.9, (0.5,) * 3, ours)
+    input_format = Pretrained("x", {}, config, {}, None).input_format
+    assert (input_format.size, input_format.centre_crop, input_format.mean, input_format.resize_mode) == (
+        (160, 192),
+        0.9,
+        (0.5,) * 3,
+        ours,
+    )
 
 
 def edit(folder, **changes):
@@ -137,8 +146,8 @@ def edit(folder, **changes):
     ("spoil", "cause"),
     [
         (lambda folder: edit(folder, model_type="own", auto_map={"AutoModel": "code.Model"}), "runs no code"),
-        (lambda folder: edit(folder, model_type="bert"), "not a model that gives the features of an image"),
-        (lambda folder: edit(folder, model_type="detr", num_queries=9), "not a model that gives the features"),
+        (lambda folder: edit(folder, model_type="bert"), "not an image backbone"),
+        (lambda folder: edit(folder, model_type="detr", num_queries=9), "not an image backbone"),
         (lambda folder: edit(folder, num_hidden_layers=7, out_features=None, out_indices=None), "no weights for"),
         (lambda folder: edit(folder, hidden_size=32), "cannot be built by transformers"),
         (lambda folder: next(folder.glob("model-*")).unlink(), "copy the whole folder"),

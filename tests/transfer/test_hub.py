@@ -1,4 +1,4 @@
-"""Downloads, from a stand-in for the Hugging Face Hub on loopback."""
+"""Downloads from a fake Hugging Face Hub on loopback."""
 
 import hashlib
 import http.server
@@ -79,7 +79,7 @@ def test_a_run_records_the_commit_and_then_needs_no_network(name, hub, photos):
         ("owner/mistyped", "neither a folder here nor a model", "check the spelling"),
         ("owner/model@v2", "names a revision", "what follows the @"),
         ("owner/pickled", "has no safetensors weights", "convert a copy"),
-        ("owner/cut", "was cut off", "run the command again"),
+        ("owner/cut", "did not download completely", "run the command again"),
         ("owner/away", "cannot be reached", "--weights none"),
     ],
 )

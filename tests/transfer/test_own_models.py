@@ -1,4 +1,4 @@
-"""Models as people write them."""
+"""Users' own torch, Keras and ONNX models get the input that they expect, and keep their outputs when adapted."""
 
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from tests.transfer.backbones import write_photos
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
 NORMALISED = np.float32((PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
-STILL = {"epochs": 1, "lr": 0, "precision": "32.32", "run_dir": "run"}
-"""Trains without moving a weight, so that the result can be compared with the model as it was."""
+NO_UPDATES = {"epochs": 1, "lr": 0, "precision": "32.32", "run_dir": "run"}
+"""With a learning rate of 0, the trained model can be compared with the original."""
 
 
 @pytest.fixture
@@ -24,16 +24,16 @@ def data():
     return write_photos(Path("data"), 8, (32, 32), ["blue", "red"])
 
 
-def answers(model, pixels=PIXELS):
+def predicted(model, pixels=PIXELS):
     return np.array([list(answer.probabilities.values()) for answer in model.predict(pixels)])
 
 
-def both(positive):
+def two_classes(positive):
     return np.stack([1 - positive.ravel(), positive.ravel()], 1)
 
 
 def module(layers, forward):
-    """Return the function's name, and the module that it makes."""
+    """Write net.py, and return its `--model-name` and an instance of its module."""
     Path("net.py").write_text(
         "import torch\nfrom torch import nn\n"
         "class Net(nn.Module):\n"
@@ -68,30 +68,30 @@ POOLED = "nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1))"
         (f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body((x - 0.45) / 0.2).flatten(1))", PIXELS / 255, "softmax"),
     ],
 )
-def test_a_torch_module_is_given_what_it_expects_and_keeps_its_function(layers, forward, given, activation, data):
-    name, own = module(layers, forward)
-    model = treadle.train(data, model=name, **STILL)
-    output = own(torch.tensor(given).float().permute(0, 3, 1, 2).contiguous()).detach()
+def test_an_adapted_torch_module_gives_its_original_outputs(layers, forward, given, activation, data):
+    name, original = module(layers, forward)
+    model = treadle.train(data, model=name, **NO_UPDATES)
+    output = original(torch.tensor(given).float().permute(0, 3, 1, 2).contiguous()).detach()
     expected = (
-        both(output.numpy())
+        two_classes(output.numpy())
         if activation == "binary"
         else (output.logit() if activation == "logit" else output).softmax(1)
     )
-    np.testing.assert_allclose(answers(model), expected, atol=1e-5)
-    np.testing.assert_allclose(answers(model, PIXELS[:1]), expected[:1], atol=1e-5)
+    np.testing.assert_allclose(predicted(model), expected, atol=1e-5)
+    np.testing.assert_allclose(predicted(model, PIXELS[:1]), expected[:1], atol=1e-5)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("flatten", ["squeeze()", "view(len(x), -1)"])
-def test_such_modules_export_for_any_batch(flatten, data):
+def test_modules_that_use_squeeze_or_len_export_with_a_dynamic_batch(flatten, data):
     import onnxruntime
 
     name, _ = module(f"{POOLED}, nn.Linear(8, 1)", f"self.head(self.body(x).{flatten}).sigmoid()")
-    model = treadle.train(data, model=name, **STILL)
+    model = treadle.train(data, model=name, **NO_UPDATES)
     session = onnxruntime.InferenceSession(model.export("model.onnx"))
     for pixels in (PIXELS, PIXELS[:1]):
         np.testing.assert_allclose(
-            session.run(None, {"images": np.float32(pixels)})[0], answers(model, pixels), atol=1e-5
+            session.run(None, {"images": np.float32(pixels)})[0], predicted(model, pixels), atol=1e-5
         )
 
 
@@ -111,9 +111,9 @@ def test_a_sigmoid_does_not_bound_what_a_model_can_learn(data):
         ("loaded(Net())", ["--weights", "none"], "small_colour"),
     ],
 )
-def test_a_pretrained_module_gets_the_phases(body, flags, recipe, data):
-    _, own = module(f"{POOLED}, nn.Linear(8, 1000)", "self.head(self.body(x).flatten(1))")
-    torch.save(own.state_dict(), "net.pt")
+def test_only_a_pretrained_module_gets_the_transfer_recipe(body, flags, recipe, data):
+    _, original = module(f"{POOLED}, nn.Linear(8, 1000)", "self.head(self.body(x).flatten(1))")
+    torch.save(original.state_dict(), "net.pt")
     with Path("net.py").open("a") as file:
         file.write("def loaded(net):\n    net.load_state_dict(torch.load('net.pt'))\n    return net\n")
         file.write(f"def make():\n    return {body}\n")
@@ -134,10 +134,10 @@ def keras_model(kind):
 
 
 @pytest.mark.parametrize("kind", ["scaling", "nested", "operation"])
-def test_a_keras_model_is_given_what_it_expects_and_keeps_its_function(kind, data):
-    (own := keras_model(kind)).save("own.keras")
-    expected = both(own(np.float32(PIXELS) if kind == "scaling" else NORMALISED).detach().numpy())
-    np.testing.assert_allclose(answers(treadle.train(data, model="own.keras", **STILL)), expected, atol=1e-5)
+def test_an_adapted_keras_model_gives_its_original_outputs(kind, data):
+    (original := keras_model(kind)).save("own.keras")
+    expected = two_classes(original(np.float32(PIXELS) if kind == "scaling" else NORMALISED).detach().numpy())
+    np.testing.assert_allclose(predicted(treadle.train(data, model="own.keras", **NO_UPDATES)), expected, atol=1e-5)
 
 
 def onnx_model(*, scales):
@@ -158,24 +158,26 @@ def onnx_model(*, scales):
     )
     graph = helper.make_graph(nodes, "own", *ends, [numpy_helper.from_array(x, name) for name, x in stored.items()])
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "own.onnx")
-    return both(1 / (1 + np.exp(-((PIXELS / 255 if scales else NORMALISED).mean((1, 2)) @ kernel + bias))))
+    return two_classes(1 / (1 + np.exp(-((PIXELS / 255 if scales else NORMALISED).mean((1, 2)) @ kernel + bias))))
 
 
 @pytest.mark.parametrize("scales", [False, True])
-def test_an_onnx_model_is_given_what_it_expects_and_keeps_its_function(scales, data):
+def test_an_adapted_onnx_model_gives_its_original_outputs(scales, data):
     expected = onnx_model(scales=scales)
-    np.testing.assert_allclose(answers(treadle.train(data, model="own.onnx", **STILL)), expected, atol=1e-5)
+    np.testing.assert_allclose(predicted(treadle.train(data, model="own.onnx", **NO_UPDATES)), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["keras", "onnx", "torch"])
-def test_a_further_class_keeps_the_rows_of_the_others(kind, data):
+def test_adding_a_class_keeps_the_heads_rows_for_the_others(kind, data):
     keras_model("nested").save("own.keras") if kind == "keras" else onnx_model(scales=False)
     name = (
         module(f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body(x).flatten(1))")[0]
         if kind == "torch"
         else f"own.{kind}"
     )
-    before = answers(treadle.train(data, model=name, **STILL))
+    before = predicted(treadle.train(data, model=name, **NO_UPDATES))
     write_photos(data, 8, (32, 32), ["green"])
-    after = answers(treadle.train(data, weights="run", linear_probe=False, **STILL | {"run_dir": "next"}))[:, ::2]
+    after = predicted(treadle.train(data, weights="run", linear_probe=False, **NO_UPDATES | {"run_dir": "next"}))[
+        :, ::2
+    ]
     np.testing.assert_allclose(after / after.sum(1, keepdims=True), before, atol=1e-5)

@@ -22,9 +22,9 @@ from tests.transfer.backbones import CLASSES, save_backbone, write_photos
 from treadle.vision.networks import loading
 from treadle.vision.networks.network import Network
 from treadle.vision.reporting.progress import Display
-from treadle.vision.runs.history import History
 from treadle.vision.scoring.task import SingleLabel
-from treadle.vision.transfer import phases, time_plan
+from treadle.vision.training.history import History
+from treadle.vision.transfer import phases, time_budget
 from treadle.vision.transfer.feature_cache import FeatureCache
 
 TUNING = ["--epochs", 3, "--lr", 1e-3]
@@ -48,36 +48,36 @@ def assert_same_bits(first, second):
 
 
 @pytest.fixture
-def verdict(monkeypatch):
+def tuning_wins(monkeypatch):
     """Decides whether fine-tuning beats the probe."""
-    return lambda wins: monkeypatch.setattr(SingleLabel, "wins", lambda *_: wins)
+    return lambda wins: monkeypatch.setattr(SingleLabel, "beats", lambda *_: wins)
 
 
-def test_few_images_are_all_scored_and_all_fitted(backbone, photos):
+def test_a_small_dataset_is_cross_validated_and_fitted_on_all_images(backbone, photos):
     text = printed("train", photos, "--weights", backbone, "--run-dir", "run")
     found = summary("run")
     assert (found["validation_samples"], found["training_samples"], found["folds"]) == (36, 36, 5)
     assert found["validation_accuracy"] > 0.9
     assert found["seconds_to_first_model"] > 0
     assert "by 5-fold cross-validation" in text
-    assert "fine-tuning is left out" in text
+    assert "skipping fine-tuning" in text
     scores = json.loads(printed("evaluate", "run", "--format", "json"))
     assert scores["validation_loss"] == pytest.approx(found["validation_loss"])
     assert [row["label"] for row in predictions("run", photos, "--best")] == [c for c in CLASSES for _ in range(12)]
 
 
-def test_labels_that_mean_nothing_score_as_guesses_and_the_run_says_so_first(backbone):
+def test_random_labels_score_at_chance_and_get_a_warning_before_the_score(backbone):
     write_photos(Path("noise"), 12, signal=0, classes=["a", "b", "c"])
     write_photos(Path("noise"), 40, signal=0, classes=["d"])
     lines = printed("train", "noise", "--weights", backbone, "--run-dir", "run").splitlines()
     assert summary("run")["validation_accuracy"] <= 40 / 76
-    assert lines[-5].startswith("warning: the model is no better than always answering 'd', which scores 52.6%")
+    assert lines[-5].startswith("warning: the model is no better than always predicting 'd', which scores 52.6%")
     assert "no better than always" in Path("run/report.html").read_text()
     assert json.loads(printed("evaluate", "run", "--format", "json"))["validation_accuracy"] <= 40 / 76
 
 
-def test_fine_tuning_that_loses_leaves_the_probe(backbone, hard_photos, verdict):
-    verdict(False)
+def test_the_probe_is_kept_if_fine_tuning_does_not_beat_it(backbone, hard_photos, tuning_wins):
+    tuning_wins(False)
     assert train(hard_photos, "--weights", backbone, "--run-dir", "tuned", *TUNING) == 0
     assert train(hard_photos, "--weights", backbone, "--run-dir", "probe", "--freeze-backbone") == 0
     assert (summary("tuned")["updates"], summary("probe")["updates"]) == (18, 0)
@@ -85,16 +85,18 @@ def test_fine_tuning_that_loses_leaves_the_probe(backbone, hard_photos, verdict)
     assert_same_bits("tuned", "probe")
 
 
-def test_fine_tuning_that_diverges_leaves_the_probe(backbone, hard_photos):
+def test_the_probe_is_kept_if_fine_tuning_diverges(backbone, hard_photos):
     text = printed("train", hard_photos, "--weights", backbone, "--run-dir", "run", "--lr", 1e30)
-    assert "fine-tuning has diverged" in text
+    assert "fine-tuning diverged" in text
     assert not changed("run", backbone)
 
 
 @pytest.mark.parametrize("flags", [[], ["--flip", "--rotate", 10, "--colour-jitter", 0.1, "--vertical-flip"]])
-def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(flags, backbone, hard_photos, verdict, monkeypatch):
-    verdict(True)
-    monkeypatch.setattr(SingleLabel, "merit", lambda _, record: (-abs(record["epoch"] - 2),))
+def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(
+    flags, backbone, hard_photos, tuning_wins, monkeypatch
+):
+    tuning_wins(True)
+    monkeypatch.setattr(SingleLabel, "sort_key", lambda _, record: (-abs(record["epoch"] - 2),))
     shutil.copytree(hard_photos, "data/train")
     write_photos(Path("data/val"), 10, signal=25, seed=1)
     assert train("data", "--weights", backbone, "--run-dir", "run", "--precision", "32.32", *TUNING, *flags) == 0
@@ -110,8 +112,8 @@ def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(flags, backb
     assert sum(sizes) < 1.5 * max(sizes)
 
 
-def test_after_a_win_the_scores_are_of_the_fold_that_was_held_out(backbone, hard_photos, verdict):
-    verdict(True)
+def test_a_fine_tuned_model_is_scored_on_the_held_out_fold(backbone, hard_photos, tuning_wins):
+    tuning_wins(True)
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", *TUNING) == 0
     best = metrics("run")[int(summary("run")["best_epoch"]) - 1]
     scores = json.loads(printed("evaluate", "run", "--format", "json"))
@@ -122,10 +124,10 @@ def test_after_a_win_the_scores_are_of_the_fold_that_was_held_out(backbone, hard
     assert summary("next")["validation_samples"] == 24
 
 
-def test_training_stops_when_it_no_longer_gains(backbone, hard_photos, verdict):
-    verdict(False)
+def test_training_stops_early_without_improvement(backbone, hard_photos, tuning_wins):
+    tuning_wins(False)
     flags = "--epochs", 9, "--patience", 2, "--lr", 0, "--logs-per-epoch", 0
-    assert "ends early" in printed("train", hard_photos, "--weights", backbone, "--run-dir", "run", *flags)
+    assert "stopping early" in printed("train", hard_photos, "--weights", backbone, "--run-dir", "run", *flags)
     assert summary("run")["epochs"] == 3
 
 
@@ -159,7 +161,7 @@ def test_a_rerun_computes_only_the_features_that_are_new(backbone, photos, passe
         assert sum(passes) == 123 + 41 * number
 
 
-def test_the_cache_keeps_to_its_bound_and_drops_what_was_used_longest_ago(own_cache):
+def test_the_cache_stays_within_its_limit_and_evicts_the_least_recently_used(own_cache):
     cache, keys = FeatureCache(1 << 20), [number.to_bytes(32) for number in range(300)]
     for key in keys:
         cache.write({key: key * 400})
@@ -168,7 +170,7 @@ def test_the_cache_keeps_to_its_bound_and_drops_what_was_used_longest_ago(own_ca
     assert cache.read([keys[1], keys[-1]]).keys() == {keys[-1]}
 
 
-def test_a_damaged_cache_is_replaced_and_one_that_cannot_be_written_is_done_without(own_cache, warned):
+def test_a_corrupt_cache_is_recreated_and_an_unwritable_one_is_disabled(own_cache, warned):
     (own_cache / "features.sqlite").write_bytes(b"torn" * 5000)
     cache = FeatureCache(1 << 20)
     assert cache.read([b"a"]) == {}
@@ -182,7 +184,7 @@ def test_a_damaged_cache_is_replaced_and_one_that_cannot_be_written_is_done_with
 
 
 @pytest.mark.parametrize(("size", "shape"), [((32, 128), (16, 64, 3)), ((120, 30), (64, 16, 3))])
-def test_a_long_object_is_told_by_its_end(size, shape, backbone):
+def test_elongated_images_keep_their_aspect_ratio_and_are_not_cropped(size, shape, backbone):
     write_photos(Path("data"), 24, size=size, signal=0)
     for path in Path("data").rglob("*.png"):
         pixels = np.array(Image.open(path))
@@ -197,7 +199,7 @@ def test_a_long_object_is_told_by_its_end(size, shape, backbone):
     assert summary("run")["validation_accuracy"] > 0.8
 
 
-def test_the_whole_image_is_chosen_where_the_crop_loses_the_class(backbone):
+def test_squash_is_chosen_if_cropping_removes_what_shows_the_class(backbone):
     write_photos(Path("data"), size=(90, 120), signal=0)
     for path in Path("data").rglob("*.png"):
         pixels = np.array(Image.open(path))
@@ -208,30 +210,30 @@ def test_the_whole_image_is_chosen_where_the_crop_loses_the_class(backbone):
 
 
 def test_with_many_images_the_first_model_is_of_a_balanced_sample(backbone, monkeypatch, passes):
-    monkeypatch.setattr(phases, "_DRAFT_IMAGES", 12)
+    monkeypatch.setattr(phases, "_FIRST_MODEL_IMAGES", 12)
     write_photos(Path("data"), 100, classes=["red"])
     write_photos(Path("data"), 5, classes=["blue", "green"])
-    seen, real = [], Network.set_linear
+    seen, real = [], Network.set_linear_head
 
     def save(self, head):
         seen.append(sum(passes))
         real(self, head)
 
-    monkeypatch.setattr(Network, "set_linear", save)
-    monkeypatch.setattr(phases.Phases, "probe", mock.Mock(side_effect=phases.Stopped))
+    monkeypatch.setattr(Network, "set_linear_head", save)
+    monkeypatch.setattr(phases.Phases, "fit_probe", mock.Mock(side_effect=phases.Stopped))
     assert train("data", "--weights", backbone, "--run-dir", "run") == 143
     assert seen == [0, 12]
     assert [row["label"] for row in predictions("run", "data/blue", "data/green")] == ["blue"] * 5 + ["green"] * 5
 
 
-def test_a_further_class_keeps_what_the_head_knows_of_the_others(backbone, hard_photos):
+def test_adding_a_class_keeps_the_heads_weights_for_the_others(backbone, hard_photos):
     assert train(hard_photos, "--weights", backbone, "--run-dir", "first", "--freeze-backbone") == 0
     write_photos(Path("more"), 2, signal=25, classes=CLASSES, seed=2)
     write_photos(Path("more"), 6, classes=["amber"])
     for path in Path("more/amber").iterdir():
         Image.fromarray(255 - np.array(Image.open(path))).save(path)
     text = printed("train", "more", "--weights", "first", "--run-dir", "kept", "--linear-probe", "false", "--lr", 0)
-    assert "its head is kept for 3 of the 4 classes" in text
+    assert "keeping the existing head for 3 of the 4 classes" in text
     before, after = probabilities("first", hard_photos), probabilities("kept", hard_photos)[:, 1:]
     np.testing.assert_allclose(after / after.sum(1, keepdims=True), before, atol=1e-5)
     # Two images say little about a colour, so a probe that starts from the earlier head stays closer to it.
@@ -255,17 +257,17 @@ def test_validation_images_that_the_starting_weights_have_seen_are_not_scored(ba
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
     [
-        (Display, "passed", 1),
-        (Display, "passed", 12),
-        (Display, "passed", 20),
-        (Display, "advanced", 2),
-        (Display, "logged", 2),
+        (Display, "on_features", 1),
+        (Display, "on_features", 12),
+        (Display, "on_features", 20),
+        (Display, "on_progress", 2),
+        (Display, "on_log", 2),
     ],
 )
 def test_a_stop_in_any_phase_resumes_to_the_same_bits(
-    owner, method, call, backbone, hard_photos, verdict, monkeypatch, own_cache
+    owner, method, call, backbone, hard_photos, tuning_wins, monkeypatch, own_cache
 ):
-    verdict(True)
+    tuning_wins(True)
     flags, calls = (hard_photos, "--weights", backbone, *TUNING), []
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -283,8 +285,8 @@ KILLER = """
 import os, signal, sys
 from treadle import files
 from treadle.cli.main import main
-from treadle.vision.task import SingleLabel
-SingleLabel.wins = lambda *_: True
+from treadle.vision.scoring.task import SingleLabel
+SingleLabel.beats = lambda *_: True
 real, left = files.flush, [int(sys.argv[1])]
 def flush(path):
     left[0] -= 1
@@ -298,8 +300,8 @@ sys.exit(main(sys.argv[2:]))
 
 @pytest.mark.long
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(backbone, hard_photos, tmp_path):
-    def run(count, *words):
-        command = [sys.executable, "-c", KILLER, str(count), "train", *map(str, words)]
+    def run(count, *argv):
+        command = [sys.executable, "-c", KILLER, str(count), "train", *map(str, argv)]
         return subprocess.run(
             command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / f"cache-{count % 2}")}
         ).returncode
@@ -332,17 +334,17 @@ def test_two_processes_give_the_model_of_one(backbone, hard_photos):
 )
 def test_a_time_limit_is_planned_once_and_the_plan_repeats_the_run(limit, plan, hard_photos, monkeypatch):
     backbone = save_backbone(Path("large").absolute(), side=160)
-    monkeypatch.setattr(time_plan.Pace, "measure", lambda *_: time_plan.Pace(0, 0.8 / 160**2 * (limit != "1h")))
+    monkeypatch.setattr(time_budget.Speed, "measure", lambda *_: time_budget.Speed(0, 0.8 / 160**2 * (limit != "1h")))
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", "--time-limit", limit) == 0
     recorded = yaml.safe_load(Path("run/config.yaml").read_text())
     assert {name: recorded[name] for name in plan} == plan
-    monkeypatch.delattr(time_plan.Pace, "measure")
+    monkeypatch.delattr(time_budget.Speed, "measure")
     assert train("--config", "run/config.yaml", "--run-dir", "again") == 0
     assert_same_bits("run", "again")
 
 
 def test_a_time_limit_that_is_too_short_for_all_images_takes_a_sample(backbone, hard_photos, monkeypatch):
-    monkeypatch.setattr(time_plan.Pace, "measure", lambda *_: time_plan.Pace(1, 0))
+    monkeypatch.setattr(time_budget.Speed, "measure", lambda *_: time_budget.Speed(1, 0))
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", "--time-limit", "100s") == 0
     assert 80 < summary("run")["training_samples"] < 95  # Each takes a second.
 

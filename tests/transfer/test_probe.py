@@ -1,4 +1,4 @@
-"""The linear probe, against L-BFGS on the objective that it states, and the samples and folds that it works on."""
+"""The linear probe, compared with L-BFGS on the same objective, and its balanced samples and folds."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.vision.data.splits.sampling import UNSCORED, balanced_order, folds_of
-from treadle.vision.networks.network import Linear
+from treadle.vision.networks.network import LinearHead
 from treadle.vision.scoring.task import SingleLabel
 from treadle.vision.transfer import linear_probe as probing
-from treadle.vision.transfer.linear_probe import STRENGTHS, Choice, Probe
+from treadle.vision.transfer.linear_probe import STRENGTHS, Hyperparameters, LinearProbe
 
 
 def problem(count, width, classes=3, signal=1.0):
@@ -20,7 +20,7 @@ def problem(count, width, classes=3, signal=1.0):
     return (centres[labels] + torch.randn(count, width)) * torch.logspace(-1, 1, width) + 5, labels
 
 
-def exact(features, labels, weights, strength, rows, offsets=0):
+def lbfgs_solution(features, labels, weights, strength, rows, offsets=0):
     x, share = features.double(), torch.tensor(weights / weights.sum())
     centred = x - share @ x
     variances = share @ centred.square()
@@ -47,30 +47,30 @@ def test_heads_reach_the_optimum_with_weights_a_prior_and_any_micro_batch(count,
     monkeypatch.setattr(probing, "_VALUES_IN_MICRO_BATCH", values)
     features, labels = problem(count, width, classes)
     weights, held = 1.0 + labels, np.arange(count) >= count // 2
-    prior = Linear(torch.randn(classes, width) * 0.01, torch.randn(classes))
-    probe = Probe(SingleLabel("abcdefghi"[:classes]), features, labels, weights, prior)
-    whole, part = probe.fit(Choice(0, width, 1e-3), [held])
-    expected = exact(features, labels, weights, 1e-3, slice(None), prior(features).double())
+    prior = LinearHead(torch.randn(classes, width) * 0.01, torch.randn(classes))
+    probe = LinearProbe(SingleLabel("abcdefghi"[:classes]), features, labels, weights, prior)
+    whole, part = probe.fit(Hyperparameters(0, width, 1e-3), [held])
+    expected = lbfgs_solution(features, labels, weights, 1e-3, slice(None), prior(features).double())
     torch.testing.assert_close(whole(features).softmax(1), expected, atol=5e-3, rtol=0)
     torch.testing.assert_close(
-        part(features).softmax(1), exact(features, labels, weights, 1e-3, ~held), atol=5e-3, rtol=0
+        part(features).softmax(1), lbfgs_solution(features, labels, weights, 1e-3, ~held), atol=5e-3, rtol=0
     )
 
 
 def test_cross_validation_penalises_noise_most_and_leaves_out_features_that_add_nothing():
     folds, task = np.arange(150) % 5, SingleLabel("abc")
     noise, labels = problem(150, 40, signal=0)
-    assert Probe(task, noise, labels, np.ones(150)).choose(folds, [40], 1e9).strength == STRENGTHS[0]
+    assert LinearProbe(task, noise, labels, np.ones(150)).choose(folds, [40], 1e9).strength == STRENGTHS[0]
     clear = problem(150, 8, signal=6)[0]
-    first, last = (Probe(task, torch.cat(x, 1), labels, np.ones(150)) for x in ([clear, noise], [noise, clear]))
+    first, last = (LinearProbe(task, torch.cat(x, 1), labels, np.ones(150)) for x in ([clear, noise], [noise, clear]))
     assert first.choose(folds, [8, 48], 1e9).width == 8
     assert first.choose(folds, [8], 1e9).strength < STRENGTHS[0]
     assert last.choose(folds, [8, 48], 1e9).width == 48
 
 
-def test_features_that_never_vary_give_the_shares_of_the_classes():
+def test_constant_features_give_the_class_frequencies():
     labels = np.array([0, 0, 0, 1] * 5)
-    (head,) = Probe(SingleLabel("ab"), torch.ones(20, 4), labels, np.ones(20)).fit(Choice(0, 4, 1e-4))
+    (head,) = LinearProbe(SingleLabel("ab"), torch.ones(20, 4), labels, np.ones(20)).fit(Hyperparameters(0, 4, 1e-4))
     assert head(torch.ones(1, 4)).softmax(1)[0].tolist() == pytest.approx([0.75, 0.25], abs=0.01)
 
 
@@ -96,6 +96,6 @@ def test_copies_share_a_fold_and_no_fold_takes_a_whole_class(contents, count, se
 @pytest.mark.parametrize(
     ("accuracy", "loss", "wins"), [(0.81, 0.4, True), (0.81, 0.6, False), (0.79, 0.4, False), (0.85, 0.6, True)]
 )
-def test_a_small_gain_wins_only_if_the_loss_agrees(accuracy, loss, wins):
+def test_a_small_accuracy_gain_beats_the_baseline_only_with_a_lower_loss(accuracy, loss, wins):
     baseline = {"validation_accuracy": 0.8, "validation_loss": 0.5, "validation_samples": 100}
-    assert SingleLabel("ab").wins({"validation_accuracy": accuracy, "validation_loss": loss}, baseline) == wins
+    assert SingleLabel("ab").beats({"validation_accuracy": accuracy, "validation_loss": loss}, baseline) == wins

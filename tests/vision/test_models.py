@@ -35,7 +35,7 @@ def test_the_command_line_offers_every_model():
 
 
 @pytest.mark.parametrize("name", ["cifar_resnet20", "resnet50"])
-def test_the_benchmarks_peer_has_the_same_size(name):
+def test_the_benchmarks_pytorch_model_has_as_many_parameters(name):
     assert sum(weight.numel() for weight in getattr(native, name)().parameters()) == TRAINABLE[name]
 
 

@@ -8,25 +8,25 @@ from tests.datasets import write_folders
 from treadle.errors import InputError
 from treadle.vision.job import prepare
 from treadle.vision.run import Run
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.training import execution_timer
 
 OPTIONS = {"model-name": "toy_model_bn", "num-epochs": 2, "weight-updates-per-epoch": 7, "micro-batch-size": 4}
 OPTIONS |= {"crop-area": 0.5, "flip": True, "shift": 1, "mixup": 1, "compile": "off"}
 
 
-class Watcher:
+class Recorder:
     def __init__(self, action=lambda updates: None):
         self.ends, self.means, self._action = [], [], action
 
-    def started(self, updates):
+    def on_start(self, updates):
         self._action(updates)
 
-    def advanced(self, updates, loss, images_per_second):
+    def on_progress(self, updates, loss, images_per_second):
         self.ends.append(updates)
         self._action(updates)
 
-    def logged(self, record):
+    def on_log(self, record):
         self.means.append((record["loss"], record["training_accuracy"], record["validation_loss"]))
 
 
@@ -41,15 +41,18 @@ def training(tmp_path):
     return build
 
 
-def test_neither_the_length_of_executions_nor_the_place_of_augmentation_changes_a_bit(training, monkeypatch):
+def test_execution_length_and_on_device_augmentation_do_not_change_the_weights(training, monkeypatch):
     monkeypatch.setattr(execution_timer, "SECONDS", 1000)
-    runs, watchers = [training("long"), training("short", **{"augment-on-device": True})], [Watcher(), Watcher()]
-    runs[0].run(watchers[0], resume=False)
-    # This timer's time is up as it starts.
+    runs, listeners = (
+        [training("long"), training("short", **{"augment-on-device": True})],
+        [Recorder(), Recorder()],
+    )
+    runs[0].run(listeners[0], resume=False)
+    # Make each timer fire as soon as it starts.
     monkeypatch.setattr(threading.Timer, "start", lambda timer: timer.function() or threading.Thread.start(timer))
-    runs[1].run(watchers[1], resume=False)
-    assert [watcher.ends for watcher in watchers] == [[1, 2, 3, 7, 14], list(range(1, 15))]
-    assert watchers[0].means == watchers[1].means
+    runs[1].run(listeners[1], resume=False)
+    assert [listener.ends for listener in listeners] == [[1, 2, 3, 7, 14], list(range(1, 15))]
+    assert listeners[0].means == listeners[1].means
     torch.testing.assert_close(*(run.network.tensors() for run in runs), rtol=0, atol=0)
 
 
@@ -67,5 +70,5 @@ def test_no_thread_outlives_a_run(end, training, tmp_path):
     before, run = set(threading.enumerate()), training()
     error = {"failed": InputError, "interrupted": KeyboardInterrupt}.get(end)
     with pytest.raises(error) if error else nullcontext():
-        assert (run.run(Watcher(act), resume=False) is None) == (end == "stopped")
+        assert (run.run(Recorder(act), resume=False) is None) == (end == "stopped")
     assert set(threading.enumerate()) <= before

@@ -10,8 +10,8 @@ from treadle.cli import tables
 from treadle.errors import InputError, printable
 from treadle.vision import evaluation
 from treadle.vision.data.formats import folders
-from treadle.vision.reporting.progress import described
-from treadle.vision.runs.directory import model_in, output_file
+from treadle.vision.reporting.progress import format_scores
+from treadle.vision.run_files.directory import model_in, output_file
 from treadle.vision.scoring.records import scores_in
 
 
@@ -21,12 +21,12 @@ def evaluate(arguments: argparse.Namespace) -> int:
     from treadle.vision.inference import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code)
-    found = evaluation.find(
+    found = evaluation.select_images(
         predictor, arguments.dataset_path, arguments.split, skip_unreadable=arguments.skip_unreadable
     )
     result, scores = evaluation.score(predictor, found, report, str(model))
     if arguments.format == "table":
-        lines = described(scores_in(result), "training" if found.split == "train" else found.split, predictor.task)
+        lines = format_scores(scores_in(result), "training" if found.split == "train" else found.split, predictor.task)
         tables.print_scores([f"{model} on {found.data.description}", *found.data.notes, *lines], result["by_class"])
         return 0
     for note in found.data.notes:
@@ -34,7 +34,7 @@ def evaluate(arguments: argparse.Namespace) -> int:
     if arguments.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        tables.print_per_image_csv(found.images.names(), scores.answers, predictor.card.class_names)
+        tables.print_per_image_csv(found.images.names(), scores.per_image, predictor.card.class_names)
     return 0
 
 

@@ -29,7 +29,7 @@ def print_scores(lines: Sequence[str], classes: Sequence[Mapping[str, Any]]) -> 
 
 
 def print_per_image_csv(paths: Iterable[str], answers: Sequence[Iterable[Any]], class_names: Sequence[str]) -> None:
-    """Print `evaluate --format csv`, with a row for each image. `answers` is a `scores.Answers`."""
+    """Print `evaluate --format csv`, with a row for each image. `answers` is a `scores.ImageResults`."""
     writer, names = csv.writer(sys.stdout), [inert(name, "'") for name in class_names]
     writer.writerow(["path", "label", "prediction", "probability", "loss"])
     for path, label, prediction, probability, loss, _ in zip(paths, *answers, strict=True):

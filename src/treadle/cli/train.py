@@ -10,6 +10,6 @@ def run(arguments: argparse.Namespace) -> int:
     request = launch.Request(*inputs, arguments.started, owns_process=True)
     if not arguments.dry_run:
         return launch.train(request).status
-    if workers.is_first():
-        launch.show(request)
+    if workers.is_rank_zero():
+        launch.print_recipe(request)
     return 0

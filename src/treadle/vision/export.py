@@ -1,4 +1,4 @@
-"""Writes a model as ONNX, once ONNX Runtime has given the model's own answers with it."""
+"""Exports a model to ONNX. The file is written only if ONNX Runtime reproduces the model's probabilities."""
 
 from pathlib import Path
 
@@ -7,43 +7,41 @@ import onnxruntime
 
 from treadle.errors import UnsupportedError
 from treadle.onnx import files
-from treadle.vision import ancestry
+from treadle.vision import provenance
 from treadle.vision.inference import Predictor
 from treadle.vision.networks.adapters.onnx_model import with_card
-from treadle.vision.networks.network import probe
+from treadle.vision.networks.network import noise_images
 
 _TOLERANCE = 1e-3
 _BATCH_SIZES = (3, 1)
-"""The graph is made with neither."""
+"""Both differ from the size that the graph is traced with, so a hard-coded batch size is caught."""
 
 
 def write(predictor: Predictor, path: Path) -> None:
     network, card = predictor.network, predictor.card
-    if card.lineage is None and (lineage := ancestry.of_model(predictor.path, card.model_dump(), None)):
+    if card.lineage is None and (lineage := provenance.model_lineage(predictor.path, card.model_dump(), None)):
         predictor.card = network.card = card.model_copy(update={"lineage": lineage.encoded()})
-    name, batches = network.card.model_name, [probe(network.card.shape, size).numpy() for size in _BATCH_SIZES]
+    name, batches = network.card.model_name, [noise_images(network.card.shape, size).numpy() for size in _BATCH_SIZES]
     with predictor.on_cpu():
-        answers = [predictor.activations(images).numpy() for images in batches]
+        outputs = [predictor.activations(images).numpy() for images in batches]
         model = with_card(network.to_onnx(), network.card)
-    built_in = UnsupportedError(f"{name} cannot be exported for any batch size: its own is built in")
+    fixed_batch_error = UnsupportedError(f"{name} cannot be exported, since its batch size is hard-coded")
     if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value:
-        raise built_in
+        raise fixed_batch_error
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors are raised, too.
+    options.log_severity_level = 4  # Fatal only: errors also arrive as exceptions.
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception as error:  # Its errors have no base class of their own.
+    except Exception as error:  # ONNX Runtime's errors have no common base class.
         raise UnsupportedError(f"{name} is not exported, since ONNX Runtime cannot load it: {error}") from None
-    for images, wanted in zip(batches, answers, strict=True):
+    for images, expected in zip(batches, outputs, strict=True):
         try:
-            found = session.run(None, {session.get_inputs()[0].name: images})[0]
+            actual = session.run(None, {session.get_inputs()[0].name: images})[0]
         except Exception as error:
-            raise UnsupportedError(f"{built_in}, or ONNX Runtime cannot run it: {error}") from None
-        if found.shape != wanted.shape:
-            raise built_in
-        if not np.allclose(found, wanted, 0, _TOLERANCE):
-            difference = np.abs(found - wanted).max()
-            raise UnsupportedError(
-                f"{name} is not exported, since its graph's probabilities are off by {difference:.2g}"
-            )
+            raise UnsupportedError(f"{fixed_batch_error}, or ONNX Runtime cannot run it: {error}") from None
+        if actual.shape != expected.shape:
+            raise fixed_batch_error
+        if not np.allclose(actual, expected, 0, _TOLERANCE):
+            difference = np.abs(actual - expected).max()
+            raise UnsupportedError(f"{name} is not exported, since ONNX Runtime's output is off by {difference:.2g}")
     files.write(files.File(model, external=False), path)

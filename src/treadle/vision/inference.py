@@ -1,4 +1,4 @@
-"""Uses a trained model: predictions, embeddings and scores. All of it is in float32."""
+"""Runs a trained model in float32, for predictions, embeddings and scores."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,24 +33,24 @@ class Predictor:
         self._device = device or hardware.default_device()
         self.network.program.place(self._device, torch.float32)
         self.card, self.task = self.network.card, self.network.task
-        self._batch = min(max(_PIXELS_IN_BATCH // (self.card.shape[0] * self.card.shape[1]), 1), 256)
+        self._batch_size = min(max(_PIXELS_IN_BATCH // (self.card.shape[0] * self.card.shape[1]), 1), 256)
 
     def predict(
-        self, items: Sequence[_Item], unreadable: Callable[[UnreadableImage], None] | None = None
+        self, items: Sequence[_Item], on_unreadable: Callable[[UnreadableImage], None] | None = None
     ) -> Iterator[tuple[_Item, list[float]]]:
-        """Yield each image's probabilities. `unreadable` is called in its turn for one that has none."""
-        for item, row in self._rows(items, self.activations, unreadable):
+        """Yield each item with its probabilities. An unreadable one raises, or goes to `on_unreadable`, in order."""
+        for item, row in self._map_batches(items, self.activations, on_unreadable):
             yield item, row.tolist()
 
     def embed(self, items: Sequence[Item]) -> NDArray[np.float32]:
-        rows = [row for _, row in self._rows(items, partial(self._run, self.network.features), None)]
+        rows = [row for _, row in self._map_batches(items, partial(self._run, self.network.features), None)]
         return torch.stack(rows).numpy() if rows else np.empty((0, 0), np.float32)
 
-    def _rows(
+    def _map_batches(
         self,
         items: Sequence[_Item],
         compute: Callable[[NDArray[np.uint8]], Tensor],
-        unreadable: Callable[[UnreadableImage], None] | None,
+        on_unreadable: Callable[[UnreadableImage], None] | None,
     ) -> Iterator[tuple[_Item, Tensor]]:
         def read(item: _Item) -> NDArray[np.uint8] | UnreadableImage:
             try:
@@ -58,17 +58,17 @@ class Predictor:
             except UnreadableImage as error:
                 return error
 
-        with Decoders() as threads:
-            for start in range(0, len(items), self._batch):
-                part = items[start : start + self._batch]
-                images = list(threads.map(read, part))
-                good = [image for image in images if isinstance(image, np.ndarray)]
-                rows = iter(compute(np.stack(good)) if good else ())
-                for item, image in zip(part, images, strict=True):
+        with Decoders() as decoders:
+            for start in range(0, len(items), self._batch_size):
+                batch = items[start : start + self._batch_size]
+                images = list(decoders.map(read, batch))
+                readable = [image for image in images if isinstance(image, np.ndarray)]
+                rows = iter(compute(np.stack(readable)) if readable else ())
+                for item, image in zip(batch, images, strict=True):
                     if not isinstance(image, UnreadableImage):
                         yield item, next(rows)
-                    elif unreadable:
-                        unreadable(image)
+                    elif on_unreadable:
+                        on_unreadable(image)
                     else:
                         raise image
 
@@ -76,22 +76,22 @@ class Predictor:
     def scored(
         self, data: Dataset, images: Images, outputs: NDArray[np.float32] | None = None
     ) -> Iterator[tuple[Scores, Reader]]:
-        """Score some images of a dataset, by `outputs` if given. Classes match by name."""
-        number = names.Numbers(self.card.class_names, "the model")
+        """Score `images` with the model, or from `outputs` if given. Classes are matched to the model's by name."""
+        index_of = names.Numbers(self.card.class_names, "the model")
         labels = np.zeros(len(data.class_names), np.int64)
-        # Files that only number their classes mean the model's numbers.
+        # If the dataset's class names are all numbers and the model's are not, they are indices of the model's classes.
         numbered = all(name.isascii() and name.isdigit() for name in data.class_names)
         numbered = numbered and not any(map(str.isdigit, self.card.class_names))
         for label in np.unique(images.labels):
             name = data.class_names[label]
             by_number = numbered and int(name) < len(self.card.class_names)
-            labels[label] = int(name) if by_number else number(name, data.description)
-        with Decoders() as threads:
-            reader = Reader(replace(images, labels=labels[images.labels]), self.card.view, threads)
+            labels[label] = int(name) if by_number else index_of(name, data.description)
+        with Decoders() as decoders:
+            reader = Reader(replace(images, labels=labels[images.labels]), self.card.view, decoders)
             scores = self.task.scores()
-            for chunk in in_chunks(reader, self._batch):
-                known = None if outputs is None else torch.tensor(outputs[chunk.indices])
-                scores.add(torch.cat([*map(self._logits, chunk)]) if known is None else known, chunk.labels)
+            for chunk in in_chunks(reader, self._batch_size):
+                stored = None if outputs is None else torch.tensor(outputs[chunk.indices])
+                scores.add(torch.cat([*map(self._logits, chunk)]) if stored is None else stored, chunk.labels)
             yield scores, reader
 
     @contextmanager
@@ -111,6 +111,6 @@ class Predictor:
         return self._run(self.network.logits, pixels)
 
     def _run(self, function: Callable[[Tensor], Tensor], pixels: NDArray[np.generic]) -> Tensor:
-        # A GPU's convolutions would round to 10 bits.
+        # TF32 would round a GPU's convolutions to 10 bits of mantissa.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return function(torch.tensor(pixels, dtype=torch.float32, device=self._device)).cpu()

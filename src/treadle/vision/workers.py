@@ -1,4 +1,4 @@
-"""The processes of `treadle train --processes N`, which torchrun's own agent starts and watches."""
+"""Starts the worker processes of `treadle train --processes N`, with torchrun's elastic agent."""
 
 import ctypes
 import logging
@@ -10,21 +10,20 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
-def count_in_job() -> int:
-    """Return the number of processes in the torchrun job that this one belongs to, or 1."""
+def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def is_first() -> bool:
+def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def count_on_host() -> int:
+def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -34,20 +33,18 @@ def start(count: int, arguments: Sequence[str], directory: RunDirectory, variabl
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    defaults = {
-        "OMP_NUM_THREADS": str(max(_cores() // count, 1)),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"OMP_NUM_THREADS": str(max(_cores() // count, 1)), "GLOO_SOCKET_IFNAME": loopback, **variables}
     with tempfile.TemporaryDirectory() as logs, ExitStack() as undo:
-        # The caller may be a program that goes on, and the agent leaves its own signal handlers behind.
-        for name in (defaults | dict(variables)).keys() - os.environ.keys():
-            os.environ[name] = (defaults | dict(variables))[name]
+        # Restore the environment and the signal handlers, which the agent replaces: the caller may keep running.
+        for name in environment.keys() - os.environ.keys():
+            os.environ[name] = environment[name]
             undo.callback(os.environ.pop, name)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
                 undo.callback(signal.signal, number, signal.getsignal(number))
         undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)  # The agent's account of a failure runs to a page.
+        logging.disable(logging.ERROR)  # The agent logs a page of text for any failure.
         address = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
         config = LaunchConfig(1, 1, count, DefaultLogsSpecs(logs), "treadle", max_restarts=0, **address)  # type: ignore[arg-type]
         try:
@@ -56,7 +53,7 @@ def start(count: int, arguments: Sequence[str], directory: RunDirectory, variabl
             return 128 + stopped.sigval
         except ChildFailedError as failure:
             rank, first = min(failure.failures.items(), key=lambda item: item[1].exitcode in (-signal.SIGTERM, 1))
-            if first.exitcode > 0:  # It has said why.
+            if first.exitcode > 0:  # The worker has printed its own error.
                 return first.exitcode
             begun = directory.config_file.exists()
             advice = f"go on from the last checkpoint: {directory.resume_command}" if begun else "start again"
@@ -64,8 +61,8 @@ def start(count: int, arguments: Sequence[str], directory: RunDirectory, variabl
     return 0
 
 
-def follow_parent() -> None:
-    """Have the kernel send SIGTERM if the agent dies. Workers are in a session of their own, and would live on."""
+def exit_with_parent() -> None:
+    """Have Linux send this worker SIGTERM if the agent dies. Workers have their own session, so they would survive."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 

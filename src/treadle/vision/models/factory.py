@@ -1,4 +1,4 @@
-"""Builds the models by name."""
+"""Builds the built-in Keras models by name."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from treadle.keras.context import POOLED  # Before Keras itself, so that a wrong backend is reported.
+from treadle.keras.context import POOLED  # Imported before Keras, so that a wrong KERAS_BACKEND gets our error.
 
 import keras  # isort: skip
 
@@ -22,7 +22,7 @@ _EPSILON = 1.001e-5
 
 @dataclass(frozen=True)
 class Architecture:
-    """Call it to build the model. The arguments are those of `ModelFactory.create_model`."""
+    """A built-in model. Call it to build one, with the arguments of `ModelFactory.create_model`."""
 
     name: str
     body: Callable[[keras.KerasTensor, int, Norm], keras.KerasTensor]
@@ -48,25 +48,25 @@ class Architecture:
         return model
 
 
-def make_norm(choice: NormLayer, name: str, epsilon: float = _EPSILON, **options: Any) -> Callable[[Any], Any]:
-    if choice.name == "group_norm":
-        return partial(_group_norm, choice, name.replace("bn", "gn"), epsilon=epsilon, **options)
-    return follow(choice, keras.layers.BatchNormalization(epsilon=epsilon, name=name, **options))
+def make_norm(settings: NormLayer, name: str, epsilon: float = _EPSILON, **options: Any) -> Callable[[Any], Any]:
+    if settings.name == "group_norm":
+        return partial(_group_norm, settings, name.replace("bn", "gn"), epsilon=epsilon, **options)
+    return configure_batch_norm(settings, keras.layers.BatchNormalization(epsilon=epsilon, name=name, **options))
 
 
-def follow(choice: NormLayer, layer: keras.layers.BatchNormalization) -> keras.Layer:
-    """Have a batch norm move its statistics as chosen."""
-    layer.momentum = choice.momentum
-    setattr(layer, POOLED, choice.name == "custom_batch_norm")
+def configure_batch_norm(settings: NormLayer, layer: keras.layers.BatchNormalization) -> keras.Layer:
+    """Set a batch norm's momentum, and whether it pools its statistics, from `--norm-layer`."""
+    layer.momentum = settings.momentum
+    setattr(layer, POOLED, settings.name == "custom_batch_norm")
     return layer
 
 
-def _group_norm(choice: NormLayer, name: str, x: keras.KerasTensor, **options: Any) -> keras.KerasTensor:
-    channels, stated = x.shape[-1], choice.num_groups or choice.channels_per_group or 1
-    if channels % stated:
-        option = "num_groups" if choice.num_groups else "channels_per_group"
-        raise DimensionError(f"norm-layer.{option}={stated} does not divide the {channels} channels of {name}")
-    return keras.layers.GroupNormalization(choice.num_groups or channels // stated, name=name, **options)(x)
+def _group_norm(settings: NormLayer, name: str, x: keras.KerasTensor, **options: Any) -> keras.KerasTensor:
+    channels, divisor = x.shape[-1], settings.num_groups or settings.channels_per_group or 1
+    if channels % divisor:
+        option = "num_groups" if settings.num_groups else "channels_per_group"
+        raise DimensionError(f"norm-layer.{option}={divisor} does not divide the {channels} channels of {name}")
+    return keras.layers.GroupNormalization(settings.num_groups or channels // divisor, name=name, **options)(x)
 
 
 ToyModel = Architecture("toy_model", partial(toy, normalised=False), *_CIFAR)

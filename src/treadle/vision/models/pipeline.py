@@ -43,7 +43,7 @@ def configure_model(
     plan = Plan(1, accumulation=gradient_accumulation_count, device_mapping=device_mapping or ())
     if pipeline_splits:
         assignments = model.get_pipeline_stage_assignment()
-        _assign(assignments, pipeline_splits)
+        _assign_stages(assignments, pipeline_splits)
     else:
         model.reset_pipeline_stage_assignment()
         assignments = _assignments_of_blocks(model)
@@ -76,7 +76,7 @@ def _assignments_of_blocks(model: Any) -> list[Any]:
         return []
 
 
-def _assign(assignments: list[Any], splits: Sequence[str]) -> None:
+def _assign_stages(assignments: list[Any], splits: Sequence[str]) -> None:
     stage, seen = 0, list[str]()
     for names, assignment in _layer_calls(assignments):
         if seen and stage < len(splits) and splits[stage] in names and splits[stage] not in seen:
@@ -90,10 +90,10 @@ def _assign(assignments: list[Any], splits: Sequence[str]) -> None:
         raise NameError(f"pipeline_splits names {name!r}, which is not a layer of the model{nearest(name, seen)}")
 
 
-def _layer_calls(assignments: list[Any], around: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each layer's assignment, after the names of its nested models and its own."""
+def _layer_calls(assignments: list[Any], parents: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield (names, assignment) for each layer call. The names are those of the enclosing models, then the layer's."""
     for assignment in assignments:
         if hasattr(assignment, "nested_model"):
-            yield from _layer_calls(assignment.pipeline_stage_assignments, (*around, assignment.nested_model.name))
+            yield from _layer_calls(assignment.pipeline_stage_assignments, (*parents, assignment.nested_model.name))
         else:
-            yield (*around, assignment.layer.name), assignment
+            yield (*parents, assignment.layer.name), assignment

@@ -1,3 +1,3 @@
-"""The model of a job, whether it came as a name, pretrained weights, a file or a function."""
+"""Builds, loads and saves a `Network`: a built-in model, pretrained weights, a model file or a user's function."""
 
-__all__ = ["adapters", "card", "checkpoint_weights", "loading", "network", "pretrained"]
+__all__ = ["adapters", "checkpoint_weights", "loading", "model_card", "network", "pretrained"]

@@ -1,10 +1,9 @@
-"""The weights in `--checkpoint-input-dir`: treadle's checkpoints, and the .h5 files of Graphcore's application."""
+"""Loads the weights in `--checkpoint-input-dir`: treadle's checkpoints, and .h5 files of Graphcore's application."""
 
 import re
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from treadle.engine import checkpoint
 from treadle.errors import DimensionError, InputError
@@ -14,7 +13,7 @@ from treadle.vision.networks.network import Network
 
 
 def find(folder: Path) -> list[Path]:
-    """Return them in the order of the numbers in their names. A run directory stands for its checkpoints."""
+    """Return the checkpoints in a folder or a run directory, sorted by the numbers in their names."""
     indexes = (index for depth in ("", "*/", "checkpoints/*/") for index in folder.glob(depth + checkpoint.INDEX))
     if not (paths := [*(index.parent for index in indexes), *folder.glob("*.h5")]):
         raise InputError(f"checkpoint-input-dir={folder} holds no checkpoints and no .h5 files")
@@ -22,18 +21,16 @@ def find(folder: Path) -> list[Path]:
 
 
 def load(path: Path, network: Network) -> Digests:
-    """Return the images that the weights are known to have seen."""
+    """Load a checkpoint into `network`, and return the digests of the images that it records having trained on."""
     if path.is_file():
         from treadle.vision.networks.adapters import keras_model
 
         keras_model.load_keras_2_weights(network, path)
         return no_digests()
-    content, own = checkpoint.read(path), network.tensors()
+    content, current = checkpoint.read(path), network.tensors()
     saved = content["model"] | (content["extra"] or {}).get("average", {})
-    for name in own | saved:
-        if name not in own or name not in saved or own[name].shape != saved[name].shape:
-            raise DimensionError(f"{path} is of another model: it differs in {name}")
-    with torch.no_grad():
-        for name, tensor in own.items():
-            tensor.copy_(saved[name])
+    for name in current | saved:
+        if name not in current or name not in saved or current[name].shape != saved[name].shape:
+            raise DimensionError(f"{path} is from a different model: the tensor {name} does not match")
+    network.restore(saved)
     return seen.numpy().view(np.uint64) if (seen := (content["extra"] or {}).get("seen")) is not None else no_digests()

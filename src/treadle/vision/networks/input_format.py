@@ -1,4 +1,4 @@
-"""What a model that has been trained before expects of its inputs."""
+"""The input size and preprocessing that a pretrained model expects, read from its config or found by running it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-"""By Pillow's numbers."""
+_PILLOW_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CROP_MODES = {"center": "crop", "squash": "squash", "border": "pad"}
-_CROPLESS_SIDE = 384
-"""From this size on, the processor of ConvNeXt and ResNet squashes the whole image."""
+_NO_CROP_FROM = 384
+"""From this size up, the image processor of ConvNeXt and ResNet resizes the whole image without cropping."""
 
 
-class Habits(NamedTuple):
+class InputFormat(NamedTuple):
     size: tuple[int, int] | None = None
     channels: int | None = None
     interpolation: str | None = None
@@ -25,58 +24,57 @@ class Habits(NamedTuple):
     resize_mode: str | None = None
 
     @classmethod
-    def of_timm(cls, config: Mapping[str, Any]) -> "Habits":
+    def from_timm(cls, config: Mapping[str, Any]) -> "InputFormat":
         channels, height, width = config.get("input_size") or (3, 224, 224)
         mean, std = (tuple(config.get(key) or ()) for key in ("mean", "std"))
-        mode, share = _CROP_MODES[config.get("crop_mode") or "center"], config.get("crop_pct")
-        return cls(
-            (height, width), channels, config.get("interpolation"), share and min(share, 1), mean, std, False, mode
-        )
+        mode, crop_fraction = _CROP_MODES[config.get("crop_mode") or "center"], config.get("crop_pct")
+        crop = crop_fraction and min(crop_fraction, 1)
+        return cls((height, width), channels, config.get("interpolation"), crop, mean, std, False, mode)
 
     @classmethod
-    def of_transformers(cls, config: Mapping[str, Any]) -> "Habits":
+    def from_transformers(cls, config: Mapping[str, Any]) -> "InputFormat":
         """Read preprocessor_config.json."""
         size, crop = config.get("size") or 224, config.get("crop_size")
         kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
-        if isinstance(size, int):  # What a lone number means is up to the processor.
+        if isinstance(size, int):  # Whether an int means the shortest edge or both sides depends on the processor.
             short = "crop_pct" in config or kind.startswith(("CLIP", "Bit", "MobileNet", "MobileViT", "Levit"))
             size = {"shortest_edge": size} if short else {"height": size, "width": size}
         side = size.get("shortest_edge")
         resized, mode = ((side, side), "crop") if side else ((size["height"], size["width"]), "squash")
-        final, share = resized, 1.0
+        final, crop_fraction = resized, 1.0
         if config.get("crop_pct") and side:
-            share, mode = (config["crop_pct"], "crop") if side < _CROPLESS_SIDE else (1.0, "squash")
+            crop_fraction, mode = (config["crop_pct"], "crop") if side < _NO_CROP_FROM else (1.0, "squash")
         elif crop and config.get("do_center_crop", True):
             final = (crop, crop) if isinstance(crop, int) else (crop["height"], crop["width"])
-            share = min(final[0] / resized[0], 1)
-        # The card's moments are of pixels from 0 to 1.
+            crop_fraction = min(final[0] / resized[0], 1)
+        # The model card's mean and std are for pixels from 0 to 1.
         unit = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
         normalises = config.get("do_normalize", "image_mean" in config)
         mean, std = (config.get("image_mean", 0.5), config.get("image_std", 0.5)) if normalises else (0, 1)
         mean, std = (tuple(x / unit for x in (m if isinstance(m, list) else [m])) for m in (mean, std))
-        return cls(final, None, _RESAMPLING.get(config.get("resample", 2), "bilinear"), share, mean, std, False, mode)
+        interpolation = _PILLOW_RESAMPLING.get(config.get("resample", 2), "bilinear")
+        return cls(final, None, interpolation, crop_fraction, mean, std, False, mode)
 
-    def with_own_normalisation(self, first_input: Callable[[float], "Tensor | None"]) -> tuple["Habits", list[str]]:
-        """If a model normalises its input itself, return the habits that leave it to, and a note.
+    def detect_normalisation(self, run: Callable[[float], "Tensor | None"]) -> tuple["InputFormat", list[str]]:
+        """If the model normalises its own input, return a format that feeds it raw pixels, and a note for the user.
 
-        Args:
-            first_input: Gives what the first layer with weights receives when all of the input has one value.
+        `run(value)` returns what the model's first layer with weights receives for an image filled with `value`.
         """
-        at_0, at_1 = first_input(0), first_input(1)
+        at_0, at_1 = run(0), run(1)
         if at_0 is None or at_1 is None or (slope := float((at_1 - at_0).float().mean())) <= 0:
             return self, []
-        zero = -float(at_0.float().mean()) / slope
-        if zero > 2 or slope < 0.05:
-            top = 255
-        elif 0.25 < zero < 0.75 and slope >= 0.9:
-            top = 1
+        implied_mean = -float(at_0.float().mean()) / slope
+        if implied_mean > 2 or slope < 0.05:
+            max_pixel = 255
+        elif 0.25 < implied_mean < 0.75 and slope >= 0.9:
+            max_pixel = 1
         else:
             return self, []
-        note = f"it gets pixels from 0 to {top}, since it normalises them itself"
-        return self._replace(mean=(0.0,), std=(1 / top,), standardise=False), [note]
+        note = f"feeding it pixels from 0 to {max_pixel}, since it normalises them itself"
+        return self._replace(mean=(0.0,), std=(1 / max_pixel,), standardise=False), [note]
 
 
-def first_input(layers: Iterable["nn.Module"], run: Callable[[], object]) -> "Tensor | None":
+def first_layer_input(layers: Iterable["nn.Module"], run: Callable[[], object]) -> "Tensor | None":
     """Return the input of whichever of `layers` is called first by `run`, or None if that fails before any is."""
     import torch
 
@@ -86,7 +84,7 @@ def first_input(layers: Iterable["nn.Module"], run: Callable[[], object]) -> "Te
             stack.enter_context(layer.register_forward_pre_hook(lambda _, inputs: _stop_at(inputs, seen)))
         try:
             run()
-        except Exception:  # Ours, in whatever Keras has wrapped it, or one that a later trial will explain.
+        except Exception:  # Either `_stop_at`'s, which Keras may wrap, or a real error that a later run reports.
             return seen[0] if seen and isinstance(seen[0], torch.Tensor) else None
     return None
 

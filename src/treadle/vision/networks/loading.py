@@ -1,4 +1,4 @@
-"""Decides which kind of model the options or a path mean. Keras and ONNX are loaded only if they are needed."""
+"""Picks the adapter for a job's options or a model file. Keras and ONNX are imported only if they are needed."""
 
 import random
 import re
@@ -16,14 +16,14 @@ from treadle import files
 from treadle.errors import InputError
 from treadle.vision.data.splits.lineage import card_of
 from treadle.vision.job import Job
-from treadle.vision.networks import factories
+from treadle.vision.networks import user_function
 from treadle.vision.networks.adapters import backbone_model, user_module
 from treadle.vision.networks.network import Network
 from treadle.vision.networks.pretrained import model_folder
 from treadle.vision.networks.pretrained.model_folder import CONFIG
 from treadle.vision.networks.pretrained.weights import Pretrained, read_weights
 from treadle.vision.options.values import MODEL_FILES, MODEL_NAMES, NO_WEIGHTS, on_hub
-from treadle.vision.runs.directory import model_in
+from treadle.vision.run_files.directory import model_in
 
 
 def build(job: Job) -> Network:
@@ -32,32 +32,32 @@ def build(job: Job) -> Network:
 
 
 def build_pinned(job: Job) -> tuple[Network, str | None]:
-    """Also return the job's `weights` with its commit, if it is a name on the Hub."""
+    """Return the model, and for weights from the Hub their name as `OWNER/NAME@COMMIT`."""
     name, (source, pinned) = job.recipe.model_name, locate(job)
     torch.manual_seed(job.recipe.seed)
     if source and source.suffix.lower() in MODEL_FILES:
-        network = _from_file(job, source)
+        network, pinned = _from_file(job, source), None
         if job.recipe.pretrained_weights and name not in (None, network.card.model_name):
             raise InputError(f"{source} is a {network.card.model_name}, but model-name={name}; leave that out")
-        network.continued = not set(card_of(source).get("class_names", ())).isdisjoint(network.card.class_names)
-        return network, None
-    shown = pinned or (job.recipe.pretrained_weights if job.start else None)
-    weights = read_weights(source, shown) if source else None
-    network = _from_weights(job, name, weights)
-    if weights and weights.card:
-        network.continued = not set(weights.card.class_names).isdisjoint(network.card.class_names)
+        old_classes = card_of(source).get("class_names", ())
+    else:
+        display_name = pinned or (job.recipe.pretrained_weights if job.start_copy else None)
+        weights = read_weights(source, display_name) if source else None
+        network = _from_weights(job, name, weights)
+        old_classes = weights.card.class_names if weights and weights.card else ()
+    network.has_trained_head = not set(old_classes).isdisjoint(network.card.class_names)
     return network, pinned
 
 
 def locate(job: Job) -> tuple[Path | None, str | None]:
-    """Return the file or folder that has the starting weights, and their name with its commit if they are the Hub's."""
+    """Return the path of the starting weights, and for weights from the Hub their name as `OWNER/NAME@COMMIT`."""
     name, weights = job.recipe.model_name, job.recipe.pretrained_weights
     if name and name.lower().endswith(MODEL_FILES):
         if job.recipe.weights:
             raise InputError(f"{name} has weights of its own; leave out --weights")
-        return job.start or model_in(Path(name)), None
-    if job.start or weights is None:
-        return job.start, weights if weights and on_hub(weights) else None
+        return job.start_copy or model_in(Path(name)), None
+    if job.start_copy or weights is None:
+        return job.start_copy, weights if weights and on_hub(weights) else None
     if on_hub(weights):
         from treadle.vision.networks.pretrained import hub
 
@@ -70,12 +70,12 @@ def locate(job: Job) -> tuple[Path | None, str | None]:
     return Path(weights) if Path(weights, CONFIG).is_file() else model_in(Path(weights)), None
 
 
-def copy_start(job: Job, folder: Path) -> Path | None:
-    """Copy the files of the starting weights into a folder, and return what `locate` is to give for them there."""
+def copy_starting_weights(job: Job, folder: Path) -> Path | None:
+    """Copy the starting weights into `folder`, and return the path to load them from there."""
     if (source := locate(job)[0]) is None:
         return None
     folder.mkdir(exist_ok=True)
-    if source.suffix.lower() == ".onnx":  # It may have external data.
+    if source.suffix.lower() == ".onnx":  # Rewritten, not copied, since it may have external data files.
         from treadle.onnx import files as onnx_files
 
         onnx_files.write(onnx_files.read(source), folder / source.name)
@@ -99,24 +99,23 @@ def load(path: Path, *, trust: bool = False) -> Network:
     weights = read_weights(path.absolute())
     if weights.card and weights.card.backbone:
         return backbone_model.load(weights, weights.card)
-    return user_module.adapted(*user_module.rebuild(weights, path, trust=trust), weights, [], pretrained=True)
+    return user_module.adapt(*user_module.rebuild(weights, path, trust=trust), weights, [], pretrained=True)
 
 
 def _from_weights(job: Job, name: str | None, weights: Pretrained | None) -> Network:
     if name is not None and name not in MODEL_NAMES:
-        return _from_factory(job, name, weights)
+        return _from_user_function(job, name, weights)
     if weights and _is_backbone(weights):
         if name is not None:
             raise InputError(f"{weights.name} is not a {name}; leave out model-name")
         return backbone_model.from_weights(job, weights)
     if name is None and weights and weights.card:
-        module, earlier = user_module.rebuild(weights, Path(weights.name), trust=False)
-        job = replace(job, recipe=job.recipe.model_copy(update={"model_args": earlier.model_args}))
-        return user_module.from_module(job, module, earlier.model_name, weights, pretrained=True)
+        module, old_card = user_module.rebuild(weights, Path(weights.name), trust=False)
+        job = replace(job, recipe=job.recipe.model_copy(update={"model_args": old_card.model_args}))
+        return user_module.from_module(job, module, old_card.model_name, weights, pretrained=True)
 
     from treadle.vision.networks.adapters import keras_model
 
-    keras_model.seed(job)
     if weights:
         return keras_model.pretrained_resnet(job, weights)
     if name is None:
@@ -125,7 +124,7 @@ def _from_weights(job: Job, name: str | None, weights: Pretrained | None) -> Net
 
 
 def _is_backbone(weights: Pretrained) -> bool:
-    """timm's plain ResNets are the built-in ones, with Graphcore's layer names."""
+    """Whether transformers or timm builds the model. timm's plain ResNets load into the built-in Keras ones instead."""
     if weights.card:
         return weights.card.backbone is not None
     if "architecture" in weights.config:
@@ -140,12 +139,11 @@ def _from_file(job: Job, path: Path) -> Network:
         return onnx_model.from_file(job, path)
     from treadle.vision.networks.adapters import keras_model
 
-    keras_model.seed(job)
     return keras_model.from_file(job, path)
 
 
-def _from_factory(job: Job, name: str, weights: Pretrained | None) -> Network:
-    model = _call(job, name, job.recipe.seed)
+def _from_user_function(job: Job, name: str, weights: Pretrained | None) -> Network:
+    model = _call_seeded(job, name, job.recipe.seed)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} returned a {type(model).__name__}; it must return a Keras model or a torch module")
     network: Network
@@ -158,38 +156,37 @@ def _from_factory(job: Job, name: str, weights: Pretrained | None) -> Network:
         from treadle.vision.networks.adapters import keras_model
 
         network = keras_model.from_model(job, model, name)
-    factories.vouch_for(network.card)
+    user_function.mark_trusted(network.card)
     return network
 
 
-def _call(job: Job, name: str, seed: int) -> object:
-    """Keras draws from Python's generator, so a function that imports it is seeded too."""
+def _call_seeded(job: Job, name: str, seed: int) -> object:
+    """Seed every generator first. Python's is included because Keras uses it, and the function may import Keras."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
     if "keras" in sys.modules:
         sys.modules["keras"].utils.set_random_seed(seed)
-    return factories.call(name, job.recipe.model_args, len(job.data.class_names), job.data.shape)
+    return user_function.call(name, job.recipe.model_args, len(job.data.class_names), job.data.shape)
 
 
 def _is_trained(job: Job, name: str, module: nn.Module) -> bool:
-    """A new module's norms scale every channel alike, and its other weights follow the seed."""
+    """Guess whether the function loaded weights: untrained norm scales are constant, and kernels depend on the seed."""
     if job.recipe.freeze_backbone or job.recipe.model_args.get("pretrained"):
         return True
     norms = [layer for layer in module.modules() if "Norm" in type(layer).__name__]
-    if scales := [
-        w for layer in norms if isinstance(w := getattr(layer, "weight", None), torch.Tensor) and not is_lazy(w)
-    ]:
-        return any(bool((scale != scale.flatten()[0]).any()) for scale in scales) and _ignores_seed(job, name, module)
-    return _ignores_seed(job, name, module)
+    weights = [getattr(layer, "weight", None) for layer in norms]
+    scales = [weight for weight in weights if isinstance(weight, torch.Tensor) and not is_lazy(weight)]
+    untrained_norms = scales and all((scale == scale.flatten()[0]).all() for scale in scales)
+    return not untrained_norms and _ignores_seed(job, name, module)
 
 
 def _ignores_seed(job: Job, name: str, module: nn.Module) -> bool:
-    """Whether the function gives most kernels the same values under another seed, without setting one of its own."""
+    """Whether most kernels are the same under another seed. False if the function sets its own seed."""
     if torch.initial_seed() != job.recipe.seed or any(map(is_lazy, module.parameters())):
         return False
     with torch.random.fork_rng(devices=[]):
-        other = _call(job, name, seed := (job.recipe.seed + 1) % 2**32)
+        other = _call_seeded(job, name, seed := (job.recipe.seed + 1) % 2**32)
         if torch.initial_seed() != seed or not isinstance(other, nn.Module):
             return False
     pairs = [(a, b) for a, b in zip(module.parameters(), other.parameters(), strict=False) if a.ndim > 1]

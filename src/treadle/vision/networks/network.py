@@ -1,4 +1,4 @@
-"""What training, prediction and export need of a model, whatever its kind."""
+"""`Network`, the interface that training, prediction and export use for every kind of model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.engine.core import Frame, KeyedRNG, Program, Tensors, make_key, with_retries
 from treadle.vision.data.splits.lineage import Lineage
-from treadle.vision.networks.card import Card
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.scoring.task import TASKS
 
 if TYPE_CHECKING:
@@ -20,59 +20,56 @@ if TYPE_CHECKING:
 _Layer = TypeVar("_Layer")
 
 
-class Linear(NamedTuple):
-    """A linear head."""
-
-    weight: Tensor
-    """[outputs, features]"""
+class LinearHead(NamedTuple):
+    weight: Tensor  # [outputs, features]
     bias: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor, bias: Tensor | None) -> "Linear":
+    def of(cls, weight: Tensor, bias: Tensor | None) -> "LinearHead":
         return cls(weight.detach(), weight.new_zeros(len(weight)) if bias is None else bias.detach())
 
     def __call__(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight.T)
 
     @torch.no_grad()
-    def assign(self, other: "Linear") -> None:
+    def assign(self, other: "LinearHead") -> None:
         self.weight.copy_(other.weight)
         self.bias.copy_(other.bias)
 
-    def for_two_classes(self) -> "Linear":
-        """Return the head whose softmax is the sigmoid of this one's single output."""
-        return Linear(*(torch.cat([torch.zeros_like(part), part]) for part in self))
+    def to_two_logits(self) -> "LinearHead":
+        """Convert a one-logit sigmoid head to the equivalent two-logit softmax head."""
+        return LinearHead(*(torch.cat([torch.zeros_like(part), part]) for part in self))
 
-    def carried_over(self, earlier: Sequence[str], names: Sequence[str]) -> "Linear | None":
-        """Return this head's rows for other classes, if any is known. A new class gets the mean of the rows."""
-        places = {name: place for place, name in enumerate(earlier)}
-        if places.keys().isdisjoint(names):
+    def for_classes(self, old_names: Sequence[str], names: Sequence[str]) -> "LinearHead | None":
+        """Reorder the rows for the classes `names`. A new class gets the mean row. Return None if all are new."""
+        indices = {name: index for index, name in enumerate(old_names)}
+        if indices.keys().isdisjoint(names):
             return None
-        rows = [places.get(name, len(earlier)) for name in names]
-        return Linear(*(torch.cat([part, part.mean(0, keepdim=True)])[rows] for part in self))
+        rows = [indices.get(name, len(old_names)) for name in names]
+        return LinearHead(*(torch.cat([part, part.mean(0, keepdim=True)])[rows] for part in self))
 
 
 class Network(ABC):
-    """Its program maps pixels from 0 to 255, of shape [N, height, width, channels], to logits."""
+    """A model with its model card. `program` maps NHWC pixels from 0 to 255 to logits."""
 
     suffix: str
-    """Of the file that it is saved as."""
+    """The suffix of the file that `save` writes."""
 
     stride = 16
-    """The sides of an input are best a multiple of this."""
+    """The input's height and width should be multiples of this."""
 
     def __init__(
-        self, card: Card, program: Program, head: Sequence[Tensor], notes: Sequence[str] = (), *, pretrained: bool
+        self, card: ModelCard, program: Program, head: Sequence[Tensor], notes: Sequence[str] = (), *, pretrained: bool
     ) -> None:
         self.card = card
         self.task = TASKS[card.task](card.class_names)
         self.pretrained = pretrained
-        self.continued = False
-        """Whether it is an earlier run's model, whose head knows some of the classes."""
+        self.has_trained_head = False
+        """Whether the model comes from an earlier run that shares some classes with this one."""
         self.program = program
         self.head = list(head)
         self.notes = notes
-        """What the user should know about how the model was understood."""
+        """Lines for the user about how the model was adapted."""
         self._key = make_key(0)
 
     @property
@@ -85,30 +82,30 @@ class Network(ABC):
 
     @property
     def feature_widths(self) -> list[int]:
-        """The lengths of the leading parts of the features that a linear probe may choose among."""
-        linear = self.linear()
+        """The feature counts that a linear probe chooses among. It reads `features[:, :width]`."""
+        linear = self.linear_head()
         return [linear.weight.shape[1]] if linear else []
 
-    def linear(self) -> Linear | None:
-        """Return the head's own tensors, if it is a linear layer that can be fitted alone."""
+    def linear_head(self) -> LinearHead | None:
+        """Return the head's live tensors (not copies), or None if the head is not a plain linear layer."""
         return None
 
-    def set_linear(self, head: Linear) -> None:
-        own = self.linear()
-        assert own
-        own.assign(head)
+    def set_linear_head(self, head: LinearHead) -> None:
+        current = self.linear_head()
+        assert current
+        current.assign(head)
 
-    def takes(self, card: Card) -> bool:
-        """Whether the model can be given this card, which differs from its own in how images are resized."""
+    def accepts(self, card: ModelCard) -> bool:
+        """Whether the model runs on the input shape of `card`."""
         return card.shape == self.card.shape
 
     @abstractmethod
     def freeze(self, depth: float) -> None:
-        """Leave the head and this share of the other layers to train, counted from the last."""
+        """Freeze all but the head and the last `depth` (a fraction) of the other layers."""
 
     @abstractmethod
     def save(self, path: Path) -> None:
-        """Write the model in float32, with its card, atomically."""
+        """Write the model in float32, with its model card, atomically."""
 
     @abstractmethod
     def to_onnx(self) -> "ModelProto":
@@ -122,25 +119,24 @@ class Network(ABC):
         return self.program.weights() | self.program.state()
 
     def snapshot(self) -> Tensors:
-        """Return a copy of all that training changes."""
+        """Return a CPU copy of the trainable weights and the buffers."""
         changing = {name: weight for name, weight in self.program.weights().items() if weight.requires_grad}
-        return {
-            name: tensor.detach().to("cpu", copy=True) for name, tensor in (changing | self.program.state()).items()
-        }
+        changing |= self.program.state()
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in changing.items()}
 
     @torch.no_grad()
     def restore(self, snapshot: Tensors) -> None:
-        own = self.tensors()
+        current = self.tensors()
         for name, tensor in snapshot.items():
-            own[name].copy_(tensor)
+            current[name].copy_(tensor)
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Run in inference mode, outside the engine's loop."""
         return with_retries(self._infer, self.program, pixels)
 
     def _infer(self, program: Program, pixels: Tensor) -> Tensor:
-        draws = KeyedRNG(self._key.to(pixels.device))
-        frame = Frame(program.weights(), program.state(), program.metric_state(), False, draws)
+        rng = KeyedRNG(self._key.to(pixels.device))
+        frame = Frame(program.weights(), program.state(), program.metric_state(), False, rng)
         output = pixels
         with program.bind(frame):
             for stage in program.make_stages(()):
@@ -148,20 +144,20 @@ class Network(ABC):
         return output
 
 
-def frozen_part(layers: Sequence[_Layer], depth: float) -> Sequence[_Layer]:
+def frozen_layers(layers: Sequence[_Layer], depth: float) -> Sequence[_Layer]:
     return layers[: round(len(layers) * (1 - depth))]
 
 
-def head_note(earlier: Sequence[str], names: Sequence[str]) -> str:
-    if not (known := len(set(earlier) & set(names))):
-        return f"it has a new head for {len(names):,} classes"
-    return "its head is kept" + f" for {known:,} of the {len(names):,} classes" * (known < len(names))
+def describe_head(old_names: Sequence[str], names: Sequence[str]) -> str:
+    if not (known := len(set(old_names) & set(names))):
+        return f"new head for {len(names):,} classes"
+    return "keeping the existing head" + f" for {known:,} of the {len(names):,} classes" * (known < len(names))
 
 
-def probe(shape: Sequence[int], count: int = 2) -> Tensor:
-    """Return images of noise, without touching the global generator."""
+def noise_images(shape: Sequence[int], count: int = 2) -> Tensor:
+    """Return a fixed batch of noise images, without using the global generator."""
     return torch.randint(256, (count, *shape), generator=torch.Generator().manual_seed(0)).float()
 
 
-def are_probabilities(output: Tensor) -> bool:
+def is_softmax(output: Tensor) -> bool:
     return output.ndim == 2 and bool((output >= 0).all() and ((output.float().sum(1) - 1).abs() < 1e-2).all())

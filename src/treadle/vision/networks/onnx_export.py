@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import UnsupportedError
-from treadle.vision.networks.card import Card
-from treadle.vision.networks.network import probe
+from treadle.vision.networks.model_card import ModelCard
+from treadle.vision.networks.network import noise_images
 from treadle.vision.scoring.task import TASKS
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ OPSET = 18
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, logits: Callable[[Tensor], Tensor], card: Card) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], card: ModelCard) -> None:
         super().__init__()
         self.logits = logits
         self.activation = TASKS[card.task](card.class_names).activation
@@ -32,24 +32,24 @@ class _Probabilities(nn.Module):
 
 @contextmanager
 def _symbolic_len(model: object) -> Iterator[None]:
-    """Python's `len` gives a plain number, so `x.view(len(x), -1)` in a user's `forward` would fix the batch size."""
+    """Shadow `len` in the user's modules. With the builtin, `x.view(len(x), -1)` would hard-code the batch size."""
     layers = model.modules() if isinstance(model, nn.Module) else ()
-    names = (getattr(type(layer).forward, "__globals__", {"len": len}) for layer in layers)
+    scopes = (getattr(type(layer).forward, "__globals__", {"len": len}) for layer in layers)
     with ExitStack() as stack:
-        for scope in names:
+        for scope in scopes:
             if "len" not in scope and not scope["__name__"].startswith(("torch.", "transformers.")):
                 scope["len"] = lambda sized: sized.shape[0] if isinstance(sized, Tensor) else len(sized)
                 stack.callback(scope.pop, "len")
         yield
 
 
-def to_onnx(logits: Callable[[Tensor], Tensor], card: Card) -> "ModelProto":
-    logging.disable(logging.WARNING)  # It lists the operators of every library that is not installed.
+def to_onnx(logits: Callable[[Tensor], Tensor], card: ModelCard) -> "ModelProto":
+    logging.disable(logging.WARNING)  # The exporter warns about the operators of every library that is not installed.
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), _symbolic_len(logits):
             program = torch.onnx.export(
                 _Probabilities(logits, card).eval(),
-                (probe(card.shape),),
+                (noise_images(card.shape),),
                 input_names=["images"],
                 output_names=["probabilities"],
                 dynamic_shapes=({0: "batch"},),
@@ -64,5 +64,5 @@ def to_onnx(logits: Callable[[Tensor], Tensor], card: Card) -> "ModelProto":
     assert program is not None
     model = program.model_proto
     for node in model.graph.node:
-        del node.metadata_props[:]  # Stack traces, with the paths of this installation.
+        del node.metadata_props[:]  # These hold stack traces, which would leak this installation's paths.
     return model

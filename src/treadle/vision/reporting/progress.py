@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from treadle.errors import printable
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
 from treadle.vision.job import Job, without_effect
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.scoring.records import Record, scores_in
 
 if TYPE_CHECKING:
@@ -28,21 +28,21 @@ _CLASSES_SHOWN = 30
 
 
 def say(line: str) -> None:
-    """Print a line. Ctrl-C also ends the reader in `treadle train | tee log`, and the run must still save."""
+    """Print a line, to stderr if stdout's pipe is broken: Ctrl-C also kills `tee`, and the run must still save."""
     for stream in (sys.stdout, sys.stderr):
         if not stream.closed:
             try:
                 return print(line, file=stream, flush=True)
             except BrokenPipeError:
                 with suppress(BrokenPipeError):
-                    stream.close()  # Or Python would flush it again as it exits, and fail.
+                    stream.close()  # Otherwise Python flushes it again at exit, and fails.
     return None
 
 
-def say_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "Task") -> None:
+def print_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "Task") -> None:
     if summary is None:
         saved = ", with a checkpoint saved" if directory.checkpoints() else ""
-        say(f"stopped{saved}. To go on:\n{directory.resume_command}")
+        say(f"stopped{saved}. To resume:\n{directory.resume_command}")
         return
     if summary["warning"]:
         say(printable(f"warning: {summary['warning']}"))
@@ -50,7 +50,7 @@ def say_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "
     for name in (summary["split"], "test", "cross_validation") if summary["split"] else ():
         if (scores := scores_in(summary, name)) and scores["images"] not in shown:
             shown.add(scores["images"])
-            for line in described(scores, "the linear probe's" if name == "cross_validation" else name, task):
+            for line in format_scores(scores, "linear probe" if name == "cross_validation" else name, task):
                 say(printable(line))
     if "target_accuracy" in summary:
         epoch = summary["epoch_to_target"]
@@ -58,19 +58,17 @@ def say_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "
         say(f"the target of {summary['target_accuracy']:.1%} was {when}")
     if summary["time_to_train"]:
         compiling = f", of which compiling took {seconds:,.0f} s" if (seconds := summary["compile_seconds"]) else ""
-        say(f"time to train {summary['time_to_train']:,.0f} s{compiling}")
+        say(f"trained in {summary['time_to_train']:,.0f} s{compiling}")
     say(f"the model is in {directory.path / summary['model_file']}, and the report in {directory.report}")
 
 
-def described(scores: Record, name: str, task: "Task") -> list[str]:
-    return [
-        f"{name} {task.headline(scores)} on {scores['samples']:,} images of {scores['images']}",
-        task.context(scores),
-    ]
+def format_scores(scores: Record, name: str, task: "Task") -> list[str]:
+    main = f"{name} {task.format_main_score(scores)} on {scores['samples']:,} images of {scores['images']}"
+    return [main, task.format_other_scores(scores)]
 
 
-def _counts(data: Dataset) -> list[str]:
-    """Return a table of the images of each class. With many classes, it has the smallest and the largest."""
+def _class_count_table(data: Dataset) -> list[str]:
+    """Return a table of image counts by class. With many classes, only the smallest and the largest are shown."""
     counts = {name: np.bincount(x.labels, minlength=len(data.class_names)) for name, x in data.sets.items()}
     shown: list[int] = [*range(len(data.class_names))]
     if len(shown) > _CLASSES_SHOWN:
@@ -83,7 +81,7 @@ def _counts(data: Dataset) -> list[str]:
         for cells, label in rows
     ]
     if hidden := len(data.class_names) - len(shown):
-        lines.insert(1 + _CLASSES_SHOWN // 2, f"  ... {hidden:,} classes of sizes between these; split.csv has all")
+        lines.insert(1 + _CLASSES_SHOWN // 2, f"  ... {hidden:,} more classes; split.csv lists them all")
     return lines
 
 
@@ -103,22 +101,22 @@ class _TerminalBar:
 
 
 class _NotebookBar:
-    """One output that is replaced. It needs no widgets, so it works in every front end."""
+    """A bar in one display output that is updated in place. It needs no widgets, so it works in every notebook."""
 
     def __init__(self) -> None:
         self._handle: Any = None
-        self._shown = -math.inf
+        self._last_shown = -math.inf
 
     @staticmethod
-    def is_wanted() -> bool:
+    def available() -> bool:
         return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
     def show(self, name: str, done: int, total: int, status: str) -> None:
         from IPython.display import display
 
-        if time.monotonic() - self._shown > 0.25 or done == total:
+        if time.monotonic() - self._last_shown > 0.25 or done == total:
             bar = f'{html.escape(name)} <progress value="{done}" max="{total}"></progress> {html.escape(status)}'
-            content, self._shown = {"text/html": bar, "text/plain": f"{name} {done}/{total}"}, time.monotonic()
+            content, self._last_shown = {"text/html": bar, "text/plain": f"{name} {done}/{total}"}, time.monotonic()
             if self._handle is None:
                 self._handle = display(content, raw=True, display_id=True)
             else:
@@ -130,7 +128,7 @@ class _NotebookBar:
 
 
 class Display(logging.Handler):
-    """Watches a training run. While it is open, it also shows the engine's log lines."""
+    """The `ProgressListener` that prints a run's progress. Inside its `with` block, it also prints treadle's log."""
 
     def __init__(
         self, job: Job, directory: RunDirectory, device: str, network: "Network", *, silent: bool = False
@@ -143,8 +141,8 @@ class Display(logging.Handler):
         self._network = network
         self._bar: _TerminalBar | _NotebookBar | None = None
         if not silent:
-            self._bar = _NotebookBar() if _NotebookBar.is_wanted() else _TerminalBar() if sys.stdout.isatty() else None
-        self._pace = ""
+            self._bar = _NotebookBar() if _NotebookBar.available() else _TerminalBar() if sys.stdout.isatty() else None
+        self._speed_text = ""
         self._last_line = time.monotonic()
         self._logger = logging.getLogger("treadle")
 
@@ -162,65 +160,65 @@ class Display(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._say(record.getMessage())
 
-    def started(self, updates: int) -> None:
+    def on_start(self, updates: int) -> None:
         job, data, plan = self._job, self._job.data, self._job.plan
         self._say(f"data    {data.description}")
         lines = [f"{len(data.class_names):,} classes, {'x'.join(map(str, data.shape))}"]
         for part, images in data.sets.items():
             folds = f", in {job.recipe.folds} folds" if part == "train" and job.recipe.folds else ""
             lines.append(f"{part}: {len(images):,} images of {data.place(part)}{folds}")
-        lines += _counts(data)
+        lines += _class_count_table(data)
         if (level := data.white_level) != WHITE_16_BIT:
             lines.append(f"the 16-bit images use {level.bit_length()} bits, so {level:,} is read as white")
         for line in (*lines, *data.notes):
             self._say(f"        {line}")
         name, weights = self._network.card.model_name, (job.recipe.pretrained_weights or "").partition("@")[0]
         origin = f" from {weights}" if weights not in ("", name) else ""
-        self._say(f"model   {name}{origin} on {self._device}, precision {plan.precision}")
+        self._say(f"model   {name}{origin} on {self._device}, {job.precision_name}")
         for note in self._network.notes:
             self._say(f"        {note}")
         epochs = (
             f"{job.updates // job.updates_per_epoch} x {job.updates_per_epoch:,} updates of {plan.global_batch:,} "
             f"images (micro-batch {plan.micro_batch}, replicas {plan.replicas}, accumulation {plan.accumulation})"
         )
-        if job.phased:
+        if job.has_probe:
             epochs = "a linear probe" + f", then {'up to ' * bool(job.recipe.patience)}{epochs}" * bool(job.updates)
         self._say(f"recipe  {job.built_in}: {epochs}")
         if job.recipe.time_limit:
-            self._say(f"        planned to end in {timedelta(seconds=round(job.recipe.time_limit))}")
-        if not job.phased:
+            self._say(f"        time limit {timedelta(seconds=round(job.recipe.time_limit))}")
+        if not job.has_probe:
             saving = f"every {job.checkpoint_period:,}" if job.recipe.ckpts_per_epoch else "only if interrupted"
             self._say(f"        a log line every {job.log_period:,} updates, a checkpoint {saving}")
-        if idle := without_effect(job.recipe):
-            self._say(f"        these have no effect here: {', '.join(idle)}")
+        if ignored := without_effect(job.recipe):
+            self._say(f"        these options have no effect here: {', '.join(ignored)}")
         self._say(f"run     {self._directory.path}" + (f", resumed after update {updates:,}" if updates else ""))
         if self._bar:
             self._bar.show("starting", updates, job.updates or 1, "")
 
-    def passed(self, name: str, done: int, total: int) -> None:
+    def on_features(self, name: str, done: int, total: int) -> None:
         if self._bar:
             self._bar.show(name, done, total, f"{done:,}/{total:,} images")
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._say(f"{name}  {done:,}/{total:,} images")
 
-    def advanced(self, updates: int, loss: float, images_per_second: float) -> None:
+    def on_progress(self, updates: int, loss: float, images_per_second: float) -> None:
         job = self._job
         left = timedelta(seconds=round((job.updates - updates) * job.plan.global_batch / images_per_second))
-        self._pace = f"{images_per_second:,.{0 if images_per_second >= 100 else 1}f} images/s  {left} left"
-        epoch, status = self._epoch(updates), f"loss {loss:.3f}  {self._pace}"
+        self._speed_text = f"{images_per_second:,.{0 if images_per_second >= 100 else 1}f} images/s  {left} left"
+        epoch, status = self._epoch(updates), f"loss {loss:.3f}  {self._speed_text}"
         if self._bar:
             self._bar.show(epoch, updates, job.updates, status)
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._say(f"{epoch}  update {updates:,}/{job.updates:,}  {status}")
 
-    def logged(self, record: dict[str, Any]) -> None:
+    def on_log(self, record: dict[str, Any]) -> None:
         updates = record["updates"]
         parts = [self._epoch(updates), f"loss {record['loss']:.3f}", f"accuracy {record['training_accuracy']:.1%}"]
         if updates % self._job.updates_per_epoch:
             parts.insert(1, f"update {updates:,}/{self._job.updates:,}")
         if "validation_accuracy" in record:
-            parts.append(f"{self._job.monitored} {record['validation_accuracy']:.1%}")
-        self._say("  ".join(parts if self._bar else [*parts, self._pace]))
+            parts.append(f"{self._job.monitored_set} {record['validation_accuracy']:.1%}")
+        self._say("  ".join(parts if self._bar else [*parts, self._speed_text]))
 
     def _epoch(self, updates: int) -> str:
         return f"epoch {math.ceil(updates / self._job.updates_per_epoch)}/{self._job.recipe.num_epochs}"

@@ -1,4 +1,4 @@
-"""report.html: one page with no script, and nothing outside it."""
+"""Writes report.html: one self-contained page, with no JavaScript."""
 
 import base64
 import io
@@ -14,15 +14,15 @@ import numpy as np
 from PIL import Image
 
 from treadle import files
-from treadle.vision.networks.card import Card
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.scoring.records import Record
-from treadle.vision.scoring.scores import Scored, Scores
+from treadle.vision.scoring.scores import ScoredSet, Scores
 
 MATRIX_CLASSES = 30
 _THUMBNAIL = 160
 _MAX_POINTS = 500
-_SETS = {"train": "Training", "validation": "Validation", "test": "Test", "cross_validation": "The linear probe's"}
+_SET_TITLES = {"train": "Training", "validation": "Validation", "test": "Test", "cross_validation": "LinearHead probe"}
 _CHARTS = {
     "Loss": {"training": "loss", "validation": "validation_loss"},
     "Accuracy": {"training": "training_accuracy", "validation": "validation_accuracy"},
@@ -32,12 +32,12 @@ _CHARTS = {
 
 @dataclass(frozen=True)
 class Page:
-    card: Card
+    card: ModelCard
     summary: Record
-    scored: Sequence[Scored]
-    """The first is shown in full."""
+    scored: Sequence[ScoredSet]
+    """Only the first set gets a confusion matrix and its worst mistakes."""
     monitored: str = "validation"
-    """The set that the curves are of."""
+    """The set that the validation curves were measured on."""
 
     def write(self, path: Path, title: str, records: Sequence[Record] = (), recipe: Recipe | None = None) -> None:
         environment = jinja2.Environment(
@@ -47,25 +47,20 @@ class Page:
             lstrip_blocks=True,
         )
         environment.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
-        content: dict[str, Any] = {"charts": [_chart(name, records) for name in _CHARTS if records]}
-        distinct = {each.place: each for each in reversed(self.scored)}
-        content["sets"] = [self._set(each) for each in self.scored if distinct[each.place] is each]
-        content["monitored"] = self.monitored
+        charts = [_chart(name, records) for name in _CHARTS if records]
+        content: dict[str, Any] = {"monitored": self.monitored, "charts": charts}
+        distinct = {each.description: each for each in reversed(self.scored)}
+        content["sets"] = [self._set_section(each) for each in self.scored if distinct[each.description] is each]
         for first in self.scored[:1]:
             content["matrix"] = self._matrix(first.scores)
             content["mistakes"] = [self._mistake(image, first) for image in first.scores.mistakes()]
-        page = environment.get_template("report.html").render(
-            content, title=title, card=self.card, summary=self.summary, recipe=recipe and recipe.to_yaml()
-        )
-        files.write_text(path, page)
+        content |= {"title": title, "card": self.card, "summary": self.summary, "recipe": recipe and recipe.to_yaml()}
+        files.write_text(path, environment.get_template("report.html").render(content))
 
-    def _set(self, scored: Scored) -> dict[str, Any]:
+    def _set_section(self, scored: ScoredSet) -> dict[str, Any]:
         classes = [row for row in scored.scores.by_class(self.card.class_names) if row["f1"] is not None]
-        about = {
-            "name": _SETS[scored.name],
-            "place": scored.place,
-            "classes": sorted(classes, key=lambda row: row["f1"]),
-        }
+        classes.sort(key=lambda row: row["f1"])
+        about = {"name": _SET_TITLES[scored.name], "description": scored.description, "classes": classes}
         return scored.scores.summary() | about
 
     def _matrix(self, scores: Scores) -> dict[str, Any]:
@@ -77,13 +72,13 @@ class Page:
         ranked = dict.fromkeys([*(label for pair in pairs for label in pair), *range(len(names))])
         shown = sorted(list(ranked)[:MATRIX_CLASSES])
         rows = [
-            [(count := scores.confusion[label, guess], count / (totals[label] or 1)) for guess in shown]
+            [(count := scores.confusion[label, predicted], count / (totals[label] or 1)) for predicted in shown]
             for label in shown
         ]
         return {"names": [names[label] for label in shown], "rows": rows}
 
-    def _mistake(self, index: int, scored: Scored) -> dict[str, Any]:
-        pixels, answers = scored.reader.plain(np.array([index]))[0], scored.scores.answers
+    def _mistake(self, index: int, scored: ScoredSet) -> dict[str, Any]:
+        pixels, results = scored.reader.plain(np.array([index]))[0], scored.scores.per_image
         image, encoded = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
         kind = "jpeg" if max(image.size) > _THUMBNAIL else "png"
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
@@ -91,33 +86,30 @@ class Page:
         return {
             "source": f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}",
             "name": scored.reader.images.name(index),
-            "label": self.card.class_names[answers.labels[index]],
-            "predicted": self.card.class_names[answers.predictions[index]],
-            "confidence": answers.probabilities[index],
+            "label": self.card.class_names[results.labels[index]],
+            "predicted": self.card.class_names[results.predictions[index]],
+            "confidence": results.probabilities[index],
         }
 
 
 def _chart(title: str, records: Sequence[Record]) -> dict[str, Any]:
-    """Return lines and ticks, placed from 0 to 1."""
+    """Return a chart's lines and axis ticks, with coordinates scaled from 0 to 1."""
     series = {
         name: [(record["epoch"], record[key]) for record in records if key in record]
         for name, key in _CHARTS[title].items()
     }
     values = [y for points in series.values() for _, y in points]
-    across, up = _ticks(0, records[-1]["epoch"]), _ticks(min(values) if title == "Accuracy" else 0, max(values))
+    x_ticks, y_ticks = _ticks(0, records[-1]["epoch"]), _ticks(min(values) if title == "Accuracy" else 0, max(values))
 
-    def place(value: float, ticks: list[float]) -> float:
+    def scaled(value: float, ticks: list[float]) -> float:
         return (value - ticks[0]) / (ticks[-1] - ticks[0])
 
+    thinned = {name: points[:: -math.ceil(len(points) / _MAX_POINTS)] for name, points in series.items() if points}
     return {
         "title": title,
-        "across": [(place(x, across), f"{x:g}") for x in across],
-        "up": [(place(y, up), f"{100 * y:g}%" if title == "Accuracy" else f"{y:g}") for y in up],
-        "lines": {
-            name: [(place(x, across), place(y, up)) for x, y in points[:: -math.ceil(len(points) / _MAX_POINTS)]]
-            for name, points in series.items()
-            if points
-        },
+        "x_ticks": [(scaled(x, x_ticks), f"{x:g}") for x in x_ticks],
+        "y_ticks": [(scaled(y, y_ticks), f"{100 * y:g}%" if title == "Accuracy" else f"{y:g}") for y in y_ticks],
+        "lines": {name: [(scaled(x, x_ticks), scaled(y, y_ticks)) for x, y in line] for name, line in thinned.items()},
     }
 
 

@@ -1,4 +1,4 @@
-"""What summary.json says of a run."""
+"""Builds the contents of summary.json."""
 
 from collections.abc import Sequence
 
@@ -6,27 +6,27 @@ from treadle.engine import hardware
 from treadle.engine.distributed import world_group
 from treadle.version import __version__
 from treadle.vision.job import Job
-from treadle.vision.networks.card import Card
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.scoring.records import Record, scores_in
-from treadle.vision.scoring.scores import Scored
+from treadle.vision.scoring.scores import ScoredSet
 from treadle.vision.scoring.task import Task
-from treadle.vision.training.epochs import Training
+from treadle.vision.training.epochs import EpochLoop
 
 
-def of_scores(scored: Sequence[Scored], task: Task) -> Record:
-    """The first set is the one that the run reports. It has the `validation_` keys, even if it is a test set."""
+def score_summary(scored: Sequence[ScoredSet], task: Task) -> Record:
+    """The first set gives the run's main score. It also fills the `validation_` keys, even if it is a test set."""
     summary: Record = {f"validation_{key}": None for key in (*task.score_names, "images")}
     summary |= {"validation_samples": 0, "split": None, "warning": None}
     for each in scored:
         summary |= each.record(task.score_names, each.name)
     for first in scored[:1]:
         summary |= first.record(task.score_names, "validation") | {"split": first.name}
-        summary["warning"] = task.shortfall(scores_in(summary), first.reader.images.labels)
+        summary["warning"] = task.baseline_warning(scores_in(summary), first.reader.images.labels)
     return summary
 
 
-def of_training(job: Job, training: Training, card: Card) -> Record:
-    trainer, rate = training.trainer, training.throughput.images_per_second
+def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
+    trainer, rate = loop.trainer, loop.throughput.images_per_second
     return {
         "training_samples": len(job.data.training),
         "skipped_images": len(job.data.skipped),
@@ -34,8 +34,8 @@ def of_training(job: Job, training: Training, card: Card) -> Record:
         "skipped_updates": trainer.skipped_updates,
         "epochs": trainer.updates // job.updates_per_epoch,
         "global_batch_size": job.plan.global_batch,
-        "images_per_second": rate or training.history.latest.get("images_per_second"),
-        **training.history.summary(job.recipe),
+        "images_per_second": rate or loop.history.latest.get("images_per_second"),
+        **loop.history.summary(job.recipe),
         "model_name": card.model_name,
         "input_shape": card.shape,
         "device": hardware.default_device().type,

@@ -7,5 +7,5 @@ Record = dict[str, Any]
 
 
 def scores_in(record: Record, name: str = "validation") -> Record:
-    """Return one set's scores, without its name before them."""
+    """Return the scores of one set, with the `name_` prefix removed from their keys."""
     return {key.removeprefix(f"{name}_"): value for key, value in record.items() if key.startswith(f"{name}_")}

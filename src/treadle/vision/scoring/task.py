@@ -1,4 +1,4 @@
-"""What a model is trained to answer. The training loop and the linear probe know targets only through a task."""
+"""A `Task` defines the targets, loss, metrics and activation. The epoch loop and the linear probe use only that."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,23 +21,23 @@ Labels = NDArray[np.int64]
 class Prediction:
     label: str
     probabilities: dict[str, float]
-    """By class name, in the model's order."""
+    """The probability of each class name, in the model's order."""
 
 
 class Task(ABC):
     curvature: float
-    """A bound on the second derivative of the loss by the outputs. It sets the linear probe's step."""
+    """An upper bound on the loss's second derivative in the outputs. It sets the linear probe's step size."""
     score_names: tuple[str, ...]
     metrics: Mapping[str, Callable[[Tensor, Any], Tensor]]
-    """What training logs besides the loss."""
+    """The training metrics that are logged besides the loss."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
-        """Of the model's outputs."""
+        """A name for each of the model's outputs."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, target: Any, smoothing: float) -> Tensor:
-        """Return the training loss of a micro-batch, whose images may be mixed."""
+        """Return the training loss of a micro-batch. For mixed images, `target` is (labels, other labels, weight)."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -45,41 +45,41 @@ class Task(ABC):
 
     @abstractmethod
     def activation(self, outputs: Tensor) -> Tensor:
-        """Return what `predict` and an exported model give."""
+        """Map outputs to what `predict` and an exported model return."""
 
     @abstractmethod
     def prediction(self, activated: Sequence[float]) -> Any: ...
 
     @abstractmethod
     def strata(self, labels: Labels) -> Labels:
-        """Return a group for each image. Samples and folds take from every group."""
+        """Return each image's stratum, for stratified samples and folds."""
 
     @abstractmethod
     def scores(self) -> Scores:
         """Return empty scores, to add outputs to."""
 
     @abstractmethod
-    def merit(self, record: Record) -> tuple[float, ...]:
-        """Order validation records: the larger is the better."""
+    def sort_key(self, record: Record) -> tuple[float, ...]:
+        """Return a sort key for validation records. Higher is better."""
 
     @abstractmethod
-    def wins(self, record: Record, baseline: Record) -> bool:
-        """Whether a model is better than another on the same images by more than luck would make it."""
+    def beats(self, record: Record, baseline: Record) -> bool:
+        """Whether `record` is better than `baseline`, on the same images, by more than chance."""
 
     @abstractmethod
     def is_perfect(self, record: Record) -> bool: ...
 
     @abstractmethod
-    def shortfall(self, scores: Record, labels: Labels) -> str | None:
-        """Return a sentence if the model does no better on images with these labels than a constant answer."""
+    def baseline_warning(self, scores: Record, labels: Labels) -> str | None:
+        """Return a warning if the scores are no better than a constant prediction gets on these labels."""
 
     @abstractmethod
-    def headline(self, scores: Record) -> str:
-        """Return the leading score with its name and its interval."""
+    def format_main_score(self, scores: Record) -> str:
+        """Return the main score as text, with its confidence interval."""
 
     @abstractmethod
-    def context(self, scores: Record) -> str:
-        """Return the other scores, and that of a constant answer."""
+    def format_other_scores(self, scores: Record) -> str:
+        """Return the other scores as text, with the baseline of a constant prediction."""
 
 
 class SingleLabel(Task):
@@ -95,10 +95,8 @@ class SingleLabel(Task):
     def loss(self, outputs: Tensor, target: Any, smoothing: float) -> Tensor:
         if isinstance(target, Tensor):
             return F.cross_entropy(outputs, target, label_smoothing=smoothing)
-        own, partner = (
-            F.cross_entropy(outputs, labels, reduction="none", label_smoothing=smoothing) for labels in target[:2]
-        )
-        return target[2] * own + (1 - target[2]) * partner
+        first, second = (F.cross_entropy(outputs, y, reduction="none", label_smoothing=smoothing) for y in target[:2])
+        return target[2] * first + (1 - target[2]) * second
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(outputs, labels, reduction="none")
@@ -115,37 +113,37 @@ class SingleLabel(Task):
     def scores(self) -> Scores:
         return Scores(len(self.names))
 
-    def merit(self, record: Record) -> tuple[float, ...]:
+    def sort_key(self, record: Record) -> tuple[float, ...]:
         return record["validation_accuracy"], -record["validation_loss"]
 
-    def wins(self, record: Record, baseline: Record) -> bool:
-        """A gain in accuracy counts if the loss agrees, or if it is more than a standard error."""
+    def beats(self, record: Record, baseline: Record) -> bool:
+        """True if accuracy is no worse and the loss is lower, or if accuracy is higher by over one standard error."""
         before = baseline["validation_accuracy"]
         gain = record["validation_accuracy"] - before
-        agrees = gain >= 0 and record["validation_loss"] < baseline["validation_loss"]
-        return agrees or gain > math.sqrt(before * (1 - before) / baseline["validation_samples"])
+        loss_improves = gain >= 0 and record["validation_loss"] < baseline["validation_loss"]
+        return loss_improves or gain > math.sqrt(before * (1 - before) / baseline["validation_samples"])
 
     def is_perfect(self, record: Record) -> bool:
         return record["validation_accuracy"] == 1
 
-    def shortfall(self, scores: Record, labels: Labels) -> str | None:
+    def baseline_warning(self, scores: Record, labels: Labels) -> str | None:
         counts = np.bincount(labels)
         if np.count_nonzero(counts) < 2 or scores["accuracy"] > counts.max() / len(labels):
             return None
         return (
-            f"the model is no better than always answering {self.names[counts.argmax()]!r}, which scores "
+            f"the model is no better than always predicting {self.names[counts.argmax()]!r}, which scores "
             f"{counts.max() / len(labels):.1%}; check the labels, or train on more images or for longer"
         )
 
-    def headline(self, scores: Record) -> str:
+    def format_main_score(self, scores: Record) -> str:
         interval = f"95% interval {scores['accuracy_low']:.1%} to {scores['accuracy_high']:.1%}"
         return f"accuracy {scores['accuracy']:.2%} ({interval})"
 
-    def context(self, scores: Record) -> str:
+    def format_other_scores(self, scores: Record) -> str:
         top = f", top-5 accuracy {share:.1%}" if (share := scores.get("top5_accuracy")) is not None else ""
         return (
             f"macro F1 {scores['macro_f1']:.3f}{top}, loss {scores['loss']:.4f}; "
-            f"guessing the commonest class scores {scores['baseline_accuracy']:.1%}"
+            f"always predicting the most common class scores {scores['baseline_accuracy']:.1%}"
         )
 
 
@@ -153,5 +151,5 @@ TASKS: dict[str, Callable[[Sequence[str]], Task]] = {"single-label": SingleLabel
 
 
 def _correct(logits: Tensor, target: Any) -> Tensor:
-    """A mixed image counts as the class that has more of it."""
+    """For a mixed image, the label is the class with the larger weight."""
     return logits.argmax(-1) == (target if isinstance(target, Tensor) else target[0].where(target[2] >= 0.5, target[1]))

@@ -1,43 +1,38 @@
-"""A moving average of a model's weights and statistics."""
+"""An exponential moving average of a model's weights and buffers, for `--weight-averaging`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from treadle.engine.core import Program, Tensors
+from treadle.engine.core import Tensors
+from treadle.vision.networks.network import Network
 
 
-class Average:
-    """After update t, the decay is at most t / (t + 9), so that the random first weights soon drop out."""
+class WeightEMA:
+    """After update t the decay is at most t / (t + 9), so that the random initial weights fade quickly."""
 
-    def __init__(self, program: Program, decay: float) -> None:
-        self._program, self._decay = program, decay
+    def __init__(self, network: Network, decay: float) -> None:
+        self._network, self._decay = network, decay
         self.tensors: Tensors = {}
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
-        gain = 1 - min(self._decay, updates / (updates + 9))
-        for name, tensor in self._own().items():
-            wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=name not in self.tensors)
-            self.tensors[name] = self.tensors.get(name, wide).to(wide.device).lerp_(wide, gain)
+        weight = 1 - min(self._decay, updates / (updates + 9))
+        for name, tensor in self._live_tensors().items():
+            upcast = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=name not in self.tensors)
+            self.tensors[name] = self.tensors.get(name, upcast).to(upcast.device).lerp_(upcast, weight)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Give the model the average for a while."""
-        before = {name: tensor.detach().clone() for name, tensor in self._own().items() if name in self.tensors}
-        self._store(self.tensors)
+        """Swap the averaged tensors into the model for the duration of the block."""
+        before = {name: x.detach().clone() for name, x in self._live_tensors().items() if name in self.tensors}
+        self._network.restore(self.tensors)
         try:
             yield
         finally:
-            self._store(before)
+            self._network.restore(before)
 
-    def _own(self) -> Tensors:
-        every = self._program.weights() | self._program.state() if self._decay else {}
-        return {name: tensor for name, tensor in every.items() if tensor.is_floating_point()}
-
-    @torch.no_grad()
-    def _store(self, tensors: Tensors) -> None:
-        own = self._own()
-        for name, tensor in tensors.items():
-            own[name].copy_(tensor)
+    def _live_tensors(self) -> Tensors:
+        tensors = self._network.tensors() if self._decay else {}
+        return {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}

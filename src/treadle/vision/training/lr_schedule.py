@@ -5,7 +5,7 @@ import math
 from treadle.vision.job import Job
 
 _DEFAULT_RATE_PER_IMAGE = 1e-4
-_DEFAULT_WARMUP_SHARE = 0.2
+_DEFAULT_WARMUP_FRACTION = 0.2
 _DEFAULT_POWER = 2
 
 
@@ -20,7 +20,7 @@ def learning_rate(job: Job, update: int) -> float:
     if (warmup := job.recipe.lr_warmup_params) is None:
         return _decayed(job, update, job.updates)
     epochs = warmup.warmup_epochs
-    length = int(job.updates * _DEFAULT_WARMUP_SHARE if epochs is None else epochs * job.updates_per_epoch)
+    length = int(job.updates * _DEFAULT_WARMUP_FRACTION if epochs is None else epochs * job.updates_per_epoch)
     delay = length if warmup.warmup_mode == "shift" else 0
     return _decayed(job, max(update - delay, 0), job.updates - delay) * min((update + 1) / (length + 1), 1)
 

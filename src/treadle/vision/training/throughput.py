@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 
 class Throughput:
-    """Images per second of wall clock, with loading included and validation left out.
+    """Images per second of wall-clock time, including data loading and excluding validation.
 
-    The first epoch pays for compiling and for filling caches, so the count restarts at its end. Until
-    then it runs from the end of the first execution, or of the one that compiled.
+    The first epoch includes compiling and filling caches, so the measurement restarts when it ends. Until then, it
+    starts at the end of the first execution, or of the execution that compiled.
     """
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:

@@ -1,4 +1,4 @@
-"""A job's trainer: the loss, the optimizer and the schedule around its network."""
+"""Builds the engine's `Trainer` for a job, from its network, loss, optimizer and learning-rate schedule."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,23 +16,23 @@ from treadle.vision.training.lr_schedule import learning_rate
 if TYPE_CHECKING:
     from treadle.engine.pipelining import LayerCost
 
-# This bounds the outfeed. `pacing.py` ends most executions sooner.
+# This bounds the outfeed's size. `execution_timer` ends most executions sooner.
 _MAX_EXECUTION = 10_000
 
 
 def build_trainer(job: Job, network: Network) -> Trainer:
-    network.freeze(job.depth)
+    network.freeze(job.tune_depth)
     head = {id(weight) for weight in network.head}
     weights = [weight for weight in network.program.weights().values() if weight.requires_grad]
-    stepper = optimizers.build(job, [w for w in weights if id(w) not in head], [w for w in weights if id(w) in head])
-    # The average of the weights is taken between executions.
+    optimizer = optimizers.build(job, [w for w in weights if id(w) not in head], [w for w in weights if id(w) in head])
+    # The EMA is updated between executions, so it needs one update per execution.
     limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
     return Trainer(
         network.program,
         partial(network.task.loss, smoothing=job.recipe.label_smoothing or 0.0),
-        stepper,
+        optimizer,
         replace(job.plan, updates_per_execution=job.execution_length(limit)),
-        scheduler=LambdaLR(stepper, lambda update: learning_rate(job, update)),
+        scheduler=LambdaLR(optimizer, lambda update: learning_rate(job, update)),
         metrics=network.task.metrics,
     )
 
@@ -41,7 +41,3 @@ def survey(job: Job, network: Network) -> "list[LayerCost]":
     size = job.plan.micro_batch
     batch = torch.zeros(size, *network.card.shape, dtype=torch.uint8), torch.zeros(size, dtype=torch.int64)
     return build_trainer(job, network).survey(batch)
-
-
-def is_finite(network: Network) -> bool:
-    return all(torch.stack([tensor.isfinite().all().cpu() for tensor in network.tensors().values()]).tolist())

@@ -1,3 +1,3 @@
-"""The phases of a run that starts from a pretrained backbone: features, a linear probe, and fine-tuning."""
+"""Transfer learning from a pretrained backbone: feature extraction, a linear probe, then fine-tuning."""
 
-__all__ = ["phases", "resize_modes", "time_plan"]
+__all__ = ["phases", "resize_modes", "time_budget"]

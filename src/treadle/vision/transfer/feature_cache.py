@@ -1,4 +1,4 @@
-"""Features on disk, shared by all runs. Those that were used longest ago make room for new ones."""
+"""An LRU cache of backbone features in SQLite, shared by all of a user's runs."""
 
 import logging
 import sqlite3
@@ -18,48 +18,46 @@ CREATE INDEX IF NOT EXISTS by_time ON uses (time);
 
 
 class FeatureCache:
-    """A run does without a cache that it cannot read or write, and replaces a damaged one."""
+    """A cache that cannot be read or written is disabled with a warning. A corrupt one is deleted and recreated."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        """In bytes."""
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._path = cache.folder() / "features.sqlite"
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
-        if self._limit:
-            with self._tolerating(), self._opened() as database:
+        if self._max_bytes:
+            with self._handling_errors(), self._transaction() as database:
                 for key in keys:
                     found.update(database.execute("SELECT key, value FROM features WHERE key = ?", (key,)))
                 _touch(database, found)
         return found
 
     def write(self, entries: Mapping[bytes, bytes]) -> None:
-        if not (self._limit and entries):
+        if not (self._max_bytes and entries):
             return
-        with self._tolerating(), self._opened() as database:
+        with self._handling_errors(), self._transaction() as database:
             database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", entries.items())
             _touch(database, entries)
-            while _size(database) > self._limit and (
-                oldest := database.execute("SELECT key FROM uses ORDER BY time LIMIT 16").fetchall()
-            ):
+            query = "SELECT key FROM uses ORDER BY time LIMIT 16"
+            while _size(database) > self._max_bytes and (oldest := database.execute(query).fetchall()):
                 database.executemany("DELETE FROM features WHERE key = ?", oldest)
                 database.executemany("DELETE FROM uses WHERE key = ?", oldest)
 
     @contextmanager
-    def _opened(self) -> Iterator[sqlite3.Connection]:
-        """The block is one transaction."""
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Open the database, and run the block as one transaction."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
             database.executescript(_SCHEMA + "BEGIN IMMEDIATE;")
             yield database
 
     @contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _handling_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.OperationalError) as error:
-            self._limit = 0
+            self._max_bytes = 0
             log.warning("features are not cached, since %s cannot be used: %s", self._path, error)
         except sqlite3.DatabaseError:
             with suppress(OSError):
@@ -72,7 +70,6 @@ def _touch(database: sqlite3.Connection, entries: Mapping[bytes, bytes]) -> None
 
 
 def _size(database: sqlite3.Connection) -> int:
-    pages, free, size = (
-        database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-    )
+    pragmas = "page_count", "freelist_count", "page_size"
+    pages, free, size = (database.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas)
     return (pages - free) * size

@@ -1,4 +1,4 @@
-"""The backbone's pass over images. Processes share it, and what the cache has is not computed again."""
+"""Runs the backbone over images to get their features. The work is split across processes, and results are cached."""
 
 import hashlib
 import math
@@ -23,27 +23,27 @@ from treadle.vision.data.loading.reader import Reader
 from treadle.vision.data.splits.sampling import Indices
 from treadle.vision.job import Job
 from treadle.vision.networks.adapters.backbone_model import BackboneNetwork
-from treadle.vision.networks.network import Network, probe
+from treadle.vision.networks.network import Network, noise_images
 from treadle.vision.transfer.feature_cache import FeatureCache
-from treadle.vision.transfer.token_cache import Tokens
+from treadle.vision.transfer.token_cache import TokenCache
 
 Progress = Callable[[int, int], None]
-"""Is told the images done, and their total. It may raise to end the pass."""
+"""Called with (images done, total). It may raise to stop the extraction."""
 
 _PIXELS_IN_BATCH = {"cpu": 8 * 224 * 224, "cuda": 64 * 224 * 224}
-_MOST_IN_BATCH = {"cpu": 16, "cuda": 256}
+_MAX_BATCH_SIZE = {"cpu": 16, "cuda": 256}
 _SECONDS_BETWEEN_WRITES = 3
 
 
-class Extractor:
-    """Every batch has one size, so an image's features do not depend on which others were in the cache."""
+class FeatureExtractor:
+    """Pads every batch to the same size, so an image's features do not depend on which other images were cached."""
 
-    def __init__(self, job: Job, network: Network, threads: Decoders) -> None:
+    def __init__(self, job: Job, network: Network, decoders: Decoders) -> None:
         self._network = network
-        self._threads = threads
+        self._decoders = decoders
         self._device = hardware.default_device()
-        self._precision = job.plan.precision
-        self._everyone = world_group()
+        self._precision, self._precision_name = job.plan.precision, job.precision_name
+        self._world = world_group()
         self._cache = FeatureCache(job.recipe.feature_cache_mib << 20)
         self._fingerprints: dict[View, bytes] = {}
 
@@ -54,101 +54,99 @@ class Extractor:
         progress: Progress,
         *,
         cached: bool = True,
-        tokens: Tokens | None = None,
-        enough: Callable[[int], bool] = lambda _: False,
+        tokens: TokenCache | None = None,
+        stop_early: Callable[[int], bool] = lambda _: False,
     ) -> Tensor:
-        """Return a row for each image.
+        """Return a row of features for each image.
 
         Args:
-            cached: Whether to use the cache.
-            tokens: Keeps the tokens that are made on the way.
-            enough: Is asked with the number of leading images that are done. If it agrees, only they are returned.
+            tokens: A cache to fill with the frozen blocks' output as a side effect.
+            stop_early: Called with the number of leading images done. If it returns True, only those are returned.
         """
-        on_first = self._everyone.from_rank_zero
-        keys = on_first(lambda: self._keys(view, images.digests)) if cached else []
-        found = torch.empty(len(images), self._network.feature_widths[-1])
-        stored = on_first(lambda: self._cache.read(keys))
-        known = np.zeros(len(images), bool)
+        on_rank_zero = self._world.from_rank_zero
+        keys = on_rank_zero(lambda: self._keys(view, images.digests)) if cached else []
+        features = torch.empty(len(images), self._network.feature_widths[-1])
+        stored = on_rank_zero(lambda: self._cache.read(keys))
+        is_cached = np.zeros(len(images), bool)
         for index, key in enumerate(keys):
             if key in stored:
-                found.numpy()[index], known[index] = np.frombuffer(stored[key], np.float32), True
+                features.numpy()[index], is_cached[index] = np.frombuffer(stored[key], np.float32), True
         del stored
-        missing, fresh, written = np.flatnonzero(~known), dict[bytes, bytes](), time.monotonic()
-        reader, step = Reader(images, view, self._threads), self.batch(view) * self._everyone.size
+        missing, unwritten, last_write = np.flatnonzero(~is_cached), dict[bytes, bytes](), time.monotonic()
+        reader, step = Reader(images, view, self._decoders), self.batch_size(view) * self._world.size
         try:
             for start in range(0, len(missing), step):
-                if self._everyone.any(enough(int(missing[start]))):
-                    return found[: missing[start]]
-                part = missing[start : start + step]
-                own = np.array_split(part, self._everyone.size)[self._everyone.rank]
-                found[part] = torch.cat(self._everyone.all_gather(self._batch(reader, view, own, tokens)))
-                if not found[part].isfinite().all():
-                    raise InputError(
-                        f"{self._network.card.model_name} gives NaN or infinity in precision {self._precision}"
-                    )
-                if keys and self._everyone.rank == 0:
-                    fresh |= {keys[index]: found[index].numpy().tobytes() for index in part}
-                if time.monotonic() - written > _SECONDS_BETWEEN_WRITES:
-                    self._cache.write(fresh)
-                    fresh, written = {}, time.monotonic()
-                progress(start + len(part), len(missing))
+                if self._world.any(stop_early(int(missing[start]))):
+                    return features[: missing[start]]
+                rows = missing[start : start + step]
+                local = np.array_split(rows, self._world.size)[self._world.rank]
+                features[rows] = torch.cat(self._world.all_gather(self._batch_features(reader, view, local, tokens)))
+                if not features[rows].isfinite().all():
+                    raise InputError(f"{self._network.card.model_name} gives NaN or infinity in {self._precision_name}")
+                if keys and self._world.rank == 0:
+                    unwritten |= {keys[index]: features[index].numpy().tobytes() for index in rows}
+                if time.monotonic() - last_write > _SECONDS_BETWEEN_WRITES:
+                    self._cache.write(unwritten)
+                    unwritten, last_write = {}, time.monotonic()
+                progress(start + len(rows), len(missing))
         finally:
-            self._cache.write(fresh)
-        return found
+            self._cache.write(unwritten)
+        return features
 
-    def complete(self, view: View, tokens: Tokens, progress: Progress) -> None:
-        """Make the tokens that no pass has left behind. Each process needs all."""
-        reader, size = Reader(tokens.images, view, self._threads), self.batch(view)
+    def fill_token_cache(self, view: View, tokens: TokenCache, progress: Progress) -> None:
+        """Compute the tokens that are not cached yet. Every process needs all of them."""
+        reader, size = Reader(tokens.images, view, self._decoders), self.batch_size(view)
         missing = tokens.missing()
-        # The processes check for a stop together, so all take as many steps.
-        total = max(self._everyone.all_gather(len(missing)))
+        # `progress` is a collective, so every rank must take the same number of steps.
+        total = max(self._world.all_gather(len(missing)))
         for start in range(0, total, size):
-            if len(part := missing[start : start + size]):
-                with self._computing():
-                    self._keep_tokens(self._padded(reader.plain(part), size), part, tokens)
+            if len(rows := missing[start : start + size]):
+                with self._inference_context():
+                    self._cache_tokens(self._padded(reader.plain(rows), size), rows, tokens)
             progress(min(start + size, total), total)
 
-    def of_tokens(self, view: View, tokens: Tokens) -> Tensor:
-        """Return the features that the model now gives."""
-        parts = np.array_split(np.arange(len(tokens.images)), math.ceil(len(tokens.images) / self.batch(view)))
-        return torch.cat([self.run(tokens.plain(part)) for part in parts])
+    def features_from_tokens(self, view: View, tokens: TokenCache) -> Tensor:
+        """Return the features for cached tokens, with the model's current weights."""
+        parts = np.array_split(np.arange(len(tokens.images)), math.ceil(len(tokens.images) / self.batch_size(view)))
+        return torch.cat([self.run(tokens.plain(rows)) for rows in parts])
 
     def run(self, inputs: Tensor) -> Tensor:
-        with self._computing():
+        with self._inference_context():
             return self._network.features(inputs.to(self._device)).float().cpu()
 
-    def batch(self, view: View) -> int:
+    def batch_size(self, view: View) -> int:
         kind = "cpu" if self._device.type == "cpu" else "cuda"
-        return min(max(round(_PIXELS_IN_BATCH[kind] / math.prod(view.shape[:2])), 1), _MOST_IN_BATCH[kind])
+        return min(max(round(_PIXELS_IN_BATCH[kind] / math.prod(view.shape[:2])), 1), _MAX_BATCH_SIZE[kind])
 
-    def _batch(self, reader: Reader, view: View, indices: Indices, tokens: Tokens | None) -> Tensor:
+    def _batch_features(self, reader: Reader, view: View, indices: Indices, tokens: TokenCache | None) -> Tensor:
         if not len(indices):
             return torch.empty(0, self._network.feature_widths[-1])
-        inputs = self._padded(reader.plain(indices), self.batch(view))
+        inputs = self._padded(reader.plain(indices), self.batch_size(view))
         if tokens is not None:
-            with self._computing():
-                inputs = self._keep_tokens(inputs, indices, tokens)
+            with self._inference_context():
+                inputs = self._cache_tokens(inputs, indices, tokens)
         return self.run(inputs)[: len(indices)]
 
-    def _keep_tokens(self, pixels: Tensor, indices: Indices, tokens: Tokens) -> Tensor:
+    def _cache_tokens(self, pixels: Tensor, indices: Indices, tokens: TokenCache) -> Tensor:
         assert isinstance(self._network, BackboneNetwork)
-        made = self._network.tokens(pixels)
-        tokens.keep(indices, made[: len(indices)])
-        return made
+        computed = self._network.tokens(pixels)
+        tokens.put(indices, computed[: len(indices)])
+        return computed
 
     def _padded(self, pixels: np.ndarray, size: int) -> Tensor:
         return torch.from_numpy(pixels[np.arange(size) % len(pixels)]).to(self._device).float()
 
     def _keys(self, view: View, digests: Digests) -> list[bytes]:
-        """The features of noise stand for all that the weights do not say: the code, the kernels and the device."""
+        """Return cache keys. These hash the features of a noise image, to catch changes of code, kernels or device."""
         if view not in self._fingerprints:
-            settings = view, self._checksum, self._precision, self.batch(view), torch.get_num_threads(), PIL.__version__
-            behaviour = self.run(probe(view.shape, 1)).numpy().tobytes()
-            self._fingerprints[view] = hashlib.sha256(repr(settings).encode() + behaviour).digest()[:16]
+            threads = torch.get_num_threads()
+            settings = view, self._backbone_checksum, self._precision, self.batch_size(view), threads, PIL.__version__
+            noise_features = self.run(noise_images(view.shape, 1)).numpy().tobytes()
+            self._fingerprints[view] = hashlib.sha256(repr(settings).encode() + noise_features).digest()[:16]
         return [self._fingerprints[view] + digest.to_bytes(8) for digest in digests.tolist()]
 
     @cached_property
-    def _checksum(self) -> int:
+    def _backbone_checksum(self) -> int:
         head, checksum = {id(weight) for weight in self._network.head}, 0
         for tensor in self._network.tensors().values():
             if id(tensor) not in head:
@@ -156,7 +154,7 @@ class Extractor:
         return checksum
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _inference_context(self) -> Iterator[None]:
         dtypes = hardware.dtypes(self._precision)
         mixed = dtypes.compute != dtypes.weights
         with torch.no_grad(), torch.autocast(self._device.type, dtypes.compute if mixed else None, enabled=mixed):

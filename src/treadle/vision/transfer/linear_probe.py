@@ -1,8 +1,8 @@
-"""The linear probe: a head on fixed features, with an L2 penalty that cross-validation chooses.
+"""The linear probe: a linear head on frozen features, with an L2 penalty chosen by cross-validation.
 
-The heads of all folds and penalties are one model on the engine, and each update takes the whole set. The features
-are standardised and turned to their principal axes, where a step can be scaled to the curvature along each axis.
-So a hundred updates do what would take plain gradient descent many thousands.
+The heads for all folds and penalties train together as one model on the engine, with full-batch updates. The features
+are standardised and rotated to their principal axes (PCA), so the step size can be scaled to the curvature along each
+axis. With that preconditioning, a hundred updates do the work of many thousands of plain gradient descent.
 """
 
 import math
@@ -20,38 +20,37 @@ from treadle.engine.distributed import world_group
 from treadle.engine.plan import Plan
 from treadle.engine.trainer import Trainer
 from treadle.vision.data.splits.sampling import UNSCORED, Indices
-from treadle.vision.networks.network import Linear
+from treadle.vision.networks.network import LinearHead
 from treadle.vision.scoring.task import Labels, Task
 
 STRENGTHS = tuple(np.geomspace(1e-2, 3e-6, 7).tolist())
-"""Of the penalty, on features whose variances sum to about 1."""
+"""The L2 penalties to try, for features whose variances sum to about 1."""
 UPDATES = 100
 _VALUES_IN_MICRO_BATCH = 1 << 24
 Mask = NDArray[np.bool_]
 
 
-class Choice(NamedTuple):
-    loss: float
-    """Out of fold."""
+class Hyperparameters(NamedTuple):
+    validation_loss: float
     width: int
-    """The leading features that the head reads."""
+    """The head reads `features[:, :width]`."""
     strength: float
 
 
-class _Axes(NamedTuple):
+class _PrincipalAxes(NamedTuple):
     mean: Tensor
     directions: Tensor
-    """[features, axes]. They include the standardisation."""
+    """The projection, of shape [features, axes], with the standardisation folded in."""
     variances: Tensor
 
 
-class Probe:
+class LinearProbe:
     """Fits heads to one set of features.
 
     Args:
-        weights: How many images of the whole set each of these stands for.
-        prior: What the penalty pulls the head towards, in place of zero.
-        unseen: Whether the prior was fitted without these images. If not, heads that are scored do without it.
+        weights: A weight for each image, which restores the class frequencies of the full dataset.
+        prior: An earlier head. The penalty pulls towards it instead of towards zero.
+        prior_is_unseen: Whether `prior` was fitted without these images. If not, the folds' heads ignore it.
     """
 
     def __init__(
@@ -60,71 +59,66 @@ class Probe:
         features: Tensor,
         labels: Labels,
         weights: NDArray[np.float64],
-        prior: Linear | None = None,
+        prior: LinearHead | None = None,
         *,
-        unseen: bool = False,
+        prior_is_unseen: bool = False,
     ) -> None:
         self._task = task
         self._prior = prior
-        self._unseen = unseen
+        self._prior_is_unseen = prior_is_unseen
         self._features = features
         self._labels = torch.from_numpy(labels)
         self._weights = torch.from_numpy(weights / weights.sum()).float()
         self._axes = cache(lambda width: world_group().from_rank_zero(lambda: self._principal_axes(width)))
 
-    def choose(self, folds: Indices, widths: Sequence[int], work: float) -> Choice:
-        """Return the best width and penalty, over as many folds as `work` multiplications an update allow."""
-        count, names = len(folds), np.unique(folds[folds != UNSCORED])
+    def choose(self, folds: Indices, widths: Sequence[int], budget: float) -> Hyperparameters:
+        """Return the best width and penalty, using as many folds as fit in `budget` multiplications per update."""
+        count, fold_ids = len(folds), np.unique(folds[folds != UNSCORED])
         cost = count * min(count, max(widths)) * len(self._task.names) * len(STRENGTHS)
-        held = [folds == name for name in names[: max(int(work / cost), 1)]]
-        if not held:
-            return Choice(math.inf, widths[0], STRENGTHS[len(STRENGTHS) // 2])
-        choices = []
+        held_out = [folds == fold for fold in fold_ids[: max(int(budget / cost), 1)]]
+        if not held_out:
+            return Hyperparameters(math.inf, widths[0], STRENGTHS[len(STRENGTHS) // 2])
+        choices, held_weight = [], float(self._weights[torch.from_numpy(np.any(held_out, 0))].sum())
         for width in widths:
-            heads = self._fit(width, [(~mask, strength) for strength in STRENGTHS for mask in held])
+            heads = self._fit(width, [(~mask, strength) for strength in STRENGTHS for mask in held_out])
             for strength in STRENGTHS:
-                total = sum(self._loss(next(heads), mask) for mask in held)
-                choices.append(
-                    Choice(total / float(self._weights[torch.from_numpy(np.any(held, 0))].sum()), width, strength)
-                )
+                total = sum(self._loss(next(heads), mask) for mask in held_out)
+                choices.append(Hyperparameters(total / held_weight, width, strength))
         return min(choices)
 
-    def fit(self, choice: Choice, held: Sequence[Mask] = ()) -> list[Linear]:
-        """Return a head for all images, and one without each held-out set."""
-        masks = [np.ones(len(self._labels), bool), *(~mask for mask in held)]
+    def fit(self, choice: Hyperparameters, held_out: Sequence[Mask] = ()) -> list[LinearHead]:
+        """Return a head fitted on all images, then one fitted without each mask of `held_out`."""
+        masks = [np.ones(len(self._labels), bool), *(~mask for mask in held_out)]
         return list(self._fit(choice.width, [(mask, choice.strength) for mask in masks]))
 
-    def _loss(self, head: Linear, mask: Mask) -> float:
+    def _loss(self, head: LinearHead, mask: Mask) -> float:
         rows = torch.from_numpy(mask)
         return float(self._task.losses(head(self._features[rows]), self._labels[rows]) @ self._weights[rows])
 
-    def _fit(self, width: int, problems: Sequence[tuple[Mask, float]]) -> Iterator[Linear]:
+    def _fit(self, width: int, problems: Sequence[tuple[Mask, float]]) -> Iterator[LinearHead]:
         axes, outputs, prior = self._axes(width), len(self._task.names), self._prior
-        informed = [self._unseen or bool(mask.all()) for mask, _ in problems]
+        uses_prior = [self._prior_is_unseen or bool(mask.all()) for mask, _ in problems]
         weights = torch.stack([self._weights * torch.from_numpy(mask) for mask, _ in problems], 1)
-        shares = weights.sum(0)
+        totals = weights.sum(0)
         # The last axis is the bias, which has no penalty. Leaving images out can raise the curvature.
-        penalties = (
-            torch.tensor([strength for _, strength in problems])
-            * F.pad(torch.ones_like(axes.variances), (0, 1))[:, None]
-        )
-        curvatures = (
-            self._task.curvature * F.pad(axes.variances, (0, 1), value=1)[:, None] * (0.8 / shares).clamp(min=1)
-        )
-        heads = _Heads((curvatures + penalties).rsqrt(), penalties, torch.tensor(informed).float(), outputs)
+        strengths = torch.tensor([strength for _, strength in problems])
+        penalties = strengths * F.pad(torch.ones_like(axes.variances), (0, 1))[:, None]
+        variances = F.pad(axes.variances, (0, 1), value=1)[:, None]
+        curvatures = self._task.curvature * variances * (0.8 / totals).clamp(min=1)
+        heads = _Heads((curvatures + penalties).rsqrt(), penalties, torch.tensor(uses_prior).float(), outputs)
         inputs = F.pad((self._features[:, :width] - axes.mean) @ axes.directions, (0, 1), value=1)
         offsets = prior(self._features) if prior else torch.zeros(len(inputs), 1)
-        self._descend(heads, (inputs, offsets), weights / shares)
-        for number, found in enumerate(heads.weights().detach().cpu().unbind(1)):
-            kernel = (axes.directions @ found[:-1]).T
-            head = Linear(F.pad(kernel, (0, self._features.shape[1] - width)), found[-1] - kernel @ axes.mean)
-            yield Linear(head.weight + prior.weight, head.bias + prior.bias) if prior and informed[number] else head
+        self._train(heads, (inputs, offsets), weights / totals)
+        for solution, add_prior in zip(heads.weights().detach().cpu().unbind(1), uses_prior, strict=True):
+            kernel = (axes.directions @ solution[:-1]).T
+            head = LinearHead(F.pad(kernel, (0, self._features.shape[1] - width)), solution[-1] - kernel @ axes.mean)
+            yield (LinearHead(head.weight + prior.weight, head.bias + prior.bias) if prior and add_prior else head)
 
-    def _descend(self, heads: "_Heads", inputs: tuple[Tensor, Tensor], weights: Tensor) -> None:
+    def _train(self, heads: "_Heads", inputs: tuple[Tensor, Tensor], weights: Tensor) -> None:
         count, replicas = len(weights), world_group().size
         accumulation = math.ceil(count * heads.scaled[0].numel() / (_VALUES_IN_MICRO_BATCH * replicas))
         size = math.ceil(count / (accumulation * replicas))
-        # Rows of no weight fill the last micro-batch.
+        # Pad the last micro-batch with rows of weight 0.
         rows = torch.arange(size * accumulation * replicas)
         weights = F.pad(weights, (0, 0, 0, len(rows) - count)) * len(rows)
         update = [
@@ -141,40 +135,40 @@ class Probe:
         plan = Plan(size, accumulation=accumulation, replicas=replicas, precision="32.32", compile="off")
         Trainer(heads, loss, optimizer, plan).run(update * UPDATES)
 
-    def _principal_axes(self, width: int) -> _Axes:
+    def _principal_axes(self, width: int) -> _PrincipalAxes:
         mean = self._weights @ self._features[:, :width]
         centred = self._features[:, :width] - mean
         variances = self._weights @ centred.square()
-        # A feature that hardly varies is not blown up.
+        # The added terms keep a nearly constant feature from being amplified.
         scale = ((variances + 0.01 * variances.mean() + 1e-6 * mean.square() + 1e-20) * width).rsqrt()
         x = centred * scale * self._weights.sqrt()[:, None]
-        few = len(x) < width  # Then the Gram matrix is the smaller one.
+        few = len(x) < width  # With fewer images than features, decompose the smaller Gram matrix.
         values, vectors = torch.linalg.eigh((x @ x.T if few else x.T @ x).double())
         kept = values > 1e-7
         values, vectors = values[kept].float(), vectors[:, kept].float()
-        return _Axes(mean, scale[:, None] * (x.T @ vectors * values.rsqrt() if few else vectors), values)
+        return _PrincipalAxes(mean, scale[:, None] * (x.T @ vectors * values.rsqrt() if few else vectors), values)
 
 
 class _Heads(nn.Module):
-    """Many heads on one input. The offsets are added to the outputs of those that are `informed`."""
+    """Many linear heads on one input. `offsets`, the prior's logits, are added for the heads in `uses_prior`."""
 
-    steps: Tensor
+    preconditioner: Tensor
     penalties: Tensor
-    informed: Tensor
+    uses_prior: Tensor
 
-    def __init__(self, steps: Tensor, penalties: Tensor, informed: Tensor, outputs: int) -> None:
+    def __init__(self, preconditioner: Tensor, penalties: Tensor, uses_prior: Tensor, outputs: int) -> None:
         super().__init__()
-        self.scaled = nn.Parameter(torch.zeros(*steps.shape, outputs))
-        self.register_buffer("steps", steps[..., None], persistent=False)
+        self.scaled = nn.Parameter(torch.zeros(*preconditioner.shape, outputs))
+        self.register_buffer("preconditioner", preconditioner[..., None], persistent=False)
         self.register_buffer("penalties", penalties[..., None], persistent=False)
-        self.register_buffer("informed", informed[:, None], persistent=False)
+        self.register_buffer("uses_prior", uses_prior[:, None], persistent=False)
 
     def weights(self) -> Tensor:
-        """[axes, heads, outputs]"""
-        return self.scaled * self.steps
+        """Return the weights, of shape [axes, heads, outputs]."""
+        return self.scaled * self.preconditioner
 
     def forward(self, inputs: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights()
         outputs = (inputs @ weights.flatten(1)).unflatten(1, weights.shape[1:])
-        outputs = outputs + offsets[:, None] * self.informed
+        outputs = outputs + offsets[:, None] * self.uses_prior
         return outputs, ((self.penalties * weights.square()).sum() / 2).expand(len(inputs))

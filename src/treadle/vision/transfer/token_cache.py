@@ -1,4 +1,4 @@
-"""What a vision transformer's frozen blocks make of each image, kept so that fine-tuning runs only the others."""
+"""Caches the output of a vision transformer's frozen blocks in memory, so that fine-tuning runs only the others."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,46 +12,46 @@ from treadle.vision.data.dataset import Images
 from treadle.vision.data.loading.loader import TrainingBatches
 from treadle.vision.data.splits.sampling import Indices
 from treadle.vision.job import Job
-from treadle.vision.networks.card import Card
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network
 from treadle.vision.networks.pretrained.backbones import VisionTransformer
 
-PATCH_SHARE = 0.6
-"""Of an image's patches that an update sees. Dropping the rest saves time, and is the augmentation."""
+PATCH_FRACTION = 0.6
+"""The fraction of an image's patches that an update sees. Dropping the rest saves time, and acts as augmentation."""
 MAX_BYTES = 2 << 30
 
 
 @dataclass
 class _Store:
-    known: NDArray[np.bool_]
+    filled: NDArray[np.bool_]
     values: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """Reads like a `Reader`."""
+class TokenCache:
+    """The cached tokens of a set of images. It has `Reader`'s `images` and `plain`, so loaders accept it as one."""
 
     images: Images
-    prefix: int
+    prefix_tokens: int
     _store: _Store
     _rows: Indices
 
     @classmethod
-    def empty(cls, images: Images, prefix: int) -> "Tokens":
+    def empty(cls, images: Images, prefix: int) -> "TokenCache":
         return cls(images, prefix, _Store(np.zeros(len(images), bool)), np.arange(len(images)))
 
-    def select(self, chosen: Any) -> "Tokens":
-        """The selection shares what is kept."""
+    def select(self, chosen: Any) -> "TokenCache":
+        """Return a view of some images, which shares this cache's storage."""
         return replace(self, images=self.images.select(chosen), _rows=self._rows[chosen])
 
     def missing(self) -> Indices:
-        return np.flatnonzero(~self._store.known[self._rows])
+        return np.flatnonzero(~self._store.filled[self._rows])
 
-    def keep(self, indices: Indices, tokens: Tensor) -> None:
+    def put(self, indices: Indices, tokens: Tensor) -> None:
         store = self._store
         if store.values is None:
-            store.values = torch.empty(len(store.known), *tokens.shape[1:], dtype=tokens.dtype)
-        store.values[self._rows[indices]], store.known[self._rows[indices]] = tokens.cpu(), True
+            store.values = torch.empty(len(store.filled), *tokens.shape[1:], dtype=tokens.dtype)
+        store.values[self._rows[indices]], store.filled[self._rows[indices]] = tokens.cpu(), True
 
     def plain(self, indices: Indices) -> Any:
         assert self._store.values is not None
@@ -62,18 +62,18 @@ class Tokens:
 class TokenBatches(TrainingBatches):
     def _images(self, indices: Indices, draws: NDArray[np.float64]) -> Any:
         source: Any = self.reader
-        tokens, prefix = source.plain(indices), source.prefix
+        tokens, prefix = source.plain(indices), source.prefix_tokens
         patches = tokens.shape[1] - prefix
-        orders = [np.random.default_rng(int(draw * 2**53)).permutation(patches) for draw in draws[:, 0]]
-        kept = [[*range(prefix), *prefix + order[: max(round(PATCH_SHARE * patches), 1)]] for order in orders]
+        orders = [np.random.default_rng(int(value * 2**53)).permutation(patches) for value in draws[:, 0]]
+        kept = [[*range(prefix), *prefix + order[: max(round(PATCH_FRACTION * patches), 1)]] for order in orders]
         return tokens[torch.arange(len(tokens))[:, None], torch.tensor(kept)]
 
 
-def transformer_for(job: Job, network: Network, card: Card) -> VisionTransformer | None:
-    """Return the backbone, if this job can fine-tune it from kept tokens."""
+def cacheable_transformer(job: Job, network: Network, card: ModelCard) -> VisionTransformer | None:
+    """Return the backbone if this job can fine-tune it from cached tokens, or else None."""
     transformer: VisionTransformer | None = getattr(network, "transformer", None)
-    if transformer is None or job.recipe.augments or job.depth == 1 or job.plan.stage_count > 1:
+    if transformer is None or job.recipe.augments or job.tune_depth == 1 or job.plan.stage_count > 1:
         return None
-    count = card.shape[0] * card.shape[1] // transformer.stride**2 + transformer.prefix
+    count = card.shape[0] * card.shape[1] // transformer.stride**2 + transformer.prefix_tokens
     images = len(job.data.training) + len(job.data.validation or ())
     return transformer if 4 * images * count * transformer.model.config.hidden_size <= MAX_BYTES else None

@@ -1,6 +1,6 @@
-"""Torch modules, which take normalised images with the channels first.
+"""Adapts torch modules, which take normalised NCHW images.
 
-Hooks adapt a module to pixels and logits, so its names stay its own, in splits and in model.safetensors.
+Hooks are used in place of a wrapper module, so parameter names stay the same in splits and in model.safetensors.
 """
 
 import math
@@ -22,19 +22,19 @@ from treadle.engine.nn import program_for
 from treadle.errors import InputError
 from treadle.vision.data.splits.lineage import CARD_KEY
 from treadle.vision.networks import onnx_export
-from treadle.vision.networks.card import Card, least_variance
-from treadle.vision.networks.network import Linear, Network, frozen_part, probe
+from treadle.vision.networks.model_card import ModelCard, standardise_epsilon
+from treadle.vision.networks.network import LinearHead, Network, frozen_layers, noise_images
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 
 class TorchNetwork(Network):
-    """Its module maps pixels to logits.
+    """Wraps a module that maps pixels to logits.
 
     Args:
-        head: The name of its last layer with weights.
-        linear: Whether the logits are that layer's output.
+        head: The name of the module's last layer with weights.
+        ends_at_head: Whether that layer's output is the logits.
     """
 
     suffix = ".safetensors"
@@ -42,34 +42,34 @@ class TorchNetwork(Network):
     def __init__(
         self,
         module: nn.Module,
-        card: Card,
+        card: ModelCard,
         head: str,
         notes: Sequence[str] = (),
         *,
         pretrained: bool,
-        linear: bool = True,
+        ends_at_head: bool = True,
     ) -> None:
         self.module = module
         self._head = module.get_submodule(head)
-        self._is_linear = linear and isinstance(self._head, nn.Linear) and self._head.bias is not None
+        self._is_linear = ends_at_head and isinstance(self._head, nn.Linear) and self._head.bias is not None
         super().__init__(card, program_for(module, None), list(self._head.parameters()), notes, pretrained=pretrained)
 
     @property
     def has_batch_norm(self) -> bool:
         return any(isinstance(layer, _BatchNorm) for layer in self.module.modules())
 
-    def linear(self) -> Linear | None:
-        return Linear(*self.head) if self._is_linear else None
+    def linear_head(self) -> LinearHead | None:
+        return LinearHead(*self.head) if self._is_linear else None
 
     def features(self, pixels: Tensor) -> Tensor:
-        seen: list[Tensor] = []
-        with self._head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        head_inputs: list[Tensor] = []
+        with self._head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
             self.logits(pixels)
-        return seen[-1][: len(pixels)].flatten(1)
+        return head_inputs[-1][: len(pixels)].flatten(1)
 
-    def takes(self, card: Card) -> bool:
+    def accepts(self, card: ModelCard) -> bool:
         try:
-            trial(self.module, probe(card.shape).to(self.head[0].device), card)
+            try_forward(self.module, noise_images(card.shape).to(self.head[0].device), card)
         except InputError:
             return False
         return True
@@ -83,16 +83,17 @@ class TorchNetwork(Network):
         else:
             if not self.module.training:
                 self.module.train()
-            for layer in frozen_part([x for x in weighted_layers(self.module).values() if x is not self._head], depth):
+            backbone = [layer for layer in weighted_layers(self.module).values() if layer is not self._head]
+            for layer in frozen_layers(backbone, depth):
                 layer.training = False
                 for weight in layer.parameters(recurse=False):
                     weight.requires_grad_(False)
-        self.module.training = True  # Or the engine would put all of it back into training mode.
+        self.module.training = True  # If the root were in eval mode, the engine would call train() on every layer.
 
     def save(self, path: Path) -> None:
         tensors = {
             name: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).contiguous()
-            for name, tensor in self._stored().items()
+            for name, tensor in self._tensors_to_save().items()
         }
         with files.replacing(path) as scratch:
             scratch.write_bytes(safetensors.torch.save(tensors, {CARD_KEY: self.card.to_json()}))
@@ -100,26 +101,26 @@ class TorchNetwork(Network):
     def to_onnx(self) -> "ModelProto":
         return onnx_export.to_onnx(self.module, self.card)
 
-    def _stored(self) -> Tensors:
+    def _tensors_to_save(self) -> Tensors:
         return self.module.state_dict()
 
 
-def take_pixels(module: nn.Module, card: Card, *, contiguous: bool = False) -> RemovableHandle:
-    """Have the module normalise its input. One of three axes is not pixels but a transformer's tokens."""
+def add_pixel_hook(module: nn.Module, card: ModelCard, *, contiguous: bool = False) -> RemovableHandle:
+    """Add a pre-hook that normalises NHWC pixels to NCHW. A 3-D input is cached tokens, and is left as it is."""
 
-    def prepare(own: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
+    def prepare(hooked: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
         if inputs[0].ndim == 3:
             return inputs[0]
-        images = normalised(card, own, inputs[0])
+        images = normalise(card, hooked, inputs[0])
         return images.contiguous() if contiguous else images
 
     return module.register_forward_pre_hook(prepare)
 
 
-def normalised(card: Card, module: nn.Module, images: Tensor) -> Tensor:
+def normalise(card: ModelCard, module: nn.Module, images: Tensor) -> Tensor:
     x = images.to(next(module.parameters()).dtype)
     if card.standardise_images:
-        x = F.layer_norm(x / 255, x.shape[1:], eps=least_variance(math.prod(x.shape[1:])))
+        x = F.layer_norm(x / 255, x.shape[1:], eps=standardise_epsilon(math.prod(x.shape[1:])))
     else:
         x = x * x.new_tensor(card.scale) + x.new_tensor(card.offset)
     return x.permute(0, 3, 1, 2)
@@ -129,9 +130,10 @@ def weighted_layers(module: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in module.named_modules() if list(layer.parameters(recurse=False))}
 
 
-def trial(module: nn.Module, inputs: Tensor, card: Card) -> Any:
+def try_forward(module: nn.Module, inputs: Tensor, card: ModelCard) -> Any:
+    """Run the module in eval mode, and report a failure as an `InputError`."""
     try:
-        with inferring(module):
+        with eval_no_grad(module):
             return module(inputs)
     except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
         shape = "x".join(map(str, card.shape))
@@ -139,7 +141,7 @@ def trial(module: nn.Module, inputs: Tensor, card: Card) -> Any:
 
 
 @contextmanager
-def inferring(module: nn.Module) -> Iterator[None]:
+def eval_no_grad(module: nn.Module) -> Iterator[None]:
     modes = {layer: layer.training for layer in module.modules()}
     module.eval()
     try:

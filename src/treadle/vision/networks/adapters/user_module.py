@@ -1,7 +1,7 @@
-"""A user's own torch module, as people write them: it is made to take pixels, and to give a logit for each class."""
+"""Adapts a user's torch module with hooks, so that it takes pixels and returns one logit for each class."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from treadle.errors import DimensionError, InputError
 from treadle.vision.job import Job
-from treadle.vision.networks import factories
-from treadle.vision.networks.adapters.torch_model import TorchNetwork, inferring, take_pixels, trial, weighted_layers
-from treadle.vision.networks.card import Card
-from treadle.vision.networks.input_format import Habits, first_input
-from treadle.vision.networks.network import Linear, are_probabilities, head_note, probe
+from treadle.vision.networks import user_function
+from treadle.vision.networks.adapters import torch_model
+from treadle.vision.networks.adapters.torch_model import TorchNetwork, try_forward, weighted_layers
+from treadle.vision.networks.input_format import InputFormat, first_layer_input
+from treadle.vision.networks.model_card import ModelCard
+from treadle.vision.networks.network import LinearHead, describe_head, is_softmax, noise_images
 from treadle.vision.networks.pretrained.weights import Pretrained
 
 
@@ -23,103 +24,104 @@ def from_module(
 ) -> TorchNetwork:
     if job.recipe.norm_layer:
         raise InputError(f"norm-layer is for Keras models, and {name} is a torch module; leave it out")
-    habits, notes = weights.habits if weights else None, list[str]()
-    if habits is None and isinstance(config := getattr(module, "pretrained_cfg", None), Mapping):
-        habits = Habits.of_timm(config)
-    first = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    if habits is None or (first and habits.channels not in (None, first)):
-        habits = Habits(habits.size if habits else None, first)
+    input_format, notes = weights.input_format if weights else None, list[str]()
+    if input_format is None and isinstance(config := getattr(module, "pretrained_cfg", None), Mapping):
+        input_format = InputFormat.from_timm(config)
+    in_channels = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    if input_format is None or (in_channels and input_format.channels not in (None, in_channels)):
+        input_format = InputFormat(input_format.size if input_format else None, in_channels)
     if not (job.recipe.states_normalisation or (weights and weights.card)):
-        height, width, channels = Card.for_job(job, name, habits).shape
+        height, width, channels = ModelCard.for_job(job, name, input_format).shape
 
         def received(value: float) -> Tensor | None:
             layers = [layer for layer in weighted_layers(module).values() if not list(layer.children())]
-            with inferring(module):
-                return first_input(layers, lambda: module(torch.full((2, channels, height, width), float(value))))
+            with torch_model.eval_no_grad(module):
+                return first_layer_input(layers, lambda: module(torch.full((2, channels, height, width), float(value))))
 
-        habits, notes = habits.with_own_normalisation(received)
-    return adapted(module, Card.for_job(job, name, habits), weights, notes, pretrained=pretrained)
+        input_format, notes = input_format.detect_normalisation(received)
+    return adapt(module, ModelCard.for_job(job, name, input_format), weights, notes, pretrained=pretrained)
 
 
-def rebuild(weights: Pretrained, path: Path, *, trust: bool) -> tuple[nn.Module, Card]:
-    """Return a new module of the kind that a run's model.safetensors is of."""
+def rebuild(weights: Pretrained, path: Path, *, trust: bool) -> tuple[nn.Module, ModelCard]:
+    """Call the user's function again, to build the module that a run's model.safetensors was saved from."""
     if (card := weights.card) is None:
         raise InputError(f"{path} was not written by treadle, so its model and classes are unknown")
-    factories.check_trusted(card, path, trust=trust)
-    return factories.call(card.model_name, card.model_args, len(card.class_names), card.shape), card
+    user_function.check_trusted(card, path, trust=trust)
+    return user_function.call(card.model_name, card.model_args, len(card.class_names), card.shape), card
 
 
-def adapted(
-    module: nn.Module, card: Card, weights: Pretrained | None, notes: list[str], *, pretrained: bool
+def adapt(
+    module: nn.Module, card: ModelCard, weights: Pretrained | None, notes: list[str], *, pretrained: bool
 ) -> TorchNetwork:
     if not list(module.parameters()):
         raise InputError(f"{card.model_name} has no weights to train")
-    module.float().register_forward_hook(lambda _, __, output: _first_tensor(output))
-    hook = take_pixels(module, card)
+    module.float().register_forward_hook(lambda _, __, output: _pick_logits(output))
+    hook = torch_model.add_pixel_hook(module, card)
     try:
-        trial(module, probe(card.shape), card)
-    except InputError:  # `x.view(len(x), -1)` needs torch's default layout.
+        try_forward(module, noise_images(card.shape), card)
+    except InputError:  # `x.view(len(x), -1)` fails on channels-last strides.
         hook.remove()
-        take_pixels(module, card, contiguous=True)
-    name, fresh, linear = _fit_head(module, card)
-    _pair_lone_images(module, card)
-    note = head_note((), card.class_names) if fresh else None
+        torch_model.add_pixel_hook(module, card, contiguous=True)
+    name, is_new, linear = _adapt_head(module, card)
+    _support_batch_of_one(module, card)
+    note = describe_head((), card.class_names) if is_new else None
     if weights is not None:
-        note = _load(module, weights, name, card)
-    return TorchNetwork(module, card, name, [*notes, *filter(None, [note])], pretrained=pretrained, linear=linear)
+        note = _load_weights(module, weights, name, card)
+    notes = [*notes, note] if note else notes
+    return TorchNetwork(module, card, name, notes, pretrained=pretrained, ends_at_head=linear)
 
 
-def _first_tensor(output: Any) -> Any:
-    """Auxiliary heads and hidden states come after the logits."""
+def _pick_logits(output: Any) -> Any:
+    """Pick the logits from a dict or tuple, which may also hold auxiliary outputs and hidden states."""
     if isinstance(output, Mapping):
         return output.get("logits", next(iter(output.values())))
     return output[0] if isinstance(output, (tuple, list)) else output
 
 
-def _fit_head(module: nn.Module, card: Card) -> tuple[str, bool, bool]:
-    """See that the module gives a logit for each class.
+def _adapt_head(module: nn.Module, card: ModelCard) -> tuple[str, bool, bool]:
+    """Make the module return one logit for each class, replacing its last `Linear` if necessary.
 
-    Return its last layer, whether that is new, and whether the logits are that layer's output.
+    Return the last layer's name, whether that layer is newly initialised, and whether its output is the logits.
     """
     name, raw, output = _last_layer(module, card)
-    old, classes, fresh = module.get_submodule(name), len(card.class_names), False
-    alike = raw is not None and raw.numel() == output.numel() and len(raw) == len(output)
-    sigmoid = alike and raw is not None and torch.allclose(raw.sigmoid().flatten(), output.flatten(), atol=1e-6)
+    old, classes, is_new = module.get_submodule(name), len(card.class_names), False
+    same_size = raw is not None and raw.numel() == output.numel() and len(raw) == len(output)
+    sigmoid = same_size and raw is not None and torch.allclose(raw.sigmoid().flatten(), output.flatten(), atol=1e-6)
     if (output.numel() // len(output) if sigmoid else output.shape[1:].numel()) != classes or output.ndim > 2:
-        if not (name and alike and isinstance(old, nn.Linear) and raw is not None and raw.ndim == 2):
-            raise DimensionError(
-                f"{card.model_name} gives {tuple(output.shape[1:])} for {classes} classes, and has no Linear to replace"
-            )
+        if not (name and same_size and isinstance(old, nn.Linear) and raw is not None and raw.ndim == 2):
+            cause = f"outputs {tuple(output.shape[1:])}, not {classes} classes, and has no Linear to replace"
+            raise DimensionError(f"{card.model_name} {cause}")
         new = nn.Linear(old.in_features, classes)
-        if not (fresh := (old.out_features, classes) != (1, 2)):
-            Linear(new.weight, new.bias).assign(Linear.of(old.weight, old.bias).for_two_classes())
+        if not (is_new := (old.out_features, classes) != (1, 2)):
+            LinearHead(new.weight, new.bias).assign(LinearHead.of(old.weight, old.bias).to_two_logits())
         module.set_submodule(name, new)
     if sigmoid or output.ndim == 1:
-        _end_at(module, module.get_submodule(name))
-    elif are_probabilities(output):
+        _return_head_output(module, module.get_submodule(name))
+    elif is_softmax(output):
         module.register_forward_hook(lambda _, __, output: output.clamp(min=1e-30).log())
     _, raw, output = _last_layer(module, card)
-    same = raw is not None and raw.shape == output.shape
-    return name, fresh, same and raw is not None and torch.allclose(raw.softmax(-1), output.softmax(-1), atol=1e-6)
+    if raw is None or raw.shape != output.shape:
+        return name, is_new, False
+    return name, is_new, torch.allclose(raw.softmax(-1), output.softmax(-1), atol=1e-6)
 
 
-def _last_layer(module: nn.Module, card: Card) -> tuple[str, Tensor | None, Tensor]:
+def _last_layer(module: nn.Module, card: ModelCard) -> tuple[str, Tensor | None, Tensor]:
     """Return the name of the layer with weights that runs last, its output, and the module's."""
     last: list[Any] = ["", None]
 
-    def note(name: str, output: Any) -> None:
+    def record(name: str, output: Any) -> None:
         last[:] = name, output.clone() if isinstance(output, Tensor) else None
 
     with ExitStack() as stack:
         for name, layer in weighted_layers(module).items():
             if name:
-                stack.enter_context(layer.register_forward_hook(lambda _, __, y, name=name: note(name, y)))
-        output = trial(module, probe(card.shape), card)
+                stack.enter_context(layer.register_forward_hook(lambda _, __, y, name=name: record(name, y)))
+        output = try_forward(module, noise_images(card.shape), card)
     return last[0], last[1], output
 
 
-def _end_at(module: nn.Module, head: nn.Module) -> None:
-    """Have the module return its head's output. The inverse of a sigmoid would lose large logits."""
+def _return_head_output(module: nn.Module, head: nn.Module) -> None:
+    """Make the module return its head's output, skipping a final sigmoid. Inverting that would lose large logits."""
     kept: list[Tensor] = []
 
     def keep(_: nn.Module, __: object, output: Tensor) -> None:
@@ -129,46 +131,38 @@ def _end_at(module: nn.Module, head: nn.Module) -> None:
     module.register_forward_hook(lambda *_: kept.pop())
 
 
-def _pair_lone_images(module: nn.Module, card: Card) -> None:
-    """A bare `.squeeze()` drops the batch axis of a lone image, so such a module is given the image twice."""
-    try:
-        if trial(module, probe(card.shape, 1), card).shape == (1, len(card.class_names)):
+def _support_batch_of_one(module: nn.Module, card: ModelCard) -> None:
+    """If a batch of one fails, as when `.squeeze()` drops the batch axis, add hooks that duplicate the image."""
+    with suppress(InputError):
+        if try_forward(module, noise_images(card.shape, 1), card).shape == (1, len(card.class_names)):
             return
-    except InputError:
-        pass
-    lone: list[bool] = []
+    doubled: list[bool] = []
 
     def double(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        lone[:] = [bool(inputs[0].shape[0] == 1)]
-        return torch.cat([inputs[0]] * 2) if lone[0] else inputs[0]
+        doubled[:] = [bool(inputs[0].shape[0] == 1)]
+        return torch.cat([inputs[0]] * 2) if doubled[0] else inputs[0]
 
     module.register_forward_pre_hook(double)
-    module.register_forward_hook(lambda _, __, output: output[:1] if lone.pop() else output)
+    module.register_forward_hook(lambda _, __, output: output[:1] if doubled.pop() else output)
 
 
-def _load(module: nn.Module, weights: Pretrained, head: str, card: Card) -> str | None:
-    """Load all but the head's rows for other classes. Return a note, unless the head was loaded whole."""
-    own, given = module.state_dict(), dict(weights.tensors)
-    heads = [key for key in own if key.rpartition(".")[0] == head]
-    earlier = weights.card.class_names if weights.card else ()
-    fits = all(key in given and given[key].shape == own[key].shape for key in heads)
-    fits = fits and earlier in ((), card.class_names)
-    new, kernel, bias = {} if fits else {key: own[key] for key in heads}, f"{head}.weight", f"{head}.bias"
-    if (
-        new
-        and kernel in given
-        and bias in own
-        and given[kernel].shape[1:] == own[kernel].shape[1:]
-        and own[kernel].ndim == 2
-    ):
-        old = Linear.of(given[kernel], given.get(bias))
+def _load_weights(module: nn.Module, weights: Pretrained, head: str, card: ModelCard) -> str | None:
+    """Load `weights`, mapping the head's rows to the card's classes. Return a note, unless the head matched exactly."""
+    current, saved = module.state_dict(), dict(weights.tensors)
+    head_keys = [key for key in current if key.rpartition(".")[0] == head]
+    old_classes = weights.card.class_names if weights.card else ()
+    fits = all(key in saved and saved[key].shape == current[key].shape for key in head_keys)
+    fits = fits and old_classes in ((), card.class_names)
+    overrides, kernel, bias = {} if fits else {key: current[key] for key in head_keys}, f"{head}.weight", f"{head}.bias"
+    is_dense = kernel in saved and bias in current and current[kernel].ndim == 2
+    if overrides and is_dense and saved[kernel].shape[1:] == current[kernel].shape[1:]:
+        old = LinearHead.of(saved[kernel], saved.get(bias))
         binary = (len(old.bias), len(card.class_names)) == (1, 2)
-        if rows := old.for_two_classes() if binary else old.carried_over(earlier, card.class_names):
-            new, fits = {kernel: rows.weight, bias: rows.bias}, binary
+        if rows := old.to_two_logits() if binary else old.for_classes(old_classes, card.class_names):
+            overrides, fits = {kernel: rows.weight, bias: rows.bias}, binary
     try:
-        module.load_state_dict(given | new)
+        module.load_state_dict(saved | overrides)
     except RuntimeError as error:
-        raise InputError(
-            f"{weights.name} does not fit {card.model_name}: {str(error).splitlines()[1].strip()[:300]}"
-        ) from None
-    return None if fits else head_note(earlier, card.class_names)
+        cause = str(error).splitlines()[1].strip()[:300]
+        raise InputError(f"{weights.name} does not fit {card.model_name}: {cause}") from None
+    return None if fits else describe_head(old_classes, card.class_names)

@@ -11,7 +11,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """Return the JSON object in a file, which is empty if there is no file."""
+    """Return the JSON object in a file, or {} if the file does not exist."""
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
@@ -19,18 +19,17 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def shard_names(index: Path) -> list[str]:
-    places = read_object(index).get("weight_map")
-    names = list(places.values()) if isinstance(places, dict) else []
+    weight_map = read_object(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(n, str) and n.endswith(".safetensors") and Path(n).name == n for n in names):
         raise InputError(f"{index} does not list safetensors files beside it")
     return sorted(set(names))
 
 
 def all_files(source: Path) -> list[Path]:
-    """Return what is read of a model's folder, or of a safetensors file and the folder that it is in."""
-    folder, weights = (
-        (source, [*weight_files(source), source / INDEX]) if source.is_dir() else (source.parent, [source])
-    )
+    """Return every file that is read for `source`, a model folder or a safetensors file: its weights and configs."""
+    folder = source if source.is_dir() else source.parent
+    weights = [*weight_files(source), source / INDEX] if source.is_dir() else [source]
     return [path for path in (*weights, folder / CONFIG, folder / PREPROCESSOR) if path.is_file()]
 
 

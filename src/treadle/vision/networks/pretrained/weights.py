@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from treadle.engine.core import Tensors
 from treadle.errors import InputError
 from treadle.vision.data.splits.lineage import CARD_KEY
-from treadle.vision.networks.card import Card
-from treadle.vision.networks.input_format import Habits
+from treadle.vision.networks.input_format import InputFormat
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.pretrained import model_folder
 
 
@@ -21,17 +21,17 @@ class Pretrained:
     tensors: Tensors
     config: dict[str, Any]
     preprocessor: dict[str, Any]
-    card: Card | None
-    """If treadle wrote the file."""
+    card: ModelCard | None
+    """None unless treadle wrote the file."""
 
     @property
-    def habits(self) -> Habits | None:
+    def input_format(self) -> InputFormat | None:
         if self.card:
-            return self.card.habits
+            return self.card.input_format
         try:
-            if "pretrained_cfg" in self.config or "input_size" in self.config:  # Older files have it at the top.
-                return Habits.of_timm(self.config.get("pretrained_cfg", self.config))
-            return Habits.of_transformers(self.preprocessor) if self.preprocessor else None
+            if "pretrained_cfg" in self.config or "input_size" in self.config:  # Older timm configs are flat.
+                return InputFormat.from_timm(self.config.get("pretrained_cfg", self.config))
+            return InputFormat.from_transformers(self.preprocessor) if self.preprocessor else None
         except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"the preprocessing of {self.name} cannot be understood: {error!r}") from None
 
@@ -40,20 +40,18 @@ def read_weights(path: Path, name: str | None = None) -> Pretrained:
     source = name or str(path)
     folder, paths = (path, model_folder.weight_files(path)) if path.is_dir() else (path.parent, [path])
     tensors, metadata = Tensors(), dict[str, str]()
-    for part in paths:
+    for shard in paths:
         try:
-            with safe_open(part, "pt") as file:
+            with safe_open(shard, "pt") as file:
                 tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
                 metadata |= file.metadata() or {}
         except SafetensorError as error:
-            pickled = part.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")
-            cause = (
-                "a pickle can run code, so convert it first" if pickled else f"{error}; if it was cut, fetch it again"
-            )
-            raise InputError(f"{part} is not a safetensors file: {cause}") from None
+            cause = f"{error}; if it is truncated, download it again"
+            if shard.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt"):
+                cause = "a pickle can run code, so convert it first"
+            raise InputError(f"{shard} is not a safetensors file: {cause}") from None
     if CARD_KEY in metadata:
-        return Pretrained(source, tensors, {}, {}, Card.read(metadata[CARD_KEY], path))
-    config, preprocessor = (
-        model_folder.read_object(folder / n) for n in (model_folder.CONFIG, model_folder.PREPROCESSOR)
-    )
+        return Pretrained(source, tensors, {}, {}, ModelCard.read(metadata[CARD_KEY], path))
+    config = model_folder.read_object(folder / model_folder.CONFIG)
+    preprocessor = model_folder.read_object(folder / model_folder.PREPROCESSOR)
     return Pretrained(source, tensors, config, preprocessor, None)

@@ -1,4 +1,4 @@
-"""Where a run's log goes besides metrics.jsonl."""
+"""Sends a run's metrics to TensorBoard, Weights & Biases and an MLPerf log."""
 
 import importlib.util
 import json
@@ -18,8 +18,8 @@ from treadle.vision.scoring.records import Record
 
 
 class Tracker(Protocol):
-    def logged(self, record: Record) -> None: ...
-    def finished(self, summary: Record) -> None: ...
+    def on_log(self, record: Record) -> None: ...
+    def on_finish(self, summary: Record) -> None: ...
     def close(self) -> None: ...
 
 
@@ -31,7 +31,7 @@ def check_installed(recipe: Recipe) -> None:
 
 @contextmanager
 def opened(job: Job, folder: Path, updates: int) -> Iterator[list[Tracker]]:
-    """`updates` is where the run starts or resumes."""
+    """Open the trackers that the recipe asks for. `updates` is the update count at which the run starts or resumes."""
     wanted: dict[Callable[..., Tracker], bool] = {
         _TensorBoard: job.recipe.tensorboard,
         _WeightsAndBiases: job.recipe.wandb,
@@ -47,13 +47,13 @@ class _TensorBoard:
 
         self._writer = SummaryWriter(folder / "tensorboard", purge_step=updates + 1)
 
-    def logged(self, record: Record) -> None:
+    def on_log(self, record: Record) -> None:
         for name, value in record.items():
             if name != "updates" and value is not None:
                 self._writer.add_scalar(name, value, record["updates"])
         self._writer.flush()
 
-    def finished(self, summary: Record) -> None:
+    def on_finish(self, summary: Record) -> None:
         self._writer.add_text("summary", f"```json\n{json.dumps(summary, indent=1)}\n```", summary["updates"])
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class _WeightsAndBiases:
     def __init__(self, job: Job, folder: Path, updates: int) -> None:
         import wandb
 
-        if not (identity := folder / "wandb-id.txt").exists():  # So that a resumed run goes on as the same one.
+        if not (identity := folder / "wandb-id.txt").exists():  # So that a resume continues the same W&B run.
             files.write_text(identity, secrets.token_hex(8))
         try:
             self._run = wandb.init(
@@ -81,10 +81,10 @@ class _WeightsAndBiases:
         except wandb.Error as error:
             raise InputError(f"Weights & Biases cannot start: {error}") from None
 
-    def logged(self, record: Record) -> None:
+    def on_log(self, record: Record) -> None:
         self._run.log(record, step=record["updates"])
 
-    def finished(self, summary: Record) -> None:
+    def on_finish(self, summary: Record) -> None:
         self._run.summary.update(summary)
 
     def close(self) -> None:
@@ -98,14 +98,14 @@ class _MlPerf:
         self._file = (folder / "mlperf.log").open("a", encoding="utf-8")
         self._write("POINT_IN_TIME", "global_batch_size", job.plan.global_batch)
         self._write("POINT_IN_TIME", "train_samples", len(job.data.training))
-        self._write("POINT_IN_TIME", "eval_samples", len(job.data.sets.get(job.monitored, ())))
+        self._write("POINT_IN_TIME", "eval_samples", len(job.data.sets.get(job.monitored_set, ())))
         self._write("INTERVAL_START", "run_start", None)
 
-    def logged(self, record: Record) -> None:
+    def on_log(self, record: Record) -> None:
         if "validation_accuracy" in record:
             self._write("POINT_IN_TIME", "eval_accuracy", record["validation_accuracy"], epoch_num=record["epoch"])
 
-    def finished(self, summary: Record) -> None:
+    def on_finish(self, summary: Record) -> None:
         self._write("INTERVAL_END", "run_stop", None, status="success" if summary.get("epoch_to_target") else "aborted")
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`--model-name module:function`: finding the function and calling it."""
+"""Imports and calls the function of `--model-name module:function`, and records which functions the user trusts."""
 
 import hashlib
 import importlib
@@ -17,24 +17,24 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.vision.data import cache
 from treadle.vision.data.catalog import Shape
-from treadle.vision.networks.card import Card
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.options.values import MODEL_FILES
 
 
-def is_factory(model_name: str) -> bool:
+def is_function_name(model_name: str) -> bool:
     return ":" in model_name and not model_name.lower().endswith(MODEL_FILES)
 
 
 def module_of(name: str) -> ModuleType:
     module = name.rpartition(":")[0]
-    with _running(name):
+    with _as_input_error(name):
         if not module.endswith(".py"):
             return importlib.import_module(module)
         path = Path(module)
         if (spec := importlib.util.spec_from_file_location(path.stem, path)) is None or spec.loader is None:
             raise ImportError(module)
         if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # For the files that it imports.
+            sys.path.append(str(path.parent))  # So that it can import its sibling files.
         loaded = importlib.util.module_from_spec(spec)
         sys.modules.setdefault(path.stem, loaded)
         spec.loader.exec_module(loaded)
@@ -42,9 +42,9 @@ def module_of(name: str) -> ModuleType:
 
 
 def call(name: str, arguments: Mapping[str, Any], classes: int, shape: Shape) -> Any:
-    """The function is also given the number of classes and the input shape, if it has parameters for them."""
+    """Call the function with `arguments`, plus the class count and input shape if it has parameters for them."""
     module = module_of(name)
-    with _running(name):
+    with _as_input_error(name):
         function = operator.attrgetter(name.rpartition(":")[2])(module)
         parameters = inspect.signature(function).parameters
         offered = {"num_classes": classes, "n_classes": classes, "classes": classes, "input_shape": shape}
@@ -54,34 +54,33 @@ def call(name: str, arguments: Mapping[str, Any], classes: int, shape: Shape) ->
         return function(**known | dict(arguments))
 
 
-def vouch_for(card: Card) -> None:
-    """Note that this user has chosen to run the card's function, with its arguments."""
+def mark_trusted(card: ModelCard) -> None:
+    """Record in the user's cache that they chose to run this function with these arguments."""
     with suppress(OSError):
-        _mark(card).parent.mkdir(parents=True, exist_ok=True)
-        _mark(card).touch()
+        _trust_marker(card).parent.mkdir(parents=True, exist_ok=True)
+        _trust_marker(card).touch()
 
 
-def check_trusted(card: Card, path: Path, *, trust: bool) -> None:
-    """A model file may come from anyone, so the code that it names is not run on its word alone."""
-    if not (trust or _mark(card).exists()):
+def check_trusted(card: ModelCard, path: Path, *, trust: bool) -> None:
+    """Refuse to run the code that a model file names, unless this user has run it before or passed `--trust-code`."""
+    if not (trust or _trust_marker(card).exists()):
         raise InputError(
-            f"{path} needs {card.model_name} to be run, with {card.model_args or 'no arguments'}, and was not "
-            "trained here; if you trust it, add --trust-code, or to train on, name it with --model-name"
+            f"loading {path} would run {card.model_name} with {card.model_args or 'no arguments'}, which you have not "
+            "run here; if you trust it, add --trust-code, or to train it further, name it with --model-name"
         )
 
 
-def _mark(card: Card) -> Path:
+def _trust_marker(card: ModelCard) -> Path:
     text = json.dumps([card.model_name, card.model_args], sort_keys=True)
     return cache.folder() / "trusted" / hashlib.sha256(text.encode()).hexdigest()
 
 
 @contextmanager
-def _running(name: str) -> Iterator[None]:
+def _as_input_error(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
-        place = (
-            "" if last.filename == __file__ or last.filename[0] == "<" else f" ({last.filename}, line {last.lineno})"
-        )
-        raise InputError(f"{name} failed with {type(error).__name__}: {error}{place}") from error
+        in_user_code = last.filename != __file__ and last.filename[0] != "<"
+        location = f" ({last.filename}, line {last.lineno})" if in_user_code else ""
+        raise InputError(f"{name} failed with {type(error).__name__}: {error}{location}") from error

@@ -1,4 +1,7 @@
-"""A run's link to checkpoints in another folder. That folder names its run, since a copy has the link too."""
+"""The symlink from a run's checkpoints/ to `--checkpoint-output-dir`.
+
+A copied run directory has the same link, so the target folder records its owner's path in the file `.run`.
+"""
 
 import os
 import shutil
@@ -28,19 +31,19 @@ def is_unused(link: Path) -> bool:
 
 
 def check(link: Path, *, has_logged: bool) -> None:
-    """A link that leads nowhere, or to the empty place of a disk that is not mounted, must not restart the run."""
+    """Refuse a dangling link, or one to an empty mount point. Otherwise a resume would silently start from scratch."""
     lost = [path for path in (link, *link.glob("update-*")) if path.is_symlink() and not path.exists()]
     if lost := lost or [link] * (has_logged and is_unused(link) and not (link / OWNER).exists()):
         raise InputError(
-            f"{lost[0]} links to {lost[0].readlink()}, where the run's checkpoints no longer are; "
-            "mount or restore them, or point the link at them. To do without them, delete the link"
+            f"{lost[0]} links to {lost[0].readlink()}, but the run's checkpoints are not there; "
+            "mount or restore them, or point the link at them. To restart without them, delete the link"
         )
 
 
-def detach_copy(link: Path, *, deletes: bool) -> None:
-    """Put a copy of the checkpoints in the link's place, if they are another run's.
+def detach_copy(link: Path, *, will_delete: bool) -> None:
+    """If another run owns the linked checkpoints, replace the link with a private copy of them.
 
-    Those with no owner on record are taken over, unless the run `deletes` them at its end.
+    Checkpoints with no recorded owner are taken over, unless this run would delete them (`--clean-dir`).
     """
     if not link.is_symlink():
         return
@@ -48,7 +51,7 @@ def detach_copy(link: Path, *, deletes: bool) -> None:
         owner = Path(os.fsdecode((link / OWNER).read_bytes()))
         shared = owner != files.absolute(link.parent) and files.absolute(owner / link.name) == files.absolute(link)
     else:
-        shared = deletes
+        shared = will_delete
     if shared:
         (scratch := link.with_name(files.PARTIAL_PREFIX + link.name)).mkdir(exist_ok=True)
         for folder in link.glob("update-*"):

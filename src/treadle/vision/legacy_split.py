@@ -1,4 +1,4 @@
-"""Runs of format 1 have no record of their images, and held out by position. This works their split out again."""
+"""Rebuilds the train/validation split of a run of format 1, which stored no image hashes and split by index."""
 
 import json
 import math
@@ -13,29 +13,30 @@ from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
 from treadle.vision.data.splits.split import Split
 from treadle.vision.options import config
 from treadle.vision.options.recipe import HELD_OUT_SHARE, Recipe
-from treadle.vision.runs.directory import RunDirectory
+from treadle.vision.run_files.directory import RunDirectory
 
 
-def is_run(run: RunDirectory) -> bool:
+def is_format_1(run: RunDirectory) -> bool:
     return run.config_file.is_file() and not run.manifest_file.exists() and config.version(run.config_file) == 1
 
 
 def split_of(run: RunDirectory, data: Dataset) -> Split | None:
-    """Return None if these are not the run's images, in the run's order."""
+    """Return the run's split of `data`, or None if `data` is not the run's images in the run's order."""
     recipe, split = Recipe.from_options(run.saved_options()), Split.as_given(replace(data, white_level=WHITE_16_BIT))
     if not recipe.validation:
         split = split.unscored()
     elif not (data.validation or data.test):
-        held = _held_out(data.training.labels, recipe.validation_split or HELD_OUT_SHARE, recipe.seed)
+        held = _held_out_mask(data.training.labels, recipe.validation_split or HELD_OUT_SHARE, recipe.seed)
         split = split.validating_on(held)
     records = [run.summary_file, *(folder / "checkpoint.json" for folder in run.checkpoints()[-1:])]
-    texts, wanted = [path.read_bytes() for path in records if path.exists()], split.data.labels_fingerprint().encode()
-    if texts and not any(wanted in text for text in texts):
+    texts = [path.read_bytes() for path in records if path.exists()]
+    fingerprint = split.data.labels_fingerprint().encode()
+    if texts and not any(fingerprint in text for text in texts):
         return None
-    return split if not split.holds_out or scores_as_recorded(run, split.data) is not False else None
+    return split if not split.holds_out or reproduces_logged_loss(run, split.data) is not False else None
 
 
-def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.bool_]:
+def _held_out_mask(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.bool_]:
     order = np.random.default_rng([seed, *b"split"]).permutation(len(labels))
     by_class, held = order[np.argsort(labels[order], kind="stable")], np.zeros(len(labels), bool)
     for members in np.split(by_class, np.cumsum(np.bincount(labels))[:-1]):
@@ -43,18 +44,18 @@ def _held_out(labels: NDArray[np.int64], share: float, seed: int) -> NDArray[np.
     return held
 
 
-def scores_as_recorded(run: RunDirectory, data: Dataset) -> bool | None:
-    """Whether the validation images give the loss that they did, or None if that cannot be tried.
+def reproduces_logged_loss(run: RunDirectory, data: Dataset) -> bool | None:
+    """Return whether the run's model reproduces its logged validation loss on `data`, or None if that cannot be tested.
 
-    Renaming a file keeps the fingerprint, but holds out other images.
+    The labels' fingerprint is not enough: renaming a file leaves it unchanged, but changes which images are held out.
     """
     from treadle.engine import hardware
     from treadle.vision.inference import Predictor
 
-    if (recorded := _recorded(run)) is None or (images := data.validation or data.test) is None:
+    if (recorded := _model_and_logged_loss(run)) is None or (images := data.validation or data.test) is None:
         return None
     (model, loss), recipe = recorded, Recipe.from_options(run.saved_options())
-    # The loss is now found in float32. A GPU's convolutions have trained with fewer bits than that.
+    # The loss is recomputed in float32. The run may have used 16 bits, or TF32 convolutions on a GPU.
     tolerance = 1e-4 if recipe.precision in ("32.32", "64.64") and hardware.default_device().type == "cpu" else 2e-2
     try:
         with Predictor(model, trust=False).scored(data, images) as (scores, _):
@@ -63,13 +64,12 @@ def scores_as_recorded(run: RunDirectory, data: Dataset) -> bool | None:
         return None
 
 
-def _recorded(run: RunDirectory) -> tuple[Path, float] | None:
-    """Return a model of the run, and the validation loss that it had."""
+def _model_and_logged_loss(run: RunDirectory) -> tuple[Path, float] | None:
+    """Return a model file of the run, and the validation loss that was logged for it."""
     if run.summary_file.exists() and (model := run.existing_model()):
         loss = json.loads(run.summary_file.read_bytes()).get("validation_loss")
         return None if loss is None else (model, loss)
-    if (best := run.existing_model(best=True)) and (
-        logged := [r for r in run.read_metrics() if "validation_loss" in r]
-    ):
+    logged = [record for record in run.read_metrics() if "validation_loss" in record]
+    if logged and (best := run.existing_model(best=True)):
         return best, max(logged, key=lambda r: (r["validation_accuracy"], -r["validation_loss"]))["validation_loss"]
     return None

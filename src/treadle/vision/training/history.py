@@ -1,4 +1,4 @@
-"""What a run has measured so far. Checkpoints hold it, so that a resumed run logs and reports the same."""
+"""A run's metrics so far. They are saved in checkpoints, so a resumed run logs and reports the same values."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,23 +18,23 @@ class History:
     loss_sum: float = 0.0
     metric_sums: dict[str, float] = field(default_factory=dict)
     updates: int = 0
-    """In the log period that is open."""
+    """The number of updates in the current log period."""
     size: int = 0
-    """Of metrics.jsonl, in bytes."""
+    """The size of metrics.jsonl in bytes."""
     seconds: float = 0.0
     compile_seconds: float | None = None
     latest: Record = field(default_factory=dict)
     best: Record = field(default_factory=dict)
     on_target: Record = field(default_factory=dict)
     baseline: Record = field(default_factory=dict)
-    """The scores that a model has to beat to count as the best."""
+    """The linear probe's scores, which an epoch must beat to count as the best."""
     least_loss: float | None = None
     stale: int = 0
-    """Validations since the last that was the best, or had the least loss."""
+    """Validations in a row with neither a new best model nor a new lowest loss. `--patience` limits it."""
 
     @classmethod
     def from_stored(cls, stored: Record) -> "History":
-        if "accuracy_sum" in (fields := dict(stored)):  # Format 1
+        if "accuracy_sum" in (fields := dict(stored)):  # A checkpoint of format 1.
             fields["metric_sums"] = {"accuracy": fields.pop("accuracy_sum")}
         return cls(**fields)
 
@@ -42,13 +42,13 @@ class History:
         metrics = {f"training_{name}": total / self.updates for name, total in self.metric_sums.items()}
         return {"loss": self.loss_sum / self.updates, **metrics}
 
-    def close_period(self, record: Record, task: "Task", target: float | None, *, chooses: bool) -> None:
-        """If nothing is to be chosen on the images that are scored, the latest model stands for the best."""
+    def close_period(self, record: Record, task: "Task", target: float | None, *, selects_best: bool) -> None:
+        """End a log period. Without `selects_best`, as on a test set, the latest record counts as the best."""
         self.loss_sum, self.metric_sums, self.updates, self.latest = 0.0, {}, 0, record
         if "validation_loss" not in record:
             return
-        wins = not self.baseline or task.wins(record, self.baseline)
-        if not chooses or (wins and (not self.best or task.merit(record) > task.merit(self.best))):
+        beats_baseline = not self.baseline or task.beats(record, self.baseline)
+        if not selects_best or (beats_baseline and (not self.best or task.sort_key(record) > task.sort_key(self.best))):
             self.best = record
         lower = self.least_loss is None or record["validation_loss"] < self.least_loss
         self.least_loss = record["validation_loss"] if lower else self.least_loss
@@ -71,6 +71,6 @@ class History:
             summary["epoch_to_target"] = self.on_target.get("epoch")
             summary["time_to_target"] = self.on_target.get("seconds")
             if recipe.sweep and (closest := self.on_target or self.best):
-                shortfall = min(closest["validation_accuracy"] - recipe.target_accuracy, 0)
-                summary["sweep_score"] = math.exp(-(shortfall**2) / _SWEEP_WIDTH) / (closest["epoch"] or 1)
+                gap = min(closest["validation_accuracy"] - recipe.target_accuracy, 0)
+                summary["sweep_score"] = math.exp(-(gap**2) / _SWEEP_WIDTH) / (closest["epoch"] or 1)
         return summary

@@ -1,4 +1,4 @@
-"""The files of a run. docs/training.md describes them."""
+"""Reads and writes the files of a run directory. docs/training.md describes them."""
 
 import itertools
 import json
@@ -8,7 +8,6 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,12 @@ from treadle.vision.data.splits.manifest import Manifest, write_table
 from treadle.vision.job import Job
 from treadle.vision.options import config
 from treadle.vision.options.recipe import HINTS, LAYOUT, Recipe, in_group
-from treadle.vision.runs import checkpoint_link
+from treadle.vision.run_files import checkpoint_link
 
 MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 _LOCK = ".lock"
-_FIRST_MODEL = ".first-model"
-_DAMAGED = ".damaged"
-# What a resumed run may change, because the weights do not depend on it.
-_FREE_ON_RESUME = {
+# The options that may change on resume, because the weights do not depend on them.
+_MAY_CHANGE_ON_RESUME = {
     *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
     *("logs-per-epoch", "ckpts-per-epoch", "first-ckpt-epoch", "keep-checkpoints", "checkpoint-input-dir", "clean-dir"),
     *("feature-cache-mib", "augment-on-device", "tensorboard", "wandb", "wandb-run-name", "wandb-tags"),
@@ -53,18 +50,18 @@ def model_in(path: Path, *, best: bool = False) -> Path:
     if model := run.existing_model(best=best):
         return model
     if best and run.config_file.exists() and run.saved_options().get("linear-probe"):
-        return model_in(path)  # Such a run's model is its best.
+        return model_in(path)  # A run with a linear probe keeps only its best model.
     if not run.config_file.exists():
         raise InputError(f"{path} is not a run directory: it has no model and no {run.config_file.name}")
     if best:
-        raise InputError(f"the run in {path} has no best model, since it has not validated")
-    state = "has lost its model" if run.summary_file.exists() else "has not finished"
-    other = ", or take its best model so far" if run.existing_model(best=True) else ""
+        raise InputError(f"the run in {path} has no best model, since it has not been validated")
+    state = "is missing its model file" if run.summary_file.exists() else "has not finished"
+    other = ", or use its best model so far with --best" if run.existing_model(best=True) else ""
     raise InputError(f"the run in {path} {state}; run `{run.resume_command}`{other}")
 
 
 def output_file(name: str | os.PathLike[str], suffix: str, model: Path) -> Path:
-    """Check the name of a file to make from `model`, and make its folder."""
+    """Validate the path of a file to be written from `model`, and create its folder."""
     path = Path(name).expanduser()
     if path.suffix.lower() != suffix or path.is_dir():
         raise InputError(f"{name} is not the name of a {suffix} file")
@@ -74,37 +71,27 @@ def output_file(name: str | os.PathLike[str], suffix: str, model: Path) -> Path:
     return path
 
 
-@dataclass(frozen=True)
 class RunDirectory:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.manifest_file = path / "manifest.safetensors"
+        self.summary_file = path / "summary.json"
+        self.report = path / "report.html"
+        self.start_dir = path / "start"
+        """The folder for a copy of the starting weights."""
+        self._fold_outputs = path / "folds.safetensors"
+        self._metrics = path / "metrics.jsonl"
+        self._checkpoints = path / "checkpoints"
+        self._first_model_time = path / ".first-model"
+        self._damaged = path / ".damaged"
 
     @classmethod
-    def unused(cls, job: Job) -> "RunDirectory":
+    def with_new_name(cls, job: Job) -> "RunDirectory":
         source = Path((job.recipe.model_name or job.recipe.weights or "").rpartition(":")[2])
         stem = f"{source.name.partition('@')[0].partition('.')[0]}-{time.strftime('%Y%m%d-%H%M%S')}"
         paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
         return cls(next(path for path in paths if not path.exists()))
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def manifest_file(self) -> Path:
-        return self.path / "manifest.safetensors"
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def start(self) -> Path:
-        """The folder for a copy of the starting weights."""
-        return self.path / "start"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
 
     def model(self, suffix: str, *, best: bool = False) -> Path:
         return self.path / f"{'best' if best else 'model'}{suffix}"
@@ -116,7 +103,7 @@ class RunDirectory:
     def resume_command(self) -> str:
         return shlex.join(["treadle", "train", "--resume", str(self.path.absolute())])
 
-    def onward_command(self, recipe: Recipe, *flags: str) -> str:
+    def new_run_command(self, recipe: Recipe, *flags: str) -> str:
         """Return the command for a new run that starts from this one's model, on the recipe's data."""
         data = [str(recipe.dataset_path)] if recipe.dataset_path else []
         data += ["--dataset", recipe.dataset] if recipe.dataset else []
@@ -127,7 +114,7 @@ class RunDirectory:
     def check_unused(self) -> None:
         if self.config_file.exists():
             raise InputError(f"{self.path} already holds a run; add --resume, or choose another --run-dir")
-        if self.path.exists() and not (self.path.is_dir() and all(map(_is_scratch, self.path.iterdir()))):
+        if self.path.exists() and not (self.path.is_dir() and all(map(_is_leftover, self.path.iterdir()))):
             raise InputError(f"{self.path} exists and is not an empty folder; choose another --run-dir")
 
     def saved_options(self) -> config.Options:
@@ -137,36 +124,38 @@ class RunDirectory:
 
     def check_same_recipe(self, job: Job, manifest: Manifest | None) -> None:
         saved = Recipe.from_options(self.saved_options()).to_options()
-        first = Recipe.from_options(manifest.options).to_options() if manifest else saved
+        original = Recipe.from_options(manifest.options).to_options() if manifest else saved
         for key, value in job.recipe.to_options().items():
-            if key in _FREE_ON_RESUME or value == first[key]:
+            if key in _MAY_CHANGE_ON_RESUME or value == original[key]:
                 continue
-            cause = f"the run in {self.path} has {key}={first[key]}; it cannot resume with {value}"
-            if key == "num-epochs" and value > first[key]:
-                onward = self.onward_command(job.recipe, "--epochs", str(value - first[key]))
+            cause = f"the run in {self.path} has {key}={original[key]}; it cannot resume with {value}"
+            if key == "num-epochs" and value > original[key]:
+                command = self.new_run_command(job.recipe, "--epochs", str(value - original[key]))
                 finish = "" if self.finished else f"finish it with `{self.resume_command}`, and "
-                cause += f", since its schedule ends there. To train on, {finish}start from its model: `{onward}`"
-            raise InputError(f"{self.config_file} has been edited; undo that: " * (saved[key] != first[key]) + cause)
-        if (wanted := job.recipe.checkpoint_output_dir) not in (None, own := files.absolute(self._checkpoints)):
-            raise InputError(f"the run in {self.path} keeps its checkpoints in {own}; it cannot resume with {wanted}")
+                cause += f", since its schedule ends there. To train longer, {finish}start from its model: `{command}`"
+            raise InputError(f"{self.config_file} has been edited; undo that: " * (saved[key] != original[key]) + cause)
+        if (wanted := job.recipe.checkpoint_output_dir) not in (None, actual := files.absolute(self._checkpoints)):
+            raise InputError(
+                f"the run in {self.path} keeps its checkpoints in {actual}; it cannot resume with {wanted}"
+            )
 
     def check_checkpoints_are_there(self) -> None:
         checkpoint_link.check(self._checkpoints, has_logged=bool(self.read_metrics()))
 
     @contextmanager
     def opened(self, job: Job, *, resume: bool) -> Iterator[None]:
-        """Create the folder, and keep other runs out of it. The lock ends with the process."""
+        """Create the folder, and lock it against other runs. The lock is released if the process dies."""
         with ExitStack() as stack:
             stack.enter_context(_locked(self.path))
             if not resume:
                 self.check_unused()
             else:
-                checkpoint_link.detach_copy(self._checkpoints, deletes=job.recipe.clean_dir)
-            if elsewhere := files.absolute(self._checkpoints) if resume else job.recipe.checkpoint_output_dir:
-                if elsewhere != files.absolute(self.path):
-                    stack.enter_context(_locked(elsewhere))
+                checkpoint_link.detach_copy(self._checkpoints, will_delete=job.recipe.clean_dir)
+            if checkpoint_dir := files.absolute(self._checkpoints) if resume else job.recipe.checkpoint_output_dir:
+                if checkpoint_dir != files.absolute(self.path):
+                    stack.enter_context(_locked(checkpoint_dir))
                 if not resume:
-                    checkpoint_link.make(self._checkpoints, elsewhere)
+                    checkpoint_link.make(self._checkpoints, checkpoint_dir)
                 checkpoint_link.claim(self._checkpoints)
             yield
 
@@ -180,19 +169,19 @@ class RunDirectory:
             write_table(self.path / "split.csv", job.split, job.folds if job.recipe.folds else None)
         manifest.write(self.manifest_file)
 
-    def note_damaged(self, digests: Digests) -> None:
-        with (self.path / _DAMAGED).open("ab") as file:
+    def record_damaged(self, digests: Digests) -> None:
+        with self._damaged.open("ab") as file:
             file.write(digests.astype("<u8").tobytes())
 
     def damaged_images(self) -> Digests:
-        """Those that have stopped the run, and that it may resume without."""
-        return np.fromfile(path, "<u8") if (path := self.path / _DAMAGED).exists() else np.empty(0, np.uint64)
+        """Return the digests of unreadable images that stopped the run. A resume accepts replacements for them."""
+        return np.fromfile(self._damaged, "<u8") if self._damaged.exists() else np.empty(0, np.uint64)
 
     def write_fold_outputs(self, digests: Digests, outputs: NDArray[np.float32]) -> None:
         files.write_bytes(self._fold_outputs, safetensors.numpy.save({"digests": digests, "outputs": outputs}))
 
     def read_fold_outputs(self) -> tuple[Digests, NDArray[np.float32]]:
-        """Return the images that a cross-validation has scored, and their outputs."""
+        """Return the digests of the cross-validated images, and their out-of-fold logits."""
         if not self._fold_outputs.exists():
             return np.empty(0, np.uint64), np.empty(0, np.float32)
         try:
@@ -202,24 +191,25 @@ class RunDirectory:
             raise InputError(f"{self._fold_outputs} is damaged: {error}") from None
 
     def clean(self, job: Job) -> None:
-        """Delete what only a resume needs, if it is not wanted."""
+        """Delete the checkpoints if `--clean-dir` asks, and the starting weights once no checkpoint needs them."""
         if job.recipe.clean_dir:
             self.prune(job.updates, 0, None)
-        if self.start.exists() and not self.checkpoints():
-            shutil.rmtree(self.start.rename(self.start.with_name(files.PARTIAL_PREFIX + "start")))  # Never half of it.
+        if self.start_dir.exists() and not self.checkpoints():
+            # Renamed first, so that a crash never leaves a half-deleted start/.
+            shutil.rmtree(self.start_dir.rename(self.start_dir.with_name(files.PARTIAL_PREFIX + "start")))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.summary_file, json.dumps(summary, indent=2) + "\n")
-        (self.path / _FIRST_MODEL).unlink(missing_ok=True)
+        self._first_model_time.unlink(missing_ok=True)
 
-    def note_first_model(self, seconds: float) -> bool:
-        """Keep the time for the summary, which another process may write. Return False if there was a model before."""
-        if first := not (self.path / _FIRST_MODEL).exists():
-            files.write_text(self.path / _FIRST_MODEL, str(seconds))
+    def record_first_model(self, seconds: float) -> bool:
+        """Store the time to the first model on disk, where a resume finds it. Return False if it was already stored."""
+        if first := not self._first_model_time.exists():
+            files.write_text(self._first_model_time, str(seconds))
         return first
 
     def seconds_to_first_model(self) -> float:
-        return float((self.path / _FIRST_MODEL).read_text(encoding="utf-8"))
+        return float(self._first_model_time.read_text(encoding="utf-8"))
 
     @property
     def finished(self) -> bool:
@@ -229,14 +219,14 @@ class RunDirectory:
         return self._checkpoints / f"update-{updates:09d}"
 
     def checkpoints(self) -> list[Path]:
-        """The oldest first. A folder without its index was cut off while it was written, and does not count."""
+        """Return the checkpoints, oldest first. A folder without checkpoint.json is incomplete, and is skipped."""
         return sorted(index.parent for index in self._checkpoints.glob("update-*/checkpoint.json"))
 
     def newest_checkpoint(self) -> Path | None:
         return max(self.checkpoints(), default=None)
 
     def prune(self, updates: int, keep: int, best: int | None) -> None:
-        """Of the checkpoints up to `updates`, leave the newest `keep` and the best."""
+        """Delete the checkpoints up to `updates`, except the newest `keep` and that of update `best`."""
         earlier = [path for path in reversed(self.checkpoints()) if path <= self.checkpoint(updates)]
         for path in earlier[keep:]:
             if best is None or path != self.checkpoint(best):
@@ -244,7 +234,7 @@ class RunDirectory:
                 shutil.rmtree(path)
 
     def append_metrics(self, record: Mapping[str, Any]) -> int:
-        """Add a line to the log, and return the log's size."""
+        """Append a line to metrics.jsonl, and return the file's size in bytes."""
         with self._metrics.open("ab") as log:
             log.write(json.dumps(record).encode() + b"\n")
             return log.tell()
@@ -255,24 +245,12 @@ class RunDirectory:
             log.truncate(min(size, log.seek(0, os.SEEK_END)))
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """A line that a power cut has damaged is left out."""
+        """Return the records of metrics.jsonl, skipping any line that a crash has corrupted."""
         records = []
         for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             with suppress(ValueError):
                 records.append(json.loads(line))
         return records
-
-    @property
-    def _fold_outputs(self) -> Path:
-        return self.path / "folds.safetensors"
-
-    @property
-    def _metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def _checkpoints(self) -> Path:
-        return self.path / "checkpoints"
 
 
 @contextmanager
@@ -288,7 +266,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _is_scratch(path: Path) -> bool:
-    """A run that is killed before it has written its recipe may leave these."""
+def _is_leftover(path: Path) -> bool:
+    """Whether `path` may be a leftover of a run that was killed before it wrote config.yaml."""
     unused_link = path.name == "checkpoints" and checkpoint_link.is_unused(path)
     return unused_link or path.name in (_LOCK, checkpoint_link.OWNER) or path.name.startswith(files.PARTIAL_PREFIX)

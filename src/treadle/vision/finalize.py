@@ -1,0 +1,77 @@
+"""Builds a job's model, then sets the options that depend on it: the recipe, the Hub commit and the time budget."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.engine.distributed import world_group
+from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.job import Job
+from treadle.vision.networks import loading
+from treadle.vision.networks.network import Network
+from treadle.vision.options import config, defaults
+from treadle.vision.run_files.directory import RunDirectory
+from treadle.vision.training.epochs import EpochLoop
+from treadle.vision.transfer import time_budget
+
+Prepare = Callable[[config.Options, str | None], Job]
+# If a new recipe or the time budget changes one of these options, the model must be rebuilt.
+_MODEL_OPTIONS = {"image_size", "centre_crop", "resize_mode", "norm_layer", "model_name", "precision"}
+_MAX_EPOCHS_FACTOR = 5
+
+
+def finalize_job(
+    job: Job, options: config.Options, base: str | None, prepare: Prepare, started: float
+) -> tuple[Job, Network]:
+    """Return the final job and its model. `prepare` makes a job from options and the name of a built-in recipe."""
+    network, pinned = loading.build_pinned(job)
+    options = options | ({"weights": pinned} if pinned and "weights" in options else {})
+    job = replace(job, recipe=job.recipe.model_copy(update={"weights": pinned})) if pinned else job
+
+    def rebuilt_if_needed(other: Job) -> tuple[Job, Network]:
+        same = job.recipe.model_dump(include=_MODEL_OPTIONS) == other.recipe.model_dump(include=_MODEL_OPTIONS)
+        return other, network if same else loading.build(other)
+
+    linear = network.linear_head() is not None
+    traits = {"pretrained": network.pretrained, "linear": linear, "batch_norm": network.has_batch_norm}
+    best_recipe = base or defaults.for_model(job.recipe, job.built_in, job.data.shape, **traits)
+    if best_recipe != job.built_in:
+        job, network = rebuilt_if_needed(prepare(options, best_recipe))
+    if job.recipe.time_limit and not options.keys() >= set(config.PLANNED) and job.recipe.training:
+        seconds, user_set = started + job.recipe.time_limit - time.time(), frozenset(options)
+        if job.has_probe:
+            planned = world_group().from_rank_zero(lambda: time_budget.fit_to_limit(job, network, seconds, user_set))
+        else:
+            planned = _epochs_for_time_limit(job, seconds, user_set)
+        job, network = rebuilt_if_needed(prepare(options | planned | {"patience": job.recipe.patience}, job.built_in))
+    return job, network
+
+
+def _epochs_for_time_limit(job: Job, seconds: float, user_set: frozenset[str]) -> dict[str, Any]:
+    """Choose epochs to fit `seconds` by timing an uncompiled spare model. A run compiles only if that saves time."""
+    start, times = time.perf_counter(), list[float]()
+    with torch.random.fork_rng(devices=[]), Decoders(job.recipe.pipeline_num_parallel) as decoders:
+        trial = replace(job, plan=replace(job.plan, compile="off"))
+        loop = EpochLoop(trial, loading.build(trial), RunDirectory(Path()), decoders)
+        loaders, count = loop.image_loaders(job.data.training, None), 1
+        while len(times) < 2 or not world_group().any(time.perf_counter() - start > min(seconds / 20, 5)):
+            before = time.perf_counter()
+            loop.trainer.run(loaders.batches(range(count)))
+            times.append((time.perf_counter() - before) / count)
+            count = count * 2 if len(times) > 1 else 1
+    remaining = 0.93 * seconds - (time.perf_counter() - start) - 2
+    per_update, seconds = world_group().from_rank_zero(lambda: (times[-1], remaining))
+    epoch_overhead = per_update * len(job.data.sets.get(job.monitored_set, ())) / job.plan.global_batch / 2.5 + 0.5
+    if job.data.test and job.monitored_set != "test":
+        seconds -= per_update * len(job.data.test) / job.plan.global_batch / 2.5
+    epochs = job.recipe.num_epochs
+    if "num-epochs" not in user_set:
+        affordable = int(seconds / (per_update * job.updates_per_epoch + epoch_overhead))
+        epochs = min(max(affordable, 1), _MAX_EPOCHS_FACTOR * epochs)
+    updates = max(int((seconds / epochs - epoch_overhead) / per_update), 1)
+    shorter = updates < job.updates_per_epoch and "weight-updates-per-epoch" not in user_set
+    return {"num-epochs": epochs} | ({"weight-updates-per-epoch": updates} if shorter else {})

@@ -1,0 +1,157 @@
+"""The model card: metadata inside every model file, with its classes, its preprocessing and its lineage."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from treadle.errors import DimensionError, InputError
+from treadle.vision.data.catalog import Shape
+from treadle.vision.data.dataset import WHITE_16_BIT
+from treadle.vision.data.loading.decode import View
+from treadle.vision.job import Job
+from treadle.vision.networks.input_format import InputFormat
+from treadle.vision.options.values import Count, Options, Part, Size
+
+FORMAT_VERSION = 2
+
+# Keyed by the number of channels.
+_IMAGENET_MEAN_STD = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+_Side = Annotated[Count, Field(le=4096)]
+
+
+class BackboneSpec(Options):
+    """What transformers or timm needs to rebuild a backbone without its Hub repository."""
+
+    library: Literal["transformers", "timm"]
+    config: dict[str, Any]
+    pooled_blocks: Size = 0
+    """How many of a vision transformer's last blocks supply features. 0 uses the model's own pooled output."""
+
+
+class ModelCard(Options):
+    format_version: int = FORMAT_VERSION
+    model_name: str
+    model_args: dict[str, Any] = Field(default_factory=dict)
+    backbone: BackboneSpec | None = None
+    task: Literal["single-label"] = "single-label"
+    class_names: tuple[str, ...]
+    input_shape: tuple[_Side, _Side, Literal[1, 3]]
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"]
+    centre_crop: Part
+    resize_mode: Literal["crop", "squash", "pad"] = "crop"
+    pixel_mean: tuple[float, ...]
+    pixel_std: tuple[float, ...]
+    standardise_images: bool
+    white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
+    lineage: dict[str, str] | None = None
+    """`Lineage.encoded()`, or None in a model of format 1."""
+
+    @classmethod
+    def for_job(cls, job: Job, model_name: str, input_format: InputFormat, stride: int = 1) -> "ModelCard":
+        """Take each setting from the recipe, or else from the model's `input_format`, or else from the data."""
+        recipe, channels = job.recipe, input_format.channels or job.data.shape[2]
+        size = input_format.size if input_format.size and not recipe.image_size else job.data.shape[:2]
+        if recipe.aspect_ratio or (recipe.image_size and recipe.time_limit and input_format.size):
+            # An image size that --time-limit chose keeps the model's aspect ratio.
+            ratio = recipe.aspect_ratio or (input_format.size[1] / input_format.size[0] if input_format.size else 1)
+            size = _height_and_width(math.prod(size), ratio, stride) if ratio != 1 or size[0] != size[1] else size
+        if channels not in _IMAGENET_MEAN_STD:
+            raise DimensionError(f"{model_name} takes {channels} channels; images have 1 or 3")
+        default_mean, default_std = _IMAGENET_MEAN_STD[channels]
+        mean = _per_channel("pixel-mean", recipe.pixel_mean or input_format.mean or default_mean, channels)
+        std = _per_channel("pixel-std", recipe.pixel_std or input_format.std or default_std, channels)
+        has_mean_or_std = bool(recipe.pixel_mean or recipe.pixel_std)
+        fields = {
+            "model_name": model_name,
+            "model_args": recipe.model_args,
+            "class_names": job.data.class_names,
+            "input_shape": (*size, channels),
+            "interpolation": recipe.interpolation or input_format.interpolation or "bilinear",
+            "centre_crop": recipe.centre_crop or input_format.centre_crop or 1,
+            "resize_mode": recipe.resize_mode or input_format.resize_mode or "crop",
+            "pixel_mean": mean,
+            "pixel_std": std,
+            "standardise_images": recipe.standardise_images or (input_format.standardise and not has_mean_or_std),
+            "white_level": job.data.white_level,
+        }
+        return cls._validated(fields, model_name)
+
+    @classmethod
+    def read(cls, text: str | bytes, path: Path) -> "ModelCard":
+        try:
+            fields = json.loads(text)
+            newer = fields["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: its model card cannot be read: {error}") from None
+        if newer:
+            raise InputError(f"{path} has format version {fields['format_version']}; upgrade treadle")
+        return cls._validated(fields, path)
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(), indent=1)
+
+    @property
+    def shape(self) -> Shape:
+        return self.input_shape
+
+    @property
+    def view(self) -> View:
+        padding = tuple(min(max(round(255 * mean), 0), 255) for mean in self.pixel_mean)
+        return View(self.shape, self.interpolation, self.centre_crop, self.resize_mode, padding, self.white_level)
+
+    def resized(self, area: float, ratio: float, stride: int) -> "ModelCard":
+        """Return a copy whose input has about `area` pixels and a width / height of `ratio`."""
+        return self.model_copy(update={"input_shape": (*_height_and_width(area, ratio, stride), self.shape[2])})
+
+    @property
+    def input_format(self) -> InputFormat:
+        size, channels = self.shape[:2], self.shape[2]
+        return InputFormat(size, channels, self.interpolation, self.centre_crop, *self._normalisation, self.resize_mode)
+
+    @property
+    def _normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...], bool]:
+        return self.pixel_mean, self.pixel_std, self.standardise_images
+
+    @property
+    def scale(self) -> list[float]:
+        """`pixels * scale + offset` normalises pixels from 0 to 255."""
+        return [1 / (255 * std) for std in self.pixel_std]
+
+    @property
+    def offset(self) -> list[float]:
+        return [-mean / std for mean, std in zip(self.pixel_mean, self.pixel_std, strict=True)]
+
+    def for_next_run(self, job: Job, path: Path, stride: int = 1) -> "ModelCard":
+        """Return the card for a job that trains this model further. The normalisation is built in and cannot change."""
+        card = ModelCard.for_job(job, self.model_name, self.input_format, stride)
+        if card._normalisation != self._normalisation:
+            raise InputError(f"{path} normalises images itself; leave out pixel-mean, pixel-std and standardise-images")
+        return card.model_copy(update={"model_args": self.model_args, "backbone": self.backbone})
+
+    @classmethod
+    def _validated(cls, fields: dict[str, Any], source: object) -> "ModelCard":
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{source} has {first['loc'][0]}={first['input']!r}: {first['msg']}") from None
+
+
+def _per_channel(flag: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    if len(values) not in (1, channels):
+        raise DimensionError(f"{flag} has {len(values)} values for images of {channels} channels")
+    return values * (channels // len(values))
+
+
+def _height_and_width(area: float, ratio: float, stride: int) -> tuple[int, int]:
+    """Return a height and a width that are multiples of `stride`."""
+    height, width = (max(round(math.sqrt(area * r) / stride), 1) * stride for r in (1 / ratio, ratio))
+    return height, width
+
+
+def standardise_epsilon(values: int) -> float:
+    """Return the epsilon for standardising an image of this many values from 0 to 1, which may all be equal."""
+    return 1 / (values * 255**2)

@@ -1,0 +1,101 @@
+"""Finds a model's or a run's `Lineage`: the images it trained on. Format 1 stored none, so there it is rebuilt."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.vision import legacy_split
+from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.splits.lineage import Lineage, card_of
+from treadle.vision.data.splits.manifest import Manifest, OtherImages
+from treadle.vision.data.splits.split import TRAIN, VALIDATION
+from treadle.vision.job import find_data
+from treadle.vision.options.recipe import Recipe
+from treadle.vision.run_files.directory import RunDirectory
+
+
+def model_lineage(
+    model: Path, card: Mapping[str, Any], data: Dataset | None, visited: tuple[Path, ...] = ()
+) -> Lineage | None:
+    """Return None if treadle trained the model but its training images cannot be determined.
+
+    `data` is tried too, in case the run's dataset has moved there. `visited` has the runs already followed, to stop
+    a cycle: a run may have been moved to the path of its own starting weights.
+    """
+    if not card:
+        return Lineage()
+    if card.get("lineage") is not None:
+        return Lineage.decoded(card["lineage"], model)
+    return run_lineage(RunDirectory(model.parent), data, visited)
+
+
+def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ...] = ()) -> Lineage | None:
+    """Return a lineage that covers every image that any model or checkpoint of the run may have trained on."""
+    if run.manifest_file.exists():
+        manifest = Manifest.read(run.manifest_file)
+        return manifest.inherited.after(backbone=manifest.seen)
+    if not legacy_split.is_format_1(run) or run.path in visited:
+        return None
+    recipe, run_data = Recipe.from_options(run.saved_options()), None
+    start_lineage = _start_lineage(recipe, data, (*visited, run.path)) or Lineage()
+    if recipe.synthetic_data is not None or not recipe.training:
+        return start_lineage
+    if recipe.dataset_path is None or recipe.dataset_path.exists():
+        with suppress(InputError):
+            run_data = find_data(recipe, checks=False)
+    for candidate in filter(None, (run_data, data)):
+        if split := legacy_split.split_of(run, candidate):
+            return start_lineage.after(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
+    if run_data is None:
+        return None
+    # The dataset has changed, so any image may have been trained on, unless the validation loss still reproduces.
+    maybe_seen = [run_data.training] if legacy_split.reproduces_logged_loss(run, run_data) else run_data.sets.values()
+    return start_lineage.after(backbone=np.concatenate([images.digests for images in maybe_seen]))
+
+
+def starting_lineage(recipe: Recipe, data: Dataset) -> Lineage:
+    """Return the lineage of a new run's starting weights. If unknown, assume they saw `data` if they share a class."""
+    if (lineage := _start_lineage(recipe, data, ())) is not None:
+        return lineage
+    model = _starting_model(recipe)
+    related = model and not set(card_of(model).get("class_names", ())).isdisjoint(data.class_names)
+    return Lineage().after(backbone=data.training.digests) if related else Lineage()
+
+
+def check_unchanged(start: Path, lineage: Lineage, run: RunDirectory) -> None:
+    """Raise if the starting weights changed since `lineage` was read, as they do if their own run is still training."""
+    if (stored := card_of(start).get("lineage")) and stored != lineage.encoded():
+        raise InputError(f"the starting weights changed as this run began; run `{run.resume_command}` to use them")
+
+
+def uses_data_checks(run: RunDirectory) -> bool:
+    return Manifest.read(run.manifest_file).checks if run.manifest_file.exists() else not legacy_split.is_format_1(run)
+
+
+def manifest_to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
+    """Return the run's manifest, or None if the run was stopped before it wrote one."""
+    if run.manifest_file.exists():
+        return Manifest.read(run.manifest_file).with_repairs(data, run.damaged_images())
+    if not legacy_split.is_format_1(run):
+        if run.checkpoints() or run.existing_model() or run.existing_model(best=True):
+            raise InputError(f"{run.manifest_file} is missing, so the run's images cannot be checked; restore it")
+        return None
+    if (split := legacy_split.split_of(run, data)) is None:
+        raise OtherImages("their number, labels, order or pixels have changed")
+    recipe = Recipe.from_options(options := run.saved_options())
+    start_lineage = _start_lineage(recipe, data, (run.path,)) or Lineage()
+    return replace(Manifest.of(split.without_leaks(start_lineage.seen), start_lineage, options), checks=False)
+
+
+def _start_lineage(recipe: Recipe, data: Dataset | None, visited: tuple[Path, ...]) -> Lineage | None:
+    return model_lineage(model, card_of(model), data, visited) if (model := _starting_model(recipe)) else Lineage()
+
+
+def _starting_model(recipe: Recipe) -> Path | None:
+    path = recipe.earlier_model
+    return RunDirectory(path).existing_model() if path and path.is_dir() else path
