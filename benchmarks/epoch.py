@@ -19,7 +19,7 @@ from PIL import Image
 from benchmarks import image_folders, native, turns
 from treadle.engine import hardware
 from treadle.vision.data import sources
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 
 BATCH, SHIFT, SMOOTHING, LEARNING_RATE, DECAY = 128, 2, 0.1, 0.01, 1e-4
 TRIAL_UPDATES = 30
@@ -46,7 +46,7 @@ class EpochGate:
         self.requests.get()
 
 
-def write(images: Images, folder: Path) -> None:
+def write(images: ImageSet, folder: Path) -> None:
     for label in np.unique(images.labels):
         (folder / str(label)).mkdir(parents=True)
     for index, label in enumerate(images.labels):

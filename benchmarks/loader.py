@@ -9,10 +9,10 @@ from pathlib import Path
 from benchmarks import image_folders, turns
 from treadle import Plan
 from treadle.engine import hardware
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Augmentation
-from treadle.vision.data.loading.decode import View
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 from treadle.vision.options.recipe import Recipe
 
@@ -23,9 +23,12 @@ UPDATES_PER_ROUND = 48
 def treadle_loader(folder: Path, *, first_pass: bool) -> turns.Train:
     """With `first_pass`, every pass starts with an empty cache, and its time includes allocating the cache."""
     hardware.keep_freed_memory()
-    images, augmentation = Images.of(*image_folders.list_images(folder)), Augmentation(flip=True, crop_area=LEAST_AREA)
-    view, per_pass = View((SIDE, SIDE, 3)), len(images) // BATCH
-    new_reader = partial(training_reader, images, view, augmentation, Decoders(), Recipe().cache_mib << 20)
+    images, augmentation = (
+        ImageSet.from_items(*image_folders.list_images(folder)),
+        Augmentation(flip=True, crop_area=LEAST_AREA),
+    )
+    view, per_pass = Preprocessing((SIDE, SIDE, 3)), len(images) // BATCH
+    new_reader = partial(training_reader, images, view, augmentation, DecodePool(), Recipe().cache_mib << 20)
     reader, done = new_reader(), 0
 
     def load(updates: int) -> None:

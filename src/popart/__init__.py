@@ -51,20 +51,6 @@ from popart.errors import (
 )
 from popart.logging_and_version import getLogger, packageHash, versionNumber, versionString
 from popart.model import defaultAiOnnxOpset
-from popart.names import (
-    reservedAccl1Prefix,
-    reservedAccl2Prefix,
-    reservedAccl3Prefix,
-    reservedAcclPrefix,
-    reservedAccumPrefix,
-    reservedDefaultScaledLearningRate0Prefix,
-    reservedDefaultWeightDecayScaleFactor0Prefix,
-    reservedGradientPrefix,
-    reservedLossScalingPrefix,
-    reservedRestoredPrefix,
-    reservedStepPrefix,
-    reservedUpdatedVarPrefix,
-)
 from popart.optimizers import SGD, Adam, Adaptive, ClipNormSettings, ConstSGD, Optimizer, OptimizerValue
 from popart.options import (
     AccumulateOuterFragmentSettings,
@@ -78,6 +64,20 @@ from popart.options import (
     TensorLocation,
     TensorLocationSettings,
     VariableSettings,
+)
+from popart.prefixes import (
+    reservedAccl1Prefix,
+    reservedAccl2Prefix,
+    reservedAccl3Prefix,
+    reservedAcclPrefix,
+    reservedAccumPrefix,
+    reservedDefaultScaledLearningRate0Prefix,
+    reservedDefaultWeightDecayScaleFactor0Prefix,
+    reservedGradientPrefix,
+    reservedLossScalingPrefix,
+    reservedRestoredPrefix,
+    reservedStepPrefix,
+    reservedUpdatedVarPrefix,
 )
 from popart.session import InferenceSession, TrainingSession
 from popart.stepio import PyStepIO, PyStepIOCallback, PyWeightsIO

@@ -11,7 +11,7 @@ from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from popart.tensor_info import TensorInfo
 from treadle.engine.core import Tensors
 from treadle.engine.data import Mode, Outfeed
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 _ONCE_PER_RUN = ("last", "sum")
 
@@ -31,7 +31,7 @@ class Anchors:
     def check(self, stepio: PyStepIO) -> None:
         for name in stepio.outputs:
             if name not in self.infos:
-                raise popart_runtime_error(f"{name!r} is not an anchor of this session{nearest(name, self.infos)}")
+                raise popart_runtime_error(f"{name!r} is not an anchor of this session{did_you_mean(name, self.infos)}")
         for name, info in self.infos.items():
             if name not in stepio.outputs:
                 raise popart_runtime_error(f"the anchor {name!r} has no array; initAnchorArrays makes them")

@@ -19,7 +19,7 @@ from popart.model import BROADCAST, defaultAiOnnxOpset, read_model
 from popart.opsets import REQUIRED, AiOnnx, bind
 from popart.options import InputSettings, VariableSettings
 from popart.tensor_info import TensorInfo
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 from treadle.onnx import files
 from treadle.onnx.registry import OLDEST_OPSET
 
@@ -54,7 +54,7 @@ class Builder(GraphBuilder):
     def __getattr__(self, name: str) -> AiOnnx:
         if match := re.fullmatch(r"aiOnnxOpset(\d+)", name):
             return self._opset(int(match[1]))
-        raise AttributeError(f"Builder.{name} is not supported{nearest(name, dir(type(self)))}")
+        raise AttributeError(f"Builder.{name} is not supported{did_you_mean(name, dir(type(self)))}")
 
     def addInputTensor(self, *arguments: Any, **named: Any) -> str:
         """Takes a `TensorInfo` or a type and a shape, then optionally `InputSettings`, then the name."""

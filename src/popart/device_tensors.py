@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from popart import names
+from popart import prefixes
 from popart.errors import popart_exception
 from popart.session_parts import SessionParts
 from popart.tensor_info import TensorInfo
 from popart.update import SessionOptimizer
 from treadle.engine.core import Tensors
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 _SCALAR_TYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16}
 
@@ -42,14 +42,14 @@ class TrainingDeviceTensors(DeviceTensors):
     def __init__(self, parts: SessionParts, optimizer: SessionOptimizer) -> None:
         super().__init__(parts)
         self._optimizer, self._accumulates = optimizer, parts.counts.accumulation > 1
-        if any(self._ids.parse(anchor).prefix == names.ACCUMULATOR for anchor in parts.flow.anchors()):
+        if any(self._ids.parse(anchor).prefix == prefixes.ACCUMULATOR for anchor in parts.flow.anchors()):
             optimizer.gradients = {}
 
     def info(self, id: str) -> TensorInfo:
         prefix, name = self._ids.parse(id)
         if not prefix:
             return super().info(id)
-        if prefix != names.GRADIENT:
+        if prefix != prefixes.GRADIENT:
             tensor = self._read(id, self.tensors())
             return TensorInfo(tensor.dtype, tensor.shape)
         info = self._model.info(self._ids.require(name, repr(id)))
@@ -60,7 +60,7 @@ class TrainingDeviceTensors(DeviceTensors):
     def tensors(self) -> Tensors:
         """Gradient accumulators are always zero between updates. They are included because PopART has them."""
         weights = self._program.weights() if self._accumulates else {}
-        zeros = {names.ACCUMULATOR + name: x.new_zeros(()).expand(x.shape) for name, x in weights.items()}
+        zeros = {prefixes.ACCUMULATOR + name: x.new_zeros(()).expand(x.shape) for name, x in weights.items()}
         return self._program.tensors | zeros | self._optimizer.state()
 
     def upload(self, tensors: Tensors) -> None:
@@ -75,12 +75,14 @@ class TrainingDeviceTensors(DeviceTensors):
 
     def _read(self, id: str, tensors: Tensors) -> Tensor:
         prefix, name = self._ids.parse(id)
-        if prefix == names.ACCUMULATOR and name in self._model.weights:
+        if prefix == prefixes.ACCUMULATOR and name in self._model.weights:
             summed = (self._optimizer.gradients or {}).get(name)
             return torch.zeros_like(tensors[name]) if summed is None else summed.to(tensors[name].dtype)
         if name in _SCALAR_TYPES and prefix in (scalars := self._optimizer.scalars()):
             return torch.tensor(scalars[prefix], dtype=_SCALAR_TYPES[name])
-        key = name if prefix in ("", names.UPDATED) else id
+        key = name if prefix in ("", prefixes.UPDATED) else id
         if key not in tensors:
-            raise popart_exception(f"{id!r} is not a tensor of this session or its optimizer{nearest(id, tensors)}")
+            raise popart_exception(
+                f"{id!r} is not a tensor of this session or its optimizer{did_you_mean(id, tensors)}"
+            )
         return tensors[key]

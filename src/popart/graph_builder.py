@@ -10,7 +10,7 @@ from popart.attributes import Attributes, attribute
 from popart.builder_shapes import BuilderShapes
 from popart.errors import popart_exception
 from popart.tensor_info import TensorInfo
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 
 class GraphBuilder(Attributes):
@@ -42,7 +42,9 @@ class GraphBuilder(Attributes):
     def _require_tensor(self, name: str) -> str:
         if name not in self._tensors:
             if self._parent is None:
-                raise popart_exception(f"{name!r} is not a tensor of this graph{nearest(str(name), self._tensors)}")
+                raise popart_exception(
+                    f"{name!r} is not a tensor of this graph{did_you_mean(str(name), self._tensors)}"
+                )
             self._parent._require_tensor(name)
         return name
 

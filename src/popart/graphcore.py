@@ -13,7 +13,7 @@ from popart.errors import popart_exception
 from popart.graph_builder import GraphBuilder
 from popart.kernels import DOMAIN
 from popart.opsets import REQUIRED, bind, check_inputs, onnx_type
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 
 class _Signature(NamedTuple):
@@ -83,7 +83,7 @@ class AiGraphcore:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method not in SIGNATURES:
-            raise AttributeError(f"aiGraphcore.{method} is not supported{nearest(method, SIGNATURES)}")
+            raise AttributeError(f"aiGraphcore.{method} is not supported{did_you_mean(method, SIGNATURES)}")
         return functools.partial(self._add, method, SIGNATURES[method])
 
     def _add(self, method: str, signature: _Signature, /, *values: Any, **named: Any) -> Any:

@@ -11,7 +11,7 @@ from popart.model import Model
 from popart.stepio import PyWeightsIO, check_buffer
 from popart.tensor_info import TensorInfo
 from treadle.engine.core import Tensors
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 from treadle.onnx import files
 from treadle.onnx.tensors import StoredTensor, from_numpy, to_numpy
 
@@ -54,7 +54,7 @@ class HostWeights:
                     new[tensor.name] = StoredTensor(tensor.name, tensor).read()
                 _check_same_spec(tensor.name, self.tensors[tensor.name], new[tensor.name])
             elif not ignore_unknown:
-                hint = nearest(tensor.name, self.tensors)
+                hint = did_you_mean(tensor.name, self.tensors)
                 raise popart_exception(f"resetHostWeights: the session has no weight {tensor.name!r}{hint}")
         self.tensors |= new
         self.uploaded = False
@@ -77,7 +77,7 @@ class HostWeights:
         require("weightsIo", io, PyWeightsIO)
         for name, array in io.weights.items():
             if name not in self.tensors:
-                raise popart_exception(f"the session has no weight {name!r}{nearest(name, self.tensors)}")
+                raise popart_exception(f"the session has no weight {name!r}{did_you_mean(name, self.tensors)}")
             tensor = self.tensors[name]
             check_buffer(array, f"the weight {name!r}", TensorInfo(tensor.dtype, tensor.shape), output=output)
 

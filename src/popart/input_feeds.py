@@ -17,7 +17,7 @@ from popart.model import Model
 from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from treadle.engine.core import MicroBatch
 from treadle.engine.data import Infeed
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 log = logging.getLogger("treadle")
 
@@ -80,7 +80,7 @@ class InputFeeds:
     def _ignore_initializer(self, name: str) -> None:
         """Initializers are graph inputs too, so programs do pass arrays for them, but they are not streamed."""
         if name not in self.model.initializers:
-            raise popart_runtime_error(f"{name!r} is not an input of the model{nearest(name, self.model.inputs)}")
+            raise popart_runtime_error(f"{name!r} is not an input of the model{did_you_mean(name, self.model.inputs)}")
         if name not in self._ignored:
             self._ignored.add(name)
             log.warning("the array for %r is ignored, as that is an initializer; writeWeights sets one", name)

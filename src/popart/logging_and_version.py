@@ -4,7 +4,7 @@ import logging
 from importlib import metadata
 
 from popart.errors import popart_exception
-from treadle.errors import either
+from treadle.errors import join_or
 
 _LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30}
 _LEVELS |= {"ERR": 40, "ERROR": 40, "CRITICAL": 50, "OFF": 60}
@@ -15,7 +15,7 @@ class Logger(logging.LoggerAdapter[logging.Logger]):
 
     def setLevel(self, level: int | str) -> None:
         if isinstance(level, str) and level.upper() not in _LEVELS:
-            raise popart_exception(f"{level!r} is no logging level; use {either(_LEVELS)}")
+            raise popart_exception(f"{level!r} is no logging level; use {join_or(_LEVELS)}")
         super().setLevel(_LEVELS[level.upper()] if isinstance(level, str) else level)
 
     warn = logging.LoggerAdapter.warning

@@ -14,7 +14,7 @@ from popart.errors import popart_exception
 from popart.graph_builder import GraphBuilder
 from popart.model import INT32_OUTPUTS
 from popart.tensor_info import type_code
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 REQUIRED: Any = object()
 _LOGICAL = {"And", "If", "Not", "Or", "Xor"}
@@ -35,7 +35,7 @@ def bind(method: str, parameters: Mapping[str, Any], values: Sequence[Any], name
         if name in positional:
             raise TypeError(f"{method}() got {name!r} twice")
         if name not in parameters:
-            raise TypeError(f"{method}() has no argument {name!r}{nearest(name, parameters)}")
+            raise TypeError(f"{method}() has no argument {name!r}{did_you_mean(name, parameters)}")
     bound = parameters | positional | dict(named)
     if missing := [name for name, value in bound.items() if value is REQUIRED]:
         raise TypeError(f"{method}() needs {', '.join(missing)}")
@@ -93,7 +93,7 @@ class AiOnnx:
         if method.startswith("_"):
             raise AttributeError(method)
         if method not in _schemas(self.version):
-            raise AttributeError(f"opset {self.version} has no operator {method!r}{nearest(method, dir(self))}")
+            raise AttributeError(f"opset {self.version} has no operator {method!r}{did_you_mean(method, dir(self))}")
         return functools.partial(self._add, method)
 
     def _add(self, method: str, /, *values: Any, **named: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from popart.enums import AdamMode, AdaptiveMode, DataType, SGDAccumulatorAndMomentum, WeightDecayMode
 from popart.errors import popart_exception, require
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 
 class OptimizerValue:
@@ -102,7 +102,7 @@ class Optimizer:
         parsed = {}
         for name, raw in values.items():
             if name not in keys:
-                raise popart_exception(f"{type(self).__name__} has no value {name!r}{nearest(name, keys)}")
+                raise popart_exception(f"{type(self).__name__} has no value {name!r}{did_you_mean(name, keys)}")
             key = keys[name]
             value = parsed[key] = raw if isinstance(raw, OptimizerValue) else OptimizerValue(raw)
             positive = key in ("lossScaling", "velocityScaling") or (key == "learningRate" and value.isConst())

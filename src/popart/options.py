@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from popart import enums
 from popart.errors import require
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 
 class Record:
@@ -29,7 +29,7 @@ class Record:
         vars(self)[name] = value
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{nearest(name, self.FIELDS)}")
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{did_you_mean(name, self.FIELDS)}")
 
 
 def _record(name: str, /, **fields: Any) -> Any:

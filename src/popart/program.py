@@ -12,7 +12,7 @@ from torch import Tensor
 from popart.attributes import IPU, STAGE
 from popart.interpreter import PopartInterpreter
 from popart.model import Model
-from popart.names import GRADIENT
+from popart.prefixes import GRADIENT
 from popart.tensor_ids import ParsedId
 from treadle.engine.core import Frame, Guarded, Program, Stage, Tensors
 from treadle.onnx.graph import Node

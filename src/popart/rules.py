@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from popart.enums import AdamMode, AdaptiveMode, SGDAccumulatorAndMomentum, WeightDecayMode
-from popart.names import ACCL, ACCL1, ACCL2, ACCL3, STEP
+from popart.prefixes import ACCL, ACCL1, ACCL2, ACCL3, STEP
 from treadle.engine.core import Tensors
 from treadle.engine.optim import add_scaled, is_zero, lamb_trust_ratio, momentum, moving_average, rms_normalize
 

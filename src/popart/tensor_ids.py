@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from onnx import GraphProto
 
-from popart import names
+from popart import prefixes
 from popart.errors import popart_exception
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
-_OPTIMIZER_STATE = (names.ACCUMULATOR, names.ACCL, names.ACCL1, names.ACCL2, names.ACCL3, names.STEP)
-_SCALARS = (names.LOSS_SCALING, names.LEARNING_RATE, names.DECAY_FACTOR)
-_PREFIXES = (names.GRADIENT, names.UPDATED, *_OPTIMIZER_STATE, *_SCALARS)
+_OPTIMIZER_STATE = (prefixes.ACCUMULATOR, prefixes.ACCL, prefixes.ACCL1, prefixes.ACCL2, prefixes.ACCL3, prefixes.STEP)
+_SCALARS = (prefixes.LOSS_SCALING, prefixes.LEARNING_RATE, prefixes.DECAY_FACTOR)
+_PREFIXES = (prefixes.GRADIENT, prefixes.UPDATED, *_OPTIMIZER_STATE, *_SCALARS)
 
 
 class ParsedId(NamedTuple):
@@ -34,24 +34,24 @@ class TensorIds:
     def parse(self, id: str) -> ParsedId:
         if id in self._names:
             return ParsedId("", id)
-        if id.startswith(names.RESTORED):  # Nothing is stashed here, so a restored tensor is the tensor itself.
-            return ParsedId("", id.removeprefix(names.RESTORED))
+        if id.startswith(prefixes.RESTORED):  # Nothing is stashed here, so a restored tensor is the tensor itself.
+            return ParsedId("", id.removeprefix(prefixes.RESTORED))
         prefix = next(filter(id.startswith, _PREFIXES), "")
         return ParsedId(prefix, id.removeprefix(prefix))
 
     def require(self, name: str, what: str) -> str:
         """Return `name` if it is a tensor of the graph. `what` describes it in the error message."""
         if name not in self._names:
-            raise popart_exception(f"{what} is not a tensor of the model{nearest(str(name), self._names)}")
+            raise popart_exception(f"{what} is not a tensor of the model{did_you_mean(str(name), self._names)}")
         return name
 
     def to_compute(self, anchors: Iterable[str]) -> list[str]:
         """Return the graph's tensors whose values or gradients are among the anchors."""
-        wanted = [anchor for anchor in anchors if self.parse(anchor).prefix in ("", names.GRADIENT)]
+        wanted = [anchor for anchor in anchors if self.parse(anchor).prefix in ("", prefixes.GRADIENT)]
         return [self.require(self.parse(anchor).name, f"the anchor {anchor!r}") for anchor in wanted]
 
     def per_pass(self, anchors: Iterable[str], variables: Iterable[str]) -> dict[str, ParsedId]:
         """Return the anchors that each pass computes. The rest, including `variables`, are read after the update."""
         parsed = {anchor: self.parse(anchor) for anchor in anchors}
         updated = {ParsedId("", name) for name in variables}
-        return {id: x for id, x in parsed.items() if x.prefix in ("", names.GRADIENT) and x not in updated}
+        return {id: x for id, x in parsed.items() if x.prefix in ("", prefixes.GRADIENT) and x not in updated}

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from popart.enums import DataType
 from popart.errors import popart_exception
-from treadle.errors import either
+from treadle.errors import join_or
 from treadle.onnx.tensors import DTYPES
 
 _NAMES = {TensorProto.DataType.Value(kind.name): kind.name for kind in DataType if kind != DataType.UNDEFINED}
@@ -28,7 +28,7 @@ def type_code(dtype: Any) -> int:
     else:
         name = str(dtype).removeprefix("torch.")
     if name not in _CODES:
-        raise popart_exception(f"the type {dtype!r} is not supported; use {either(_NAMES.values())}")
+        raise popart_exception(f"the type {dtype!r} is not supported; use {join_or(_NAMES.values())}")
     return _CODES[name]
 
 

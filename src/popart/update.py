@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from popart import names, optimizers
+from popart import optimizers, prefixes
 from popart.enums import DataType
 from popart.errors import popart_exception, require
 from popart.rules import RULES
@@ -15,10 +15,15 @@ from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors
 from treadle.engine.distributed import Group
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 log = logging.getLogger("treadle")
-_DTYPES = {names.ACCL: "accl1_type", names.ACCL1: "accl1_type", names.ACCL2: "accl2_type", names.ACCL3: "accl3_type"}
+_DTYPES = {
+    prefixes.ACCL: "accl1_type",
+    prefixes.ACCL1: "accl1_type",
+    prefixes.ACCL2: "accl2_type",
+    prefixes.ACCL3: "accl3_type",
+}
 
 
 class SessionOptimizer(Optimizer):
@@ -36,7 +41,7 @@ class SessionOptimizer(Optimizer):
     ) -> None:
         require("optimizer", optimizer, optimizers.Optimizer)
         for name in optimizer.values["learningRate"].specific.keys() - weights.keys():
-            log.warning("the optimizer has values for %r, which is not trained%s", name, nearest(name, weights))
+            log.warning("the optimizer has values for %r, which is not trained%s", name, did_you_mean(name, weights))
         self._fixed, self._names, self._divisor = optimizer.fixed_settings(), list(weights), divisor
         self._device = device
         self._variables: dict[tuple[str, str | None], Tensor] = {}
@@ -67,11 +72,11 @@ class SessionOptimizer(Optimizer):
 
     def scalars(self) -> dict[str, float]:
         """Return the settings that can be anchored, by the prefix of their tensor name."""
-        scalars = {names.LOSS_SCALING: self.updater.scale}
+        scalars = {prefixes.LOSS_SCALING: self.updater.scale}
         if "dampening" in self._defaults:
             rate = self._defaults["learningRate"] * (1 - self._defaults["dampening"])
-            scalars[names.LEARNING_RATE] = rate / self.updater.scale
-            scalars[names.DECAY_FACTOR] = 1 - rate * self._defaults["weightDecay"]
+            scalars[prefixes.LEARNING_RATE] = rate / self.updater.scale
+            scalars[prefixes.DECAY_FACTOR] = 1 - rate * self._defaults["weightDecay"]
         return scalars
 
     def replace(self, optimizer: optimizers.Optimizer) -> None:
@@ -154,6 +159,6 @@ class SessionOptimizer(Optimizer):
     def _clip_group_indices(self, group: optimizers.ClipNormSettings) -> list[int]:
         for name in group.weightIds or ():
             if name not in self._rules:
-                hint = nearest(name, self._names)
+                hint = did_you_mean(name, self._names)
                 raise popart_exception(f"clip_norm_settings names {name!r}, which is not trained{hint}")
         return [index for index, name in enumerate(self._names) if group.weightIds is None or name in group.weightIds]

@@ -161,14 +161,14 @@ def test_the_advice_for_a_damaged_test_image_works(capsys, monkeypatch):
 
 @pytest.mark.parametrize("writes", [0, 1, 2, 3, 5])
 def test_the_advice_after_a_full_disk_works(writes, capsys, monkeypatch):
-    real, left = files.flush, iter(range(writes))
+    real, left = files.fsync, iter(range(writes))
 
     def flush(path):
         if path.is_file() and next(left, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
         real(path)
 
-    with mock.patch.object(files, "flush", flush):
+    with mock.patch.object(files, "fsync", flush):
         assert train(*FLAGS, "--run-dir", RUN) == 1
     if "start again" in (message := capsys.readouterr().err):
         assert train(*FLAGS, "--run-dir", RUN) == 0

@@ -31,7 +31,7 @@ def stages_in(model):
     return {item.layer.name: item.pipeline_stage for item in model.get_pipeline_stage_assignment()}
 
 
-def plan_of(model):
+def make_plan(model):
     return model.fit.__self__.setup(2, training=True).plan
 
 
@@ -74,7 +74,7 @@ def test_configure_model_discards_the_options_of_the_previous_call(configure, sc
         (4, None, None, 4),
         (5, ["right", "flat"], None, 1),
     ]:
-        plan = plan_of(ModelFactory.configure_model(model, count, splits, mapping, "Grouped", None))
+        plan = make_plan(ModelFactory.configure_model(model, count, splits, mapping, "Grouped", None))
         assert (plan.accumulation, plan.replicas) == (count, replicas)
     assert not warned()
 
@@ -82,7 +82,7 @@ def test_configure_model_discards_the_options_of_the_previous_call(configure, sc
 def test_configure_model_without_splits_keeps_the_stages_of_blocks(configure, scope):
     configure(4)
     model = ModelFactory.configure_model(compiled(lambda: diamond(0, 1, 2)), 1, ["flat"])
-    plan = plan_of(ModelFactory.configure_model(model, 2, [], [0, 1, 0], PipelineSchedule.Sequential))
+    plan = make_plan(ModelFactory.configure_model(model, 2, [], [0, 1, 0], PipelineSchedule.Sequential))
     assert stages_in(model) == stages_in(diamond(0, 1, 2))
     assert (plan.accumulation, plan.replicas, plan.schedule) == (2, 2, "sequential")
 
@@ -92,7 +92,7 @@ def test_configure_model_takes_a_subclassed_model_only_without_splits(scope):
         def call(self, x):
             return 2 * x
 
-    assert plan_of(ModelFactory.configure_model(compiled(Doubler), 3, [])).accumulation == 3
+    assert make_plan(ModelFactory.configure_model(compiled(Doubler), 3, [])).accumulation == 3
     with pytest.raises(ValueError, match="has a custom `call`"):
         ModelFactory.configure_model(Doubler(), 3, ["dense"])
 

@@ -135,7 +135,7 @@ def test_a_failed_save_leaves_the_old_model_intact(external, step, monkeypatch):
         if error := next(outcomes):
             raise error
 
-    monkeypatch.setattr(files, "flush", flush)
+    monkeypatch.setattr(files, "fsync", flush)
     with pytest.raises(OSError, match="full"):
         save(module, external)
     assert {path: path.read_bytes() for path in external.parent.iterdir()} == before

@@ -17,7 +17,7 @@ from PIL import Image
 import treadle
 from tests.cli.commands import train
 from tests.transfer.backbones import MAKERS, save_backbone, write_photos
-from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.networks.input_format import InputFormat
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -116,11 +116,11 @@ def test_preprocessing_matches_the_models_image_processor(processor, settings):
     expected = reference(Image.fromarray(image), return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
     for stored in (reference.to_dict(), reference.to_dict() | settings):  # Older files give sizes as ints.
         input_format = InputFormat.from_transformers(json.loads(json.dumps(stored)))
-        view = View(
+        view = Preprocessing(
             (*input_format.size, 3), input_format.interpolation, input_format.centre_crop, input_format.resize_mode
         )
         np.testing.assert_allclose(
-            (view.centre(image) / 255 - input_format.mean) / input_format.std, expected, atol=0.06
+            (view.apply(image) / 255 - input_format.mean) / input_format.std, expected, atol=0.06
         )
 
 

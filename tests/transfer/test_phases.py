@@ -287,13 +287,13 @@ from treadle import files
 from treadle.cli.main import main
 from treadle.vision.scoring.task import SingleLabel
 SingleLabel.beats = lambda *_: True
-real, left = files.flush, [int(sys.argv[1])]
+real, left = files.fsync, [int(sys.argv[1])]
 def flush(path):
     left[0] -= 1
     if left[0] == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     real(path)
-files.flush = flush
+files.fsync = flush
 sys.exit(main(sys.argv[2:]))
 """
 

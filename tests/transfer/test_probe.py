@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.vision.data.splits.sampling import UNSCORED, balanced_order, folds_of
+from treadle.vision.data.splits.sampling import NO_FOLD, assign_folds, balanced_order
 from treadle.vision.networks.network import LinearHead
 from treadle.vision.scoring.task import SingleLabel
 from treadle.vision.transfer import linear_probe as probing
@@ -87,9 +87,9 @@ def test_any_prefix_of_the_order_is_balanced(strata, seed, length):
 def test_copies_share_a_fold_and_no_fold_takes_a_whole_class(contents, count, seed):
     contents = np.array(contents)
     strata, digests = contents % 4, contents.astype(np.uint64)
-    folds = folds_of(strata, digests, count, seed)
+    folds = assign_folds(strata, digests, count, seed)
     assert all(len(set(folds[contents == content])) == 1 for content in contents)
-    for fold in set(folds) - {UNSCORED}:
+    for fold in set(folds) - {NO_FOLD}:
         assert set(strata[folds != fold]) == set(strata)
 
 

@@ -259,7 +259,7 @@ def test_segmentation_masks_are_left_out(image, mask, write, find):
     data = find()
     assert training_labels(data) == folder_labels(images)
     assert data.notes[0].endswith(" and 3 more: detected as a segmentation mask")
-    assert training_labels(find(checks=False)) == folder_labels(f"{images} {masks}")  # Format 1 kept the masks.
+    assert training_labels(find(legacy_rules=True)) == folder_labels(f"{images} {masks}")  # Format 1 kept the masks.
 
 
 def test_a_few_drawings_that_are_named_like_masks_are_kept(write, find):

@@ -11,12 +11,12 @@ from PIL import Image, ImageOps
 from tests.datasets import encoded, write_records
 from treadle import Plan
 from treadle.vision.data import sources
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading import jpeg
 from treadle.vision.data.loading.augment import Augmentation
 from treadle.vision.data.loading.crops import RandomCrop
-from treadle.vision.data.loading.decode import UnreadableImage, View
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode import Preprocessing, UnreadableImage
+from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 
 FOUR_UNIFORMS = st.lists(st.floats(0, 1), min_size=4, max_size=4)
@@ -30,7 +30,9 @@ def random_crop(view, item, area, uniforms, cover=0, **options):
 def sampled_box(height, width, area, uniforms):
     """Each pixel holds its own coordinates, so an enlarged crop's corners show where it was taken."""
     rows, columns = np.mgrid[:height, :width].astype(np.uint8)
-    crop = random_crop(View((256, 256, 3), "nearest"), np.dstack([columns, rows, rows]), area, uniforms).astype(int)
+    crop = random_crop(
+        Preprocessing((256, 256, 3), "nearest"), np.dstack([columns, rows, rows]), area, uniforms
+    ).astype(int)
     return *crop[0, 0, :2], *(crop[-1, -1, :2] + 1)
 
 
@@ -44,12 +46,12 @@ def photos(tmp_path):
         Image.fromarray(generator.integers(0, 256, (20, 30, 4), np.uint8)).resize(size).convert(mode).save(
             tmp_path / name
         )
-    return Images.of([str(tmp_path / name) for name in kinds], range(len(kinds)))
+    return ImageSet.from_items([str(tmp_path / name) for name in kinds], range(len(kinds)))
 
 
 def load_epochs(images, augmentation, updates, threads=2, cache_bytes=0):
-    with Decoders(threads) as pool:
-        reader = training_reader(images, View((12, 16, 3)), augmentation, pool, cache_bytes)
+    with DecodePool(threads) as pool:
+        reader = training_reader(images, Preprocessing((12, 16, 3)), augmentation, pool, cache_bytes)
         batches = TrainingBatches(reader, augmentation, Plan(len(images)), updates, 0, shuffle=True)
         return np.stack([pixels for pixels, _ in batches])
 
@@ -79,7 +81,7 @@ def test_a_resized_crop_is_within_two_grey_levels_of_pillow(interpolation, size,
     expected = expected.resize((32, 32), Image.Resampling[interpolation.upper()])
     if flip:
         expected = expected.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    found = random_crop(View((32, 32, channels), interpolation), noise, 0.05, uniforms, flip=flip)
+    found = random_crop(Preprocessing((32, 32, channels), interpolation), noise, 0.05, uniforms, flip=flip)
     np.testing.assert_allclose(found.astype(int), np.atleast_3d(expected), atol=2)
 
 
@@ -91,7 +93,8 @@ def test_a_crop_overlaps_a_bounding_box_when_min_cover_is_set(tmp_path):
     write_records(tmp_path / "a.tfrecord", [example | {f"image/object/bbox/{k}": v for k, v in box.items()}])
     (item,), uniforms = sources.find(tmp_path, None).training.items, np.random.default_rng(0).random((20, 4))
     seen = {
-        cover: [random_crop(View((30, 30, 1)), item, 0.1, row, cover).max() for row in uniforms] for cover in (0, 0.2)
+        cover: [random_crop(Preprocessing((30, 30, 1)), item, 0.1, row, cover).max() for row in uniforms]
+        for cover in (0, 0.2)
     }
     assert (min(seen[0]), min(seen[0.2])) == (0, 255)
 
@@ -118,7 +121,7 @@ def test_the_jpeg_fast_path_equals_pillow_at_every_scale(size, mode, options, le
     with Image.open(path) as image:
         image.draft(None, (least_side, least_side))
         expected = np.asarray(image.convert("RGB"))
-    np.testing.assert_array_equal(RandomCrop(View((least_side, 1, 3)), 1).decode(str(path)).pixels, expected)
+    np.testing.assert_array_equal(RandomCrop(Preprocessing((least_side, 1, 3)), 1).decode(str(path)).pixels, expected)
     assert (jpeg.load(str(path), least_side) is None) == (min(size) < 8)
 
 
@@ -131,7 +134,7 @@ def test_jpeg_orientation_is_applied_before_cropping(orientation, where, tmp_pat
     Image.fromarray(noise).save(path := tmp_path / "a.jpg", **{where: tags[where]})
     with Image.open(path) as image:
         expected = ImageOps.exif_transpose(image)
-    np.testing.assert_array_equal(RandomCrop(View((32, 32, 3)), 0.5).decode(str(path)).pixels, expected)
+    np.testing.assert_array_equal(RandomCrop(Preprocessing((32, 32, 3)), 0.5).decode(str(path)).pixels, expected)
 
 
 @given(share=st.floats(0, 0.99))
@@ -139,19 +142,19 @@ def test_cropping_a_truncated_jpeg_raises_with_its_name(share, tmp_path):
     content = encoded(np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8), "jpeg")
     (tmp_path / "cut").write_bytes(content[: int(share * len(content))])
     with pytest.raises(UnreadableImage, match=str(tmp_path / "cut")):
-        RandomCrop(View((8, 8, 3)), 0.5).decode(str(tmp_path / "cut"))
+        RandomCrop(Preprocessing((8, 8, 3)), 0.5).decode(str(tmp_path / "cut"))
 
 
 def test_cropping_a_jpeg_over_the_pixel_limit_raises(photos, monkeypatch):
     monkeypatch.setattr("treadle.vision.data.loading.decode.MAX_PIXELS", 599)
     with pytest.raises(UnreadableImage, match=r"a\.jpg has more than the 599 pixels"):
-        RandomCrop(View((8, 8, 3)), 0.5).decode(photos.items[0])
+        RandomCrop(Preprocessing((8, 8, 3)), 0.5).decode(photos.items[0])
 
 
 def test_the_pool_reports_the_first_unreadable_image_of_a_batch(photos):
     names = [*photos.items, *(f"missing-{n}.jpg" for n in range(9))]
-    with Decoders(4) as pool, pytest.raises(UnreadableImage, match="missing-0"):
-        pool.each(lambda n: View((8, 8, 3)).centre(names[n]), len(names))
+    with DecodePool(4) as pool, pytest.raises(UnreadableImage, match="missing-0"):
+        pool.for_each(lambda n: Preprocessing((8, 8, 3)).apply(names[n]), len(names))
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads as Linux lists them")  # noqa: PTH112
@@ -164,7 +167,7 @@ def test_openmp_is_disabled_on_decoding_threads_only():
     before, found = torch.get_num_threads(), []
     torch.set_num_threads(2)
     try:
-        with Decoders(1) as pool:
+        with DecodePool(1) as pool:
             found.append(pool.submit(threads_started).result())
         other = threading.Thread(target=lambda: found.append(threads_started()))
         other.start()

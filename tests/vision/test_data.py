@@ -10,18 +10,18 @@ from tests.datasets import write_folders, write_idx
 from treadle import Plan
 from treadle.errors import InputError
 from treadle.vision.data import sources
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.formats import idx
 from treadle.vision.data.loading.augment import UNIFORMS_PER_IMAGE, Augmentation
-from treadle.vision.data.loading.decode import View
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.loader import SequentialBatches, TrainingBatches, training_reader
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.loading.reader import ImageReader
 
 
 @pytest.fixture(scope="module")
 def pool():
-    with Decoders(2) as executor:
+    with DecodePool(2) as executor:
         yield executor
 
 
@@ -167,9 +167,9 @@ def load_updates(reader, augmentation, plan, updates, seed=0):
     mixing=st.sampled_from([0, 1]),
 )
 def test_an_update_depends_only_on_the_seed_and_its_number(start, micro, area, mixing, pool):
-    images = Images(np.random.default_rng(0).integers(0, 256, (20, 5, 5, 1), np.uint8), np.arange(20))
+    images = ImageSet(np.random.default_rng(0).integers(0, 256, (20, 5, 5, 1), np.uint8), np.arange(20))
     augmentation = Augmentation(True, 1, area, 0, mixing, mixing)
-    reader = training_reader(images, View((5, 5, 1)), augmentation, pool)
+    reader = training_reader(images, Preprocessing((5, 5, 1)), augmentation, pool)
     full = load_updates(reader, augmentation, Plan(6), range(12))
 
     resumed = load_updates(reader, augmentation, Plan(micro, replicas=6 // micro), range(start, 12))
@@ -183,7 +183,7 @@ def test_an_update_depends_only_on_the_seed_and_its_number(start, micro, area, m
 @pytest.mark.parametrize(("mixup", "cutmix"), [(1, 0), (0, 1), (0.4, 1)])
 def test_mixup_and_cutmix_weights_match_the_mixed_pixels(mixup, cutmix, pool):
     flat = np.broadcast_to(np.arange(0, 250, 10, dtype=np.uint8)[:, None, None, None], (25, 9, 7, 1))
-    reader = Reader(Images(flat, np.arange(25)), View((9, 7, 1)), pool)
+    reader = ImageReader(ImageSet(flat, np.arange(25)), Preprocessing((9, 7, 1)), pool)
     pixels, labels, partners, weights = load_updates(
         reader, Augmentation(mixup=mixup, cutmix=cutmix), Plan(5), range(20)
     )
@@ -195,9 +195,9 @@ def test_mixup_and_cutmix_weights_match_the_mixed_pixels(mixup, cutmix, pool):
 
 @pytest.mark.parametrize(("cache_bytes", "decoded"), [(0, 14), (3 * 28 * 28, 11), (10**6, 7)])
 def test_the_cache_size_changes_the_decode_count_but_not_the_pixels(cache_bytes, decoded, tmp_path, pool, monkeypatch):
-    data, calls, centre = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None), [], View.centre
-    monkeypatch.setattr(View, "centre", lambda *arguments: calls.append(1) or centre(*arguments))
-    reader = Reader(data.training, View(data.shape), pool, cache_bytes)
+    data, calls, centre = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None), [], Preprocessing.apply
+    monkeypatch.setattr(Preprocessing, "apply", lambda *arguments: calls.append(1) or centre(*arguments))
+    reader = ImageReader(data.training, Preprocessing(data.shape), pool, cache_bytes)
     expected = [np.asarray(Image.open(path))[..., None] for path in sorted(tmp_path.glob("*/*"))]
     for _ in range(2):
         np.testing.assert_array_equal(np.concatenate(list(SequentialBatches(reader, range(7), 2))), expected)

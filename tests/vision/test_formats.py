@@ -16,9 +16,9 @@ from treadle.errors import InputError
 from treadle.vision.data import cache, download, sources
 from treadle.vision.data.catalog import DATASETS
 from treadle.vision.data.formats import tfrecords
-from treadle.vision.data.loading.decode import View
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.reader import ImageReader
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -80,8 +80,8 @@ def as_tars(root):
 
 
 def contents(images):
-    with Decoders(1) as pool:
-        return Reader(images, View((32, 32, 3)), pool).plain(np.arange(len(images))), images.labels
+    with DecodePool(1) as pool:
+        return ImageReader(images, Preprocessing((32, 32, 3)), pool).read(np.arange(len(images))), images.labels
 
 
 @pytest.mark.parametrize(

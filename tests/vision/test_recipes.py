@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
-from treadle.vision.job import plan_of, prepare, preview, without_effect
+from treadle.vision.job import dry_run_recipe, ignored_options, make_plan, prepare
 from treadle.vision.options import config
 from treadle.vision.options.recipe import OPTIONS, Recipe
 from treadle.vision.training.throughput import Throughput
@@ -72,9 +72,9 @@ def test_a_value_that_yaml_would_rewrite_is_read_as_typed(name, tmp_path):
 
 def test_options_without_effect_are_reported():
     both = job(learning_rate=1, lr_schedule_params={"initial_learning_rate": 2}, crop_cover=0.1, validation_split=0.2)
-    assert without_effect(both.recipe) == ["lr-schedule-params.initial_learning_rate", "crop-cover"]
+    assert ignored_options(both.recipe) == ["lr-schedule-params.initial_learning_rate", "crop-cover"]
     assert "validation-split is not used" in both.data.notes[0]
-    assert not without_effect(preview({"learning-rate": 1}, lambda: "32.32", "imagenet_sgd")[1])
+    assert not ignored_options(dry_run_recipe({"learning-rate": 1}, lambda: "32.32", "imagenet_sgd")[1])
 
 
 values = st.recursive(
@@ -103,14 +103,14 @@ def test_any_value_is_refused_or_round_trips_through_yaml(value, tmp_path):
 def test_a_later_source_discards_the_alternative_option_of_an_earlier_one():
     earlier = {"global-batch-size": 64, "learning-rate": 1, "seed": 1}
     later = {"gradient-accumulation-count": 2, "lr-schedule-params": "{initial_learning_rate: 1}"}
-    assert config.stack(earlier, later) == {"seed": 1} | later
+    assert config.merge(earlier, later) == {"seed": 1} | later
 
 
 @pytest.mark.parametrize(
     ("dataset", "name"), [("mnist", "small_grey"), ("cifar100", "small_colour"), ("imagenet", "photos")]
 )
 def test_the_built_in_recipe_is_chosen_by_image_size_and_channels(dataset, name):
-    assert job(dataset=dataset).built_in == name
+    assert job(dataset=dataset).recipe_name == name
 
 
 def test_a_global_batch_rounds_to_whole_micro_steps():
@@ -179,15 +179,15 @@ def test_a_named_recipe_inherits_overrides_graphcores_defaults_and_yields_to_fla
     (tmp_path / "configs.yml").write_text(NAMED)
     monkeypatch.chdir(tmp_path)
     options, base = config.gather("child", None, {"loss-scaling": "64"})
-    _, recipe = preview(options, lambda: "32.32", base)
+    _, recipe = dry_run_recipe(options, lambda: "32.32", base)
     expected = {
         **{"model-name": "resnet18", "precision": "16.16", "l2-regularization": 1e-5, "label-smoothing": None},
         **{"lr-schedule-params": {"initial_learning_rate": 2e-3}, "loss-scaling": 64, "num-epochs": 1},
         **{"micro-batch-size": 1, "crop-area": 0.05, "clean-dir": False, "lr-warmup-params": None},
     }
     assert recipe.to_options().items() >= expected.items()
-    assert without_effect(recipe) == ["available-memory-proportion", "eight-bit-transfer"]
-    plan = plan_of(recipe)
+    assert ignored_options(recipe) == ["available-memory-proportion", "eight-bit-transfer"]
+    plan = make_plan(recipe)
     assert (plan.accumulation, plan.loss_scale, plan.stochastic_rounding) == (6, 64, True)
     with pytest.raises(InputError, match="no recipe 'chlid'; did you mean child"):
         config.gather("chlid", "configs.yml", {})
@@ -198,8 +198,8 @@ def test_a_named_recipe_inherits_overrides_graphcores_defaults_and_yields_to_fla
 @pytest.mark.parametrize("name", config.BUILT_IN)
 def test_a_built_in_recipe_has_no_unused_option_and_says_whether_it_was_measured(name):
     options, base = config.gather(name, None, {})
-    _, recipe = preview(options, lambda: "32.32", base)
-    assert not without_effect(recipe)
+    _, recipe = dry_run_recipe(options, lambda: "32.32", base)
+    assert not ignored_options(recipe)
     assert config.BUILT_IN[name].read_text().splitlines()[1] in ("# Measured.", "# Not measured.")
 
 

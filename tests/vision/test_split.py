@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from tests.datasets import write_folders, write_tar
 from treadle.vision.data import cache, sources
-from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.dataset import Dataset, ImageSet
 from treadle.vision.data.splits import identity
 from treadle.vision.data.splits.lineage import Lineage
-from treadle.vision.data.splits.manifest import Manifest, OtherImages
+from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.data.splits.split import TEST, TRAIN, VALIDATION, Split
 
 NONE = np.empty(0, np.uint64)
@@ -25,16 +25,16 @@ ROWS = st.lists(st.tuples(st.integers(0, 60), st.integers(0, 3)), min_size=1, ma
 def images(rows):
     """Each row is an image's (digest, label)."""
     values, labels = np.array(rows).T
-    return Images(np.arange(len(rows)), labels, known_digests=values.astype(np.uint64))
+    return ImageSet(np.arange(len(rows)), labels, known_digests=values.astype(np.uint64))
 
 
 def split_of(training, validation=None, test=None):
     others = {"validation": validation and images(validation), "test": test and images(test)}
-    return Split.as_given(Dataset("", tuple("abcd"), images(training), **others))
+    return Split.from_dataset(Dataset("", tuple("abcd"), images(training), **others))
 
 
 def held_out_digests(rows, share=0.2, seed=0, seen=NONE, kept=NONE):
-    return set(split_of(rows).holding_out(share, seed, seen, kept).digests(VALIDATION).tolist())
+    return set(split_of(rows).hold_out(share, seed, seen, kept).digests(VALIDATION).tolist())
 
 
 def test_the_held_out_fraction_is_as_requested_and_depends_on_the_seed():
@@ -54,7 +54,7 @@ def test_an_images_set_does_not_depend_on_the_other_images(random):
 
 @given(ROWS, st.floats(0.01, 0.99), st.integers(0, 9))
 def test_duplicates_are_in_one_set_and_every_class_has_training_images(rows, share, seed):
-    data = split_of(rows).holding_out(share, seed, NONE, NONE).data
+    data = split_of(rows).hold_out(share, seed, NONE, NONE).data
     assert set(data.training.labels) == {label for _, label in rows}
     assert len(data.training) + len(data.validation or ()) == len(rows)
     assert set(data.training.digests).isdisjoint(data.validation.digests if data.validation else ())
@@ -86,18 +86,18 @@ def test_without_leaks_removes_exactly_the_leaking_images(training, validation, 
 
 @given(ROWS, st.randoms())
 def test_a_manifest_restores_the_order_and_refuses_any_other_image_or_label(tmp_path, rows, random):
-    split = split_of(rows).holding_out(0.3, 0, NONE, NONE)
-    Manifest.of(split, Lineage(), {}).write(tmp_path / "manifest")
+    split = split_of(rows).hold_out(0.3, 0, NONE, NONE)
+    Manifest.from_split(split, Lineage(), {}).write(tmp_path / "manifest")
     manifest, shuffled = Manifest.read(tmp_path / "manifest"), random.sample(rows, len(rows))
-    assert manifest.split_of(split_of(shuffled).source).data.fingerprint() == split.data.fingerprint()
+    assert manifest.restore_split(split_of(shuffled).source).data.fingerprint() == split.data.fingerprint()
     (digest, label), rest = shuffled[0], shuffled[1:]
     for other in ([(99, label), *rest], [(digest, (label + 1) % 4), *rest], [*shuffled, rows[0]], rest or rows * 2):
-        with pytest.raises(OtherImages):
-            manifest.split_of(split_of(other).source)
+        with pytest.raises(DatasetChanged):
+            manifest.restore_split(split_of(other).source)
 
 
 def digests(path):
-    return identity.identified(sources.find(Path(path), None)).training.digests.tolist()
+    return identity.with_digests(sources.find(Path(path), None)).training.digests.tolist()
 
 
 def test_an_image_has_the_same_digest_in_a_folder_and_in_a_shard(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from treadle.cli.tables import PREDICTIONS
-from treadle.errors import InputError, either, nearest_option
+from treadle.errors import InputError, join_or, nearest_option
 from treadle.version import __version__
 from treadle.vision.data.dataset import SETS
 from treadle.vision.options import recipe
@@ -139,7 +139,9 @@ def _add_recipe_flags(parser: argparse.ArgumentParser, groups: Iterable[str], *,
             add("--resume", nargs="?", const=True, metavar="DIR", help="Continue the stopped run in DIR or --run-dir.")
         if group == recipe.RUN:
             add(
-                "--config", metavar="NAME|FILE", help=f"A YAML file of flags, or a built-in recipe: {either(BUILT_IN)}."
+                "--config",
+                metavar="NAME|FILE",
+                help=f"A YAML file of flags, or a built-in recipe: {join_or(BUILT_IN)}.",
             )
         if group == recipe.RUN and train:
             add("--dry-run", action="store_true", help="Print the recipe: flags over --config over built-in defaults.")

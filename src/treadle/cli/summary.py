@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from treadle.errors import either
+from treadle.errors import join_or
 from treadle.vision.job import plans_by_processes, prepare
 from treadle.vision.options import config
 
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     starts = stage_starts(splits, {layer.name: index for index, layer in enumerate(layers)}, "a layer of the model")
 
     shape, width = "x".join(map(str, network.card.shape)), max(len(layer.name) for layer in layers) + 2
-    print(f"{network.card.model_name} on a micro-batch of {plan.micro_batch} x {shape}, precision {plan.precision}")
+    print(f"{network.card.model_name} on a micro-batch of {plan.micro_batch} x {shape}, in {job.precision_name}")
     print("A stage may start at any layer but the first. The last column is the size of its input if it does.\n")
     print(f"{'layer':{width}}", *(f"{column:>16}" for column in _COLUMNS))
     for layer in layers:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     for stage, (start, end) in enumerate(itertools.pairwise([*starts, len(layers)])):
         print(_row(f"stage {stage}", layers[start:end], width))
     print("\n--pipeline-splits", *splits)
-    print(f"With these splits, the plan fits {either(plans_by_processes(plan))} processes.")
+    print(f"With these splits, the plan fits {join_or(plans_by_processes(plan))} processes.")
     return 0
 
 

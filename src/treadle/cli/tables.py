@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from treadle.errors import inert, printable
+from treadle.errors import escape_csv_formula, printable
 
 Predictions = Iterable[tuple[str, list[float]]]
 
@@ -30,10 +30,12 @@ def print_scores(lines: Sequence[str], classes: Sequence[Mapping[str, Any]]) -> 
 
 def print_per_image_csv(paths: Iterable[str], answers: Sequence[Iterable[Any]], class_names: Sequence[str]) -> None:
     """Print `evaluate --format csv`, with a row for each image. `answers` is a `scores.ImageResults`."""
-    writer, names = csv.writer(sys.stdout), [inert(name, "'") for name in class_names]
+    writer, names = csv.writer(sys.stdout), [escape_csv_formula(name, "'") for name in class_names]
     writer.writerow(["path", "label", "prediction", "probability", "loss"])
     for path, label, prediction, probability, loss, _ in zip(paths, *answers, strict=True):
-        writer.writerow([inert(path, "./"), names[label], names[prediction], f"{probability:.7g}", f"{loss:.7g}"])
+        writer.writerow(
+            [escape_csv_formula(path, "./"), names[label], names[prediction], f"{probability:.7g}", f"{loss:.7g}"]
+        )
 
 
 def _print_table(predictions: Predictions, class_names: Sequence[str], paths: Sequence[str]) -> None:
@@ -47,7 +49,7 @@ def _print_csv(predictions: Predictions, class_names: Sequence[str], paths: Sequ
     writer = csv.writer(sys.stdout)
     writer.writerow(["path", "label", "probability", *(f"p({name})" for name in class_names)])
     for path, row in predictions:
-        cells = inert(path, "./"), inert(_top_label(row, class_names), "'")
+        cells = escape_csv_formula(path, "./"), escape_csv_formula(_top_label(row, class_names), "'")
         writer.writerow([*cells, *(f"{probability:.7g}" for probability in (max(row), *row))])
 
 

@@ -15,7 +15,7 @@ from keras import tree
 from treadle.compat import seeds
 from treadle.compat.names import HINTS, export, provide, provide_from
 from treadle.compat.tensors import convert, convert_to_spec, is_tensor
-from treadle.errors import UnsupportedError, nearest
+from treadle.errors import UnsupportedError, did_you_mean
 
 FUNCTION_HINTS = HINTS["tf.function"] = (
     *("autograph", "experimental_autograph_options", "experimental_compile", "experimental_follow_type_hints"),
@@ -33,7 +33,7 @@ provide_from(tree, ("flatten", "is_nested", "map_structure", "pack_sequence_as")
 def function(func: Callable[..., Any] | None = None, input_signature: Any = None, **hints: Any) -> Any:
     """Wrap `func` to convert its array arguments and results to tensors. Nothing is traced: `func` runs every time."""
     for name in hints.keys() - set(FUNCTION_HINTS):
-        raise UnsupportedError(f"tf.function does not support {name}{nearest(name, FUNCTION_HINTS)}")
+        raise UnsupportedError(f"tf.function does not support {name}{did_you_mean(name, FUNCTION_HINTS)}")
     if func is None:
         return functools.partial(function, input_signature=input_signature)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
-from treadle.errors import nearest
+from treadle.errors import did_you_mean
 
 PORTING = "See docs/porting.md in treadle's source"
 
@@ -22,7 +22,7 @@ _Value = TypeVar("_Value")
 
 
 def missing_message(owner: str, name: str, known: Iterable[str] = ()) -> str:
-    hint = "" if name in _NOT_EMULATED else nearest(name, [word for word in known if not word.startswith("_")])
+    hint = "" if name in _NOT_EMULATED else did_you_mean(name, [word for word in known if not word.startswith("_")])
     return f"{owner}.{name} is not provided by `treadle run`{hint or '.'} {PORTING}"
 
 

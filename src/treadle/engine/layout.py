@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from treadle.engine.plan import Plan, divisors
-from treadle.errors import DimensionError, either
+from treadle.errors import DimensionError, join_or
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,4 @@ def choose_layout(plan: Plan, stages: int, processes: int) -> Layout:
 def layout_error(plan: Plan, stages: int, processes: int, fitting: Iterable[int]) -> DimensionError:
     options = [f"replicas={plan.replicas}", *[f"norm_group={plan.norm_group}"] * (plan.norm_group > 1)]
     options += [f"stages on {len(set(plan.device_mapping or range(stages)))} devices"] * (stages > 1)
-    return DimensionError(f"{processes} processes do not fit a plan with {', '.join(options)}; use {either(fitting)}")
+    return DimensionError(f"{processes} processes do not fit a plan with {', '.join(options)}; use {join_or(fitting)}")

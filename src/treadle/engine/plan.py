@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 
-from treadle.errors import DimensionError, InputError, either
+from treadle.errors import DimensionError, InputError, join_or
 
 # Each precision's compute and weight dtypes, as names, so that a plan is checked without loading torch.
 PRECISIONS = {
@@ -91,7 +91,7 @@ class Plan:
         if self.replicas % self.norm_group:
             raise DimensionError(
                 f"norm_group={self.norm_group} does not divide replicas={self.replicas}; "
-                f"use {either(divisors(self.replicas))}"
+                f"use {join_or(divisors(self.replicas))}"
             )
         if isinstance(self.schedule, str):
             object.__setattr__(self, "schedule", self.schedule.lower())
@@ -125,7 +125,7 @@ class Plan:
 
     def _check_choice(self, name: str, choices: Sequence[object]) -> None:
         if (value := getattr(self, name)) not in choices:
-            raise InputError(f"{name}={value!r} is not supported; use {either(map(repr, choices))}")
+            raise InputError(f"{name}={value!r} is not supported; use {join_or(map(repr, choices))}")
 
     def _check_pipeline(self) -> None:
         for name, kind, items in (("splits", str, "names"), ("device_mapping", Integral, "whole numbers")):

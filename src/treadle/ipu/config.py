@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from treadle.errors import InputError, UnsupportedError, nearest
+from treadle.errors import InputError, UnsupportedError, did_you_mean
 from treadle.ipu.hints import CONFIG_HINTS
 from treadle.ipu.options import check_int, parse_enum
 
@@ -88,7 +88,7 @@ class _Section:
 
     def __getattr__(self, name: str) -> Any:
         prefix = vars(self).get("_prefix", "")
-        raise _UnknownFieldError(f"IPUConfig has no field {prefix}{name}{nearest(name, vars(self))}")
+        raise _UnknownFieldError(f"IPUConfig has no field {prefix}{name}{did_you_mean(name, vars(self))}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(self, name), _Section):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 
 from treadle.engine.plan import Plan
-from treadle.errors import InputError, UnsupportedError, either, nearest
+from treadle.errors import InputError, UnsupportedError, did_you_mean, join_or
 from treadle.ipu.hints import KEYWORD_HINTS
 
 GradientAccumulationReductionMethod = IntEnum("GradientAccumulationReductionMethod", "SUM MEAN RUNNING_MEAN", start=0)
@@ -27,7 +27,7 @@ def parse_enum(enum: type[_Member], value: Any, name: str) -> _Member:
     for candidate in enum:
         if value is candidate or (isinstance(value, str) and value.lower() == candidate.name.lower()):
             return candidate
-    raise InputError(f"{name}={value!r} is not valid; use {either(enum.__members__)}")
+    raise InputError(f"{name}={value!r} is not valid; use {join_or(enum.__members__)}")
 
 
 def check_int(value: Any, name: str, *, minimum: int) -> int:
@@ -39,7 +39,7 @@ def check_int(value: Any, name: str, *, minimum: int) -> int:
 def check_hints(method: str, kwargs: Mapping[str, Any]) -> None:
     for name in kwargs:
         if name not in KEYWORD_HINTS[method]:
-            raise UnsupportedError(f"{method} does not support {name}{nearest(name, KEYWORD_HINTS[method])}")
+            raise UnsupportedError(f"{method} does not support {name}{did_you_mean(name, KEYWORD_HINTS[method])}")
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ def _can_inline(call: Call, inner: Functional) -> bool:
     )
 
 
-def maker_of(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
+def producer_of(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
     """Return the operation that produced a symbolic tensor, and that operation's input tensors."""
     operation, node_index, _ = tensor._keras_history
     return operation, list(operation._inbound_nodes[node_index].input_tensors)

@@ -13,7 +13,7 @@ from treadle.engine.plan import PRECISIONS, Plan
 from treadle.errors import InputError
 
 
-def name_of(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -44,7 +44,7 @@ def check_weights(variables: Mapping[str, Any], dtype: torch.dtype) -> None:
     for name, actual in dtypes.items():
         if (actual == torch.float64) != (dtype == torch.float64) or lacks_half:
             raise InputError(
-                f"{name} is {name_of(actual)}, but the plan's weights are {dtype}; "
+                f"{name} is {dtype_name(actual)}, but the plan's weights are {dtype}; "
                 "build the model under the matching Keras dtype policy"
             )
 
@@ -64,7 +64,7 @@ def cast_variable(variable: Any, dtype: str) -> None:
 
 
 @contextmanager
-def allowing(dtype: torch.dtype) -> Iterator[None]:
+def float64_mode(dtype: torch.dtype) -> Iterator[None]:
     """If `dtype` is float64, enable Keras's x64 mode. By default its operations cast float64 to float32."""
     if dtype != torch.float64:
         yield

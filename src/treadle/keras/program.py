@@ -157,7 +157,7 @@ class KerasProgram(Program):
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
-        with keras.device(str(frame.rng.key.device)), precision.allowing(self._dtype):
+        with keras.device(str(frame.rng.key.device)), precision.float64_mode(self._dtype):
             yield
 
     def stateless_scope(self, caller: str, frame: Frame) -> Any:

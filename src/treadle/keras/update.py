@@ -93,11 +93,11 @@ class KerasOptimizer(Optimizer):
 
     def _apply(self, gradients: Sequence[Tensor | None]) -> None:
         optimizer, variables = self._optimizer, list(self._trained.values())
-        with torch.no_grad(), precision.allowing(self._slot_dtype), ExitStack() as stack:
+        with torch.no_grad(), precision.float64_mode(self._slot_dtype), ExitStack() as stack:
             stack.enter_context(_override(optimizer, "loss_scale_factor", None))
             # The engine has upcast 16-bit weights, and rounds them after the step. Keras must not round them first.
             for variable in (v for v in variables if v._dtype in ("float16", "bfloat16")):
-                stack.enter_context(_override(variable, "_dtype", precision.name_of(variable._value.dtype)))
+                stack.enter_context(_override(variable, "_dtype", precision.dtype_name(variable._value.dtype)))
             if self.distributed_norm is not None and optimizer.global_clipnorm:
                 names = [name for name, gradient in zip(self._trained, gradients, strict=True) if gradient is not None]
                 vars(optimizer)["_clip_gradients"] = partial(self._clip, names)
@@ -155,7 +155,7 @@ class KerasOptimizer(Optimizer):
         for slot in self._optimizer.variables:
             value = slot.value
             if value.is_floating_point() and (value.ndim or value.itemsize < 4):
-                precision.cast_variable(slot, precision.name_of(self._slot_dtype))
+                precision.cast_variable(slot, precision.dtype_name(self._slot_dtype))
             if value.ndim and slot.shape in weights:
                 value.data = torch.empty_like(weights[slot.shape], dtype=value.dtype).copy_(value.data)
             elif weights:

@@ -63,14 +63,14 @@ def write(file: File, path: str | os.PathLike[str]) -> None:
     old_data = [old for old in path.parent.glob(pattern) if _refers_to(path, old)]
     size = path.stat().st_size if old_data else 0
     try:
-        with files.replacing(path) as temporary:
+        with files.atomic_write(path) as temporary:
             if file.external:
                 onnx.convert_model_to_external_data(file.model, location=data.name, convert_attribute=True)
                 onnx.write_external_data_tensors(file.model, str(path.parent))
             temporary.write_bytes(file.model.SerializeToString())
             if data.exists():
                 shutil.copymode(path if path.exists() else temporary, data)
-                files.flush(data)
+                files.fsync(data)
     except Exception:
         data.unlink(missing_ok=True)
         raise

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import pytree
-from treadle.errors import DimensionError, InputError, nearest
+from treadle.errors import DimensionError, InputError
 from treadle.onnx.graph import Graph
 from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.tensors import dtype_of, from_numpy
@@ -96,7 +96,7 @@ class GraphIO:
             if name in inputs:
                 raise InputError(f"the input {name!r} is given twice")
             if name not in names:
-                raise InputError(f"the model has no input {name!r}{nearest(name, names) or f'; it has {names}'}")
+                raise InputError(f"the model has no input {name!r}{did_you_mean(name, names) or f'; it has {names}'}")
         inputs |= named
         if missing := [name for name in names if name in self._needed and name not in inputs]:
             raise InputError(f"the model needs the input {', '.join(map(repr, missing))} too")

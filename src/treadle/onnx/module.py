@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.engine.core import Tensors, copy_into
-from treadle.errors import InputError, nearest
+from treadle.errors import InputError, did_you_mean
 from treadle.onnx import files
 from treadle.onnx.forward import ForwardPass, ModuleState
 from treadle.onnx.loaded_model import LoadedModel
@@ -31,17 +31,17 @@ class Module(TensorHolder):
     def __init__(self, file: files.File, outputs: Sequence[str] | None, forced_weights: Collection[str]) -> None:
         super().__init__()
         tensors: Tensors = {}
-        self._content = LoadedModel(file, outputs, forced_weights, tensors)
-        self._forward = ForwardPass(self._content)
-        self._frozen = (*self._content.always_eval, *self._content.frozen)
+        self._loaded = LoadedModel(file, outputs, forced_weights, tensors)
+        self._forward = ForwardPass(self._loaded)
+        self._frozen = (*self._loaded.always_eval, *self._loaded.frozen)
         dtypes = {torch.float32, *(x.dtype for x in tensors.values())}
         self._dtype_markers = {dtype: torch.empty(0, dtype=dtype) for dtype in dtypes}
         self._tree = TensorTree(self)
-        for name in self._content.weights:
+        for name in self._loaded.weights:
             self._tree.add(name, nn.Parameter(tensors[name]))
-        for name in self._content.statistics:
+        for name in self._loaded.statistics:
             self._tree.add(name, tensors[name].to(torch.promote_types(tensors[name].dtype, torch.float32)))
-        self.train(self._content.training)
+        self.train(self._loaded.training)
         _MODULES_BY_ID[id(self)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -50,25 +50,25 @@ class Module(TensorHolder):
 
     @property
     def input_names(self) -> list[str]:
-        return list(self._content.graph.inputs)
+        return list(self._loaded.graph.inputs)
 
     @property
     def output_names(self) -> list[str]:
-        return list(self._content.graph.outputs)
+        return list(self._loaded.graph.outputs)
 
     @property
     def tensor_names(self) -> list[str]:
         """The tensors that the nodes compute, in order. Any can be one of `load`'s outputs."""
-        return list(self._content.graph.producers)
+        return list(self._loaded.graph.producers)
 
     def weights(self, *patterns: str) -> Tensors:
         """Return the weights that match, or all of them. The frozen ones have `requires_grad` off."""
-        names = self._content.weights
+        names = self._loaded.weights
         return {name: self._tree[name] for name in (_matching(patterns, names) if patterns else names)}
 
     def statistics(self) -> Tensors:
         """Return the batch norms' running means and variances."""
-        return {name: self._tree[name] for name in self._content.statistics}
+        return {name: self._tree[name] for name in self._loaded.statistics}
 
     def freeze(self, *patterns: str) -> Self:
         """Freeze the matching weights and statistics, or all. A batch norm with frozen statistics runs in eval mode."""
@@ -93,16 +93,16 @@ class Module(TensorHolder):
 
     def _state(self) -> ModuleState:
         # Honour `module.bn1.eval()`, the usual way to stop one batch norm from updating.
-        in_eval = tuple(name for name in self._content.statistics if not self._tree.training(name))
+        in_eval = tuple(name for name in self._loaded.statistics if not self._tree.training(name))
         tensors = self.weights() | self.statistics()
         return ModuleState(tensors, self.training, self._frozen + in_eval, self._dtype_markers)
 
     def _set_frozen(self, patterns: Sequence[str], *, frozen: bool) -> Self:
-        known = [*self._content.weights, *self._content.statistics]
+        known = [*self._loaded.weights, *self._loaded.statistics]
         names = set(_matching(patterns, known) if patterns else known)
-        for name in names.intersection(self._content.weights):
+        for name in names.intersection(self._loaded.weights):
             self._tree[name].requires_grad_(not frozen)
-        names.intersection_update(self._content.statistics)
+        names.intersection_update(self._loaded.statistics)
         self._frozen = tuple(sorted(names.union(self._frozen) if frozen else set(self._frozen) - names))
         return self
 
@@ -152,7 +152,7 @@ def save(module: Module, path: str | os.PathLike[str], *, inference: bool = Fals
     """
     if not isinstance(module, Module):
         raise TypeError(f"save takes a module that treadle.onnx.load returned, not a {type(module).__name__}")
-    files.write(module._content.file_with(module.weights() | module.statistics(), inference=inference), path)
+    files.write(module._loaded.file_with(module.weights() | module.statistics(), inference=inference), path)
 
 
 def _as_list(names: Names) -> list[str]:
@@ -164,6 +164,6 @@ def _matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
     for pattern in patterns:
         matches = [pattern] if pattern in known else [name for name in names if fnmatchcase(name, pattern)]
         if not matches:
-            raise InputError(f"no weight matches {pattern!r}{nearest(pattern, names)}")
+            raise InputError(f"no weight matches {pattern!r}{did_you_mean(pattern, names)}")
         found.update(matches)
     return [name for name in names if name in found]

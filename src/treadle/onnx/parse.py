@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
 
-from treadle.errors import InputError, UnsupportedError, nearest
+from treadle.errors import InputError, UnsupportedError, did_you_mean
 from treadle.onnx import registry
 from treadle.onnx.graph import Graph, Node
 from treadle.onnx.operator_lookup import bind_operator
@@ -58,7 +58,7 @@ class _Scope:
 
     def lookup(self, name: str, reader: str) -> str:
         if name and name not in self.names:
-            raise InputError(f"{reader} {name!r}, which is not a tensor of the graph{nearest(name, self.names)}")
+            raise InputError(f"{reader} {name!r}, which is not a tensor of the graph{did_you_mean(name, self.names)}")
         return name and self.names[name]
 
     def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:

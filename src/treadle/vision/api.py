@@ -144,6 +144,6 @@ def _to_item(image: Any, white_level: int) -> Item:
             )
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
     try:
-        return np.atleast_3d(np.asarray(decode.as_shown(image, white_level)))
+        return np.atleast_3d(np.asarray(decode.to_display_image(image, white_level)))
     except (OSError, ValueError) as error:
         raise InputError(f"a PIL image cannot be read: {error}") from None

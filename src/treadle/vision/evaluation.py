@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import files
-from treadle.errors import InputError, either
+from treadle.errors import InputError, join_or
 from treadle.vision import provenance
-from treadle.vision.data.dataset import SETS, Dataset, Images
+from treadle.vision.data.dataset import SETS, Dataset, ImageSet
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.job import find_data
 from treadle.vision.options.recipe import Recipe
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class EvalSet:
     data: Dataset
-    images: Images
+    images: ImageSet
     split: str
     description: str
     left_out: int = 0
@@ -40,7 +40,7 @@ def select_images(
 ) -> EvalSet:
     """Select the images to score from the dataset at `path`, or else from that of the model's run."""
     if split not in (None, *SETS):
-        raise InputError(f"split={split!r} is not valid; use {either(SETS)}")
+        raise InputError(f"split={split!r} is not valid; use {join_or(SETS)}")
     run = RunDirectory((model := predictor.path).parent)
     if not (path or run.config_file.exists()):
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
@@ -53,7 +53,7 @@ def select_images(
     if recipe.synthetic_data is not None and data.validation:
         return EvalSet(data, data.validation, "validation", "synthetic data")
     if (lineage := provenance.model_lineage(model, predictor.card.model_dump(), data)) is None:
-        data = data.noting("the model does not record its training images, so the score may include some of them")
+        data = data.with_note("the model does not record its training images, so the score may include some of them")
     if split == "train":
         return _trained_on(data, lineage)
     if (eval_set := _held_out(run, data, lineage or Lineage(), split, is_run_data=not path)) is None:
@@ -91,8 +91,8 @@ def _trained_on(data: Dataset, lineage: Lineage | None) -> EvalSet:
     if lineage and len(lineage.seen):
         images = images.select(np.isin(images.digests, lineage.seen))
     if not images:
-        raise InputError(f"the model was trained on none of the images in {data.place('train')}; leave out --split")
-    return EvalSet(data, images, "train", f"{data.place('train')} that the model was trained on")
+        raise InputError(f"the model was trained on none of the images in {data.location('train')}; leave out --split")
+    return EvalSet(data, images, "train", f"{data.location('train')} that the model was trained on")
 
 
 def _held_out(
@@ -102,12 +102,12 @@ def _held_out(
     if name == "test" and data.test is None:
         raise InputError(f"there is no test set in {data.description}")
     images = data.sets.get(name, data.training)
-    seen, description = np.isin(images.digests, lineage.seen), data.place(name if name in data.sets else "train")
+    seen, description = np.isin(images.digests, lineage.seen), data.location(name if name in data.sets else "train")
     chosen = ~seen
     if name == "test" and data.validation:
         chosen &= ~np.isin(images.digests, data.validation.digests)
         if copies := np.count_nonzero(~seen & ~chosen):
-            data = data.noting(f"not scoring {copies:,} images that are copies of validation images")
+            data = data.with_note(f"not scoring {copies:,} images that are copies of validation images")
     elif name not in data.sets:
         held_out = np.isin(images.digests, lineage.held_out)
         prefers_folds = not held_out.any() and (is_run_data or split or seen.all())
@@ -116,14 +116,14 @@ def _held_out(
         if held_out.any() and (is_run_data or split):
             chosen = held_out
             if new := np.count_nonzero(~seen & ~held_out):
-                data = data.noting(f"not scoring {new:,} images added since the run; --dataset-path includes them")
+                data = data.with_note(f"not scoring {new:,} images added since the run; --dataset-path includes them")
         elif split and data.test and not chosen.any():
             raise InputError(f"there is no validation set in {data.description}, only a test set; use --split test")
         description = f"the held-out part of {description}" if seen.any() else description
     if not chosen.any():
         return None
     if count := np.count_nonzero(seen):
-        data = data.noting(f"not scoring {count:,} images that the model was trained on")
+        data = data.with_note(f"not scoring {count:,} images that the model was trained on")
     return EvalSet(data, images.select(chosen), name, description, int(count))
 
 
@@ -134,7 +134,9 @@ def _cross_validated(run: RunDirectory, data: Dataset, lineage: Lineage) -> Eval
         return None
     images, order = data.training.select(known), np.argsort(digests)
     rows = order[np.searchsorted(digests[order], images.digests)]
-    data = data.noting("these are the run's cross-validation scores, since its final head was fitted on all images")
+    data = data.with_note("these are the run's cross-validation scores, since its final head was fitted on all images")
     if left_out := int(np.isin(data.training.digests[~known], lineage.seen).sum()):
-        data = data.noting(f"not scoring {left_out:,} images that every model of the run was trained on")
-    return EvalSet(data, images, "validation", f"{data.place('train')}, by cross-validation", left_out, outputs[rows])
+        data = data.with_note(f"not scoring {left_out:,} images that every model of the run was trained on")
+    return EvalSet(
+        data, images, "validation", f"{data.location('train')}, by cross-validation", left_out, outputs[rows]
+    )

@@ -20,7 +20,7 @@ _BATCH_SIZES = (3, 1)
 def write(predictor: Predictor, path: Path) -> None:
     network, card = predictor.network, predictor.card
     if card.lineage is None and (lineage := provenance.model_lineage(predictor.path, card.model_dump(), None)):
-        predictor.card = network.card = card.model_copy(update={"lineage": lineage.encoded()})
+        predictor.card = network.card = card.model_copy(update={"lineage": lineage.to_dict()})
     name, batches = network.card.model_name, [noise_images(network.card.shape, size).numpy() for size in _BATCH_SIZES]
     with predictor.on_cpu():
         outputs = [predictor.activations(images).numpy() for images in batches]

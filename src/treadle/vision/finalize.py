@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from treadle.engine.distributed import world_group
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.job import Job
 from treadle.vision.networks import loading
 from treadle.vision.networks.network import Network
@@ -38,8 +38,8 @@ def finalize_job(
 
     linear = network.linear_head() is not None
     traits = {"pretrained": network.pretrained, "linear": linear, "batch_norm": network.has_batch_norm}
-    best_recipe = base or defaults.for_model(job.recipe, job.built_in, job.data.shape, **traits)
-    if best_recipe != job.built_in:
+    best_recipe = base or defaults.for_model(job.recipe, job.recipe_name, job.data.shape, **traits)
+    if best_recipe != job.recipe_name:
         job, network = rebuilt_if_needed(prepare(options, best_recipe))
     if job.recipe.time_limit and not options.keys() >= set(config.PLANNED) and job.recipe.training:
         seconds, user_set = started + job.recipe.time_limit - time.time(), frozenset(options)
@@ -47,14 +47,16 @@ def finalize_job(
             planned = world_group().from_rank_zero(lambda: time_budget.fit_to_limit(job, network, seconds, user_set))
         else:
             planned = _epochs_for_time_limit(job, seconds, user_set)
-        job, network = rebuilt_if_needed(prepare(options | planned | {"patience": job.recipe.patience}, job.built_in))
+        job, network = rebuilt_if_needed(
+            prepare(options | planned | {"patience": job.recipe.patience}, job.recipe_name)
+        )
     return job, network
 
 
 def _epochs_for_time_limit(job: Job, seconds: float, user_set: frozenset[str]) -> dict[str, Any]:
     """Choose epochs to fit `seconds` by timing an uncompiled spare model. A run compiles only if that saves time."""
     start, times = time.perf_counter(), list[float]()
-    with torch.random.fork_rng(devices=[]), Decoders(job.recipe.pipeline_num_parallel) as decoders:
+    with torch.random.fork_rng(devices=[]), DecodePool(job.recipe.pipeline_num_parallel) as decoders:
         trial = replace(job, plan=replace(job.plan, compile="off"))
         loop = EpochLoop(trial, loading.build(trial), RunDirectory(Path()), decoders)
         loaders, count = loop.image_loaders(job.data.training, None), 1

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from treadle.engine import hardware
 from treadle.vision.data import names
-from treadle.vision.data.dataset import Dataset, Images, Item
+from treadle.vision.data.dataset import Dataset, ImageSet, Item
 from treadle.vision.data.loading.decode import UnreadableImage
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.loader import in_chunks
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.loader import evaluation_chunks
+from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.networks import loading
 from treadle.vision.scoring.scores import Scores
 
@@ -54,11 +54,11 @@ class Predictor:
     ) -> Iterator[tuple[_Item, Tensor]]:
         def read(item: _Item) -> NDArray[np.uint8] | UnreadableImage:
             try:
-                return self.card.view.centre(item)
+                return self.card.view.apply(item)
             except UnreadableImage as error:
                 return error
 
-        with Decoders() as decoders:
+        with DecodePool() as decoders:
             for start in range(0, len(items), self._batch_size):
                 batch = items[start : start + self._batch_size]
                 images = list(decoders.map(read, batch))
@@ -74,10 +74,10 @@ class Predictor:
 
     @contextmanager
     def scored(
-        self, data: Dataset, images: Images, outputs: NDArray[np.float32] | None = None
-    ) -> Iterator[tuple[Scores, Reader]]:
+        self, data: Dataset, images: ImageSet, outputs: NDArray[np.float32] | None = None
+    ) -> Iterator[tuple[Scores, ImageReader]]:
         """Score `images` with the model, or from `outputs` if given. Classes are matched to the model's by name."""
-        index_of = names.Numbers(self.card.class_names, "the model")
+        index_of = names.ClassIndex(self.card.class_names, "the model")
         labels = np.zeros(len(data.class_names), np.int64)
         # If the dataset's class names are all numbers and the model's are not, they are indices of the model's classes.
         numbered = all(name.isascii() and name.isdigit() for name in data.class_names)
@@ -86,10 +86,10 @@ class Predictor:
             name = data.class_names[label]
             by_number = numbered and int(name) < len(self.card.class_names)
             labels[label] = int(name) if by_number else index_of(name, data.description)
-        with Decoders() as decoders:
-            reader = Reader(replace(images, labels=labels[images.labels]), self.card.view, decoders)
+        with DecodePool() as decoders:
+            reader = ImageReader(replace(images, labels=labels[images.labels]), self.card.view, decoders)
             scores = self.task.scores()
-            for chunk in in_chunks(reader, self._batch_size):
+            for chunk in evaluation_chunks(reader, self._batch_size):
                 stored = None if outputs is None else torch.tensor(outputs[chunk.indices])
                 scores.add(torch.cat([*map(self._logits, chunk)]) if stored is None else stored, chunk.labels)
             yield scores, reader

@@ -10,14 +10,14 @@ import numpy as np
 
 from treadle.engine.layout import layout_error, layouts
 from treadle.engine.plan import PRECISIONS, Plan, divisors
-from treadle.errors import DimensionError, InputError, either
+from treadle.errors import DimensionError, InputError, join_or
 from treadle.vision.data import sources
 from treadle.vision.data.catalog import DATASETS, Shape
 from treadle.vision.data.dataset import Dataset
-from treadle.vision.data.splits.identity import identified
+from treadle.vision.data.splits.identity import with_digests
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
-from treadle.vision.data.splits.sampling import Indices, folds_of
+from treadle.vision.data.splits.sampling import Indices, assign_folds
 from treadle.vision.data.splits.split import Split
 from treadle.vision.options import defaults
 from treadle.vision.options.config import Options
@@ -33,7 +33,7 @@ _MIN_TUNING_UPDATES = 6
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    built_in: str
+    recipe_name: str
     """The name of the built-in recipe that supplied the defaults."""
     data: Dataset
     plan: Plan
@@ -63,7 +63,7 @@ class Job:
         """Each training image's fold. Fold 0 validates fine-tuning, so it gets images unseen by the backbone first."""
         labels, digests = self.data.training.labels, self.data.training.digests
         rank = np.isin(digests, self.inherited.backbone).astype(int) - np.isin(digests, self.inherited.head)
-        return folds_of(labels, digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
+        return assign_folds(labels, digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
 
     @property
     def reported_set(self) -> str:
@@ -137,18 +137,18 @@ def prepare(
         raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
     built_in, recipe = _complete_recipe(options, data.shape, fastest_precision, base, has_gpu)
     if isinstance(past, Manifest):
-        split, inherited = past.split_of(data), past.inherited
+        split, inherited = past.restore_split(data), past.inherited
     else:
-        split = Split.as_given(data).without_leaks((inherited := past or Lineage()).seen)
+        split = Split.from_dataset(data).without_leaks((inherited := past or Lineage()).seen)
         if "folds" not in options and _should_cross_validate(recipe, split.data, inherited):
             recipe = recipe.model_copy(update={"folds": FOLDS})
         split = _with_validation_set(recipe, split, inherited)
-        split = split.limited(recipe.max_images, recipe.seed) if recipe.max_images else split
+        split = split.subsample(recipe.max_images, recipe.seed) if recipe.max_images else split
     data = split.data
     if recipe.validation and not (data.validation or data.test or recipe.folds):
-        data = data.noting("no images are held out, since the starting weights were trained on all candidates")
+        data = data.with_note("no images are held out, since the starting weights were trained on all candidates")
     elif recipe.validation_split and data.validation and not split.holds_out:
-        data = data.noting("the data has a validation set, so --validation-split is not used")
+        data = data.with_note("the data has a validation set, so --validation-split is not used")
     if recipe.image_size is not None:
         data = replace(data, shape=(recipe.image_size, recipe.image_size, data.shape[2]))
     if recipe.pretrained_weights is None and recipe.shift >= min(data.shape[:2]):
@@ -160,7 +160,7 @@ def prepare(
     if "micro-batch-size" not in options and recipe.global_batch_size is None:
         max_micro_batch = images // (recipe.num_replicas * (recipe.gradient_accumulation_count or 1))
         recipe = recipe.model_copy(update={"micro_batch_size": max(min(recipe.micro_batch_size, max_micro_batch), 1)})
-    plan = plan_of(recipe)
+    plan = make_plan(recipe)
     if plan.global_batch > images and recipe.training:
         raise DimensionError(
             f"an update takes {plan.global_batch:,} images, but there are {images:,} to train on; "
@@ -174,7 +174,7 @@ def prepare(
     return Job(recipe, built_in, data, plan, per_epoch, split, inherited)
 
 
-def preview(
+def dry_run_recipe(
     options: Options, fastest_precision: Callable[[], str], base: str | None, has_gpu: Callable[[], bool] = bool
 ) -> tuple[str, Recipe]:
     """Return the built-in recipe's name and the completed recipe for `--dry-run`, which works without the dataset."""
@@ -185,7 +185,7 @@ def preview(
     return _complete_recipe(options, shape, fastest_precision, base, has_gpu)
 
 
-def find_data(recipe: Recipe, *, checks: bool = True) -> Dataset:
+def find_data(recipe: Recipe, *, legacy_rules: bool = False) -> Dataset:
     if recipe.synthetic_data is not None:
         data = sources.synthetic(recipe.dataset or "cifar10")
         assert data.validation
@@ -195,14 +195,16 @@ def find_data(recipe: Recipe, *, checks: bool = True) -> Dataset:
             for number, images in enumerate((data.training, data.validation))
         )
         data = replace(data, training=training, validation=validation)
-        return data.noting(f"not reading {recipe.dataset_path}") if recipe.dataset_path else data
+        return data.with_note(f"not reading {recipe.dataset_path}") if recipe.dataset_path else data
     if recipe.dataset_path is None and recipe.dataset is None:
-        return identified(sources.built_in())
-    found = sources.find(recipe.dataset_path, recipe.dataset, skip_unreadable=recipe.skip_unreadable, checks=checks)
-    return identified(found)
+        return with_digests(sources.built_in())
+    found = sources.find(
+        recipe.dataset_path, recipe.dataset, skip_unreadable=recipe.skip_unreadable, legacy_rules=legacy_rules
+    )
+    return with_digests(found)
 
 
-def without_effect(recipe: Recipe) -> list[str]:
+def ignored_options(recipe: Recipe) -> list[str]:
     """Return the names of the options that are set but have no effect, so that the run can list them."""
     unused = [key for key in recipe.lr_schedule_params.stated() if key not in LR_SCHEDULES[recipe.lr_schedule]]
     if recipe.learning_rate is not None and recipe.lr_schedule_params.initial_learning_rate is not None:
@@ -219,10 +221,10 @@ def without_effect(recipe: Recipe) -> list[str]:
     return [*recipe.hints, *(f"lr-schedule-params.{key}" for key in unused), *filter(ignored.get, ignored)]
 
 
-def plan_of(recipe: Recipe) -> Plan:
+def make_plan(recipe: Recipe) -> Plan:
     replicas, group = recipe.num_replicas, recipe.dbn_replica_group_size
     if replicas % group:
-        valid = either(divisors(replicas))
+        valid = join_or(divisors(replicas))
         raise DimensionError(f"dbn-replica-group-size={group} does not divide num-replicas={replicas}; use {valid}")
     accumulation = recipe.gradient_accumulation_count or 1
     if recipe.global_batch_size is not None:
@@ -304,13 +306,13 @@ def _inherits_split(data: Dataset, inherited: Lineage) -> bool:
 def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Split:
     """Hold out a validation set if needed. With a test set, only if model selection or the user asks for one."""
     if not recipe.validation:
-        return split.unscored()
+        return split.without_validation()
     data, selects_model = split.data, recipe.tune_depth > 0 if _has_probe(recipe) else recipe.patience
     wanted = data.test is None or selects_model or recipe.validation_split or _inherits_split(data, inherited)
     if data.validation or recipe.folds or not wanted:
         return split
     fraction = recipe.validation_split or HELD_OUT_SHARE
-    split = split.holding_out(fraction, recipe.seed, inherited.seen, inherited.held_out)
+    split = split.hold_out(fraction, recipe.seed, inherited.seen, inherited.held_out)
     if not (split.holds_out or data.test or len(inherited.seen)):
         raise InputError("every class has only one distinct image, so none can be held out; pass --validation false")
     return split
@@ -337,7 +339,7 @@ def _complete_recipe(
         raise InputError("sweep needs --target-accuracy")
     if recipe.precision == "auto":
         recipe = recipe.model_copy(update={"precision": fastest_precision()})
-    plan_of(recipe)
+    make_plan(recipe)
     return name, recipe
 
 
@@ -345,7 +347,7 @@ def _check_optimizer(recipe: Recipe) -> None:
     params, schedule, accepted = recipe.optimizer_params, recipe.lr_schedule_params, OPTIMIZERS[recipe.optimizer]
     for key in params.stated():
         if key not in accepted:
-            raise InputError(f"optimizer-params has {key}, but {recipe.optimizer} takes {either(accepted)}")
+            raise InputError(f"optimizer-params has {key}, but {recipe.optimizer} takes {join_or(accepted)}")
     if recipe.weight_decay and params.weight_decay not in (None, recipe.weight_decay):
         raise InputError("weight-decay and optimizer-params.weight_decay set the same thing for lars; give one")
     if recipe.lr_schedule == "stepped":

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from treadle import files
 from treadle.errors import InputError
 from treadle.vision import provenance, workers
-from treadle.vision.data.splits.manifest import Manifest, OtherImages
-from treadle.vision.job import Job, find_data, for_processes, plans_by_processes, prepare, preview
+from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
+from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, plans_by_processes, prepare
 from treadle.vision.options import config
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting.progress import Display, print_outcome, say
@@ -59,7 +59,7 @@ class _Resolved(NamedTuple):
 def print_recipe(request: Request) -> None:
     """Print the recipe, for `--dry-run`."""
     options, base, *_ = _resolve(request, restarted=False, dry=True)
-    built_in, recipe = preview(options, _fastest_precision, base, _has_gpu)
+    built_in, recipe = dry_run_recipe(options, _fastest_precision, base, _has_gpu)
     provisional = base is None and ("weights" in options or ":" in (recipe.model_name or ""))
     remark = "# a real run may choose another, after inspecting the model's layers\n" if provisional else ""
     print(f"# built-in recipe: {built_in}\n{remark}{recipe.to_yaml(places=True)}", end="")
@@ -88,7 +88,8 @@ def train(request: Request) -> Outcome:
 
     resumed = RunDirectory(run_dir) if resume and run_dir else None
     with _explain_changed_images(resumed, recipe):
-        data = find_data(recipe, checks=on_rank_zero(lambda: not resumed or provenance.uses_data_checks(resumed)))
+        legacy_rules = resumed is not None and on_rank_zero(lambda: provenance.uses_legacy_rules(resumed))
+        data = find_data(recipe, legacy_rules=legacy_rules)
         manifest: Manifest | None = query(lambda: provenance.manifest_to_resume(resumed, data)) if resumed else None
         past = manifest or query(lambda: provenance.starting_lineage(recipe, data))
         start = resumed.path / manifest.start if resumed and manifest and manifest.start else None
@@ -147,7 +148,7 @@ def _resolve(request: Request, *, restarted: bool, dry: bool) -> _Resolved:
             # Keep the commit that the run pinned, unless the user names a commit.
             names_commit = re.search(r"@[0-9a-f]{40}$", recipe.weights)
             options = {key: value for key, value in options.items() if key != "weights" or names_commit}
-        return _Resolved(config.stack(saved, options), base, run_dir, True)
+        return _Resolved(config.merge(saved, options), base, run_dir, True)
     if run_dir is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")) > 0:
         raise InputError("with torchrun's restarts, give --run-dir, so that a restarted job finds its checkpoints")
     if run_dir and not dry:
@@ -161,7 +162,7 @@ def _explain_changed_images(run: RunDirectory | None, recipe: Recipe) -> Iterato
         raise InputError(f"{recipe.dataset_path} does not exist; give the images' new location with --dataset-path")
     try:
         yield
-    except OtherImages as error:
+    except DatasetChanged as error:
         assert run
         advice = "restore them"
         if run.existing_model():

@@ -22,12 +22,15 @@ def is_format_1(run: RunDirectory) -> bool:
 
 def split_of(run: RunDirectory, data: Dataset) -> Split | None:
     """Return the run's split of `data`, or None if `data` is not the run's images in the run's order."""
-    recipe, split = Recipe.from_options(run.saved_options()), Split.as_given(replace(data, white_level=WHITE_16_BIT))
+    recipe, split = (
+        Recipe.from_options(run.saved_options()),
+        Split.from_dataset(replace(data, white_level=WHITE_16_BIT)),
+    )
     if not recipe.validation:
-        split = split.unscored()
+        split = split.without_validation()
     elif not (data.validation or data.test):
         held = _held_out_mask(data.training.labels, recipe.validation_split or HELD_OUT_SHARE, recipe.seed)
-        split = split.validating_on(held)
+        split = split.with_validation_mask(held)
     records = [run.summary_file, *(folder / "checkpoint.json" for folder in run.checkpoints()[-1:])]
     texts = [path.read_bytes() for path in records if path.exists()]
     fingerprint = split.data.labels_fingerprint().encode()

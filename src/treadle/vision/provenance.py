@@ -11,8 +11,8 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.vision import legacy_split
 from treadle.vision.data.dataset import Dataset
-from treadle.vision.data.splits.lineage import Lineage, card_of
-from treadle.vision.data.splits.manifest import Manifest, OtherImages
+from treadle.vision.data.splits.lineage import Lineage, read_card
+from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.data.splits.split import TRAIN, VALIDATION
 from treadle.vision.job import find_data
 from treadle.vision.options.recipe import Recipe
@@ -30,7 +30,7 @@ def model_lineage(
     if not card:
         return Lineage()
     if card.get("lineage") is not None:
-        return Lineage.decoded(card["lineage"], model)
+        return Lineage.from_dict(card["lineage"], model)
     return run_lineage(RunDirectory(model.parent), data, visited)
 
 
@@ -38,7 +38,7 @@ def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ..
     """Return a lineage that covers every image that any model or checkpoint of the run may have trained on."""
     if run.manifest_file.exists():
         manifest = Manifest.read(run.manifest_file)
-        return manifest.inherited.after(backbone=manifest.seen)
+        return manifest.inherited.extended(backbone=manifest.seen)
     if not legacy_split.is_format_1(run) or run.path in visited:
         return None
     recipe, run_data = Recipe.from_options(run.saved_options()), None
@@ -47,15 +47,15 @@ def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ..
         return start_lineage
     if recipe.dataset_path is None or recipe.dataset_path.exists():
         with suppress(InputError):
-            run_data = find_data(recipe, checks=False)
+            run_data = find_data(recipe, legacy_rules=True)
     for candidate in filter(None, (run_data, data)):
         if split := legacy_split.split_of(run, candidate):
-            return start_lineage.after(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
+            return start_lineage.extended(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
     if run_data is None:
         return None
     # The dataset has changed, so any image may have been trained on, unless the validation loss still reproduces.
     maybe_seen = [run_data.training] if legacy_split.reproduces_logged_loss(run, run_data) else run_data.sets.values()
-    return start_lineage.after(backbone=np.concatenate([images.digests for images in maybe_seen]))
+    return start_lineage.extended(backbone=np.concatenate([images.digests for images in maybe_seen]))
 
 
 def starting_lineage(recipe: Recipe, data: Dataset) -> Lineage:
@@ -63,18 +63,18 @@ def starting_lineage(recipe: Recipe, data: Dataset) -> Lineage:
     if (lineage := _start_lineage(recipe, data, ())) is not None:
         return lineage
     model = _starting_model(recipe)
-    related = model and not set(card_of(model).get("class_names", ())).isdisjoint(data.class_names)
-    return Lineage().after(backbone=data.training.digests) if related else Lineage()
+    related = model and not set(read_card(model).get("class_names", ())).isdisjoint(data.class_names)
+    return Lineage().extended(backbone=data.training.digests) if related else Lineage()
 
 
 def check_unchanged(start: Path, lineage: Lineage, run: RunDirectory) -> None:
     """Raise if the starting weights changed since `lineage` was read, as they do if their own run is still training."""
-    if (stored := card_of(start).get("lineage")) and stored != lineage.encoded():
+    if (stored := read_card(start).get("lineage")) and stored != lineage.to_dict():
         raise InputError(f"the starting weights changed as this run began; run `{run.resume_command}` to use them")
 
 
-def uses_data_checks(run: RunDirectory) -> bool:
-    return Manifest.read(run.manifest_file).checks if run.manifest_file.exists() else not legacy_split.is_format_1(run)
+def uses_legacy_rules(run: RunDirectory) -> bool:
+    return not Manifest.read(run.manifest_file).checks if run.manifest_file.exists() else legacy_split.is_format_1(run)
 
 
 def manifest_to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
@@ -86,16 +86,16 @@ def manifest_to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
             raise InputError(f"{run.manifest_file} is missing, so the run's images cannot be checked; restore it")
         return None
     if (split := legacy_split.split_of(run, data)) is None:
-        raise OtherImages("their number, labels, order or pixels have changed")
+        raise DatasetChanged("their number, labels, order or pixels have changed")
     recipe = Recipe.from_options(options := run.saved_options())
     start_lineage = _start_lineage(recipe, data, (run.path,)) or Lineage()
-    return replace(Manifest.of(split.without_leaks(start_lineage.seen), start_lineage, options), checks=False)
+    return replace(Manifest.from_split(split.without_leaks(start_lineage.seen), start_lineage, options), checks=False)
 
 
 def _start_lineage(recipe: Recipe, data: Dataset | None, visited: tuple[Path, ...]) -> Lineage | None:
-    return model_lineage(model, card_of(model), data, visited) if (model := _starting_model(recipe)) else Lineage()
+    return model_lineage(model, read_card(model), data, visited) if (model := _starting_model(recipe)) else Lineage()
 
 
 def _starting_model(recipe: Recipe) -> Path | None:
-    path = recipe.earlier_model
+    path = recipe.local_start_model
     return RunDirectory(path).existing_model() if path and path.is_dir() else path

@@ -14,10 +14,10 @@ from treadle import files
 from treadle.engine.distributed import world_group
 from treadle.errors import InputError
 from treadle.vision import provenance
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.decode import UnreadableImage
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
 from treadle.vision.data.splits.split import TEST, VALIDATION
@@ -57,7 +57,7 @@ class Run:
         self._directory, self._started = directory, started or time.time()
         self._world = world_group()
         self._on_rank_zero = self._world.from_rank_zero
-        self._decoders = Decoders(job.recipe.pipeline_num_parallel)
+        self._decoders = DecodePool(job.recipe.pipeline_num_parallel)
         if job.has_probe and network.linear_head() is None:
             raise InputError(f"{network.card.model_name} does not end in a linear layer; leave out --linear-probe")
         self._cards = resize_modes.candidates(job, network) if job.has_probe else [network.card]
@@ -70,7 +70,7 @@ class Run:
         self.job = job = replace(job, data=replace(job.data, shape=network.card.shape))
         self._loop = EpochLoop(job, network, directory, self._decoders)
         if job.has_probe and job.plan.stage_count > 1:  # Refuse an unsplittable model now, not after the probe.
-            self._loop.outputs(Reader(job.data.training.select(np.arange(1)), network.card.view, self._decoders))
+            self._loop.outputs(ImageReader(job.data.training.select(np.arange(1)), network.card.view, self._decoders))
         if (folder := job.recipe.checkpoint_input_dir) and folder != job.recipe.checkpoint_output_dir:
             # Refuse an empty folder, or checkpoints that have seen every image, now and not after training.
             self._on_rank_zero(lambda: checkpoint_weights.find(folder))
@@ -113,7 +113,7 @@ class Run:
         if start and not (job.start_copy or self._has_manifest):
             provenance.check_unchanged(start, job.inherited, directory)
         manifest = replace(
-            Manifest.of(job.split, job.inherited, job.recipe.to_options()),
+            Manifest.from_split(job.split, job.inherited, job.recipe.to_options()),
             input_shape=self._shape,
             checks=self._checks,
             processes=self._world.size,
@@ -130,7 +130,7 @@ class Run:
             loop.resume()
         listener.on_start(loop.trainer.updates)
         trained = np.append(job.data.training.digests, job.inherited.head)
-        lineage = job.inherited.after(backbone=trained) if job.updates else job.inherited
+        lineage = job.inherited.extended(backbone=trained) if job.updates else job.inherited
         self._begin_epochs(loaders, stack)
         if not loop.run(loaders, listener, lambda: self._save(lineage, directory.model(network.suffix, best=True))):
             return None
@@ -141,7 +141,7 @@ class Run:
                 if loop.last_scores is None:  # The run has not trained, or has resumed at its end.
                     loop.validate(loaders.validation)
                 assert loop.last_scores
-                scored.append(ScoredSet(name, job.data.place(name), loop.last_scores, loaders.validation))
+                scored.append(ScoredSet(name, job.data.location(name), loop.last_scores, loaders.validation))
             scored += self._score_test_set() if name != "test" else []
         return self._finish(scored, {})
 
@@ -156,7 +156,7 @@ class Run:
         phases = Phases(job, network, self._cards, self._decoders, listener, self._save_model, lambda: loop.stopping)
         phases.fit_first_model(save=not has_model)
         probe_scores = phases.fit_probe(save=not (has_model and has_checkpoint))
-        description = self._describe_folds(all_folds=True) if job.cross_validates else job.data.place("validation")
+        description = self._describe_folds(all_folds=True) if job.cross_validates else job.data.location("validation")
         log.info("linear probe%s", f"  {self._format_score(probe_scores, description)}" if probe_scores else " fitted")
         description = self._describe_folds(all_folds=False) if job.cross_validates else description
         seconds = time.perf_counter() - start
@@ -199,12 +199,12 @@ class Run:
         return self._finish(scored + self._score_test_set(), extra)
 
     def _describe_folds(self, *, all_folds: bool) -> str:
-        folds, place = self.job.recipe.folds, self.job.data.place("train")
+        folds, place = self.job.recipe.folds, self.job.data.location("train")
         return f"{place}, by {folds}-fold cross-validation" if all_folds else f"the first of {folds} folds of {place}"
 
     def _scored(self, name: str, place: str, held_out: HeldOut) -> ScoredSet:
         scores = self.network.task.scores().add(held_out.outputs, held_out.images.labels)
-        return ScoredSet(name, place, scores, Reader(held_out.images, self.network.card.view, self._decoders))
+        return ScoredSet(name, place, scores, ImageReader(held_out.images, self.network.card.view, self._decoders))
 
     def _format_score(self, record: Record, place: str) -> str:
         score = self.network.task.format_main_score(scores_in(record))
@@ -214,9 +214,9 @@ class Run:
         """Score the test set, if there is one. The model is saved by now, so a bad image loses only this score."""
         if (images := self.job.data.test) is None:
             return []
-        reader = Reader(images, self.network.card.view, self._decoders)
+        reader = ImageReader(images, self.network.card.view, self._decoders)
         try:
-            return [ScoredSet("test", self.job.data.place("test"), self._loop.score(reader), reader)]
+            return [ScoredSet("test", self.job.data.location("test"), self._loop.score(reader), reader)]
         except UnreadableImage as error:
             if self._world.size > 1:  # The other ranks are waiting for this one's outputs.
                 raise
@@ -242,7 +242,7 @@ class Run:
 
     def _save(self, lineage: Lineage, path: Path) -> None:
         held = np.append(self.job.split.digests(VALIDATION), self.job.split.digests(TEST))
-        self._on_rank_zero(lambda: self.network.save_with(lineage.after(held_out=held), path))
+        self._on_rank_zero(lambda: self.network.save_with(lineage.extended(held_out=held), path))
 
     @contextmanager
     def _errors_with_advice(self) -> Iterator[None]:
@@ -286,7 +286,7 @@ class Run:
         self._on_rank_zero(lambda: directory.clean(job))
         return summary
 
-    def _images_unseen_by(self, folder: Path) -> Images | None:
+    def _images_unseen_by(self, folder: Path) -> ImageSet | None:
         """Return the images unseen by the run that owns `folder`. A checkpoint of format 1 does not list its own."""
         job, images = self.job, self.job.data.validation or self.job.data.test
         run = next((r for r in map(RunDirectory, (folder, *folder.parents[:2])) if r.config_file.exists()), None)
@@ -297,13 +297,13 @@ class Run:
             raise InputError(f"the checkpoints in {folder} were trained on all the images to score them on")
         return images.select(~seen)
 
-    def _validate_checkpoints(self, folder: Path, images: Images) -> dict[str, Record]:
+    def _validate_checkpoints(self, folder: Path, images: ImageSet) -> dict[str, Record]:
         results = {}
-        place = self.job.data.place("validation" if self.job.data.validation else "test")
+        place = self.job.data.location("validation" if self.job.data.validation else "test")
         for path in self._on_rank_zero(lambda: checkpoint_weights.find(folder)):
             if not (unseen := images.select(~np.isin(images.digests, checkpoint_weights.load(path, self.network)))):
                 log.warning("%s is not scored, since it was trained on all the images of %s", path, place)
                 continue
-            results[path.name] = self._loop.validate(Reader(unseen, self.network.card.view, self._decoders))
+            results[path.name] = self._loop.validate(ImageReader(unseen, self.network.card.view, self._decoders))
             log.info("%s  %s", path, self._format_score(results[path.name], place))
         return results

@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers
 from keras.src import activations
 
-from treadle.compat.keras2.patching import Function, Spelling, around
+from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
 from treadle.compat.ops.nn import KERAS_ACTIVATIONS
 from treadle.errors import DimensionError
@@ -20,7 +20,7 @@ def _as_shape(shape: Any) -> Any:
     return (shape,) if isinstance(shape, Integral) else shape
 
 
-@around(keras.Layer, "__init__")
+@monkeypatch(keras.Layer, "__init__")
 def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Accept `weights=`, and the input shape arguments of a first layer, about which Keras 3 would warn."""
     shape, size = kwargs.pop("input_shape", None), kwargs.pop("batch_size", None)
@@ -34,7 +34,7 @@ def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
         vars(self)["_initial_weights"] = [np.array(array) for array in weights]
 
 
-@around(keras.Layer, "_post_build")
+@monkeypatch(keras.Layer, "_post_build")
 def _set_initial_weights(post_build: Function, self: Any) -> None:
     """Apply the `weights=` argument once the layer is built."""
     if (arrays := vars(self).pop("_initial_weights", None)) is not None:
@@ -49,7 +49,7 @@ def _set_initial_weights(post_build: Function, self: Any) -> None:
     post_build(self)
 
 
-@around(layers.Embedding, "__init__")
+@monkeypatch(layers.Embedding, "__init__")
 def _init_embedding(init: Function, self: Any, *args: Any, input_length: Any = None, **kwargs: Any) -> None:
     """Always declare an input shape, so that a Sequential model that starts with an Embedding is built at once."""
     if not kwargs.keys() & {"input_shape", "batch_input_shape"}:
@@ -57,44 +57,44 @@ def _init_embedding(init: Function, self: Any, *args: Any, input_length: Any = N
     init(self, *args, **kwargs)
 
 
-@around(layers.InputLayer, "__init__")
+@monkeypatch(layers.InputLayer, "__init__")
 def _init_input_layer(init: Function, self: Any, shape: Any = None, *args: Any, **kwargs: Any) -> None:
     init(self, _as_shape(kwargs.pop("input_shape", shape)), *args, **kwargs)
 
 
-@around(layers.Bidirectional, "__init__")
-@around(layers.RNN, "__init__")
-@around(layers.TimeDistributed, "__init__")
+@monkeypatch(layers.Bidirectional, "__init__")
+@monkeypatch(layers.RNN, "__init__")
+@monkeypatch(layers.TimeDistributed, "__init__")
 def _enable_masking(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Pass a sequence's mask on to the next layer and to the loss."""
     init(self, *args, **kwargs)
     self.supports_masking = True
 
 
-@around(keras.Layer, "add_weight")
-@around(keras.Metric, "add_weight")
+@monkeypatch(keras.Layer, "add_weight")
+@monkeypatch(keras.Metric, "add_weight")
 def _add_weight(add: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], str):
-        args, kwargs = (), Spelling(order=_ADD_WEIGHT_ORDER).translate("add_weight", args, kwargs)[1]
+        args, kwargs = (), ArgumentMap(order=_ADD_WEIGHT_ORDER).translate("add_weight", args, kwargs)[1]
     return add(self, *args, **kwargs)
 
 
 _NAME = {"name": lambda name: name and name.replace("/", "_")}  # Keras 3 reserves the slash for paths.
-Spelling(order=("trainable", "name", "dtype"), converted=_NAME, only={"dynamic": False}).teach(keras.Layer)
-Spelling(order=("name", "index"), converted=_NAME).teach(keras.Model, "get_layer")
-Spelling(renamed={"l": "l1"}).teach(keras.regularizers.L1)
-Spelling(renamed={"l": "l2"}).teach(keras.regularizers.L2)
-Spelling(hints=("fused",), only={"virtual_batch_size": None, "adjustment": None}).teach(layers.BatchNormalization)
-Spelling(renamed={"alpha": "negative_slope"}).teach(layers.LeakyReLU)
-Spelling(only={"time_major": False}).teach(layers.RNN)
+ArgumentMap(order=("trainable", "name", "dtype"), converted=_NAME, only={"dynamic": False}).patch(keras.Layer)
+ArgumentMap(order=("name", "index"), converted=_NAME).patch(keras.Model, "get_layer")
+ArgumentMap(renamed={"l": "l1"}).patch(keras.regularizers.L1)
+ArgumentMap(renamed={"l": "l2"}).patch(keras.regularizers.L2)
+ArgumentMap(hints=("fused",), only={"virtual_batch_size": None, "adjustment": None}).patch(layers.BatchNormalization)
+ArgumentMap(renamed={"alpha": "negative_slope"}).patch(layers.LeakyReLU)
+ArgumentMap(only={"time_major": False}).patch(layers.RNN)
 for _rank in (1, 2, 3):
-    _pool = Spelling(order=("pool_size", "strides", "padding", "data_format"), defaults={"pool_size": 2})
-    _pool.teach(getattr(layers, f"AveragePooling{_rank}D"))
-    Spelling(defaults={"recurrent_activation": "hard_sigmoid"}).teach(getattr(layers, f"ConvLSTM{_rank}D"))
+    _pool = ArgumentMap(order=("pool_size", "strides", "padding", "data_format"), defaults={"pool_size": 2})
+    _pool.patch(getattr(layers, f"AveragePooling{_rank}D"))
+    ArgumentMap(defaults={"recurrent_activation": "hard_sigmoid"}).patch(getattr(layers, f"ConvLSTM{_rank}D"))
 # Keras 2 computes fan-in and fan-out for an attention kernel as for a convolution kernel.
 layers.EinsumDense._update_kernel_initializer = lambda self, *_: self.kernel_initializer
 provide(lambda l1=0.01, l2=0.01: keras.regularizers.L1L2(l1, l2), "keras.regularizers.l1_l2")
-provide(Spelling(renamed={"alpha": "negative_slope"}).wrap("relu", activations.relu), "keras.activations.relu")
+provide(ArgumentMap(renamed={"alpha": "negative_slope"}).wrap("relu", activations.relu), "keras.activations.relu")
 
 
 @export("keras.activations.hard_sigmoid")
@@ -108,7 +108,7 @@ _ACTIVATIONS: dict[Any, Any] = {**KERAS_ACTIVATIONS, "hard_sigmoid": hard_sigmoi
 _ACTIVATIONS[keras.activations.relu] = activations.relu
 
 
-@around(activations, "get")
+@monkeypatch(activations, "get")
 def _get_activation(get: Function, identifier: Any) -> Any:
     return get(next((replacement for known, replacement in _ACTIVATIONS.items() if identifier == known), identifier))
 

@@ -10,7 +10,7 @@ from keras.src.losses import loss as loss_module
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from torch import Tensor
 
-from treadle.compat.keras2.patching import Function, Spelling, around
+from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
 from treadle.compat.tensors import convert, snapshot
 from treadle.keras import lowerings
@@ -24,16 +24,16 @@ class Reduction:
     SUM_OVER_BATCH_SIZE = "sum_over_batch_size"
 
 
-Spelling(order=("name", "dtype")).teach(keras.Metric)
-Spelling(converted={"fn": lambda fn: getattr(keras.metrics, fn) if isinstance(fn, str) else fn}).teach(
+ArgumentMap(order=("name", "dtype")).patch(keras.Metric)
+ArgumentMap(converted={"fn": lambda fn: getattr(keras.metrics, fn) if isinstance(fn, str) else fn}).patch(
     keras.metrics.MeanMetricWrapper  # TensorFlow's .h5 files store the function's name.
 )
-Spelling(
+ArgumentMap(
     order=("reduction", "name"), converted={"reduction": lambda how: "sum_over_batch_size" if how == "auto" else how}
-).teach(keras.Loss)
+).patch(keras.Loss)
 
 
-@around(keras.Loss, "__call__")
+@monkeypatch(keras.Loss, "__call__")
 def _call_loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
     """Treat a list of numbers as one tensor, not as several targets, and keep `_keras_logits` through the cast."""
     y_true, y_pred = (convert(y) if _is_numbers(y) else y for y in (y_true, y_pred))
@@ -55,11 +55,11 @@ def _crossentropy(compute: Function, target: Any, output: Any, from_logits: bool
 
 
 for _name in ("binary_crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy"):
-    around(ops, _name)(_crossentropy)
+    monkeypatch(ops, _name)(_crossentropy)
     provide(getattr(ops, _name), f"keras.backend.{_name}")
 
 
-@around(lowerings, "_softmax")
+@monkeypatch(lowerings, "_softmax")
 def _softmax(softmax: Function, x: Tensor, context: Any) -> Tensor:
     """Set `_keras_logits` on the output of the lowered softmax, as Keras's own activations do."""
     if (output := softmax(x, context)) is not x:
@@ -70,21 +70,21 @@ def _softmax(softmax: Function, x: Tensor, context: Any) -> Tensor:
 lowerings._ACTIVATIONS[activations.sigmoid] = activations.sigmoid  # Unlike `torch.sigmoid`, it sets `_keras_logits`.
 
 
-@around(loss_module, "apply_mask")
+@monkeypatch(loss_module, "apply_mask")
 def _apply_mask(apply: Function, sample_weight: Any, mask: Any, dtype: Any, reduction: Any) -> Any:
     """In Keras 2.6 masked steps count in a loss's mean, as zeros."""
     return apply(sample_weight, mask, dtype, "sum")
 
 
-@around(CompileLoss, "call")
-@around(CompileMetrics, "update_state")
+@monkeypatch(CompileLoss, "call")
+@monkeypatch(CompileMetrics, "update_state")
 def _targets_as_columns(method: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
     """Reshape [N] targets to [N, 1], or `y_true - y_pred` in a custom loss would broadcast to [N, N]."""
     y_true = tree.map_structure(lambda y: y[:, None] if getattr(y, "ndim", 0) == 1 else y, y_true)
     return method(self, y_true, y_pred, sample_weight)
 
 
-@around(CompileMetrics, "_build_metrics_set")
+@monkeypatch(CompileMetrics, "_build_metrics_set")
 def _metrics_for_each_output(build: Function, self: Any, metrics: Any, outputs: int, *args: Any, **kwargs: Any) -> Any:
     """Apply a flat list of metrics to every output. Keras 3 would assign one metric to each output."""
     if metrics and outputs > 1 and isinstance(metrics, (list, tuple)) and not any(map(tree.is_nested, metrics)):
@@ -101,7 +101,7 @@ def _patch_metric_class(cls: Any) -> None:
     if "reset_states" in vars(cls) and "reset_state" not in vars(cls):
         cls.reset_state = cls.reset_states
     if "result" in vars(cls):
-        around(cls, "result")(lambda result, self: tree.map_structure(snapshot, result(self)))
+        monkeypatch(cls, "result")(lambda result, self: tree.map_structure(snapshot, result(self)))
 
 
 keras.Metric.reset_states = lambda self: self.reset_state()

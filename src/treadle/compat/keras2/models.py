@@ -14,7 +14,7 @@ from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import is_default
 
 from treadle.compat.dataset import Dataset
-from treadle.compat.keras2.patching import Function, Spelling, around
+from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export
 from treadle.engine.data import length_of
 from treadle.errors import InputError, UnsupportedError
@@ -28,23 +28,23 @@ def _as_list(metrics: Any) -> Any:
     return metrics if metrics is None or isinstance(metrics, (list, tuple, dict)) else [metrics]
 
 
-Spelling(order=("layers", "name")).teach(keras.Sequential)
-Spelling(
+ArgumentMap(order=("layers", "name")).patch(keras.Sequential)
+ArgumentMap(
     order=("optimizer", "loss", "metrics", "loss_weights", "weighted_metrics", "run_eagerly", "steps_per_execution"),
     renamed={"experimental_steps_per_execution": "steps_per_execution"},
     converted={"metrics": _as_list, "weighted_metrics": _as_list, "steps_per_execution": lambda steps: int(steps or 1)},
-).teach(BaseTrainer, "compile")
+).patch(BaseTrainer, "compile")
 for _owner in (keras.Model, Runner):
     for _method in ("fit", "evaluate", "predict"):
-        _loader_arguments = Spelling(hints=("max_queue_size", "use_multiprocessing", "workers"))
-        _loader_arguments.teach(_owner, _method, "fit, evaluate, predict")
-Spelling(renamed={"on_batch_begin": "on_train_batch_begin", "on_batch_end": "on_train_batch_end"}).teach(
+        _loader_arguments = ArgumentMap(hints=("max_queue_size", "use_multiprocessing", "workers"))
+        _loader_arguments.patch(_owner, _method, "fit, evaluate, predict")
+ArgumentMap(renamed={"on_batch_begin": "on_train_batch_begin", "on_batch_end": "on_train_batch_end"}).patch(
     keras.callbacks.LambdaCallback
 )
 keras.Model.train_step = torch.enable_grad()(keras.Model.train_step)
 
 
-@around(BaseTrainer, "compile")
+@monkeypatch(BaseTrainer, "compile")
 def _compile(compile: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     compile(self, *args, **kwargs)
     # Pass `training` even to a `call` that lacks the argument, or its dropout and batch norms run in inference mode.
@@ -58,14 +58,14 @@ def _compile(compile: Function, self: Any, *args: Any, **kwargs: Any) -> None:
                 )
 
 
-@around(keras.Sequential, "add")
+@monkeypatch(keras.Sequential, "add")
 def _add(add: Function, self: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     if not self._layers and (shape := getattr(layer, "_batch_input_shape", None)):
         add(self, keras.layers.InputLayer(batch_shape=shape, dtype=layer.variable_dtype))
     add(self, layer, *args, **kwargs)
 
 
-@around(keras.Sequential, "build")
+@monkeypatch(keras.Sequential, "build")
 def _build(build: Function, self: Any, input_shape: Any = None) -> None:
     """Ignore `input_shape` if the model already has an InputLayer."""
     first = self._layers[0] if self._layers else None
@@ -85,7 +85,7 @@ def _graph_property(name: str) -> property:
 keras.Sequential.input, keras.Sequential.output = _graph_property("input"), _graph_property("output")
 
 
-@around(keras.Model, "build")
+@monkeypatch(keras.Model, "build")
 def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
     """As in Keras 2, create the weights of a subclass that defines no `build` by calling it symbolically."""
     if is_default(type(self).build) and not self._called and not all(layer.built for layer in self._layers):
@@ -93,7 +93,7 @@ def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
     build(self, input_shape)
 
 
-@around(keras.Model, "_symbolic_build")
+@monkeypatch(keras.Model, "_symbolic_build")
 def _symbolic_build(build: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     """Skip the symbolic build for a model that has no `call`, which is valid with a custom `train_step`."""
     if type(self).call is not keras.Model.call:
@@ -139,14 +139,14 @@ keras.Model.metrics_names = property(_metrics_names)
 keras.Model._flatten_metrics_in_order = _flatten_metrics_in_order
 
 
-@around(keras.callbacks.LearningRateScheduler, "__init__")
+@monkeypatch(keras.callbacks.LearningRateScheduler, "__init__")
 def _init_scheduler(init: Function, self: Any, schedule: Function, verbose: int = 0) -> None:
     """Allow the schedule to return a tensor."""
     init(self, lambda *args: float(schedule(*args)), verbose)
 
 
-@around(keras.callbacks.LearningRateScheduler, "on_epoch_end")
-@around(keras.callbacks.ReduceLROnPlateau, "on_epoch_end")
+@monkeypatch(keras.callbacks.LearningRateScheduler, "on_epoch_end")
+@monkeypatch(keras.callbacks.ReduceLROnPlateau, "on_epoch_end")
 def _log_lr(on_epoch_end: Function, self: Any, epoch: int, logs: Any = None) -> None:
     on_epoch_end(self, epoch, logs)
     if logs and "learning_rate" in logs:
@@ -170,7 +170,7 @@ class _DatasetAdapter(DataAdapter):
         return length_of(self._dataset)
 
 
-@around(data_adapters, "get_data_adapter")
+@monkeypatch(data_adapters, "get_data_adapter")
 def _get_data_adapter(get: Function, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> Any:
     if not isinstance(x, Dataset):
         return get(x, y, sample_weight, **options)

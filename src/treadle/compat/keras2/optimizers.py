@@ -11,7 +11,7 @@ from keras.optimizers import LossScaleOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
-from treadle.compat.keras2.patching import Function, Spelling, around
+from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import PORTING, export
 from treadle.compat.tape import GradientTape, differentiate
 from treadle.compat.tensors import convert
@@ -23,7 +23,7 @@ _KERAS_2_HOOKS = (
 )
 
 
-@around(BaseOptimizer, "__init__")
+@monkeypatch(BaseOptimizer, "__init__")
 def _init_optimizer(init: Function, self: Any, learning_rate: Any, *args: Any, **kwargs: Any) -> None:
     for name in filter(functools.partial(hasattr, self), _KERAS_2_HOOKS):
         raise UnsupportedError(f"{type(self).__name__} defines {name}, which Keras 3 never calls. {PORTING}")
@@ -43,20 +43,20 @@ def _init_optimizer(init: Function, self: Any, learning_rate: Any, *args: Any, *
     self.gradient_transformers = list(transformers or ())
 
 
-Spelling(only={"gradient_aggregator": None}).teach(BaseOptimizer, what="an optimizer")
+ArgumentMap(only={"gradient_aggregator": None}).patch(BaseOptimizer, what="an optimizer")
 
 
-@around(keras.optimizers.SGD, "__init__")
+@monkeypatch(keras.optimizers.SGD, "__init__")
 def _init_sgd(init: Function, self: Any, learning_rate: Any = 0.01, momentum: Any = 0, *args: Any, **kw: Any) -> None:
     init(self, learning_rate, float(momentum), *args, **kw)
 
 
-_EPSILON = Spelling(converted={"epsilon": lambda value: keras.config.epsilon() if value is None else value})
+_EPSILON = ArgumentMap(converted={"epsilon": lambda value: keras.config.epsilon() if value is None else value})
 for _name in ("Adadelta", "Adagrad", "Adam", "Adamax", "Nadam", "RMSprop"):
-    _EPSILON.teach(getattr(keras.optimizers, _name))
+    _EPSILON.patch(getattr(keras.optimizers, _name))
 
 
-@around(BaseOptimizer, "_backend_apply_gradients")
+@monkeypatch(BaseOptimizer, "_backend_apply_gradients")
 def _transform_and_apply(apply: Function, self: Any, grads: Sequence[Any], variables: Sequence[Any]) -> None:
     pairs = list(zip(grads, variables, strict=True))
     for transform in self.gradient_transformers:
@@ -96,7 +96,7 @@ def minimize(self: Any, loss: Any, var_list: Any, grad_loss: Any = None, name: A
     )
 
 
-@around(BaseOptimizer, "apply_gradients")
+@monkeypatch(BaseOptimizer, "apply_gradients")
 def _apply_gradients(apply: Function, self: Any, grads_and_vars: Iterable[Any], name: Any = None) -> Any:
     pairs = [(None if gradient is None else convert(gradient), variable) for gradient, variable in grads_and_vars]
     with torch.no_grad():
@@ -130,11 +130,11 @@ LossScaleOptimizer.loss_scale = property(
 )
 
 
-@around(LossScaleOptimizer, "__init__")
+@monkeypatch(LossScaleOptimizer, "__init__")
 def _init_loss_scale(init: Function, self: Any, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
     """Translate `dynamic=False` to `dynamic_growth_steps=None`, which the engine also reads as a static scale."""
     if args and isinstance(args[0], bool):
-        order = Spelling(order=("dynamic", "initial_scale", "dynamic_growth_steps"))
+        order = ArgumentMap(order=("dynamic", "initial_scale", "dynamic_growth_steps"))
         args, kwargs = (), order.translate("LossScaleOptimizer", args, kwargs)[1]
     if "dynamic" in kwargs:
         kwargs = {name: value for name, value in kwargs.items() if value is not None}
@@ -145,7 +145,7 @@ def _init_loss_scale(init: Function, self: Any, inner_optimizer: Any, *args: Any
     init(self, inner_optimizer, *args, **kwargs)
 
 
-@around(LossScaleOptimizer, "_common_apply")
+@monkeypatch(LossScaleOptimizer, "_common_apply")
 def _apply_with_static_scale(apply: Function, self: Any, grads: Any, trainable_variables: Any = None) -> None:
     if self.dynamic:
         apply(self, grads, trainable_variables)

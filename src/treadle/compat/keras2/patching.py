@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ArgumentMap:
     """How one function's Keras 2 arguments map to Keras 3's. Keras 3's keywords pass through unchanged."""
 
     order: Sequence[str] | None = None
@@ -49,12 +49,12 @@ class Spelling:
 
         return _copy_metadata(function, call)
 
-    def teach(self, cls: type, name: str = "__init__", what: str | None = None) -> None:
+    def patch(self, cls: type, name: str = "__init__", what: str | None = None) -> None:
         what = what or (cls.__name__ if name == "__init__" else name)
         setattr(cls, name, self.wrap(what, getattr(cls, name), method=True))
 
 
-def around(owner: Any, name: str) -> Callable[[Function], Function]:
+def monkeypatch(owner: Any, name: str) -> Callable[[Function], Function]:
     """Decorator that monkey-patches `owner.name` with a function that gets the original as its first argument."""
 
     def replace(wrapper: Function) -> Function:

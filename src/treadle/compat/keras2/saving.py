@@ -10,17 +10,17 @@ from keras.src.saving import saving_api
 from keras.src.utils import io_utils
 from keras.src.utils.module_utils import h5py
 
-from treadle.compat.keras2.patching import Function, Spelling, around
+from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import PORTING, provide
 from treadle.errors import UnsupportedError
 
 _HDF5_SUFFIXES = (".h5", ".hdf5")
 _MODEL_FILE = "model.keras"
 _WEIGHTS_SUFFIX = ".weights.h5"
-_SAVED_MODEL = Spelling(hints=("options", "save_traces"), only={"signatures": None})
+_SAVED_MODEL = ArgumentMap(hints=("options", "save_traces"), only={"signatures": None})
 
 
-@around(saving_api, "save_model")
+@monkeypatch(saving_api, "save_model")
 def _save_model(save: Function, model: Any, filepath: Any, *args: Any, save_format: Any = None, **kwargs: Any) -> None:
     path = os.fspath(filepath)
     if not path.endswith((*_HDF5_SUFFIXES, ".keras")) and kwargs.get("zipped") is not False:
@@ -33,18 +33,18 @@ saving_api.save_model = _SAVED_MODEL.wrap("save", saving_api.save_model)
 provide(saving_api.save_model, "keras.models.save_model")
 
 
-@around(keras.models, "load_model")
+@monkeypatch(keras.models, "load_model")
 def _load_model(load: Function, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     return load(_saved_path(filepath), *args, **kwargs)
 
 
-@around(saving_utils, "try_build_compiled_arguments")
+@monkeypatch(saving_utils, "try_build_compiled_arguments")
 def _build_optimizer(_: Function, model: Any) -> None:
     """When loading an .h5 file, Keras 3 would build the optimizer for no weights, so training could not resume."""
     model.optimizer.build(model.trainable_variables)
 
 
-@around(keras.Model, "save_weights")
+@monkeypatch(keras.Model, "save_weights")
 def _save_weights(
     save: Function, self: Any, filepath: Any, overwrite: bool = True, save_format: Any = None, **kwargs: Any
 ) -> None:
@@ -74,19 +74,19 @@ class _LoadStatus:
         )
 
 
-@around(keras.Model, "load_weights")
+@monkeypatch(keras.Model, "load_weights")
 def _load_weights(load: Function, self: Any, filepath: Any, by_name: bool = False, *args: Any, **kwargs: Any) -> Any:
     load(self, _saved_path(filepath), *args, **kwargs, **{"by_name": True} if by_name else {})
     return None if str(filepath).endswith(_HDF5_SUFFIXES) else _LoadStatus()
 
 
-@around(keras.callbacks.ModelCheckpoint, "__init__")
+@monkeypatch(keras.callbacks.ModelCheckpoint, "__init__")
 def _init_model_checkpoint(init: Function, self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
     init(self, _WEIGHTS_SUFFIX, *args, **kwargs)  # A placeholder that passes Keras 3's checks of the suffix.
     self.filepath = os.fspath(filepath)
 
 
-Spelling(only={"period": 1}).teach(keras.callbacks.ModelCheckpoint)
+ArgumentMap(only={"period": 1}).patch(keras.callbacks.ModelCheckpoint)
 
 
 def _saved_path(filepath: Any) -> Any:

@@ -8,7 +8,7 @@ import keras
 from keras import tree
 
 from treadle.compat.dtypes import TensorShape
-from treadle.compat.keras2.patching import Function, around
+from treadle.compat.keras2.patching import Function, monkeypatch
 
 _LIBRARIES = ("keras", "torch", "treadle")
 
@@ -29,7 +29,7 @@ def _with_tensor_shapes(method: Function) -> Function:
     return call
 
 
-@around(keras.Layer, "__init__")
+@monkeypatch(keras.Layer, "__init__")
 def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     init(self, *args, **kwargs)
     for name in ("build", "compute_output_shape"):

@@ -10,7 +10,7 @@ import torch
 
 from treadle.engine.core.frame import Frame
 from treadle.engine.core.tensors import Tensors
-from treadle.errors import InputError, UnsupportedError, nearest
+from treadle.errors import InputError, UnsupportedError, did_you_mean
 
 Stage = Callable[[Any, Frame], Any]
 
@@ -50,7 +50,7 @@ def stage_starts(splits: Sequence[str], first_call: Mapping[str, int], kind: str
     starts, previous = [0], "the start of the model"
     for name in splits:
         if name not in first_call:
-            raise InputError(f"splits names {name!r}, which is not {kind}{nearest(name, first_call)}")
+            raise InputError(f"splits names {name!r}, which is not {kind}{did_you_mean(name, first_call)}")
         if first_call[name] <= starts[-1]:
             raise InputError(f"splits must be in the order that they run, but {name!r} is not after {previous}")
         starts.append(first_call[name])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import HALF_DTYPES, Tensors
-from treadle.errors import InputError, nearest
+from treadle.errors import InputError, did_you_mean
 
 Mode = str | int
 """Which micro-steps to return: "all", "last", their "sum", or N for every Nth."""
@@ -19,7 +19,7 @@ def check_modes(request: Mapping[str, Mode] | Iterable[str], known: Collection[s
     modes: dict[str, Mode] = dict(request) if isinstance(request, Mapping) else dict.fromkeys(names, "all")
     for name, mode in modes.items():
         if name not in known:
-            raise InputError(f"the outfeed has no tensor named {name!r}{nearest(name, known)}")
+            raise InputError(f"the outfeed has no tensor named {name!r}{did_you_mean(name, known)}")
         if mode not in ("all", "last", "sum") and not (type(mode) is int and mode > 0):
             raise InputError(
                 f"outfeed mode {mode!r} of {name!r} is not valid; use 'all', 'last', 'sum' or N for every Nth"

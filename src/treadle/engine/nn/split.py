@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from treadle.engine.compile import guards
 from treadle.engine.core import Frame, Guarded, pytree, stage_starts
 from treadle.engine.nn.fx_tracer import AssumptionFailed, Modes, Tracer
-from treadle.errors import InputError, nearest
+from treadle.errors import InputError, did_you_mean
 
 
 class StageValues(NamedTuple):
@@ -31,7 +31,7 @@ class SplitModule:
         modules = {path: module for path, module in model.named_modules(remove_duplicate=False) if path}
         for name in splits:
             if name not in modules:
-                raise InputError(f"splits names {name!r}, which is not a submodule{nearest(name, modules)}")
+                raise InputError(f"splits names {name!r}, which is not a submodule{did_you_mean(name, modules)}")
         # A container has no call of its own, so its stage starts at whichever of its members runs first.
         containers = (nn.ModuleList, nn.ModuleDict)
         self.traced = {"": model} | {

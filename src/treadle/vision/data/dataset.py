@@ -1,4 +1,4 @@
-"""`Dataset` and `Images`: the format-independent index of labelled images that every reader returns."""
+"""`Dataset` and `ImageSet`: the format-independent index of labelled images that every reader returns."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
 
-SMALL = 64
+SMALL_IMAGE_SIDE = 64
 """Images with no side longer than this many pixels are not resized."""
 DEFAULT_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
@@ -50,7 +50,7 @@ Item = NDArray[np.uint8] | str | ShardItem
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageSet:
     items: NDArray[Any]
     """uint8 pixels of shape [N, height, width, channels], or an object array of N paths or `ShardItem`s."""
     labels: NDArray[np.int64]
@@ -59,35 +59,35 @@ class Images:
     known_digests: Digests | None = None
 
     @classmethod
-    def of(cls, items: Sequence[str | ShardItem], labels: Sequence[int]) -> "Images":
+    def from_items(cls, items: Sequence[str | ShardItem], labels: Sequence[int]) -> "ImageSet":
         return cls(np.fromiter(items, object, len(items)), np.array(labels, np.int64))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
-    def encoded(self) -> bool:
+    def is_encoded(self) -> bool:
         return self.items.ndim == 1
 
     @property
     def digests(self) -> Digests:
-        assert self.known_digests is not None, "call splits.identity.identified() first"
+        assert self.known_digests is not None, "call splits.identity.with_digests() first"
         return self.known_digests
 
     def take(self, indices: Any) -> Any:
         return self.items[indices if self.rows is None else self.rows[indices]]
 
     def name(self, index: int) -> str:
-        return str(self.take(index)) if self.encoded else f"image {index if self.rows is None else self.rows[index]}"
+        return str(self.take(index)) if self.is_encoded else f"image {index if self.rows is None else self.rows[index]}"
 
     def names(self) -> Iterator[str]:
-        return map(str, self.take(slice(None))) if self.encoded else map(self.name, range(len(self)))
+        return map(str, self.take(slice(None))) if self.is_encoded else map(self.name, range(len(self)))
 
-    def select(self, selection: NDArray[np.bool_] | NDArray[np.int64]) -> "Images":
+    def select(self, selection: NDArray[np.bool_] | NDArray[np.int64]) -> "ImageSet":
         """Return the subset given by a boolean mask or an array of indices."""
         rows = np.arange(len(self)) if self.rows is None else self.rows
         digests = None if self.known_digests is None else self.known_digests[selection]
-        return Images(self.items, self.labels[selection], rows[selection], digests)
+        return ImageSet(self.items, self.labels[selection], rows[selection], digests)
 
 
 class UnlabelledTestSet(InputError):
@@ -106,32 +106,32 @@ class SkippedImage(NamedTuple):
 class Dataset:
     description: str
     class_names: tuple[str, ...]
-    training: Images
-    validation: Images | None
+    training: ImageSet
+    validation: ImageSet | None
     notes: tuple[str, ...] = ()
     """Remarks for the user on how the files were interpreted, such as which were ignored."""
     shape: Shape = DEFAULT_SHAPE
     """The default model input shape for these images."""
     skipped: tuple[SkippedImage, ...] = ()
-    test: Images | None = None
+    test: ImageSet | None = None
     places: Mapping[str, str] = field(default_factory=dict)
     """Where the sets `train`, `validation` and `test` were found, as in `val/` or `test.csv`."""
     root: Path | None = None
     """The folder that image paths are relative to in split.csv."""
     white_level: int = WHITE_16_BIT
 
-    def noting(self, note: str) -> "Dataset":
+    def with_note(self, note: str) -> "Dataset":
         return replace(self, notes=(*self.notes, note))
 
     def with_ignored(self, paths: Sequence[object], reason: str) -> "Dataset":
         """Add a note that these files or folders are not used, if there are any."""
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-        return self.noting(f"not using {paths[0]}{more}: {reason}") if paths else self
+        return self.with_note(f"not using {paths[0]}{more}: {reason}") if paths else self
 
-    def with_validation(self, location: str, images: Images) -> "Dataset":
+    def with_validation(self, location: str, images: ImageSet) -> "Dataset":
         return replace(self, validation=images, places={**self.places, "validation": location})
 
-    def with_test(self, location: str, read: Callable[[], Images], *, optional: bool = False) -> "Dataset":
+    def with_test(self, location: str, read: Callable[[], ImageSet], *, optional: bool = False) -> "Dataset":
         """Add the test set that `read` returns. If that fails but there is a validation set, drop it with a note."""
         try:
             return replace(self, test=read(), places={**self.places, "test": location})
@@ -139,14 +139,14 @@ class Dataset:
             if self.validation is None and not optional and not isinstance(error, UnlabelledTestSet):
                 raise
             places = {name: text for name, text in self.places.items() if name != "test"}
-            return replace(self, test=None, places=places).noting(f"the test set, {location}, is not used: {error}")
+            return replace(self, test=None, places=places).with_note(f"the test set, {location}, is not used: {error}")
 
     @property
-    def sets(self) -> dict[str, Images]:
+    def sets(self) -> dict[str, ImageSet]:
         """The non-empty sets, keyed by their names in `SETS`."""
         return {name: x for name, x in zip(SETS, (self.training, self.validation, self.test), strict=True) if x}
 
-    def place(self, name: str) -> str:
+    def location(self, name: str) -> str:
         return self.places.get(name, f"the {name} set")
 
     def labels_fingerprint(self) -> str:

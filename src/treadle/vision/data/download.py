@@ -37,7 +37,7 @@ def fetch(info: DatasetInfo, folder: Path) -> None:
 
 def _download(url: str, path: Path, checksum: str) -> None:
     logging.getLogger("treadle").warning("downloading %s to %s", url, path.parent)
-    with files.replacing(path) as temporary:
+    with files.atomic_write(path) as temporary:
         try:
             with urllib.request.urlopen(url, timeout=60) as response, temporary.open("wb") as file:
                 shutil.copyfileobj(response, file)
@@ -51,7 +51,7 @@ def _unpack(path: Path) -> None:
     with tarfile.open(path) as archive:
         for member in archive:
             if content := member.isfile() and archive.extractfile(member):
-                with files.replacing(path.with_name(Path(member.name).name)) as temporary:
+                with files.atomic_write(path.with_name(Path(member.name).name)) as temporary:
                     temporary.write_bytes(content.read())
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from treadle.errors import InputError, nearest
+from treadle.errors import InputError, did_you_mean
 
 # Matched against `words(name)`, as in `train`, `training_set`, `TrainSet` and `seg_test`. Earlier ones are preferred.
 TRAINING = ("train", "training")
@@ -82,7 +82,7 @@ def sort_classes(class_names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(unique, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in unique) else unique)
 
 
-class Numbers:
+class ClassIndex:
     """Maps a class name to its index. Without an exact match, letter case and Unicode normalization are ignored."""
 
     def __init__(self, class_names: Sequence[str], owner: str = "the training set") -> None:
@@ -93,5 +93,5 @@ class Numbers:
     def __call__(self, name: str, where: object) -> int:
         index = self._exact[name] if name in self._exact else self._folded.get(casefold(name))
         if index is None:
-            raise InputError(f"{where}: {name!r} is not a class of {self._owner}{nearest(name, self._names)}")
+            raise InputError(f"{where}: {name!r} is not a class of {self._owner}{did_you_mean(name, self._names)}")
         return index

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.vision.data import cache, download, listing
 from treadle.vision.data.catalog import DATASETS, Shape
-from treadle.vision.data.dataset import Dataset, Images, ShardItem, SkippedImage
+from treadle.vision.data.dataset import Dataset, ImageSet, ShardItem, SkippedImage
 from treadle.vision.data.formats import cifar, folders, idx, tfrecords, webdataset
 from treadle.vision.data.lists import csv_sets, folder_check
 from treadle.vision.data.loading import decode, white_level
@@ -23,10 +23,10 @@ _MAX_HEADERS = 10_000
 """Image headers read from each set before training. In a larger set, a damaged file may only be found when loaded."""
 
 
-def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, checks: bool = True) -> Dataset:
+def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, legacy_rules: bool = False) -> Dataset:
     """Read the dataset at `path`, or the one that `name` has in `DATASETS`, which is downloaded if necessary.
 
-    `checks=False` selects `legacy_rules`, so that a run of format 1 gets the same images again. Class folders keep
+    With `legacy_rules`, a run of format 1 gets the same images again. Class folders keep
     their masks and are not checked for links, copies, similar names or conflicting lists. CSV lists accept labels like
     `NA`, and only columns like `split` assign their rows to sets.
     """
@@ -35,9 +35,11 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, 
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     path, reader = _detect_format(path)
     if reader is csv_sets:
-        data = csv_sets.load(path, legacy_rules=not checks)
+        data = csv_sets.load(path, legacy_rules=legacy_rules)
     else:
-        data = folders.load(path, legacy_rules=True)[0] if reader is folder_check and not checks else reader.load(path)
+        data = (
+            folders.load(path, legacy_rules=True)[0] if reader is folder_check and legacy_rules else reader.load(path)
+        )
     if path.is_dir() and reader in (csv_sets, folder_check):
         data = data.with_ignored(csv_sets.prediction_files(path), "a model's predictions are not labels")
     for other, info in DATASETS.items():
@@ -77,10 +79,10 @@ def synthetic(name: str) -> Dataset:
     info = DATASETS[name]
     image = np.random.default_rng(0).normal(127, 60, info.shape).clip(0, 255).astype(np.uint8)
     pixels = np.broadcast_to(image, (info.training_images, *info.shape))
-    images = Images(pixels, np.arange(info.training_images) % info.classes)
+    images = ImageSet(pixels, np.arange(info.training_images) % info.classes)
     names = info.class_names or tuple(map(str, range(info.classes)))
     # Validating on more copies of the image would show nothing new.
-    validation = Images(pixels[: info.classes][:16], images.labels[: info.classes][:16])
+    validation = ImageSet(pixels[: info.classes][:16], images.labels[: info.classes][:16])
     return Dataset(f"synthetic data shaped like {name}", names, images, validation, shape=info.shape)
 
 
@@ -128,15 +130,15 @@ def _inspect_headers(data: Dataset) -> Dataset:
     items_16_bit: list[str | ShardItem] = []
     headers: list[decode.Header] = []
 
-    def inspect(images: Images) -> Images:
-        count = _MAX_HEADERS if images.encoded else 1
+    def inspect(images: ImageSet) -> ImageSet:
+        count = _MAX_HEADERS if images.is_encoded else 1
         items = images.take(np.unique(np.linspace(0, len(images) - 1, count).astype(int)))
         headers[:] = map(decode.read_header, items)
         items_16_bit.extend(item for item, header in zip(items, headers, strict=True) if header.is_16_bit)
         return images
 
     inspect(data.training)
-    data = replace(data, shape=decode.common_shape(headers) if data.training.encoded else headers[0].shape)
+    data = replace(data, shape=decode.common_shape(headers) if data.training.is_encoded else headers[0].shape)
     if data.validation is not None:
         inspect(data.validation)
     if (test := data.test) is not None:
@@ -148,8 +150,8 @@ def _drop_unreadable(data: Dataset) -> Dataset:
     """Drop the images that fail to decode. The run is then the same as if those files did not exist."""
     skipped: list[SkippedImage] = []
 
-    def readable(images: Images, set_name: str) -> Images:
-        if not images.encoded:
+    def readable(images: ImageSet, set_name: str) -> ImageSet:
+        if not images.is_encoded:
             return images
         sharded = isinstance(images.items[0], ShardItem)
         paths = list(dict.fromkeys(item.shard for item in images.items) if sharded else images.items)
@@ -168,10 +170,10 @@ def _drop_unreadable(data: Dataset) -> Dataset:
     if (test := data.test) is not None:
         data = data.with_test(data.places["test"], lambda: readable(test, "test"))
     data = replace(data, skipped=tuple(skipped))
-    return data.noting(f"skipping unreadable images ({len(skipped):,}): {skipped[0].cause}") if skipped else data
+    return data.with_note(f"skipping unreadable images ({len(skipped):,}): {skipped[0].cause}") if skipped else data
 
 
-def _decode_errors(images: Images) -> list[tuple[int, str]]:
+def _decode_errors(images: ImageSet) -> list[tuple[int, str]]:
     def try_decode(index: int) -> str | None:
         try:
             decode.load(images.take(index), 1)

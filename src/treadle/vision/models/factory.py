@@ -10,7 +10,7 @@ from treadle.keras.context import POOLED  # Imported before Keras, so that a wro
 
 import keras  # isort: skip
 
-from treadle.errors import DimensionError, either
+from treadle.errors import DimensionError, join_or
 from treadle.vision.models.architectures import Norm, basic_block, bottleneck, cifar_resnet, resnet, small_cnn, toy
 from treadle.vision.models.pipeline import configure_model
 from treadle.vision.options.values import NormLayer
@@ -112,6 +112,6 @@ class ModelFactory:
             NameError: The model is unknown.
         """
         if model_name not in ARCHITECTURES:
-            raise NameError(f"there is no model named {model_name!r}; use {either(ARCHITECTURES)}")
+            raise NameError(f"there is no model named {model_name!r}; use {join_or(ARCHITECTURES)}")
         build = ARCHITECTURES[model_name]
         return build(input_shape, classes, weights, norm_layer=norm_layer, preprocessing=preprocessing)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.engine.plan import SCHEDULES, Plan, check_device_mapping
-from treadle.errors import DimensionError, InputError, UnsupportedError, either, nearest
+from treadle.errors import DimensionError, InputError, UnsupportedError, did_you_mean, join_or
 
 
 def configure_model(
@@ -39,7 +39,7 @@ def configure_model(
         raise InputError(f"pipeline_splits={pipeline_splits!r} is not valid; use a list of names")
     schedule = getattr(pipeline_schedule, "name", pipeline_schedule or "Grouped")
     if str(schedule).lower() not in SCHEDULES:
-        raise InputError(f"pipeline_schedule={schedule!r} is not valid; use {either(map(str.title, SCHEDULES))}")
+        raise InputError(f"pipeline_schedule={schedule!r} is not valid; use {join_or(map(str.title, SCHEDULES))}")
     plan = Plan(1, accumulation=gradient_accumulation_count, device_mapping=device_mapping or ())
     if pipeline_splits:
         assignments = model.get_pipeline_stage_assignment()
@@ -87,7 +87,7 @@ def _assign_stages(assignments: list[Any], splits: Sequence[str]) -> None:
         name, previous = splits[stage], repr(splits[stage - 1]) if stage else "the start of the model"
         if name in seen:
             raise NameError(f"pipeline_splits must be in the order that they run, but {name!r} is not after {previous}")
-        raise NameError(f"pipeline_splits names {name!r}, which is not a layer of the model{nearest(name, seen)}")
+        raise NameError(f"pipeline_splits names {name!r}, which is not a layer of the model{did_you_mean(name, seen)}")
 
 
 def _layer_calls(assignments: list[Any], parents: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 from treadle.engine import checkpoint
 from treadle.errors import DimensionError, InputError
 from treadle.vision.data.dataset import Digests
-from treadle.vision.data.splits.lineage import no_digests
+from treadle.vision.data.splits.lineage import empty_digests
 from treadle.vision.networks.network import Network
 
 
@@ -26,11 +26,13 @@ def load(path: Path, network: Network) -> Digests:
         from treadle.vision.networks.adapters import keras_model
 
         keras_model.load_keras_2_weights(network, path)
-        return no_digests()
+        return empty_digests()
     content, current = checkpoint.read(path), network.tensors()
     saved = content["model"] | (content["extra"] or {}).get("average", {})
     for name in current | saved:
         if name not in current or name not in saved or current[name].shape != saved[name].shape:
             raise DimensionError(f"{path} is from a different model: the tensor {name} does not match")
     network.restore(saved)
-    return seen.numpy().view(np.uint64) if (seen := (content["extra"] or {}).get("seen")) is not None else no_digests()
+    return (
+        seen.numpy().view(np.uint64) if (seen := (content["extra"] or {}).get("seen")) is not None else empty_digests()
+    )

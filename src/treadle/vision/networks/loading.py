@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision.data.splits.lineage import card_of
+from treadle.vision.data.splits.lineage import read_card
 from treadle.vision.job import Job
 from treadle.vision.networks import user_function
 from treadle.vision.networks.adapters import backbone_model, user_module
@@ -39,7 +39,7 @@ def build_pinned(job: Job) -> tuple[Network, str | None]:
         network, pinned = _from_file(job, source), None
         if job.recipe.pretrained_weights and name not in (None, network.card.model_name):
             raise InputError(f"{source} is a {network.card.model_name}, but model-name={name}; leave that out")
-        old_classes = card_of(source).get("class_names", ())
+        old_classes = read_card(source).get("class_names", ())
     else:
         display_name = pinned or (job.recipe.pretrained_weights if job.start_copy else None)
         weights = read_weights(source, display_name) if source else None
@@ -81,7 +81,7 @@ def copy_starting_weights(job: Job, folder: Path) -> Path | None:
         onnx_files.write(onnx_files.read(source), folder / source.name)
     else:
         for path in [source] if source.suffix.lower() == ".keras" else model_folder.all_files(source):
-            with files.replacing(folder / path.name) as scratch:
+            with files.atomic_write(folder / path.name) as scratch:
                 shutil.copyfile(path, scratch)
     return folder if source.is_dir() else folder / source.name
 

@@ -10,10 +10,10 @@ from pydantic import Field, ValidationError
 from treadle.errors import DimensionError, InputError
 from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import WHITE_16_BIT
-from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.job import Job
 from treadle.vision.networks.input_format import InputFormat
-from treadle.vision.options.values import Count, Options, Part, Size
+from treadle.vision.options.values import Count, NonNegativeInt, Options, PositiveFraction
 
 FORMAT_VERSION = 2
 
@@ -27,7 +27,7 @@ class BackboneSpec(Options):
 
     library: Literal["transformers", "timm"]
     config: dict[str, Any]
-    pooled_blocks: Size = 0
+    pooled_blocks: NonNegativeInt = 0
     """How many of a vision transformer's last blocks supply features. 0 uses the model's own pooled output."""
 
 
@@ -40,14 +40,14 @@ class ModelCard(Options):
     class_names: tuple[str, ...]
     input_shape: tuple[_Side, _Side, Literal[1, 3]]
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"]
-    centre_crop: Part
+    centre_crop: PositiveFraction
     resize_mode: Literal["crop", "squash", "pad"] = "crop"
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
     standardise_images: bool
     white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
     lineage: dict[str, str] | None = None
-    """`Lineage.encoded()`, or None in a model of format 1."""
+    """`Lineage.to_dict()`, or None in a model of format 1."""
 
     @classmethod
     def for_job(cls, job: Job, model_name: str, input_format: InputFormat, stride: int = 1) -> "ModelCard":
@@ -98,9 +98,11 @@ class ModelCard(Options):
         return self.input_shape
 
     @property
-    def view(self) -> View:
+    def view(self) -> Preprocessing:
         padding = tuple(min(max(round(255 * mean), 0), 255) for mean in self.pixel_mean)
-        return View(self.shape, self.interpolation, self.centre_crop, self.resize_mode, padding, self.white_level)
+        return Preprocessing(
+            self.shape, self.interpolation, self.centre_crop, self.resize_mode, padding, self.white_level
+        )
 
     def resized(self, area: float, ratio: float, stride: int) -> "ModelCard":
         """Return a copy whose input has about `area` pixels and a width / height of `ratio`."""

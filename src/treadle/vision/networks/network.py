@@ -112,7 +112,7 @@ class Network(ABC):
         """Return a graph from `images` to `probabilities`, for any batch size. The weights must be float32."""
 
     def save_with(self, lineage: Lineage, path: Path) -> None:
-        self.card = self.card.model_copy(update={"lineage": lineage.encoded()})
+        self.card = self.card.model_copy(update={"lineage": lineage.to_dict()})
         self.save(path)
 
     def tensors(self) -> Tensors:

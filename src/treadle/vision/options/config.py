@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from treadle.errors import InputError, either, nearest
+from treadle.errors import InputError, did_you_mean, join_or
 from treadle.vision.options.recipe import ALIASES, FORMAT_VERSION, HELD_OUT_SHARE, OPTIONS, Recipe
 from treadle.vision.options.values import Loader
 
@@ -44,7 +44,7 @@ def gather(name: str | None, config_path: str | None, flags: Mapping[str, Any]) 
         base, options = name, {key: value for key, value in read(name).items() if key == "dataset"}
     else:
         base, options = None, read(name) if name else {}
-    options = stack(options, flags)
+    options = merge(options, flags)
     if base == GRAPHCORE and not options.get("dataset-path"):
         options = {"dataset": "cifar10"} | options
     return options, base
@@ -54,7 +54,7 @@ def read(name_or_file: str | Path) -> Options:
     """Return the checked options of a built-in recipe or a YAML file, keyed by flag name."""
     path = BUILT_IN.get(str(name_or_file)) or Path(name_or_file)
     if not path.exists() or path.is_dir():
-        raise InputError(f"{path} is neither a file nor a built-in recipe ({either(BUILT_IN)})")
+        raise InputError(f"{path} is neither a file nor a built-in recipe ({join_or(BUILT_IN)})")
     content = _load_yaml(path)
     if all(isinstance(value, dict) and _flag_name(key) not in OPTIONS for key, value in content.items()) and any(
         _flag_name(key) in OPTIONS for value in content.values() for key in value
@@ -67,7 +67,7 @@ def version(path: Path) -> int:
     return _load_yaml(path).get("format-version", 1)
 
 
-def stack(*sources: Mapping[str, Any]) -> Options:
+def merge(*sources: Mapping[str, Any]) -> Options:
     """Merge options. Later sources win, and a mapping-valued option is replaced, not merged key by key."""
     merged: Options = {}
     for source in sources:
@@ -100,7 +100,7 @@ def _read_named(path: Path, name: str | None) -> Options:
     if name is None or name not in recipes:
         if not recipes or any(_flag_name(key) in OPTIONS for key in recipes):
             raise InputError(f"{path} does not hold named recipes; use --config {path}")
-        choices = nearest(name or "", recipes) or f"; use {either(list(recipes)[:12])}"
+        choices = did_you_mean(name or "", recipes) or f"; use {join_or(list(recipes)[:12])}"
         raise InputError(
             f"{path} has no recipe {name!r}{choices}" if name else f"--config-path needs --config{choices}"
         )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import SMALL
-from treadle.vision.data.splits.lineage import card_of
+from treadle.vision.data.dataset import SMALL_IMAGE_SIDE
+from treadle.vision.data.splits.lineage import read_card
 from treadle.vision.options import config
 from treadle.vision.options.recipe import AUGMENT, LR_SCHEDULES, OPTIMIZER, Recipe, in_group
 from treadle.vision.options.values import MODEL_FILES, MODEL_NAMES
@@ -38,10 +38,12 @@ def complete(
     name = name or _choose_recipe(user, shape)
     base = config.read(name)
     if name == config.GRAPHCORE:
-        base |= _GRAPHCORE_DATA.get(user.dataset or ("imagenet" if max(shape[:2]) > SMALL else ""), {})
+        base |= _GRAPHCORE_DATA.get(user.dataset or ("imagenet" if max(shape[:2]) > SMALL_IMAGE_SIDE else ""), {})
     else:
         base = _adjust_recipe(base, user)
-    if name == "transfer_cnn" and max(shape[:2]) <= SMALL:  # Small images are often characters: do not mirror.
+    if (
+        name == "transfer_cnn" and max(shape[:2]) <= SMALL_IMAGE_SIDE
+    ):  # Small images are often characters: do not mirror.
         base |= {"flip": False, "crop-area": 1}
     if user.model_name:
         base.pop("weights", None)
@@ -49,7 +51,7 @@ def complete(
         base = {key: value for key, value in base.items() if key not in ("model-name", "norm-layer")}
         if match := _TIMM_RESNET.fullmatch(user.weights or ""):
             base |= {"model-name": match[1]} if match[1] in MODEL_NAMES else {}
-    return name, Recipe.from_options(config.stack(base, options))
+    return name, Recipe.from_options(config.merge(base, options))
 
 
 def for_model(recipe: Recipe, name: str, shape: Shape, *, pretrained: bool, linear: bool, batch_norm: bool) -> str:
@@ -65,24 +67,24 @@ def _uses_default_backbone(user: Recipe, shape: Shape) -> bool:
     """Whether to start from DINOv2: for photographs, unless an option implies another model."""
     pipelined = user.pipeline_splits or (user.pipeline_stages or 1) > 1
     chosen = user.weights or user.model_name or user.norm_layer or user.dataset or pipelined
-    return bool(user.dataset_path) and not chosen and max(shape[:2]) > SMALL and _can_linear_probe(user)
+    return bool(user.dataset_path) and not chosen and max(shape[:2]) > SMALL_IMAGE_SIDE and _can_linear_probe(user)
 
 
 def _can_linear_probe(recipe: Recipe) -> bool:
     """Whether a linear probe is possible. A Keras or ONNX file gets none, unless a run with a probe saved it."""
-    earlier = recipe.earlier_model
+    earlier = recipe.local_start_model
     paths = [earlier, *(earlier / f"model{suffix}" for suffix in MODEL_FILES)] if earlier else []
     file = next((x for x in paths if x.suffix.lower() in MODEL_FILES and (x == earlier or x.exists())), None)
-    probed = file and file.suffix.lower() == ".keras" and (card_of(file).get("lineage") or {}).get("head")
+    probed = file and file.suffix.lower() == ".keras" and (read_card(file).get("lineage") or {}).get("head")
     return recipe.training and recipe.synthetic_data is None and bool(file is None or probed)
 
 
 def _fine_tune_recipe(shape: Shape) -> str:
-    return "fine_tune" if max(shape[:2]) > SMALL else "fine_tune_small"
+    return "fine_tune" if max(shape[:2]) > SMALL_IMAGE_SIDE else "fine_tune_small"
 
 
 def _choose_recipe(user: Recipe, shape: Shape) -> str:
-    if user.pretrained_weights or user.earlier_model or user.model_args.get("pretrained"):
+    if user.pretrained_weights or user.local_start_model or user.model_args.get("pretrained"):
         if not _can_linear_probe(user):
             return _fine_tune_recipe(shape)
         return "transfer_cnn" if "resnet" in (user.weights or "").lower() else "transfer"
@@ -90,7 +92,7 @@ def _choose_recipe(user: Recipe, shape: Shape) -> str:
         return "sample"
     if user.dataset in ("fashion_mnist", "cifar10") and user.synthetic_data is None:
         return user.dataset
-    if max(shape[:2]) > SMALL:
+    if max(shape[:2]) > SMALL_IMAGE_SIDE:
         return "photos"
     return "small_grey" if shape[2] == 1 else "small_colour"
 

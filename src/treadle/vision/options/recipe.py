@@ -9,10 +9,20 @@ import yaml
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
 from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES
-from treadle.errors import InputError, either, nearest_option
+from treadle.errors import InputError, join_or, nearest_option
 from treadle.vision.data.catalog import DATASETS
 from treadle.vision.options import values
-from treadle.vision.options.values import AsList, BelowOne, Count, FullPath, NonNegative, Part, Ratio, Size, one_of
+from treadle.vision.options.values import (
+    AsList,
+    BelowOne,
+    Count,
+    FullPath,
+    NonNegative,
+    NonNegativeInt,
+    PositiveFraction,
+    Ratio,
+    one_of,
+)
 
 FORMAT_VERSION = 2
 HELD_OUT_SHARE = 0.1
@@ -74,7 +84,7 @@ class Recipe(values.Options):
 
     dataset_path: FullPath | None = _option(DATA, None, "The images; the same as DATA in `treadle train DATA`.", "PATH")
     dataset: Annotated[str, one_of(*DATASETS, cifar_10="cifar10", cifar_100="cifar100")] | None = _option(
-        DATA, None, f"A standard dataset: {either(DATASETS)}. All but imagenet are downloaded if missing.", "NAME"
+        DATA, None, f"A standard dataset: {join_or(DATASETS)}. All but imagenet are downloaded if missing.", "NAME"
     )
     weights: values.Weights | None = _option(
         COMMON, None, "Start from a Hugging Face model (OWNER/NAME), a local copy, an earlier run, or none.", "FROM"
@@ -112,7 +122,7 @@ class Recipe(values.Options):
     interpolation: Annotated[str, one_of("bilinear", "bicubic", "nearest", "lanczos")] | None = _option(
         DATA, None, "Resize by bilinear, bicubic, nearest or lanczos. Default: the model's, or bilinear.", "NAME"
     )
-    centre_crop: Part | None = _option(
+    centre_crop: PositiveFraction | None = _option(
         DATA, None, "The fraction of the short side that is kept for validation. Default: the model's, or 1.", "X"
     )
     resize_mode: Annotated[str, one_of("crop", "squash", "pad")] | None = _option(
@@ -126,8 +136,12 @@ class Recipe(values.Options):
     )
     pixel_std: Annotated[tuple[values.Positive, ...], AsList] = _option(DATA, (), "The std to divide by.", "X")
     standardise_images: bool = _option(DATA, False, "Normalise each image by its own mean and standard deviation.")
-    cache_mib: Size = _option(DATA, 1024, "MiB of memory for decoded images, for each of training and validation.")
-    feature_cache_mib: Size = _option(DATA, 2048, "MiB of disk for cached backbone features. 0 turns the cache off.")
+    cache_mib: NonNegativeInt = _option(
+        DATA, 1024, "MiB of memory for decoded images, for each of training and validation."
+    )
+    feature_cache_mib: NonNegativeInt = _option(
+        DATA, 2048, "MiB of disk for cached backbone features. 0 turns the cache off."
+    )
     pipeline_num_parallel: Annotated[Count, Field(le=1024)] | None = _option(
         DATA, None, "The number of threads that decode images. Default: one for each core."
     )
@@ -136,8 +150,10 @@ class Recipe(values.Options):
     vertical_flip: bool = _option(AUGMENT, False, "Turn half of the training images upside down.")
     rotate: Annotated[NonNegative, Field(le=180)] = _option(AUGMENT, 0.0, "Rotate by up to X degrees, either way.", "X")
     colour_jitter: BelowOne = _option(AUGMENT, 0.0, "Vary brightness, contrast and saturation by X. Try 0.3.", "X")
-    shift: Size = _option(AUGMENT, 0, "Shift training images by up to N pixels.")
-    crop_area: Part = _option(AUGMENT, 1.0, "Train on random crops of at least this fraction of the area.", "X")
+    shift: NonNegativeInt = _option(AUGMENT, 0, "Shift training images by up to N pixels.")
+    crop_area: PositiveFraction = _option(
+        AUGMENT, 1.0, "Train on random crops of at least this fraction of the area.", "X"
+    )
     crop_cover: BelowOne = _option(AUGMENT, 0.0, "The least fraction of the bounding box, or image, in a crop.", "X")
     mixup: NonNegative = _option(AUGMENT, 0.0, "Blend pairs of images, with a weight from Beta(X, X). Try 0.2.", "X")
     cutmix: NonNegative = _option(AUGMENT, 0.0, "Paste in a box of another image, of area Beta(X, X). Try 1.", "X")
@@ -161,7 +177,7 @@ class Recipe(values.Options):
         BATCH, -1, "The number of updates in an epoch. -1 means one pass over the data."
     )
     precision: Annotated[str, one_of("auto", *PRECISIONS)] = _option(
-        BATCH, "auto", f"The compute and weight types: {either(PRECISIONS)}. auto picks bf16.32 where it is fast.", "P"
+        BATCH, "auto", f"The compute and weight types: {join_or(PRECISIONS)}. auto picks bf16.32 where it is fast.", "P"
     )
     loss_scaling: NonNegative | None = _option(
         BATCH, None, "A static loss scale; 0 is off. Default: dynamic in fp16.", "X"
@@ -192,13 +208,13 @@ class Recipe(values.Options):
     overlap_copies: bool = _option(LAYOUT, False, "Copy images to the GPU through pinned memory, during the step.")
     cuda_graphs: bool = _option(LAYOUT, False, "Replay the compiled step as CUDA graphs.")
 
-    optimizer: Annotated[str, one_of(*OPTIMIZERS)] = _option(OPTIMIZER, "sgd", f"One of {either(OPTIMIZERS)}.", "NAME")
+    optimizer: Annotated[str, one_of(*OPTIMIZERS)] = _option(OPTIMIZER, "sgd", f"One of {join_or(OPTIMIZERS)}.", "NAME")
     optimizer_params: values.OptimizerParams = _option(OPTIMIZER, values.OptimizerParams(), _keys(OPTIMIZERS), "YAML")
     weight_decay: NonNegative = _option(OPTIMIZER, 0.0, "Decoupled weight decay, multiplied by the learning rate.", "X")
     l2_regularization: NonNegative = _option(OPTIMIZER, 0.0, "Add X times each weight to its gradient.", "X")
     head_lr_factor: NonNegative = _option(OPTIMIZER, 1.0, "Multiply the last layer's learning rate by X.", "X")
     lr_schedule: Annotated[str, one_of(*LR_SCHEDULES, constant="const")] = _option(
-        OPTIMIZER, "cosine", f"The learning-rate schedule: {either(LR_SCHEDULES)}.", "NAME"
+        OPTIMIZER, "cosine", f"The learning-rate schedule: {join_or(LR_SCHEDULES)}.", "NAME"
     )
     lr_schedule_params: values.ScheduleParams = _option(OPTIMIZER, values.ScheduleParams(), _keys(LR_SCHEDULES), "YAML")
     lr_warmup_params: values.WarmupParams | None = _option(
@@ -206,7 +222,9 @@ class Recipe(values.Options):
     )
     lr_staircase: bool = _option(OPTIMIZER, False, "Change the learning rate only between epochs.")
 
-    seed: Annotated[Size, Field(lt=2**32)] = _option(RUN, 0, "Seeds the weights, shuffling, augmentation and split.")
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = _option(
+        RUN, 0, "Seeds the weights, shuffling, augmentation and split."
+    )
     training: bool = _option(RUN, True, "Set this to false to validate without training.")
     patience: Count | None = _option(RUN, None, "Stop early after N validations in a row with no improvement.")
     compile_only: bool = _option(RUN, False, "Compile the training step into the compiler's cache, and stop.")
@@ -215,13 +233,15 @@ class Recipe(values.Options):
     first_ckpt_epoch: NonNegative = _option(
         RUN, 0.0, "The epoch of the first checkpoint. 0 means after one interval.", "X"
     )
-    keep_checkpoints: Size = _option(RUN, 3, "Keep the N newest checkpoints, and the best one. 0 keeps all.")
+    keep_checkpoints: NonNegativeInt = _option(RUN, 3, "Keep the N newest checkpoints, and the best one. 0 keeps all.")
     checkpoint_output_dir: FullPath | None = _option(RUN, None, "Keep checkpoints here; the run links to them.", "DIR")
     checkpoint_input_dir: FullPath | None = _option(
         GRAPHCORE, None, "After training, validate each checkpoint and Keras 2 .h5 file in this folder.", "DIR"
     )
     clean_dir: bool = _option(RUN, False, "Delete this run's checkpoints when it has finished.")
-    target_accuracy: Part | None = _option(RUN, None, "Report when validation accuracy first reaches X (0 to 1).", "X")
+    target_accuracy: PositiveFraction | None = _option(
+        RUN, None, "Report when validation accuracy first reaches X (0 to 1).", "X"
+    )
     sweep: bool = _option(GRAPHCORE, False, "Also report sweep_score, which rewards reaching --target-accuracy early.")
     mlperf_logging: bool = _option(GRAPHCORE, False, "Compile before the clock starts, and write mlperf.log.")
     tensorboard: bool = _option(RUN, False, "Write TensorBoard logs to the run's tensorboard folder.")
@@ -239,9 +259,9 @@ class Recipe(values.Options):
     gather_conv_output: bool | None = _hint()
     half_partials: bool | None = _hint()
     internal_exchange_optimization_target: Annotated[str, one_of("cycles", "memory", "balanced")] | None = _hint()
-    max_cross_replica_buffer_size: Size | None = _hint()
-    max_reduce_many_buffer_size: Size | None = _hint()
-    min_remote_tensor_size: Size | None = _hint()
+    max_cross_replica_buffer_size: NonNegativeInt | None = _hint()
+    max_reduce_many_buffer_size: NonNegativeInt | None = _hint()
+    min_remote_tensor_size: NonNegativeInt | None = _hint()
     nanoo: bool | None = _hint()
     on_demand: bool | None = _hint()
     optimizer_state_offloading: bool | None = _hint()
@@ -270,7 +290,7 @@ class Recipe(values.Options):
         return None if self.weights == values.NO_WEIGHTS else self.weights
 
     @property
-    def earlier_model(self) -> Path | None:
+    def local_start_model(self) -> Path | None:
         """The run directory or local model file that this run starts from, if any."""
         file = self.model_name if (self.model_name or "").lower().endswith(values.MODEL_FILES) else None
         source = file or self.pretrained_weights
@@ -282,7 +302,7 @@ class Recipe(values.Options):
         return any(getattr(self, name.replace("-", "_")) != OPTIONS[name].default for name in names)
 
     @property
-    def states_normalisation(self) -> bool:
+    def sets_normalisation(self) -> bool:
         return bool(self.pixel_mean or self.pixel_std or self.standardise_images)
 
     @property

@@ -11,7 +11,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from treadle import files
-from treadle.errors import either, nearest
+from treadle.errors import did_you_mean, join_or
 
 MODEL_NAMES = (
     "toy_model",
@@ -55,7 +55,7 @@ def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
         for choice in choices:
             if choice.lower() == synonyms.get(word, word):
                 return choice
-        raise ValueError(f"use {either(choices)}")
+        raise ValueError(f"use {join_or(choices)}")
 
     return BeforeValidator(check)
 
@@ -111,7 +111,7 @@ def _model(value: str) -> str:
     module, _, function = value.rpartition(":")
     if not (module and all(map(str.isidentifier, function.split(".")))):
         raise ValueError(
-            f"use {', '.join(MODEL_NAMES)}, a .keras or .onnx file, or module:function{nearest(name, MODEL_NAMES)}"
+            f"use {', '.join(MODEL_NAMES)}, a .keras or .onnx file, or module:function{did_you_mean(name, MODEL_NAMES)}"
         )
     path = files.absolute(module if module.endswith(".py") else f"{module}.py")
     return f"{path}:{function}" if module.endswith(".py") or path.is_file() else value
@@ -144,12 +144,12 @@ def _seconds(value: object) -> object:
 
 Integer = Annotated[int, BeforeValidator(_not_bool)]
 Count = Annotated[Integer, Field(ge=1, le=10**9)]
-Size = Annotated[Integer, Field(ge=0, le=10**12)]
+NonNegativeInt = Annotated[Integer, Field(ge=0, le=10**12)]
 Number = Annotated[float, BeforeValidator(_not_bool), Field(ge=-1e30, le=1e30)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 BelowOne = Annotated[NonNegative, Field(lt=1)]  # In [0, 1).
-Part = Annotated[Positive, Field(le=1)]  # In (0, 1].
+PositiveFraction = Annotated[Positive, Field(le=1)]  # In (0, 1].
 Ratio = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_ratio)]  # A number, or a fraction like 1/3.
 Text = Annotated[str, BeforeValidator(_text)]
 FullPath = Annotated[Path, BeforeValidator(_text), AfterValidator(files.absolute)]
@@ -175,7 +175,7 @@ class _Params(Options):
     def _normalise_keys(cls, value: Any) -> Any:
         value = {str(key).strip().lower().replace("-", "_"): item for key, item in _mapping(value).items()}
         if unknown := value.keys() - cls.model_fields.keys():
-            raise ValueError(f"{min(unknown)!r} is unknown; use {either(cls.model_fields)}")
+            raise ValueError(f"{min(unknown)!r} is unknown; use {join_or(cls.model_fields)}")
         return value
 
     def stated(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from treadle.errors import printable
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
-from treadle.vision.job import Job, without_effect
+from treadle.vision.job import Job, ignored_options
 from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.scoring.records import Record, scores_in
 
@@ -166,7 +166,7 @@ class Display(logging.Handler):
         lines = [f"{len(data.class_names):,} classes, {'x'.join(map(str, data.shape))}"]
         for part, images in data.sets.items():
             folds = f", in {job.recipe.folds} folds" if part == "train" and job.recipe.folds else ""
-            lines.append(f"{part}: {len(images):,} images of {data.place(part)}{folds}")
+            lines.append(f"{part}: {len(images):,} images of {data.location(part)}{folds}")
         lines += _class_count_table(data)
         if (level := data.white_level) != WHITE_16_BIT:
             lines.append(f"the 16-bit images use {level.bit_length()} bits, so {level:,} is read as white")
@@ -183,13 +183,13 @@ class Display(logging.Handler):
         )
         if job.has_probe:
             epochs = "a linear probe" + f", then {'up to ' * bool(job.recipe.patience)}{epochs}" * bool(job.updates)
-        self._say(f"recipe  {job.built_in}: {epochs}")
+        self._say(f"recipe  {job.recipe_name}: {epochs}")
         if job.recipe.time_limit:
             self._say(f"        time limit {timedelta(seconds=round(job.recipe.time_limit))}")
         if not job.has_probe:
             saving = f"every {job.checkpoint_period:,}" if job.recipe.ckpts_per_epoch else "only if interrupted"
             self._say(f"        a log line every {job.log_period:,} updates, a checkpoint {saving}")
-        if ignored := without_effect(job.recipe):
+        if ignored := ignored_options(job.recipe):
             self._say(f"        these options have no effect here: {', '.join(ignored)}")
         self._say(f"run     {self._directory.path}" + (f", resumed after update {updates:,}" if updates else ""))
         if self._bar:

@@ -78,7 +78,7 @@ class Page:
         return {"names": [names[label] for label in shown], "rows": rows}
 
     def _mistake(self, index: int, scored: ScoredSet) -> dict[str, Any]:
-        pixels, results = scored.reader.plain(np.array([index]))[0], scored.scores.per_image
+        pixels, results = scored.reader.read(np.array([index]))[0], scored.scores.per_image
         image, encoded = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
         kind = "jpeg" if max(image.size) > _THUMBNAIL else "png"
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))

@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from treadle import files
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests
-from treadle.vision.data.splits.manifest import Manifest, write_table
+from treadle.vision.data.splits.manifest import Manifest, write_split_csv
 from treadle.vision.job import Job
 from treadle.vision.options import config
 from treadle.vision.options.recipe import HINTS, LAYOUT, Recipe, in_group
@@ -166,7 +166,7 @@ class RunDirectory:
         if job.data.skipped:
             files.write_text(self.path / "skipped.txt", "".join(f"{image.cause}\n" for image in job.data.skipped))
         if job.recipe.synthetic_data is None:
-            write_table(self.path / "split.csv", job.split, job.folds if job.recipe.folds else None)
+            write_split_csv(self.path / "split.csv", job.split, job.folds if job.recipe.folds else None)
         manifest.write(self.manifest_file)
 
     def record_damaged(self, digests: Digests) -> None:

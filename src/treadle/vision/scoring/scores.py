@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from treadle.vision.data.loading.loader import Inputs
+    from treadle.vision.data.loading.loader import InputSource
 
 MISTAKES_KEPT = 48
 MIN_CLASSES_FOR_TOP_5 = 10
@@ -111,7 +111,7 @@ class ScoredSet:
     """`train`, `validation`, `test` or `cross_validation`."""
     description: str
     scores: Scores
-    reader: "Inputs"
+    reader: "InputSource"
 
     def record(self, names: tuple[str, ...], prefix: str) -> dict[str, Any]:
         values = dict.fromkeys(names) | self.scores.summary() | {"images": self.description}

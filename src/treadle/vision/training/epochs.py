@@ -20,13 +20,13 @@ from treadle.engine.data import SyntheticData
 from treadle.engine.distributed import world_group
 from treadle.engine.trainer import Execution
 from treadle.errors import InputError
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Augmentation
-from treadle.vision.data.loading.augment_pillow import Distortion
-from treadle.vision.data.loading.augment_torch import OnDevice
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.loader import Inputs, TrainingBatches, in_chunks, training_reader
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.loading.augment_pillow import PillowAugmentation
+from treadle.vision.data.loading.augment_torch import DeviceAugmenter
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.loader import InputSource, TrainingBatches, evaluation_chunks, training_reader
+from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
 from treadle.vision.run_files.directory import RunDirectory
@@ -54,7 +54,7 @@ class ProgressListener(Protocol):
 class Loaders:
     batches: Callable[[range], Iterable[Any]]
     """Returns the training micro-batches for a range of updates."""
-    validation: Inputs | None
+    validation: InputSource | None
 
 
 class _CompileAborted(BaseException):
@@ -68,7 +68,7 @@ class Diverged(FloatingPointError):
 class EpochLoop:
     """The constructor checks the model against the plan, and writes nothing. Only rank 0 uses the run directory."""
 
-    def __init__(self, job: Job, network: Network, directory: RunDirectory, decoders: Decoders) -> None:
+    def __init__(self, job: Job, network: Network, directory: RunDirectory, decoders: DecodePool) -> None:
         self._job, self._network, self._directory, self._decoders = job, network, directory, decoders
         self._world = world_group()
         self._on_rank_zero = self._world.from_rank_zero
@@ -95,12 +95,12 @@ class EpochLoop:
         if self.trainer.compiling and self._world.size == 1:
             raise _CompileAborted
 
-    def image_loaders(self, training: Images, validation: Images | None) -> Loaders:
+    def image_loaders(self, training: ImageSet, validation: ImageSet | None) -> Loaders:
         job, recipe, view = self._job, self._job.recipe, self._network.card.view
         augmentation = Augmentation(**recipe.model_dump(include=set(Augmentation.__annotations__)))
-        distortion = Distortion(**recipe.model_dump(include=set(Distortion.__annotations__)))
+        distortion = PillowAugmentation(**recipe.model_dump(include=set(PillowAugmentation.__annotations__)))
         shuffle, cache_bytes = recipe.shuffle and not recipe.deterministic, recipe.cache_mib << 20
-        on_device = OnDevice(hardware.default_device()) if recipe.augment_on_device else None
+        on_device = DeviceAugmenter(hardware.default_device()) if recipe.augment_on_device else None
 
         def batches(updates: range) -> Iterable[Any]:
             reader = training_reader(training, view, augmentation, self._decoders, cache_bytes)
@@ -109,7 +109,7 @@ class EpochLoop:
                 return SyntheticData(next(iter(replace(real, updates=range(1)))), len(real), recipe.synthetic_data)
             return replace(real, on_device=on_device)
 
-        return Loaders(batches, Reader(validation, view, self._decoders, cache_bytes) if validation else None)
+        return Loaders(batches, ImageReader(validation, view, self._decoders, cache_bytes) if validation else None)
 
     def resume(self) -> None:
         """Load the newest undamaged checkpoint, if there is one."""
@@ -149,20 +149,22 @@ class EpochLoop:
             self._check_weights()
         return self.finished
 
-    def validate(self, inputs: Inputs) -> Record:
+    def validate(self, inputs: InputSource) -> Record:
         self.last_scores = self.score(inputs)
         if not math.isfinite((scores := self.last_scores.summary())["loss"]):
             raise Diverged(f"the validation loss became NaN or infinite at update {self.trainer.updates}")
         return {f"validation_{name}": value for name, value in scores.items()}
 
-    def score(self, inputs: Inputs) -> Scores:
+    def score(self, inputs: InputSource) -> Scores:
         scores = self._network.task.scores()
-        for chunk in in_chunks(inputs, *self._validation_batch):
+        for chunk in evaluation_chunks(inputs, *self._validation_batch):
             scores.add(self.trainer.predict(chunk), chunk.labels)
         return scores
 
-    def outputs(self, inputs: Inputs) -> Tensor:
-        return torch.cat([self.trainer.predict(chunk).float() for chunk in in_chunks(inputs, *self._validation_batch)])
+    def outputs(self, inputs: InputSource) -> Tensor:
+        return torch.cat(
+            [self.trainer.predict(chunk).float() for chunk in evaluation_chunks(inputs, *self._validation_batch)]
+        )
 
     def ema_snapshot(self) -> Tensors:
         with self.ema.applied():
@@ -218,7 +220,7 @@ class EpochLoop:
         history.updates += len(losses)
         return sum(map(sum, losses)) / (per_update * len(losses))
 
-    def _end_log_period(self, validation: Inputs | None, on_best: Callable[[], None]) -> Record:
+    def _end_log_period(self, validation: InputSource | None, on_best: Callable[[], None]) -> Record:
         job, updates, history, throughput = self._job, self.trainer.updates, self.history, self.throughput
         record = {"updates": updates, "epoch": updates / job.updates_per_epoch, **history.means()}
         record |= {"learning_rate": learning_rate(job, updates - 1), "images_per_second": throughput.images_per_second}

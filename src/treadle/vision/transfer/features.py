@@ -16,10 +16,10 @@ from torch import Tensor
 from treadle.engine import hardware
 from treadle.engine.distributed import world_group
 from treadle.errors import InputError
-from treadle.vision.data.dataset import Digests, Images
-from treadle.vision.data.loading.decode import View
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.dataset import Digests, ImageSet
+from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.data.splits.sampling import Indices
 from treadle.vision.job import Job
 from treadle.vision.networks.adapters.backbone_model import BackboneNetwork
@@ -38,19 +38,19 @@ _SECONDS_BETWEEN_WRITES = 3
 class FeatureExtractor:
     """Pads every batch to the same size, so an image's features do not depend on which other images were cached."""
 
-    def __init__(self, job: Job, network: Network, decoders: Decoders) -> None:
+    def __init__(self, job: Job, network: Network, decoders: DecodePool) -> None:
         self._network = network
         self._decoders = decoders
         self._device = hardware.default_device()
         self._precision, self._precision_name = job.plan.precision, job.precision_name
         self._world = world_group()
         self._cache = FeatureCache(job.recipe.feature_cache_mib << 20)
-        self._fingerprints: dict[View, bytes] = {}
+        self._fingerprints: dict[Preprocessing, bytes] = {}
 
     def features(
         self,
-        view: View,
-        images: Images,
+        view: Preprocessing,
+        images: ImageSet,
         progress: Progress,
         *,
         cached: bool = True,
@@ -73,7 +73,7 @@ class FeatureExtractor:
                 features.numpy()[index], is_cached[index] = np.frombuffer(stored[key], np.float32), True
         del stored
         missing, unwritten, last_write = np.flatnonzero(~is_cached), dict[bytes, bytes](), time.monotonic()
-        reader, step = Reader(images, view, self._decoders), self.batch_size(view) * self._world.size
+        reader, step = ImageReader(images, view, self._decoders), self.batch_size(view) * self._world.size
         try:
             for start in range(0, len(missing), step):
                 if self._world.any(stop_early(int(missing[start]))):
@@ -93,35 +93,37 @@ class FeatureExtractor:
             self._cache.write(unwritten)
         return features
 
-    def fill_token_cache(self, view: View, tokens: TokenCache, progress: Progress) -> None:
+    def fill_token_cache(self, view: Preprocessing, tokens: TokenCache, progress: Progress) -> None:
         """Compute the tokens that are not cached yet. Every process needs all of them."""
-        reader, size = Reader(tokens.images, view, self._decoders), self.batch_size(view)
+        reader, size = ImageReader(tokens.images, view, self._decoders), self.batch_size(view)
         missing = tokens.missing()
         # `progress` is a collective, so every rank must take the same number of steps.
         total = max(self._world.all_gather(len(missing)))
         for start in range(0, total, size):
             if len(rows := missing[start : start + size]):
                 with self._inference_context():
-                    self._cache_tokens(self._padded(reader.plain(rows), size), rows, tokens)
+                    self._cache_tokens(self._padded(reader.read(rows), size), rows, tokens)
             progress(min(start + size, total), total)
 
-    def features_from_tokens(self, view: View, tokens: TokenCache) -> Tensor:
+    def features_from_tokens(self, view: Preprocessing, tokens: TokenCache) -> Tensor:
         """Return the features for cached tokens, with the model's current weights."""
         parts = np.array_split(np.arange(len(tokens.images)), math.ceil(len(tokens.images) / self.batch_size(view)))
-        return torch.cat([self.run(tokens.plain(rows)) for rows in parts])
+        return torch.cat([self.run(tokens.read(rows)) for rows in parts])
 
     def run(self, inputs: Tensor) -> Tensor:
         with self._inference_context():
             return self._network.features(inputs.to(self._device)).float().cpu()
 
-    def batch_size(self, view: View) -> int:
+    def batch_size(self, view: Preprocessing) -> int:
         kind = "cpu" if self._device.type == "cpu" else "cuda"
         return min(max(round(_PIXELS_IN_BATCH[kind] / math.prod(view.shape[:2])), 1), _MAX_BATCH_SIZE[kind])
 
-    def _batch_features(self, reader: Reader, view: View, indices: Indices, tokens: TokenCache | None) -> Tensor:
+    def _batch_features(
+        self, reader: ImageReader, view: Preprocessing, indices: Indices, tokens: TokenCache | None
+    ) -> Tensor:
         if not len(indices):
             return torch.empty(0, self._network.feature_widths[-1])
-        inputs = self._padded(reader.plain(indices), self.batch_size(view))
+        inputs = self._padded(reader.read(indices), self.batch_size(view))
         if tokens is not None:
             with self._inference_context():
                 inputs = self._cache_tokens(inputs, indices, tokens)
@@ -136,7 +138,7 @@ class FeatureExtractor:
     def _padded(self, pixels: np.ndarray, size: int) -> Tensor:
         return torch.from_numpy(pixels[np.arange(size) % len(pixels)]).to(self._device).float()
 
-    def _keys(self, view: View, digests: Digests) -> list[bytes]:
+    def _keys(self, view: Preprocessing, digests: Digests) -> list[bytes]:
         """Return cache keys. These hash the features of a noise image, to catch changes of code, kernels or device."""
         if view not in self._fingerprints:
             threads = torch.get_num_threads()

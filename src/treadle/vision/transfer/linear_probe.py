@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from treadle.engine.distributed import world_group
 from treadle.engine.plan import Plan
 from treadle.engine.trainer import Trainer
-from treadle.vision.data.splits.sampling import UNSCORED, Indices
+from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.networks.network import LinearHead
 from treadle.vision.scoring.task import Labels, Task
 
@@ -73,7 +73,7 @@ class LinearProbe:
 
     def choose(self, folds: Indices, widths: Sequence[int], budget: float) -> Hyperparameters:
         """Return the best width and penalty, using as many folds as fit in `budget` multiplications per update."""
-        count, fold_ids = len(folds), np.unique(folds[folds != UNSCORED])
+        count, fold_ids = len(folds), np.unique(folds[folds != NO_FOLD])
         cost = count * min(count, max(widths)) * len(self._task.names) * len(STRENGTHS)
         held_out = [folds == fold for fold in fold_ids[: max(int(budget / cost), 1)]]
         if not held_out:

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from treadle.engine.distributed import world_group
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Augmentation
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.splits.lineage import Lineage
-from treadle.vision.data.splits.sampling import UNSCORED, Indices, balanced_order
+from treadle.vision.data.splits.sampling import NO_FOLD, Indices, balanced_order
 from treadle.vision.job import Job
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import LinearHead, Network
@@ -48,7 +48,7 @@ class Stopped(BaseException):
 class HeldOut:
     """Held-out images, with the logits of a model that was not trained on them."""
 
-    images: Images
+    images: ImageSet
     outputs: Tensor
 
 
@@ -64,7 +64,7 @@ class Phases:
         job: Job,
         network: Network,
         cards: list[ModelCard],
-        decoders: Decoders,
+        decoders: DecodePool,
         listener: ProgressListener,
         save_model: Callable[[Lineage], None],
         stopping: Callable[[], bool],
@@ -108,7 +108,7 @@ class Phases:
                 probe, choice = self._quick_probe(features, rows[: len(features)])
                 network.card = card
                 network.set_linear_head(probe.fit(choice)[0])
-                self._save_model(self._inherited.after(head=images.digests[: len(features)]))
+                self._save_model(self._inherited.extended(head=images.digests[: len(features)]))
             if len(small_cards) > 1:
                 if len(features) < len(rows):
                     features = self._extractor.features(card.view, images, progress)
@@ -124,13 +124,13 @@ class Phases:
         if job.updates and (transformer := cacheable_transformer(job, network, network.card)):
             self._tokens = TokenCache.empty(training, transformer.prefix_tokens)
             self._validation_tokens = TokenCache.empty(validation, transformer.prefix_tokens) if validation else None
-        self.lineage = self._inherited.after(head=training.digests[rows])
+        self.lineage = self._inherited.extended(head=training.digests[rows])
         tokens = self._tokens and self._tokens.select(rows)
         features = self._extractor.features(view, training.select(rows), self._progress("features"), tokens=tokens)
         probe, folds = self._make_probe(features, rows), job.folds[rows]
         self._hyperparameters = probe.choose(folds, network.feature_widths, _PROBE_BUDGET)
         scored = job.recipe.folds and job.recipe.validation
-        held = [folds == fold for fold in np.unique(folds[folds != UNSCORED])] if scored else []
+        held = [folds == fold for fold in np.unique(folds[folds != NO_FOLD])] if scored else []
         self._probe_head, *others = probe.fit(self._hyperparameters, held)
         network.set_linear_head(self._probe_head)
         if save:
@@ -155,7 +155,7 @@ class Phases:
         before, loaders = network.snapshot(), self._make_loaders(loop, trained, val_set)
         # Gradients reach the backbone through the head, so the images that the head was fitted on count as seen too.
         backbone_saw = np.setdiff1d(np.append(digests, self._inherited.head), digests[~trained])
-        lineage = self._inherited.after(head=digests, backbone=backbone_saw if job.tune_depth else backbone_saw[:0])
+        lineage = self._inherited.extended(head=digests, backbone=backbone_saw if job.tune_depth else backbone_saw[:0])
         loop.history.baseline, diverged = baseline or {}, False
         try:
             if not train(loaders, lambda: self._save_model(lineage)):
@@ -188,7 +188,7 @@ class Phases:
         unseen = len(seen) > 0 and not np.isin(images.digests, seen).any()
         return LinearProbe(self._task, features, images.labels, weights, self._prior, prior_is_unseen=unseen)
 
-    def _predict(self, images: Images, head: LinearHead) -> HeldOut:
+    def _predict(self, images: ImageSet, head: LinearHead) -> HeldOut:
         outputs, view = [], self._network.card.view
         for start in range(0, len(images), _CHUNK):
             part = np.arange(start, min(start + _CHUNK, len(images)))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from treadle.vision.data.loading import decode
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.job import Job
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network
@@ -25,7 +25,7 @@ def candidates(job: Job, network: Network) -> list[ModelCard]:
         return [card]
     squashed = card.model_copy(update={"resize_mode": "squash", "centre_crop": 1.0})
     sample = np.random.default_rng(0).permutation(len(images))[:_IMAGES_MEASURED]
-    with Decoders() as decoders:
+    with DecodePool() as decoders:
         log_ratios = np.log([*decoders.map(decode.aspect_ratio, images.take(sample))])
     median = float(np.median(log_ratios))
     mostly_similar = np.mean(abs(log_ratios - median) < math.log(_SIMILAR_RATIO)) >= 0.75

@@ -10,8 +10,8 @@ import numpy as np
 
 from treadle.engine import hardware
 from treadle.engine.distributed import world_group
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.reader import Reader
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.job import FOLDS, Job
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network, noise_images
@@ -44,12 +44,12 @@ class Speed:
 
     @classmethod
     def measure(cls, job: Job, network: Network, card: ModelCard) -> "Speed":
-        with Decoders(job.recipe.pipeline_num_parallel) as decoders:
+        with DecodePool(job.recipe.pipeline_num_parallel) as decoders:
             extractor, start = FeatureExtractor(job, network, decoders), time.perf_counter()
             batch_size = extractor.batch_size(card.view)
             count = min(4, batch_size) if hardware.default_device().type == "cpu" else batch_size
             rows = np.arange(min(count, len(job.data.training)))
-            Reader(job.data.training, card.view, decoders).plain(rows)
+            ImageReader(job.data.training, card.view, decoders).read(rows)
             decode, times = (time.perf_counter() - start) / len(rows), []
             for _ in range(2):  # The first call includes warm-up.
                 start = time.perf_counter()

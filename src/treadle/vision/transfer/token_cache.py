@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.loader import TrainingBatches
 from treadle.vision.data.splits.sampling import Indices
 from treadle.vision.job import Job
@@ -29,15 +29,15 @@ class _Store:
 
 @dataclass(frozen=True)
 class TokenCache:
-    """The cached tokens of a set of images. It has `Reader`'s `images` and `plain`, so loaders accept it as one."""
+    """The cached tokens of a set of images. It has `images` and `read`, so loaders accept it as an `InputSource`."""
 
-    images: Images
+    images: ImageSet
     prefix_tokens: int
     _store: _Store
     _rows: Indices
 
     @classmethod
-    def empty(cls, images: Images, prefix: int) -> "TokenCache":
+    def empty(cls, images: ImageSet, prefix: int) -> "TokenCache":
         return cls(images, prefix, _Store(np.zeros(len(images), bool)), np.arange(len(images)))
 
     def select(self, chosen: Any) -> "TokenCache":
@@ -53,18 +53,18 @@ class TokenCache:
             store.values = torch.empty(len(store.filled), *tokens.shape[1:], dtype=tokens.dtype)
         store.values[self._rows[indices]], store.filled[self._rows[indices]] = tokens.cpu(), True
 
-    def plain(self, indices: Indices) -> Any:
+    def read(self, indices: Indices) -> Any:
         assert self._store.values is not None
         return self._store.values[self._rows[indices]]
 
 
 @dataclass(frozen=True)
 class TokenBatches(TrainingBatches):
-    def _images(self, indices: Indices, draws: NDArray[np.float64]) -> Any:
+    def _load_augmented(self, indices: Indices, uniforms: NDArray[np.float64]) -> Any:
         source: Any = self.reader
-        tokens, prefix = source.plain(indices), source.prefix_tokens
+        tokens, prefix = source.read(indices), source.prefix_tokens
         patches = tokens.shape[1] - prefix
-        orders = [np.random.default_rng(int(value * 2**53)).permutation(patches) for value in draws[:, 0]]
+        orders = [np.random.default_rng(int(value * 2**53)).permutation(patches) for value in uniforms[:, 0]]
         kept = [[*range(prefix), *prefix + order[: max(round(PATCH_FRACTION * patches), 1)]] for order in orders]
         return tokens[torch.arange(len(tokens))[:, None], torch.tensor(kept)]
 

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.vision.data import listing
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.dataset import Dataset, ImageSet
 
 _PIXELS = 3 * 32 * 32
 
@@ -52,7 +52,7 @@ def load(folder: Path) -> Dataset:
     data = Dataset(f"{title} files in {folder}", tuple(class_names), training, None, test=test, places=places)
     expected = {variant.test, *(variant.training.replace("*", str(n + 1)) for n in range(variant.training_files))}
     if missing := sorted(expected - {path.name.lower() for path in listing.files_in(folder, bool)}):
-        return data.noting(f"{folder} is only a part of {title}: it lacks {', '.join(missing)}")
+        return data.with_note(f"{folder} is only a part of {title}: it lacks {', '.join(missing)}")
     return data
 
 
@@ -65,11 +65,11 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
     return listing.files_in(folder, lambda name: name.lower().endswith(suffix) and fnmatchcase(name.lower(), pattern))
 
 
-def _read(paths: list[Path], variant: _Variant) -> Images:
+def _read(paths: list[Path], variant: _Variant) -> ImageSet:
     width = variant.label_bytes + _PIXELS
     for path in paths:
         if not (size := path.stat().st_size) or size % width:
             raise InputError(f"{path} is cut short, or is not CIFAR: {size:,} bytes are not whole rows of {width:,}")
     rows = np.concatenate([np.memmap(path, np.uint8, "r") for path in paths]).reshape(-1, width)
     pixels = rows[:, variant.label_bytes :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return Images(np.ascontiguousarray(pixels), rows[:, variant.label_bytes - 1].astype(np.int64))
+    return ImageSet(np.ascontiguousarray(pixels), rows[:, variant.label_bytes - 1].astype(np.int64))

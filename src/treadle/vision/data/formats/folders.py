@@ -7,7 +7,7 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
-from treadle.vision.data.dataset import Dataset, Images, UnlabelledTestSet
+from treadle.vision.data.dataset import Dataset, ImageSet, UnlabelledTestSet
 from treadle.vision.data.formats import masks, nesting
 from treadle.vision.data.listing import has_images, subfolders
 from treadle.vision.data.names import TEST, TRAINING, VALIDATION, casefold
@@ -49,7 +49,7 @@ def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]
     def list_classes(classes: list[_ClassFolder]) -> dict[Path, list[str]]:
         return {folder: list_class(folder) for _, folder in classes}
 
-    def read_test() -> Images:
+    def read_test() -> ImageSet:
         if test_root and _is_unlabelled(test_root):
             raise UnlabelledTestSet("it has no class folders")
         classes = _classes_in(test_root, class_names) if test_root else test
@@ -159,7 +159,7 @@ def _is_unlabelled(folder: Path) -> bool:
 
 
 def _classes_in(folder: Path, class_names: tuple[str, ...]) -> list[_ClassFolder]:
-    class_index = names.Numbers(class_names)
+    class_index = names.ClassIndex(class_names)
     classes = sorted((class_index(child.name, folder), child) for child in subfolders(folder))
     if not any(has_images(child) for _, child in classes):
         raise InputError(f"{folder} has no images in class folders")
@@ -196,6 +196,6 @@ def _matching(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
     return exact + [folder for word in words for folder in folders if word in names.words(folder.name)]
 
 
-def _to_images(classes: list[_ClassFolder], files: dict[Path, list[str]]) -> Images:
+def _to_images(classes: list[_ClassFolder], files: dict[Path, list[str]]) -> ImageSet:
     items = [path for _, folder in classes for path in files[folder]]
-    return Images.of(items, [label for label, folder in classes for _ in files[folder]])
+    return ImageSet.from_items(items, [label for label, folder in classes for _ in files[folder]])

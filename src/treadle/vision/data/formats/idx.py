@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from treadle.errors import InputError
 from treadle.vision.data import listing
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.dataset import Dataset, ImageSet
 
 MAX_UNPACKED_BYTES = 1 << 32
 _NAME = re.compile(r"(?!\.).*?(train|t10k|test|val)[a-z]*[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.I)
@@ -39,7 +39,7 @@ def load(folder: Path) -> Dataset:
     training = _read_pair(folder, files, "train")
     classes = int(training.labels.max()) + 1
 
-    def read_held_out(prefix: str, title: str) -> Images:
+    def read_held_out(prefix: str, title: str) -> ImageSet:
         images = _read_pair(folder, files, prefix)
         if images.items.shape[1:] != training.items.shape[1:]:
             raise InputError(f"the training and {title} images in {folder} differ in size")
@@ -96,7 +96,7 @@ def _open(path: Path) -> Iterator[tuple[Any, tuple[int, ...]]]:
         raise InputError(f"{path} is damaged or cut short: {error}") from None
 
 
-def _read_pair(folder: Path, files: dict[tuple[str, str], Path], prefix: str) -> Images:
+def _read_pair(folder: Path, files: dict[tuple[str, str], Path], prefix: str) -> ImageSet:
     for kind, rank in (("images", 3), ("labels", 1)):
         if (prefix, kind) not in files:
             raise InputError(f"{folder} has IDX files, but no {prefix}-{kind}-idx{rank}-ubyte")
@@ -108,4 +108,4 @@ def _read_pair(folder: Path, files: dict[tuple[str, str], Path], prefix: str) ->
         raise InputError(f"{image_file} has shape {pixels.shape}, which is not grey or RGB images")
     if labels.shape != (len(pixels),):
         raise InputError(f"{image_file} has {len(pixels):,} images, but {label_file.name} has shape {labels.shape}")
-    return Images(pixels, labels.astype(np.int64))
+    return ImageSet(pixels, labels.astype(np.int64))

@@ -14,13 +14,13 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.vision.data import cache, listing, names
-from treadle.vision.data.dataset import Dataset, Images
+from treadle.vision.data.dataset import Dataset, ImageSet
 
 Index = list[list[Any]]
 """One row for each image in a shard: its offset and size, then the format's own fields."""
 Indexes = list[tuple[str, Index]]
 """The path and the index of each shard in a set."""
-ToImages = Callable[[Indexes], Images]
+ToImages = Callable[[Indexes], ImageSet]
 
 
 def load(

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from treadle.errors import InputError
 from treadle.vision.data import names
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Box, Dataset, Images, ShardItem
+from treadle.vision.data.dataset import Box, Dataset, ImageSet, ShardItem
 from treadle.vision.data.formats import shards
 from treadle.vision.data.loading import decode
 
@@ -86,13 +86,13 @@ def _classes(training: shards.Indexes) -> tuple[tuple[str, ...], shards.ToImages
         for label in range(first, last + 1)
     )
 
-    def to_images(indexes: shards.Indexes) -> Images:
+    def to_images(indexes: shards.Indexes) -> ImageSet:
         for shard, rows in indexes:
             for _, _, label, _ in rows:
                 if not first <= label <= last:
                     raise InputError(f"{shard} has the label {label}, but the training labels are {first} to {last}")
         items = [_Record(shard, offset, size) for shard, rows in indexes for offset, size, _, _ in rows]
-        return Images.of(items, [row[2] - first for _, rows in indexes for row in rows])
+        return ImageSet.from_items(items, [row[2] - first for _, rows in indexes for row in rows])
 
     return class_names, to_images
 

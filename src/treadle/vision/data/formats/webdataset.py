@@ -12,7 +12,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Box, Dataset, Images, ShardItem
+from treadle.vision.data.dataset import Box, Dataset, ImageSet, ShardItem
 from treadle.vision.data.formats import folders, shards
 from treadle.vision.data.loading import decode
 
@@ -77,11 +77,11 @@ def _classes(training: shards.Indexes) -> tuple[tuple[str, ...], shards.ToImages
         raise InputError(
             f"{example(pair[1])}: {pair[0]!r} and {pair[1]!r} may be one class; spell them alike, or rename one"
         )
-    class_index = names.Numbers(class_names)
+    class_index = names.ClassIndex(class_names)
 
-    def to_images(indexes: shards.Indexes) -> Images:
+    def to_images(indexes: shards.Indexes) -> ImageSet:
         items = [_Member(shard, *row[:3]) for shard, rows in indexes for row in rows]
-        return Images.of(items, [class_index(row[3], shard) for shard, rows in indexes for row in rows])
+        return ImageSet.from_items(items, [class_index(row[3], shard) for shard, rows in indexes for row in rows])
 
     return class_names, to_images
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import Dataset, Images, UnlabelledTestSet
+from treadle.vision.data.dataset import Dataset, ImageSet, UnlabelledTestSet
 from treadle.vision.data.formats import folders
 from treadle.vision.data.lists import csv_table, predictions, split_columns
 from treadle.vision.data.lists.csv_table import Table
@@ -65,14 +65,14 @@ def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
         words = (f"marked {word}" if word else "in no set" for word in dict.fromkeys(row_sets[row] for row in rows))
         return f"the rows of {source.name} {' or '.join(words)}"
 
-    def to_images(table: Table, rows: _Rows | None = None) -> Images:
+    def to_images(table: Table, rows: _Rows | None = None) -> ImageSet:
         rows = range(len(table.paths)) if rows is None else rows
         _check_rows(table, rows, missing_markers)
-        class_index, indices = names.Numbers(class_names), dict[str, int]()
+        class_index, indices = names.ClassIndex(class_names), dict[str, int]()
         for row in rows:
             if (label := table.labels[row]) not in indices:
                 indices[label] = class_index(label, table.where(row))
-        return Images.of(table.image_paths(rows), [indices[table.labels[row]] for row in rows])
+        return ImageSet.from_items(table.image_paths(rows), [indices[table.labels[row]] for row in rows])
 
     places = {"train": location(training)}
     data = Dataset(f"the list {source}", class_names, to_images(table, training), None, places=places)
@@ -80,9 +80,11 @@ def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
         where = table.where(max(next(row for row in training if table.labels[row] == name) for name in pair))
         raise InputError(f"{where}: {pair[0]!r} and {pair[1]!r} may be one class; spell them alike, or rename one")
     if unused := len(row_sets) - len(training) - len(validation) - len(test):
-        data = data.noting(f"not using {unused:,} rows of {source.name}: they are in a second validation or test set")
+        data = data.with_note(
+            f"not using {unused:,} rows of {source.name}: they are in a second validation or test set"
+        )
     if repeated := [file for file, count in Counter(map(os.path.normpath, data.training.items)).items() if count > 1]:
-        data = data.noting(f"some images are listed more than once ({len(repeated):,}), such as {repeated[0]}")
+        data = data.with_note(f"some images are listed more than once ({len(repeated):,}), such as {repeated[0]}")
     if validation:
         data = data.with_validation(location(validation), to_images(table, validation))
     elif validation_lists and (listed := _read_validation(validation_lists[0])).paths:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle.errors import InputError, either
+from treadle.errors import InputError, join_or
 from treadle.vision.data import names
 from treadle.vision.data.lists import split_columns
 
@@ -103,7 +103,7 @@ def read(source: Path, limit: int | None = None, *, strict: bool = True) -> Tabl
     """Parse up to `limit` rows. `strict=False` tolerates invalid UTF-8, and rows with more cells than the header."""
     errors = "strict" if strict else "replace"
     if (layout := detect_layout(source, errors)) is None:
-        path, label = either(PATHS[:1] + PATHS[4:7]), either(LABELS[:1] + LABELS[2:])
+        path, label = join_or(PATHS[:1] + PATHS[4:7]), join_or(LABELS[:1] + LABELS[2:])
         raise InputError(f"{source} needs a header with a column named {path}, and one named {label}")
     rows = itertools.islice(_rows(source, layout, errors), limit)
     first = list(itertools.islice(rows, _TOP_LINES))

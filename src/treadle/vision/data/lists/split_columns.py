@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from treadle.errors import InputError, either
+from treadle.errors import InputError, join_or
 from treadle.vision.data import names
 
 # Column headings, as `names.heading_key` normalizes them. Earlier ones are preferred.
@@ -116,7 +116,7 @@ def _parse_flags(flags: Sequence[_Column], where: _Where) -> list[str]:
         if conflicts := [heading for heading in true_flags if flag_sets[heading] != flag_sets[true_flags[0]]]:
             raise _conflict(where(rows.index(cells)), true_flags[0], conflicts[0])
         if not (name := flag_sets[true_flags[0]] if true_flags else default):
-            raise InputError(f"{where(rows.index(cells))}: the row is in no set; set {either(flag_sets)} to true")
+            raise InputError(f"{where(rows.index(cells))}: the row is in no set; set {join_or(flag_sets)} to true")
         if true_flags and names.heading_key(true_flags[0]) == "isvalid" and len(rows) > count > len(rows) / 2:
             raise InputError(
                 f"{where(rows.index(cells))}: {true_flags[0]} is true in most rows, so it may mean usable; "

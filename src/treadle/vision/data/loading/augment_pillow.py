@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps, ImageStat
 
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode_pool import DecodePool
 
 UNIFORMS_PER_IMAGE = 5
 """Random numbers in [0, 1) for each image: one for the flip, one for the angle and three for the colour."""
@@ -14,7 +14,7 @@ _ENHANCERS = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
 
 
 @dataclass(frozen=True)
-class Distortion:
+class PillowAugmentation:
     vertical_flip: bool = False
     rotate: float = 0.0
     """The largest rotation, in degrees. The exposed corners are filled with the image's mean colour."""
@@ -23,7 +23,7 @@ class Distortion:
     def __bool__(self) -> bool:
         return bool(self.vertical_flip or self.rotate or self.colour_jitter)
 
-    def apply(self, pixels: NDArray[np.uint8], uniforms: NDArray[np.float64], threads: Decoders) -> NDArray[np.uint8]:
+    def apply(self, pixels: NDArray[np.uint8], uniforms: NDArray[np.float64], threads: DecodePool) -> NDArray[np.uint8]:
         """Return new images of the same shape, [N, height, width, channels]."""
         result = np.empty_like(pixels)
 
@@ -31,7 +31,7 @@ class Distortion:
             image = Image.fromarray(pixels[index, ..., 0] if pixels.shape[3] == 1 else pixels[index])
             result[index] = np.asarray(self._distort(image, *(2 * uniforms[index] - 1))).reshape(pixels.shape[1:])
 
-        threads.each(distort, len(pixels))
+        threads.for_each(distort, len(pixels))
         return result
 
     def _distort(self, image: Image.Image, flip: float, angle: float, *colour: float) -> Image.Image:

@@ -16,7 +16,7 @@ from treadle.vision.data.loading.augment import Augmentation, Indices, MixParams
 
 
 @dataclass(frozen=True)
-class OnDevice:
+class DeviceAugmenter:
     device: torch.device
 
     def shift_and_flip(self, pixels: Pixels, augmentation: Augmentation, uniforms: NDArray[np.float64]) -> Tensor:

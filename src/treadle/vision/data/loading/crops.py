@@ -13,7 +13,7 @@ from PIL import Image
 
 from treadle.vision.data.dataset import Box, Item
 from treadle.vision.data.loading import jpeg
-from treadle.vision.data.loading.decode import View
+from treadle.vision.data.loading.decode import Preprocessing
 
 _MAX_ASPECT = 4 / 3
 _MAX_ATTEMPTS = 100
@@ -31,7 +31,7 @@ class DecodedImage(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomCrop:
-    view: View
+    view: Preprocessing
     min_area: float
     min_cover: float = 0.0
     """The fraction of some bounding box, or of the image if it has none, that a crop must contain."""

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import DEFAULT_SHAPE, SMALL, WHITE_16_BIT, Box, Item, ShardItem
+from treadle.vision.data.dataset import DEFAULT_SHAPE, SMALL_IMAGE_SIDE, WHITE_16_BIT, Box, Item, ShardItem
 from treadle.vision.data.loading import bit_depth
 
 MAX_PIXELS = 250_000_000
@@ -51,7 +51,7 @@ class Header(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class Preprocessing:
     """A model's deterministic preprocessing: its input shape, and how an image is cropped and resized to that."""
 
     shape: Shape
@@ -63,7 +63,7 @@ class View:
     white_level: int = WHITE_16_BIT
     """The pixel value of a 16-bit image that maps to 255."""
 
-    def centre(self, item: Item) -> NDArray[np.uint8]:
+    def apply(self, item: Item) -> NDArray[np.uint8]:
         """Return the evaluation view: the central `centre_crop` of each side, fitted to `shape` by `resize_mode`.
 
         An image that already has the input's size is not cropped. A JPEG is decoded at full size, so that it gives the
@@ -105,10 +105,10 @@ def load(item: Item, min_side: int | None, white_level: int = WHITE_16_BIT) -> t
     with opened(item) as (image, boxes):
         if min_side:
             image.draft(None, (min_side, min_side))
-        return as_shown(image, white_level), boxes
+        return to_display_image(image, white_level), boxes
 
 
-def as_shown(image: Image.Image, white_level: int = WHITE_16_BIT) -> Image.Image:
+def to_display_image(image: Image.Image, white_level: int = WHITE_16_BIT) -> Image.Image:
     """Return an image as a viewer shows it: with EXIF orientation applied, without alpha, and as 8-bit grey or RGB."""
     if white_level != WHITE_16_BIT:
         image = bit_depth.reopened(image)  # Loading would alter the caller's image, which may be used again.
@@ -129,10 +129,10 @@ def peek_shape(items: Iterable[Item]) -> Shape | None:
 
 
 def common_shape(headers: Iterable[Header]) -> Shape:
-    """Return the images' median size if it is `SMALL`, and otherwise `DEFAULT_SHAPE`."""
+    """Return the images' median size if it is `SMALL_IMAGE_SIDE`, and otherwise `DEFAULT_SHAPE`."""
     heights, widths, channels = zip(*(header.shape for header in headers), strict=True)
     height, width = int(np.median(heights)), int(np.median(widths))
-    return (height, width, max(channels)) if max(height, width) <= SMALL else DEFAULT_SHAPE
+    return (height, width, max(channels)) if max(height, width) <= SMALL_IMAGE_SIDE else DEFAULT_SHAPE
 
 
 def aspect_ratio(item: Item) -> float:
@@ -147,7 +147,11 @@ def read_header(item: Item) -> Header:
     if isinstance(item, np.ndarray):
         return Header((item.shape[0], item.shape[1], item.shape[2]), False)
     with opened(item) as (image, _):
-        size = load(item, None)[0].size if image.width != image.height and max(image.size) <= SMALL else image.size
+        size = (
+            load(item, None)[0].size
+            if image.width != image.height and max(image.size) <= SMALL_IMAGE_SIDE
+            else image.size
+        )
         return Header((size[1], size[0], 1 if Image.getmodebase(image.mode) == "L" else 3), bit_depth.is_16_bit(image))
 
 

@@ -10,14 +10,14 @@ from contextlib import suppress
 import torch
 
 
-class Decoders(ThreadPoolExecutor):
+class DecodePool(ThreadPoolExecutor):
     """A pool with one thread per core by default. Threads start on first use, and stop at the end of the `with`."""
 
     def __init__(self, count: int | None = None) -> None:
         self._count = count or os.cpu_count() or 1
         super().__init__(self._count, "treadle-decode", _disable_openmp)
 
-    def each(self, function: Callable[[int], None], count: int) -> None:
+    def for_each(self, function: Callable[[int], None], count: int) -> None:
         """Call `function(i)` for each i in `range(count)`. If several calls fail, raise the error of the lowest i.
 
         The threads share one queue, because a future per image would cost a large part of the time of a cached image.

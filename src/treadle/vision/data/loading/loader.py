@@ -13,41 +13,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engine.plan import Plan
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading import augment, augment_pillow
 from treadle.vision.data.loading.augment import Augmentation, Indices, MixedTarget, MixParams, Pixels
-from treadle.vision.data.loading.augment_pillow import Distortion
-from treadle.vision.data.loading.augment_torch import OnDevice
+from treadle.vision.data.loading.augment_pillow import PillowAugmentation
+from treadle.vision.data.loading.augment_torch import DeviceAugmenter
 from treadle.vision.data.loading.crops import RandomCrop
-from treadle.vision.data.loading.decode import View
-from treadle.vision.data.loading.decode_pool import Decoders
-from treadle.vision.data.loading.reader import CropReader, Reader
+from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
+from treadle.vision.data.loading.reader import CropReader, ImageReader
 
 Batch = tuple[Pixels | Tensor, Indices | MixedTarget]
 _BATCHES_PER_CHUNK = 16
 
 
 def training_reader(
-    images: Images, view: View, augmentation: Augmentation, threads: Decoders, cache_bytes: int = 0
-) -> Reader | CropReader:
+    images: ImageSet, view: Preprocessing, augmentation: Augmentation, threads: DecodePool, cache_bytes: int = 0
+) -> ImageReader | CropReader:
     if augmentation.crop_area == 1:
-        return Reader(images, view, threads, cache_bytes)
+        return ImageReader(images, view, threads, cache_bytes)
     return CropReader(images, RandomCrop(view, augmentation.crop_area, augmentation.crop_cover), threads, cache_bytes)
 
 
-class Inputs(Protocol):
-    """A source of unaugmented model inputs for a set of images, such as a `Reader` or a cache of tokens."""
+class InputSource(Protocol):
+    """A source of unaugmented model inputs for a set of images, such as a `ImageReader` or a cache of tokens."""
 
     @property
-    def images(self) -> Images: ...
-    def plain(self, indices: Indices) -> Any: ...
+    def images(self) -> ImageSet: ...
+    def read(self, indices: Indices) -> Any: ...
 
 
 @dataclass(frozen=True)
 class SequentialBatches:
     """Unaugmented batches of a range of images, in order. The last batch may be short."""
 
-    reader: Inputs
+    reader: InputSource
     indices: range
     size: int
 
@@ -61,10 +61,10 @@ class SequentialBatches:
     def own_share(self, reads: Callable[[int], bool]) -> Iterator[Pixels | None]:
         for number, start in enumerate(self.indices[:: self.size]):
             end = min(start + self.size, self.indices.stop)
-            yield self.reader.plain(np.arange(start, end)) if reads(number) else None
+            yield self.reader.read(np.arange(start, end)) if reads(number) else None
 
 
-def in_chunks(inputs: Inputs, size: int, replicas: int = 1) -> Iterator[SequentialBatches]:
+def evaluation_chunks(inputs: InputSource, size: int, replicas: int = 1) -> Iterator[SequentialBatches]:
     """Split a set into chunks of a few batches per replica, so that its outputs are never all in memory at once."""
     count, stride = len(inputs.images), size * replicas * _BATCHES_PER_CHUNK
     for start in range(0, count, stride):
@@ -75,15 +75,15 @@ def in_chunks(inputs: Inputs, size: int, replicas: int = 1) -> Iterator[Sequenti
 class TrainingBatches:
     """The augmented micro-batches of a range of updates. Each epoch drops the images that do not fill an update."""
 
-    reader: Reader | CropReader
+    reader: ImageReader | CropReader
     augmentation: Augmentation
     plan: Plan
     updates: range
     seed: int
     shuffle: bool
-    on_device: OnDevice | None = None
+    on_device: DeviceAugmenter | None = None
     """If set, shifts, flips and mixing run on the training device instead of in NumPy."""
-    distortion: Distortion = field(default_factory=Distortion)
+    distortion: PillowAugmentation = field(default_factory=PillowAugmentation)
 
     def __len__(self) -> int:
         return len(self.updates) * self.plan.replicas * self.plan.accumulation
@@ -114,16 +114,16 @@ class TrainingBatches:
         """Return one micro-batch: the given `rows` of an update whose images are `indices`."""
         labels = self.reader.images.labels
         if mixes is None:
-            return self._images(indices[rows], uniforms[rows]), labels[indices[rows]]
+            return self._load_augmented(indices[rows], uniforms[rows]), labels[indices[rows]]
         # Images 2k and 2k+1 of an update are partners, so a micro-batch needs at most two images from outside.
         partners = np.minimum(rows ^ 1, len(indices) - 1)
         needed = np.union1d(rows, partners)
-        pixels = self._images(indices[needed], uniforms[needed])
+        pixels = self._load_augmented(indices[needed], uniforms[needed])
         params, pairs = MixParams.of(mixes[rows], *pixels.shape[1:3]), (rows - needed[0], partners - needed[0])
         mixed = self.on_device.mix(pixels, *pairs, params) if self.on_device else params.apply(pixels, *pairs)
         return mixed, (labels[indices[rows]], labels[indices[partners]], params.weights)
 
-    def _images(self, indices: Indices, uniforms: NDArray[np.float64]) -> Any:
+    def _load_augmented(self, indices: Indices, uniforms: NDArray[np.float64]) -> Any:
         """Return images that are cropped, distorted, shifted and flipped, in that order."""
         remaining = self.augmentation
         if isinstance(self.reader, CropReader):
@@ -132,7 +132,7 @@ class TrainingBatches:
             pixels = self.reader.crops(indices, uniforms, remaining.flip_mask(uniforms) & flip_early)
             remaining = replace(remaining, flip=False) if flip_early else remaining
         else:
-            pixels = self.reader.plain(indices)
+            pixels = self.reader.read(indices)
         if self.distortion:
             pixels = self.distortion.apply(pixels, uniforms[:, augment.UNIFORMS_PER_IMAGE :], self.reader.threads)
         if self.on_device:

@@ -6,11 +6,11 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.vision.data.dataset import Images
+from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Indices, Pixels
 from treadle.vision.data.loading.crops import DecodedImage, RandomCrop
-from treadle.vision.data.loading.decode import View
-from treadle.vision.data.loading.decode_pool import Decoders
+from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
 
 _ENTRY_BYTES = 512
 """Python's overhead for one cached image, on top of its pixels."""
@@ -18,10 +18,10 @@ _SLAB_BYTES = 32 << 20
 """The cache grows in slabs, which NumPy backs with huge pages. Small page faults cost a third as much as decoding."""
 
 
-class Reader:
-    """Reads `View.centre` of each image. The lowest indices are cached, as many as fit in `cache_bytes`."""
+class ImageReader:
+    """Reads `Preprocessing.apply` of each image. The lowest indices are cached, as many as fit in `cache_bytes`."""
 
-    def __init__(self, images: Images, view: View, threads: Decoders, cache_bytes: int = 0) -> None:
+    def __init__(self, images: ImageSet, view: Preprocessing, threads: DecodePool, cache_bytes: int = 0) -> None:
         self.images = images
         self._view = view
         self.threads = threads
@@ -29,7 +29,7 @@ class Reader:
         self._cache = np.empty((min(len(images), cache_bytes // math.prod(view.shape)), *view.shape), np.uint8)
         self._cached = np.zeros(len(images), bool)
 
-    def plain(self, indices: Indices) -> Pixels:
+    def read(self, indices: Indices) -> Pixels:
         if self.images.items.shape[1:] == self._view.shape:
             return self.images.take(indices)
         if (cached := self._cached[indices]).all():
@@ -38,9 +38,9 @@ class Reader:
         pixels[cached], items = self._cache[indices[cached]], self.images.take(indices[missing])
 
         def read(i: int) -> None:
-            pixels[missing[i]] = self._view.centre(items[i])
+            pixels[missing[i]] = self._view.apply(items[i])
 
-        self.threads.each(read, len(missing))
+        self.threads.for_each(read, len(missing))
         to_cache = missing[indices[missing] < len(self._cache)]
         self._cache[indices[to_cache]], self._cached[indices[to_cache]] = pixels[to_cache], True
         return pixels
@@ -52,12 +52,12 @@ class CropReader:
     Nothing is evicted: every image is read once per epoch, so no eviction policy would raise the hit rate.
     """
 
-    def __init__(self, images: Images, crop: RandomCrop, threads: Decoders, cache_bytes: int = 0) -> None:
+    def __init__(self, images: ImageSet, crop: RandomCrop, threads: DecodePool, cache_bytes: int = 0) -> None:
         self.images = images
         self._crop = crop
         self.threads = threads
         self._cache: dict[int, DecodedImage] = {}
-        self._bytes_left = cache_bytes if images.encoded else 0
+        self._bytes_left = cache_bytes if images.is_encoded else 0
         self._slab = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
@@ -69,7 +69,7 @@ class CropReader:
             index, row, flipped = requests[i]
             pixels[i] = self._crop.crop(self._cache.get(index) or self._decode(index), row, flip=flipped)
 
-        self.threads.each(read, len(indices))
+        self.threads.for_each(read, len(indices))
         return pixels
 
     def _decode(self, index: int) -> DecodedImage:

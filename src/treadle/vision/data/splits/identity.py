@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from treadle import files
 from treadle.vision.data import cache
-from treadle.vision.data.dataset import Dataset, Digests, Images, ShardItem
+from treadle.vision.data.dataset import Dataset, Digests, ImageSet, ShardItem
 from treadle.vision.data.loading.decode import UnreadableImage
 
 _READ_BYTES = 1 << 16
@@ -26,7 +26,7 @@ _MIN_AGE_NS = 2 * 10**9
 """A younger file's digest is not cached: the file could change again within one tick of the file system's clock."""
 
 
-def identified(data: Dataset) -> Dataset:
+def with_digests(data: Dataset) -> Dataset:
     """Return the dataset with every image's digest. An unreadable test set is dropped if there is a validation set."""
     training, validation = _with_digests(data.training), data.validation and _with_digests(data.validation)
     data = replace(data, training=training, validation=validation)
@@ -35,19 +35,19 @@ def identified(data: Dataset) -> Dataset:
     except UnreadableImage as error:
         if validation is None:
             raise
-        return replace(data, test=None).noting(f"the test set is not used: {error}")
+        return replace(data, test=None).with_note(f"the test set is not used: {error}")
 
 
-def _with_digests(images: Images) -> Images:
-    return replace(images, known_digests=_hash_files(images) if images.encoded else _hash_pixels(images))
+def _with_digests(images: ImageSet) -> ImageSet:
+    return replace(images, known_digests=_hash_files(images) if images.is_encoded else _hash_pixels(images))
 
 
-def _hash_pixels(images: Images) -> Digests:
+def _hash_pixels(images: ImageSet) -> Digests:
     seed = xxh3_64_intdigest(str(images.items.shape[1:]).encode())
     return np.fromiter((xxh3_64_intdigest(images.take(i).tobytes(), seed) for i in range(len(images))), np.uint64)
 
 
-def _hash_files(images: Images) -> Digests:
+def _hash_files(images: ImageSet) -> Digests:
     """Hash encoded images. The digests of large files are cached on disk until the files change."""
     items = images.take(slice(None)).tolist()
     sample = items[:: max(len(items) // 100, 1)]

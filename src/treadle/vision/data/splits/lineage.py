@@ -22,7 +22,7 @@ CARD_MEMBER = "assets/treadle.json"
 FIELDS = ("backbone", "head", "held_out")
 
 
-def no_digests() -> Digests:
+def empty_digests() -> Digests:
     return np.empty(0, np.uint64)
 
 
@@ -30,33 +30,35 @@ def no_digests() -> Digests:
 class Lineage:
     """Three disjoint sets of image digests."""
 
-    backbone: Digests = field(default_factory=no_digests)
+    backbone: Digests = field(default_factory=empty_digests)
     """Images that the whole model was trained on."""
-    head: Digests = field(default_factory=no_digests)
+    head: Digests = field(default_factory=empty_digests)
     """Images that only the head was trained on. They count as unseen once the head is replaced."""
-    held_out: Digests = field(default_factory=no_digests)
+    held_out: Digests = field(default_factory=empty_digests)
 
     @cached_property
     def seen(self) -> Digests:
         return np.concatenate([self.backbone, self.head])
 
-    def after(self, **added: Digests) -> "Lineage":
+    def extended(self, **added: Digests) -> "Lineage":
         """Return the lineage after further training, which adds digests to the fields named by the keywords."""
-        backbone, head, held_out = (np.union1d(getattr(self, name), added.get(name, no_digests())) for name in FIELDS)
+        backbone, head, held_out = (
+            np.union1d(getattr(self, name), added.get(name, empty_digests())) for name in FIELDS
+        )
         return Lineage(backbone, np.setdiff1d(head, backbone), np.setdiff1d(held_out, np.append(backbone, head)))
 
-    def encoded(self) -> dict[str, str]:
+    def to_dict(self) -> dict[str, str]:
         return {name: base64.b64encode(getattr(self, name).astype("<u8").tobytes()).decode() for name in FIELDS}
 
     @classmethod
-    def decoded(cls, encoded: Mapping[str, str], source: Path) -> "Lineage":
+    def from_dict(cls, encoded: Mapping[str, str], source: Path) -> "Lineage":
         try:
             return cls(*(np.frombuffer(base64.b64decode(encoded[name], validate=True), "<u8") for name in FIELDS))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{source} is damaged: its lineage cannot be read: {error!r}") from None
 
 
-def card_of(model: Path) -> dict[str, Any]:
+def read_card(model: Path) -> dict[str, Any]:
     """Read the model card from a model file without building the model.
 
     Return {} if there is no card or the file is unreadable. The model's loader reports that error later.

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from treadle import files
-from treadle.errors import InputError, inert
-from treadle.vision.data.dataset import SETS, Dataset, Digests, Images
+from treadle.errors import InputError, escape_csv_formula
+from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet
 from treadle.vision.data.splits.lineage import FIELDS, Lineage
-from treadle.vision.data.splits.sampling import UNSCORED, Indices
+from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.data.splits.split import TRAIN, USES, Split
 
 FORMAT_VERSION = 2
 _METADATA_KEYS = ("options", "class_names", "white_level", "input_shape", "processes", "start", "checks")
 
 
-class OtherImages(InputError):
+class DatasetChanged(InputError):
     """The dataset's images differ from those in a run's manifest. The message says how."""
 
 
@@ -49,7 +49,7 @@ class Manifest:
     """False if the run began in format 1, so that `sources.find` must read its data with the legacy rules."""
 
     @classmethod
-    def of(cls, split: Split, inherited: Lineage, options: Mapping[str, Any]) -> "Manifest":
+    def from_split(cls, split: Split, inherited: Lineage, options: Mapping[str, Any]) -> "Manifest":
         sets = {name: _SavedSet(x.digests, x.labels, split.uses[name]) for name, x in split.source.sets.items()}
         if options.get("synthetic-data"):
             sets = {}
@@ -94,14 +94,18 @@ class Manifest:
             sets[name] = sets[name]._replace(digests=digests)
         return replace(self, sets=sets)
 
-    def split_of(self, data: Dataset) -> Split:
+    def restore_split(self, data: Dataset) -> Split:
         """Rebuild the run's split and image order from `data`, matching by digest so that renamed files still work."""
         if not self.sets:  # Synthetic data
-            return Split.as_given(data) if self.options["validation"] else Split.as_given(data).unscored()
+            return (
+                Split.from_dataset(data)
+                if self.options["validation"]
+                else Split.from_dataset(data).without_validation()
+            )
         if list(data.class_names) != self.class_names:
-            raise OtherImages(f"the classes differ in {min(set(data.class_names) ^ set(self.class_names))!r}")
+            raise DatasetChanged(f"the classes differ in {min(set(data.class_names) ^ set(self.class_names))!r}")
         if changed := [name for name in SETS if (name in data.sets) != (name in self.sets)]:
-            raise OtherImages(f"the {changed[0]} set is {'new' if changed[0] in data.sets else 'gone'}")
+            raise DatasetChanged(f"the {changed[0]} set is {'new' if changed[0] in data.sets else 'gone'}")
         ordered = {name: _in_stored_order(data.sets[name], stored) for name, stored in self.sets.items()}
         sets = {"training": ordered["train"], "validation": ordered.get("validation"), "test": ordered.get("test")}
         source = replace(data, white_level=self.white_level, **sets)  # type: ignore[arg-type]
@@ -109,10 +113,10 @@ class Manifest:
         return split.without_leaks(self.inherited.seen)  # A repaired image may duplicate one in another set.
 
 
-def write_table(path: Path, split: Split, folds: Indices | None) -> None:
+def write_split_csv(path: Path, split: Split, folds: Indices | None) -> None:
     """Write split.csv. `folds` has the cross-validation fold of each training image."""
     with (
-        files.replacing(path) as temporary,
+        files.atomic_write(path) as temporary,
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
@@ -122,25 +126,32 @@ def write_table(path: Path, split: Split, folds: Indices | None) -> None:
 
 def _csv_rows(split: Split, folds: Indices | None) -> Iterator[tuple[str, str, str, str]]:
     data, next_folds = split.source, iter(() if folds is None else folds.tolist())
-    root, classes = f"{data.root}{os.sep}", [inert(name, "'") for name in data.class_names]
+    root, classes = f"{data.root}{os.sep}", [escape_csv_formula(name, "'") for name in data.class_names]
     for name, images in data.sets.items():
         for image, label, use in zip(images.names(), images.labels.tolist(), split.uses[name].tolist(), strict=True):
-            fold = next(next_folds, UNSCORED) if use == TRAIN else UNSCORED
-            path = image.replace(root, "", 1) if images.encoded else f"{image} of {data.place(name)}"
-            yield inert(path, "./"), classes[label], USES[use], "" if fold == UNSCORED else str(fold + 1)
+            fold = next(next_folds, NO_FOLD) if use == TRAIN else NO_FOLD
+            path = image.replace(root, "", 1) if images.is_encoded else f"{image} of {data.location(name)}"
+            yield escape_csv_formula(path, "./"), classes[label], USES[use], "" if fold == NO_FOLD else str(fold + 1)
     for skipped in data.skipped:
-        yield inert(skipped.name.replace(root, "", 1), "./"), inert(skipped.label, "'"), "unreadable", ""
+        yield (
+            escape_csv_formula(skipped.name.replace(root, "", 1), "./"),
+            escape_csv_formula(skipped.label, "'"),
+            "unreadable",
+            "",
+        )
 
 
-def _in_stored_order(images: Images, stored: _SavedSet) -> Images:
+def _in_stored_order(images: ImageSet, stored: _SavedSet) -> ImageSet:
     if np.array_equal(images.digests, stored.digests) and np.array_equal(images.labels, stored.labels):
         return images
     if (new := ~np.isin(images.digests, stored.digests)).any():
-        raise OtherImages(f"{new.sum():,} are new or changed, such as {images.name(int(new.argmax()))}")
+        raise DatasetChanged(f"{new.sum():,} are new or changed, such as {images.name(int(new.argmax()))}")
     if (gone := ~np.isin(stored.digests, images.digests)).any() or len(images) != len(stored.digests):
-        raise OtherImages(f"{gone.sum():,} are gone" if gone.any() else "the number of duplicate images has changed")
+        raise DatasetChanged(f"{gone.sum():,} are gone" if gone.any() else "the number of duplicate images has changed")
     rows = np.empty(len(images), np.int64)
     rows[np.lexsort((stored.labels, stored.digests))] = np.lexsort((images.labels, images.digests))
     if (changed := (images.labels[rows] != stored.labels) | (images.digests[rows] != stored.digests)).any():
-        raise OtherImages(f"{changed.sum():,} have another label, such as {images.name(int(rows[changed.argmax()]))}")
+        raise DatasetChanged(
+            f"{changed.sum():,} have another label, such as {images.name(int(rows[changed.argmax()]))}"
+        )
     return images.select(rows)

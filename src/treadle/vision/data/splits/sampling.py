@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
-UNSCORED = -1
+NO_FOLD = -1
 """The fold number of an image that is in no validation fold, so that every fold's model trains on it."""
 
 
@@ -22,19 +22,19 @@ def balanced_order(strata: Indices, digests: NDArray[np.uint64], seed: int) -> I
     return order[np.argsort(_rank_in_stratum(strata[order]), kind="stable")]
 
 
-def folds_of(
+def assign_folds(
     strata: Indices, digests: NDArray[np.uint64], count: int, seed: int, rank: Indices | None = None
 ) -> Indices:
     """Assign each image to one of `count` stratified folds. Duplicate images share a fold.
 
-    The only image of a stratum is needed for training, so it gets `UNSCORED`. Within a stratum, the images with the
+    The only image of a stratum is needed for training, so it gets `NO_FOLD`. Within a stratum, the images with the
     lowest `rank` go to the first folds.
     """
     _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
     unique_strata, ranks = strata[first], np.zeros(len(first)) if rank is None else rank[first]
     order = np.lexsort((uniform(digests[first], seed, "folds"), ranks, unique_strata))
     order = order[np.bincount(unique_strata)[unique_strata[order]] > 1]
-    folds, round_robin = np.full(len(first), UNSCORED), np.arange(len(order)) % count
+    folds, round_robin = np.full(len(first), NO_FOLD), np.arange(len(order)) % count
     folds[order] = round_robin[np.lexsort((round_robin, unique_strata[order]))]
     return folds[inverse]
 

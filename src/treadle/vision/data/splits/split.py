@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.vision.data.dataset import SETS, Dataset, Digests, Images
+from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet
 from treadle.vision.data.splits.sampling import balanced_order, uniform
 
 USES = (
@@ -37,7 +37,7 @@ class Split:
     """For each set of `source`, each image's index into `USES`."""
 
     @classmethod
-    def as_given(cls, source: Dataset) -> "Split":
+    def from_dataset(cls, source: Dataset) -> "Split":
         return cls(source, {name: np.full(len(x), SETS.index(name), np.uint8) for name, x in source.sets.items()})
 
     def without_leaks(self, seen: Digests) -> "Split":
@@ -47,10 +47,10 @@ class Split:
             split = split._reassign(use, _COPY_OF_TRAINING, self.digests(TRAIN))._reassign(use, _SEEN, seen)
         return split._reassign(TEST, _COPY_OF_VALIDATION, split.digests(VALIDATION))
 
-    def unscored(self) -> "Split":
+    def without_validation(self) -> "Split":
         return Split(self.source, {n: np.where(u == TRAIN, u, np.uint8(_UNUSED)) for n, u in self.uses.items()})
 
-    def holding_out(self, share: float, seed: int, seen: Digests, kept: Digests) -> "Split":
+    def hold_out(self, share: float, seed: int, seen: Digests, kept: Digests) -> "Split":
         """Move to validation the training images in `kept`, and about `share` of the rest, but none in `seen`.
 
         Each image is assigned independently of the others, except that every class gets at least one training and one
@@ -66,13 +66,13 @@ class Split:
 
         held |= first_per_absent_class(order[eligible[order]], held)
         held &= ~first_per_absent_class(order[::-1], ~held)
-        return self.validating_on(held)
+        return self.with_validation_mask(held)
 
-    def validating_on(self, held: NDArray[np.bool_]) -> "Split":
+    def with_validation_mask(self, held: NDArray[np.bool_]) -> "Split":
         """Use for validation the images of `source.training` that the mask `held` selects."""
         return Split(self.source, {**self.uses, "train": np.where(held, VALIDATION, TRAIN).astype(np.uint8)})
 
-    def limited(self, count: int, seed: int) -> "Split":
+    def subsample(self, count: int, seed: int) -> "Split":
         """Keep a class-balanced sample of `count` training images, and a random quarter as many in each other set."""
         count, uses = max(count, 2 * len(self.source.class_names)), {n: u.copy() for n, u in self.uses.items()}
         for name, images in self.source.sets.items():
@@ -99,16 +99,16 @@ class Split:
         for name, uses in self.uses.items():
             for use, count in enumerate(np.bincount(uses).tolist()):
                 if count and use in _REASONS:
-                    notes.append(f"{count:,} images of {source.place(name)} are left out, since {_REASONS[use]}")
+                    notes.append(f"{count:,} images of {source.location(name)} are left out, since {_REASONS[use]}")
         if self.holds_out:
-            places["validation"] = f"the held-out part of {source.place('train')}"
+            places["validation"] = f"the held-out part of {source.location('train')}"
         training = self._subset("train", TRAIN)
         assert training
         validation = self._subset("train" if self.holds_out else "validation", VALIDATION)
         data = replace(source, training=training, validation=validation, test=self._subset("test", TEST))
         return replace(data, notes=(*source.notes, *notes), places=places)
 
-    def _subset(self, name: str, use: int) -> Images | None:
+    def _subset(self, name: str, use: int) -> ImageSet | None:
         if name not in self.uses or not (chosen := self.uses[name] == use).any():
             return None
         return self.source.sets[name] if chosen.all() else self.source.sets[name].select(chosen)

@@ -19,7 +19,7 @@ from treadle import files
 from treadle.engine.core import Program, with_retries
 from treadle.engine.plan import PRECISIONS
 from treadle.errors import InputError, UnsupportedError
-from treadle.keras.graph import functional_of, maker_of
+from treadle.keras.graph import functional_of, producer_of
 from treadle.vision.data.catalog import Shape
 from treadle.vision.data.splits.lineage import CARD_MEMBER
 from treadle.vision.job import Job
@@ -56,7 +56,7 @@ class KerasNetwork(Network):
         return any(isinstance(layer, keras.layers.BatchNormalization) for layer in self.model._flatten_layers())
 
     def linear_head(self) -> LinearHead | None:
-        is_output = maker_of(self.model.outputs[0])[0] is self._last_layer
+        is_output = producer_of(self.model.outputs[0])[0] is self._last_layer
         dense = is_output and type(self._last_layer) is keras.layers.Dense and len(self.head) == 2
         return LinearHead(self.head[0].T, self.head[1]) if dense else None
 
@@ -67,7 +67,7 @@ class KerasNetwork(Network):
     def _backbone(self) -> Program:
         if self.linear_head() is None:
             raise UnsupportedError(f"{self.card.model_name} does not end in a Dense layer, so it has no features")
-        return lower(keras.Model(self.model.inputs[0], maker_of(self.model.outputs[0])[1][0]))
+        return lower(keras.Model(self.model.inputs[0], producer_of(self.model.outputs[0])[1][0]))
 
     def freeze(self, depth: float) -> None:
         if depth == 1:
@@ -78,7 +78,7 @@ class KerasNetwork(Network):
         self.program = lower(self.model, logits=True)
 
     def save(self, path: Path) -> None:
-        with files.replacing(path) as scratch:
+        with files.atomic_write(path) as scratch:
             _recast(self.model, "float32", self.card.shape).save(scratch)
             with zipfile.ZipFile(scratch, "a") as archive:
                 archive.writestr(CARD_MEMBER, self.card.to_json())
@@ -130,14 +130,14 @@ def from_model(job: Job, model: keras.Model, name: str) -> KerasNetwork:
     input_format = InputFormat((height, width) if height and width else None, channels)
     card = ModelCard.for_job(job, name, input_format)
     scalers = [layer for layer in model._flatten_layers() if isinstance(layer, _SCALING_LAYERS)]
-    add_scaling = recipe.states_normalisation or not scalers
+    add_scaling = recipe.sets_normalisation or not scalers
     notes = [] if add_scaling else [f"feeding it pixels from 0 to 255, since its layer {scalers[0].name} scales them"]
     if graph:
         model = _recast(model, PRECISIONS[job.plan.precision][1], card.shape)
     with _job_dtype_policy(job), _as_input_error(name):
         model(noise_images(card.shape), training=False)  # Builds the model if it is unbuilt.
         keras.saving.serialize_keras_object(model)  # Refuse an unsaveable model before training it.
-        if not (scalers or recipe.states_normalisation):
+        if not (scalers or recipe.sets_normalisation):
             ones, layers = torch.ones(2, *card.shape), [*_weighted_layers(model.layers)]
             input_format, notes = input_format.detect_normalisation(
                 lambda value: first_layer_input(layers, lambda: model(ones * value, training=False))
@@ -248,9 +248,9 @@ def _without_head(model: keras.Model) -> tuple[keras.Model, keras.layers.Dense |
     """Return the model up to its last Dense, which may be inside nested models, and that layer."""
     if (graph := functional_of(model)) is None:
         return model, None
-    layer, sources = maker_of(graph.outputs[0])
+    layer, sources = producer_of(graph.outputs[0])
     while isinstance(layer, keras.layers.Activation) or type(layer).__name__ in _FINAL_ACTIVATIONS:
-        layer, sources = maker_of(sources[0])
+        layer, sources = producer_of(sources[0])
     if type(layer) is keras.layers.Dense and len(sources[0].shape) == 2:
         if sources[0] is graph.inputs[0]:
             sources = [keras.layers.Identity()(sources[0])]

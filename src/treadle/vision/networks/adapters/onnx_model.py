@@ -89,7 +89,7 @@ class OnnxNetwork(Network):
         return model
 
     def _current_model(self) -> ModelProto:
-        file = self.module._content.file_with(self.module.weights() | self.module.statistics(), inference=True)
+        file = self.module._loaded.file_with(self.module.weights() | self.module.statistics(), inference=True)
         return with_card(file.model, self.card)
 
 
@@ -126,7 +126,7 @@ def from_file(job: Job, path: Path) -> OnnxNetwork:
     else:
         input_format = InputFormat((height, width) if height and width else None, channels)
         card = ModelCard.for_job(job, str(path), input_format)
-        if not job.recipe.states_normalisation and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
+        if not job.recipe.sets_normalisation and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
             ones = torch.ones(dims[0].dim_value or 2, *card.shape)
             ones = ones.permute(0, 3, 1, 2) if channels_first else ones
             input_format, notes = input_format.detect_normalisation(lambda x: _first_layer_input(file.model, ones * x))

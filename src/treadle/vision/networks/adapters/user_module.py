@@ -30,7 +30,7 @@ def from_module(
     in_channels = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
     if input_format is None or (in_channels and input_format.channels not in (None, in_channels)):
         input_format = InputFormat(input_format.size if input_format else None, in_channels)
-    if not (job.recipe.states_normalisation or (weights and weights.card)):
+    if not (job.recipe.sets_normalisation or (weights and weights.card)):
         height, width, channels = ModelCard.for_job(job, name, input_format).shape
 
         def received(value: float) -> Tensor | None:
