@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import pytree
-from treadle.errors import DimensionError, InputError
+from treadle.errors import DimensionError, InputError, did_you_mean
 from treadle.onnx.graph import Graph
 from treadle.onnx.interpreter import Interpreter
 from treadle.onnx.tensors import dtype_of, from_numpy
