@@ -1,6 +1,7 @@
 """The engine and the image trainer stay in small subpackages, each used only through what its `__init__` lists."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,10 @@ def test_an_init_states_the_job_and_lists_exactly_what_others_import(folder, imp
     outside = (name for path, name in imports if name.startswith(prefix) and folder not in path.parents)
     assert ast.get_docstring(init)
     assert set(listed) == {name.removeprefix(prefix).split(".")[0] for name in outside}
+
+
+def test_the_paths_in_the_architecture_page_exist():
+    root = SOURCE.parent
+    paths = re.findall(r"`([\w/*]+/[\w*]*(?:\.py)?)`", (root / "docs" / "architecture.md").read_text())
+    assert len(paths) > 50
+    assert [path for path in paths if not any(any(top.glob(path)) for top in (root, SOURCE, SOURCE / "treadle"))] == []
