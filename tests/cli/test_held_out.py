@@ -208,6 +208,7 @@ def test_folds_score_all_images_of_a_rare_class_even_with_a_validation_set():
     assert "on 27 images of train/, by 3-fold cross-validation" in text
     assert (summary("run")["validation_samples"], summary("run")["cross_validation_samples"]) == (4, 27)
     assert '<td>blue</td><td class="number">3</td>' in Path("run/report.html").read_text()
+    assert "Linear probe" in Path("run/report.html").read_text()
 
 
 def test_a_run_with_nothing_to_hold_out_says_that_it_has_no_score():

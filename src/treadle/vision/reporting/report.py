@@ -22,7 +22,7 @@ from treadle.vision.scoring.scores import ScoredSet, Scores
 MATRIX_CLASSES = 30
 _THUMBNAIL = 160
 _MAX_POINTS = 500
-_SET_TITLES = {"train": "Training", "validation": "Validation", "test": "Test", "cross_validation": "LinearHead probe"}
+_SET_TITLES = {"train": "Training", "validation": "Validation", "test": "Test", "cross_validation": "Linear probe"}
 _CHARTS = {
     "Loss": {"training": "loss", "validation": "validation_loss"},
     "Accuracy": {"training": "training_accuracy", "validation": "validation_accuracy"},
