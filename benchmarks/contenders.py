@@ -31,7 +31,7 @@ def treadle_engine(workload: Workload, *, keep_memory: bool, options: Mapping[st
     """The model and trainer that `treadle train --compile on` builds."""
     from treadle import SyntheticData
     from treadle.engine import hardware
-    from treadle.vision.job import prepare
+    from treadle.vision.job import make_job
     from treadle.vision.networks import loading
     from treadle.vision.training.trainer import build_trainer
 
@@ -39,7 +39,7 @@ def treadle_engine(workload: Workload, *, keep_memory: bool, options: Mapping[st
         hardware.keep_freed_memory()
     defaults = {"model-name": workload.model, "dataset": workload.dataset, "micro-batch-size": workload.batch}
     options = {**defaults, **(options or {})}
-    job = prepare(
+    job = make_job(
         options | {"synthetic-data": "host", "compile": "on", "learning-rate": 0.01, "lr-warmup-params": None},
         lambda: hardware.fastest_precision(hardware.default_device()),
     )

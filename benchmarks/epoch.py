@@ -55,7 +55,7 @@ def write(images: ImageSet, folder: Path) -> None:
 
 def treadle_train(folder: Path) -> turns.Train:
     """One run of what `treadle train --compile on` does. Its first epoch, which decodes the files, is the warm-up."""
-    from treadle.vision.job import prepare
+    from treadle.vision.job import make_job
     from treadle.vision.run import Run
     from treadle.vision.run_files.directory import RunDirectory
 
@@ -63,7 +63,7 @@ def treadle_train(folder: Path) -> turns.Train:
     options = {"dataset-path": folder, "model-name": "cifar_resnet8", "micro-batch-size": BATCH, "num-epochs": 1001}
     options |= {"flip": True, "shift": SHIFT, "label-smoothing": SMOOTHING, "l2-regularization": DECAY}
     options |= {"learning-rate": LEARNING_RATE, "lr-warmup-params": None, "validation": False, "ckpts-per-epoch": 0}
-    job = prepare(options | {"compile": "on"}, lambda: hardware.fastest_precision(hardware.default_device()))
+    job = make_job(options | {"compile": "on"}, lambda: hardware.fastest_precision(hardware.default_device()))
     training, gate = Run(job, RunDirectory(folder.with_name("run"))), EpochGate()
 
     def run() -> None:

@@ -18,7 +18,7 @@ from PIL import Image
 from tests.cli import models
 from tests.cli.commands import probabilities, summary, train, treadle, weights
 from tests.datasets import write_folders
-from treadle.vision.job import prepare
+from treadle.vision.job import make_job
 from treadle.vision.networks import loading
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -54,7 +54,7 @@ def test_pretrained_logits_match_plain_pytorch(name):
     except OSError:
         pytest.skip("the Hugging Face Hub cannot be reached")
     options = {"weights": name, "synthetic-data": "host", "dataset": "imagenet"}
-    network, pixels = loading.build(prepare(options, lambda: "32.32")), 255 * torch.rand(1, 224, 224, 3)
+    network, pixels = loading.build(make_job(options, lambda: "32.32")), 255 * torch.rand(1, 224, 224, 3)
     assert (network.card.interpolation, network.card.centre_crop) == ("bicubic", 0.95)
     with torch.no_grad():
         expected = models.resnet_logits(tensors, normalised(pixels.numpy()))

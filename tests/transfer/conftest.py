@@ -31,9 +31,9 @@ def passes(monkeypatch):
 
     counts, real = [], FeatureExtractor._batch_features
 
-    def counting(self, reader, view, indices, tokens):
+    def counting(self, reader, indices, tokens):
         counts.append(len(indices))
-        return real(self, reader, view, indices, tokens)
+        return real(self, reader, indices, tokens)
 
     monkeypatch.setattr(FeatureExtractor, "_batch_features", counting)
     return counts

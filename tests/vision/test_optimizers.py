@@ -6,14 +6,14 @@ import torch
 
 from treadle import Plan, Trainer
 from treadle.engine import checkpoint
-from treadle.vision.job import prepare
+from treadle.vision.job import make_job
 from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
 
 
 def job(**options):
     named = {name.replace("_", "-"): value for name, value in options.items()}
-    return prepare({"synthetic-data": "host", "lr-warmup-params": None} | named, lambda: "32.32")
+    return make_job({"synthetic-data": "host", "lr-warmup-params": None} | named, lambda: "32.32")
 
 
 def rates(updates, **options):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
-from treadle.vision.job import dry_run_recipe, ignored_options, make_plan, prepare
+from treadle.vision.job import dry_run_recipe, ignored_options, make_job, make_plan
 from treadle.vision.options import config
 from treadle.vision.options.recipe import OPTIONS, Recipe
 from treadle.vision.training.throughput import Throughput
@@ -16,7 +16,7 @@ CLEAN = "num-epochs: 3\nlearning-rate: 0.0001\nprecision: '32.32'\ncompile: 'off
 
 def job(**options):
     named = {name.replace("_", "-"): value for name, value in options.items()}
-    return prepare(named if "dataset-path" in named else {"synthetic-data": "host"} | named, lambda: "32.32")
+    return make_job(named if "dataset-path" in named else {"synthetic-data": "host"} | named, lambda: "32.32")
 
 
 def read(tmp_path, content):

@@ -6,7 +6,7 @@ import torch
 
 from tests.datasets import write_folders
 from treadle.errors import InputError
-from treadle.vision.job import prepare
+from treadle.vision.job import make_job
 from treadle.vision.run import Run
 from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.training import execution_timer
@@ -35,7 +35,7 @@ def training(tmp_path):
     data = write_folders(tmp_path / "data", {"a": 9, "b": 9})
 
     def build(name="run", **options):
-        job = prepare(OPTIONS | {"dataset-path": data} | options, lambda: "32.32")
+        job = make_job(OPTIONS | {"dataset-path": data} | options, lambda: "32.32")
         return Run(job, RunDirectory(tmp_path / name))
 
     return build
@@ -43,10 +43,8 @@ def training(tmp_path):
 
 def test_execution_length_and_on_device_augmentation_do_not_change_the_weights(training, monkeypatch):
     monkeypatch.setattr(execution_timer, "SECONDS", 1000)
-    runs, listeners = (
-        [training("long"), training("short", **{"augment-on-device": True})],
-        [Recorder(), Recorder()],
-    )
+    runs = [training("long"), training("short", **{"augment-on-device": True})]
+    listeners = [Recorder(), Recorder()]
     runs[0].run(listeners[0], resume=False)
     # Make each timer fire as soon as it starts.
     monkeypatch.setattr(threading.Timer, "start", lambda timer: timer.function() or threading.Thread.start(timer))

@@ -138,11 +138,8 @@ def _add_recipe_flags(parser: argparse.ArgumentParser, groups: Iterable[str], *,
         if group == recipe.COMMON and train:
             add("--resume", nargs="?", const=True, metavar="DIR", help="Continue the stopped run in DIR or --run-dir.")
         if group == recipe.RUN:
-            add(
-                "--config",
-                metavar="NAME|FILE",
-                help=f"A YAML file of flags, or a built-in recipe: {join_or(BUILT_IN)}.",
-            )
+            text = f"A YAML file of flags, or a built-in recipe: {join_or(BUILT_IN)}."
+            add("--config", metavar="NAME|FILE", help=text)
         if group == recipe.RUN and train:
             add("--dry-run", action="store_true", help="Print the recipe: flags over --config over built-in defaults.")
         if group == recipe.GRAPHCORE:

@@ -1,14 +1,12 @@
 """`treadle evaluate`, `predict` and `export`, which use a trained model."""
 
 import argparse
-import itertools
 import json
 import sys
 from pathlib import Path
 
 from treadle.cli import tables
 from treadle.errors import InputError, printable
-from treadle.vision import evaluation
 from treadle.vision.data.formats import folders
 from treadle.vision.reporting.progress import format_scores
 from treadle.vision.run_files.directory import model_in, output_file
@@ -18,6 +16,7 @@ from treadle.vision.scoring.records import scores_in
 def evaluate(arguments: argparse.Namespace) -> int:
     model = _model_file(arguments)
     report = output_file(arguments.report, ".html", model) if arguments.report else None
+    from treadle.vision import evaluation
     from treadle.vision.inference import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code)
@@ -40,7 +39,7 @@ def evaluate(arguments: argparse.Namespace) -> int:
 
 def predict(arguments: argparse.Namespace) -> int:
     model, others = _model_file(arguments), list[str]()
-    paths = list(itertools.chain.from_iterable(_image_paths(name, others) for name in arguments.paths))
+    paths = [path for name in arguments.paths for path in _image_paths(name, others)]
     if others:
         _warn(f"skipping files without an image extension: {len(others):,}, such as {others[0]}")
     from treadle.vision.inference import Predictor

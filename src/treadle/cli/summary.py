@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from treadle.errors import join_or
-from treadle.vision.job import plans_by_processes, prepare
+from treadle.vision.job import make_job, plans_by_processes
 from treadle.vision.options import config
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         options = {"synthetic-data": "host"} | options
     if not (options.get("pipeline-splits") or options.get("pipeline-stages")):
         options["pipeline-stages"] = len(options.get("device-mapping") or ()) or 2
-    job = prepare(options, lambda: hardware.fastest_precision(hardware.default_device()), base)
+    job = make_job(options, lambda: hardware.fastest_precision(hardware.default_device()), base)
     network = loading.build(job)
     plan, layers = job.plan, trainer.survey(job, network)
     splits = plan.splits or balanced_splits(layers, plan.stage_count)

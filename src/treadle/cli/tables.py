@@ -33,9 +33,8 @@ def print_per_image_csv(paths: Iterable[str], answers: Sequence[Iterable[Any]], 
     writer, names = csv.writer(sys.stdout), [escape_csv_formula(name, "'") for name in class_names]
     writer.writerow(["path", "label", "prediction", "probability", "loss"])
     for path, label, prediction, probability, loss, _ in zip(paths, *answers, strict=True):
-        writer.writerow(
-            [escape_csv_formula(path, "./"), names[label], names[prediction], f"{probability:.7g}", f"{loss:.7g}"]
-        )
+        cells = escape_csv_formula(path, "./"), names[label], names[prediction]
+        writer.writerow([*cells, f"{probability:.7g}", f"{loss:.7g}"])
 
 
 def _print_table(predictions: Predictions, class_names: Sequence[str], paths: Sequence[str]) -> None:

@@ -1,8 +1,9 @@
 """`treadle train`: passes the parsed flags to `vision.launch`."""
 
 import argparse
+import os
 
-from treadle.vision import launch, workers
+from treadle.vision import launch
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -10,6 +11,6 @@ def run(arguments: argparse.Namespace) -> int:
     request = launch.Request(*inputs, arguments.started, owns_process=True)
     if not arguments.dry_run:
         return launch.train(request).status
-    if workers.is_rank_zero():
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, only rank 0 prints.
         launch.print_recipe(request)
     return 0

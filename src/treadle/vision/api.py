@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from treadle.errors import InputError, UnsupportedError
-from treadle.vision import evaluation, launch
+from treadle.vision import launch
 from treadle.vision.data.dataset import Item
 from treadle.vision.data.formats import folders
 from treadle.vision.data.loading import decode
@@ -59,6 +59,8 @@ class Model:
         self, data: PathLike | None = None, *, split: str | None = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
         """Return the scores of `treadle evaluate --format json`, on labelled images or on the run's held-out ones."""
+        from treadle.vision import evaluation  # Loads torch.
+
         eval_set = evaluation.select_images(self._predictor, data, split, skip_unreadable=skip_unreadable)
         return evaluation.score(self._predictor, eval_set, None, str(self._file))[0]
 

@@ -4,7 +4,7 @@ import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,12 @@ from treadle.errors import InputError, join_or
 from treadle.vision import provenance
 from treadle.vision.data.dataset import SETS, Dataset, ImageSet
 from treadle.vision.data.splits.lineage import Lineage
+from treadle.vision.inference import Predictor
 from treadle.vision.job import find_data
 from treadle.vision.options.recipe import Recipe
+from treadle.vision.reporting.report import Page
 from treadle.vision.run_files.directory import RunDirectory
-
-if TYPE_CHECKING:
-    from treadle.vision.inference import Predictor
-    from treadle.vision.scoring.scores import Scores
+from treadle.vision.scoring.scores import ScoredSet, Scores
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class EvalSet:
 
 
 def select_images(
-    predictor: "Predictor", path: str | os.PathLike[str] | None, split: str | None, *, skip_unreadable: bool
+    predictor: Predictor, path: str | os.PathLike[str] | None, split: str | None, *, skip_unreadable: bool
 ) -> EvalSet:
     """Select the images to score from the dataset at `path`, or else from that of the model's run."""
     if split not in (None, *SETS):
@@ -68,13 +67,8 @@ def select_images(
     return eval_set
 
 
-def score(
-    predictor: "Predictor", eval_set: EvalSet, report: Path | None, title: str
-) -> tuple[dict[str, Any], "Scores"]:
+def score(predictor: Predictor, eval_set: EvalSet, report: Path | None, title: str) -> tuple[dict[str, Any], Scores]:
     """Return the dict that `--format json` prints, and the scores. Write an HTML report if `report` is given."""
-    from treadle.vision.reporting.report import Page
-    from treadle.vision.scoring.scores import ScoredSet
-
     with predictor.scored(eval_set.data, eval_set.images, eval_set.outputs) as (scores, reader):
         scored = ScoredSet(eval_set.split, eval_set.description, scores, reader)
         result = scored.record(predictor.task.score_names, "validation")
@@ -137,6 +131,5 @@ def _cross_validated(run: RunDirectory, data: Dataset, lineage: Lineage) -> Eval
     data = data.with_note("these are the run's cross-validation scores, since its final head was fitted on all images")
     if left_out := int(np.isin(data.training.digests[~known], lineage.seen).sum()):
         data = data.with_note(f"not scoring {left_out:,} images that every model of the run was trained on")
-    return EvalSet(
-        data, images, "validation", f"{data.location('train')}, by cross-validation", left_out, outputs[rows]
-    )
+    description = f"{data.location('train')}, by cross-validation"
+    return EvalSet(data, images, "validation", description, left_out, outputs[rows])

@@ -18,16 +18,16 @@ from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.training.epochs import EpochLoop
 from treadle.vision.transfer import time_budget
 
-Prepare = Callable[[config.Options, str | None], Job]
+MakeJob = Callable[[config.Options, str | None], Job]
 # If a new recipe or the time budget changes one of these options, the model must be rebuilt.
 _MODEL_OPTIONS = {"image_size", "centre_crop", "resize_mode", "norm_layer", "model_name", "precision"}
 _MAX_EPOCHS_FACTOR = 5
 
 
 def finalize_job(
-    job: Job, options: config.Options, base: str | None, prepare: Prepare, started: float
+    job: Job, options: config.Options, base: str | None, make_job: MakeJob, started: float
 ) -> tuple[Job, Network]:
-    """Return the final job and its model. `prepare` makes a job from options and the name of a built-in recipe."""
+    """Return the final job and its model. `make_job` makes a job from options and the name of a built-in recipe."""
     network, pinned = loading.build_pinned(job)
     options = options | ({"weights": pinned} if pinned and "weights" in options else {})
     job = replace(job, recipe=job.recipe.model_copy(update={"weights": pinned})) if pinned else job
@@ -40,16 +40,15 @@ def finalize_job(
     traits = {"pretrained": network.pretrained, "linear": linear, "batch_norm": network.has_batch_norm}
     best_recipe = base or defaults.for_model(job.recipe, job.recipe_name, job.data.shape, **traits)
     if best_recipe != job.recipe_name:
-        job, network = rebuilt_if_needed(prepare(options, best_recipe))
+        job, network = rebuilt_if_needed(make_job(options, best_recipe))
     if job.recipe.time_limit and not options.keys() >= set(config.PLANNED) and job.recipe.training:
         seconds, user_set = started + job.recipe.time_limit - time.time(), frozenset(options)
         if job.has_probe:
             planned = world_group().from_rank_zero(lambda: time_budget.fit_to_limit(job, network, seconds, user_set))
         else:
             planned = _epochs_for_time_limit(job, seconds, user_set)
-        job, network = rebuilt_if_needed(
-            prepare(options | planned | {"patience": job.recipe.patience}, job.recipe_name)
-        )
+        options = options | planned | {"patience": job.recipe.patience}
+        job, network = rebuilt_if_needed(make_job(options, job.recipe_name))
     return job, network
 
 

@@ -54,7 +54,7 @@ class Predictor:
     ) -> Iterator[tuple[_Item, Tensor]]:
         def read(item: _Item) -> NDArray[np.uint8] | UnreadableImage:
             try:
-                return self.card.view.apply(item)
+                return self.card.preprocessing.apply(item)
             except UnreadableImage as error:
                 return error
 
@@ -87,7 +87,7 @@ class Predictor:
             by_number = numbered and int(name) < len(self.card.class_names)
             labels[label] = int(name) if by_number else index_of(name, data.description)
         with DecodePool() as decoders:
-            reader = ImageReader(replace(images, labels=labels[images.labels]), self.card.view, decoders)
+            reader = ImageReader(replace(images, labels=labels[images.labels]), self.card.preprocessing, decoders)
             scores = self.task.scores()
             for chunk in evaluation_chunks(reader, self._batch_size):
                 stored = None if outputs is None else torch.tensor(outputs[chunk.indices])

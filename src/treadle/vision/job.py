@@ -120,7 +120,7 @@ class Job:
         return span // min(divisors(span), key=lambda count: abs(count - per_epoch * epochs))
 
 
-def prepare(
+def make_job(
     options: Options,
     fastest_precision: Callable[[], str],
     base: str | None = None,
@@ -198,10 +198,8 @@ def find_data(recipe: Recipe, *, legacy_rules: bool = False) -> Dataset:
         return data.with_note(f"not reading {recipe.dataset_path}") if recipe.dataset_path else data
     if recipe.dataset_path is None and recipe.dataset is None:
         return with_digests(sources.built_in())
-    found = sources.find(
-        recipe.dataset_path, recipe.dataset, skip_unreadable=recipe.skip_unreadable, legacy_rules=legacy_rules
-    )
-    return with_digests(found)
+    path, name = recipe.dataset_path, recipe.dataset
+    return with_digests(sources.find(path, name, skip_unreadable=recipe.skip_unreadable, legacy_rules=legacy_rules))
 
 
 def ignored_options(recipe: Recipe) -> list[str]:

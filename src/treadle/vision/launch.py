@@ -19,7 +19,7 @@ from treadle import files
 from treadle.errors import InputError
 from treadle.vision import provenance, workers
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
-from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, plans_by_processes, prepare
+from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, make_job, plans_by_processes
 from treadle.vision.options import config
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting.progress import Display, print_outcome, say
@@ -69,9 +69,9 @@ def train(request: Request) -> Outcome:
     """With several processes, rank 0 makes every decision and does all writing to the run directory."""
     on_rank_zero: Callable[[Callable[[], Any]], Any] = lambda function: function()  # noqa: E731
     restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
-    if (world_size := workers.world_size()) > 1:
+    if (world_size := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
         workers.exit_with_parent()
-        _check_gpus(workers.local_world_size())
+        _check_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         from treadle.engine.distributed import world_group
 
         on_rank_zero, restarted = world_group().from_rank_zero, world_group().any(restarted)
@@ -82,8 +82,8 @@ def train(request: Request) -> Outcome:
         with importing():
             return on_rank_zero(function)
 
-    def make_job(options: config.Options, base: str | None) -> Job:
-        job = prepare(options, lambda: query(_fastest_precision), base, data, lambda: query(_has_gpu), past)
+    def job_for(options: config.Options, base: str | None) -> Job:
+        job = make_job(options, lambda: query(_fastest_precision), base, data, lambda: query(_has_gpu), past)
         return replace(job, start_copy=start if start and start.exists() else None)
 
     resumed = RunDirectory(run_dir) if resume and run_dir else None
@@ -93,7 +93,7 @@ def train(request: Request) -> Outcome:
         manifest: Manifest | None = query(lambda: provenance.manifest_to_resume(resumed, data)) if resumed else None
         past = manifest or query(lambda: provenance.starting_lineage(recipe, data))
         start = resumed.path / manifest.start if resumed and manifest and manifest.start else None
-        job = make_job(options, base)
+        job = job_for(options, base)
     trackers.check_installed(job.recipe)
     directory, finished = on_rank_zero(lambda: _run_directory(job, run_dir, manifest, resume=resume))
     if finished:
@@ -118,7 +118,7 @@ def train(request: Request) -> Outcome:
 
         if request.owns_process:
             hardware.keep_freed_memory()
-        job, network = finalize_job(job, options, base, lambda *a: for_processes(make_job(*a), processes), started)
+        job, network = finalize_job(job, options, base, lambda *a: for_processes(job_for(*a), processes), started)
         run = Run(job, directory, network, started, manifest)
     world, device = world_group(), hardware.default_device().type
     where = device if world.size == 1 else f"{device}, in {world.size} processes"

@@ -70,7 +70,7 @@ class Run:
         self.job = job = replace(job, data=replace(job.data, shape=network.card.shape))
         self._loop = EpochLoop(job, network, directory, self._decoders)
         if job.has_probe and job.plan.stage_count > 1:  # Refuse an unsplittable model now, not after the probe.
-            self._loop.outputs(ImageReader(job.data.training.select(np.arange(1)), network.card.view, self._decoders))
+            self._loop.outputs(self._reader(job.data.training.select(np.arange(1))))
         if (folder := job.recipe.checkpoint_input_dir) and folder != job.recipe.checkpoint_output_dir:
             # Refuse an empty folder, or checkpoints that have seen every image, now and not after training.
             self._on_rank_zero(lambda: checkpoint_weights.find(folder))
@@ -198,13 +198,16 @@ class Run:
             extra |= {"best_validation_accuracy": extra["probe_validation_accuracy"], "best_epoch": probe_scores and 0}
         return self._finish(scored + self._score_test_set(), extra)
 
+    def _reader(self, images: ImageSet) -> ImageReader:
+        return ImageReader(images, self.network.card.preprocessing, self._decoders)
+
     def _describe_folds(self, *, all_folds: bool) -> str:
         folds, place = self.job.recipe.folds, self.job.data.location("train")
         return f"{place}, by {folds}-fold cross-validation" if all_folds else f"the first of {folds} folds of {place}"
 
     def _scored(self, name: str, place: str, held_out: HeldOut) -> ScoredSet:
         scores = self.network.task.scores().add(held_out.outputs, held_out.images.labels)
-        return ScoredSet(name, place, scores, ImageReader(held_out.images, self.network.card.view, self._decoders))
+        return ScoredSet(name, place, scores, self._reader(held_out.images))
 
     def _format_score(self, record: Record, place: str) -> str:
         score = self.network.task.format_main_score(scores_in(record))
@@ -214,7 +217,7 @@ class Run:
         """Score the test set, if there is one. The model is saved by now, so a bad image loses only this score."""
         if (images := self.job.data.test) is None:
             return []
-        reader = ImageReader(images, self.network.card.view, self._decoders)
+        reader = self._reader(images)
         try:
             return [ScoredSet("test", self.job.data.location("test"), self._loop.score(reader), reader)]
         except UnreadableImage as error:
@@ -304,6 +307,6 @@ class Run:
             if not (unseen := images.select(~np.isin(images.digests, checkpoint_weights.load(path, self.network)))):
                 log.warning("%s is not scored, since it was trained on all the images of %s", path, place)
                 continue
-            results[path.name] = self._loop.validate(ImageReader(unseen, self.network.card.view, self._decoders))
+            results[path.name] = self._loop.validate(self._reader(unseen))
             log.info("%s  %s", path, self._format_score(results[path.name], place))
         return results

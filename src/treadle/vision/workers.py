@@ -15,26 +15,15 @@ from treadle.vision.run_files.directory import RunDirectory
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def is_rank_zero() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def local_world_size() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
 def start(count: int, arguments: Sequence[str], directory: RunDirectory, variables: Mapping[str, str]) -> int:
     """Run `treadle` with these arguments in `count` processes, and return the exit status."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {"OMP_NUM_THREADS": str(max(_cores() // count, 1)), "GLOO_SOCKET_IFNAME": loopback, **variables}
+    environment = {"OMP_NUM_THREADS": str(max(cores // count, 1)), "GLOO_SOCKET_IFNAME": loopback, **variables}
     with tempfile.TemporaryDirectory() as logs, ExitStack() as undo:
         # Restore the environment and the signal handlers, which the agent replaces: the caller may keep running.
         for name in environment.keys() - os.environ.keys():
@@ -65,7 +54,3 @@ def exit_with_parent() -> None:
     """Have Linux send this worker SIGTERM if the agent dies. Workers have their own session, so they would survive."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

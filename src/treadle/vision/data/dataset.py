@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
 
-SMALL_IMAGE_SIDE = 64
-"""Images with no side longer than this many pixels are not resized."""
 DEFAULT_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
 """The default white level of 16-bit images. See `loading/white_level.py` for datasets that use fewer bits."""
@@ -26,6 +24,11 @@ Digests = NDArray[np.uint64]
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom."""
+
+
+def is_small(shape: Sequence[int]) -> bool:
+    """Whether neither side is over 64 pixels. Such images are not resized."""
+    return max(shape[:2]) <= 64
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,8 +51,7 @@ def _unpack(path: Path) -> None:
     with tarfile.open(path) as archive:
         for member in archive:
             if content := member.isfile() and archive.extractfile(member):
-                with files.atomic_write(path.with_name(Path(member.name).name)) as temporary:
-                    temporary.write_bytes(content.read())
+                files.write_bytes(path.with_name(Path(member.name).name), content.read())
 
 
 def _sha256(path: Path) -> str:

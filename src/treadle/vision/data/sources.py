@@ -36,10 +36,10 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, 
     path, reader = _detect_format(path)
     if reader is csv_sets:
         data = csv_sets.load(path, legacy_rules=legacy_rules)
+    elif reader is folder_check and legacy_rules:
+        data, _ = folders.load(path, legacy_rules=True)
     else:
-        data = (
-            folders.load(path, legacy_rules=True)[0] if reader is folder_check and legacy_rules else reader.load(path)
-        )
+        data = reader.load(path)
     if path.is_dir() and reader in (csv_sets, folder_check):
         data = data.with_ignored(csv_sets.prediction_files(path), "a model's predictions are not labels")
     for other, info in DATASETS.items():

@@ -28,11 +28,10 @@ def load(path: Path, network: Network) -> Digests:
         keras_model.load_keras_2_weights(network, path)
         return empty_digests()
     content, current = checkpoint.read(path), network.tensors()
-    saved = content["model"] | (content["extra"] or {}).get("average", {})
+    extra = content["extra"] or {}
+    saved = content["model"] | extra.get("average", {})
     for name in current | saved:
         if name not in current or name not in saved or current[name].shape != saved[name].shape:
             raise DimensionError(f"{path} is from a different model: the tensor {name} does not match")
     network.restore(saved)
-    return (
-        seen.numpy().view(np.uint64) if (seen := (content["extra"] or {}).get("seen")) is not None else empty_digests()
-    )
+    return empty_digests() if (seen := extra.get("seen")) is None else seen.numpy().view(np.uint64)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+import torch
+from torch import Tensor, nn
 
 _PILLOW_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CROP_MODES = {"center": "crop", "squash": "squash", "border": "pad"}
@@ -55,7 +55,7 @@ class InputFormat(NamedTuple):
         interpolation = _PILLOW_RESAMPLING.get(config.get("resample", 2), "bilinear")
         return cls(final, None, interpolation, crop_fraction, mean, std, False, mode)
 
-    def detect_normalisation(self, run: Callable[[float], "Tensor | None"]) -> tuple["InputFormat", list[str]]:
+    def detect_normalisation(self, run: Callable[[float], Tensor | None]) -> tuple["InputFormat", list[str]]:
         """If the model normalises its own input, return a format that feeds it raw pixels, and a note for the user.
 
         `run(value)` returns what the model's first layer with weights receives for an image filled with `value`.
@@ -74,21 +74,19 @@ class InputFormat(NamedTuple):
         return self._replace(mean=(0.0,), std=(1 / max_pixel,), standardise=False), [note]
 
 
-def first_layer_input(layers: Iterable["nn.Module"], run: Callable[[], object]) -> "Tensor | None":
+def first_layer_input(layers: Iterable[nn.Module], run: Callable[[], object]) -> Tensor | None:
     """Return the input of whichever of `layers` is called first by `run`, or None if that fails before any is."""
-    import torch
-
     seen: list[Any] = []
+
+    def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+        seen.extend(inputs[:1])
+        raise RuntimeError("the first layer has been reached")
+
     with ExitStack() as stack, torch.no_grad():
         for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(lambda _, inputs: _stop_at(inputs, seen)))
+            stack.enter_context(layer.register_forward_pre_hook(stop))
         try:
             run()
-        except Exception:  # Either `_stop_at`'s, which Keras may wrap, or a real error that a later run reports.
-            return seen[0] if seen and isinstance(seen[0], torch.Tensor) else None
+        except Exception:  # Either `stop`'s, which Keras may wrap, or a real error that a later run reports.
+            return seen[0] if seen and isinstance(seen[0], Tensor) else None
     return None
-
-
-def _stop_at(inputs: tuple[Any, ...], seen: list[Any]) -> None:
-    seen.extend(inputs[:1])
-    raise RuntimeError("the first layer has been reached")

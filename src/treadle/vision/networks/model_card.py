@@ -98,11 +98,10 @@ class ModelCard(Options):
         return self.input_shape
 
     @property
-    def view(self) -> Preprocessing:
+    def preprocessing(self) -> Preprocessing:
         padding = tuple(min(max(round(255 * mean), 0), 255) for mean in self.pixel_mean)
-        return Preprocessing(
-            self.shape, self.interpolation, self.centre_crop, self.resize_mode, padding, self.white_level
-        )
+        resizing = self.interpolation, self.centre_crop, self.resize_mode
+        return Preprocessing(self.shape, *resizing, padding, self.white_level)
 
     def resized(self, area: float, ratio: float, stride: int) -> "ModelCard":
         """Return a copy whose input has about `area` pixels and a width / height of `ratio`."""

@@ -16,7 +16,6 @@ from treadle.vision.scoring.task import TASKS
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-
 _Layer = TypeVar("_Layer")
 
 

@@ -101,9 +101,8 @@ def _read_named(path: Path, name: str | None) -> Options:
         if not recipes or any(_flag_name(key) in OPTIONS for key in recipes):
             raise InputError(f"{path} does not hold named recipes; use --config {path}")
         choices = did_you_mean(name or "", recipes) or f"; use {join_or(list(recipes)[:12])}"
-        raise InputError(
-            f"{path} has no recipe {name!r}{choices}" if name else f"--config-path needs --config{choices}"
-        )
+        problem = f"{path} has no recipe {name!r}" if name else "--config-path needs --config"
+        raise InputError(problem + choices)
     return _validated(recipes[name], f"{path}, {name}", any_prefix=True)
 
 

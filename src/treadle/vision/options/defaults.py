@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import SMALL_IMAGE_SIDE
+from treadle.vision.data.dataset import is_small
 from treadle.vision.data.splits.lineage import read_card
 from treadle.vision.options import config
 from treadle.vision.options.recipe import AUGMENT, LR_SCHEDULES, OPTIMIZER, Recipe, in_group
@@ -29,7 +29,7 @@ _OPTIMIZERS: dict[str, config.Options] = {
 
 
 def complete(
-    options: Mapping[str, Any], shape: Shape, name: str | None, has_gpu: Callable[[], bool] = bool
+    options: Mapping[str, Any], shape: Shape, name: str | None, has_gpu: Callable[[], bool]
 ) -> tuple[str, Recipe]:
     """Return the built-in recipe's name (`name`, if given), and that recipe with `options` merged over it."""
     user = Recipe.from_options(options)
@@ -38,12 +38,10 @@ def complete(
     name = name or _choose_recipe(user, shape)
     base = config.read(name)
     if name == config.GRAPHCORE:
-        base |= _GRAPHCORE_DATA.get(user.dataset or ("imagenet" if max(shape[:2]) > SMALL_IMAGE_SIDE else ""), {})
+        base |= _GRAPHCORE_DATA.get(user.dataset or ("" if is_small(shape) else "imagenet"), {})
     else:
         base = _adjust_recipe(base, user)
-    if (
-        name == "transfer_cnn" and max(shape[:2]) <= SMALL_IMAGE_SIDE
-    ):  # Small images are often characters: do not mirror.
+    if name == "transfer_cnn" and is_small(shape):  # Small images are often characters: do not mirror.
         base |= {"flip": False, "crop-area": 1}
     if user.model_name:
         base.pop("weights", None)
@@ -67,7 +65,7 @@ def _uses_default_backbone(user: Recipe, shape: Shape) -> bool:
     """Whether to start from DINOv2: for photographs, unless an option implies another model."""
     pipelined = user.pipeline_splits or (user.pipeline_stages or 1) > 1
     chosen = user.weights or user.model_name or user.norm_layer or user.dataset or pipelined
-    return bool(user.dataset_path) and not chosen and max(shape[:2]) > SMALL_IMAGE_SIDE and _can_linear_probe(user)
+    return bool(user.dataset_path) and not chosen and not is_small(shape) and _can_linear_probe(user)
 
 
 def _can_linear_probe(recipe: Recipe) -> bool:
@@ -80,7 +78,7 @@ def _can_linear_probe(recipe: Recipe) -> bool:
 
 
 def _fine_tune_recipe(shape: Shape) -> str:
-    return "fine_tune" if max(shape[:2]) > SMALL_IMAGE_SIDE else "fine_tune_small"
+    return "fine_tune_small" if is_small(shape) else "fine_tune"
 
 
 def _choose_recipe(user: Recipe, shape: Shape) -> str:
@@ -92,7 +90,7 @@ def _choose_recipe(user: Recipe, shape: Shape) -> str:
         return "sample"
     if user.dataset in ("fashion_mnist", "cifar10") and user.synthetic_data is None:
         return user.dataset
-    if max(shape[:2]) > SMALL_IMAGE_SIDE:
+    if not is_small(shape):
         return "photos"
     return "small_grey" if shape[2] == 1 else "small_colour"
 

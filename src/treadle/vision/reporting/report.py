@@ -40,12 +40,8 @@ class Page:
     """The set that the validation curves were measured on."""
 
     def write(self, path: Path, title: str, records: Sequence[Record] = (), recipe: Recipe | None = None) -> None:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("treadle.vision.reporting", "."),
-            autoescape=True,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
+        loader = jinja2.PackageLoader("treadle.vision.reporting", ".")
+        environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
         environment.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
         charts = [_chart(name, records) for name in _CHARTS if records]
         content: dict[str, Any] = {"monitored": self.monitored, "charts": charts}

@@ -134,10 +134,9 @@ class RunDirectory:
                 finish = "" if self.finished else f"finish it with `{self.resume_command}`, and "
                 cause += f", since its schedule ends there. To train longer, {finish}start from its model: `{command}`"
             raise InputError(f"{self.config_file} has been edited; undo that: " * (saved[key] != original[key]) + cause)
-        if (wanted := job.recipe.checkpoint_output_dir) not in (None, actual := files.absolute(self._checkpoints)):
-            raise InputError(
-                f"the run in {self.path} keeps its checkpoints in {actual}; it cannot resume with {wanted}"
-            )
+        new, old = job.recipe.checkpoint_output_dir, files.absolute(self._checkpoints)
+        if new not in (None, old):
+            raise InputError(f"the run in {self.path} keeps its checkpoints in {old}; it cannot resume with {new}")
 
     def check_checkpoints_are_there(self) -> None:
         checkpoint_link.check(self._checkpoints, has_logged=bool(self.read_metrics()))

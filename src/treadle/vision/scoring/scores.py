@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from treadle.vision.data.loading.loader import InputSource
+from treadle.vision.data.loading.loader import InputSource
 
 MISTAKES_KEPT = 48
 MIN_CLASSES_FOR_TOP_5 = 10
@@ -111,7 +110,7 @@ class ScoredSet:
     """`train`, `validation`, `test` or `cross_validation`."""
     description: str
     scores: Scores
-    reader: "InputSource"
+    reader: InputSource
 
     def record(self, names: tuple[str, ...], prefix: str) -> dict[str, Any]:
         values = dict.fromkeys(names) | self.scores.summary() | {"images": self.description}

@@ -96,20 +96,21 @@ class EpochLoop:
             raise _CompileAborted
 
     def image_loaders(self, training: ImageSet, validation: ImageSet | None) -> Loaders:
-        job, recipe, view = self._job, self._job.recipe, self._network.card.view
+        job, recipe, preprocessing = self._job, self._job.recipe, self._network.card.preprocessing
         augmentation = Augmentation(**recipe.model_dump(include=set(Augmentation.__annotations__)))
         distortion = PillowAugmentation(**recipe.model_dump(include=set(PillowAugmentation.__annotations__)))
         shuffle, cache_bytes = recipe.shuffle and not recipe.deterministic, recipe.cache_mib << 20
         on_device = DeviceAugmenter(hardware.default_device()) if recipe.augment_on_device else None
 
         def batches(updates: range) -> Iterable[Any]:
-            reader = training_reader(training, view, augmentation, self._decoders, cache_bytes)
+            reader = training_reader(training, preprocessing, augmentation, self._decoders, cache_bytes)
             real = TrainingBatches(reader, augmentation, job.plan, updates, recipe.seed, shuffle, distortion=distortion)
             if recipe.synthetic_data is not None and updates:
                 return SyntheticData(next(iter(replace(real, updates=range(1)))), len(real), recipe.synthetic_data)
             return replace(real, on_device=on_device)
 
-        return Loaders(batches, ImageReader(validation, view, self._decoders, cache_bytes) if validation else None)
+        validation_reader = ImageReader(validation, preprocessing, self._decoders, cache_bytes) if validation else None
+        return Loaders(batches, validation_reader)
 
     def resume(self) -> None:
         """Load the newest undamaged checkpoint, if there is one."""
@@ -162,9 +163,8 @@ class EpochLoop:
         return scores
 
     def outputs(self, inputs: InputSource) -> Tensor:
-        return torch.cat(
-            [self.trainer.predict(chunk).float() for chunk in evaluation_chunks(inputs, *self._validation_batch)]
-        )
+        chunks = evaluation_chunks(inputs, *self._validation_batch)
+        return torch.cat([self.trainer.predict(chunk).float() for chunk in chunks])
 
     def ema_snapshot(self) -> Tensors:
         with self.ema.applied():

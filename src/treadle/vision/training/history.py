@@ -2,13 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.scoring.records import Record
-
-if TYPE_CHECKING:
-    from treadle.vision.scoring.task import Task
+from treadle.vision.scoring.task import Task
 
 _SWEEP_WIDTH = 0.0008
 
@@ -42,7 +39,7 @@ class History:
         metrics = {f"training_{name}": total / self.updates for name, total in self.metric_sums.items()}
         return {"loss": self.loss_sum / self.updates, **metrics}
 
-    def close_period(self, record: Record, task: "Task", target: float | None, *, selects_best: bool) -> None:
+    def close_period(self, record: Record, task: Task, target: float | None, *, selects_best: bool) -> None:
         """End a log period. Without `selects_best`, as on a test set, the latest record counts as the best."""
         self.loss_sum, self.metric_sums, self.updates, self.latest = 0.0, {}, 0, record
         if "validation_loss" not in record:

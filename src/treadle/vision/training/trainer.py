@@ -2,19 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
+from treadle.engine.pipelining import LayerCost
 from treadle.engine.trainer import Trainer
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
 from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
-
-if TYPE_CHECKING:
-    from treadle.engine.pipelining import LayerCost
 
 # This bounds the outfeed's size. `execution_timer` ends most executions sooner.
 _MAX_EXECUTION = 10_000
@@ -37,7 +34,7 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     )
 
 
-def survey(job: Job, network: Network) -> "list[LayerCost]":
+def survey(job: Job, network: Network) -> list[LayerCost]:
     size = job.plan.micro_batch
     batch = torch.zeros(size, *network.card.shape, dtype=torch.uint8), torch.zeros(size, dtype=torch.int64)
     return build_trainer(job, network).survey(batch)

@@ -49,7 +49,7 @@ class FeatureExtractor:
 
     def features(
         self,
-        view: Preprocessing,
+        preprocessing: Preprocessing,
         images: ImageSet,
         progress: Progress,
         *,
@@ -64,7 +64,7 @@ class FeatureExtractor:
             stop_early: Called with the number of leading images done. If it returns True, only those are returned.
         """
         on_rank_zero = self._world.from_rank_zero
-        keys = on_rank_zero(lambda: self._keys(view, images.digests)) if cached else []
+        keys = on_rank_zero(lambda: self._keys(preprocessing, images.digests)) if cached else []
         features = torch.empty(len(images), self._network.feature_widths[-1])
         stored = on_rank_zero(lambda: self._cache.read(keys))
         is_cached = np.zeros(len(images), bool)
@@ -73,14 +73,15 @@ class FeatureExtractor:
                 features.numpy()[index], is_cached[index] = np.frombuffer(stored[key], np.float32), True
         del stored
         missing, unwritten, last_write = np.flatnonzero(~is_cached), dict[bytes, bytes](), time.monotonic()
-        reader, step = ImageReader(images, view, self._decoders), self.batch_size(view) * self._world.size
+        reader = ImageReader(images, preprocessing, self._decoders)
+        step = self.batch_size(preprocessing) * self._world.size
         try:
             for start in range(0, len(missing), step):
                 if self._world.any(stop_early(int(missing[start]))):
                     return features[: missing[start]]
                 rows = missing[start : start + step]
                 local = np.array_split(rows, self._world.size)[self._world.rank]
-                features[rows] = torch.cat(self._world.all_gather(self._batch_features(reader, view, local, tokens)))
+                features[rows] = torch.cat(self._world.all_gather(self._batch_features(reader, local, tokens)))
                 if not features[rows].isfinite().all():
                     raise InputError(f"{self._network.card.model_name} gives NaN or infinity in {self._precision_name}")
                 if keys and self._world.rank == 0:
@@ -93,59 +94,58 @@ class FeatureExtractor:
             self._cache.write(unwritten)
         return features
 
-    def fill_token_cache(self, view: Preprocessing, tokens: TokenCache, progress: Progress) -> None:
+    def fill_token_cache(self, preprocessing: Preprocessing, tokens: TokenCache, progress: Progress) -> None:
         """Compute the tokens that are not cached yet. Every process needs all of them."""
-        reader, size = ImageReader(tokens.images, view, self._decoders), self.batch_size(view)
+        reader, size = ImageReader(tokens.images, preprocessing, self._decoders), self.batch_size(preprocessing)
         missing = tokens.missing()
         # `progress` is a collective, so every rank must take the same number of steps.
         total = max(self._world.all_gather(len(missing)))
         for start in range(0, total, size):
             if len(rows := missing[start : start + size]):
-                with self._inference_context():
-                    self._cache_tokens(self._padded(reader.read(rows), size), rows, tokens)
+                self._cache_tokens(self._padded(reader, rows), rows, tokens)
             progress(min(start + size, total), total)
 
-    def features_from_tokens(self, view: Preprocessing, tokens: TokenCache) -> Tensor:
+    def features_from_tokens(self, preprocessing: Preprocessing, tokens: TokenCache) -> Tensor:
         """Return the features for cached tokens, with the model's current weights."""
-        parts = np.array_split(np.arange(len(tokens.images)), math.ceil(len(tokens.images) / self.batch_size(view)))
+        count = len(tokens.images)
+        parts = np.array_split(np.arange(count), math.ceil(count / self.batch_size(preprocessing)))
         return torch.cat([self.run(tokens.read(rows)) for rows in parts])
 
     def run(self, inputs: Tensor) -> Tensor:
         with self._inference_context():
             return self._network.features(inputs.to(self._device)).float().cpu()
 
-    def batch_size(self, view: Preprocessing) -> int:
+    def batch_size(self, preprocessing: Preprocessing) -> int:
         kind = "cpu" if self._device.type == "cpu" else "cuda"
-        return min(max(round(_PIXELS_IN_BATCH[kind] / math.prod(view.shape[:2])), 1), _MAX_BATCH_SIZE[kind])
+        return min(max(round(_PIXELS_IN_BATCH[kind] / math.prod(preprocessing.shape[:2])), 1), _MAX_BATCH_SIZE[kind])
 
-    def _batch_features(
-        self, reader: ImageReader, view: Preprocessing, indices: Indices, tokens: TokenCache | None
-    ) -> Tensor:
+    def _batch_features(self, reader: ImageReader, indices: Indices, tokens: TokenCache | None) -> Tensor:
         if not len(indices):
             return torch.empty(0, self._network.feature_widths[-1])
-        inputs = self._padded(reader.read(indices), self.batch_size(view))
+        inputs = self._padded(reader, indices)
         if tokens is not None:
-            with self._inference_context():
-                inputs = self._cache_tokens(inputs, indices, tokens)
+            inputs = self._cache_tokens(inputs, indices, tokens)
         return self.run(inputs)[: len(indices)]
 
     def _cache_tokens(self, pixels: Tensor, indices: Indices, tokens: TokenCache) -> Tensor:
         assert isinstance(self._network, BackboneNetwork)
-        computed = self._network.tokens(pixels)
+        with self._inference_context():
+            computed = self._network.tokens(pixels)
         tokens.put(indices, computed[: len(indices)])
         return computed
 
-    def _padded(self, pixels: np.ndarray, size: int) -> Tensor:
-        return torch.from_numpy(pixels[np.arange(size) % len(pixels)]).to(self._device).float()
+    def _padded(self, reader: ImageReader, indices: Indices) -> Tensor:
+        rows = np.arange(self.batch_size(reader.preprocessing)) % len(indices)
+        return torch.from_numpy(reader.read(indices)[rows]).to(self._device).float()
 
-    def _keys(self, view: Preprocessing, digests: Digests) -> list[bytes]:
+    def _keys(self, preprocessing: Preprocessing, digests: Digests) -> list[bytes]:
         """Return cache keys. These hash the features of a noise image, to catch changes of code, kernels or device."""
-        if view not in self._fingerprints:
-            threads = torch.get_num_threads()
-            settings = view, self._backbone_checksum, self._precision, self.batch_size(view), threads, PIL.__version__
-            noise_features = self.run(noise_images(view.shape, 1)).numpy().tobytes()
-            self._fingerprints[view] = hashlib.sha256(repr(settings).encode() + noise_features).digest()[:16]
-        return [self._fingerprints[view] + digest.to_bytes(8) for digest in digests.tolist()]
+        if preprocessing not in self._fingerprints:
+            size, threads = self.batch_size(preprocessing), torch.get_num_threads()
+            settings = preprocessing, self._backbone_checksum, self._precision, size, threads, PIL.__version__
+            noise_features = self.run(noise_images(preprocessing.shape, 1)).numpy().tobytes()
+            self._fingerprints[preprocessing] = hashlib.sha256(repr(settings).encode() + noise_features).digest()[:16]
+        return [self._fingerprints[preprocessing] + digest.to_bytes(8) for digest in digests.tolist()]
 
     @cached_property
     def _backbone_checksum(self) -> int:

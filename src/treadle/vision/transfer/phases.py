@@ -104,29 +104,29 @@ class Phases:
             progress = self._progress("first model" if save and not losses else "comparing resize modes")
             features = torch.empty(0)
             if save and not losses:
-                features = self._extractor.features(card.view, images, progress, stop_early=out_of_time)
+                features = self._extractor.features(card.preprocessing, images, progress, stop_early=out_of_time)
                 probe, choice = self._quick_probe(features, rows[: len(features)])
                 network.card = card
                 network.set_linear_head(probe.fit(choice)[0])
                 self._save_model(self._inherited.extended(head=images.digests[: len(features)]))
             if len(small_cards) > 1:
                 if len(features) < len(rows):
-                    features = self._extractor.features(card.view, images, progress)
+                    features = self._extractor.features(card.preprocessing, images, progress)
                     choice = self._quick_probe(features, rows)[1]
                 losses.append(choice.validation_loss)
         network.card = self._cards[int(np.argmin(losses)) if losses else 0]
 
     def fit_probe(self, *, save: bool) -> Record | None:
         """Fit the linear probe, and return its scores if any images are held out."""
-        job, network, view = self._job, self._network, self._network.card.view
+        job, network, preprocessing = self._job, self._network, self._network.card.preprocessing
         training, validation = job.data.training, job.data.validation
         self._probe_rows = rows = np.sort(self._sample_order[:PROBE_IMAGES])
         if job.updates and (transformer := cacheable_transformer(job, network, network.card)):
             self._tokens = TokenCache.empty(training, transformer.prefix_tokens)
             self._validation_tokens = TokenCache.empty(validation, transformer.prefix_tokens) if validation else None
         self.lineage = self._inherited.extended(head=training.digests[rows])
-        tokens = self._tokens and self._tokens.select(rows)
-        features = self._extractor.features(view, training.select(rows), self._progress("features"), tokens=tokens)
+        sample, tokens = training.select(rows), self._tokens and self._tokens.select(rows)
+        features = self._extractor.features(preprocessing, sample, self._progress("features"), tokens=tokens)
         probe, folds = self._make_probe(features, rows), job.folds[rows]
         self._hyperparameters = probe.choose(folds, network.feature_widths, _PROBE_BUDGET)
         scored = job.recipe.folds and job.recipe.validation
@@ -189,12 +189,12 @@ class Phases:
         return LinearProbe(self._task, features, images.labels, weights, self._prior, prior_is_unseen=unseen)
 
     def _predict(self, images: ImageSet, head: LinearHead) -> HeldOut:
-        outputs, view = [], self._network.card.view
+        outputs, preprocessing = [], self._network.card.preprocessing
         for start in range(0, len(images), _CHUNK):
             part = np.arange(start, min(start + _CHUNK, len(images)))
             tokens = self._validation_tokens and self._validation_tokens.select(part)
             progress = self._progress("validation")
-            outputs.append(head(self._extractor.features(view, images.select(part), progress, tokens=tokens)))
+            outputs.append(head(self._extractor.features(preprocessing, images.select(part), progress, tokens=tokens)))
         return HeldOut(images, torch.cat(outputs))
 
     def _cross_validate(self, features: Tensor, held: list[Mask], heads: list[LinearHead]) -> None:
@@ -234,11 +234,11 @@ class Phases:
         return None
 
     def _make_loaders(self, loop: EpochLoop, trained: Mask, val_set: HeldOut | None) -> Loaders:
-        job, view, tokens = self._job, self._network.card.view, self._tokens
+        job, preprocessing, tokens = self._job, self._network.card.preprocessing, self._tokens
         if tokens is None:
             return loop.image_loaders(job.data.training.select(trained), val_set.images if val_set else None)
         for each in filter(None, (tokens, self._validation_tokens)):
-            self._extractor.fill_token_cache(view, each, self._progress("frozen blocks"))
+            self._extractor.fill_token_cache(preprocessing, each, self._progress("frozen blocks"))
         source = tokens.select(trained)
         shuffle = job.recipe.shuffle and not job.recipe.deterministic
         batches = TokenBatches(source, Augmentation(), job.plan, range(0), job.recipe.seed, shuffle)  # type: ignore[arg-type]
@@ -247,12 +247,12 @@ class Phases:
 
     def _refit_head(self) -> None:
         """Refit the head on the fine-tuned features of all images, including the fold that was held out."""
-        view, rows = self._network.card.view, self._probe_rows
+        preprocessing, rows = self._network.card.preprocessing, self._probe_rows
         if self._tokens:
-            features = self._extractor.features_from_tokens(view, self._tokens.select(rows))
+            features = self._extractor.features_from_tokens(preprocessing, self._tokens.select(rows))
         else:
             images = self._job.data.training.select(rows)
-            features = self._extractor.features(view, images, self._progress("features"), cached=False)
+            features = self._extractor.features(preprocessing, images, self._progress("features"), cached=False)
         self._network.set_linear_head(self._make_probe(features, rows).fit(self._hyperparameters)[0])
 
     def _progress(self, name: str) -> Progress:

@@ -46,10 +46,10 @@ class Speed:
     def measure(cls, job: Job, network: Network, card: ModelCard) -> "Speed":
         with DecodePool(job.recipe.pipeline_num_parallel) as decoders:
             extractor, start = FeatureExtractor(job, network, decoders), time.perf_counter()
-            batch_size = extractor.batch_size(card.view)
+            batch_size = extractor.batch_size(card.preprocessing)
             count = min(4, batch_size) if hardware.default_device().type == "cpu" else batch_size
             rows = np.arange(min(count, len(job.data.training)))
-            ImageReader(job.data.training, card.view, decoders).read(rows)
+            ImageReader(job.data.training, card.preprocessing, decoders).read(rows)
             decode, times = (time.perf_counter() - start) / len(rows), []
             for _ in range(2):  # The first call includes warm-up.
                 start = time.perf_counter()

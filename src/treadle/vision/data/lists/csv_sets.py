@@ -80,9 +80,8 @@ def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
         where = table.where(max(next(row for row in training if table.labels[row] == name) for name in pair))
         raise InputError(f"{where}: {pair[0]!r} and {pair[1]!r} may be one class; spell them alike, or rename one")
     if unused := len(row_sets) - len(training) - len(validation) - len(test):
-        data = data.with_note(
-            f"not using {unused:,} rows of {source.name}: they are in a second validation or test set"
-        )
+        reason = "they are in a second validation or test set"
+        data = data.with_note(f"not using {unused:,} rows of {source.name}: {reason}")
     if repeated := [file for file, count in Counter(map(os.path.normpath, data.training.items)).items() if count > 1]:
         data = data.with_note(f"some images are listed more than once ({len(repeated):,}), such as {repeated[0]}")
     if validation:

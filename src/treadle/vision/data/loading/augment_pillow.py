@@ -23,7 +23,7 @@ class PillowAugmentation:
     def __bool__(self) -> bool:
         return bool(self.vertical_flip or self.rotate or self.colour_jitter)
 
-    def apply(self, pixels: NDArray[np.uint8], uniforms: NDArray[np.float64], threads: DecodePool) -> NDArray[np.uint8]:
+    def apply(self, pixels: NDArray[np.uint8], uniforms: NDArray[np.float64], pool: DecodePool) -> NDArray[np.uint8]:
         """Return new images of the same shape, [N, height, width, channels]."""
         result = np.empty_like(pixels)
 
@@ -31,7 +31,7 @@ class PillowAugmentation:
             image = Image.fromarray(pixels[index, ..., 0] if pixels.shape[3] == 1 else pixels[index])
             result[index] = np.asarray(self._distort(image, *(2 * uniforms[index] - 1))).reshape(pixels.shape[1:])
 
-        threads.for_each(distort, len(pixels))
+        pool.for_each(distort, len(pixels))
         return result
 
     def _distort(self, image: Image.Image, flip: float, angle: float, *colour: float) -> Image.Image:

@@ -31,7 +31,7 @@ class DecodedImage(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomCrop:
-    view: Preprocessing
+    preprocessing: Preprocessing
     min_area: float
     min_cover: float = 0.0
     """The fraction of some bounding box, or of the image if it has none, that a crop must contain."""
@@ -41,28 +41,30 @@ class RandomCrop:
 
         The resolution does not depend on the sampled crop, so a cached image gives the same bits as a fresh one.
         """
-        min_side = math.ceil(max(self.view.shape[:2]) / math.sqrt(self.min_area))
-        if self.view.shape[2] == 3 and not isinstance(item, np.ndarray) and (decoded := jpeg.load(item, min_side)):
+        height, width, channels = self.preprocessing.shape
+        min_side = math.ceil(max(height, width) / math.sqrt(self.min_area))
+        if channels == 3 and not isinstance(item, np.ndarray) and (decoded := jpeg.load(item, min_side)):
             return DecodedImage(*decoded)
-        image, boxes = self.view.load(item, min_side)
+        image, boxes = self.preprocessing.load(item, min_side)
         return DecodedImage(np.array(image).reshape(image.height, image.width, -1), boxes)
 
     def crop(self, source: DecodedImage, uniforms: Sequence[float], *, flip: bool = False) -> NDArray[np.uint8]:
         """Return a resized crop. The first four `uniforms` give its area, aspect ratio, left and top."""
         left, top, right, bottom = self._sample_box(source, uniforms)
-        region, (height, width, channels) = source.pixels[top:bottom, left:right], self.view.shape
-        if self.view.interpolation in _VECTORISED and self.view.resize_mode != "pad":
+        region, (height, width, channels) = source.pixels[top:bottom, left:right], self.preprocessing.shape
+        if self.preprocessing.interpolation in _VECTORISED and self.preprocessing.resize_mode != "pad":
             # Add the batch axis in torch: NumPy would give it stride 0, which hides the channels-last layout.
             tensor = torch.from_numpy(region)[None].permute(0, 3, 1, 2)
-            tensor = F.interpolate(tensor, (height, width), mode=self.view.interpolation, antialias=True)
+            tensor = F.interpolate(tensor, (height, width), mode=self.preprocessing.interpolation, antialias=True)
             return (tensor.flip(3) if flip else tensor).numpy()[0].transpose(1, 2, 0)
-        pixels = self.view.resize(Image.fromarray(region[..., 0] if channels == 1 else region))
+        pixels = self.preprocessing.resize(Image.fromarray(region[..., 0] if channels == 1 else region))
         return pixels[:, ::-1] if flip else pixels
 
     def _sample_box(self, source: DecodedImage, uniforms: Sequence[float]) -> tuple[int, int, int, int]:
         """Sample boxes until one meets `min_cover`. After `_MAX_ATTEMPTS`, return the whole image."""
         height, width, _ = source.pixels.shape
-        base_aspect = self.view.shape[1] / self.view.shape[0] if self.view.resize_mode == "crop" else width / height
+        input_height, input_width, _ = self.preprocessing.shape
+        base_aspect = input_width / input_height if self.preprocessing.resize_mode == "crop" else width / height
         for attempt in range(_MAX_ATTEMPTS):
             area = width * height * (self.min_area + (1 - self.min_area) * uniforms[0])
             aspect = base_aspect * _MAX_ASPECT ** (2 * uniforms[1] - 1)

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import DEFAULT_SHAPE, SMALL_IMAGE_SIDE, WHITE_16_BIT, Box, Item, ShardItem
+from treadle.vision.data.dataset import DEFAULT_SHAPE, WHITE_16_BIT, Box, Item, ShardItem, is_small
 from treadle.vision.data.loading import bit_depth
 
 MAX_PIXELS = 250_000_000
@@ -64,7 +64,7 @@ class Preprocessing:
     """The pixel value of a 16-bit image that maps to 255."""
 
     def apply(self, item: Item) -> NDArray[np.uint8]:
-        """Return the evaluation view: the central `centre_crop` of each side, fitted to `shape` by `resize_mode`.
+        """Return the central `centre_crop` of each side, fitted to `shape` by `resize_mode`.
 
         An image that already has the input's size is not cropped. A JPEG is decoded at full size, so that it gives the
         same pixels as a lossless copy.
@@ -129,10 +129,10 @@ def peek_shape(items: Iterable[Item]) -> Shape | None:
 
 
 def common_shape(headers: Iterable[Header]) -> Shape:
-    """Return the images' median size if it is `SMALL_IMAGE_SIDE`, and otherwise `DEFAULT_SHAPE`."""
+    """Return the images' median size if that `is_small`, and otherwise `DEFAULT_SHAPE`."""
     heights, widths, channels = zip(*(header.shape for header in headers), strict=True)
     height, width = int(np.median(heights)), int(np.median(widths))
-    return (height, width, max(channels)) if max(height, width) <= SMALL_IMAGE_SIDE else DEFAULT_SHAPE
+    return (height, width, max(channels)) if is_small((height, width)) else DEFAULT_SHAPE
 
 
 def aspect_ratio(item: Item) -> float:
@@ -147,12 +147,9 @@ def read_header(item: Item) -> Header:
     if isinstance(item, np.ndarray):
         return Header((item.shape[0], item.shape[1], item.shape[2]), False)
     with opened(item) as (image, _):
-        size = (
-            load(item, None)[0].size
-            if image.width != image.height and max(image.size) <= SMALL_IMAGE_SIDE
-            else image.size
-        )
-        return Header((size[1], size[0], 1 if Image.getmodebase(image.mode) == "L" else 3), bit_depth.is_16_bit(image))
+        # EXIF orientation may swap the sides, which matters only for an image that will not be resized.
+        width, height = load(item, None)[0].size if image.width != image.height and is_small(image.size) else image.size
+        return Header((height, width, 1 if Image.getmodebase(image.mode) == "L" else 3), bit_depth.is_16_bit(image))
 
 
 @contextmanager

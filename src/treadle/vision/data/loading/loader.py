@@ -28,15 +28,16 @@ _BATCHES_PER_CHUNK = 16
 
 
 def training_reader(
-    images: ImageSet, view: Preprocessing, augmentation: Augmentation, threads: DecodePool, cache_bytes: int = 0
+    images: ImageSet, preprocessing: Preprocessing, augmentation: Augmentation, pool: DecodePool, cache_bytes: int = 0
 ) -> ImageReader | CropReader:
     if augmentation.crop_area == 1:
-        return ImageReader(images, view, threads, cache_bytes)
-    return CropReader(images, RandomCrop(view, augmentation.crop_area, augmentation.crop_cover), threads, cache_bytes)
+        return ImageReader(images, preprocessing, pool, cache_bytes)
+    crop = RandomCrop(preprocessing, augmentation.crop_area, augmentation.crop_cover)
+    return CropReader(images, crop, pool, cache_bytes)
 
 
 class InputSource(Protocol):
-    """A source of unaugmented model inputs for a set of images, such as a `ImageReader` or a cache of tokens."""
+    """A source of unaugmented model inputs for a set of images, such as an `ImageReader` or a cache of tokens."""
 
     @property
     def images(self) -> ImageSet: ...
@@ -134,7 +135,7 @@ class TrainingBatches:
         else:
             pixels = self.reader.read(indices)
         if self.distortion:
-            pixels = self.distortion.apply(pixels, uniforms[:, augment.UNIFORMS_PER_IMAGE :], self.reader.threads)
+            pixels = self.distortion.apply(pixels, uniforms[:, augment.UNIFORMS_PER_IMAGE :], self.reader.pool)
         if self.on_device:
             return self.on_device.shift_and_flip(pixels, remaining, uniforms)
         return remaining.apply(pixels, uniforms)

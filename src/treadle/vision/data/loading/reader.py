@@ -21,26 +21,26 @@ _SLAB_BYTES = 32 << 20
 class ImageReader:
     """Reads `Preprocessing.apply` of each image. The lowest indices are cached, as many as fit in `cache_bytes`."""
 
-    def __init__(self, images: ImageSet, view: Preprocessing, threads: DecodePool, cache_bytes: int = 0) -> None:
+    def __init__(self, images: ImageSet, preprocessing: Preprocessing, pool: DecodePool, cache_bytes: int = 0) -> None:
         self.images = images
-        self._view = view
-        self.threads = threads
-        # Pages that are never written take no memory.
-        self._cache = np.empty((min(len(images), cache_bytes // math.prod(view.shape)), *view.shape), np.uint8)
+        self.preprocessing = preprocessing
+        self.pool = pool
+        capacity = min(len(images), cache_bytes // math.prod(preprocessing.shape))
+        self._cache = np.empty((capacity, *preprocessing.shape), np.uint8)  # Unwritten pages take no memory.
         self._cached = np.zeros(len(images), bool)
 
     def read(self, indices: Indices) -> Pixels:
-        if self.images.items.shape[1:] == self._view.shape:
+        if self.images.items.shape[1:] == self.preprocessing.shape:
             return self.images.take(indices)
         if (cached := self._cached[indices]).all():
             return self._cache[indices]
-        pixels, missing = np.empty((len(indices), *self._view.shape), np.uint8), np.flatnonzero(~cached)
+        pixels, missing = np.empty((len(indices), *self.preprocessing.shape), np.uint8), np.flatnonzero(~cached)
         pixels[cached], items = self._cache[indices[cached]], self.images.take(indices[missing])
 
         def read(i: int) -> None:
-            pixels[missing[i]] = self._view.apply(items[i])
+            pixels[missing[i]] = self.preprocessing.apply(items[i])
 
-        self.threads.for_each(read, len(missing))
+        self.pool.for_each(read, len(missing))
         to_cache = missing[indices[missing] < len(self._cache)]
         self._cache[indices[to_cache]], self._cached[indices[to_cache]] = pixels[to_cache], True
         return pixels
@@ -52,24 +52,24 @@ class CropReader:
     Nothing is evicted: every image is read once per epoch, so no eviction policy would raise the hit rate.
     """
 
-    def __init__(self, images: ImageSet, crop: RandomCrop, threads: DecodePool, cache_bytes: int = 0) -> None:
+    def __init__(self, images: ImageSet, crop: RandomCrop, pool: DecodePool, cache_bytes: int = 0) -> None:
         self.images = images
         self._crop = crop
-        self.threads = threads
+        self.pool = pool
         self._cache: dict[int, DecodedImage] = {}
         self._bytes_left = cache_bytes if images.is_encoded else 0
         self._slab = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
     def crops(self, indices: Indices, uniforms: NDArray[np.float64], flip: NDArray[np.bool_]) -> Pixels:
-        pixels = np.empty((len(indices), *self._crop.view.shape), np.uint8)
+        pixels = np.empty((len(indices), *self._crop.preprocessing.shape), np.uint8)
         requests = list(zip(indices.tolist(), uniforms.tolist(), flip.tolist(), strict=True))
 
         def read(i: int) -> None:
             index, row, flipped = requests[i]
             pixels[i] = self._crop.crop(self._cache.get(index) or self._decode(index), row, flip=flipped)
 
-        self.threads.for_each(read, len(indices))
+        self.pool.for_each(read, len(indices))
         return pixels
 
     def _decode(self, index: int) -> DecodedImage:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from safetensors import SafetensorError, safe_open
 
 from treadle.errors import InputError
@@ -42,9 +43,8 @@ class Lineage:
 
     def extended(self, **added: Digests) -> "Lineage":
         """Return the lineage after further training, which adds digests to the fields named by the keywords."""
-        backbone, head, held_out = (
-            np.union1d(getattr(self, name), added.get(name, empty_digests())) for name in FIELDS
-        )
+        merged = (np.union1d(getattr(self, name), added.get(name, empty_digests())) for name in FIELDS)
+        backbone, head, held_out = merged
         return Lineage(backbone, np.setdiff1d(head, backbone), np.setdiff1d(held_out, np.append(backbone, head)))
 
     def to_dict(self) -> dict[str, str]:
@@ -69,14 +69,10 @@ def read_card(model: Path) -> dict[str, Any]:
                 return dict(json.loads(archive.read(CARD_MEMBER)))
         if model.suffix.lower() == ".onnx":
             import onnx
-            from google.protobuf.message import DecodeError
 
-            try:
-                entries = onnx.ModelProto.FromString(model.read_bytes()).metadata_props
-            except DecodeError:
-                return {}
+            entries = onnx.ModelProto.FromString(model.read_bytes()).metadata_props
             return dict(json.loads({entry.key: entry.value for entry in entries}[CARD_KEY]))
         with safe_open(model, "numpy") as file:
             return dict(json.loads(file.metadata()[CARD_KEY]))
-    except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile, SafetensorError):
+    except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile, DecodeError, SafetensorError):
         return {}

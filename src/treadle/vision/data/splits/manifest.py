@@ -97,11 +97,8 @@ class Manifest:
     def restore_split(self, data: Dataset) -> Split:
         """Rebuild the run's split and image order from `data`, matching by digest so that renamed files still work."""
         if not self.sets:  # Synthetic data
-            return (
-                Split.from_dataset(data)
-                if self.options["validation"]
-                else Split.from_dataset(data).without_validation()
-            )
+            split = Split.from_dataset(data)
+            return split if self.options["validation"] else split.without_validation()
         if list(data.class_names) != self.class_names:
             raise DatasetChanged(f"the classes differ in {min(set(data.class_names) ^ set(self.class_names))!r}")
         if changed := [name for name in SETS if (name in data.sets) != (name in self.sets)]:
@@ -133,12 +130,8 @@ def _csv_rows(split: Split, folds: Indices | None) -> Iterator[tuple[str, str, s
             path = image.replace(root, "", 1) if images.is_encoded else f"{image} of {data.location(name)}"
             yield escape_csv_formula(path, "./"), classes[label], USES[use], "" if fold == NO_FOLD else str(fold + 1)
     for skipped in data.skipped:
-        yield (
-            escape_csv_formula(skipped.name.replace(root, "", 1), "./"),
-            escape_csv_formula(skipped.label, "'"),
-            "unreadable",
-            "",
-        )
+        path = skipped.name.replace(root, "", 1)
+        yield escape_csv_formula(path, "./"), escape_csv_formula(skipped.label, "'"), "unreadable", ""
 
 
 def _in_stored_order(images: ImageSet, stored: _SavedSet) -> ImageSet:
@@ -151,7 +144,6 @@ def _in_stored_order(images: ImageSet, stored: _SavedSet) -> ImageSet:
     rows = np.empty(len(images), np.int64)
     rows[np.lexsort((stored.labels, stored.digests))] = np.lexsort((images.labels, images.digests))
     if (changed := (images.labels[rows] != stored.labels) | (images.digests[rows] != stored.digests)).any():
-        raise DatasetChanged(
-            f"{changed.sum():,} have another label, such as {images.name(int(rows[changed.argmax()]))}"
-        )
+        example = images.name(int(rows[changed.argmax()]))
+        raise DatasetChanged(f"{changed.sum():,} have another label, such as {example}")
     return images.select(rows)

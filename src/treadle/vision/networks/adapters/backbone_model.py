@@ -87,7 +87,9 @@ def from_weights(job: Job, weights: Pretrained) -> BackboneNetwork:
         card = old_card.for_next_run(job, Path(weights.name), backbone.stride)
         note = describe_head(old_card.class_names, card.class_names)
         return BackboneNetwork(backbone, card, old_head.for_classes(old_card.class_names, card.class_names), (note,))
-    name = weights.name.partition("@")[0] if on_hub(weights.name) else _folder_name(Path(weights.name))
+    path = Path(weights.name)
+    folder = path.parent if path.suffix.lower() == ".safetensors" else path
+    name = weights.name.partition("@")[0] if on_hub(weights.name) else folder.name
     backbone = backbones.build(name, backbones.spec_of(weights.config), weights.tensors, has_head=True)
     config, notes = getattr(backbone.model, "config", None), list[str]()
     if (input_format := weights.input_format) is None:
@@ -111,7 +113,3 @@ def _load_backbone_and_head(weights: Pretrained, card: ModelCard) -> tuple[Backb
         raise InputError(f"{weights.name} is damaged: it has no head")
     head = LinearHead(weights.tensors["head.weight"], weights.tensors["head.bias"])
     return backbones.build(weights.name, card.backbone, tensors, has_head=False), head
-
-
-def _folder_name(path: Path) -> str:
-    return path.parent.name if path.suffix.lower() == ".safetensors" else path.name

@@ -95,8 +95,7 @@ class TorchNetwork(Network):
             name: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).contiguous()
             for name, tensor in self._tensors_to_save().items()
         }
-        with files.atomic_write(path) as scratch:
-            scratch.write_bytes(safetensors.torch.save(tensors, {CARD_KEY: self.card.to_json()}))
+        files.write_bytes(path, safetensors.torch.save(tensors, {CARD_KEY: self.card.to_json()}))
 
     def to_onnx(self) -> "ModelProto":
         return onnx_export.to_onnx(self.module, self.card)

@@ -22,6 +22,7 @@ POOLED_BLOCKS = 4
 # Keys dropped from config.json: those that do not affect the backbone, or could make a library fetch or run code.
 _DROPPED_KEYS = {"id2label", "label2id", "architectures", "auto_map", "custom_pipelines", "quantization_config"}
 _DROPPED_KEYS |= {"transformers_weights", "transformers_version", "dtype", "torch_dtype", "num_labels", "pruned_heads"}
+_DETECTOR_KEYS = {"backbone", "backbone_config", "num_queries"}
 
 
 class Backbone(nn.Module):
@@ -152,11 +153,7 @@ def _build_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Back
             "code from a model's repository; upgrade transformers, or choose another model"
         )
     refusal = UnsupportedError(f"{name} is a {model_type}, not an image backbone; choose another model")
-    if settings.keys() & {
-        "backbone",
-        "backbone_config",
-        "num_queries",
-    }:  # A detector, which would download its backbone.
+    if settings.keys() & _DETECTOR_KEYS:  # A detector would download its backbone.
         raise refusal
     config = CONFIG_MAPPING[model_type].from_dict(settings)
     config = getattr(config, "vision_config", config)
