@@ -110,6 +110,9 @@ def test_no_edit_of_the_dataset_gets_a_trained_image_scored(has_probe, seed, mon
     def check_against_ancestors(found):
         assert not found & earlier
 
+    def record_tuned(phases, loop, mask, val_set):
+        trained.update(image_ids(phases._job.data.training.select(mask)))
+
     def spy(owner, method, action):
         real = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *given: (action(*given), real(*given))[1])
@@ -118,11 +121,7 @@ def test_no_edit_of_the_dataset_gets_a_trained_image_scored(has_probe, seed, mon
     spy(EpochLoop, "image_loaders", lambda _, images, __: trained.update(image_ids(images)))
     if has_probe:  # Each fold gets a new head, so only the backbone must not have seen an image.
         monkeypatch.setattr(SingleLabel, "beats", lambda *_: True)
-        spy(
-            Phases,
-            "_make_loaders",
-            lambda self, _, mask, __: trained.update(image_ids(self._job.data.training.select(mask))),
-        )
+        spy(Phases, "_make_loaders", record_tuned)
         spy(Phases, "_score", lambda _, held: held and check_against_ancestors(image_ids(held.images)))
     model = ["--weights", save_backbone(Path("backbone").absolute())] if has_probe else BRIEF[:2]
     for generation in range(3):
@@ -238,9 +237,8 @@ def test_a_run_from_a_probed_keras_model_is_still_cross_validated():
 
 def test_another_runs_checkpoints_are_not_scored_on_their_training_images():
     write_folders(Path("data"), {"a": 20, "b": 20})
-    assert (
-        train("data", *BRIEF, "--validation-split", 0.5, "--checkpoint-output-dir", "disk", "--run-dir", "first") == 0
-    )
+    flags = "--validation-split", 0.5, "--checkpoint-output-dir", "disk"
+    assert train("data", *BRIEF, *flags, "--run-dir", "first") == 0
     flags = "--validation-split", 0.5, "--seed", 1, "--training", "false", "--checkpoint-input-dir", "disk"
     assert train("data", *BRIEF, *flags, "--run-dir", "second") == 0
     both = sum(side == split_table("second")[path] == "validation" for path, side in split_table("first").items())

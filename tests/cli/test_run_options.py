@@ -36,9 +36,8 @@ def kept_checkpoints():
 
 
 def without_timings(records):
-    return [
-        {k: v for k, v in r.items() if k not in ("images_per_second", "seconds", "peak_memory_mib")} for r in records
-    ]
+    timings = "images_per_second", "seconds", "peak_memory_mib"
+    return [{key: value for key, value in record.items() if key not in timings} for record in records]
 
 
 def test_the_best_checkpoint_and_the_newest_are_kept():
@@ -95,10 +94,8 @@ def test_skipping_unreadable_images_equals_training_without_them():
     Path("data/val/b/empty.jpg").touch()
     assert train(*SMALL, "--skip-unreadable") == 0
     assert (summary("run")["skipped_images"], summary("run")["validation_samples"]) == (2, 6)
-    assert [Path(line.split()[0]).name for line in Path("run/skipped.txt").read_text().splitlines()] == [
-        "0000.png",
-        "empty.jpg",
-    ]
+    skipped = [Path(line.split()[0]).name for line in Path("run/skipped.txt").read_text().splitlines()]
+    assert skipped == ["0000.png", "empty.jpg"]
     np.testing.assert_equal(weights("run"), weights("clean"))
 
 
@@ -133,9 +130,8 @@ def test_stored_checkpoints_and_keras_2_files_are_validated(capsys):
     assert train(*SMALL, "--checkpoint-output-dir", "store") == 0
     with h5py.File("store/epoch_10.0.h5", "w") as file:
         legacy_h5_format.save_weights_to_hdf5_group(file, keras.saving.load_model("run/model.keras"))
-    assert (
-        train(*SMALL, "--run-dir", "scored", "--training", "no", "--checkpoint-input-dir", "store", "--clean-dir") == 0
-    )
+    scoring = "--training", "no", "--checkpoint-input-dir", "store", "--clean-dir"
+    assert train(*SMALL, "--run-dir", "scored", *scoring) == 0
     losses = {name: result["validation_loss"] for name, result in summary("scored")["checkpoints"].items()}
     first, last = (record["validation_loss"] for record in metrics("run"))
     assert losses == pytest.approx({"update-000000004": first, "update-000000008": last, "epoch_10.0.h5": last})

@@ -1,4 +1,3 @@
-import json
 import shlex
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.cli.commands import BRIEF, summary, train, weights
+from tests.cli.commands import BRIEF, metrics, summary, train, weights
 from tests.datasets import write_folders
 from treadle.cli.main import main
 from treadle.engine import checkpoint
@@ -26,7 +25,7 @@ def test_the_sample_trains_and_plain_keras_reproduces_the_accuracy(tmp_path, cap
     assert result["validation_accuracy"] > 0.6
     assert (result["validation_samples"], result["updates"], result["classes"]) == (1000, 93, 10)
     assert result["images_per_second"] > 0
-    log = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    log = metrics(run)
     assert [(line["updates"], "validation_accuracy" in line) for line in log] == [(31, False), (62, False), (93, True)]
     assert all(word in shown for word in ("recipe  sample", "images/s", "left"))
     assert "\x1b" not in shown
@@ -62,9 +61,8 @@ def test_the_saved_recipe_repeats_the_run_and_another_seed_does_not(tmp_path):
 def test_grouped_replicas_give_the_weights_of_one_larger_batch(tmp_path):
     flags = [*BRIEF, "--model-name", "cifar_resnet8", "--precision", "64.64", "--shift", 2, "--validation", "no"]
     assert train(*flags, "--run-dir", "one") == 0
-    assert (
-        train(*flags, "--run-dir", "four", "--batch-size", 2, "--num-replicas", 4, "--dbn-replica-group-size", 4) == 0
-    )
+    grouped = "--batch-size", 2, "--num-replicas", 4, "--dbn-replica-group-size", 4
+    assert train(*flags, "--run-dir", "four", *grouped) == 0
     one, four = (checkpoint.read(RunDirectory(tmp_path / run).newest_checkpoint())["model"] for run in ("one", "four"))
     assert max((one[name] - four[name]).abs().max() for name in one) < 1e-9
     assert {array.dtype.name for array in weights(tmp_path / "one")} == {"float32"}
@@ -84,9 +82,8 @@ def test_synthetic_data_needs_no_files(flags, shape, classes, tmp_path):
 
 def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text("epochs: 7\nlr: 0.5")
-    assert (
-        train("--dataset", "cifar10", "--dataset-path", "absent", "--config", "mine.yaml", "--lr", 2, "--dry-run") == 0
-    )
+    data = "--dataset", "cifar10", "--dataset-path", "absent"
+    assert train(*data, "--config", "mine.yaml", "--lr", 2, "--dry-run") == 0
     recipe = yaml.safe_load(capsys.readouterr().out)
     assert (recipe["learning-rate"], recipe["num-epochs"], recipe["model-name"]) == (2, 7, "cifar_resnet20")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.yaml"]

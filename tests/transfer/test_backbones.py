@@ -86,11 +86,8 @@ def test_models_of_the_hub_match_and_their_runs_work_offline(name, moments, tmp_
     assert_features_match(model, name, 224, *moments)
     assert_export_matches(model, 224)
     shutil.move("run", "copy")
-    offline = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HOME": str(tmp_path / "empty"),
-        "XDG_CACHE_HOME": str(tmp_path / "empty"),
-    }
+    empty = str(tmp_path / "empty")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": empty, "XDG_CACHE_HOME": empty}
     for argv in (["predict", "copy", "data"], ["export", "copy", "--to", "copy.onnx"]):
         subprocess.run([sys.executable, "-m", "treadle", *argv], env=offline, check=True)
 
@@ -109,19 +106,15 @@ def test_models_of_the_hub_match_and_their_runs_work_offline(name, moments, tmp_
 )
 def test_preprocessing_matches_the_models_image_processor(processor, settings):
     down, across = np.mgrid[:300, :450]
-    image = np.stack([down * 0.8, across * 0.5, 127 + 100 * np.sin(down / 40) * np.cos(across / 50)], 2).astype(
-        np.uint8
-    )
+    waves = 127 + 100 * np.sin(down / 40) * np.cos(across / 50)
+    image = np.stack([down * 0.8, across * 0.5, waves], 2).astype(np.uint8)
     reference = getattr(transformers, processor)(**settings)
     expected = reference(Image.fromarray(image), return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
     for stored in (reference.to_dict(), reference.to_dict() | settings):  # Older files give sizes as ints.
         input_format = InputFormat.from_transformers(json.loads(json.dumps(stored)))
-        view = Preprocessing(
-            (*input_format.size, 3), input_format.interpolation, input_format.centre_crop, input_format.resize_mode
-        )
-        np.testing.assert_allclose(
-            (view.apply(image) / 255 - input_format.mean) / input_format.std, expected, atol=0.06
-        )
+        resizing = input_format.interpolation, input_format.centre_crop, input_format.resize_mode
+        pixels = Preprocessing((*input_format.size, 3), *resizing).apply(image)
+        np.testing.assert_allclose((pixels / 255 - input_format.mean) / input_format.std, expected, atol=0.06)
 
 
 @pytest.mark.parametrize(("mode", "ours"), [(None, "crop"), ("squash", "squash"), ("border", "pad")])
@@ -130,12 +123,8 @@ def test_timms_older_flat_configuration_is_read(mode, ours):
 
     config = {"architecture": "x", "input_size": [3, 160, 192], "crop_pct": 0.9, "mean": [0.5] * 3, "crop_mode": mode}
     input_format = Pretrained("x", {}, config, {}, None).input_format
-    assert (input_format.size, input_format.centre_crop, input_format.mean, input_format.resize_mode) == (
-        (160, 192),
-        0.9,
-        (0.5,) * 3,
-        ours,
-    )
+    found = input_format.size, input_format.centre_crop, input_format.mean, input_format.resize_mode
+    assert found == ((160, 192), 0.9, (0.5,) * 3, ours)
 
 
 def edit(folder, **changes):

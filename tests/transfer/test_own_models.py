@@ -145,17 +145,13 @@ def onnx_model(*, scales):
     nodes = [
         helper.make_node("Div", ["x", "top"], ["scaled"]),
         helper.make_node("GlobalAveragePool", ["scaled"], ["pooled"]),
-    ]
-    nodes += [
         helper.make_node("Flatten", ["pooled"], ["flat"]),
         helper.make_node("Gemm", ["flat", "kernel", "bias"], ["z"]),
+        helper.make_node("Sigmoid", ["z"], ["y"]),
     ]
-    nodes.append(helper.make_node("Sigmoid", ["z"], ["y"]))
     stored = {"top": np.float32([255 if scales else 1]), "kernel": kernel, "bias": bias}
-    ends = (
-        [helper.make_tensor_value_info(name, 1, shape)]
-        for name, shape in {"x": ["n", 3, 32, 32], "y": ["n", 1]}.items()
-    )
+    shapes = {"x": ["n", 3, 32, 32], "y": ["n", 1]}
+    ends = ([helper.make_tensor_value_info(name, 1, shape)] for name, shape in shapes.items())
     graph = helper.make_graph(nodes, "own", *ends, [numpy_helper.from_array(x, name) for name, x in stored.items()])
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "own.onnx")
     return two_classes(1 / (1 + np.exp(-((PIXELS / 255 if scales else NORMALISED).mean((1, 2)) @ kernel + bias))))
@@ -170,14 +166,10 @@ def test_an_adapted_onnx_model_gives_its_original_outputs(scales, data):
 @pytest.mark.parametrize("kind", ["keras", "onnx", "torch"])
 def test_adding_a_class_keeps_the_heads_rows_for_the_others(kind, data):
     keras_model("nested").save("own.keras") if kind == "keras" else onnx_model(scales=False)
-    name = (
-        module(f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body(x).flatten(1))")[0]
-        if kind == "torch"
-        else f"own.{kind}"
-    )
+    function, _ = module(f"{POOLED}, nn.Linear(8, 2)", "self.head(self.body(x).flatten(1))")
+    name = function if kind == "torch" else f"own.{kind}"
     before = predicted(treadle.train(data, model=name, **NO_UPDATES))
     write_photos(data, 8, (32, 32), ["green"])
-    after = predicted(treadle.train(data, weights="run", linear_probe=False, **NO_UPDATES | {"run_dir": "next"}))[
-        :, ::2
-    ]
+    extended = treadle.train(data, weights="run", linear_probe=False, **NO_UPDATES | {"run_dir": "next"})
+    after = predicted(extended)[:, ::2]
     np.testing.assert_allclose(after / after.sum(1, keepdims=True), before, atol=1e-5)

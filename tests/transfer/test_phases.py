@@ -104,10 +104,8 @@ def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(
     scores = json.loads(printed("evaluate", "run", "--format", "json"))
     assert scores["validation_loss"] == pytest.approx(losses[1], abs=1e-5)
     assert summary("run")["validation_loss"] == pytest.approx(losses[1], abs=1e-5) != losses[2]
-    assert {name.rsplit(".", name.count(".") - 2)[0] for name in changed("run", backbone) if "layer." in name} == {
-        "encoder.layer.4",
-        "encoder.layer.5",
-    }
+    blocks = {name.rsplit(".", name.count(".") - 2)[0] for name in changed("run", backbone) if "layer." in name}
+    assert blocks == {"encoder.layer.4", "encoder.layer.5"}
     sizes = [path.stat().st_size for path in Path("run").rglob("*") if path.suffix not in (".html", "")]
     assert sum(sizes) < 1.5 * max(sizes)
 
@@ -138,10 +136,8 @@ def test_a_backbone_that_cannot_be_split_is_refused_before_anything_is_written(b
 
 
 def test_history_of_format_1_is_migrated():
-    assert History.from_stored({"accuracy_sum": 3.0, "loss_sum": 2.0, "updates": 4}).means() == {
-        "loss": 0.5,
-        "training_accuracy": 0.75,
-    }
+    history = History.from_stored({"accuracy_sum": 3.0, "loss_sum": 2.0, "updates": 4})
+    assert history.means() == {"loss": 0.5, "training_accuracy": 0.75}
 
 
 def test_a_rerun_computes_only_the_features_that_are_new(backbone, photos, passes):
@@ -255,23 +251,17 @@ def test_validation_images_that_the_starting_weights_have_seen_are_not_scored(ba
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "call"),
-    [
-        (Display, "on_features", 1),
-        (Display, "on_features", 12),
-        (Display, "on_features", 20),
-        (Display, "on_progress", 2),
-        (Display, "on_log", 2),
-    ],
+    ("method", "call"),
+    [("on_features", 1), ("on_features", 12), ("on_features", 20), ("on_progress", 2), ("on_log", 2)],
 )
 def test_a_stop_in_any_phase_resumes_to_the_same_bits(
-    owner, method, call, backbone, hard_photos, tuning_wins, monkeypatch, own_cache
+    method, call, backbone, hard_photos, tuning_wins, monkeypatch, own_cache
 ):
     tuning_wins(True)
     flags, calls = (hard_photos, "--weights", backbone, *TUNING), []
     with monkeypatch.context() as patch:
         patch.setattr(
-            owner, method, lambda *_: calls.append(1) or (len(calls) == call and signal.raise_signal(signal.SIGTERM))
+            Display, method, lambda *_: calls.append(1) or (len(calls) == call and signal.raise_signal(signal.SIGTERM))
         )
         assert train(*flags, "--run-dir", "cut") == 143
     assert train("--resume", "cut") == 0

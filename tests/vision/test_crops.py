@@ -22,17 +22,16 @@ from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 FOUR_UNIFORMS = st.lists(st.floats(0, 1), min_size=4, max_size=4)
 
 
-def random_crop(view, item, area, uniforms, cover=0, **options):
-    cropper = RandomCrop(view, area, cover)
+def random_crop(preprocessing, item, area, uniforms, cover=0, **options):
+    cropper = RandomCrop(preprocessing, area, cover)
     return cropper.crop(cropper.decode(item), uniforms, **options)
 
 
 def sampled_box(height, width, area, uniforms):
     """Each pixel holds its own coordinates, so an enlarged crop's corners show where it was taken."""
     rows, columns = np.mgrid[:height, :width].astype(np.uint8)
-    crop = random_crop(
-        Preprocessing((256, 256, 3), "nearest"), np.dstack([columns, rows, rows]), area, uniforms
-    ).astype(int)
+    image = np.dstack([columns, rows, rows])
+    crop = random_crop(Preprocessing((256, 256, 3), "nearest"), image, area, uniforms).astype(int)
     return *crop[0, 0, :2], *(crop[-1, -1, :2] + 1)
 
 
@@ -43,9 +42,8 @@ def photos(tmp_path):
     kinds = {"a.jpg": "RGB", "b.jpg": "CMYK", "c.png": "RGBA", "d.png": "L", "e.gif": "P", "large.jpg": "RGB"}
     for name, mode in kinds.items():
         size = (200, 150) if "large" in name else (30, 20)
-        Image.fromarray(generator.integers(0, 256, (20, 30, 4), np.uint8)).resize(size).convert(mode).save(
-            tmp_path / name
-        )
+        noise = Image.fromarray(generator.integers(0, 256, (20, 30, 4), np.uint8))
+        noise.resize(size).convert(mode).save(tmp_path / name)
     return ImageSet.from_items([str(tmp_path / name) for name in kinds], range(len(kinds)))
 
 

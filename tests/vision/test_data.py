@@ -195,8 +195,8 @@ def test_mixup_and_cutmix_weights_match_the_mixed_pixels(mixup, cutmix, pool):
 
 @pytest.mark.parametrize(("cache_bytes", "decoded"), [(0, 14), (3 * 28 * 28, 11), (10**6, 7)])
 def test_the_cache_size_changes_the_decode_count_but_not_the_pixels(cache_bytes, decoded, tmp_path, pool, monkeypatch):
-    data, calls, centre = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None), [], Preprocessing.apply
-    monkeypatch.setattr(Preprocessing, "apply", lambda *arguments: calls.append(1) or centre(*arguments))
+    data, calls, apply = sources.find(write_folders(tmp_path, {"a": 3, "b": 4}), None), [], Preprocessing.apply
+    monkeypatch.setattr(Preprocessing, "apply", lambda *arguments: calls.append(1) or apply(*arguments))
     reader = ImageReader(data.training, Preprocessing(data.shape), pool, cache_bytes)
     expected = [np.asarray(Image.open(path))[..., None] for path in sorted(tmp_path.glob("*/*"))]
     for _ in range(2):

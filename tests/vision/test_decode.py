@@ -15,7 +15,7 @@ from treadle.vision.data.loading.decode import Preprocessing, UnreadableImage, t
 
 GREY = np.random.default_rng(0).integers(0, 256, (40, 56), np.uint8)
 COLOUR = np.random.default_rng(1).integers(0, 256, (40, 56, 3), np.uint8)
-VIEW = Preprocessing((8, 8, 3), "bicubic", 0.9)
+TINY = Preprocessing((8, 8, 3), "bicubic", 0.9)
 
 
 def png(width, height, depth, colour, rows=b""):
@@ -41,9 +41,9 @@ def test_all_lossless_encodings_decode_to_the_same_pixels(pixels, tmp_path):
         image.convert("LA").save(tmp_path / "grey-alpha.png")
         Image.fromarray(pixels_16_bit).save(tmp_path / "deep.tif")
         Image.fromarray(pixels_16_bit).save(tmp_path / "deep.pgm")
-    expected = VIEW.apply(np.asarray(image.convert("RGB")))
+    expected = TINY.apply(np.asarray(image.convert("RGB")))
     for path in tmp_path.iterdir():
-        np.testing.assert_array_equal(VIEW.apply(str(path)), expected, path.name)
+        np.testing.assert_array_equal(TINY.apply(str(path)), expected, path.name)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "jpg", "webp"])
@@ -53,13 +53,13 @@ def test_exif_orientation_matches_pillows_exif_transpose(orientation, suffix, tm
     exif[0x0112] = orientation
     Image.fromarray(COLOUR).save(path, exif=exif)
     with Image.open(path) as saved:
-        np.testing.assert_array_equal(VIEW.apply(str(path)), VIEW.apply(np.asarray(ImageOps.exif_transpose(saved))))
+        np.testing.assert_array_equal(TINY.apply(str(path)), TINY.apply(np.asarray(ImageOps.exif_transpose(saved))))
 
 
 def test_a_large_jpeg_gives_the_pixels_of_its_lossless_copy(tmp_path):
     Image.fromarray(COLOUR).resize((560, 400)).save(tmp_path / "a.jpg")
     with Image.open(tmp_path / "a.jpg") as image:
-        np.testing.assert_array_equal(VIEW.apply(str(tmp_path / "a.jpg")), VIEW.apply(np.asarray(image)))
+        np.testing.assert_array_equal(TINY.apply(str(tmp_path / "a.jpg")), TINY.apply(np.asarray(image)))
 
 
 def test_transparent_pixels_are_composited_onto_white(tmp_path):
@@ -108,22 +108,22 @@ def write_16_bit(folder, values):
 def test_16_bit_images_are_scaled_by_the_bits_that_their_set_uses(bits, tmp_path):
     (tmp_path / "a").mkdir()
     files = write_16_bit(tmp_path / "a", np.random.default_rng(0).integers(0, 2**bits, (40, 56, 3), np.uint16))
-    view = Preprocessing((40, 56, 3), white_level=sources.find(tmp_path, None).white_level)
+    preprocessing = Preprocessing((40, 56, 3), white_level=sources.find(tmp_path, None).white_level)
     for path, values in files.items():
-        assert white_level.white_level([path]) == view.white_level == 2**bits - 1
+        assert white_level.white_level([path]) == preprocessing.white_level == 2**bits - 1
         with Image.open(path) as image:
-            shown = [np.asarray(to_display_image(image, view.white_level).convert("RGB")) for _ in range(2)]
-        for pixels in (view.apply(path), RandomCrop(view, 1).decode(path).pixels, *shown):
+            shown = [np.asarray(to_display_image(image, preprocessing.white_level).convert("RGB")) for _ in range(2)]
+        for pixels in (preprocessing.apply(path), RandomCrop(preprocessing, 1).decode(path).pixels, *shown):
             # Pillow rounds a PPM's 16 bits.
             np.testing.assert_allclose(pixels, values >> (bits - 8), atol=bits == 16 and "ppm" in path, err_msg=path)
 
 
 def test_values_above_the_white_level_are_clipped_and_8_bit_images_are_left_alone(tmp_path):
-    view = Preprocessing((40, 56, 3), white_level=1023)
+    preprocessing = Preprocessing((40, 56, 3), white_level=1023)
     for path, values in write_16_bit(tmp_path, COLOUR.astype(np.uint16) * 16).items():
-        np.testing.assert_array_equal(view.apply(path), np.minimum(values // 4, 255), path)
+        np.testing.assert_array_equal(preprocessing.apply(path), np.minimum(values // 4, 255), path)
     Image.fromarray(COLOUR).save(tmp_path / "plain.png")
-    np.testing.assert_array_equal(view.apply(str(tmp_path / "plain.png")), COLOUR)
+    np.testing.assert_array_equal(preprocessing.apply(str(tmp_path / "plain.png")), COLOUR)
 
 
 @given(order=st.permutations(range(8)))
@@ -143,14 +143,14 @@ def test_exif_orientation_is_applied_once_to_a_16_bit_image(suffix, orientation,
     exif[0x0112] = orientation
     for path, pixels in zip(paths, (GREY, GREY.astype(np.uint16) << 8), strict=True):
         Image.fromarray(pixels).save(path, exif=exif)
-    np.testing.assert_array_equal(*map(VIEW.apply, paths))
+    np.testing.assert_array_equal(*map(TINY.apply, paths))
 
 
 @pytest.mark.parametrize("bits", [12, 16])
 def test_a_16_bit_white_is_zero_tiff_is_inverted(bits, tmp_path):
     Image.fromarray((255 - GREY).astype(np.uint16) << (bits - 8)).save(tmp_path / "a.tif", tiffinfo={262: 0})
-    view = Preprocessing((40, 56, 1), white_level=2**bits - 1)
-    np.testing.assert_array_equal(view.apply(str(tmp_path / "a.tif"))[..., 0], GREY)
+    preprocessing = Preprocessing((40, 56, 1), white_level=2**bits - 1)
+    np.testing.assert_array_equal(preprocessing.apply(str(tmp_path / "a.tif"))[..., 0], GREY)
 
 
 def test_the_centre_is_cropped_unless_the_image_has_the_inputs_size():
@@ -162,7 +162,7 @@ def test_the_centre_is_cropped_unless_the_image_has_the_inputs_size():
 def test_an_image_past_the_pixel_limit_is_refused_from_its_header(side, tmp_path):
     (tmp_path / "huge.png").write_bytes(png(side, side, 8, 0))
     with pytest.raises(UnreadableImage, match=r"huge\.png has more than the 250,000,000 pixels"):
-        VIEW.apply(str(tmp_path / "huge.png"))
+        TINY.apply(str(tmp_path / "huge.png"))
 
 
 @given(kind=st.sampled_from(["jpeg", "png", "bmp", "webp"]), share=st.floats(0, 0.9))
@@ -170,4 +170,4 @@ def test_a_truncated_image_raises_with_its_name(kind, share, tmp_path):
     content = encoded(COLOUR, kind)
     (tmp_path / "cut").write_bytes(content[: int(share * len(content))])
     with pytest.raises(UnreadableImage, match=str(tmp_path / "cut")):
-        VIEW.apply(str(tmp_path / "cut"))
+        TINY.apply(str(tmp_path / "cut"))

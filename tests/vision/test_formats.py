@@ -160,11 +160,8 @@ def test_a_split_column_assigns_rows_to_sets(tmp_path):
     write_folders(tmp_path, {"cat": 2, "dog": 1})
     (tmp_path / "out.csv").write_text("path,label,split\ncat/000.png,1.0,Train\ndog/000.png,10,\ncat/001.png,10,val")
     data = sources.find(tmp_path / "out.csv", None)
-    assert (data.class_names, data.training.labels.tolist(), data.validation.labels.tolist()) == (
-        ("1", "10"),
-        [0, 1],
-        [1],
-    )
+    assert data.class_names == ("1", "10")
+    assert (data.training.labels.tolist(), data.validation.labels.tolist()) == ([0, 1], [1])
 
 
 def test_repeated_csv_rows_get_a_note(tmp_path):

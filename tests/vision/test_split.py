@@ -63,9 +63,8 @@ def test_duplicates_are_in_one_set_and_every_class_has_training_images(rows, sha
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.floats(0.01, 0.99), st.integers(0, 9))
 def test_a_class_with_two_or_more_images_has_a_validation_image(counts, share, seed):
     rows = [*enumerate(np.repeat(np.arange(len(counts)), counts))]
-    assert {rows[n][1] for n in held_out_digests(rows, share, seed)} == {
-        n for n, count in enumerate(counts) if count > 1
-    }
+    validated = {rows[n][1] for n in held_out_digests(rows, share, seed)}
+    assert validated == {n for n, count in enumerate(counts) if count > 1}
 
 
 @given(st.floats(0.01, 0.9), st.integers(1, 9))
