@@ -76,6 +76,8 @@ def test_a_random_crop_has_the_sampled_area_and_position_and_a_bounded_aspect_ra
 def test_a_resized_crop_is_within_two_grey_levels_of_pillow(interpolation, size, channels, flip, uniforms):
     noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     expected = Image.fromarray(noise).convert("L" if channels == 1 else "RGB").crop(sampled_box(*size, 0.05, uniforms))
+    if interpolation == "bicubic":  # Each pass clips its overshoot. torch does the width first, but Pillow may not.
+        expected = expected.resize((32, expected.height), Image.Resampling.BICUBIC)
     expected = expected.resize((32, 32), Image.Resampling[interpolation.upper()])
     if flip:
         expected = expected.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
