@@ -28,7 +28,7 @@ def toy(x: KerasTensor, classes: int, norm: Norm, *, normalised: bool) -> KerasT
 
 
 def small_cnn(x: KerasTensor, classes: int, norm: Norm) -> KerasTensor:
-    """A few wide convolutions, which a CPU runs more efficiently than a CIFAR ResNet's many narrow ones."""
+    """A CNN of a few wide convolutions, because a CPU runs those more efficiently than a ResNet's many narrow ones."""
     if min(x.shape[1:3]) < 4:
         raise DimensionError(f"small_cnn needs images of 4x4 or more; found {x.shape[1]}x{x.shape[2]}")
     for stack, widths in enumerate([(32,), (64, 64), (128, 128)], start=1):
@@ -61,7 +61,7 @@ def cifar_resnet(x: KerasTensor, classes: int, norm: Norm, *, depth: int) -> Ker
 def basic_block(
     x: KerasTensor, width: int, stride: int, first: bool, name: str, norm: Norm, *, timm: bool = False
 ) -> KerasTensor:
-    """`timm=True` matches timm and torchvision: symmetric padding, and no projection shortcut in the first stack."""
+    """A two-conv residual block. `timm=True` pads symmetrically and projects only strided shortcuts, as timm does."""
     projected = stride > 1 if timm else first
     shortcut = norm(f"{name}_0_bn")(_conv(x, width, 1, stride, f"{name}_0_conv")) if projected else x
     x = _conv(x, width, 3, stride, f"{name}_1_conv", symmetric=timm)
@@ -87,8 +87,8 @@ def bottleneck(
 def _cifar_block(x: KerasTensor, width: int, stride: int, first: bool, name: str, norm: Norm) -> KerasTensor:
     shortcut = x
     if stride > 1:
-        # Every second pixel, with zero channels appended. A Lambda would not load in Keras's safe mode, so
-        # ZeroPadding2D is given "channels_first", which makes it pad the last axis.
+        # The shortcut takes every second pixel and appends zero channels. ZeroPadding2D appends them, because a Lambda
+        # would not load in Keras's safe mode. Passing "channels_first" makes it pad the last axis.
         shortcut = layers.MaxPooling2D(1, strides=stride, name=f"{name}_shortcut_pool")(x)
         padding = ((0, 0), (0, width - x.shape[-1]))
         shortcut = layers.ZeroPadding2D(padding, "channels_first", name=f"{name}_shortcut")(shortcut)

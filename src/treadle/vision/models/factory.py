@@ -55,7 +55,7 @@ def make_norm(settings: NormLayer, name: str, epsilon: float = _EPSILON, **optio
 
 
 def configure_batch_norm(settings: NormLayer, layer: keras.layers.BatchNormalization) -> keras.Layer:
-    """Set a batch norm's momentum, and whether it pools its statistics, from `--norm-layer`."""
+    """Apply `--norm-layer`: set the momentum, and whether moving statistics are updated once per weight update."""
     layer.momentum = settings.momentum
     setattr(layer, POOLED, settings.name == "custom_batch_norm")
     return layer

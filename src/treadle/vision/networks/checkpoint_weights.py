@@ -21,7 +21,7 @@ def find(folder: Path) -> list[Path]:
 
 
 def load(path: Path, network: Network) -> Digests:
-    """Load a checkpoint into `network`, and return the digests of the images that it records having trained on."""
+    """Load a checkpoint into `network`. Return the digests of the images that it was trained on, if it records them."""
     if path.is_file():
         from treadle.vision.networks.adapters import keras_model
 

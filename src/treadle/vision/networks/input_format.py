@@ -47,7 +47,7 @@ class InputFormat(NamedTuple):
         elif crop and config.get("do_center_crop", True):
             final = (crop, crop) if isinstance(crop, int) else (crop["height"], crop["width"])
             crop_fraction = min(final[0] / resized[0], 1)
-        # The model card's mean and std are for pixels from 0 to 1.
+        # Divide the config's mean and std by `unit`, because `ModelCard` states them for pixels from 0 to 1.
         unit = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
         normalises = config.get("do_normalize", "image_mean" in config)
         mean, std = (config.get("image_mean", 0.5), config.get("image_std", 0.5)) if normalises else (0, 1)
@@ -75,7 +75,7 @@ class InputFormat(NamedTuple):
 
 
 def first_layer_input(layers: Iterable[nn.Module], run: Callable[[], object]) -> Tensor | None:
-    """Return the input of whichever of `layers` is called first by `run`, or None if that fails before any is."""
+    """Call `run`, and return the input of the first of `layers` that it reaches, or None if it reaches none."""
     seen: list[Any] = []
 
     def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -87,6 +87,6 @@ def first_layer_input(layers: Iterable[nn.Module], run: Callable[[], object]) ->
             stack.enter_context(layer.register_forward_pre_hook(stop))
         try:
             run()
-        except Exception:  # Either `stop`'s, which Keras may wrap, or a real error that a later run reports.
+        except Exception:  # Raised by `stop` (Keras may wrap it), or a real error that a later forward pass reports.
             return seen[0] if seen and isinstance(seen[0], Tensor) else None
     return None

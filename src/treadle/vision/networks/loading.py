@@ -124,7 +124,7 @@ def _from_weights(job: Job, name: str | None, weights: Pretrained | None) -> Net
 
 
 def _is_backbone(weights: Pretrained) -> bool:
-    """Whether transformers or timm builds the model. timm's plain ResNets load into the built-in Keras ones instead."""
+    """Whether an outside library (transformers, timm) builds the model. Plain timm ResNets use our Keras code."""
     if weights.card:
         return weights.card.backbone is not None
     if "architecture" in weights.config:
@@ -161,7 +161,7 @@ def _from_user_function(job: Job, name: str, weights: Pretrained | None) -> Netw
 
 
 def _call_seeded(job: Job, name: str, seed: int) -> object:
-    """Seed every generator first. Python's is included because Keras uses it, and the function may import Keras."""
+    """Seed all RNGs, then call the user's function. Keras, which the function may import, draws from `random`."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -171,7 +171,7 @@ def _call_seeded(job: Job, name: str, seed: int) -> object:
 
 
 def _is_trained(job: Job, name: str, module: nn.Module) -> bool:
-    """Guess whether the function loaded weights: untrained norm scales are constant, and kernels depend on the seed."""
+    """Guess whether the function loaded weights. If not, a norm's scales are all equal or kernels vary by seed."""
     if job.recipe.freeze_backbone or job.recipe.model_args.get("pretrained"):
         return True
     norms = [layer for layer in module.modules() if "Norm" in type(layer).__name__]
@@ -182,7 +182,7 @@ def _is_trained(job: Job, name: str, module: nn.Module) -> bool:
 
 
 def _ignores_seed(job: Job, name: str, module: nn.Module) -> bool:
-    """Whether most kernels are the same under another seed. False if the function sets its own seed."""
+    """Rebuild the model with another seed, and return whether most kernels match. False if the function seeds torch."""
     if torch.initial_seed() != job.recipe.seed or any(map(is_lazy, module.parameters())):
         return False
     with torch.random.fork_rng(devices=[]):

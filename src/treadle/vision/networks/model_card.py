@@ -1,4 +1,4 @@
-"""The model card: metadata inside every model file, with its classes, its preprocessing and its lineage."""
+"""The model card: metadata in every model file, with its classes, preprocessing and the images it was trained on."""
 
 import json
 import math
@@ -47,15 +47,15 @@ class ModelCard(Options):
     standardise_images: bool
     white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
     lineage: dict[str, str] | None = None
-    """`Lineage.to_dict()`, or None in a model of format 1."""
+    """Digests of the images trained on or held out (`Lineage.to_dict()`). None if `format_version` is 1."""
 
     @classmethod
     def for_job(cls, job: Job, model_name: str, input_format: InputFormat, stride: int = 1) -> "ModelCard":
-        """Take each setting from the recipe, or else from the model's `input_format`, or else from the data."""
+        """Build a job's card. Each setting comes from the recipe, or else `input_format`, or else the data."""
         recipe, channels = job.recipe, input_format.channels or job.data.shape[2]
         size = input_format.size if input_format.size and not recipe.image_size else job.data.shape[:2]
         if recipe.aspect_ratio or (recipe.image_size and recipe.time_limit and input_format.size):
-            # An image size that --time-limit chose keeps the model's aspect ratio.
+            # --time-limit may have chosen a square image size, so reshape it to the model's aspect ratio.
             ratio = recipe.aspect_ratio or (input_format.size[1] / input_format.size[0] if input_format.size else 1)
             size = _height_and_width(math.prod(size), ratio, stride) if ratio != 1 or size[0] != size[1] else size
         if channels not in _IMAGENET_MEAN_STD:
@@ -126,7 +126,7 @@ class ModelCard(Options):
         return [-mean / std for mean, std in zip(self.pixel_mean, self.pixel_std, strict=True)]
 
     def for_next_run(self, job: Job, path: Path, stride: int = 1) -> "ModelCard":
-        """Return the card for a job that trains this model further. The normalisation is built in and cannot change."""
+        """Return the card for training this model further. Refuse a new normalisation, as the old one is built in."""
         card = ModelCard.for_job(job, self.model_name, self.input_format, stride)
         if card._normalisation != self._normalisation:
             raise InputError(f"{path} normalises images itself; leave out pixel-mean, pixel-std and standardise-images")
@@ -148,11 +148,10 @@ def _per_channel(flag: str, values: tuple[float, ...], channels: int) -> tuple[f
 
 
 def _height_and_width(area: float, ratio: float, stride: int) -> tuple[int, int]:
-    """Return a height and a width that are multiples of `stride`."""
     height, width = (max(round(math.sqrt(area * r) / stride), 1) * stride for r in (1 / ratio, ratio))
     return height, width
 
 
 def standardise_epsilon(values: int) -> float:
-    """Return the epsilon for standardising an image of this many values from 0 to 1, which may all be equal."""
+    """Return the epsilon that keeps a flat image's variance nonzero. `values` is H * W * C, and pixels are 0 to 1."""
     return 1 / (values * 255**2)

@@ -81,7 +81,7 @@ class Network(ABC):
 
     @property
     def feature_widths(self) -> list[int]:
-        """The feature counts that a linear probe chooses among. It reads `features[:, :width]`."""
+        """The numbers of leading features that a linear probe may use. It tries `features[:, :width]` for each."""
         linear = self.linear_head()
         return [linear.weight.shape[1]] if linear else []
 
@@ -130,7 +130,7 @@ class Network(ABC):
             current[name].copy_(tensor)
 
     def logits(self, pixels: Tensor) -> Tensor:
-        """Run in inference mode, outside the engine's loop."""
+        """Return the logits in inference mode, without going through a `Trainer`."""
         return with_retries(self._infer, self.program, pixels)
 
     def _infer(self, program: Program, pixels: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class _Probabilities(nn.Module):
 
 @contextmanager
 def _symbolic_len(model: object) -> Iterator[None]:
-    """Shadow `len` in the user's modules. With the builtin, `x.view(len(x), -1)` would hard-code the batch size."""
+    """Shadow `len` in the user's Python modules. Otherwise `x.view(len(x), -1)` exports a fixed batch size."""
     layers = model.modules() if isinstance(model, nn.Module) else ()
     scopes = (getattr(type(layer).forward, "__globals__", {"len": len}) for layer in layers)
     with ExitStack() as stack:

@@ -50,7 +50,7 @@ def call(name: str, arguments: Mapping[str, Any], classes: int, shape: Shape) ->
         offered = {"num_classes": classes, "n_classes": classes, "classes": classes, "input_shape": shape}
         known = {key: value for key, value in offered.items() if key in parameters}
         if not known and any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            known = {"num_classes": classes}  # timm's and torchvision's convention.
+            known = {"num_classes": classes}  # For **kwargs, use the name that timm and torchvision use.
         return function(**known | dict(arguments))
 
 

@@ -28,7 +28,7 @@ _CLASSES_SHOWN = 30
 
 
 def say(line: str) -> None:
-    """Print a line, to stderr if stdout's pipe is broken: Ctrl-C also kills `tee`, and the run must still save."""
+    """Print a line. Fall back to stderr on a broken pipe, so that a run still saves when Ctrl-C has killed `tee`."""
     for stream in (sys.stdout, sys.stderr):
         if not stream.closed:
             try:

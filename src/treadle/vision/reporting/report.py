@@ -60,7 +60,7 @@ class Page:
         return scored.scores.summary() | about
 
     def _matrix(self, scores: Scores) -> dict[str, Any]:
-        """With many classes, only those in the most frequent confusions are shown."""
+        """Return the confusion matrix. With many classes, keep only the ones in the most frequent confusions."""
         names, totals = self.card.class_names, Counter[int]()
         for (label, _), count in scores.confusion.items():
             totals[label] += count

@@ -14,7 +14,7 @@ from treadle.vision.training.epochs import EpochLoop
 
 
 def score_summary(scored: Sequence[ScoredSet], task: Task) -> Record:
-    """The first set gives the run's main score. It also fills the `validation_` keys, even if it is a test set."""
+    """Return every set's scores. The first set is the main one: it also fills `validation_*`, even if it is `test`."""
     summary: Record = {f"validation_{key}": None for key in (*task.score_names, "images")}
     summary |= {"validation_samples": 0, "split": None, "warning": None}
     for each in scored:

@@ -42,7 +42,7 @@ class Scores:
     def add(self, logits: Tensor, targets: NDArray[np.int64]) -> Self:
         labels, log_probs = torch.from_numpy(targets), logits.double().log_softmax(-1)
         losses, (best, predicted) = -log_probs.gather(1, labels[:, None])[:, 0], log_probs.max(-1)
-        # Ties go to the lower class number, as they do for the prediction.
+        # A stable sort breaks ties towards the lower class index, so the top 5 always include the prediction.
         top = log_probs.sort(dim=-1, descending=True, stable=True).indices[:, :5]
         in_top_5 = (top == labels[:, None]).any(1)
         self._parts.append([x.numpy() for x in (labels, predicted, best.exp(), losses, in_top_5)])
@@ -63,7 +63,7 @@ class Scores:
         return wrong[np.argsort(-self.per_image.losses[wrong], kind="stable")[:MISTAKES_KEPT]].tolist()
 
     def summary(self) -> dict[str, Any]:
-        """Macro F1 is the mean over the classes that have images or predictions."""
+        """Return the overall metrics. Macro F1 averages only the classes that have images or predictions."""
         (samples, predicted, correct), count = self._counts(), len(self.per_image.labels)
         low, high = interval(int(correct.sum()), count)
         present, top_5 = samples + predicted > 0, {"top5_accuracy": float(self.per_image.in_top_5.mean())}

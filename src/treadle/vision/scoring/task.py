@@ -1,4 +1,4 @@
-"""A `Task` defines the targets, loss, metrics and activation. The epoch loop and the linear probe use only that."""
+"""`Task`: the targets, loss, metrics and activation. It keeps the epoch loop and the linear probe task-agnostic."""
 
 import math
 from abc import ABC, abstractmethod
@@ -37,7 +37,7 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, outputs: Tensor, target: Any, smoothing: float) -> Tensor:
-        """Return the training loss of a micro-batch. For mixed images, `target` is (labels, other labels, weight)."""
+        """Return a micro-batch's training loss. With mixup or CutMix, `target` is (labels, other labels, weight)."""
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Task(ABC):
 
     @abstractmethod
     def scores(self) -> Scores:
-        """Return empty scores, to add outputs to."""
+        """Return an empty `Scores` accumulator."""
 
     @abstractmethod
     def sort_key(self, record: Record) -> tuple[float, ...]:
@@ -151,5 +151,5 @@ TASKS: dict[str, Callable[[Sequence[str]], Task]] = {"single-label": SingleLabel
 
 
 def _correct(logits: Tensor, target: Any) -> Tensor:
-    """For a mixed image, the label is the class with the larger weight."""
+    """Return whether each prediction is right. A mixup or CutMix image counts as the class with the larger weight."""
     return logits.argmax(-1) == (target if isinstance(target, Tensor) else target[0].where(target[2] >= 0.5, target[1]))

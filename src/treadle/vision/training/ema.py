@@ -10,7 +10,7 @@ from treadle.vision.networks.network import Network
 
 
 class WeightEMA:
-    """After update t the decay is at most t / (t + 9), so that the random initial weights fade quickly."""
+    """An EMA of the weights. Its decay at update t is capped at t / (t + 9), so the initial weights fade quickly."""
 
     def __init__(self, network: Network, decay: float) -> None:
         self._network, self._decay = network, decay

@@ -1,4 +1,4 @@
-"""The epoch loop: runs the engine's `Trainer`, and logs, validates and saves checkpoints between its executions."""
+"""The epoch loop: runs `Trainer`, and logs, validates and checkpoints between executions (groups of updates)."""
 
 import logging
 import math
@@ -66,7 +66,7 @@ class Diverged(FloatingPointError):
 
 
 class EpochLoop:
-    """The constructor checks the model against the plan, and writes nothing. Only rank 0 uses the run directory."""
+    """Trains a network. Creating one checks the model but writes no files. Only rank 0 uses the run directory."""
 
     def __init__(self, job: Job, network: Network, directory: RunDirectory, decoders: DecodePool) -> None:
         self._job, self._network, self._directory, self._decoders = job, network, directory, decoders
@@ -78,7 +78,7 @@ class EpochLoop:
         self.throughput = Throughput()
         self.last_scores: Scores | None = None
         self.best: Tensors = {}
-        """The weights of the best epoch. Kept only in a run with a linear probe, which ends with them."""
+        """The best epoch's weights. Kept only when fine-tuning from a linear probe, which restores them at the end."""
         self.trackers: list[Tracker] = []
         self.stopping = False
 
@@ -209,7 +209,7 @@ class EpochLoop:
         """Add an execution's losses and metrics to the current log period, and return its mean loss."""
         history, per_update = self.history, self._job.plan.accumulation * self._job.plan.replicas
         losses = execution.outfeed["loss"].reshape(-1, per_update).tolist()
-        # Summed one update at a time, so that rounding does not depend on where executions end.
+        # Sum one update at a time, so that rounding does not depend on how updates are grouped into executions.
         for update, row in enumerate(losses, start=execution.updates - len(losses) + 1):
             if not math.isfinite(loss := sum(row) / per_update):
                 raise Diverged(f"the loss became {'NaN' if math.isnan(loss) else 'infinite'} at update {update}")
@@ -251,7 +251,7 @@ class EpochLoop:
             self._on_rank_zero(lambda: self._directory.prune(updates, keep, best))
 
     def _check_weights(self) -> None:
-        """The update that makes the weights NaN still has a finite loss, so check them before they are saved."""
+        """Raise if a weight is not finite. The loss can't show this, because it is computed before the update."""
         finite = [tensor.isfinite().all().cpu() for tensor in self._network.tensors().values()]
         if not torch.stack(finite).all():
             raise Diverged(f"the weights became NaN or infinite at update {self.trainer.updates}")

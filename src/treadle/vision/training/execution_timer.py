@@ -1,4 +1,4 @@
-"""Ends each of the trainer's executions after about a second. Neither the weights nor the logs depend on when."""
+"""Makes `Trainer` yield an `Execution` (a group of updates) about every second. Timing affects no weight or log."""
 
 import itertools
 import threading
@@ -9,13 +9,13 @@ from typing import Any
 from treadle.engine.trainer import Execution, Trainer
 
 SECONDS = 1.0
-"""Ending an execution costs time and synchronises with the GPU, but progress and NaNs show only between executions."""
+"""A trade-off: each yield costs time and a GPU sync, but progress and NaN losses are seen only at a yield."""
 _SINGLE_UPDATE_EXECUTIONS = 3
-"""The first updates may compile, and Ctrl-C aborts that. Each runs alone, so no earlier update's outfeed is lost."""
+"""Yield after each of the first updates, so that no losses go unlogged if Ctrl-C aborts one while it compiles."""
 
 
 def executions(trainer: Trainer, batches: Iterable[Any]) -> Generator[Execution, None, None]:
-    """Like `trainer.executions`, but each also ends with the first update that finishes after `SECONDS`."""
+    """Like `trainer.executions`, but also end each execution at the first update that finishes after `SECONDS`."""
     with closing(trainer.executions(batches)) as source:
         for count in itertools.count():
             if count < _SINGLE_UPDATE_EXECUTIONS:

@@ -40,7 +40,7 @@ class History:
         return {"loss": self.loss_sum / self.updates, **metrics}
 
     def close_period(self, record: Record, task: Task, target: float | None, *, selects_best: bool) -> None:
-        """End a log period. Without `selects_best`, as on a test set, the latest record counts as the best."""
+        """End a log period, and update `best`. Without `selects_best` (for a test set), `best` is just the latest."""
         self.loss_sum, self.metric_sums, self.updates, self.latest = 0.0, {}, 0, record
         if "validation_loss" not in record:
             return

@@ -10,10 +10,10 @@ _DEFAULT_POWER = 2
 
 
 def learning_rate(job: Job, update: int) -> float:
-    """Return the rate of the update with this index, from 0.
+    """Return the learning rate for a zero-based update index.
 
-    During W updates of warm-up the rate is scaled by (update + 1) / (W + 1). In `shift` mode the decay
-    starts after them, and in `mask` mode it is already under way.
+    During W updates of warm-up the rate is scaled by (update + 1) / (W + 1). With `warmup_mode="shift"` the decay
+    starts after the warm-up, and with "mask" it starts at update 0.
     """
     if job.recipe.lr_staircase:
         update -= update % job.updates_per_epoch

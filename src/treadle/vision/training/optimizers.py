@@ -23,7 +23,7 @@ from treadle.vision.job import Job
 
 
 class MomentumSGD(RuleOptimizer):
-    """w -= lr*decay*w; v = momentum*v - lr*g; w += v. In `torch.optim.SGD`, v includes the decay and not lr."""
+    """w -= lr*decay*w; v = momentum*v - lr*g; w += v. Unlike `torch.optim.SGD`, v includes lr and not the decay."""
 
     former_name = "SGDW"
 
@@ -95,7 +95,7 @@ _BY_NAME = {"sgd": MomentumSGD, "lars": LARS, "rmsprop": RMSprop, "adamw": AdamW
 
 
 def build(job: Job, backbone: Sequence[Tensor], head: Sequence[Tensor]) -> torch.optim.Optimizer:
-    """Return the job's optimizer. Each group's `lr` is only a factor, which the scheduler multiplies by the rate."""
+    """Return the job's optimizer. A group's `lr` is a multiplier, because `LambdaLR` supplies the actual rate."""
     recipe = job.recipe
     settings = {"lr": 1.0, "decay": recipe.weight_decay, "l2": recipe.l2_regularization}
     settings |= recipe.optimizer_params.stated()

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 class Throughput:
     """Images per second of wall-clock time, including data loading and excluding validation.
 
-    The first epoch includes compiling and filling caches, so the measurement restarts when it ends. Until then, it
-    starts at the end of the first execution, or of the execution that compiled.
+    The final rate leaves out the first epoch, because that epoch compiles and fills caches. During the first epoch,
+    the rate is measured from the end of the trainer's first `Execution`, or of the one that compiled.
     """
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:

@@ -13,7 +13,7 @@ from treadle.vision.networks.network import Network
 from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
 
-# This bounds the outfeed's size. `execution_timer` ends most executions sooner.
+# The most updates in one `Execution`, which bounds its buffered losses. `execution_timer` usually ends it sooner.
 _MAX_EXECUTION = 10_000
 
 
@@ -22,7 +22,7 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     head = {id(weight) for weight in network.head}
     weights = [weight for weight in network.program.weights().values() if weight.requires_grad]
     optimizer = optimizers.build(job, [w for w in weights if id(w) not in head], [w for w in weights if id(w) in head])
-    # The EMA is updated between executions, so it needs one update per execution.
+    # The EMA must see every update, and is updated only when the trainer yields, so yield after each one.
     limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
     return Trainer(
         network.program,

@@ -18,7 +18,7 @@ CREATE INDEX IF NOT EXISTS by_time ON uses (time);
 
 
 class FeatureCache:
-    """A cache that cannot be read or written is disabled with a warning. A corrupt one is deleted and recreated."""
+    """Maps keys to feature bytes. An I/O error disables the cache with a warning, and a corrupt file is recreated."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -46,7 +46,6 @@ class FeatureCache:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Open the database, and run the block as one transaction."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
             database.executescript(_SCHEMA + "BEGIN IMMEDIATE;")

@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_WRITES = 3
 
 
 class FeatureExtractor:
-    """Pads every batch to the same size, so an image's features do not depend on which other images were cached."""
+    """Computes features. Batches are padded to one size, so that results don't depend on which images were cached."""
 
     def __init__(self, job: Job, network: Network, decoders: DecodePool) -> None:
         self._network = network
@@ -61,7 +61,7 @@ class FeatureExtractor:
 
         Args:
             tokens: A cache to fill with the frozen blocks' output as a side effect.
-            stop_early: Called with the number of leading images done. If it returns True, only those are returned.
+            stop_early: Called with n once the first n images are done. If it returns True, return only those n rows.
         """
         on_rank_zero = self._world.from_rank_zero
         keys = on_rank_zero(lambda: self._keys(preprocessing, images.digests)) if cached else []
@@ -139,7 +139,7 @@ class FeatureExtractor:
         return torch.from_numpy(reader.read(indices)[rows]).to(self._device).float()
 
     def _keys(self, preprocessing: Preprocessing, digests: Digests) -> list[bytes]:
-        """Return cache keys. These hash the features of a noise image, to catch changes of code, kernels or device."""
+        """Return a cache key per image. Keys cover a noise image's features, so new code, kernels or devices miss."""
         if preprocessing not in self._fingerprints:
             size, threads = self.batch_size(preprocessing), torch.get_num_threads()
             settings = preprocessing, self._backbone_checksum, self._precision, size, threads, PIL.__version__

@@ -48,9 +48,9 @@ class LinearProbe:
     """Fits heads to one set of features.
 
     Args:
-        weights: A weight for each image, which restores the class frequencies of the full dataset.
+        weights: A loss weight for each image, so that a class-balanced sample stands for the full dataset.
         prior: An earlier head. The penalty pulls towards it instead of towards zero.
-        prior_is_unseen: Whether `prior` was fitted without these images. If not, the folds' heads ignore it.
+        prior_is_unseen: Whether `prior` was fitted without these images. If not, cross-validation ignores `prior`.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class LinearProbe:
         self._axes = cache(lambda width: world_group().from_rank_zero(lambda: self._principal_axes(width)))
 
     def choose(self, folds: Indices, widths: Sequence[int], budget: float) -> Hyperparameters:
-        """Return the best width and penalty, using as many folds as fit in `budget` multiplications per update."""
+        """Pick the width and penalty by cross-validation, on as many folds as `budget` multiplies per update allow."""
         count, fold_ids = len(folds), np.unique(folds[folds != NO_FOLD])
         cost = count * min(count, max(widths)) * len(self._task.names) * len(STRENGTHS)
         held_out = [folds == fold for fold in fold_ids[: max(int(budget / cost), 1)]]
@@ -100,10 +100,11 @@ class LinearProbe:
         uses_prior = [self._prior_is_unseen or bool(mask.all()) for mask, _ in problems]
         weights = torch.stack([self._weights * torch.from_numpy(mask) for mask, _ in problems], 1)
         totals = weights.sum(0)
-        # The last axis is the bias, which has no penalty. Leaving images out can raise the curvature.
         strengths = torch.tensor([strength for _, strength in problems])
+        # The padded last axis is the bias, which has no penalty.
         penalties = strengths * F.pad(torch.ones_like(axes.variances), (0, 1))[:, None]
         variances = F.pad(axes.variances, (0, 1), value=1)[:, None]
+        # Leaving images out can raise the curvature, so raise the bound for heads with under 80% of the weight.
         curvatures = self._task.curvature * variances * (0.8 / totals).clamp(min=1)
         heads = _Heads((curvatures + penalties).rsqrt(), penalties, torch.tensor(uses_prior).float(), outputs)
         inputs = F.pad((self._features[:, :width] - axes.mean) @ axes.directions, (0, 1), value=1)
@@ -139,7 +140,7 @@ class LinearProbe:
         mean = self._weights @ self._features[:, :width]
         centred = self._features[:, :width] - mean
         variances = self._weights @ centred.square()
-        # The added terms keep a nearly constant feature from being amplified.
+        # Standardise. The terms added to the variances keep a feature that barely varies from being amplified.
         scale = ((variances + 0.01 * variances.mean() + 1e-6 * mean.square() + 1e-20) * width).rsqrt()
         x = centred * scale * self._weights.sqrt()[:, None]
         few = len(x) < width  # With fewer images than features, decompose the smaller Gram matrix.

@@ -57,7 +57,7 @@ def first_model_images(job: Job) -> int:
 
 
 class Phases:
-    """`save_model` writes the network as the run's model file, with the given lineage."""
+    """Runs the three phases. They call `save_model(lineage)` to write the network as the run's model file."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Phases:
         self._first_fold: HeldOut | None = None
         self.lineage = job.inherited
         self.held_out: HeldOut | None = None
-        """The validation images and logits for the model that is now in the network."""
+        """The validation images, with their logits from the linear probe or, if it won, from the fine-tuned model."""
         self.cross_validation: HeldOut | None = None
         """The linear probe's out-of-fold logits."""
         self.tuned = False
@@ -153,7 +153,7 @@ class Phases:
         if job.cross_validates and val_set:
             network.set_linear_head(self._first_fold_head)
         before, loaders = network.snapshot(), self._make_loaders(loop, trained, val_set)
-        # Gradients reach the backbone through the head, so the images that the head was fitted on count as seen too.
+        # Count the images behind an inherited head as seen by the backbone, because gradients flow through that head.
         backbone_saw = np.setdiff1d(np.append(digests, self._inherited.head), digests[~trained])
         lineage = self._inherited.extended(head=digests, backbone=backbone_saw if job.tune_depth else backbone_saw[:0])
         loop.history.baseline, diverged = baseline or {}, False
@@ -220,7 +220,7 @@ class Phases:
         return {f"validation_{name}": value for name, value in scores.summary().items()}
 
     def _reason_to_skip(self, baseline: Record | None, images: int) -> str | None:
-        """Return why fine-tuning is pointless, if it is. Without `--patience`, the user has asked for every epoch."""
+        """Return why to skip fine-tuning, or None. Without `--patience` all epochs are wanted, so ignore scores."""
         recipe = self._job.recipe
         if not self._job.updates:
             return "the backbone is frozen"

@@ -19,7 +19,7 @@ _MIN_REDUCED_SIDE = 112
 
 
 def candidates(job: Job, network: Network) -> list[ModelCard]:
-    """Return model cards to compare: one uncropped for elongated images, else the model's own crop and a squash."""
+    """Return a card for each resize mode to try. Elongated images get one, uncropped. Others also try a squash."""
     recipe, card, images = job.recipe, network.card, job.data.training
     if recipe.resize_mode or recipe.centre_crop or recipe.aspect_ratio or network.has_trained_head:
         return [card]

@@ -83,7 +83,7 @@ class Workload:
 
     def probe_seconds(self, speed: Speed) -> float:
         area, sample = resize_modes.area(self.card), min(self.images, PROBE_IMAGES)
-        # If the first model runs at full resolution, the probe finds those features in the cache.
+        # The first model takes one pass per resize mode. At full resolution the probe reuses one from the cache.
         passes = self.mode_count - (resize_modes.reduced_area(area) == area and self.job.recipe.feature_cache_mib > 0)
         per_image = speed.decode + speed.pixel * resize_modes.reduced_area(area)
         first_model = min(first_model_images(self.job), self.images) * passes * per_image
@@ -157,7 +157,7 @@ def _tuning_options(workload: Workload, speed: Speed, seconds: float, user_set: 
     updates = recipe.weight_updates_per_epoch
     full_epoch = workload.tuning_images if updates < 0 else updates * batch
     counts = [recipe.num_epochs] if "num-epochs" in user_set else range(recipe.num_epochs, _MIN_EPOCHS - 1, -1)
-    # A partial epoch is useful only if the epochs together cover as many images as the probe did.
+    # Try halving the epoch, but only while `_MIN_EPOCHS` of them still cover `PROBE_IMAGES`, the probe's sample size.
     epoch_sizes = [full_epoch] if "weight-updates-per-epoch" in user_set else [full_epoch // 2**n for n in range(20)]
     for images in (size for size in epoch_sizes if size == full_epoch or size * _MIN_EPOCHS >= PROBE_IMAGES):
         for depth in [workload.depth] if "tune-depth" in user_set else [workload.depth, workload.depth / 2]:

@@ -79,7 +79,7 @@ class BackboneNetwork(torch_model.TorchNetwork):
 
 
 def from_weights(job: Job, weights: Pretrained) -> BackboneNetwork:
-    """Start from a model of transformers or timm, or from an earlier run's."""
+    """Build a network with the job's classes, from transformers or timm weights or from an earlier run's model."""
     if job.recipe.norm_layer:
         raise InputError(f"norm-layer is for Keras models, and {weights.name} is a torch module; leave it out")
     if old_card := weights.card:

@@ -186,7 +186,7 @@ def _batch_norm_option(job: Job) -> NormLayer | None:
 
 
 def _read(path: Path, *, trust: bool) -> tuple[keras.Model, ModelCard | None]:
-    """Load in Keras's safe mode. If that fails and the model's function is trusted, allow its layers and lambdas."""
+    """Load a .keras file in safe mode. Retry with custom layers and lambdas if a trusted user function built it."""
     with _as_input_error(str(path)):
         with zipfile.ZipFile(path) as archive:
             card = ModelCard.read(archive.read(CARD_MEMBER), path) if CARD_MEMBER in archive.namelist() else None
@@ -216,7 +216,7 @@ def _with_head(
 
     Args:
         old_classes: The classes of the existing head. If they are unknown, a head of the right size is kept.
-        inputs: A new input tensor, and the tensor computed from it that the model is to be called on.
+        inputs: (a new `Input`, its preprocessed form). If given, the model is called on the second tensor.
     """
     names, classes = card.class_names, len(card.class_names)
     model, old = _without_head(model)
@@ -245,7 +245,7 @@ def _with_head(
 
 
 def _without_head(model: keras.Model) -> tuple[keras.Model, keras.layers.Dense | None]:
-    """Return the model up to its last Dense, which may be inside nested models, and that layer."""
+    """Split the model into its body and its final Dense, which may be nested. Return (model, None) if it has none."""
     if (graph := functional_of(model)) is None:
         return model, None
     layer, sources = producer_of(graph.outputs[0])
@@ -263,7 +263,6 @@ def _without_head(model: keras.Model) -> tuple[keras.Model, keras.layers.Dense |
 
 
 def _weighted_layers(layers: Iterable[keras.Layer]) -> Iterator[keras.Layer]:
-    """Yield the layers that have weights of their own, in order."""
     for layer in layers:
         if layer._trainable_variables:
             yield layer
@@ -271,7 +270,7 @@ def _weighted_layers(layers: Iterable[keras.Layer]) -> Iterator[keras.Layer]:
 
 
 def _is_trained(model: keras.Model) -> bool:
-    """Guess from the norm layers: in an untrained model, each layer's gamma is constant."""
+    """Guess whether the model is trained. In an untrained norm layer, all the elements of gamma are equal."""
     scales = [variable.value for variable in model.weights if variable.name == "gamma"]
     return any(bool((scale != scale.flatten()[0]).any()) for scale in scales)
 
@@ -315,7 +314,7 @@ def _as_input_error(name: str) -> Iterator[None]:
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, RuntimeError, OSError, zipfile.BadZipFile) as error:
-        if getattr(error, "errno", None) in files.NO_SPACE:  # A full disk: Keras unzips a model to load it.
+        if getattr(error, "errno", None) in files.NO_SPACE:  # Not the model's fault: unzipping it filled the disk.
             raise
         lines = re.sub(r"\x1b\[\d+m", "", str(error)).strip().splitlines()
         raise InputError(f"{name} cannot be used: {' '.join(lines[:3])[:400]}") from error

@@ -70,7 +70,7 @@ class OnnxNetwork(Network):
         files.write(files.File(self._current_model(), self._external), path)
 
     def to_onnx(self) -> ModelProto:
-        """Make the batch axis dynamic, also in the constant shapes of Reshape nodes. The caller checks the result."""
+        """Return the model with a dynamic batch axis, even in Reshape constants. The caller checks that it works."""
         model = self._current_model()
         graph = model.graph
         if fixed := graph.input[0].type.tensor_type.shape.dim[0].dim_value:
@@ -111,7 +111,7 @@ def from_file(job: Job, path: Path) -> OnnxNetwork:
         raise InputError(f"norm-layer and standardise-images do not apply to an ONNX file such as {path}")
     file = files.read(path)
     graph, old_card = file.model.graph, _read_card(file.model, path)
-    # Old files list their initializers among the inputs. IR versions below 4 would require that of ours too.
+    # Old files list initializers as inputs too. We drop those entries, which needs IR version 4 or later.
     initializers = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in initializers]
     file.model.ir_version = max(file.model.ir_version, 4)
@@ -138,7 +138,7 @@ def from_file(job: Job, path: Path) -> OnnxNetwork:
         _prepend_normalisation(graph, inputs[0], card, batch, channels_first=channels_first)
     note = _adapt_head(file.model, card, batch, old_card.class_names if old_card else None)
     network = OnnxNetwork(file, card, [*notes, note])
-    # Freeze the constants of the model's own normalisation.
+    # `notes` means that the model normalises its own input. Freeze the constants that it does so with.
     if notes and (constants := network.module.weights().keys() & _before_first_layer(graph)):
         network.module.freeze(*constants)
     return network
@@ -247,7 +247,7 @@ def _chain(graph: onnx.GraphProto, source: str, steps: _Steps, result: str) -> l
 
 
 def _strip_endings(graph: onnx.GraphProto, endings: Sequence[str] = _ENDINGS) -> str:
-    """Return the name of the tensor that feeds the graph's trailing `endings` operators."""
+    """Walk back from the graph's output past any operators in `endings`, and return the name of the tensor reached."""
     producers, name = _producers(graph), graph.output[0].name
     while name in producers and producers[name].op_type in endings:
         name = producers[name].input[0]
@@ -282,7 +282,7 @@ def _add_constant(graph: onnx.GraphProto, name: str, value: np.ndarray) -> str:
 
 
 def _free_name(graph: onnx.GraphProto, name: str, new_name: str) -> str:
-    """Rename the graph's tensor `name` if the edited graph reserves that name. Return the tensor's name afterwards."""
+    """Rename the tensor `name` if we need that name (images, logits, probabilities). Return its final name."""
     if name not in (_IMAGES, _LOGITS, _PROBABILITIES):
         return name
     new_name = _unique_name(graph, new_name)
@@ -294,7 +294,7 @@ def _free_name(graph: onnx.GraphProto, name: str, new_name: str) -> str:
 
 
 def _drop_unused(graph: onnx.GraphProto) -> None:
-    # A subgraph may read any tensor, without naming it among its node's inputs.
+    # Skip graphs with subgraphs (If, Loop), because a subgraph can read a tensor that is not among its node's inputs.
     if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
         return
     needed = {value.name for value in graph.output}

@@ -55,7 +55,7 @@ def build(
 
 def _structure(weights: Pretrained) -> tuple[list[int], int]:
     """Return the number of blocks in each stack, and of convolutions in a block."""
-    # Some variants, such as the anti-aliased ones, have the same tensors but compute something else.
+    # Check the name, because variants such as anti-aliased ResNets have the same tensors but compute something else.
     if not re.fullmatch(r"resnet\d+", architecture := str(weights.config.get("architecture", "resnet0"))):
         raise _mismatch_error(weights, f"it is a {architecture}")
     keys = weights.tensors

@@ -105,7 +105,7 @@ class TorchNetwork(Network):
 
 
 def add_pixel_hook(module: nn.Module, card: ModelCard, *, contiguous: bool = False) -> RemovableHandle:
-    """Add a pre-hook that normalises NHWC pixels to NCHW. A 3-D input is cached tokens, and is left as it is."""
+    """Add a pre-hook that turns NHWC pixels into normalised NCHW. It skips 3-D inputs, which are cached ViT tokens."""
 
     def prepare(hooked: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
         if inputs[0].ndim == 3:

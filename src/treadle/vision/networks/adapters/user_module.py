@@ -59,7 +59,7 @@ def adapt(
     hook = torch_model.add_pixel_hook(module, card)
     try:
         try_forward(module, noise_images(card.shape), card)
-    except InputError:  # `x.view(len(x), -1)` fails on channels-last strides.
+    except InputError:  # Retry with contiguous input, because `x.view(len(x), -1)` fails on channels-last strides.
         hook.remove()
         torch_model.add_pixel_hook(module, card, contiguous=True)
     name, is_new, linear = _adapt_head(module, card)
@@ -106,7 +106,7 @@ def _adapt_head(module: nn.Module, card: ModelCard) -> tuple[str, bool, bool]:
 
 
 def _last_layer(module: nn.Module, card: ModelCard) -> tuple[str, Tensor | None, Tensor]:
-    """Return the name of the layer with weights that runs last, its output, and the module's."""
+    """Find the last layer with weights in a forward pass. Return its name, its output and the module's output."""
     last: list[Any] = ["", None]
 
     def record(name: str, output: Any) -> None:
@@ -121,7 +121,7 @@ def _last_layer(module: nn.Module, card: ModelCard) -> tuple[str, Tensor | None,
 
 
 def _return_head_output(module: nn.Module, head: nn.Module) -> None:
-    """Make the module return its head's output, skipping a final sigmoid. Inverting that would lose large logits."""
+    """Make the module return its head's output. This bypasses a final sigmoid, which saturates and can't be undone."""
     kept: list[Tensor] = []
 
     def keep(_: nn.Module, __: object, output: Tensor) -> None:

@@ -57,7 +57,7 @@ class _TransformersBackbone(Backbone):
         return last.mean((2, 3) if last.ndim == 4 else 1)
 
     def file_tensors(self) -> Tensors:
-        """Go through `save_pretrained`: transformers renames modules between versions, but keeps the names in files."""
+        """Return what `save_pretrained` writes, because `state_dict` keys change between versions of transformers."""
         with tempfile.TemporaryDirectory() as folder, _quietly():
             self.model.save_pretrained(folder)
             return {k: t for p in Path(folder).glob("*.safetensors") for k, t in safetensors.torch.load_file(p).items()}
@@ -99,7 +99,7 @@ class VisionTransformer(_TransformersBackbone):
 
 
 def spec_of(config: dict[str, Any]) -> BackboneSpec:
-    """Return the part of a config.json to store. `build` corrects `pooled_blocks` once it has seen the model."""
+    """Return the `BackboneSpec` for a config.json. Its `pooled_blocks` is provisional: `build` sets the final value."""
     if "architecture" in config:
         classes = config.get("num_classes", config.get("pretrained_cfg", {}).get("num_classes", 1000))
         arguments = {"num_classes": classes, **config.get("model_args", {})}
@@ -108,7 +108,7 @@ def spec_of(config: dict[str, Any]) -> BackboneSpec:
 
 
 def build(name: str, spec: BackboneSpec, tensors: Tensors, *, has_head: bool) -> Backbone:
-    """Build a backbone from `tensors`. `has_head` means that they are the library's own file, classifier included."""
+    """Build a backbone from `tensors`. `has_head` means that `tensors` still includes the original classifier."""
     try:
         with _quietly():
             if spec.library == "timm":
@@ -153,7 +153,7 @@ def _build_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Back
             "code from a model's repository; upgrade transformers, or choose another model"
         )
     refusal = UnsupportedError(f"{name} is a {model_type}, not an image backbone; choose another model")
-    if settings.keys() & _DETECTOR_KEYS:  # A detector would download its backbone.
+    if settings.keys() & _DETECTOR_KEYS:  # Refuse object detectors, because building one downloads its backbone.
         raise refusal
     config = CONFIG_MAPPING[model_type].from_dict(settings)
     config = getattr(config, "vision_config", config)
@@ -162,7 +162,7 @@ def _build_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Back
         raise refusal
     if hasattr(config, "mask_ratio"):  # By default a masked autoencoder drops most patches.
         config.mask_ratio = 0.0
-    # A ViT or DeiT classifier's file has no weights for the pooler's dense layer.
+    # Build ViT and DeiT without the pooler, because their classifiers' files have no weights for it.
     unpooled = model_type in ("vit", "deit") and _has_parameter(model_class, "add_pooling_layer")
     model, loading_info = model_class.from_pretrained(
         None,
@@ -175,7 +175,7 @@ def _build_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Back
     if missing := sorted(key for key in loading_info["missing_keys"] if not key.endswith("mask_token")):
         raise InputError(f"{name} does not fit its configuration: it has no weights for {missing[0]}")
     for weight in model.parameters():
-        weight.data = weight.data.clone()  # They are memory-mapped from a file that a later run may replace.
+        weight.data = weight.data.clone()  # Copy, because a later run may replace the memory-mapped file.
     if spec.pooled_blocks and _is_plain_vit(model):
         pooled_blocks = min(spec.pooled_blocks, len(_blocks(model)))
         return VisionTransformer(model, spec.model_copy(update={"pooled_blocks": pooled_blocks}))

@@ -36,7 +36,7 @@ def fetch(name: str) -> tuple[Path, str]:
 
 
 def _download(repository: str, file: str, revision: str | None) -> Path | None:
-    """Download a file, or return None if there is none. For a pinned commit, a cached answer needs no network."""
+    """Download a file, or return None if the repository lacks it. For a commit hash, try the local cache first."""
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
         if (cached := try_to_load_from_cache(repository, file, revision=revision)) is not None:
             return Path(cached) if isinstance(cached, str) else None
