@@ -55,6 +55,7 @@ class ModuleProgram(Program):
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
         self._suspended: list[nn.Conv2d] = []
         """The convolutions whose inputs stay contiguous while a failed pass is retried."""
+        self._first_pass = True
         self._dtype = torch.float32
         self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
@@ -116,7 +117,7 @@ class ModuleProgram(Program):
                 stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
             self._add_hooks(frame, stack)
             yield
-            frame.new_state, self._suspended = self.state(), []
+            frame.new_state, self._suspended, self._first_pass = self.state(), [], False
 
     def _add_hooks(self, frame: Frame, stack: ExitStack) -> None:
         """Register the hooks for the outfeed and for `check_numerics`, until `stack` is closed."""
@@ -127,7 +128,7 @@ class ModuleProgram(Program):
 
     def _run_whole(self, inputs: Any, frame: Frame) -> Any:
         with self._channels_last_fallback(frame):
-            return _checked(call(self._roots[""], self._cast(inputs)), frame)
+            return _checked(call(self._roots[""], self._prepare(inputs)), frame)
 
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
         tables = [buffer_table(module) for module in self._modules.values()]
@@ -138,12 +139,15 @@ class ModuleProgram(Program):
                 with _swapped_tables(tables, buffers):
                     return split.run(stage, values)
             if stage == 0:
-                values = split.begin(self._cast(values), frame)
+                values = split.begin(self._prepare(values), frame)
             with saving_for_recompute((values, tables), stage):
                 values = split.run(stage, values)
         return values if isinstance(values, StageValues) else _checked(values, frame)
 
-    def _cast(self, inputs: Any) -> Any:
+    def _prepare(self, inputs: Any) -> Any:
+        if self._first_pass and self._channels_last:
+            # The model may change its inputs in place before it fails in channels_last, and the retry needs them.
+            inputs = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
         if self._dtype != torch.float16:
             return inputs
         return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
