@@ -82,7 +82,6 @@ class TrainingDeviceTensors(DeviceTensors):
             return torch.tensor(scalars[prefix], dtype=_SCALAR_TYPES[name])
         key = name if prefix in ("", prefixes.UPDATED) else id
         if key not in tensors:
-            raise popart_exception(
-                f"{id!r} is not a tensor of this session or its optimizer{did_you_mean(id, tensors)}"
-            )
+            hint = did_you_mean(id, tensors)
+            raise popart_exception(f"{id!r} is not a tensor of this session or its optimizer{hint}")
         return tensors[key]

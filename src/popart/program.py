@@ -38,7 +38,7 @@ class SessionProgram(Program):
         self._gradients = {each.name: output_name(each) for each in ids if each.prefix == GRADIENT}
         self._device = torch.device("cpu")
         self._constants = model.constants.copy()
-        self._uploads = {"of new constants": 0}
+        self._uploads = {"constants": 0}
         self.tensors: Tensors = {}
         self.names = [*self._anchors.values(), *self._gradients.values()]
         self.uses_rng = any(node.operator is None or node.operator.random for node in model.graph.walk())
@@ -78,7 +78,7 @@ class SessionProgram(Program):
             elif name not in self.tensors or not torch.equal(self.tensors[name], tensor):
                 self.tensors[name] = tensor.clone()
                 self._constants[name] = Static(self.tensors[name])
-                self._uploads["of new constants"] += 1
+                self._uploads["constants"] += 1
 
     def weights(self) -> Tensors:
         return {name: self.tensors[name] for name in self._model.weights}

@@ -16,7 +16,7 @@ _PREFIXES = (prefixes.GRADIENT, prefixes.UPDATED, *_OPTIMIZER_STATE, *_SCALARS)
 
 class ParsedId(NamedTuple):
     prefix: str
-    """One of the reserved prefixes in names.py, or empty for a tensor of the graph."""
+    """One of the reserved prefixes in prefixes.py, or empty for a tensor of the graph."""
     name: str
 
 

@@ -40,8 +40,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")  # File names may not be valid UTF-8.
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))  # File names may not be valid UTF-8.
 
 
 def fsync(path: Path) -> None:

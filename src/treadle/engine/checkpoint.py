@@ -36,8 +36,7 @@ def write(folder: Path, content: dict[str, Any]) -> None:
     digest = hashlib.sha256(data).hexdigest()
     name = _tensor_file(digest)
     folder.mkdir(parents=True, exist_ok=True)
-    with files.atomic_write(folder / name) as scratch:
-        scratch.write_bytes(data)
+    files.write_bytes(folder / name, data)
     index = {"format_version": FORMAT_VERSION, "sha256": digest, "content_sha256": _digest(encoded), "content": encoded}
     files.write_text(folder / INDEX, json.dumps(index, indent=1))
     for old in folder.glob(_tensor_file("?" * 16)):

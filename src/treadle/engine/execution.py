@@ -9,32 +9,12 @@ from torch import Tensor
 
 from treadle.engine import hardware
 from treadle.engine.compile import GraphCache, flatten_with_signature
-from treadle.engine.core import (
-    HALF_DTYPES,
-    KeyedRNG,
-    Message,
-    MicroBatch,
-    Tensors,
-    TrainState,
-    copy_into,
-    deliver,
-    with_retries,
-)
+from treadle.engine.core import KeyedRNG, Message, MicroBatch, Tensors, TrainState, copy_into, deliver, with_retries
 from treadle.engine.data import Outfeed
 from treadle.engine.distributed import Mesh
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import PipelineRunner
-from treadle.engine.step import (
-    Accumulator,
-    ByReplica,
-    ForwardBackward,
-    MicroStepOutput,
-    ModelTensors,
-    PassInput,
-    PassResult,
-    PassSpec,
-    merged,
-)
+from treadle.engine.step import Accumulator, ForwardBackward, MicroStepOutput, PassInput, PassResult, PassSpec
 
 log = logging.getLogger("treadle")
 
@@ -65,13 +45,12 @@ class UpdateRunner:
         self._full_divisor = self._divisor(plan.global_batch, plan.accumulation)
         self._scale: tuple[float, Tensor] | None = None
         one_pass = mesh.world.size == 1 and plan.accumulation == 1 and plan.replicas == plan.norm_group
-        half = any(weight.dtype in HALF_DTYPES for weight in model.weights.values())
-        self._needs_accumulator = bool(not one_pass or half or updater.loss_scale or step.program.pooled_norms)
+        self._needs_accumulator = not one_pass or updater.wraps_step(model.weights) or bool(step.program.pooled_norms)
         self._last_signature: object = None
         """The input signature of the previous update, if that was one compiled pass."""
         # A collective waits for the device, so scores alone are gathered once, at the end of the execution.
         only_scores = bool(outfeed.names) and set(outfeed.names) <= set(step.objective.names)
-        self._deferred_scores: list[ByReplica] | None = [] if only_scores and mesh.world.size > 1 else None
+        self._deferred_scores: list[MicroStepOutput] | None = [] if only_scores and mesh.world.size > 1 else None
 
     def run(self, first: list[MicroBatch], later: Iterator[list[MicroBatch]]) -> int:
         """Run the update that starts with the micro-step `first`, and return its number of samples.
@@ -113,7 +92,7 @@ class UpdateRunner:
         """Gather the deferred scores of all processes into the outfeed."""
         deferred = self._deferred_scores
         for parts in zip(*self._mesh.world.all_gather(deferred), strict=True) if deferred else ():
-            self._outfeed.add_step(MicroStepOutput(merged(parts), []).take(self._outfeed.names))
+            self._outfeed.add_step(MicroStepOutput.merge(parts).take(self._outfeed.names))
 
     def _single_pass(self, group: list[MicroBatch]) -> tuple[PassResult, bool]:
         """Compute an update that is one pass, without an `Accumulator`, which costs more than a small model's kernels.
@@ -146,7 +125,7 @@ class UpdateRunner:
             pipeline.train(self._passes(steps, accumulator), accumulator, model, scale, self._spec)
         else:
             for work in self._passes(steps, accumulator):
-                accumulator.add(work, self._run_pass(accumulator.model(work.step), work, scale))
+                accumulator.add(work, self._run_pass(work, accumulator, scale))
         new_state = accumulator.final_state()
         if self._deferred_scores is not None:
             self._deferred_scores.extend(accumulator.pop_named())
@@ -172,7 +151,8 @@ class UpdateRunner:
             if self._mesh.world.size == 1:
                 self._outfeed.add_step(accumulator.outputs[step].take(self._outfeed.names))
 
-    def _run_pass(self, model: ModelTensors, work: PassInput, scale: Tensor) -> PassResult:
+    def _run_pass(self, work: PassInput, accumulator: Accumulator, scale: Tensor) -> PassResult:
+        model = accumulator.model(work.step)
         varying = model.state, model.metric_state, work.batches, work.key, scale
         full = self._mesh.is_full(work.batches)
         if full and work.sync_group is None:

@@ -40,9 +40,8 @@ class Loop:
         self._program, self._objective = program, objective
         # `Plan(stages=N)` chooses its splits when the first micro-batch arrives.
         self._needs_split = plan.stage_count > len(plan.splits) + 1
-        self._step = ForwardBackward(
-            program, objective, replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
-        )
+        step_plan = replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
+        self._step = ForwardBackward(program, objective, step_plan)
         self.mesh = Mesh(plan, plan.stage_count if self._needs_split else len(self._step.stages))
         self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, self._step.guarded)
         self._pipeline = None if self._needs_split else self._make_pipeline()
@@ -141,9 +140,8 @@ class Loop:
     def _decide_on_compiling(self, planned: int | None) -> None:
         plan, train_state = self.plan, self.train_state
         if plan.compile == "auto" and not train_state.auto_compiled:
-            train_state.auto_compiled = policy.should_compile(
-                train_state.updates_to_repay, train_state.updates, planned
-            )
+            break_even = train_state.updates_to_repay
+            train_state.auto_compiled = policy.should_compile(break_even, train_state.updates, planned)
         wanted = train_state.auto_compiled if plan.compile == "auto" else plan.compile == "on"
         self.compiler.enabled = wanted and not plan.check_numerics
 
@@ -175,4 +173,4 @@ class Loop:
     def _make_pipeline(self) -> PipelineRunner | None:
         if self.mesh.pipeline_group.size == 1:
             return None
-        return PipelineRunner(self._step, self.plan, self.mesh, self.compiler, self._device)
+        return PipelineRunner(self._step, self.mesh, self.compiler, self._device)

@@ -79,9 +79,7 @@ class Trainer:
         self._objective = FunctionObjective({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
         self._loop = Loop(self._program, self._objective, plan, device)
         self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
-        self._updater = Updater(
-            self._optimizer, None if plan.loss_scale is None else LossScale.from_plan(plan.loss_scale)
-        )
+        self._updater = Updater(self._optimizer, LossScale.from_plan(plan.loss_scale))
         self._interrupted: Infeed | None = None
         self._end_requested = False
 

@@ -170,10 +170,8 @@ class IPURunner(Runner):
             saved = json.loads(Path(folder, _ASSET).read_text(encoding="utf-8"))
             if saved["format_version"] > _FORMAT_VERSION:
                 raise InputError(f"the model's IPU options have format {saved['format_version']}; upgrade treadle")
-            self._unpipelined, self._pipelined = (
-                AccumulationOptions(**saved["plain"]),
-                AccumulationOptions(**saved["pipelined"]),
-            )
+            self._unpipelined = AccumulationOptions(**saved["plain"])
+            self._pipelined = AccumulationOptions(**saved["pipelined"])
             self._stage_table = saved["stages"]
 
     def _call_model_hook(self, method: str, folder: str | None) -> None:

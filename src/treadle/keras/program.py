@@ -146,14 +146,8 @@ class KerasProgram(Program):
     def guarded(self) -> list[Guarded]:
         regularizers = {name: variable.regularizer for name, variable in self.variables.items()}
         regularizers |= {layer.name: layer.activity_regularizer for layer in self._layers}
-        return [
-            *(Guarded(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers),
-            *(
-                Guarded(name, regularizer)
-                for name, regularizer in regularizers.items()
-                if hasattr(regularizer, "__dict__")
-            ),
-        ]
+        layers = [Guarded(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers]
+        return layers + [Guarded(name, each) for name, each in regularizers.items() if hasattr(each, "__dict__")]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:

@@ -38,9 +38,7 @@ def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Co
     if None not in (factor, plan.loss_scale) and factor != plan.loss_scale:
         raise InputError(f"the plan has loss_scale={plan.loss_scale!r}, but the optimizer loss_scale_factor={factor}")
     setting = plan.loss_scale if factor is None else factor
-    return Updater(
-        KerasOptimizer(optimizer, program, compiler), None if setting is None else LossScale.from_plan(setting)
-    )
+    return Updater(KerasOptimizer(optimizer, program, compiler), LossScale.from_plan(setting))
 
 
 class KerasOptimizer(Optimizer):

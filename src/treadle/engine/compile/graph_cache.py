@@ -108,11 +108,8 @@ class GraphCache:
 
     def _try_to_compile(self, arguments: Sequence[Any]) -> Graph | None:
         if len(self._graphs) == MAX_GRAPHS:
-            log.warning(
-                "%s has been compiled %d times; with other shapes or Python values it runs uncompiled",
-                self._description,
-                MAX_GRAPHS,
-            )
+            message = "%s has been compiled %d times; with other shapes or Python values it runs uncompiled"
+            log.warning(message, self._description, MAX_GRAPHS)
             self._may_compile = False
             return None
         try:
@@ -137,10 +134,8 @@ class GraphCache:
         module, captured_tensors, (rebuild,) = self._trace(lambda *given: (self._function(*given),), arguments)
         separate_outputs(module)
         tensors = tensors_in(arguments)
-        inputs_used, compiled = (
-            find_used_inputs(module.graph)[: len(tensors)],
-            compile_graph(module, tensors + captured_tensors),
-        )
+        inputs_used = find_used_inputs(module.graph)[: len(tensors)]
+        compiled = compile_graph(module, tensors + captured_tensors)
         cuda_graph = CudaGraphRunner(compiled, self._description) if self.compiler.cuda_graphs else None
 
         def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:

@@ -23,44 +23,45 @@ class PartitionedGraphCache(GraphCache):
         incoming: list[fx.Node] = []
         traced_first: set[fx.Node] = set()
 
-        def both(*given: Any) -> Any:
-            result, finish = self._function(*given)
+        def joint(*given: Any) -> Any:
+            result, run_backward = self._function(*given)
             tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
             traced_first.update(tracer.graph.nodes)
             gradients = [torch.empty_like(tensor) for tensor in result[0]]
             incoming.extend(get_proxy_slot(tensor, tracer).proxy.node for tensor in gradients)
-            return result, finish(gradients)
+            return result, run_backward(gradients)
 
-        module, captured_tensors, rebuild = self._trace(both, arguments)
+        module, captured_tensors, rebuild = self._trace(joint, arguments)
         *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder" and node not in incoming)
         inputs, results = list(module.graph.find_nodes(op="placeholder")), list(output.args[0])
-        early, late = ([node for node in nodes if (node in traced_first) == wanted] for wanted in (True, False))
-        first, second = results[: rebuild[0].tensors], results[rebuild[0].tensors :]
-        needed = {source for node in late for source in node.all_input_nodes} | set(second)
-        kept, reread = ([node for node in some if node in needed] for some in (early, inputs))
-        forward = _compiled(module, inputs, early, first + kept)
-        backward = _compiled(module, reread + kept + incoming, late, second)
-        places = [inputs.index(node) for node in reread]
+        forward_nodes = [node for node in nodes if node in traced_first]
+        backward_nodes = [node for node in nodes if node not in traced_first]
+        outputs, grads = results[: rebuild[0].tensors], results[rebuild[0].tensors :]
+        needed = {source for node in backward_nodes for source in node.all_input_nodes} | set(grads)
+        saved, saved_inputs = ([node for node in some if node in needed] for some in (forward_nodes, inputs))
+        forward = _compiled(module, inputs, forward_nodes, outputs + saved)
+        backward = _compiled(module, saved_inputs + saved + incoming, backward_nodes, grads)
+        saved_indices = [inputs.index(node) for node in saved_inputs]
 
         def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
-            given = fixed + varying + captured_tensors
-            made = forward(given)
+            tensors = fixed + varying + captured_tensors
+            computed = forward(tensors)
 
-            def finish(gradients: Sequence[Tensor]) -> Any:
-                pairs = zip(gradients, incoming, strict=True)
-                laid_out = [
-                    x if x.stride() == _value(node).stride() else empty_like_strided(_value(node)).copy_(x)
-                    for x, node in pairs
-                ]
-                return rebuild[1](backward([*(given[place] for place in places), *made[len(first) :], *laid_out]))
+            def run_backward(grad_outputs: Sequence[Tensor]) -> Any:
+                strided = [_with_strides_of(_value(node), x) for x, node in zip(grad_outputs, incoming, strict=True)]
+                return rebuild[1](backward([*(tensors[i] for i in saved_indices), *computed[len(outputs) :], *strided]))
 
-            return rebuild[0](made[: len(first)]), finish
+            return rebuild[0](computed[: len(outputs)]), run_backward
 
         return Graph(run, [True] * (len(inputs) - len(captured_tensors)), captured_tensors)
 
 
 def _value(node: fx.Node) -> Tensor:
     return node.meta["val"]
+
+
+def _with_strides_of(example: Tensor, tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride() == example.stride() else empty_like_strided(example).copy_(tensor)
 
 
 def _compiled(module: fx.GraphModule, inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]) -> Compiled:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import platformdirs
 import torch
@@ -126,11 +127,8 @@ def recording_inductor_calls() -> Iterator[list[tuple[Any, list[Tensor], list[Te
         calls.append((getattr(graph, "current_callable", None), given, list(outputs)))
         return outputs
 
-    graph_class.__call__ = recording
-    try:
+    with patch.object(graph_class, "__call__", recording):
         yield calls
-    finally:
-        graph_class.__call__ = call
 
 
 @contextmanager

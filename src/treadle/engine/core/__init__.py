@@ -6,6 +6,6 @@ from treadle.engine.core.objective import FunctionObjective, Objective, Score
 from treadle.engine.core.program import Guarded, PooledNorm, Program, RetryPass, Stage, stage_starts, with_retries
 from treadle.engine.core.rng import KeyedRNG, make_key
 from treadle.engine.core.rounding import HALF_DTYPES, upcast_to_float32
-from treadle.engine.core.tensors import MicroBatch, Tensors, copy_into
+from treadle.engine.core.tensors import MicroBatch, Tensors, copy_into, stored_values, tensors_in
 from treadle.engine.core.torch_internals import TorchDispatchMode, foreach_copy, pytree, version
 from treadle.engine.core.train_state import TrainState

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.engine.core.torch_internals import pytree
+from treadle.engine.core.tensors import stored_values, tensors_in
 
 
 class NumericsChecks:
@@ -62,12 +62,12 @@ def check_state(old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
 
 
 def _floats(values: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [tensor for tensor in tensors_in(values) if tensor.is_floating_point()]
 
 
 def _describe_non_finite(tensors: list[Tensor]) -> str | None:
     for tensor in map(Tensor.detach, tensors):
-        if not (tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all():
+        if not stored_values(tensor).isfinite().all():
             dtype = str(tensor.dtype).removeprefix("torch.")
             return "a NaN" if tensor.isnan().any() else f"an infinity ({dtype} overflow, or a division by zero)"
     return None

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from treadle.engine.core.torch_internals import foreach_copy
+from treadle.engine.core.torch_internals import foreach_copy, pytree
 
 Tensors = dict[str, Tensor]
 
@@ -13,6 +13,14 @@ class MicroBatch(NamedTuple):
     inputs: Any
     target: Any
     samples: int
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def copy_into(destination: Tensors, values: Tensors) -> None:

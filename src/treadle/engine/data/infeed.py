@@ -17,8 +17,6 @@ from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
 
 _ARRAYS = Tensor, np.ndarray
-
-
 OTHER_RANK = MicroBatch(None, None, 0)
 """A placeholder for a micro-batch that another process reads."""
 
@@ -141,9 +139,8 @@ class Infeed:
         self.source = iter(own_share(batches, reads))
         self._batches: Iterator[MicroBatch] = map(transfer, self.source)
         if reads is not None:
-            self._batches = map(
-                lambda n, batch: transfer(batch) if reads(n) else OTHER_RANK, itertools.count(), self.source
-            )
+            needed = map(reads, itertools.count())
+            self._batches = map(lambda read, batch: transfer(batch) if read else OTHER_RANK, needed, self.source)
         self._depth = depth
         self._queue: deque[Future[MicroBatch | None]] = deque()
         self._next: MicroBatch | None = None
@@ -181,10 +178,7 @@ class Infeed:
 
     def _take(self) -> MicroBatch | None:
         if not self._depth:
-            return self._read()
+            return next(self._batches, None)
         while len(self._queue) <= self._depth:
-            self._queue.append(self._reader.submit(self._read))
+            self._queue.append(self._reader.submit(next, self._batches, None))
         return self._queue.popleft().result()
-
-    def _read(self) -> MicroBatch | None:
-        return next(self._batches, None)

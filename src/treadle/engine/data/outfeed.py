@@ -50,7 +50,7 @@ class Outfeed:
             if mode == "all":
                 self._rows[name].append([tensor.clone() for tensor in named[name]] if copy else named[name])
             else:
-                row = stack(named[name], _fill_value(mode), self._replicas)
+                row = stack(named[name], 0 if mode == "sum" else math.nan, self._replicas)
                 self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)
 
     def add_execution(self, drained: Tensors) -> None:
@@ -101,10 +101,6 @@ def _stack_rows(rows: Sequence[Sequence[Tensor]], length: int) -> Tensor:
     if len(tensors) == len(rows) * length and len({tensor.shape for tensor in tensors}) == 1:
         return torch.stack(tensors).unflatten(0, (len(rows), length))
     return _join([stack(row, math.nan, length)[None] for row in rows], math.nan)
-
-
-def _fill_value(mode: Mode) -> float:
-    return 0 if mode == "sum" else math.nan
 
 
 def _join(parts: Sequence[Tensor], fill: float) -> Tensor:

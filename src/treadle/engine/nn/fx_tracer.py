@@ -169,10 +169,9 @@ def _record_autograd_functions(tracer: Tracer) -> Iterator[None]:
 
     def record(function: type, grad: bool, *args: Any, **kwargs: Any) -> fx.Proxy:
         apply = vars(base)["apply"].__get__(None, function)  # A subclass's own `apply` has been traced by now.
+        inputs = args if has_setup_context(function) else args[1:]  # An old-style `forward` takes `ctx` first.
         with torch.set_grad_enabled(grad):
-            return tracer.create_proxy(
-                "call_function", apply, args if has_setup_context(function) else args[1:], kwargs
-            )
+            return tracer.create_proxy("call_function", apply, inputs, kwargs)
 
     def look_up(function: type, name: str) -> Any:
         if threading.get_ident() == thread:

@@ -4,31 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, singledispatch
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.core import (
-    Frame,
-    Guarded,
-    KeyedRNG,
-    Program,
-    RetryPass,
-    Stage,
-    Tensors,
-    make_key,
-    pytree,
-    with_retries,
-)
+from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, RetryPass, Stage, Tensors, make_key, pytree
+from treadle.engine.nn import torch_internals
 from treadle.engine.nn.split import SplitModule, StageValues
-from treadle.engine.nn.torch_internals import (
-    RNN_CACHES,
-    BatchNorm,
-    buffer_table,
-    convert_tensors,
-    is_persistent,
-    parameter_table,
-)
 from treadle.engine.step import saved_for_recompute, saving_for_recompute
 from treadle.errors import InputError
 
@@ -50,8 +33,8 @@ class ModuleProgram(Program):
         self._modules = {
             path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
         }
-        self._weight_slots = self._find_slots(parameter_table)
-        self._state_slots = self._find_slots(buffer_table)
+        self._weight_slots = self._find_slots(torch_internals.parameter_table)
+        self._state_slots = self._find_slots(torch_internals.buffer_table)
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
         self._suspended: list[nn.Conv2d] = []
         """The convolutions whose inputs stay contiguous while a failed pass is retried."""
@@ -67,9 +50,6 @@ class ModuleProgram(Program):
         return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
 
     def layer_names(self, inputs: Any) -> list[str]:
-        return with_retries(self._called_layers, inputs)
-
-    def _called_layers(self, inputs: Any) -> list[str]:
         """Return the model's children in call order, with containers such as `Sequential` replaced by their members."""
         containers, called = (nn.Sequential, nn.ModuleList, nn.ModuleDict), dict[str, None]()
         traced = {""}
@@ -103,7 +83,9 @@ class ModuleProgram(Program):
         return _read(self._state_slots)
 
     def guarded(self) -> list[Guarded]:
-        return [Guarded(path, module, RNN_CACHES.__contains__) for path, module in self._modules.items()]
+        return [
+            Guarded(path, module, torch_internals.RNN_CACHES.__contains__) for path, module in self._modules.items()
+        ]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -131,12 +113,14 @@ class ModuleProgram(Program):
             return _checked(call(self._roots[""], self._prepare(inputs)), frame)
 
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
-        tables = [buffer_table(module) for module in self._modules.values()]
+        tables = [torch_internals.buffer_table(module) for module in self._modules.values()]
         with self._channels_last_fallback(frame):
             if frame.recomputing:
                 # Recompute from copies of the first run's inputs and buffers, including non-persistent ones.
                 values, buffers = saved_for_recompute()
-                with _swapped_tables(tables, buffers):
+                with ExitStack() as stack:
+                    for table, saved in zip(tables, buffers, strict=True):
+                        stack.enter_context(patch.dict(table, saved, clear=True))
                     return split.run(stage, values)
             if stage == 0:
                 values = split.begin(self._prepare(values), frame)
@@ -188,7 +172,7 @@ class ModuleProgram(Program):
         for path, module in self._modules.items():
             table = table_of(module)
             for key, tensor in table.items():
-                if tensor is not None and is_persistent(module, key):
+                if tensor is not None and torch_internals.is_persistent(module, key):
                     name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
                     slots.setdefault(name, []).append((table, key))
         return slots
@@ -223,31 +207,15 @@ def _move(root: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
 
     That includes their weights: torch's kernels accept float16 inputs, but need weights and statistics of one dtype.
     """
-    norms = [module for module in root.modules() if isinstance(module, BatchNorm)]
-    norm_tensors = [
-        tensor for norm in norms for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False))
-    ]
-    norm_dtypes = dict.fromkeys(
-        [*norm_tensors, *(tensor.grad for tensor in norm_tensors)], torch.promote_types(dtype, torch.float32)
-    )
-    convert_tensors(
-        root, lambda tensor: tensor.to(device, norm_dtypes.get(tensor, dtype) if tensor.is_floating_point() else None)
-    )
+    dtypes: dict[Tensor | None, torch.dtype] = {}
+    for norm in (module for module in root.modules() if isinstance(module, torch_internals.BatchNorm)):
+        for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False)):
+            dtypes[tensor] = dtypes[tensor.grad] = torch.promote_types(dtype, torch.float32)
 
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtypes.get(tensor, dtype) if tensor.is_floating_point() else None)
 
-@contextmanager
-def _swapped_tables(tables: Sequence[dict[str, Any]], contents: Sequence[dict[str, Any]]) -> Iterator[None]:
-    def fill(sources: Sequence[dict[str, Any]]) -> None:
-        for table, source in zip(tables, sources, strict=True):
-            table.clear()
-            table.update(source)
-
-    before = [dict(table) for table in tables]
-    fill(contents)
-    try:
-        yield
-    finally:
-        fill(before)
+    torch_internals.convert_tensors(root, convert)
 
 
 def _read(slots: Mapping[str, list[_Slot]]) -> Tensors:

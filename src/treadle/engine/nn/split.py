@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from treadle.engine.compile import guards
-from treadle.engine.core import Frame, Guarded, pytree, stage_starts
+from treadle.engine.core import Frame, Guarded, pytree, stage_starts, tensors_in
 from treadle.engine.nn.fx_tracer import AssumptionFailed, Modes, Tracer
 from treadle.errors import InputError, did_you_mean
 
@@ -45,11 +45,8 @@ class SplitModule:
 
     def begin(self, inputs: Any, frame: Frame) -> StageValues:
         """Return the model's inputs as the first stage takes them."""
-        leaves, structure = pytree.tree_flatten(inputs)
-        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor))
-        return StageValues(
-            self._trace(leaves, structure, frame), {f"input_{index}": x for index, x in enumerate(tensors)}
-        )
+        values = {f"input_{index}": tensor for index, tensor in enumerate(tensors_in(inputs))}
+        return StageValues(self._trace(inputs, frame), values)
 
     def run(self, stage: int, inputs: StageValues) -> Any:
         try:
@@ -57,26 +54,22 @@ class SplitModule:
         except AssumptionFailed as error:
             raise self._cannot_split("", error) from error
 
-    def _trace(self, leaves: list[Any], structure: Any, frame: Frame) -> "_SplitGraph":
+    def _trace(self, inputs: Any, frame: Frame) -> "_SplitGraph":
         """Return the split graph. A trace bakes in Python values and hooks, so it is redone when one changes."""
         guarded = [Guarded(path, module) for path, module in self.traced.items()]
         modes = Modes.now(frame.rng.key.device.type)
+        leaves, structure = pytree.tree_flatten(inputs)
         plain = [Tensor if isinstance(x, Tensor) else x for x in leaves]
-        signature = (
-            structure,
-            plain,
-            modes,
-            guards.snapshot(guarded),
-            [guards.code_of(module.holder) for module in guarded],
-        )
+        code = [guards.code_of(module) for module in self.traced.values()]
+        signature = structure, plain, modes, guards.snapshot(guarded), code
         if self._graphs.get(frame.training, [None])[0] != signature:
             root = _Root(self.traced[""], self._call, plain, structure)
             tracer = Tracer(root, {module: path for path, module in self.traced.items()}, root.tensors, modes.device)
-            rng = frame.rng.count
+            rng_count = frame.rng.count
             try:
                 with guards.forbid_mutation(guarded):
                     graph = tracer.run()
-                if frame.rng.count != rng:
+                if frame.rng.count != rng_count:
                     raise RuntimeError("it draws random numbers of a fixed shape")
             except Exception as error:
                 raise self._cannot_split(tracer.current_module, error) from error
@@ -95,13 +88,13 @@ class SplitModule:
     def _stages(self, root: nn.Module, graph: fx.Graph) -> list[list[fx.Node]]:
         nodes = [node for node in graph.nodes if node.op != "placeholder"]
         called = [root.get_submodule(node.target) if node.op == "call_module" else None for node in nodes]
-        places = {}
+        first_call = {}
         for name, members in self._starts.items():
             start = next((index for index, module in enumerate(called) if module in members), None)
             if start is None:
                 raise InputError(f"splits names {name!r}, which the model never calls")
-            places[name] = start
-        starts = stage_starts(list(places), places, "a submodule")
+            first_call[name] = start
+        starts = stage_starts(list(first_call), first_call, "a submodule")
         return [nodes[start:end] for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)]
 
 

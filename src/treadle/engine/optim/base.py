@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from treadle.engine.core import HALF_DTYPES, KeyedRNG, Tensors, upcast_to_float32
+from treadle.engine.core import HALF_DTYPES, KeyedRNG, Tensors, stored_values, upcast_to_float32
 from treadle.engine.distributed import Group
 from treadle.engine.optim.loss_scale import LossScale
 
@@ -35,11 +35,9 @@ class Optimizer(ABC):
 
     def global_norm(self, norms: Tensors) -> Tensor:
         """Return the L2 norm of all gradients together, from the norm of each."""
-        return (
-            self.distributed_norm(norms)
-            if self.distributed_norm
-            else torch.linalg.vector_norm(torch.stack([*norms.values()]))
-        )
+        if self.distributed_norm:
+            return self.distributed_norm(norms)
+        return torch.linalg.vector_norm(torch.stack([*norms.values()]))
 
     def keep_owned_state(self, weights: Tensors, owned: Tensors) -> None:
         """Keep optimizer state on the device only for the weights that this process owns."""
@@ -64,6 +62,10 @@ class Updater:
     def scale(self) -> float:
         return 1.0 if self.loss_scale is None else self.loss_scale.value.item()
 
+    def wraps_step(self, weights: Tensors) -> bool:
+        """Return whether `apply` does more than step the optimizer, so that `repeat_step` cannot replace it."""
+        return self.loss_scale is not None or any(weight.dtype in HALF_DTYPES for weight in weights.values())
+
     def apply(
         self,
         weights: Tensors,
@@ -86,10 +88,6 @@ class Updater:
         else:
             self.optimizer.step(weights, gradients, unscale)
         return True
-
-
-def stored_values(gradient: Tensor) -> Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def _all_finite(gradients: Tensors) -> bool:

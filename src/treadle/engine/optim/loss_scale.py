@@ -24,8 +24,10 @@ class LossScale:
     maximum: float = math.inf
 
     @classmethod
-    def from_plan(cls, setting: float | str) -> "LossScale":
-        """Return the initial scale for `Plan.loss_scale`, which is a number or "dynamic"."""
+    def from_plan(cls, setting: float | str | None) -> "LossScale | None":
+        """Return the initial scale for `Plan.loss_scale`, which is a number, "dynamic" or None."""
+        if setting is None:
+            return None
         value, period = (2.0**15, 2000) if setting == "dynamic" else (setting, None)
         return cls(torch.tensor(value, dtype=torch.float64), torch.tensor(0), period)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
-from treadle.engine.core import Tensors, upcast_to_float32
-from treadle.engine.optim.base import Optimizer, stored_values
+from treadle.engine.core import Tensors, stored_values, upcast_to_float32
+from treadle.engine.optim.base import Optimizer
 from treadle.engine.optim.rules import RULES, ParamGroup
 from treadle.engine.optim.torch_internals import can_bypass_step, mark_stepped
 from treadle.errors import InputError

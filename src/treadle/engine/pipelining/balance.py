@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from treadle.engine.core import MicroBatch, Objective, Program
+from treadle.engine.core import MicroBatch, Objective, Program, with_retries
 from treadle.engine.pipelining.shape_inference import infer_shapes
 from treadle.engine.plan import Plan
 from treadle.engine.step import ForwardBackward, PassSpec
@@ -38,7 +38,7 @@ def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch
     """Measure each layer in one forward pass in training mode. The model is left unchanged."""
     from torch.utils.flop_counter import FlopCounterMode  # Slow to import.
 
-    names = program.layer_names(batch.inputs)
+    names = with_retries(program.layer_names, batch.inputs)
     stage_per_layer = replace(plan, stages=None, splits=names[1:], device_mapping=(), recompute=False)
     step = ForwardBackward(program, objective, stage_per_layer)
     model = step.model()

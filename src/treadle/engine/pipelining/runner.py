@@ -15,8 +15,7 @@ from treadle.engine.distributed import FlatBuffer, Mesh, TensorSpec
 from treadle.engine.pipelining.ownership import Ownership
 from treadle.engine.pipelining.shape_inference import infer_shapes
 from treadle.engine.pipelining.stage_group import StageGroup
-from treadle.engine.plan import Plan
-from treadle.engine.step import Accumulator, ForwardBackward, ModelTensors, PassInput, PassSpec, accumulate
+from treadle.engine.step import Accumulator, ForwardBackward, ModelTensors, PassInput, PassSpec
 from treadle.errors import UnsupportedError
 
 _CACHE_SIZE = 8
@@ -52,10 +51,10 @@ _Chunks = list[tuple[_Pipeline, list[PassInput]]]
 
 
 class PipelineRunner:
-    def __init__(self, step: ForwardBackward, plan: Plan, mesh: Mesh, compiler: Compiler, device: torch.device) -> None:
+    def __init__(self, step: ForwardBackward, mesh: Mesh, compiler: Compiler, device: torch.device) -> None:
         from treadle.engine.pipelining.schedules import Schedule  # torch.distributed.pipelining is slow to import.
 
-        self._step, self._plan, self._mesh, self._device = step, plan, mesh, device
+        self._step, self._mesh, self._device = step, mesh, device
         self._ranks = [rank for rank, _ in itertools.groupby(mesh.layout.stage_ranks)]
         sizes = (len(list(stages)) for _, stages in itertools.groupby(mesh.layout.stage_ranks))
         self._stage_ranges = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
@@ -98,13 +97,13 @@ class PipelineRunner:
                 pipeline.unused[index] = unused = group.exit.unused(grad_outputs[-1]) if group.exit else ()
                 run_backward = expected_backward if unused == expected_unused else group.train(*arguments, unused)[1]
                 gradients, grad_inputs, named = run_backward(grad_outputs[:-1])
-                accumulate(accumulator.gradients, gradients)
+                accumulator.add_gradients(gradients)
                 accumulator.add_named(work, named)
                 return pipeline.pack(index - 1, grad_inputs)
 
             return pipeline.pack(index, sent), backward
 
-        chunks, kind = self._chunks(passes, accumulator, model, spec), self._plan.schedule
+        chunks, kind = self._chunks(passes, accumulator, model, spec), self._step.plan.schedule
         # Replicas all-reduce batch-norm statistics between micro-steps. If a process has two stage groups, the order
         # of those calls depends on the chunks, so it must be the same throughout the replica group.
         if len(self._ranks) > self._mesh.pipeline_group.size:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treadle.engine.core import MicroBatch, TorchDispatchMode, pytree, with_retries
+from treadle.engine.core import MicroBatch, TorchDispatchMode, tensors_in, with_retries
 from treadle.engine.pipelining.boundary import Boundary
 from treadle.engine.pipelining.torch_internals import disable_dispatch_modes
 from treadle.engine.step import ForwardBackward, ModelTensors, PassSpec
@@ -41,7 +41,7 @@ def infer_shapes(
         frame.checks = None
         with tracker, step.pass_context(frame), step.rng_context(frame):
             values = step.cloned_inputs(batches)
-            received = _tensors_in(values)
+            received = tensors_in(values)
             for stages in stage_groups:
                 info.uses.append(tracker.begin_group(received))
                 if info.boundaries:
@@ -94,11 +94,11 @@ class _UsageTracker(TorchDispatchMode):
         return self._uses
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, inputs = func(*args, **kwargs or {}), _tensors_in((args, kwargs))
+        result, inputs = func(*args, **kwargs or {}), tensors_in((args, kwargs))
         names = [self._names[tensor] for tensor in inputs if tensor in self._names]
         activations = [tensor for tensor in inputs if tensor in self._activations]
         self.leaked += [tensor for tensor in activations if self._activations[tensor] is not self._uses]
-        for output in _tensors_in(result):
+        for output in tensors_in(result):
             if self._uses is not None:
                 self.producer_uses[output] = self._uses
                 if (activations or not self._trained.isdisjoint(names)) and output not in self._names:
@@ -108,7 +108,3 @@ class _UsageTracker(TorchDispatchMode):
         if self._uses is not None:
             self._uses.update(names)
         return result
-
-
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

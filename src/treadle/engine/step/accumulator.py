@@ -1,19 +1,17 @@
 """Accumulates gradients, buffers and outputs over the passes of one update, without touching the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, pytree, sink_at
+from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, sink_at, tensors_in
 from treadle.engine.distributed import Group, Mesh, SyncGroup
 from treadle.engine.step.forward_backward import ModelTensors, PassResult
 from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
 
-ByReplica = dict[str, dict[int, Any]]
-"""Outfeed tensors by name, and then by replica."""
 _TARGET_VALUES_COMPARED = 16
 
 
@@ -28,10 +26,21 @@ class PassInput(NamedTuple):
 
 
 class MicroStepOutput(NamedTuple):
-    """The results of a micro-step."""
-
-    named: ByReplica
+    named: dict[str, dict[int, Any]]
+    """Outfeed tensors by name, and then by replica."""
     messages: list[Message]
+
+    @classmethod
+    def merge(cls, parts: Sequence["MicroStepOutput"]) -> "MicroStepOutput":
+        """Join the processes' outputs of one micro-step."""
+        whole = cls({}, [message for part in parts for message in part.messages])
+        for part in parts:
+            for name, values in part.named.items():
+                whole.named.setdefault(name, {}).update(values)
+        return whole
+
+    def map_sinks(self, convert: Callable[[Any], Any]) -> "MicroStepOutput":
+        return self._replace(messages=[message._replace(sink=convert(message.sink)) for message in self.messages])
 
     def take(self, names: Sequence[str]) -> dict[str, list[Any]]:
         return {name: list(self.named.pop(name).values()) for name in names if name in self.named}
@@ -63,12 +72,18 @@ class Accumulator:
         return ModelTensors(self._model.weights, statistics.state, self._model.metric_state | self.metric_state)
 
     def add(self, work: PassInput, result: PassResult, part: int = 0) -> None:
-        accumulate(self.gradients, result.gradients)
+        self.add_gradients(result.gradients)
         # All processes of a sync group have the same statistics, so only the first one counts them.
         if work.sync_group is None or work.sync_group.sample_offset == 0:
             self.statistics[part].add_group(result.new_state, result.moments)
         self.metric_state |= result.new_metric_state
         self.add_named(work, result.named, result.messages)
+
+    def add_gradients(self, gradients: Tensors) -> None:
+        """Empty `gradients` into the sums. The addition is not in place: autograd may give two weights one tensor."""
+        for name in list(gradients):
+            gradient = gradients.pop(name)
+            self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
 
     def add_named(self, work: PassInput, named: Mapping[str, Sequence[Any]], messages: Sequence[Message] = ()) -> None:
         output = self.outputs[work.step]
@@ -78,11 +93,10 @@ class Accumulator:
 
     def sample_targets(self, work: PassInput) -> None:
         """Keep a few target values, to check that all processes of a pipeline were given the same data."""
-        for leaf in pytree.tree_leaves([batch.target for batch in work.batches]):
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-                self._target_samples.append(
-                    leaf.reshape(-1)[:: leaf.numel() // _TARGET_VALUES_COMPARED + 1].real.float()
-                )
+        for target in tensors_in([batch.target for batch in work.batches]):
+            if target.layout == torch.strided:
+                stride = target.numel() // _TARGET_VALUES_COMPARED + 1
+                self._target_samples.append(target.reshape(-1)[::stride].real.float())
 
     def final_state(self) -> Tensors:
         """Close the micro-steps that are still open, and return the buffers that the update has changed."""
@@ -92,9 +106,9 @@ class Accumulator:
         finals = (item for statistics in self.statistics for item in statistics.final().items())
         return {name: value for name, value in finals if value is not self._model.state[name]}
 
-    def pop_named(self) -> list[ByReplica]:
+    def pop_named(self) -> list[MicroStepOutput]:
         """Remove and return each micro-step's outfeed tensors, so that `gather` does not send them."""
-        named = [output.named for output in self.outputs]
+        named = [MicroStepOutput(output.named, []) for output in self.outputs]
         self.outputs = [MicroStepOutput({}, output.messages) for output in self.outputs]
         return named
 
@@ -102,41 +116,17 @@ class Accumulator:
         """Merge in the other processes' sample counts, outfeed tensors and messages, and sum their metric state."""
         if mesh.world.size == 1:
             return
-        local = [
-            (named, [(address_of(m.sink), m.replica, m.content) for m in messages]) for named, messages in self.outputs
-        ]
+        local = [output.map_sinks(address_of) for output in self.outputs]  # A sink travels as its address.
         targets = torch.cat(self._target_samples or [torch.empty(0)])
         reports = mesh.world.all_gather((self.samples if mesh.pipeline_rank == 0 else 0, local, targets))
         _check_same_data([targets for _, _, targets in reports], mesh.pipeline_group.size)
         self.samples = sum(samples for samples, _, _ in reports)
-        self.outputs = [
-            MicroStepOutput(
-                merged([named for named, _ in parts]),
-                [Message(sink_at(to), replica, content) for _, sent in parts for to, replica, content in sent],
-            )
-            for parts in zip(*(outputs for _, outputs, _ in reports), strict=True)
-        ]
+        steps = zip(*(outputs for _, outputs, _ in reports), strict=True)
+        self.outputs = [MicroStepOutput.merge(parts).map_sinks(sink_at) for parts in steps]
         if before := self._model.metric_state:
-            increments = mesh.world.all_reduce(
-                {name: value - before[name] for name, value in self.metric_state.items()}
-            )
-            self.metric_state = {name: before[name] + increment for name, increment in increments.items()}
-
-
-def accumulate(total: Tensors, gradients: Tensors) -> None:
-    """Add a pass's gradients to `total`. Not in place: autograd may give two weights the same tensor."""
-    for name in list(gradients):
-        gradient = gradients.pop(name)
-        total[name] = total[name] + gradient if name in total else gradient
-
-
-def merged(parts: Sequence[ByReplica]) -> ByReplica:
-    """Join the processes' named tensors of one micro-step."""
-    whole: ByReplica = {}
-    for part in parts:
-        for name, values in part.items():
-            whole.setdefault(name, {}).update(values)
-    return whole
+            increments = {name: value - before[name] for name, value in self.metric_state.items()}
+            totals = mesh.world.all_reduce(increments)
+            self.metric_state = {name: before[name] + total for name, total in totals.items()}
 
 
 def _check_same_data(target_samples: Sequence[Tensor], depth: int) -> None:

@@ -117,22 +117,16 @@ class ForwardBackward:
     def infer(self, model: ModelTensors, batch: MicroBatch, key: Tensor, scored: bool) -> PassResult:
         frame = self.frame(model, key, None)
         with self.pass_context(frame), self.rng_context(frame):
-            return self.inferred(
-                batch, self.forward(batch.inputs, frame, range(len(self.stages))), frame, scored=scored
-            )
+            output = self.forward(batch.inputs, frame, range(len(self.stages)))
+            return self.inferred(batch, output, frame, scored=scored)
 
     def frame(self, model: ModelTensors, key: Tensor, spec: PassSpec | None) -> Frame:
         """Return a new frame: for training with a `spec`, and for inference without."""
         wanted = spec.wanted if spec else ()
         inner = [name for name in wanted if name != "output" and name not in self.objective.names]
         backward = spec is not None and not spec.overflow_expected
-        return Frame(
-            *model,
-            bool(spec),
-            KeyedRNG(key),
-            inner,
-            NumericsChecks(backward=backward) if self.plan.check_numerics else None,
-        )
+        checks = NumericsChecks(backward=backward) if self.plan.check_numerics else None
+        return Frame(*model, training=bool(spec), rng=KeyedRNG(key), requested=inner, checks=checks)
 
     @contextmanager
     def pass_context(self, frame: Frame) -> Iterator[None]:
@@ -189,15 +183,13 @@ class ForwardBackward:
         """Return the gradients of the weights and of `received`. Those of `frame.retained` go to `frame.named`."""
         weights = {name: frame.weights[name] for name in spec.trained}
         sources = [*weights.values(), *frame.retained.values(), *(x for x in received if x.requires_grad)]
-        grad_roots = (
-            None if grad_outputs is None else [g for x, g in zip(outputs, grad_outputs, strict=True) if x.requires_grad]
-        )
-        outputs = outputs if grad_outputs is None else [x for x in outputs if x.requires_grad]
+        if grad_outputs is not None:
+            grad_outputs = [g for x, g in zip(outputs, grad_outputs, strict=True) if x.requires_grad]
+            outputs = [x for x in outputs if x.requires_grad]
         frame.rng.closed = True
         with frame.rng if frame.rng.used else nullcontext():
-            grads = iter(
-                torch.autograd.grad(outputs, sources, grad_roots, allow_unused=True) if sources and outputs else ()
-            )
+            flat = torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True) if sources and outputs else ()
+        grads = iter(flat)
         gradients = {
             name: _with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient)
             for name, weight in weights.items()

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from treadle.engine.core import Frame, Stage, pytree, version
+from treadle.engine.core import Frame, Stage, pytree, tensors_in, version
 from treadle.errors import InputError
 
-_SAVED: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
+_SAVED: ContextVar[list[Any] | None] = ContextVar("saved_for_recompute", default=None)
 
 
 def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
@@ -21,7 +21,7 @@ def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
     start, first = frame.for_recompute(), True
     saved: list[Any] = []
 
-    def run() -> Any:
+    def run(_: Tensor) -> Any:
         nonlocal first
         token = _SAVED.set(saved)
         try:
@@ -37,7 +37,7 @@ def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
     # Recompute the whole stage, so that layers can clean up: a Keras RNN would otherwise keep its dropout mask.
     with set_checkpoint_early_stop(False):
         # `checkpoint` restores the autocast state of its arguments' device, so pass it a tensor on that device.
-        return checkpoint(lambda _: run(), frame.rng.key, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(run, frame.rng.key, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
@@ -64,17 +64,13 @@ def saved_for_recompute() -> Any:
     return _copy(tensors)
 
 
-def _distinct(tree: Any) -> dict[int, Tensor]:
-    return {id(leaf): leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)}
-
-
 def _copy(tree: Any) -> Any:
     """Clone the tensors of a pytree. A tensor that occurs twice is cloned once."""
-    copies = {key: tensor.clone() for key, tensor in _distinct(tree).items()}
-    return pytree.tree_map_only(Tensor, lambda tensor: copies[id(tensor)], tree)
+    copies = {tensor: tensor.clone() for tensor in dict.fromkeys(tensors_in(tree))}
+    return pytree.tree_map_only(Tensor, copies.__getitem__, tree)
 
 
 def _sharing_memory(tree: Any) -> list[Tensor]:
-    dense = [x for x in _distinct(tree).values() if x.layout == torch.strided and not x.is_inference()]
+    dense = [x for x in set(tensors_in(tree)) if x.layout == torch.strided and not x.is_inference()]
     users = Counter(tensor.untyped_storage() for tensor in dense)
     return [tensor for tensor in dense if users[tensor.untyped_storage()] > 1]
