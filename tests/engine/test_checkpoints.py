@@ -32,7 +32,7 @@ def build(scheduler=SCHEDULERS[0], optimizer=torch.optim.AdamW, seed=0, extra_la
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_a_resumed_trainer_ends_with_the_same_bits(scheduler, tmp_path):
+def test_a_resumed_trainer_matches_an_uninterrupted_one_bit_for_bit(scheduler, tmp_path):
     batches = micro_batches([4] * 14)
     expected, whole = build(scheduler)
     whole.run(batches)
@@ -58,7 +58,7 @@ nests = st.recursive(
 
 
 @given(nest=nests)
-def test_any_nest_survives_as_strict_json(nest, tmp_path):
+def test_any_pytree_round_trips_through_a_checkpoint_as_strict_json(nest, tmp_path):
     checkpoint.write(tmp_path, {"nest": nest})
     assert repr(checkpoint.read(tmp_path)) == repr({"nest": nest})
     json.loads((tmp_path / "checkpoint.json").read_text(), parse_constant=pytest.fail)

@@ -61,7 +61,7 @@ def keep_history(self, x):
         (limit_norm, "assigns to the .data"),
     ],
 )
-def test_a_model_that_a_graph_would_get_wrong_runs_uncompiled_after_one_line(quirk, reason, warned):
+def test_a_model_that_cannot_be_traced_runs_uncompiled_with_one_warning(quirk, reason, warned):
     batches, model = micro_batches([4] * 4, shape=(5,)), Quirky(quirk)
     expected = copy.deepcopy(model)
     trainer = trainer_for(model)
@@ -76,7 +76,7 @@ def test_a_model_that_a_graph_would_get_wrong_runs_uncompiled_after_one_line(qui
 
 
 @pytest.mark.parametrize("reach", ["through the model", "through a kept list"])
-def test_a_penalty_on_the_weights_inside_the_loss_has_its_gradient(reach):
+def test_a_weight_penalty_inside_the_loss_contributes_its_gradient(reach):
     def train(compile):
         torch.manual_seed(1)
         model = nn.Linear(5, 3).double()
@@ -136,7 +136,7 @@ def test_an_lstm_on_onednn_is_compiled():
     assert_match(model, expected, 1e-5)
 
 
-def test_hooks_keep_working(warned):
+def test_hooks_still_run_when_compiling_is_on(warned):
     def train(hook):
         model = nn.Linear(5, 3).double()
         trainer = trainer_for(model)
@@ -174,7 +174,7 @@ class Settings:
 GLOBAL_GAIN = 1.0
 
 
-def test_python_values_are_watched_wherever_a_pass_can_reach_them(monkeypatch):
+def test_python_values_are_guarded_wherever_a_pass_can_reach_them(monkeypatch):
     config, closed_over, model = Settings(), 1.0, nn.Linear(1, 1)
     model.options = types.SimpleNamespace(gain=1.0)
     scores = {"loss": functools.partial(config.loss), "metric": lambda output, target: output * closed_over}
@@ -193,7 +193,7 @@ def test_python_values_are_watched_wherever_a_pass_can_reach_them(monkeypatch):
     assert len(set(map(repr, seen))) == 5
 
 
-def test_without_a_cpp_compiler_training_goes_on_after_one_line(tmp_path):
+def test_without_a_cpp_compiler_training_runs_uncompiled_with_one_warning(tmp_path):
     script = (
         "import torch, treadle; model = torch.nn.Linear(2, 1); plan = treadle.Plan(1, compile='on');"
         "t = treadle.Trainer(model, torch.nn.MSELoss(), torch.optim.SGD(model.parameters()), plan, device='cpu');"
@@ -205,7 +205,7 @@ def test_without_a_cpp_compiler_training_goes_on_after_one_line(tmp_path):
     assert done.stderr == "the training step runs uncompiled: no C++ compiler was found; install g++, or set CXX\n"
 
 
-def test_auto_compiles_once_the_planned_run_repays_it(monkeypatch):
+def test_auto_compiles_once_the_planned_run_is_long_enough_to_break_even(monkeypatch):
     trainer = trainer_for(small_cnn(), compile="auto")
     trainer.run(micro_batches([4] * 50))
     assert not trainer.compiled
@@ -221,7 +221,7 @@ def test_auto_compiles_once_the_planned_run_repays_it(monkeypatch):
     assert_match(model, expected)
 
 
-def test_auto_compiles_a_stream_after_a_fixed_count_and_a_resumed_run_keeps_that(monkeypatch, tmp_path):
+def test_auto_compiles_a_stream_after_a_fixed_number_of_updates_and_a_resumed_run_stays_compiled(monkeypatch, tmp_path):
     monkeypatch.setattr(policy, "UNKNOWN_LENGTH_UPDATES", 3)
     trainer = trainer_for(small_cnn(), compile="auto")
     trainer.run(iter(micro_batches([4] * 3)))
@@ -236,7 +236,7 @@ def test_auto_compiles_a_stream_after_a_fixed_count_and_a_resumed_run_keeps_that
     assert resumed.compiled
 
 
-def test_larger_work_repays_compiling_sooner():
+def test_compiling_breaks_even_sooner_for_larger_tensors():
     def updates_to_repay(elements):
         with policy.OpCounter() as meter:
             torch.ones(elements).relu()

@@ -17,7 +17,7 @@ ALL = {"compile": "on", "overlap_copies": True, "cuda_graphs": True}
 
 @pytest.mark.parametrize("layout", [{"replicas": 4, "norm_group": 2, "accumulation": 2}, {}], ids=["many", "one"])
 @pytest.mark.parametrize("options", [{"compile": "off"}, {"compile": "on"}, ALL], ids=["plain", "compiled", "all"])
-def test_a_gpu_gives_the_cpus_weights_dropout_included(layout, options, tmp_path, warned):
+def test_a_gpu_trains_to_the_same_weights_as_a_cpu_even_with_dropout(layout, options, tmp_path, warned):
     def build(device, **options):
         model = small_cnn().insert(3, nn.Dropout(0.3))
         plan = Plan(4, precision="64.64", seed=0, **layout, **options)
@@ -38,7 +38,7 @@ def test_a_gpu_gives_the_cpus_weights_dropout_included(layout, options, tmp_path
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("fused", [False, True])
-def test_nothing_inside_an_execution_waits_for_the_device(fused, monkeypatch):
+def test_nothing_inside_an_execution_synchronises_with_the_gpu(fused, monkeypatch):
     def batches():
         yield from micro_batches([4] * 4)
         # From here to the last update, torch raises on whatever waits for a stream.
@@ -59,7 +59,7 @@ def test_nothing_inside_an_execution_waits_for_the_device(fused, monkeypatch):
     assert_match(model, expected, 1e-7)
 
 
-def test_overlapped_copies_of_a_buffer_that_is_refilled_arrive_whole():
+def test_overlapped_copies_are_correct_when_the_source_reuses_its_buffer():
     def batches():
         buffer = np.empty((4, 1 << 20), np.float32)
         for number in range(50):

@@ -30,7 +30,7 @@ def damped(model):
 
 
 @pytest.mark.parametrize("make", [damped, lambda model: torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)])
-def test_updates_of_one_pass_follow_a_rate_that_changes_and_a_short_batch(make, monkeypatch):
+def test_single_pass_updates_handle_a_new_learning_rate_and_a_short_batch(make, monkeypatch):
     def changing(optimizer):
         yield from batches[:6]
         optimizer.param_groups[0]["lr"] /= 3
@@ -67,7 +67,7 @@ def test_autograd_accepts_a_graph_that_was_built_after_the_last_update(mode):
     torch.testing.assert_close(torch.autograd.grad(penalties[-1], model[0].weight)[0], 2 * model[0].weight)
 
 
-def test_an_output_that_only_repeats_a_weight_is_fed_out_as_it_was():
+def test_an_output_equal_to_a_weight_is_fed_out_with_its_value_before_the_update():
     class Constant(nn.Linear):
         def forward(self, x):
             return self.weight + torch.full(x.shape, 0.0)
@@ -80,7 +80,7 @@ def test_an_output_that_only_repeats_a_weight_is_fed_out_as_it_was():
     assert out["output"][:, 0, 0, 0].tolist() == pytest.approx([1, 1 / 2, 1 / 4, 1 / 8, 1 / 16])
 
 
-def test_a_tensor_in_a_closure_may_change_its_layout():
+def test_a_tensor_in_a_closure_may_change_its_strides():
     gains = torch.ones(3)
     captured = GraphCache(lambda x: x * gains, "a product", Compiler(enabled=True))
     assert captured(torch.ones(3)).tolist() == [1, 1, 1]
@@ -88,7 +88,7 @@ def test_a_tensor_in_a_closure_may_change_its_layout():
     assert captured(torch.ones(3)).tolist() == [0, 2, 4]
 
 
-def test_a_label_out_of_range_leaves_the_model_as_the_updates_before_it_did():
+def test_a_label_out_of_range_leaves_the_model_at_the_previous_update():
     batches, model, expected = micro_batches([4] * 5), small_cnn(), small_cnn()
     batches[4][1][2] = 3
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, **COMPILED))
@@ -99,7 +99,7 @@ def test_a_label_out_of_range_leaves_the_model_as_the_updates_before_it_did():
     assert_match(model, expected)
 
 
-def test_a_rate_that_changes_while_the_optimizer_steps_holds_from_the_next_update(monkeypatch):
+def test_a_learning_rate_changed_during_a_step_applies_from_the_next_update(monkeypatch):
     def stepping(bound, *arguments):
         result = call(bound, *arguments)
         if result is None and trainer.updates == 1:  # As a generator may, on the infeed's thread.
@@ -155,7 +155,7 @@ def recordings(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", [{}, {"replicas": 2, "accumulation": 2}])
-def test_replaying_on_fixed_buffers_keeps_gradients_outfeeds_and_dropout_masks(layout, recordings):
+def test_cuda_graph_replay_gives_the_same_gradients_outfeeds_and_dropout_masks(layout, recordings):
     def train(compile):
         model = small_cnn().insert(3, nn.Dropout(0.3))
         plan = Plan(4, updates_per_execution=2, **layout, **COMPILED | {"compile": compile})
@@ -168,7 +168,7 @@ def test_replaying_on_fixed_buffers_keeps_gradients_outfeeds_and_dropout_masks(l
     assert_match(model, expected)
 
 
-def test_tensors_that_are_reallocated_are_captured_only_a_few_times(recordings):
+def test_reallocated_tensors_cause_only_a_few_cuda_graph_captures(recordings):
     replayed, kept = cuda_graphs.CudaGraphRunner(lambda tensors: [tensors[0] + tensors[1]], "a sum"), []
     for number in range(10):
         kept.append(torch.tensor(number))
@@ -178,7 +178,7 @@ def test_tensors_that_are_reallocated_are_captured_only_a_few_times(recordings):
 
 
 @pytest.mark.parametrize("option", ["cuda_graphs", "overlap_copies"])
-def test_an_option_for_a_gpu_is_named_on_a_cpu(option, warned):
+def test_a_gpu_option_warns_on_a_cpu(option, warned):
     model = small_cnn()
     Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64", **{option: True}), device="cpu")
     assert warned() == [f"{option} has no effect on the device cpu"]
@@ -186,7 +186,7 @@ def test_an_option_for_a_gpu_is_named_on_a_cpu(option, warned):
         Plan(4, cuda_graphs=True, compile="off")
 
 
-def test_a_compiled_function_keeps_its_results_its_effects_and_no_workers():
+def test_a_compiled_function_matches_eager_and_leaves_no_threads_or_processes():
     def function(total, x):
         total.add_(x * torch.tensor([1.0, 2.0]))
         double = 2 * x
@@ -227,7 +227,7 @@ def test_the_compilers_threads_end_and_can_start_again():
 
 
 @given(st.tuples(*[st.integers(1, 20)] * 3), st.booleans())
-def test_a_tiny_product_is_the_matrix_product(sizes, row_of_biases):
+def test_the_small_matmul_decomposition_matches_addmm(sizes, row_of_biases):
     rows, inner, columns = sizes
     left, right, bias = torch.randn(inner, rows).T, torch.randn(inner, columns), torch.randn(rows, columns)
     bias = bias[0] if row_of_biases else bias

@@ -78,7 +78,7 @@ def test_the_callback_sees_each_execution():
     ]
 
 
-def test_the_infeed_reads_ahead_by_itself_and_no_further_than_its_depth():
+def test_the_infeed_prefetches_in_the_background_up_to_its_depth():
     read, ahead = [], threading.Event()
 
     def source():
@@ -97,7 +97,7 @@ def test_the_infeed_reads_ahead_by_itself_and_no_further_than_its_depth():
 
 
 @given(stops=st.lists(st.integers(1, 3), max_size=4), prefetch=st.integers(0, 4))
-def test_an_iterator_goes_on_without_a_gap_after_an_early_stop(stops, prefetch):
+def test_an_iterator_resumes_without_losing_a_batch_after_an_early_stop(stops, prefetch):
     trainer, stream, losses = echo(prefetch=prefetch, updates_per_execution=1), numbered(range(15)), []
     for stop in stops:
         executions = trainer.executions(stream)
@@ -108,7 +108,7 @@ def test_an_iterator_goes_on_without_a_gap_after_an_early_stop(stops, prefetch):
 
 
 @pytest.mark.parametrize("buffer", [np.zeros((2, 1), np.float32), torch.zeros(2, 1)])
-def test_a_source_may_refill_one_buffer(buffer):
+def test_a_data_source_may_reuse_one_buffer(buffer):
     def refilling():
         for number in range(12):
             buffer[:] = number
@@ -118,7 +118,7 @@ def test_a_source_may_refill_one_buffer(buffer):
 
 
 @pytest.mark.parametrize(("on", "transfers"), [("host", 6), ("device", 1)])
-def test_synthetic_data_is_transferred_each_time_or_once(on, transfers, monkeypatch):
+def test_synthetic_data_is_transferred_each_time_on_the_host_and_once_on_the_device(on, transfers, monkeypatch):
     calls, transfer = [], Transfer.__call__
     monkeypatch.setattr(Transfer, "__call__", lambda self, batch: calls.append(batch) or transfer(self, batch))
     out = echo(replicas=2).run(SyntheticData(next(numbered([7])), 6, on))

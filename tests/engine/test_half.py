@@ -23,14 +23,14 @@ def scalar(start, rate, loss=F.mse_loss, **plan):
 
 @pytest.mark.parametrize("precision", ["16.32", "16.16"])
 @pytest.mark.parametrize(("scale", "expected"), [(None, 0), (9000, 2e-3), ("dynamic", 2e-3)])
-def test_a_gradient_that_underflows_is_right_with_loss_scaling(precision, scale, expected):
+def test_loss_scaling_recovers_a_gradient_that_would_underflow(precision, scale, expected):
     weight, trainer = scalar(0, 1e5, precision=precision, loss_scale=scale)
     out = trainer.run([(ONE, ONE * 1e-8)])
     assert weight.item() == pytest.approx(expected, rel=2e-3, abs=0)
     assert out["loss"].item() == pytest.approx(1e-16, rel=1e-3, abs=0)
 
 
-def test_a_scale_changes_nothing_else_and_an_update_that_is_not_finite_leaves_no_trace():
+def test_loss_scaling_skips_a_non_finite_update_and_changes_nothing_else():
     batches, model, expected = micro_batches([4] * 12), small_cnn(), small_cnn()
     batches[5][0][0] = torch.inf
     plan = Plan(4, replicas=2, accumulation=2, precision="64.64", loss_scale="dynamic")
@@ -41,7 +41,7 @@ def test_a_scale_changes_nothing_else_and_an_update_that_is_not_finite_leaves_no
     assert (trainer.updates, trainer.skipped_updates, trainer.loss_scale) == (3, 1, 2**14)
 
 
-def test_a_float16_run_resumes_to_the_bit(tmp_path):
+def test_a_float16_run_resumes_bit_for_bit(tmp_path):
     def make():
         model = small_cnn().float()
         plan = Plan(4, precision="16.16", loss_scale="dynamic", stochastic_rounding=True, seed=1)
@@ -99,14 +99,14 @@ class Apply(nn.Module):
         (lambda x: (x * 0).sqrt(), r"began in the gradient of 1\.0$"),
     ],
 )
-def test_a_check_names_the_layer_where_the_fault_began(function, message):
+def test_check_numerics_names_the_layer_where_a_non_finite_value_began(function, message):
     model = nn.Sequential(nn.Linear(5, 5), nn.Sequential(Apply(function), nn.Tanh()), nn.Linear(5, 3))
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, check_numerics=True))
     with pytest.raises(FloatingPointError, match=message):
         trainer.run(micro_batches([4], shape=(5,)))
 
 
-def test_moving_statistics_beyond_float16_stay_right():
+def test_running_statistics_beyond_the_range_of_float16_stay_correct():
     model, expected = nn.Sequential(nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(16, 3)), nn.BatchNorm1d(2)
     batches = [(x * 1000, y) for x, y in micro_batches([4] * 4, shape=(2, 8), dtype=torch.float32)]
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="16.16", check_numerics=True))
@@ -118,7 +118,7 @@ def test_moving_statistics_beyond_float16_stay_right():
     assert len(trainer.predict(batches[0][0]).unique(dim=0)) == 4
 
 
-def test_a_check_names_state_that_overflows_but_not_an_infinite_constant():
+def test_check_numerics_reports_a_buffer_that_overflows_but_not_an_infinite_constant():
     model = nn.Sequential(nn.Linear(1, 1), Apply(lambda x: (model.total.add_(40000), x)[1]))
     model.register_buffer("floor", torch.tensor(-torch.inf))
     model.register_buffer("total", torch.zeros(()))

@@ -32,7 +32,7 @@ def train(batches, **plan):
         (lambda: torch.empty(N).exponential_(2), torch.distributions.Exponential(2)),
     ],
 )
-def test_draws_have_their_distribution_and_are_independent(draw, distribution):
+def test_random_numbers_have_the_right_distribution_and_are_independent(draw, distribution):
     with KeyedRNG(make_key(0, 1)):
         first, second = draw(), draw()
     with KeyedRNG(make_key(0, 2)):
@@ -46,7 +46,7 @@ def test_draws_have_their_distribution_and_are_independent(draw, distribution):
     assert correlations.triu(1).abs().max() < 4.5 / N**0.5
 
 
-def test_dropout_keeps_the_stated_share_and_rescales():
+def test_dropout_keeps_the_stated_fraction_and_rescales():
     with KeyedRNG(make_key(0)):
         output = F.dropout(torch.ones(N), 0.2)
     assert output.unique().tolist() == [0, 1.25]
@@ -65,7 +65,7 @@ def test_masks_differ_by_step_replica_and_seed_but_not_by_compiling():
     assert not torch.equal(masks, train(batches, seed=4)[1])
 
 
-def test_the_users_random_data_is_not_disturbed():
+def test_training_leaves_the_global_generator_to_the_users_data():
     def stream():
         torch.manual_seed(5)
         for _ in range(20):

@@ -69,7 +69,7 @@ def test_a_compiled_run_handles_a_short_last_update():
     assert_match(model, expected)
 
 
-def test_a_norm_group_is_one_larger_batch_and_differs_from_none():
+def test_a_norm_group_acts_as_one_larger_batch_unlike_separate_replicas():
     batches = micro_batches([4] * 6)
     grouped, apart, expected = small_cnn(), small_cnn(), small_cnn()
     trainer_for(grouped, replicas=2, norm_group=2).run(batches)
@@ -92,7 +92,7 @@ def test_lower_precisions_stay_close_and_keep_float32_weights(precision, least, 
     assert least < (model[4].weight - expected[4].weight).abs().max() < most
 
 
-def test_a_failed_update_leaves_the_model_at_the_one_before():
+def test_a_failed_update_leaves_the_model_at_the_previous_update():
     def broken():
         yield from batches
         raise OSError("disk gone")
@@ -165,7 +165,7 @@ class Awkward(nn.Module):
 
 
 @pytest.mark.parametrize("compile", ["off", "on"])
-def test_an_awkward_module_matches_a_plain_loop(compile):
+def test_a_module_with_a_view_and_tied_and_unused_weights_matches_a_plain_loop(compile):
     batches, model = micro_batches([4] * 6), Awkward().double()
     expected = copy.deepcopy(model)
     trainer = trainer_for(model, replicas=3, compile=compile)
@@ -220,7 +220,7 @@ def test_an_impossible_plan_is_refused(options, error, message):
         Plan(4, **options)
 
 
-def test_misuse_is_refused_by_name():
+def test_misuse_raises_an_error_that_names_the_cause():
     model, plan = small_cnn(), Plan(4, precision="64.64")
     with pytest.raises(DimensionError, match="5 samples, but micro_batch=4"):
         trainer_for(model).run(micro_batches([5]))
@@ -250,13 +250,13 @@ def test_misuse_is_refused_by_name():
         ({"metrics": {"top": "accuracy"}}, "the metric 'top' must be a function"),
     ],
 )
-def test_an_argument_of_the_wrong_kind_is_named(mistake, message):
+def test_an_argument_of_the_wrong_type_is_named_in_the_error(mistake, message):
     model = nn.Linear(2, 2)
     with pytest.raises(TypeError, match=message):
         Trainer(model, **{"loss_fn": F.cross_entropy, "optimizer": sgd(model), "plan": Plan(4)} | mistake)
 
 
-def test_a_run_on_a_used_iterator_says_so(warned):
+def test_a_run_on_an_exhausted_iterator_warns(warned):
     model, batches = small_cnn(), iter(micro_batches([4]))
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64"))
     trainer.run(batches)

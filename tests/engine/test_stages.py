@@ -1,4 +1,4 @@
-"""Torch modules cut at their submodules."""
+"""Torch modules split into pipeline stages at their submodules."""
 
 import weakref
 
@@ -75,12 +75,12 @@ def test_recomputation_frees_a_stages_activations(recompute, alive):
         ({"recompute": True}, ValueError, "needs splits"),
     ],
 )
-def test_a_bad_pipeline_is_named(plan, error, message):
+def test_an_invalid_pipeline_raises_an_error_that_names_the_cause(plan, error, message):
     with pytest.raises(error, match=message):
         trained(Skipping(), **plan)
 
 
-def test_a_forward_that_cannot_be_traced_is_named():
+def test_splitting_a_forward_that_cannot_be_traced_raises():
     class Branching(Skipping):
         def forward(self, inputs):
             return super().forward(inputs if inputs.sum() > 0 else -inputs)
@@ -246,7 +246,7 @@ def counting_in_buffers(model, x):
         counting_in_buffers,
     ],
 )
-def test_splitting_keeps_what_forward_does(body, recompute):
+def test_splitting_preserves_grad_modes_in_place_changes_and_custom_backwards(body, recompute):
     model, expected = Around(body), Around(body)
     plain_loop(expected, sgd(expected), BATCHES)
     trained(model, replicas=1, accumulation=1, splits=["act", "head"], recompute=recompute)
@@ -254,7 +254,7 @@ def test_splitting_keeps_what_forward_does(body, recompute):
     assert model.unsaved.moved == model.unsaved.replaced == expected.unsaved.moved
 
 
-def test_splitting_keeps_a_block_out_of_autocast():
+def test_splitting_preserves_a_block_that_disables_autocast():
     def body(model, x):
         with torch.autocast(device, enabled=False):
             return model.act(model.inner(x.float()))
@@ -287,7 +287,7 @@ def asking_about_a_tuple(model, x):
         (asking_about_a_tuple, "isinstance on a tuple"),
     ],
 )
-def test_what_a_trace_would_change_is_refused(body, reason):
+def test_a_forward_whose_behaviour_tracing_would_change_is_refused(body, reason):
     model = Around(body)
     with pytest.raises(ValueError, match=f"cannot be split at act: .*{reason}"):
         trained(model, splits=["act"])
@@ -304,13 +304,13 @@ def test_a_backward_hook_around_a_split_is_refused_even_if_added_later(register)
         trainer.run(BATCHES[:1])
 
 
-def test_a_split_inside_a_stock_module_is_refused_with_a_way_out():
+def test_a_split_inside_a_torch_module_is_refused_with_advice():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(5, 1, 8), 2, enable_nested_tensor=False)
     with pytest.raises(ValueError, match=r"the TransformerEncoder .*split before or after 1,"):
         trained(nn.Sequential(nn.Linear(5, 5), encoder), splits=["1.layers.1"])
 
 
-def test_changing_one_of_two_views_is_right_when_split_and_refused_when_recomputed():
+def test_an_in_place_change_to_one_of_two_views_works_when_split_and_is_refused_when_recomputed():
     def body(model, x):
         view = x[:, :1]
         return model.act(x) * view
