@@ -18,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _GroupHelp(argparse.Action):
-    """`--help [GROUP]` of `train` and `summary`. Prints one group of flags (`const` by default), or all of them."""
+    """`--help [GROUP]` of `train` and `summary`: prints that group of flags, or `all`. `const` is the default group."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: object, group: Any, flag: object = None) -> None:
         groups = [*recipe.GROUPS] if group == "all" else [group if group in recipe.GROUPS else self.const]
@@ -33,7 +33,7 @@ class _GroupHelp(argparse.Action):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """Parse the command line. `options` holds the recipe options given, and `rest` the arguments for `run`'s script."""
+    """Parse the command line. The result's `options` has the recipe flags, and `rest` the script's flags for `run`."""
     parser = _Parser(prog="treadle", description="Train an image classifier on a folder of images, and use it.")
     parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
@@ -65,7 +65,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("there is no flag --device; CUDA_VISIBLE_DEVICES chooses the GPUs, or the CPU if it is empty")
     arguments, unknown = parser.parse_known_args(argv)
     if arguments.command == "predict" and not any(word.startswith("-") for word in unknown):
-        arguments.paths, unknown = arguments.paths + unknown, []  # argparse leaves over paths that follow a flag.
+        arguments.paths, unknown = arguments.paths + unknown, []  # argparse leaves paths after a flag unparsed.
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
@@ -123,7 +123,7 @@ def _add_run_command(commands: Any) -> None:
 
 
 def _add_recipe_flags(parser: argparse.ArgumentParser, groups: Iterable[str], *, train: bool) -> None:
-    """Add the flags of `groups`. `summary` takes all of `train`'s but --resume and --dry-run."""
+    """Add the flags of `groups`. With `train=False` (for `summary`), --resume and --dry-run are left out."""
     for group in groups:
         add = parser.add_argument_group(f"{group} flags").add_argument
         for name in recipe.in_group(group):

@@ -24,19 +24,19 @@ _COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may be unable to encode a file name.
-    # For the real command, count from the start of the process. Its CPU time so far was spent on imports.
+    # When run from a shell, include the time spent on imports, which is about the CPU time used so far.
     started = time.time() - (time.process_time() if argv is None else 0)
     try:
         arguments = flags.parse(sys.argv[1:] if argv is None else argv)
         arguments.started = started
         if arguments.command != "run":
-            atexit.register(gc.freeze)  # Collecting the objects of torch and Keras at exit takes over a second.
+            atexit.register(gc.freeze)  # Otherwise the final collection of torch and Keras takes over a second.
             return _COMMANDS[arguments.command](arguments)
         if not (arguments.module or Path(arguments.target).exists()):
             raise InputError(f"there is no script {arguments.target}; to run a module, use `treadle run -m MODULE`")
     except InputError as error:
         return _fail(error, BAD_INPUT)
-    except BrokenPipeError:  # As in `treadle predict ... | head`. Stop Python's flush at exit from failing too.
+    except BrokenPipeError:  # As in `treadle predict ... | head`. Redirect stdout, or its flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except (FloatingPointError, OSError) as error:

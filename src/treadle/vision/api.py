@@ -58,7 +58,7 @@ class Model:
     def evaluate(
         self, data: PathLike | None = None, *, split: str | None = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
-        """Return the scores of `treadle evaluate --format json`, on labelled images or on the run's held-out ones."""
+        """Return the scores of `treadle evaluate --format json` on `data`, by default the run's held-out images."""
         from treadle.vision import evaluation  # Loads torch.
 
         eval_set = evaluation.select_images(self._predictor, data, split, skip_unreadable=skip_unreadable)

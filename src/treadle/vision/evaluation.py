@@ -31,13 +31,13 @@ class EvalSet:
     left_out: int = 0
     """The number of images excluded because the model was trained on them."""
     outputs: NDArray[np.float32] | None = None
-    """A cross-validated run's stored out-of-fold logits. Its final model has seen all images, so it is not run."""
+    """Out-of-fold logits of a cross-validated run. They are scored instead of its model, which has seen every image."""
 
 
 def select_images(
     predictor: Predictor, path: str | os.PathLike[str] | None, split: str | None, *, skip_unreadable: bool
 ) -> EvalSet:
-    """Select the images to score from the dataset at `path`, or else from that of the model's run."""
+    """Select the images to score from the dataset at `path`, by default the dataset that the model was trained on."""
     if split not in (None, *SETS):
         raise InputError(f"split={split!r} is not valid; use {join_or(SETS)}")
     run = RunDirectory((model := predictor.path).parent)

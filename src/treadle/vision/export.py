@@ -14,7 +14,7 @@ from treadle.vision.networks.network import noise_images
 
 _TOLERANCE = 1e-3
 _BATCH_SIZES = (3, 1)
-"""Both differ from the size that the graph is traced with, so a hard-coded batch size is caught."""
+"""Batch sizes to check the export with. Neither is the size used for tracing, so a hard-coded size is caught."""
 
 
 def write(predictor: Predictor, path: Path) -> None:

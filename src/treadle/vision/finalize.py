@@ -53,7 +53,7 @@ def finalize_job(
 
 
 def _epochs_for_time_limit(job: Job, seconds: float, user_set: frozenset[str]) -> dict[str, Any]:
-    """Choose epochs to fit `seconds` by timing an uncompiled spare model. A run compiles only if that saves time."""
+    """Choose epochs to fit `seconds` by timing a throwaway model. It runs eagerly, as compiling only shortens a run."""
     start, times = time.perf_counter(), list[float]()
     with torch.random.fork_rng(devices=[]), DecodePool(job.recipe.pipeline_num_parallel) as decoders:
         trial = replace(job, plan=replace(job.plan, compile="off"))

@@ -38,7 +38,7 @@ class Predictor:
     def predict(
         self, items: Sequence[_Item], on_unreadable: Callable[[UnreadableImage], None] | None = None
     ) -> Iterator[tuple[_Item, list[float]]]:
-        """Yield each item with its probabilities. An unreadable one raises, or goes to `on_unreadable`, in order."""
+        """Yield each item with its probabilities. An unreadable image raises, unless `on_unreadable` handles it."""
         for item, row in self._map_batches(items, self.activations, on_unreadable):
             yield item, row.tolist()
 
@@ -111,6 +111,6 @@ class Predictor:
         return self._run(self.network.logits, pixels)
 
     def _run(self, function: Callable[[Tensor], Tensor], pixels: NDArray[np.generic]) -> Tensor:
-        # TF32 would round a GPU's convolutions to 10 bits of mantissa.
+        # Disable TF32, which would round a GPU's convolutions to 10 bits of mantissa.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return function(torch.tensor(pixels, dtype=torch.float32, device=self._device)).cpu()

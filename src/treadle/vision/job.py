@@ -25,9 +25,9 @@ from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZE
 
 FOLDS = 5
 _MAX_IMAGES_FOR_FOLDS = 2000
-"""With more images, holding out a tenth gives a good enough score, and costs the model little."""
+"""Above this, the default is to hold out a tenth: its score is good enough, and the model loses little."""
 _MIN_TUNING_UPDATES = 6
-"""Per epoch of fine-tuning. One pass over a few dozen photographs would leave the new head close to guessing."""
+"""The fewest updates per fine-tuning epoch. One pass over a few dozen images would barely train the new head."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Job:
 
     @cached_property
     def folds(self) -> Indices:
-        """Each training image's fold. Fold 0 validates fine-tuning, so it gets images unseen by the backbone first."""
+        """Each training image's fold. Fold 0 validates fine-tuning, so it prefers images the backbone has not seen."""
         labels, digests = self.data.training.labels, self.data.training.digests
         rank = np.isin(digests, self.inherited.backbone).astype(int) - np.isin(digests, self.inherited.head)
         return assign_folds(labels, digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
@@ -87,13 +87,13 @@ class Job:
 
     @property
     def log_period(self) -> int:
-        """Updates between logs. Validation runs when logging, so a run that selects on it logs at least every epoch."""
+        """Updates between logs. Validation runs only at a log, so picking the best epoch needs a log every epoch."""
         return self._period(max(self.recipe.logs_per_epoch, _min_logs_per_epoch(self.recipe)))
 
     @property
     def checkpoint_period(self) -> int:
         per_epoch = self.recipe.ckpts_per_epoch
-        if self.first_checkpoint and 0 < per_epoch < 1:  # No period divides the run evenly then, so do not snap.
+        if self.first_checkpoint and 0 < per_epoch < 1:  # With an offset, no period divides the run evenly.
             return round(min(self.updates_per_epoch / per_epoch, 1e18))
         return self._period(per_epoch)
 
@@ -103,7 +103,8 @@ class Job:
         return self.recipe.ckpts_per_epoch > 0 and (regular or updates == self.updates)
 
     def execution_length(self, limit: int) -> int:
-        """Return the most updates per execution, up to `limit`, such that logs, checkpoints and epochs end one."""
+        """Return the largest `Plan.updates_per_execution`, up to `limit`, that suits the schedule."""
+        # Every log, checkpoint and end of an epoch must fall at the end of an execution (a block of updates).
         common = math.gcd(self.log_period, self.checkpoint_period, self.first_checkpoint, self.updates_per_epoch)
         return max(length for length in range(1, limit + 1) if common % length == 0)
 
@@ -112,7 +113,7 @@ class Job:
         return round(self.recipe.first_ckpt_epoch * self.updates_per_epoch)
 
     def _period(self, per_epoch: float) -> int:
-        """Return the updates between events that occur `per_epoch` times an epoch, snapped to an even spacing."""
+        """Return the updates between events that occur about `per_epoch` times an epoch, evenly spaced."""
         if per_epoch == 0:
             return self.updates_per_epoch * self.recipe.num_epochs
         epochs = 1 if per_epoch >= 1 else self.recipe.num_epochs
@@ -155,7 +156,7 @@ def make_job(
         raise InputError(f"shift={recipe.shift} would move images of {min(data.shape[:2])} pixels out of view")
 
     images = len(data.training)
-    if recipe.folds and recipe.validation and data.validation is None:  # One fold validates fine-tuning.
+    if recipe.folds and recipe.validation and data.validation is None:  # One fold is held out to validate on.
         images -= math.ceil(images / recipe.folds)
     if "micro-batch-size" not in options and recipe.global_batch_size is None:
         max_micro_batch = images // (recipe.num_replicas * (recipe.gradient_accumulation_count or 1))
@@ -269,7 +270,7 @@ def make_plan(recipe: Recipe) -> Plan:
 def plans_by_processes(plan: Plan) -> dict[int, Plan]:
     """Return the plan to run for each valid number of processes.
 
-    A single replica is split into several that share one norm group, which gives the same result.
+    A one-replica plan splits its micro-batch over the processes. They share batch statistics, so the result is equal.
     """
     if plan.replicas == plan.stage_count == 1:
         size = plan.micro_batch
@@ -302,10 +303,11 @@ def _inherits_split(data: Dataset, inherited: Lineage) -> bool:
 
 
 def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Split:
-    """Hold out a validation set if needed. With a test set, only if model selection or the user asks for one."""
+    """Hold out validation images, unless the data has some or its test set is enough."""
     if not recipe.validation:
         return split.without_validation()
     data, selects_model = split.data, recipe.tune_depth > 0 if _has_probe(recipe) else recipe.patience
+    # A test set is enough, unless the run must pick its best epoch or the user asks for a validation split.
     wanted = data.test is None or selects_model or recipe.validation_split or _inherits_split(data, inherited)
     if data.validation or recipe.folds or not wanted:
         return split

@@ -35,7 +35,7 @@ class Request:
     config: str | None
     config_path: str | None
     resume: str | bool | None
-    """The run directory to resume, or True for that of `--run-dir`."""
+    """The run directory to resume, or True to resume the one that `--run-dir` names."""
     argv: Sequence[str]
     """The command-line arguments that repeat this request in a worker process."""
     started: float
@@ -57,7 +57,6 @@ class _Resolved(NamedTuple):
 
 
 def print_recipe(request: Request) -> None:
-    """Print the recipe, for `--dry-run`."""
     options, base, *_ = _resolve(request, restarted=False, dry=True)
     built_in, recipe = dry_run_recipe(options, _fastest_precision, base, _has_gpu)
     provisional = base is None and ("weights" in options or ":" in (recipe.model_name or ""))
@@ -66,7 +65,7 @@ def print_recipe(request: Request) -> None:
 
 
 def train(request: Request) -> Outcome:
-    """With several processes, rank 0 makes every decision and does all writing to the run directory."""
+    """Run `treadle train`. With several processes, rank 0 makes every decision and writes the run directory."""
     on_rank_zero: Callable[[Callable[[], Any]], Any] = lambda function: function()  # noqa: E731
     restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
     if (world_size := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
@@ -132,7 +131,7 @@ def train(request: Request) -> Outcome:
     with _stop_on_signal(run.stop) as caught:
         with display:
             summary = run.run(display, resume=resume)
-        # The other ranks wait for this, since torchrun ends rank 0 once one of them exits.
+        # The other ranks wait until rank 0 has printed, because torchrun may kill it as soon as one of them exits.
         world.from_rank_zero(lambda: print_outcome(summary, directory, network.task))
     return Outcome(0 if summary else 128 + (caught[0] if caught else signal.SIGTERM), directory)
 
@@ -194,7 +193,7 @@ def _usable_gpus(job: Job) -> int:
 
 
 def _check_gpus(processes: int) -> None:
-    """NCCL fails if two processes share a GPU, but only at their first collective, so check before starting."""
+    """Raise if processes would share a GPU. NCCL refuses that too, but only at the first collective."""
     import torch
 
     if 0 < (gpus := torch.cuda.device_count()) < processes:
@@ -227,14 +226,14 @@ def _has_gpu() -> bool:
 
 @contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Pause the garbage collector during imports, then freeze their objects. Scanning them repeatedly takes seconds."""
+    """Pause the garbage collector during imports, then `gc.freeze()`. Otherwise its repeated scans take seconds."""
     modules, enabled = len(sys.modules), gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if len(sys.modules) > modules:
-            gc.collect(0)  # Frozen objects are never freed, and loading a model may have left large cycles.
+            gc.collect(0)  # Collect first: loading a model may leave large cycles, and frozen objects are never freed.
             gc.freeze()
         if enabled:
             gc.enable()

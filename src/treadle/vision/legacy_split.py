@@ -1,4 +1,4 @@
-"""Rebuilds the train/validation split of a run of format 1, which stored no image hashes and split by index."""
+"""Rebuilds the split of an old run (`format-version` 1), which stored no image hashes and held images out by index."""
 
 import json
 import math
@@ -56,17 +56,16 @@ def reproduces_logged_loss(run: RunDirectory, data: Dataset) -> bool | None:
     if (recorded := _model_and_logged_loss(run)) is None or (images := data.validation or data.test) is None:
         return None
     (model, loss), recipe = recorded, Recipe.from_options(run.saved_options())
-    # The loss is recomputed in float32. The run may have used 16 bits, or TF32 convolutions on a GPU.
+    # Be lenient unless both losses are precise: the run may have used 16 bits, or TF32 convolutions on a GPU.
     tolerance = 1e-4 if recipe.precision in ("32.32", "64.64") and hardware.default_device().type == "cpu" else 2e-2
     try:
         with Predictor(model, trust=False).scored(data, images) as (scores, _):
             return math.isclose(scores.summary()["loss"], loss, rel_tol=tolerance, abs_tol=tolerance / 4)
-    except InputError:  # The model's function is gone or not trusted, or there is a new class.
+    except InputError:  # The code that builds the model is missing or untrusted, or `data` has a new class.
         return None
 
 
 def _model_and_logged_loss(run: RunDirectory) -> tuple[Path, float] | None:
-    """Return a model file of the run, and the validation loss that was logged for it."""
     if run.summary_file.exists() and (model := run.existing_model()):
         loss = json.loads(run.summary_file.read_bytes()).get("validation_loss")
         return None if loss is None else (model, loss)

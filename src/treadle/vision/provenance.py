@@ -1,4 +1,4 @@
-"""Finds a model's or a run's `Lineage`: the images it trained on. Format 1 stored none, so there it is rebuilt."""
+"""Finds the images that a model or a run has trained on (its `Lineage`). Old runs stored none, so theirs is rebuilt."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,10 +22,10 @@ from treadle.vision.run_files.directory import RunDirectory
 def model_lineage(
     model: Path, card: Mapping[str, Any], data: Dataset | None, visited: tuple[Path, ...] = ()
 ) -> Lineage | None:
-    """Return None if treadle trained the model but its training images cannot be determined.
+    """Return the model's lineage, or None if treadle trained it but its training images cannot be determined.
 
-    `data` is tried too, in case the run's dataset has moved there. `visited` has the runs already followed, to stop
-    a cycle: a run may have been moved to the path of its own starting weights.
+    An old run's split is also looked for in `data`, in case its dataset has moved. `visited` has the runs already
+    followed, to stop a cycle: a run may have been moved to the path of its own starting weights.
     """
     if not card:
         return Lineage()
@@ -53,13 +53,13 @@ def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ..
             return start_lineage.extended(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
     if run_data is None:
         return None
-    # The dataset has changed, so any image may have been trained on, unless the validation loss still reproduces.
+    # The dataset has changed. Count all its images as seen, or only the training set if the logged loss reproduces.
     maybe_seen = [run_data.training] if legacy_split.reproduces_logged_loss(run, run_data) else run_data.sets.values()
     return start_lineage.extended(backbone=np.concatenate([images.digests for images in maybe_seen]))
 
 
 def starting_lineage(recipe: Recipe, data: Dataset) -> Lineage:
-    """Return the lineage of a new run's starting weights. If unknown, assume they saw `data` if they share a class."""
+    """Return the starting weights' lineage. If it is unknown and they have a class of `data`, count `data` as seen."""
     if (lineage := _start_lineage(recipe, data, ())) is not None:
         return lineage
     model = _starting_model(recipe)

@@ -41,7 +41,7 @@ class Run:
     """One training run. The constructor checks the model against the data, and writes nothing.
 
     Args:
-        started: The time that `seconds_to_first_model` counts from.
+        started: The `time.time()` from which the summary's `seconds_to_first_model` is measured.
         manifest: The saved manifest, when resuming.
     """
 
@@ -105,8 +105,10 @@ class Run:
                 return None
 
     def _write_start_files(self, *, resume: bool) -> None:
-        """A new run writes config.yaml first, so that it can resume. A resume writes it last: it marks format 1."""
+        """Write config.yaml, the manifest and a copy of the starting weights."""
         job, directory = self.job, self._directory
+        # A new run writes config.yaml first, so that it can resume after a crash. A resume writes it last, because
+        # until the manifest exists, only the old config.yaml shows that a run has format 1.
         if not resume:
             directory.write_config(job)
         start = job.start_copy or loading.copy_starting_weights(job, directory.start_dir)
@@ -221,7 +223,7 @@ class Run:
         try:
             return [ScoredSet("test", self.job.data.location("test"), self._loop.score(reader), reader)]
         except UnreadableImage as error:
-            if self._world.size > 1:  # The other ranks are waiting for this one's outputs.
+            if self._world.size > 1:  # Carrying on would hang the other ranks, which wait for this rank's outputs.
                 raise
             argv = "treadle", "evaluate", str(self._directory.path.absolute()), "--split", "test", "--skip-unreadable"
             log.warning("the test set is not scored, since %s; run `%s`", error, shlex.join(argv))
@@ -237,7 +239,6 @@ class Run:
         self._on_rank_zero(lambda: loop.trackers.extend(stack.enter_context(opening)))
 
     def _save_model(self, lineage: Lineage) -> None:
-        """Save the network as the run's model file."""
         self._save(lineage, self._directory.model(self.network.suffix))
         seconds = time.time() - self._started
         if self._on_rank_zero(lambda: self._directory.record_first_model(seconds)) and self.job.has_probe:
@@ -290,7 +291,7 @@ class Run:
         return summary
 
     def _images_unseen_by(self, folder: Path) -> ImageSet | None:
-        """Return the images unseen by the run that owns `folder`. A checkpoint of format 1 does not list its own."""
+        """Return the held-out images that `folder`'s run did not train on. Format 1 checkpoints do not record that."""
         job, images = self.job, self.job.data.validation or self.job.data.test
         run = next((r for r in map(RunDirectory, (folder, *folder.parents[:2])) if r.config_file.exists()), None)
         lineage = self._on_rank_zero(lambda: provenance.run_lineage(run, job.split.source) if run else None)

@@ -51,6 +51,6 @@ def start(count: int, arguments: Sequence[str], directory: RunDirectory, variabl
 
 
 def exit_with_parent() -> None:
-    """Have Linux send this worker SIGTERM if the agent dies. Workers have their own session, so they would survive."""
+    """Have Linux send this worker SIGTERM if torchrun's agent dies. Otherwise it would live on, in its own session."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -27,7 +27,7 @@ Box = tuple[float, float, float, float]
 
 
 def is_small(shape: Sequence[int]) -> bool:
-    """Whether neither side is over 64 pixels. Such images are not resized."""
+    """Whether neither side is over 64 pixels. A dataset of such images trains at its own size by default."""
     return max(shape[:2]) <= 64
 
 
@@ -87,14 +87,13 @@ class ImageSet:
         return map(str, self.take(slice(None))) if self.is_encoded else map(self.name, range(len(self)))
 
     def select(self, selection: NDArray[np.bool_] | NDArray[np.int64]) -> "ImageSet":
-        """Return the subset given by a boolean mask or an array of indices."""
         rows = np.arange(len(self)) if self.rows is None else self.rows
         digests = None if self.known_digests is None else self.known_digests[selection]
         return ImageSet(self.items, self.labels[selection], rows[selection], digests)
 
 
 class UnlabelledTestSet(InputError):
-    """The test set has no labels. That is common, so the set is dropped with a note and the run goes on."""
+    """The test set has no labels, which is common. `Dataset.with_test` drops such a set instead of failing."""
 
 
 class SkippedImage(NamedTuple):
@@ -135,10 +134,11 @@ class Dataset:
         return replace(self, validation=images, places={**self.places, "validation": location})
 
     def with_test(self, location: str, read: Callable[[], ImageSet], *, optional: bool = False) -> "Dataset":
-        """Add the test set that `read` returns. If that fails but there is a validation set, drop it with a note."""
+        """Add the test set that `read` returns, or a note on why it is unusable."""
         try:
             return replace(self, test=read(), places={**self.places, "test": location})
         except (InputError, OSError) as error:
+            # Fail only if a labelled test set is the only held-out data.
             if self.validation is None and not optional and not isinstance(error, UnlabelledTestSet):
                 raise
             places = {name: text for name, text in self.places.items() if name != "test"}
@@ -146,7 +146,6 @@ class Dataset:
 
     @property
     def sets(self) -> dict[str, ImageSet]:
-        """The non-empty sets, keyed by their names in `SETS`."""
         return {name: x for name, x in zip(SETS, (self.training, self.validation, self.test), strict=True) if x}
 
     def location(self, name: str) -> str:

@@ -16,7 +16,7 @@ def normalize(label: str) -> str:
 
 
 def near_duplicates(class_names: Iterable[str], *, cased_letters: bool = False) -> tuple[str, str] | None:
-    """Return two names that `normalize` makes equal. With `cased_letters`, single letters such as A and a differ."""
+    """Return two names that `normalize` makes equal, if any. `cased_letters` allows classes such as A and a."""
     spellings: dict[str, str] = {}
     for name in class_names:
         key = nfc if len(nfc := unicodedata.normalize("NFC", name)) == 1 and cased_letters else normalize(name)
@@ -31,7 +31,7 @@ def missing_markers(counts: Mapping[str, int]) -> set[str]:
     if others := [label for label in counts if label not in markers]:
         if all(re.fullmatch("[A-Z]{2}", label) for label in others):  # Among two-letter codes, NA is a region.
             markers.discard("NA")
-        # "None" may be a grade, like Mild and Severe. A missing value is seldom as frequent as a real class.
+        # Keep "None" as a class if it looks like one: beside capitalized labels (Mild, Severe), and not the rarest.
         if all(label[0].isupper() for label in others) and counts.get("None", 0) >= min(counts[x] for x in others):
             markers.discard("None")
     return markers

@@ -21,7 +21,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path, name_filter: Callable[[str], object]) -> list[Path]:
-    """Return the visible files whose names pass `name_filter`. Only those cost a `stat`, as a folder may be huge."""
+    """Return the visible files whose names pass `name_filter`. It runs before `stat`, because a folder may be huge."""
     paths = (folder / name for name in os.listdir(folder) if name_filter(name) and names.is_visible(name))  # noqa: PTH208
     return sorted(path for path in paths if path.is_file())
 
@@ -42,12 +42,12 @@ def walk(folder: Path, check_link: LinkCheck | None = None) -> Iterator[str]:
                     check_link(entry.path, target)
                 yield from files(entry.path, [*ancestors, target])
 
-    # `folder` may itself be reached through a symlink, so its two unresolved parents count as ancestors too.
+    # Links to ancestors are skipped. `folder` may be a symlink, so count the two folders above that link as well.
     return files(str(folder), [*map(real_path, folder.absolute().parents[:2]), real_path(folder)])
 
 
 def has_images(folder: Path) -> bool:
-    with suppress(OSError):  # An unused folder need not be readable.
+    with suppress(OSError):  # An unreadable folder counts as empty, because the run may not need it.
         return any(map(names.is_image, walk(folder)))
     return False
 

@@ -47,7 +47,7 @@ def heading_key(text: str) -> str:
 
 
 def partition(set_words: Sequence[str], training_words: Sequence[str]) -> tuple[list[int], list[int], list[int]]:
-    """Return the indices of the training, validation and test items, given each item's word of `SETS`, or "".
+    """Return the indices of the training, validation and test items. `set_words` has each one's set name, or "".
 
     If no item has one of `training_words`, the validation set, or else the test set, becomes the training set.
     """
@@ -63,10 +63,10 @@ def partition(set_words: Sequence[str], training_words: Sequence[str]) -> tuple[
 
 
 def partition_files(paths: Sequence[Path], root: Path) -> list[list[Path]]:
-    """Return the training, validation and test files, by name. If none says "train", those that name no set train.
+    """Group files into training, validation and test by name. If none says "train", the unmarked ones are training.
 
-    Files in different folders use the folder's name. A word in every name, like `training` in `training-val-0`, is
-    ignored.
+    If the files are in several folders, the folders' names decide. A word that is in every name, like `training` in
+    `training-val-0`, is ignored.
     """
     one_folder = len({path.parent for path in paths}) == 1
     path_words = [set(words(path.name if one_folder or path.parent == root else path.parent.name)) for path in paths]

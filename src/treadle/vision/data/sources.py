@@ -17,16 +17,16 @@ from treadle.vision.data.lists import csv_sets, folder_check
 from treadle.vision.data.loading import decode, white_level
 
 FORMATS = (idx, cifar, tfrecords, csv_sets, webdataset)
-"""Reader modules, each with `recognises`, `load` and `peek_shape`. A path that none recognises has class folders."""
+"""Reader modules, each with `recognises`, `load` and `peek_shape`. Any other folder is read as class folders."""
 
 _MAX_HEADERS = 10_000
-"""Image headers read from each set before training. In a larger set, a damaged file may only be found when loaded."""
+"""The most image headers checked per set before training. A larger set may hide a damaged file until it is loaded."""
 
 
 def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, legacy_rules: bool = False) -> Dataset:
-    """Read the dataset at `path`, or the one that `name` has in `DATASETS`, which is downloaded if necessary.
+    """Read the dataset at `path`, or the public dataset `name` of `DATASETS`, which is downloaded if necessary.
 
-    With `legacy_rules`, a run of format 1 gets the same images again. Class folders keep
+    `legacy_rules` reads as treadle did for run format 1, so that an old run gets the same images. Class folders keep
     their masks and are not checked for links, copies, similar names or conflicting lists. CSV lists accept labels like
     `NA`, and only columns like `split` assign their rows to sets.
     """
@@ -81,7 +81,7 @@ def synthetic(name: str) -> Dataset:
     pixels = np.broadcast_to(image, (info.training_images, *info.shape))
     images = ImageSet(pixels, np.arange(info.training_images) % info.classes)
     names = info.class_names or tuple(map(str, range(info.classes)))
-    # Validating on more copies of the image would show nothing new.
+    # Keep the validation set tiny, because every image is the same.
     validation = ImageSet(pixels[: info.classes][:16], images.labels[: info.classes][:16])
     return Dataset(f"synthetic data shaped like {name}", names, images, validation, shape=info.shape)
 
@@ -92,7 +92,7 @@ def _detect_format(path: Path) -> tuple[Path, ModuleType]:
             return path, reader
     if not path.is_dir():
         raise InputError(f"{path} is neither a folder, a CSV list nor a shard")
-    # An unpacked archive often adds one level of folder.
+    # Look inside a lone subfolder, because unpacking an archive often adds one.
     if len(inner := listing.subfolders(path)) == 1 and any(reader.recognises(inner[0]) for reader in FORMATS[:3]):
         return _detect_format(inner[0])
     if csv_sets.has_training_list(path) and len(folders.class_folders(path)) < 2:

@@ -23,19 +23,19 @@ _GRAPHCORE_FILE = Path("configs.yml")
 # Pairs of options that set the same thing. Giving one discards the other from lower-priority sources.
 _ALTERNATIVES = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
 _ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
-# Overriding a key discards these options from lower-priority sources, since they were meant for its old value.
+# Overriding a key here discards the listed options from lower-priority sources, as they suited its old value.
 _DEPENDENT = {"optimizer": ("optimizer-params",), "model-name": ("model-args",), "time-limit": PLANNED}
 _ADDED_IN_FORMAT_2 = (
     *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
     *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
 )
-# An abbreviated key in a Graphcore file matches these last, since Graphcore's application does not have them.
+# Options that Graphcore's application lacks. An abbreviated key in a Graphcore file matches them only as a last resort.
 _TREADLE_ONLY = {"model-args", "weights", "weight-averaging", "pipeline-stages", "validation-split"}
 _TREADLE_ONLY |= {"learning-rate", "compile", *_ADDED_IN_FORMAT_2}
 
 
 def gather(name: str | None, config_path: str | None, flags: Mapping[str, Any]) -> tuple[Options, str | None]:
-    """Merge the flags over `--config`. Also return the built-in recipe's name, or None to choose it by the data."""
+    """Return the flags merged over `--config`, and the built-in recipe's name (None if the data is to decide)."""
     if config_path is None and name and name not in BUILT_IN and not Path(name).exists() and _GRAPHCORE_FILE.is_file():
         config_path = str(_GRAPHCORE_FILE)
     if config_path is not None:
@@ -127,7 +127,7 @@ def _validated(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> O
     if (version := options.pop("format-version", 1)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{where} has format version {version}, and this treadle reads {FORMAT_VERSION}; upgrade it")
     defaults = Recipe().to_options()
-    # In a format 1 run's config.yaml, the newer options get their defaults, not the built-in recipe's values.
+    # A format 1 config.yaml lacks the newer options. Use their defaults, or the built-in recipe would set them.
     if version == 1 and options.keys() >= defaults.keys() - _ADDED_IN_FORMAT_2:
         options = dict.fromkeys(_ADDED_IN_FORMAT_2) | options
         if options["validation-split"] == HELD_OUT_SHARE:  # Format 1 wrote this default even if it was not given.
@@ -142,7 +142,7 @@ def _validated(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> O
 
 
 def _flag_name(key: object, *, any_prefix: bool = False) -> str:
-    """Expand a YAML key to its flag name. It may be abbreviated after a whole word, or anywhere with `any_prefix`."""
+    """Return a YAML key's flag name. The key may be the name's first words or, with `any_prefix`, any prefix of it."""
     name = "-".join(str(key).lower().replace("_", " ").split()).lstrip("-")
     if name in OPTIONS or name in ALIASES:
         return ALIASES.get(name, name)

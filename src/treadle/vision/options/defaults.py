@@ -41,7 +41,7 @@ def complete(
         base |= _GRAPHCORE_DATA.get(user.dataset or ("" if is_small(shape) else "imagenet"), {})
     else:
         base = _adjust_recipe(base, user)
-    if name == "transfer_cnn" and is_small(shape):  # Small images are often characters: do not mirror.
+    if name == "transfer_cnn" and is_small(shape):  # Small images are often letters or digits, so do not flip them.
         base |= {"flip": False, "crop-area": 1}
     if user.model_name:
         base.pop("weights", None)
@@ -53,7 +53,7 @@ def complete(
 
 
 def for_model(recipe: Recipe, name: str, shape: Shape, *, pretrained: bool, linear: bool, batch_norm: bool) -> str:
-    """Choose the built-in recipe again once the model is built. `linear` says that its head is a linear layer."""
+    """Return the built-in recipe that suits the model, now that it is built. `linear`: its head is a linear layer."""
     if not pretrained:
         return name
     if not (linear and _can_linear_probe(recipe)):
@@ -62,14 +62,14 @@ def for_model(recipe: Recipe, name: str, shape: Shape, *, pretrained: bool, line
 
 
 def _uses_default_backbone(user: Recipe, shape: Shape) -> bool:
-    """Whether to start from DINOv2: for photographs, unless an option implies another model."""
+    """Whether to start from DINOv2, the default for large images when no option implies another model."""
     pipelined = user.pipeline_splits or (user.pipeline_stages or 1) > 1
     chosen = user.weights or user.model_name or user.norm_layer or user.dataset or pipelined
     return bool(user.dataset_path) and not chosen and not is_small(shape) and _can_linear_probe(user)
 
 
 def _can_linear_probe(recipe: Recipe) -> bool:
-    """Whether a linear probe is possible. A Keras or ONNX file gets none, unless a run with a probe saved it."""
+    """Whether a linear probe is possible. A Keras or ONNX file allows one only if it came from a run that had one."""
     earlier = recipe.local_start_model
     paths = [earlier, *(earlier / f"model{suffix}" for suffix in MODEL_FILES)] if earlier else []
     file = next((x for x in paths if x.suffix.lower() in MODEL_FILES and (x == earlier or x.exists())), None)

@@ -78,7 +78,7 @@ def _keys(table: Mapping[str, tuple[str, ...]]) -> str:
 
 
 class Recipe(values.Options):
-    """The built-in recipes in recipes/ override many of these defaults; `--dry-run` shows the result."""
+    """Every training option. The built-in recipes override many of these defaults; `--dry-run` shows the result."""
 
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), protected_namespaces=())
 
@@ -307,11 +307,10 @@ class Recipe(values.Options):
 
     @property
     def hints(self) -> list[str]:
-        """The hardware hints that were given."""
         return [name for name in in_group(HINTS) if getattr(self, name.replace("-", "_")) not in (None, ())]
 
     def to_options(self, *, places: bool = False) -> dict[str, Any]:
-        """Return the options that repeat this run. Output folders and the process count are kept only with `places`."""
+        """Return the options that repeat this run. `places` adds the output folders and the process count."""
         options = self.model_dump(mode="json", by_alias=True)
         for name, value in vars(self).items():
             if hasattr(value, "stated"):

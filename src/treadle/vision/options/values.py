@@ -46,7 +46,7 @@ Loader.add_implicit_resolver(
 
 
 def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
-    """Accept one of `choices` in any letter case, even if YAML has parsed it: `32.32` to a float, `off` to False."""
+    """Accept one of `choices` in any letter case, even where YAML has read `32.32` as a float or `off` as False."""
 
     def check(value: object) -> str:
         if isinstance(value, bool):
@@ -78,7 +78,7 @@ def _ratio(value: object) -> object:
 def _text(value: object) -> object:
     if value == "":
         raise ValueError("it is empty")
-    if isinstance(value, float):  # 2024.10 has already become 2024.1.
+    if isinstance(value, float):  # Its text is lost: YAML has read 2024.10 as 2024.1.
         raise ValueError("put it in quotes, or YAML reads it as a number")
     return str(value) if isinstance(value, Path) or type(value) is int else value
 
@@ -185,7 +185,7 @@ class _Params(Options):
 class NormLayer(_Params):
     name: Annotated[str, one_of("custom_batch_norm", "batch_norm", "group_norm")] = "custom_batch_norm"
     momentum: BelowOne = 0.97
-    """For `batch_norm` the default is Keras's 0.99. Graphcore always uses that value, but treadle applies another."""
+    """`batch_norm` defaults to Keras's 0.99. Graphcore ignores a momentum given for `batch_norm`; treadle uses it."""
     num_groups: Count | None = None
     channels_per_group: Count | None = None
 

@@ -1,6 +1,6 @@
 """The symlink from a run's checkpoints/ to `--checkpoint-output-dir`.
 
-A copied run directory has the same link, so the target folder records its owner's path in the file `.run`.
+A copy of a run directory links to the same folder, so that folder's `.run` file records which run owns it.
 """
 
 import os
@@ -43,7 +43,7 @@ def check(link: Path, *, has_logged: bool) -> None:
 def detach_copy(link: Path, *, will_delete: bool) -> None:
     """If another run owns the linked checkpoints, replace the link with a private copy of them.
 
-    Checkpoints with no recorded owner are taken over, unless this run would delete them (`--clean-dir`).
+    If no owner is recorded, the link is kept, unless this run will delete the checkpoints (`--clean-dir`).
     """
     if not link.is_symlink():
         return

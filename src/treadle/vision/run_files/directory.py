@@ -202,7 +202,7 @@ class RunDirectory:
         self._first_model_time.unlink(missing_ok=True)
 
     def record_first_model(self, seconds: float) -> bool:
-        """Store the time to the first model on disk, where a resume finds it. Return False if it was already stored."""
+        """Store the seconds until the first model was saved, for a resume to find. Return False if already stored."""
         if first := not self._first_model_time.exists():
             files.write_text(self._first_model_time, str(seconds))
         return first

@@ -61,7 +61,7 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    """The account, the project and the mode come from wandb's own settings."""
+    """Logs to Weights & Biases. The account, the project and the mode come from wandb's own settings."""
 
     def __init__(self, job: Job, folder: Path, updates: int) -> None:
         import wandb
@@ -92,7 +92,7 @@ class _WeightsAndBiases:
 
 
 class _MlPerf:
-    """The timing and accuracy events of MLPerf Training's log format. It is not a whole submission."""
+    """Logs timing and accuracy events in MLPerf Training's format. A submission would need more events."""
 
     def __init__(self, job: Job, folder: Path, updates: int) -> None:
         self._file = (folder / "mlperf.log").open("a", encoding="utf-8")

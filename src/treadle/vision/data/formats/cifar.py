@@ -20,7 +20,7 @@ class _Variant(NamedTuple):
     test: str
     class_names: str
     label_bytes: int
-    """The last of these bytes is the label. CIFAR-100 has a coarse label before it."""
+    """How many bytes precede a row's pixels. The last is the label; in CIFAR-100 the first is a coarse label."""
     training_files: int
     """How many training files the complete dataset has. They are numbered from 1."""
 

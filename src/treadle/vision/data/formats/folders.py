@@ -126,7 +126,7 @@ def _location(folder: Path | None, classes: list[_ClassFolder]) -> str:
 def _find_sets(root: Path) -> tuple[Path, Path | None, Path | None]:
     """Return the folders that contain the training, the validation and the test classes.
 
-    The name is not enough: `train` may be a class beside `bus`, and `test_tube` a class beside `flask`.
+    A folder's name alone cannot decide: `train` may be a class beside `bus`, and `test_tube` a class beside `flask`.
     """
     folders = subfolders(root)
     candidates, held_out = _matching(folders, TRAINING), _matching(folders, VALIDATION + TEST)
@@ -140,7 +140,6 @@ def _find_sets(root: Path) -> tuple[Path, Path | None, Path | None]:
 
 
 def _validation_and_test(folders: list[Path]) -> tuple[Path | None, Path | None]:
-    """Pick the validation folder and the test folder from these candidates."""
     # `train_val` is usually the union of two sets, so use it only if there is no other candidate.
     folders = [folder for folder in folders if not _matching([folder], TRAINING)] or folders
     validation = next(iter(_matching(folders, VALIDATION)), None)
@@ -167,7 +166,7 @@ def _classes_in(folder: Path, class_names: tuple[str, ...]) -> list[_ClassFolder
 
 
 def _sets_in_classes(classes: list[_ClassFolder], example: Path) -> list[list[_ClassFolder]]:
-    """Return the training, validation and test folders of a `CLASS/train/` layout, which `example` is known to use."""
+    """Return the training, validation and test folders of a `CLASS/train/` layout. Errors cite the class `example`."""
     training, validation, test = [], [], []
     for label, folder in classes:
         children = subfolders(folder)

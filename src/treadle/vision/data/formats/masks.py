@@ -18,7 +18,7 @@ _SAMPLE_SIZE = 3
 def find_masks(images: Sequence[str], folder: Path) -> set[str]:
     """Return the segmentation masks among the images of one class.
 
-    The name is not enough: `alice_mask.jpg` beside `alice.jpg` may be a photograph of Alice wearing a mask.
+    Names alone cannot decide: `alice_mask.jpg` beside `alice.jpg` may be a photograph of Alice wearing a mask.
     """
     start = len(str(folder)) + 1
     text = "\n".join([path[start:] for path in images]).lower()
@@ -49,7 +49,7 @@ def _are_masks_of(candidates: Sequence[str], photos: Sequence[str]) -> bool:
     siblings = folder != photo_folder and folder.parent == photo_folder.parent
     if paired and siblings and photo_folder.name.lower() in _IMAGE_FOLDERS:
         return True
-    # Masks whose names match no photo's must be at least half as many as the photos.
+    # If the file names do not pair up, require at least one candidate mask for every two photos.
     as_many = 2 * len(candidates) >= len(photos)
     return _have_few_levels(candidates) and (paired or (as_many and not _have_few_levels(photos)))
 

@@ -34,12 +34,12 @@ def refuse_linked_classes(classes: Iterable[tuple[int, Path]]) -> None:
 
 
 def refuse_nested_copies(classes: Mapping[Path, Sequence[str]]) -> None:
-    """Raise if a class has subfolders named like other classes, unless those classes have such subfolders too."""
+    """Raise if a class folder seems to hold a copy of the dataset, because its subfolders are named like classes."""
     class_names = {casefold(folder.name) for folder in classes}
     trees = {casefold(folder.name): _folder_tree(folder, images) for folder, images in classes.items()}
 
     def is_nested_too(name: str) -> bool:
-        # Classes 0, 1 and 2 may have a numbered folder for each patient.
+        # If class `name` has such subfolders too, they are no copy: classes 0, 1, 2 may each hold patients 1, 2, 3.
         children = set().union(*trees[name].values()) - {name}
         return any(child in class_names or (name.isdigit() and child.isdigit()) for child in children)
 

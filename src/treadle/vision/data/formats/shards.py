@@ -30,7 +30,7 @@ def load(
     scan: Callable[[Path], Index],
     classes: Callable[[Indexes], tuple[tuple[str, ...], ToImages]],
 ) -> Dataset:
-    """Read a sharded dataset. `scan` indexes a shard, and `classes` derives the classes from the training shards."""
+    """Read a sharded dataset. `scan` indexes one shard; `classes` returns the class names and an `ImageSet` builder."""
     training, validation, test = shard_sets = find(path, is_shard)
     training_indexes, validation_indexes = _read_indexes(training, scan), _read_indexes(validation, scan)
     class_names, to_images = classes(training_indexes)
@@ -80,7 +80,7 @@ def _read_indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> Index
 
 
 def _numbering_gaps(shard_sets: Iterable[Sequence[Path]]) -> list[str]:
-    """Return a note for each series of shards that skips a number. Without `-of-N` in the names it may be intended."""
+    """Return a note for each gap in shard numbers. It is no error, because names without `-of-N` promise no count."""
     series: dict[Path, set[int]] = {}
     for path in chain(*shard_sets):
         if (match := re.fullmatch(r"(.*?)(\d{1,18})(\D*)", path.name)) and not match[1].endswith("-of-"):

@@ -34,7 +34,7 @@ class _Member(ShardItem):
 
 
 def recognises(path: Path) -> bool:
-    """Whether `path` is or has tar shards. An archive beside a folder of images is taken to be already unpacked."""
+    """Whether `path` is or has tar shards. False if a subfolder has images: the archive was probably unpacked there."""
     archives, _, _ = shards.find(path, _is_archive)
     if not archives or (path.is_dir() and any(any(folders.training_images(f)) for f in listing.subfolders(path))):
         return False

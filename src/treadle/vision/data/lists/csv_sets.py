@@ -21,7 +21,7 @@ _Rows = Sequence[int]
 
 
 def recognises(path: Path) -> bool:
-    """A CSV file in a folder may be unrelated. It counts if its name says so, or if there are no class folders."""
+    """Whether `path` is a CSV list, or a folder whose lists define the dataset."""
     if not path.is_dir():
         return path.suffix.lower() in (*csv_table.SUFFIXES, ".txt")
     if not (lists := _find_lists(path)[0]):
@@ -30,6 +30,7 @@ def recognises(path: Path) -> bool:
     only_held_out = all(set(names.words(source.stem)).intersection(names.VALIDATION + names.TEST) for source in lists)
     if only_held_out and len(classes := folders.class_folders(path)) > 1 and classes[0].parent != path:
         return False
+    # A CSV file beside class folders may be unrelated, so there its name must say train or labels.
     return (has_training_list(path) or len(listing.subfolders(path)) < 2) and any(map(csv_table.detect_layout, lists))
 
 
@@ -38,7 +39,7 @@ def has_training_list(folder: Path) -> bool:
 
 
 def prediction_files(folder: Path) -> list[Path]:
-    """Return the lists to ignore as a model's predictions. One named like `train.csv` or `labels.csv` never is."""
+    """Return the CSV files that hold a model's predictions. Names like `train.csv` or `labels.csv` are exempt."""
     lists = listing.files_in(folder, _is_list)
     return [path for path in lists if not _has_dataset_name(path) and predictions.is_prediction_file(path)]
 

@@ -63,11 +63,12 @@ class Table:
         return result
 
     def image_paths(self, rows: Sequence[int]) -> list[str]:
-        """Resolve paths from the list's folder or, if none of the first 20 is there, from a subfolder like images/."""
+        """Return the rows' image paths, resolved from the list's folder."""
         paths = [self.paths[row].replace("\\", "/") for row in rows]
         paths = [os.path.expanduser(path) if path[:1] == "~" else path for path in paths]  # noqa: PTH111
         stem = self.source.stem
         bases = [self.source.parent / name for name in ("", stem, f"{stem}_images", "images")]
+        # If none of the first 20 images is in that folder, try a subfolder such as images/.
         base = next((base for base in bases if any(os.path.isfile(base / path) for path in paths[:20])), bases[0])  # noqa: PTH113
         prefix = os.path.join(base, "")  # noqa: PTH118
         return [path if path[:1] == "/" else prefix + path for path in paths]
@@ -87,7 +88,7 @@ def detect_layout(source: Path, errors: str = "strict") -> Layout | None:
             filled = [column for column, cell in enumerate(cells) if cell]
             images = [column for column in filled if names.is_image(cells[column])]
             if len(filled) == 2 and images:
-                # Below an unrecognised two-column header, the second column need not be a label.
+                # Give up if there is an unrecognised two-column header, because the other column may not be a label.
                 above = [other.strip(f" \r\n{separator}") for other in earlier_lines]
                 if any(other.count(separator) == 1 for other in above):
                     return None

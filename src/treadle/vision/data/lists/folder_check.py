@@ -29,7 +29,7 @@ class _Row(NamedTuple):
 
 
 def load(root: Path) -> Dataset:
-    """Read class folders. If a list's labels disagree with them, use it if it is metadata.csv, and otherwise raise."""
+    """Read class folders, and raise if a list gives other labels. A Hugging Face metadata.csv overrides the folders."""
     data, non_images = folders.load(root)
     lists = {*listing.files_in(root, _is_list), *(Path(path) for path in non_images if _is_list(path))}
     sources = sorted(lists, key=lambda path: (len(path.parts), path))[:_MAX_LISTS]
@@ -44,7 +44,7 @@ def load(root: Path) -> Dataset:
     rows: dict[str, list[_Row]] = {}
     finder = _ImageFinder(list(folder_labels))
     for source, listed in entries.items():
-        # File names in test.csv may repeat those in the class folders, so only a full path counts there.
+        # Match a validation or test list by full path only, because its file names may recur in the class folders.
         by_name = set(names.words(source.stem)).isdisjoint(names.VALIDATION + names.TEST)
         matched = ((finder.find(source, path, by_name=by_name), label) for path, label in listed)
         rows.setdefault(source.name, []).extend(_Row(source, image, label) for image, label in matched if image)
@@ -74,7 +74,7 @@ class _ImageFinder:
         listed = listed.replace("\\", "/")
         if (path := os.path.normpath(os.path.join(source.parent, listed))) in self._images:  # noqa: PTH118
             return path
-        # A bare number may be a class index, as in a table of class names.
+        # Do not match a bare number to a file's stem, because it may be a class index in a table of class names.
         if not by_name or listed.isdigit() or os.path.exists(path):  # noqa: PTH110
             return None
         if self._by_name is None:
@@ -101,7 +101,7 @@ def _read_list(source: Path, class_names: Sequence[str]) -> list[tuple[str, str]
             pairs = list(zip(table.paths, table.labels, strict=True))
         else:
             return []
-        # Predictions of the folders' classes may just be wrong. With other classes, they may be corrected labels.
+        # Ignore predictions of the folders' classes, which may be wrong. Other class names may be corrected labels.
         if predicted and not set(class_names).isdisjoint(label for _, label in pairs):
             return []
         missing_markers = labels.missing_markers(Counter(label for _, label in pairs if label))
@@ -121,7 +121,7 @@ def _read_jsonl(source: Path) -> Iterator[tuple[str, str]]:
 
 
 def _first_conflict(rows: Sequence[_Row], folder_labels: dict[str, str], class_names: Sequence[str]) -> _Row | None:
-    """Return a row whose label differs from its folder's, other than by numbering, shortening or extending it."""
+    """Return a row whose label contradicts its folder. A one-to-one renaming, such as cat to cats or to 0, is fine."""
     first = {(folder_labels[row.image], row.label): row for row in reversed(rows)}
     pairs = {tuple(map(labels.normalize, pair)): row for pair, row in reversed(first.items())}
     labels_per_folder, folders_per_label = (Counter(pair[side] for pair in pairs) for side in (0, 1))
@@ -138,7 +138,7 @@ def _first_conflict(rows: Sequence[_Row], folder_labels: dict[str, str], class_n
 
 
 def _overrides_folders(source: Path, root: Path, data: Dataset) -> bool:
-    """Whether `source` is a Hugging Face metadata.csv with a `label` column, and no folder is a set that it merges."""
+    """Whether `source` is a Hugging Face metadata.csv with a `label` column, and there are no folders like val/."""
     layout = source.parent == root and source.name.lower() == "metadata.csv" and csv_table.detect_layout(source)
     if not (layout and layout.header and layout.headings[layout.label_column] in ("label", "labels")):
         return False

@@ -7,11 +7,11 @@ from treadle.vision.data.lists import csv_table
 
 _PREDICTION_WORDS = {"prediction", "predictions", "predicted", "predict", "pred", "preds", "submission", "submissions"}
 _RESULT_WORDS = {"result", "results", "output", "outputs", "scores"}
-"""These mean predictions only together with a validation or test word, as in `test_results.csv`."""
+"""Words that mark a predictions file only if its name also says validation or test, as in `test_results.csv`."""
 
 
 def is_prediction_file(source: Path) -> bool:
-    """Decide by the file's name, or by the columns that `treadle predict` and `treadle evaluate` write."""
+    """Whether `source` holds predictions, judging by its name or by the columns that treadle's commands write."""
     words = set(names.words(source.stem))
     if words & _PREDICTION_WORDS or (words & _RESULT_WORDS and words.intersection(names.VALIDATION + names.TEST)):
         return True

@@ -11,7 +11,7 @@ from treadle.vision.data import names
 LEGACY_HEADINGS = ("split", "set", "subset", "dataset")
 _SPLIT_HEADINGS = (*LEGACY_HEADINGS, "partition")
 _AMBIGUOUS_HEADINGS = ("usage", "phase", "stage", "mode", "fold")
-"""These need not be about the split: `phase` may be the phase of a cell."""
+"""Headings that count only if most cells name a set, because `phase`, say, may be a biological phase."""
 _FLAG = re.compile(r"^(is|in|for|usefor)?(train|training|val|valid|validation|dev|test|testing)(image|img|set|data)?$")
 _BOOLEANS = {
     **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y", "x"), True),
@@ -30,7 +30,7 @@ def is_candidate(heading: str, first_cells: Sequence[str]) -> bool:
 
 
 def row_sets(columns: Sequence[_Column], where: _Where) -> Sequence[str] | None:
-    """Return each row's set as a word of `names.SETS` or "", or None if no column assigns sets."""
+    """Return each row's set name (one of `names.SETS`, or "" for a blank cell), or None if no column assigns sets."""
     split = [column for word in _SPLIT_HEADINGS for column in columns if names.heading_key(column[0]) == word][:1]
     parsed = [(column[0], _parse_set_names(column, where)) for column in split or filter(_has_set_names, columns)]
     if flags := list(filter(_is_flag, columns)):
@@ -77,7 +77,7 @@ def _parse_set_names(column: _Column, where: _Where) -> list[str]:
 
 
 def _is_flag(column: _Column) -> bool:
-    """Whether a column is a boolean set flag.
+    """Whether a column, such as `is_valid`, marks the rows of one set with booleans.
 
     `train` may mean the vehicle and `test` a result. So without a prefix such as `is_`, the cells must be boolean, and
     mostly true for training or mostly false for another set.
@@ -107,7 +107,7 @@ def _check_flags(flags: Sequence[_Column], where: _Where) -> None:
 
 
 def _parse_flags(flags: Sequence[_Column], where: _Where) -> list[str]:
-    """Return each row's set. A row with no true flag is in the first of train, test and val that has no column."""
+    """Return each row's set. An unflagged row goes to the first of train, test and val that has no flag column."""
     flag_sets = {heading: _flag_set(heading) for heading, _ in flags}
     default = next((name for name in ("train", "test", "val") if name not in flag_sets.values()), None)
     rows, by_cells = list(zip(*(cells for _, cells in flags), strict=True)), {}

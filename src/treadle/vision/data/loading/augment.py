@@ -15,7 +15,7 @@ Indices = NDArray[np.int64]
 UNIFORMS_PER_IMAGE = 7
 """Random numbers in [0, 1) for each image: four for the crop, two for the shift and one for the flip."""
 MixedTarget = tuple[Indices, Indices, NDArray[np.float32]]
-"""The target of a mixup or CutMix batch: the images' labels, their partners' labels, and the weight of the first."""
+"""The target of a mixup or CutMix batch: each image's label, its partner's label, and its own label's weight."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Augmentation:
             mask, pixels = self.flip_mask(uniforms), pixels.copy()
             selected = pixels[mask]
             flipped = np.empty_like(selected)
-            for channel in range(pixels.shape[3]):  # Otherwise NumPy's inner loop would be one pixel long.
+            for channel in range(pixels.shape[3]):  # Faster: NumPy's inner loop then spans a row, not one pixel.
                 flipped[..., channel] = selected[:, :, ::-1, channel]
             pixels[mask] = flipped
         return pixels

@@ -15,7 +15,7 @@ _SWAPPED_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else
 
 
 def is_16_bit(image: Image.Image) -> bool:
-    """Decide from the header. Call this before loading the image, which reduces a colour image to 8 bits."""
+    """Whether the header declares 16 bits. Call this before `image.load()`, which reduces colour images to 8 bits."""
     return image.mode.startswith("I") or _raw_mode(image).startswith(_16_BIT_COLOUR)
 
 
@@ -25,7 +25,7 @@ def read_values(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | N
     if image.mode.startswith("I"):
         values = np.asarray(image)[..., None]
     elif (mode := _raw_mode(image)).startswith("LA"):
-        stored = _decode_as(image, "RGBA")  # The four bytes of a pixel.
+        stored = _decode_as(image, "RGBA")  # The four "channels" are the two bytes of grey and the two of alpha.
         values, alpha = stored[..., :1].astype(np.uint16) << 8 | stored[..., 1:2], stored[..., 2]
     else:
         high, low = _decode_as(image, mode), _decode_as(image, mode[:-1] + _SWAPPED_ORDER[mode[-1]])
@@ -37,8 +37,11 @@ def read_values(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | N
 
 
 def to_8_bit(image: Image.Image, white_level: int) -> Image.Image:
-    """Scale `white_level` to 255 and clip above it. Pillow alone would clip grey at 255 and keep colour's high byte."""
-    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):  # A 16-bit PGM opens as 32-bit too.
+    """Convert a 16-bit image to 8 bits, mapping `white_level` and above to 255.
+
+    Pillow's own conversion would clip grey values at 255, and keep only the high byte of colour values.
+    """
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):  # In a PGM, mode "I" has only 16 bits.
         raise ValueError("its signed or 32-bit values have no fixed range; save it with 8 or 16 bits")
     if not (image.mode.startswith("I") if white_level == WHITE_16_BIT else is_16_bit(image)):
         return image
@@ -47,7 +50,7 @@ def to_8_bit(image: Image.Image, white_level: int) -> Image.Image:
         pixels = (values >> 8).astype(np.uint8)
     else:
         pixels = (values.clip(0, white_level).astype(np.uint32) * 256 // (white_level + 1)).astype(np.uint8)
-    # Pillow inverts a TIFF with white at zero only if it has 8 bits or fewer.
+    # Invert a TIFF in which 0 means white, because Pillow does so only for 8 bits or fewer.
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         pixels = 255 - pixels
     pixels = pixels if alpha is None else np.dstack([pixels, alpha])

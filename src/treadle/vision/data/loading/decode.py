@@ -19,7 +19,7 @@ from treadle.vision.data.dataset import DEFAULT_SHAPE, WHITE_16_BIT, Box, Item, 
 from treadle.vision.data.loading import bit_depth
 
 MAX_PIXELS = 250_000_000
-"""Above the 200 million pixels of the largest phone cameras."""
+"""The largest image accepted. It leaves room for the 200 million pixels of the largest phone cameras."""
 PEEK_IMAGES = 16
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _NEARLY_WHITE = 250
@@ -31,7 +31,7 @@ _TRANSPOSITIONS = {
     )
 }
 
-# Pillow's limit is process-wide, and up to twice the limit it only warns. `opened` enforces the exact limit.
+# Pillow's process-wide limit only warns until an image is twice as large, so `opened` enforces the limit itself.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -64,7 +64,7 @@ class Preprocessing:
     """The pixel value of a 16-bit image that maps to 255."""
 
     def apply(self, item: Item) -> NDArray[np.uint8]:
-        """Return the central `centre_crop` of each side, fitted to `shape` by `resize_mode`.
+        """Crop the central `centre_crop` fraction of the height and width, and fit it to `shape` by `resize_mode`.
 
         An image that already has the input's size is not cropped. A JPEG is decoded at full size, so that it gives the
         same pixels as a lossless copy.
@@ -78,7 +78,6 @@ class Preprocessing:
         return self.resize(image, _centred_box(image, width * scale, height * scale))
 
     def load(self, item: Item, min_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
-        """Call the module's `load`, and convert the image to the input's number of channels."""
         image, boxes = load(item, min_side, self.white_level)
         mode = "L" if self.shape[2] == 1 else "RGB"
         return image if image.mode == mode else image.convert(mode), boxes
@@ -98,7 +97,7 @@ class Preprocessing:
 def load(item: Item, min_side: int | None, white_level: int = WHITE_16_BIT) -> tuple[Image.Image, Sequence[Box]]:
     """Return an upright 8-bit grey or RGB image, and its objects' bounding boxes.
 
-    With `min_side`, a JPEG is decoded at 1/2, 1/4 or 1/8 size, which is much faster, if its sides stay that long.
+    With `min_side`, a JPEG is decoded at 1/2, 1/4 or 1/8 size for speed, as long as both sides stay >= `min_side`.
     """
     if isinstance(item, np.ndarray):
         return Image.fromarray(item[..., 0] if item.shape[2] == 1 else item), ()
@@ -114,7 +113,7 @@ def to_display_image(image: Image.Image, white_level: int = WHITE_16_BIT) -> Ima
         image = bit_depth.reopened(image)  # Loading would alter the caller's image, which may be used again.
     result = bit_depth.to_8_bit(image, white_level)
     result.load()
-    # Pillow applies a TIFF's orientation itself on decoding, but `image` may still have the tag.
+    # Skip TIFFs: Pillow has oriented their pixels on decoding, though `image` may still have the tag.
     if image.format != "TIFF" and (transposition := exif_transposition(image)) is not None:
         result = result.transpose(transposition)
     if result.has_transparency_data:
@@ -123,7 +122,6 @@ def to_display_image(image: Image.Image, white_level: int = WHITE_16_BIT) -> Ima
 
 
 def peek_shape(items: Iterable[Item]) -> Shape | None:
-    """Return `common_shape` for the first few images, or None if there are none."""
     headers = list(map(read_header, islice(items, PEEK_IMAGES)))
     return common_shape(headers) if headers else None
 
@@ -147,7 +145,7 @@ def read_header(item: Item) -> Header:
     if isinstance(item, np.ndarray):
         return Header((item.shape[0], item.shape[1], item.shape[2]), False)
     with opened(item) as (image, _):
-        # EXIF orientation may swap the sides, which matters only for an image that will not be resized.
+        # EXIF orientation may swap the sides. Decode to find out only for small images, whose size sets the input's.
         width, height = load(item, None)[0].size if image.width != image.height and is_small(image.size) else image.size
         return Header((height, width, 1 if Image.getmodebase(image.mode) == "L" else 3), bit_depth.is_16_bit(image))
 

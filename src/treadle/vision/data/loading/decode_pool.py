@@ -20,7 +20,7 @@ class DecodePool(ThreadPoolExecutor):
     def for_each(self, function: Callable[[int], None], count: int) -> None:
         """Call `function(i)` for each i in `range(count)`. If several calls fail, raise the error of the lowest i.
 
-        The threads share one queue, because a future per image would cost a large part of the time of a cached image.
+        The threads share one queue, because a `Future` per image adds much overhead when the images are cached.
         """
         pending, errors = deque(range(count)), dict[int, Exception]()
 
@@ -47,5 +47,5 @@ def _disable_openmp() -> None:
     `torch.set_num_threads` would also affect every thread that starts later. `omp_set_num_threads` is per thread.
     """
     torch.get_num_threads()  # A thread's first torch call resets its thread count, so trigger that first.
-    with suppress(OSError, AttributeError):  # This build of torch has no OpenMP.
+    with suppress(OSError, AttributeError):  # Raised if this build of torch has no OpenMP.
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

@@ -1,4 +1,4 @@
-"""A fast path from an ordinary JPEG to RGB pixels through simplejpeg, for random crops, which decode the most.
+"""Fast JPEG decoding with simplejpeg. Random crops use it, because they decode the most images.
 
 Pillow uses libjpeg-turbo too, but holds the GIL while it parses the header in Python and copies the pixels twice.
 """
@@ -23,7 +23,7 @@ _ORIENTATION_MARKERS = (b"Exif\0\0", b"tiff:Orientation")
 def load(item: str | ShardItem, min_side: int) -> tuple[NDArray[np.uint8], Sequence[Box]] | None:
     """Return the pixels of `decode.load` as an RGB array, or None if the caller must fall back to `decode.load`.
 
-    It must for other formats, CMYK, an EXIF orientation, and files that are too large, damaged or missing.
+    The fallback handles other formats, CMYK, EXIF orientation, and files that are too large, damaged or missing.
     """
     try:
         content, boxes = item.read() if isinstance(item, ShardItem) else (_read(item), ())

@@ -116,7 +116,7 @@ class TrainingBatches:
         labels = self.reader.images.labels
         if mixes is None:
             return self._load_augmented(indices[rows], uniforms[rows]), labels[indices[rows]]
-        # Images 2k and 2k+1 of an update are partners, so a micro-batch needs at most two images from outside.
+        # Images 2k and 2k+1 of an update are mixed together, so at most two partners lie outside this micro-batch.
         partners = np.minimum(rows ^ 1, len(indices) - 1)
         needed = np.union1d(rows, partners)
         pixels = self._load_augmented(indices[needed], uniforms[needed])
@@ -128,7 +128,7 @@ class TrainingBatches:
         """Return images that are cropped, distorted, shifted and flipped, in that order."""
         remaining = self.augmentation
         if isinstance(self.reader, CropReader):
-            # If no step comes between, flip while cropping, which saves copies of the batch.
+            # With no augmentation between the crop and the flip, do both at once, which saves copies of the batch.
             flip_early = remaining.flip and not (remaining.shift or self.distortion or self.on_device)
             pixels = self.reader.crops(indices, uniforms, remaining.flip_mask(uniforms) & flip_early)
             remaining = replace(remaining, flip=False) if flip_early else remaining

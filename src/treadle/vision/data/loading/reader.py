@@ -15,11 +15,11 @@ from treadle.vision.data.loading.decode_pool import DecodePool
 _ENTRY_BYTES = 512
 """Python's overhead for one cached image, on top of its pixels."""
 _SLAB_BYTES = 32 << 20
-"""The cache grows in slabs, which NumPy backs with huge pages. Small page faults cost a third as much as decoding."""
+"""The cache grows by this much, so NumPy uses huge pages. Faults on small pages would add a third to decoding time."""
 
 
 class ImageReader:
-    """Reads `Preprocessing.apply` of each image. The lowest indices are cached, as many as fit in `cache_bytes`."""
+    """Reads preprocessed, unaugmented images. Caches the first images of the set, as many as fit in `cache_bytes`."""
 
     def __init__(self, images: ImageSet, preprocessing: Preprocessing, pool: DecodePool, cache_bytes: int = 0) -> None:
         self.images = images

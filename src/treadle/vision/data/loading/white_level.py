@@ -16,8 +16,8 @@ _HASHED_BYTES = 4096
 def white_level(items: Sequence[str | ShardItem]) -> int:
     """Return the smallest of `_LEVELS` that no pixel exceeds in a sample of these 16-bit images.
 
-    The sample is the largest files (more bits compress less) and as many chosen by content hash, so it does not depend
-    on names or order.
+    Half of the sample is the largest files, because images that use more bits compress less. The other half is chosen
+    by content hash, so the result does not depend on file names or order.
     """
     keys = {item: _size_and_hash(item) for item in items}
     largest = sorted(keys, key=keys.__getitem__)[-_SAMPLE_SIZE:]

@@ -20,10 +20,10 @@ from treadle.vision.data.loading.decode import UnreadableImage
 _READ_BYTES = 1 << 16
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _LARGE_FILE_BYTES = 16 << 10
-"""For smaller files, hashing on one thread beats a thread pool, and is about as fast as a cache lookup."""
+"""Smaller files are hashed on one thread, uncached: that beats a thread pool, and is about as fast as the cache."""
 _FILES_PER_TASK = 256
 _MIN_AGE_NS = 2 * 10**9
-"""A younger file's digest is not cached: the file could change again within one tick of the file system's clock."""
+"""Only files this old get a cached digest, because a change within one clock tick leaves the timestamps the same."""
 
 
 def with_digests(data: Dataset) -> Dataset:

@@ -29,7 +29,7 @@ def empty_digests() -> Digests:
 
 @dataclass(frozen=True)
 class Lineage:
-    """Three disjoint sets of image digests."""
+    """The images that a model has trained on or held out, as three disjoint sets of content hashes."""
 
     backbone: Digests = field(default_factory=empty_digests)
     """Images that the whole model was trained on."""

@@ -1,4 +1,4 @@
-"""Writes manifest.safetensors, a run's images and split, which a resume checks. split.csv shows it to the user."""
+"""Records a run's images and their split: in manifest.safetensors for resuming, and in split.csv for the user."""
 
 import csv
 import json
@@ -82,7 +82,7 @@ class Manifest:
         return np.concatenate([self.inherited.seen, *(x.digests[x.uses == TRAIN] for x in self.sets.values())])
 
     def with_repairs(self, data: Dataset, damaged: Digests) -> "Manifest":
-        """Accept replacements for `damaged` images: a new image takes the row of a removed one with its label."""
+        """Accept replacements for `damaged` images, pairing each removed one with a new image of the same label."""
         sets = dict(self.sets)
         for name in sets.keys() & data.sets.keys() if len(damaged) else ():
             images, digests = data.sets[name], sets[name].digests.copy()

@@ -27,8 +27,8 @@ def assign_folds(
 ) -> Indices:
     """Assign each image to one of `count` stratified folds. Duplicate images share a fold.
 
-    The only image of a stratum is needed for training, so it gets `NO_FOLD`. Within a stratum, the images with the
-    lowest `rank` go to the first folds.
+    An image that is alone in its stratum (class) gets `NO_FOLD`, because training needs it. In a stratum, images with
+    the lowest `rank` go to the first folds.
     """
     _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
     unique_strata, ranks = strata[first], np.zeros(len(first)) if rank is None else rank[first]

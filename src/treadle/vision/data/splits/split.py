@@ -41,7 +41,7 @@ class Split:
         return cls(source, {name: np.full(len(x), SETS.index(name), np.uint8) for name, x in source.sets.items()})
 
     def without_leaks(self, seen: Digests) -> "Split":
-        """Drop from validation and test the images that train or are in `seen`, and from test those that validate."""
+        """Drop held-out images that are also in training or in `seen`, and test images that are also in validation."""
         split = self
         for use in (VALIDATION, TEST):
             split = split._reassign(use, _COPY_OF_TRAINING, self.digests(TRAIN))._reassign(use, _SEEN, seen)
@@ -69,11 +69,10 @@ class Split:
         return self.with_validation_mask(held)
 
     def with_validation_mask(self, held: NDArray[np.bool_]) -> "Split":
-        """Use for validation the images of `source.training` that the mask `held` selects."""
         return Split(self.source, {**self.uses, "train": np.where(held, VALIDATION, TRAIN).astype(np.uint8)})
 
     def subsample(self, count: int, seed: int) -> "Split":
-        """Keep a class-balanced sample of `count` training images, and a random quarter as many in each other set."""
+        """Keep `count` class-balanced training images, and `count // 4` (at least `_MIN_SCORED`) of each other set."""
         count, uses = max(count, 2 * len(self.source.class_names)), {n: u.copy() for n, u in self.uses.items()}
         for name, images in self.source.sets.items():
             rows = np.flatnonzero(uses[name] == TRAIN)
