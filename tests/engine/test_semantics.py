@@ -298,11 +298,12 @@ def test_a_model_that_fails_in_channels_last_trains_without_it(stages):
 def test_the_retry_without_channels_last_starts_from_unchanged_inputs(splits):
     class View(nn.Module):
         def forward(self, x):
-            return x.view(len(x), -1)
+            return x.flatten(1) if self.training else x.view(len(x), -1)
 
     model = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Conv2d(2, 3, 3), View()).double()
-    [(x, _)] = micro_batches([4], (2, 5, 5))
+    [(x, y)] = micro_batches([4], (2, 5, 5))
     trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64", splits=splits))
+    trainer.run([(x, y)])
     torch.testing.assert_close(trainer.predict(x), model(x.clone()))
 
 

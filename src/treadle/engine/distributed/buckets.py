@@ -1,15 +1,18 @@
-"""Packs several tensors into one flat buffer, so that they travel as one message."""
+"""Groups tensors into buckets, and packs each bucket into one flat buffer, so that it travels as one message."""
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+BUCKET_BYTES = 25 << 20
 _ALIGNMENT = 64
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,17 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def make_buckets(specs: Mapping[_Key, TensorSpec]) -> list[list[_Key]]:
+    """Group the keys into buckets of one dtype and device, and of about `BUCKET_BYTES`."""
+    buckets: dict[object, list[_Key]] = {}
+    total_bytes: dict[object, int] = {}
+    for key, spec in specs.items():
+        kind = spec.dtype, spec.device_type
+        buckets.setdefault((kind, total_bytes.get(kind, 0) // BUCKET_BYTES), []).append(key)
+        total_bytes[kind] = total_bytes.get(kind, 0) + spec.nbytes
+    return list(buckets.values())
 
 
 class FlatBuffer:

@@ -20,10 +20,9 @@ from torch.distributed.rendezvous import rendezvous
 
 from treadle.engine import hardware
 from treadle.engine.core import copy_into, pytree
-from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec
+from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec, make_buckets
 from treadle.errors import InputError, UnsupportedError
 
-BUCKET_BYTES = 25 << 20
 TIMEOUT = timedelta(minutes=10)
 """How long to wait for an unresponsive process. A process that has exited is noticed at once."""
 
@@ -111,7 +110,7 @@ class Group:
             for key in sparse:
                 sums[key] = functools.reduce(torch.add, (p[key].to(specs[key].device_type) for p in parts if key in p))
         pending = []
-        for bucket in _buckets({key: spec for key, spec in specs.items() if not spec.sparse}):
+        for bucket in make_buckets({key: spec for key, spec in specs.items() if not spec.sparse}):
             buffer = FlatBuffer([specs[key] for key in bucket])
             flat, dtype = buffer.pack([tensors.get(key) for key in bucket]), specs[bucket[0]].dtype
             if flat.is_cpu and not (dtype in _GLOO_DTYPES or dtype.is_complex):
@@ -131,7 +130,7 @@ class Group:
         device = hardware.default_device().type
         local = {str(index): tensor for index, tensor in enumerate(tensors)}
         specs = {key: TensorSpec.contiguous(tensor.shape, tensor.dtype, device) for key, tensor in local.items()}
-        for bucket in _buckets(specs):
+        for bucket in make_buckets(specs):
             buffer = FlatBuffer([specs[key] for key in bucket])
             flat = buffer.pack([local[key] if self.rank == source else None for key in bucket])
             with detect_lost_worker():
@@ -256,17 +255,6 @@ def _subgroup(default: dist.ProcessGroup, ranks: tuple[int, ...]) -> Group:
     with detect_lost_worker():
         handle = dist.new_group(list(ranks), TIMEOUT, _backend())
     return Group(handle) if default.rank() in ranks else SINGLE_PROCESS
-
-
-def _buckets(specs: Mapping[_Key, TensorSpec]) -> list[list[_Key]]:
-    """Group the keys into buckets of one dtype and device, and of about `BUCKET_BYTES`."""
-    buckets: dict[object, list[_Key]] = {}
-    total_bytes: dict[object, int] = {}
-    for key, spec in specs.items():
-        kind = spec.dtype, spec.device_type
-        buckets.setdefault((kind, total_bytes.get(kind, 0) // BUCKET_BYTES), []).append(key)
-        total_bytes[kind] = total_bytes.get(kind, 0) + spec.nbytes
-    return list(buckets.values())
 
 
 class _TensorBytes:

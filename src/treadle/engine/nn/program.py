@@ -38,7 +38,6 @@ class ModuleProgram(Program):
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
         self._suspended: list[nn.Conv2d] = []
         """The convolutions whose inputs stay contiguous while a failed pass is retried."""
-        self._first_pass = True
         self._dtype = torch.float32
         self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
@@ -83,9 +82,8 @@ class ModuleProgram(Program):
         return _read(self._state_slots)
 
     def guarded(self) -> list[Guarded]:
-        return [
-            Guarded(path, module, torch_internals.RNN_CACHES.__contains__) for path, module in self._modules.items()
-        ]
+        is_cache = torch_internals.RNN_CACHES.__contains__
+        return [Guarded(path, module, is_cache) for path, module in self._modules.items()]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -99,7 +97,7 @@ class ModuleProgram(Program):
                 stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
             self._add_hooks(frame, stack)
             yield
-            frame.new_state, self._suspended, self._first_pass = self.state(), [], False
+            frame.new_state, self._suspended = self.state(), []
 
     def _add_hooks(self, frame: Frame, stack: ExitStack) -> None:
         """Register the hooks for the outfeed and for `check_numerics`, until `stack` is closed."""
@@ -129,7 +127,7 @@ class ModuleProgram(Program):
         return values if isinstance(values, StageValues) else _checked(values, frame)
 
     def _prepare(self, inputs: Any) -> Any:
-        if self._first_pass and self._channels_last:
+        if self._channels_last:
             # The model may change its inputs in place before it fails in channels_last, and the retry needs them.
             inputs = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
         if self._dtype != torch.float16:
