@@ -28,7 +28,7 @@ __all__ = [
     "train",
 ]
 
-# The module of each name that is imported on first use. They load torch, which `treadle --help` must not wait for.
+# The module of each lazily imported name. These modules load torch, which `treadle --help` must not wait for.
 _LAZY_IMPORTS = {
     **dict.fromkeys(("Execution", "Trainer"), "engine.trainer"),
     **dict.fromkeys(("Model", "load", "train"), "vision.api"),

@@ -20,7 +20,6 @@ class UnsupportedError(InputError, NotImplementedError):
 
 
 def join_or(choices: Iterable[object]) -> str:
-    """Join choices for a message, as in `1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
 

@@ -75,7 +75,7 @@ def _tensor_file(digest: str) -> str:
 
 
 def _encode(value: Any, path: str, tensors: Tensors) -> Any:
-    """Return `value` as JSON, and move its tensors to `tensors`. Other types are tagged: `{"$tuple": [...]}`."""
+    """Return `value` as JSON, with its tensors put in `tensors`. A type that JSON lacks gets a tag, like "$tuple"."""
 
     def child(key: object, item: Any) -> Any:
         return _encode(item, f"{path}/{key}".lstrip("/"), tensors)

@@ -48,7 +48,7 @@ class UpdateRunner:
         self._needs_accumulator = not one_pass or updater.wraps_step(model.weights) or bool(step.program.pooled_norms)
         self._last_signature: object = None
         """The input signature of the previous update, if that was one compiled pass."""
-        # A collective waits for the device, so scores alone are gathered once, at the end of the execution.
+        # If the outfeed has only the loss and metrics, gather them once per execution, since a gather blocks the host.
         only_scores = bool(outfeed.names) and set(outfeed.names) <= set(step.objective.names)
         self._deferred_scores: list[MicroStepOutput] | None = [] if only_scores and mesh.world.size > 1 else None
 
@@ -61,7 +61,7 @@ class UpdateRunner:
         if self._needs_accumulator or not self._mesh.is_full(first):
             steps = itertools.chain([first], itertools.islice(later, self._plan.accumulation - 1))
             weights, result, samples, messages = self._accumulate(steps)
-            # Each pass was scaled for a full update. A short update averages over the samples that it has.
+            # The passes divided the loss as for a full update, so `unscale` corrects that if the data ran out early.
             unscale, repeated = self._full_divisor / self._divisor(samples, len(messages)), False
         else:
             result, repeated = self._single_pass(first)
@@ -85,17 +85,16 @@ class UpdateRunner:
         return samples
 
     def mark_weights_changed(self) -> None:
-        """Bump the weights' version counters, as compiled code does not, so that autograd refuses a stale graph."""
+        """Bump the weights' version counters, which compiled code skips, so that autograd notices that they changed."""
         torch.autograd.graph.increment_version([self._model.weights[name] for name in self._spec.trained])
 
     def finish(self) -> None:
-        """Gather the deferred scores of all processes into the outfeed."""
         deferred = self._deferred_scores
         for parts in zip(*self._mesh.world.all_gather(deferred), strict=True) if deferred else ():
             self._outfeed.add_step(MicroStepOutput.merge(parts).take(self._outfeed.names))
 
     def _single_pass(self, group: list[MicroBatch]) -> tuple[PassResult, bool]:
-        """Compute an update that is one pass, without an `Accumulator`, which costs more than a small model's kernels.
+        """Run an update's only pass, without an `Accumulator`, whose overhead exceeds a small model's kernel time.
 
         Also returns whether the pass reused the previous update's graph, in which case the optimizer can reuse its own.
         """
@@ -141,13 +140,12 @@ class UpdateRunner:
         return weights, total, accumulator.samples, [output.messages for output in accumulator.outputs]
 
     def _passes(self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator) -> Iterator[PassInput]:
-        """Yield the input of each pass: one for each norm group of each micro-step."""
         for batches in steps:
             step = accumulator.begin_step()
             for first, group, sync_group in self._mesh.norm_groups(batches):
                 accumulator.samples += sum(batch.samples for batch in group)
                 yield PassInput(step, first, group, self._key(step, first - first % self._plan.norm_group), sync_group)
-            # The data source may hold back the next micro-batch until it has seen this micro-step's outputs.
+            # Feed out now, because the data source may wait for these outputs before it yields the next micro-batch.
             if self._mesh.world.size == 1:
                 self._outfeed.add_step(accumulator.outputs[step].take(self._outfeed.names))
 
@@ -164,7 +162,7 @@ class UpdateRunner:
         return {"mean": samples, "sum": 1, "sum_replicas": micro_steps}[self._plan.reduction]
 
     def _scale_tensor(self, value: float) -> Tensor:
-        """Return the loss's factor as a tensor, so that a new loss scale does not recompile."""
+        """Return `value`, the loss's multiplier, as a tensor, so that a new loss scale causes no recompilation."""
         if self._scale is None or self._scale[0] != value:
             dtype = hardware.dtypes(self._plan.precision).data
             self._scale = value, torch.tensor(value, dtype=dtype).to(self._device, non_blocking=True)

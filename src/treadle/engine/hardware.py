@@ -29,7 +29,7 @@ def dtypes(precision: str) -> Dtypes:
 
 
 def default_device() -> torch.device:
-    """Under torchrun, each process of a host takes its own GPU."""
+    """Return the GPU for this process (number `LOCAL_RANK` under torchrun), or the CPU if there is none."""
     if torch.cuda.is_available():
         rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
         return torch.device("cuda", rank % torch.cuda.device_count())
@@ -45,7 +45,7 @@ def has_amx() -> bool:
 
 
 def _private_check(namespace: object, name: str) -> bool:
-    """torch 2.11 has no public test for these CPU features. If a private one has gone, assume the feature is absent."""
+    """Call a private CPU-feature test, as torch 2.11 has no public one. Return False if this torch lacks the test."""
     return getattr(namespace, name, bool)()
 
 
@@ -60,7 +60,7 @@ def fastest_precision(device: torch.device) -> str:
 
 @functools.cache
 def warn_if_slow(compute: torch.dtype, device: torch.device) -> None:
-    """Warn once if the device has to emulate `compute`."""
+    """Warn once if `compute` is float16 and the device is a CPU that has to emulate it."""
     float16_on_cpu = compute == torch.float16 and device.type == "cpu"
     if float16_on_cpu and not _private_check(torch.ops.mkldnn, "_is_mkldnn_fp16_supported"):
         logging.getLogger("treadle").warning(

@@ -9,11 +9,11 @@ from treadle.errors import DimensionError, join_or
 
 @dataclass(frozen=True)
 class Layout:
-    """`data_parallel_size` copies of the model. Each has consecutive ranks, and runs consecutive replicas."""
+    """An assignment of processes to copies of the model. Each copy has consecutive ranks and consecutive replicas."""
 
     data_parallel_size: int
     stage_ranks: tuple[int, ...]
-    """For each stage, the rank within a copy that runs it."""
+    """For each stage, the rank that runs it, counted from the first rank of its model copy."""
 
     @property
     def pipeline_size(self) -> int:
@@ -21,7 +21,7 @@ class Layout:
 
 
 def layouts(plan: Plan, stages: int) -> dict[int, Layout]:
-    """Return the layouts that fit the plan, by number of processes. Where two fit, the pipelined one wins.
+    """Return {process count: layout} for each layout that fits the plan. For equal counts, a pipelined one wins.
 
     A norm group must lie within one copy of the model, or span whole copies that are not pipelined.
     """

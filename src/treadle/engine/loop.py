@@ -26,9 +26,9 @@ log = logging.getLogger("treadle")
 
 
 class Loop:
-    """Runs a program by a plan. It moves the program to `device`, which defaults to a GPU where there is one.
+    """Trains a `Program` as a `Plan` says. It moves the program to `device`, by default a GPU if there is one.
 
-    Under torchrun every process makes the same calls, and starts from the first one's weights and seed.
+    Under torchrun every process makes the same calls, and starts from rank 0's weights and seed.
     """
 
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
@@ -106,12 +106,11 @@ class Loop:
         return samples
 
     def broadcast_weights(self, updater: Updater) -> None:
-        """In a pipeline of processes, give every process the current weights of all stages."""
         if self._pipeline:
             self._pipeline.ownership.broadcast_weights(self._step.model(), updater.optimizer)
 
     def infer(self, step: Sequence[MicroBatch], index: int, *, scored: bool) -> list[tuple[int, Any]]:
-        """Run the `index`th micro-step of inference, and return each replica's samples with its scores or output."""
+        """Run micro-step number `index` of inference. Return (sample count, scores or output) for each replica."""
         if self._needs_split:
             self._split(step[0])
         model, local = self._step.model(), self.mesh.replicas

@@ -139,7 +139,7 @@ class Plan:
             self._check_count("stages", least=1)
             if self.splits and self.stages != len(self.splits) + 1:
                 raise DimensionError(f"stages={self.stages}, but splits makes {len(self.splits) + 1}; give one of them")
-        # Without `stages` or `splits`, the front end may define the stages, and the mapping is checked at the start.
+        # Without `stages` or `splits`, the front end may define the stages, so `ForwardBackward` checks the length.
         stated = self.stages or self.splits
         check_device_mapping(self.device_mapping, self.stage_count if stated else len(self.device_mapping))
 

@@ -32,7 +32,7 @@ _LONG_EXECUTION = 1024
 
 @dataclass(frozen=True)
 class Execution:
-    """The result of one execution: the updates between two returns to the caller. The model's weights are current."""
+    """The result of one execution: the updates between two returns to the caller. All are applied to the model."""
 
     updates: int
     """Updates so far, counted over the trainer's life."""
@@ -105,7 +105,7 @@ class Trainer:
 
     @property
     def compiling(self) -> bool:
-        """Whether a compilation is under way. The update that waits for it has not changed any weight."""
+        """Whether a compilation is under way. If so, the current update has not yet changed any weight."""
         return self._loop.compiler.busy
 
     def end_execution(self) -> None:
@@ -123,14 +123,14 @@ class Trainer:
 
         Returns:
             Host tensors of shape [micro-steps, replicas, ...], or [replicas, ...] for "last" and "sum".
-            Replicas and samples that the data did not fill read NaN.
+            Where the data ran out before the last replica or sample, the entries are NaN.
 
         Raises:
             DimensionError: A micro-batch is empty, or larger than the plan's.
         """
         modes = self._modes(outfeed)
         collected = Outfeed(modes, self._plan.replicas)
-        # Each execution starts by re-checking the guards. If no user code runs between updates, do that less often.
+        # Each execution re-checks the compile guards, so use longer ones if no user code can run between updates.
         no_user_code = self._callback is None and type(batches) in (list, tuple) and self._optimizer.is_plain()
         length = self._plan.updates_per_execution
         if no_user_code and not outfeed and length == Plan.updates_per_execution:
@@ -216,7 +216,7 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Write a checkpoint folder atomically. `extra` is any pytree of plain values and tensors."""
-        self._loop.broadcast_weights(self._updater)  # An error may have cut the last execution short.
+        self._loop.broadcast_weights(self._updater)  # In case an error ended the last execution before its broadcast.
         scale = self._updater.loss_scale
         content: dict[str, Any] = {
             "position": asdict(self._loop.train_state),
@@ -233,7 +233,7 @@ class Trainer:
         """Resume from a checkpoint, and return its `extra`.
 
         Raises:
-            ValueError: The checkpoint is damaged, or is of another model or optimizer. Nothing has changed.
+            ValueError: The checkpoint is damaged, or is of another model or optimizer. The trainer is left unchanged.
         """
         content = self._loop.mesh.world.from_rank_zero(lambda: checkpoint.read(Path(path)))
         own, saved = self._program.weights() | self._program.state(), content["model"]
@@ -269,7 +269,7 @@ def _check_arguments(loss_fn: object, optimizer: object, plan: object, metrics: 
     if not isinstance(metrics, Mapping):
         refuse("metrics", metrics, "a dict of names and functions")
     for name, score in [("loss_fn", loss_fn), *((f"the metric {name!r}", score) for name, score in metrics.items())]:
-        if isinstance(score, type) or not (callable(score) or score is None):  # `predict` needs no loss.
+        if isinstance(score, type) or not (callable(score) or score is None):  # None is allowed, for `predict`.
             refuse(name, score, "a function of (output, target), or a module such as nn.CrossEntropyLoss()")
     if not isinstance(optimizer, torch.optim.Optimizer):
         refuse("optimizer", optimizer, "a torch optimizer over the model's parameters")

@@ -13,7 +13,7 @@ from treadle.engine.core import foreach_copy
 log = logging.getLogger("treadle")
 
 MAX_RECORDINGS = 4
-"""Each capture synchronises the device, so recapturing whenever a tensor is reallocated would slow the run down."""
+"""The limit on captures of one graph, because each synchronises the device. A reallocated tensor forces a new one."""
 
 
 def record(device: torch.device, work: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Sequence[Tensor]]:
@@ -53,7 +53,7 @@ class CudaGraphRunner:
             return self._compiled(fixed + varying + captured)
         _copy(self._inputs, varying)
         self._replay()
-        # The next replay overwrites its outputs, and the caller may keep them for longer.
+        # Return copies, because the next replay overwrites the static outputs while the caller may still hold them.
         return _copy([torch.empty_like(output) for output in self._outputs], self._outputs)
 
     def _record(self, fixed: list[Tensor], varying: list[Tensor], captured: list[Tensor]) -> None:

@@ -24,16 +24,16 @@ MAX_GRAPHS = 4
 
 class Graph(NamedTuple):
     run: Callable[[list[Tensor], list[Tensor]], Any]
-    """Takes the tensors of the bound arguments, and those of the other arguments."""
+    """Calls the graph with (the tensors of the arguments given to `bind`, the tensors of the remaining arguments)."""
     inputs_used: Sequence[bool]
-    """For each of those tensors, whether the graph reads it."""
+    """For each tensor that `run` takes, whether the graph reads it."""
     captured_tensors: list[Tensor]
     """Tensors that the function takes from closures, globals or attributes."""
 
 
 @dataclass
 class Compiler:
-    """The switch that a loop's `GraphCache`s share. One failure turns all of them off, so only one line is logged."""
+    """The on/off state that a loop's `GraphCache`s share, so that one failure stops them all and is logged once."""
 
     cuda_graphs: bool = False
     enabled: bool = False
@@ -77,7 +77,7 @@ class GraphCache:
         return bool(self._graphs)
 
     def refresh_guards(self, values: object = None) -> None:
-        """Call this after user code has run. `values` is a current `guards.snapshot`, if the caller has one."""
+        """Re-read the guarded values, which user code may have changed. `values` can supply a fresh snapshot."""
         self._guard_values = values
 
     def __call__(self, *arguments: Any) -> Any:
@@ -158,7 +158,7 @@ class BoundFunction:
         self._cache, self._fixed = cache, fixed
         self._signature: object = None
         self.graph: Callable[[list[Tensor]], Any] | None = None
-        """The graph of the last call, if any. It takes the flat tensors of arguments with that call's signature."""
+        """The graph that the last call used, if any. Call it with the flattened tensors of same-signature arguments."""
         self.inputs_used: Sequence[bool] = ()
 
     def __call__(self, *varying: Any) -> Any:

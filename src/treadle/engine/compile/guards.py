@@ -1,7 +1,7 @@
 """Guards on the Python values that a trace bakes into its graph, such as a dropout rate.
 
-The values are collected from the attributes of a model's layers, and in the globals and closures of the user's
-functions, a few references deep.
+The values are collected from the attributes of a model's layers, and from the globals and closures of the user's
+functions, a few references deep. A "holder" is any object, function or container that has such values.
 """
 
 import functools
@@ -33,7 +33,7 @@ def _read(guarded: Guarded) -> dict[Any, Any]:
     if isinstance(holder, FunctionType):
         values = {name: holder.__globals__[name] for name in holder.__code__.co_names if name in holder.__globals__}
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
-            with suppress(ValueError):  # A variable that has no value yet.
+            with suppress(ValueError):  # Reading a closure variable that is not yet assigned raises.
                 values[name] = cell.cell_contents
         return values
     if isinstance(holder, (list, tuple, deque, dict)):
@@ -98,7 +98,7 @@ def forbid_mutation(roots: Iterable[Guarded]) -> Iterator[None]:
 
 
 def _identify(value: object) -> object:
-    """Return what to compare. Tensors compare by identity, since a graph reads their current data on each call."""
+    """Return the form in which a guard compares `value`. A tensor gives its id, since a graph reads its live data."""
     if isinstance(value, _PLAIN):
         return repr(value)
     return id(value) if isinstance(value, (Tensor, FunctionType, nn.Module)) else type(value)
@@ -124,7 +124,7 @@ def _walk(roots: Iterable[Guarded]) -> Iterator[tuple[Guarded, dict[Any, Any]]]:
 
 
 def _holders(value: Any) -> Iterable[Any]:
-    """Return the objects to search next. Functions and objects of torch, Keras and the like are not searched."""
+    """Return the holders to search for more guarded values, given `value`. Those from `_LIBRARIES` are skipped."""
     if isinstance(value, (*_PLAIN, Tensor, type, ModuleType)):
         return ()
     if isinstance(value, functools.partial):

@@ -15,9 +15,9 @@ Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 # Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
 _OPTIONS: dict[str, Any] = {"layout_optimization": False}
-# By default Inductor wakes a thread for 512 elements, which takes longer than the work. This is ATen's grain size.
+# Give each thread at least ATen's grain size. With Inductor's default of 512, waking it takes longer than the work.
 _OPTIONS["cpp.min_chunk_size"] = 32768
-# Folding `weight + zeros` would make the weight itself a result, and callers keep results without copying them.
+# Folding `weight + zeros` would return the weight itself, so a later update would change a result that a caller kept.
 _OPTIONS["joint_graph_constant_folding"] = False
 
 
@@ -25,7 +25,7 @@ def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Com
     rewrite(module)
     with torch.no_grad(), torch_internals.stopping_compile_workers():
         examples = [empty_like_strided(tensor).detach() for tensor in inputs]
-        # `GraphCache` has checked the inputs' shapes and strides. Asserting them again costs a small model 10%.
+        # Size asserts cost a small model 10%. `GraphCache` checks the inputs, so only extern kernels still need them.
         config = _OPTIONS | {"size_asserts": any(map(torch_internals.is_extern_kernel, module.graph.nodes))}
         return _DirectCall(torch_internals.standalone_compile(module, examples, config))
 
@@ -33,9 +33,9 @@ def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Com
 class _DirectCall:
     """Calls Inductor's generated code without AOTAutograd's wrappers, which take as long as a small model's kernels.
 
-    The first call goes through the wrappers. Later calls skip them only if they passed the same tensor objects in and
-    out, which is not so if they rebuild views. The wrappers also bump the version counters of mutated inputs; here
-    `UpdateRunner.mark_weights_changed` does that.
+    The first call goes through the wrappers. If they passed the inputs and outputs along unchanged (they don't when
+    they rebuild views), later calls skip them. The wrappers would also bump the version counters of mutated inputs, so
+    `UpdateRunner.mark_weights_changed` does that instead.
     """
 
     def __init__(self, wrapped: Callable[..., Sequence[Tensor]]) -> None:

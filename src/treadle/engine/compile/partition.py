@@ -12,7 +12,7 @@ from treadle.engine.compile.tracing import empty_like_strided
 
 
 class PartitionedGraphCache(GraphCache):
-    """For a function that returns (result, backward), where `backward` takes a gradient for each of `result[0]`.
+    """A `GraphCache` for a function that returns (result, backward). `backward` takes the gradients of `result[0]`.
 
     Forward and backward are traced as one joint graph, which is then partitioned where the backward begins.
     """

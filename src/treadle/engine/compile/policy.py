@@ -1,7 +1,7 @@
 """Decides when `compile="auto"` starts compiling.
 
-The choice rests on counts, never on a clock or on what is in the cache. So two runs of one plan start
-compiling at the same update, and end with the same bits.
+The choice depends on operator and update counts, never on timings or on Inductor's cache. So two runs of one plan
+start compiling at the same update, and give bit-identical results.
 """
 
 import math
@@ -50,7 +50,7 @@ class OpCounter(TorchDispatchMode):
 def should_compile(updates_to_repay: int | None, done: int, planned: int | None) -> bool:
     """Return whether to compile after `done` updates, in a run that will end at update `planned`.
 
-    Earlier runs of the trainer count, so that a loop of short epochs is compiled in the end.
+    Both counts include the trainer's earlier runs, so that many short runs, such as one per epoch, compile eventually.
     """
     if planned is None:
         return done >= UNKNOWN_LENGTH_UPDATES

@@ -1,7 +1,7 @@
 """The private parts of torch that tracing and compiling use.
 
-Most are imported when they are called, which happens inside `GraphCache`'s attempt to compile. If one has gone, that
-attempt fails and the function runs uncompiled.
+Most are imported on use, inside `GraphCache`'s attempt to compile. So if a torch version lacks one, only that attempt
+fails, and the function runs uncompiled.
 """
 
 import logging
@@ -42,14 +42,14 @@ def non_persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def fake_tensor_mode() -> Any:
-    """Fake tensors have shapes but no values, so code that branches on one raises instead of being traced one way."""
+    """Return the mode to trace in. Its tensors have no values, so a data-dependent branch raises and isn't baked in."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def known_cause(error: BaseException | None) -> str | None:
-    """Explain the two usual reasons why a function cannot be compiled, by the types in an exception's chain."""
+    """Return a plain reason for a failure to compile, if the exception's chain shows one of the two usual causes."""
     while error is not None:
         kind = type(error).__name__
         if kind in ("DataDependentOutputException", "DynamicOutputShapeException", "GuardOnDataDependentSymNode"):
@@ -62,7 +62,6 @@ def known_cause(error: BaseException | None) -> str | None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the warnings and the logged tracebacks of torch's internals."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     disabled, logger.disabled = logger.disabled, True
     try:
@@ -74,10 +73,10 @@ def quiet() -> Iterator[None]:
 
 @contextmanager
 def loading_inductor() -> Iterator[None]:
-    """Load Inductor with a persistent cache. Its test of the CPU's vector ISA takes seconds, so it runs on a thread."""
+    """Import Inductor with a persistent cache, and run its slow probe of the CPU's ISA on a thread during the block."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    # On import, torch writes its default, a temporary folder, into this variable. That is not the user's choice.
+    # On import, torch sets this variable to its default, a temporary folder. So treat that value as unset.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("treadle") / "inductor")
     from torch._inductor import codecache, cpu_vec_isa  # noqa: F401  # Imported here so that the thread imports nothing.
@@ -96,7 +95,7 @@ def standalone_compile(module: fx.GraphModule, examples: list[Any], config: dict
 
 
 def is_extern_kernel(node: fx.Node) -> bool:
-    """Return whether Inductor calls a library for this node, and so only predicts the strides of its result."""
+    """Return whether Inductor runs this node as a library call, whose output strides may not be those it assumed."""
     from torch._inductor.decomposition import decompositions
     from torch._inductor.lowering import fallbacks, lowerings
 
@@ -122,7 +121,7 @@ def recording_inductor_calls() -> Iterator[list[tuple[Any, list[Tensor], list[Te
     call = graph_class.__call__
 
     def recording(graph: Any, inputs: Sequence[Tensor]) -> Any:
-        given = list(inputs)  # The call empties the list.
+        given = list(inputs)  # Copied, because the call empties the list.
         outputs = call(graph, inputs)
         calls.append((getattr(graph, "current_callable", None), given, list(outputs)))
         return outputs
@@ -142,7 +141,7 @@ def stopping_compile_workers() -> Iterator[None]:
             utils.clear_caches()  # The caches hold futures that are about to be cancelled.
         raise
     finally:
-        if inductor := sys.modules.get("torch._inductor.async_compile"):  # Importing it would take seconds.
+        if inductor := sys.modules.get("torch._inductor.async_compile"):  # Not imported here, as that takes seconds.
             inductor.shutdown_compile_workers()
             if (pool := inductor.AsyncCompile.pool).cache_info().currsize:
                 pool().shutdown(cancel_futures=True)

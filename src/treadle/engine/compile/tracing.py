@@ -95,7 +95,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def empty_like_strided(tensor: Tensor) -> Tensor:
-    """Return an empty tensor with the same metadata, so that a trace cannot depend on aliasing between its inputs."""
+    """Like `empty_like`, with exact strides and `requires_grad`. As trace inputs, such tensors never alias."""
     empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     return empty.requires_grad_(tensor.requires_grad)
 

@@ -16,7 +16,7 @@ from treadle.engine.core.tensors import Tensors
 from treadle.engine.core.torch_internals import pytree
 
 Sink = Callable[[dict[int, Any], int], None]
-"""A host callback, such as an outfeed queue's. Takes one micro-step's values by replica, and the number of replicas."""
+"""A host callback, such as an outfeed queue's. Called with ({replica: value} for one micro-step, replica count)."""
 
 
 _ADDRESSES = itertools.count()
@@ -24,7 +24,7 @@ _RECEIVERS: WeakValueDictionary[int, "Receiver"] = WeakValueDictionary()
 
 
 class Receiver:
-    """Base class of objects with `Sink` methods. They are numbered as they are created, so processes can name them."""
+    """Base class of objects with `Sink` methods. Each gets a serial number, which identifies it across processes."""
 
     def __init__(self) -> None:
         self._address = next(_ADDRESSES)
@@ -65,7 +65,7 @@ def deliver(messages: Iterable[Message], replicas: int) -> None:
 
 @dataclass
 class Frame:
-    """Stages take their tensors from here and never write to them.
+    """The context of one forward pass. Stages read `weights` and `state`, and put any changes in `new_state`.
 
     That keeps a pass free of side effects, so that it can be traced, repeated or thrown away.
     """
@@ -79,7 +79,7 @@ class Frame:
     """The names of the intermediate tensors to put in `named`, for the outfeed."""
     checks: NumericsChecks | None = None
     replica: int | None = None
-    """While the loss is computed, the index in the norm group of the replica that it is for."""
+    """The replica whose loss is being computed, as an index within its norm group."""
     recomputing: bool = False
     """Whether a stage is being recomputed for the backward pass. Its side outputs are then discarded."""
 
@@ -89,7 +89,7 @@ class Frame:
     new_state: Tensors = field(default_factory=dict)
     new_metric_state: Tensors = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
-    """The batch moments of each of `Program.pooled_norms`."""
+    """The batch mean and variance of each batch norm in `Program.pooled_norms`."""
     penalties: list[Tensor] = field(default_factory=list)
     """Scalars to add to the loss."""
     layer_losses: list[tuple[Any, Tensor]] = field(default_factory=list)
@@ -97,7 +97,7 @@ class Frame:
     messages: list[Message] = field(default_factory=list)
 
     def send(self, sink: Sink, content: Any) -> None:
-        """Queue a pytree of tensors for `sink`. The loop delivers it after the update, also from a compiled pass."""
+        """Queue a pytree of tensors, which the loop passes to `sink` after the update. Works in a compiled pass too."""
         copied = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), content)
         self.messages.append(Message(sink, self.replica, copied))
 
@@ -120,5 +120,4 @@ _ACTIVE: ContextVar[Frame | None] = ContextVar("frame", default=None)
 
 
 def active_frame() -> Frame | None:
-    """Return the frame of the pass that the caller is running in."""
     return _ACTIVE.get()

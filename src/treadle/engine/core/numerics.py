@@ -18,7 +18,7 @@ class NumericsChecks:
         self._module_stack = [("the model", True)]
 
     def after(self, layer: str, values: Any) -> None:
-        """Check what `layer` has just computed."""
+        """Raise unless `layer`'s output is finite. With `backward`, also hook its autograd nodes to check gradients."""
         _raise_unless_finite(values, f"in {layer}")
         self._label_grad_nodes(layer, values)
 
@@ -41,7 +41,7 @@ class NumericsChecks:
         self.after(name if finite_input else f"{self._module_stack[-1][0]}, before {name}", output)
 
     def _label_grad_nodes(self, layer: str, values: Any) -> None:
-        """Add a hook that names `layer` to each autograd node of `values` that no earlier layer has labelled."""
+        """Hook each autograd node behind `values` that has no hook yet, to blame `layer` for a non-finite gradient."""
         nodes = [tensor.grad_fn for tensor in _floats(values)] if self._backward else []
         while nodes:
             node: Any = nodes.pop()
@@ -53,7 +53,7 @@ class NumericsChecks:
 
 
 def check_state(old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
-    """Check the new buffers in the dtype that will store them. Elements that were already infinite are allowed."""
+    """Raise if a new buffer is not finite once cast to the old one's dtype, except where the old one wasn't either."""
     for name, value in new.items():
         stored = value.to(old[name].dtype)
         if stored.shape == old[name].shape and not stored.is_sparse:

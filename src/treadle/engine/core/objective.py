@@ -21,7 +21,7 @@ class Objective(ABC):
 
     @abstractmethod
     def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
-        """Score one replica's output. The loss includes the frame's penalties."""
+        """Return the loss and the metrics of one replica's output. The loss includes `frame.penalties`."""
 
     @abstractmethod
     def guarded(self) -> list[Guarded]:
@@ -29,8 +29,6 @@ class Objective(ABC):
 
 
 class FunctionObjective(Objective):
-    """A loss and metrics that are plain functions."""
-
     def __init__(self, scores: Mapping[str, Score], dtype: torch.dtype) -> None:
         self.names = list(scores)
         self._scores = dict(scores)

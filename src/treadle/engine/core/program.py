@@ -16,7 +16,7 @@ Stage = Callable[[Any, Frame], Any]
 
 
 class PooledNorm(NamedTuple):
-    """A batch norm whose running mean and variance, named here, are updated once per update. See `RunningStats`."""
+    """The buffer names of a batch norm whose running statistics change once per optimizer step. See `RunningStats`."""
 
     mean: str
     variance: str
@@ -65,7 +65,7 @@ class Program(ABC):
     """The names of the intermediate tensors that the outfeed may request."""
     pooled_norms: Mapping[str, PooledNorm] = {}
     uses_rng = True
-    """False if no pass uses random numbers, which skips the RNG dispatch mode."""
+    """A program that uses no random numbers sets this to False, to save the cost of the `KeyedRNG` dispatch mode."""
 
     @abstractmethod
     def make_stages(self, splits: Sequence[str]) -> Sequence[Stage]:
@@ -81,7 +81,7 @@ class Program(ABC):
 
     @abstractmethod
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Move the weights and state to `device`, with floats in `dtype`. Weights keep their identity."""
+        """Move the weights and state to `device`, and cast floats to `dtype`. Each weight stays the same object."""
 
     @abstractmethod
     def weights(self) -> Tensors:
@@ -100,7 +100,7 @@ class Program(ABC):
 
     @abstractmethod
     def guarded(self) -> list[Guarded]:
-        """Return the objects whose Python values the stages read. A compiled graph is reused while those are equal."""
+        """Return the objects whose Python values the stages read, so that a change to one causes a recompilation."""
 
     def bind(self, frame: Frame) -> AbstractContextManager[None]:
         """Return a context manager around a whole pass: the stages, the loss and the backward pass."""

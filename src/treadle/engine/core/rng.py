@@ -24,7 +24,7 @@ _WORD = 0xFFFFFFFF
 
 
 def make_key(seed: int, *position: object) -> Tensor:
-    """Return two 32-bit words, as int64, for a position in a run."""
+    """Return an RNG key, two 32-bit words in an int64 tensor, hashed from the seed and a position such as the step."""
     digest = hashlib.blake2b(repr((seed, *position)).encode(), digest_size=8).digest()
     return torch.from_numpy(np.array(struct.unpack("<2I", digest), np.int64))  # `torch.tensor` takes twice as long.
 
@@ -39,16 +39,16 @@ def _mix(words: Tensor, salt: Tensor | int) -> Tensor:
 class KeyedRNG(TorchDispatchMode):
     """A dispatch mode that computes the random operators in its block from `key`.
 
-    If a norm group spans processes, `part` is (samples on earlier processes, samples here). A random tensor whose first
-    axis is a multiple of the local samples is then this process's slice of the whole group's.
+    If a norm group spans processes, `part` is (samples on earlier processes, samples on this one). A random tensor
+    whose first axis is a multiple of this process's samples then gets its slice of the values for the whole group.
     """
 
     supports_higher_order_operators = True
 
     def __new__(cls, *_: Any) -> "KeyedRNG":
-        """Avoid importing Dynamo, which takes a second, unless it is already loaded.
+        """Return the subclass that hides from Dynamo only if Dynamo is loaded, because importing it takes a second.
 
-        torch wraps a mode in `torch._dynamo.disable`. That is needed only if part of the model uses `torch.compile`.
+        torch hides a mode with `torch._dynamo.disable`, which is needed only if part of the model uses `torch.compile`.
         """
         return super().__new__(_DynamoSkippedRNG if "torch._dynamo" in sys.modules else KeyedRNG)
 

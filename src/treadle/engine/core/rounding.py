@@ -15,7 +15,7 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 @contextmanager
 def upcast_to_float32(weights: Iterable[Tensor], rngs: Iterable[KeyedRNG | None] = ()) -> Iterator[None]:
-    """Make the 16-bit ones among `weights` float32 for the block, then round them back into their own memory.
+    """Upcast any 16-bit `weights` to float32 for the block, then round the new values into the original storage.
 
     A weight with an entry in `rngs` is rounded stochastically, and any other to the nearest value.
     """
@@ -33,7 +33,7 @@ def upcast_to_float32(weights: Iterable[Tensor], rngs: Iterable[KeyedRNG | None]
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, uniform: Tensor) -> Tensor:
-    """Pick one of each value's two neighbours in `dtype`, with probabilities that make the mean exact."""
+    """Round each value up or down to `dtype` at random, so that the expected result equals the value."""
     nearest = values.to(dtype)
     error = values - nearest
     other = torch.nextafter(nearest, torch.full_like(nearest, math.inf).copysign(error.sign().to(dtype)))

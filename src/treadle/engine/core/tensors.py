@@ -24,7 +24,7 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 
 def copy_into(destination: Tensors, values: Tensors) -> None:
-    """Copy `values` in place into the tensors of the same names, skipping any that already is its destination."""
+    """Copy each of `values` into the tensor of the same name in `destination`, unless they are the same object."""
     targets, sources = [], []
     for name, value in values.items():
         if value is not (target := destination[name]):

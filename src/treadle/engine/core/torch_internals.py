@@ -1,4 +1,4 @@
-"""The private parts of torch that `core` uses. The whole engine needs two of them: pytrees and dispatch modes."""
+"""The private parts of torch that `core` uses. The rest of the engine gets `pytree` and `TorchDispatchMode` here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,6 @@ __all__ = ["TorchDispatchMode", "foreach_copy", "pytree", "takes_generator", "ve
 
 
 def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy each source into its target, in one call if torch can."""
     if hasattr(torch, "_foreach_copy_"):
         torch._foreach_copy_(list(targets), list(sources))
     else:
@@ -26,5 +25,4 @@ def version(tensor: Tensor) -> int:
 
 
 def takes_generator(operator: Any) -> bool:
-    """Return whether any overload of an ATen operator has a `generator` argument."""
     return any("generator" in str(getattr(operator, name)._schema) for name in operator.overloads())

@@ -10,7 +10,7 @@ from treadle.engine.core.rng import make_key
 
 @dataclass
 class TrainState:
-    """With the weights and optimizer state, this is all that a resume needs. Checkpoints store the fields by name."""
+    """What a resume needs besides the weights and optimizer state. Checkpoints store the field names, so keep them."""
 
     seed: int
     updates: int = 0

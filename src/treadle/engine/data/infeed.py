@@ -71,7 +71,7 @@ class Transfer:
         return MicroBatch(inputs, target, samples)
 
     def _copy_part(self, part: Any) -> Any:
-        """Copy the inputs or the target. Arrays and tuples avoid `tree_map`, which is slower than a small model."""
+        """Copy the inputs or the target. Arrays and tuples skip `tree_map`, as it is slower than a small model."""
         if isinstance(part, _ARRAYS):
             return self._copy(part)
         if type(part) is tuple:
@@ -91,7 +91,7 @@ class Transfer:
         if not (self._streams and tensor.is_cpu and tensor.layout == torch.strided):
             return tensor.to(self._device, dtype, copy=True)
         compute_stream, copy_stream = self._streams
-        with torch.cuda.device(self._device), torch.cuda.stream(copy_stream):  # A new thread starts on the first GPU.
+        with torch.cuda.device(self._device), torch.cuda.stream(copy_stream):  # The current GPU is per thread.
             copied = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
             copied = copied.to(self._device, non_blocking=True)
         copied.record_stream(compute_stream)  # Don't reuse its memory before the step's kernels have read it.
@@ -100,12 +100,11 @@ class Transfer:
 
 @functools.cache
 def _get_copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return one shared stream, because the caching allocator keeps a separate memory pool for each stream."""
+    """Return the device's one copy stream. It is shared because each new stream would get its own memory pool."""
     return torch.cuda.Stream(device)
 
 
 def count_samples(inputs: Any) -> int:
-    """Return the length of the first input's first axis."""
     for leaf in [inputs] if isinstance(inputs, _ARRAYS) else pytree.tree_leaves(inputs):
         if isinstance(leaf, _ARRAYS) and leaf.ndim:
             if not (samples := leaf.shape[0]):
@@ -117,7 +116,7 @@ def count_samples(inputs: Any) -> int:
 def length_of(batches: Iterable[Any]) -> int | None:
     try:
         return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:  # A DataLoader over a stream has `__len__`, but no length.
+    except TypeError:  # A DataLoader over an IterableDataset has a `__len__` that may raise.
         return None
 
 

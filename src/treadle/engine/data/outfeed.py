@@ -54,7 +54,7 @@ class Outfeed:
                 self._add(name, row[None][: int(self._steps % mode == 0)] if isinstance(mode, int) else row)
 
     def add_execution(self, drained: Tensors) -> None:
-        """Add the result of `drain` on another outfeed with the same modes."""
+        """Add one execution's tensors, as returned by `drain` on another `Outfeed` with the same modes."""
         for name, part in drained.items():
             self._add(name, part)
 
@@ -104,7 +104,6 @@ def _stack_rows(rows: Sequence[Sequence[Tensor]], length: int) -> Tensor:
 
 
 def _join(parts: Sequence[Tensor], fill: float) -> Tensor:
-    """Concatenate, after padding the other axes to their longest."""
     if len({part.shape[1:] for part in parts}) == 1:
         return torch.cat(list(parts))
     longest = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]

@@ -21,7 +21,7 @@ _LOADER_OPTIONS = (
 def own_share(batches: Any, reads: ShardFilter | None) -> Iterable[Any]:
     """Return `batches` with None for each micro-batch that `reads` rejects, if the source supports skipping.
 
-    With `reads=None` there may still be several processes, as in a pipeline, so a DataLoader takes rank 0's order.
+    `reads=None` keeps all. Even then a DataLoader is shuffled by rank 0, because a pipeline's ranks need one order.
     """
     if hasattr(batches, "own_share"):
         return batches if reads is None else batches.own_share(reads)
@@ -59,7 +59,7 @@ def _shard_loader(loader: DataLoader[Any], reads: ShardFilter) -> Iterable[Any]:
     own_iteration = type(loader).__iter__ is not DataLoader.__iter__
     if own_iteration or isinstance(loader.dataset, IterableDataset) or not hasattr(sampler, "__len__"):
         return loader
-    # Use the generator as a DataLoader does: the workers' seed first, then the order.
+    # Draw the workers' seed before the order, as a DataLoader does, so that a seeded loader shuffles the same way.
     local_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
     seed, order = world_group().from_rank_zero(lambda: (local_seed, list(sampler)))
     local = {index: indices for index, indices in enumerate(order) if reads(index)}

@@ -17,7 +17,7 @@ _Key = TypeVar("_Key")
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """What a receiver must know of a tensor. The strides are dense, with the axes in the original's memory order."""
+    """The metadata needed to unpack a tensor. `strides` keep the original's axis order in memory, but without gaps."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -51,7 +51,7 @@ def make_buckets(specs: Mapping[_Key, TensorSpec]) -> list[list[_Key]]:
 
 
 class FlatBuffer:
-    """The layout of tensors with these specs in one uint8 buffer, by default on the first tensor's device."""
+    """Packs tensors with these specs into one uint8 buffer on `device`, by default that of the first spec."""
 
     def __init__(self, specs: Sequence[TensorSpec], device: torch.device | None = None) -> None:
         self.specs = specs
@@ -80,7 +80,7 @@ class FlatBuffer:
 @functools.lru_cache(4096)
 def _dense_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     dense, size = [0] * len(shape), 1
-    # Innermost axis first. A size-1 axis has the same stride as its outer neighbour. Broadcast axes go outermost.
+    # Sort the axes innermost first. A size-1 axis wins a tie in stride, and broadcast (stride 0) axes come last.
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis] or math.inf, shape[axis] > 1, -axis)):
         dense[axis], size = size, size * max(shape[axis], 1)
     return tuple(dense)

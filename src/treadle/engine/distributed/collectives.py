@@ -31,7 +31,7 @@ _GLOO_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
 _GROUPS: list["Group"] = []  # An operator cannot take a Group as an argument, so it takes an index into this list.
-_WRITES = Counter[int]()  # Calls of `write_on_rank_zero`, by the world group's `sync_count` at the time.
+_WRITES = Counter[int]()  # The number of `write_on_rank_zero` calls at each value of the world's `sync_count`.
 
 
 class WorkerLost(ConnectionError):
@@ -42,8 +42,9 @@ class WorkerLost(ConnectionError):
 def detect_lost_worker(device_type: str = "cpu") -> Iterator[None]:
     """Raise `WorkerLost` if the block fails. The block must only communicate, with tensors on `device_type`.
 
-    NCCL and the store raise `DistError`, but gloo raises a plain RuntimeError. So pickling and packing stay outside the
-    block, and on a device that neither backend supports, a plain RuntimeError is taken for torch's refusal.
+    NCCL and the store raise `DistError`, but gloo raises a plain RuntimeError, which any bug could raise too. So keep
+    pickling and packing outside the block. On a device other than a CPU or CUDA GPU, a plain RuntimeError is re-raised,
+    because there it means that torch has no backend for the device.
     """
     try:
         yield
@@ -59,7 +60,7 @@ class Group:
     def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
         self.handle = handle
         self.rank, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
-        self.sync_count = 0  # Calls of `_all_reduce_max`. Every update makes at least one.
+        self.sync_count = 0  # Counts `_all_reduce_max` calls (one or more per update), for `write_on_rank_zero`.
         self._index = len(_GROUPS)
         _GROUPS.append(self)
 
@@ -139,7 +140,7 @@ class Group:
                 copy_into(local, dict(zip(bucket, buffer.views(flat), strict=True)))
 
     def traceable_all_reduce(self, tensor: Tensor, after: Tensor | None = None) -> Tensor:
-        """Sum over the ranks, with an operator that can be traced. Compiled code runs it once `after` is computed."""
+        """Sum over the ranks with a traceable operator. `after` only stops the compiler from running it earlier."""
         return tensor if self.size == 1 else _ordered_all_reduce(tensor, self._index, after)
 
     def _all_reduce_max(self, numbers: list[int]) -> list[int]:
@@ -174,7 +175,7 @@ def world_group() -> Group:
 
 
 def select_device(device: torch.device | str | None) -> torch.device:
-    """Return this process's device. With several processes, a GPU also becomes the current one, for collectives."""
+    """Return this process's device. With several processes, also make a GPU current, since collectives use that one."""
     chosen = hardware.default_device() if device is None else torch.device(device)
     if chosen.type == "cuda" and world_group().size > 1:
         # The current GPU is per thread, so a bare "cuda" would mean GPU 0 on the infeed's thread.
@@ -192,8 +193,8 @@ def new_subgroups(rank_lists: Iterable[Iterable[int]]) -> Group:
 def write_on_rank_zero(write: Callable[[], object]) -> None:
     """Call `write` on rank 0, while the other ranks wait for it to finish.
 
-    Rank 0 waits for nobody, so a script may also call this on rank 0 alone. The ranks match their calls by counting
-    from the last change of `sync_count`, so such a call does not leave the counts out of step for good.
+    Rank 0 does not wait, so a script may also call this on rank 0 alone. The ranks pair their calls by number, and the
+    numbering restarts whenever `sync_count` changes, so such an unpaired call shifts the numbers only until then.
     """
     if (group := world_group()).size == 1:
         write()
@@ -219,12 +220,12 @@ def write_on_rank_zero(write: Callable[[], object]) -> None:
 
 def _init_process_group() -> None:
     if (device := hardware.default_device()).type == "cuda":
-        # With one visible device, the launcher may have given each process its own.
+        # One visible GPU is allowed, because the launcher may have given each process a different one.
         if 1 < (gpus := torch.cuda.device_count()) < (processes := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))):
             raise InputError(f"this host has {processes} processes but {gpus} GPUs; start at most one process per GPU")
         torch.cuda.set_device(device)
     store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
-    # torchrun's store outlives a restart, and still holds the addresses of the processes that are gone.
+    # Use a new key prefix after each restart, because torchrun's store still holds the dead processes' addresses.
     attempt = (store.add("treadle/joined", 1) - 1) // size
     store = dist.PrefixStore(f"treadle/{attempt}", store)  # type: ignore[attr-defined]
     dist.init_process_group(_backend(), store=store, rank=rank, world_size=size, timeout=TIMEOUT)
@@ -258,7 +259,7 @@ def _subgroup(default: dist.ProcessGroup, ranks: tuple[int, ...]) -> Group:
 
 
 class _TensorBytes:
-    """Byte wrapper for all_gather_object. Pickling a tensor is ten times slower, and sends a view's whole storage."""
+    """A tensor as bytes, for `all_gather`. Pickling a tensor is ten times slower, and sends a view's whole storage."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype = tuple(tensor.shape), tensor.dtype

@@ -10,7 +10,7 @@ from treadle.engine.plan import Plan
 
 
 class Mesh:
-    """The job's processes as a grid: data-parallel copies of the model by pipeline ranks.
+    """The job's processes as a grid, with a row for each data-parallel model copy and a column for each pipeline rank.
 
     Attributes:
         world: All processes.
@@ -30,7 +30,7 @@ class Mesh:
         self.replicas = range(data_rank * per_copy, (data_rank + 1) * per_copy)
         self.replica_group = new_subgroups(range(rank, size, pipeline_size) for rank in range(pipeline_size))
         self.pipeline_group = new_subgroups(range(r, r + pipeline_size) for r in range(0, size, pipeline_size))
-        # When the data runs out, only the first `count` processes of a norm group may have a micro-batch.
+        # Make a group for each `count`, since the last micro-step may fill only a norm group's first `count` processes.
         per_norm_group = plan.norm_group // per_copy
         self._sync_groups = {
             count: new_subgroups(range(first, first + count) for first in range(0, size, per_norm_group))
@@ -38,7 +38,6 @@ class Mesh:
         }
 
     def owns_micro_batch(self, index: int) -> bool:
-        """Return whether micro-batch number `index` of the data goes to one of this process's replicas."""
         return index % self._plan.replicas in self.replicas
 
     def is_full(self, batches: Sequence[MicroBatch]) -> bool:

@@ -34,7 +34,7 @@ def batch_norm_with_moments(x: Tensor, scale: Tensor, shift: Tensor, epsilon: fl
 
 @dataclass(frozen=True)
 class SyncGroup:
-    """The processes that share a norm group."""
+    """The processes over which one norm group is spread, and which therefore synchronise their batch norms."""
 
     group: Group
     sample_offset: int  # The index in the norm group of this process's first sample, assuming full micro-batches.
@@ -82,14 +82,14 @@ class SyncBatchNormMode(TorchFunctionMode):
         variance, mean = torch.var_mean(x, list(axes), correction=0)
         local = torch.stack([mean, variance, torch.full_like(mean, x.numel() // mean.numel())])
         rank, size = self._group.rank, self._group.size
-        padded = F.pad(local[None], (0, 0, 0, 0, rank, size - rank - 1))  # Summing these is an all-gather.
+        padded = F.pad(local[None], (0, 0, 0, 0, rank, size - rank - 1))  # Zeros for other ranks, so a sum gathers.
         means, variances, counts = _AllReduce.apply(padded, self).unbind(1)
         fractions = (counts / counts.sum(0)).detach()
         mean = (fractions * means).sum(0)
         return mean, (fractions * (variances + (means - mean) ** 2)).sum(0), counts[:, 0].sum().detach()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Each call depends on the previous one, so compiled and eager processes communicate in the same order."""
+        """Sum over the group. Each call depends on the last, so compiling cannot reorder one rank's collectives."""
         self._last_sum = self._group.traceable_all_reduce(tensor, self._last_sum)
         return self._last_sum.clone()
 

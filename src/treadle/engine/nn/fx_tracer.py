@@ -1,7 +1,7 @@
-"""A torch.fx tracer for the `forward` of the modules that contain a split.
+"""A torch.fx tracer for the `forward` of modules that have a pipeline split inside them.
 
-Plain torch.fx drops what is not a call on a traced value: grad mode, autocast, a custom backward, the in-place
-part of `+=`. This tracer records those too, and raises for what a graph cannot do.
+Plain torch.fx records only calls on traced values, so it loses grad mode, autocast, a custom backward and the in-place
+effect of `+=`. This tracer records those too, and raises for code that a graph cannot reproduce.
 """
 
 import builtins
@@ -27,7 +27,7 @@ _A_TENSOR = torch.empty(0)
 
 
 class Modes(NamedTuple):
-    """The settings that a `with` block in a `forward` may change. Each node has its own in `meta["modes"]`."""
+    """The grad and autocast modes, which a `forward` may change. Each fx node records its own in `meta["modes"]`."""
 
     inference: bool
     grad: bool
@@ -55,7 +55,7 @@ class AssumptionFailed(Exception):
 
 
 class Tracer(fx.Tracer):
-    """Traces into the `traced` modules, given with their names. Any other module is a leaf."""
+    """Traces into the modules in `traced`, a map from module to name. Any other module is a leaf."""
 
     proxy_buffer_attributes = True
 
@@ -89,7 +89,7 @@ class Tracer(fx.Tracer):
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor):
-            # During compilation a weight is a fake tensor, not a `Parameter`, and fx would keep it as a constant.
+            # Match weights by identity: when compiling they are fake tensors, which fx would store as constants.
             for name, weight in self.root.named_parameters():
                 if weight is a:
                     return self.create_node("get_attr", name, (), {})
@@ -105,7 +105,7 @@ class Tracer(fx.Tracer):
         return m not in self._traced
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        # While it traces, fx takes over every module call in the process, those of the infeed's thread too.
+        # fx intercepts every module call in the process, even on the infeed's thread, so let unrelated ones run.
         if m not in self._known:
             return forward(*args, **kwargs)
         outer, self.current_module = self.current_module, self._traced.get(m, self.current_module)
@@ -156,10 +156,11 @@ class _RecordTensorCalls(TorchFunctionMode):
 
 @contextmanager
 def _record_autograd_functions(tracer: Tracer) -> Iterator[None]:
-    """Record each autograd Function that this thread applies as one node, which keeps its backward.
+    """In the block, record each call of an autograd Function on this thread as one node, so that its backward is kept.
 
-    `apply` cannot be replaced: it is C++ from torch 2.14, and models look it up on import. So this intercepts its
-    attribute look-ups on the class: it reads `_backward_cls`, turns gradients off, and then reads `forward`.
+    Patching `apply` would not work: it is C++ from torch 2.14, and models keep references to it from import time. So
+    this intercepts what `apply` reads from the class. It reads `_backward_cls` first, and there the grad mode is noted.
+    Then it turns gradients off and reads `forward`, and gets a function that records the node.
     """
     thread, base = threading.get_ident(), torch.autograd.Function
     grad_before: dict[type, bool] = {}
@@ -168,7 +169,7 @@ def _record_autograd_functions(tracer: Tracer) -> Iterator[None]:
         return type.__getattribute__(function, "setup_context") is not type.__getattribute__(base, "setup_context")
 
     def record(function: type, grad: bool, *args: Any, **kwargs: Any) -> fx.Proxy:
-        apply = vars(base)["apply"].__get__(None, function)  # A subclass's own `apply` has been traced by now.
+        apply = vars(base)["apply"].__get__(None, function)  # The base's, as any override has already run.
         inputs = args if has_setup_context(function) else args[1:]  # An old-style `forward` takes `ctx` first.
         with torch.set_grad_enabled(grad):
             return tracer.create_proxy("call_function", apply, inputs, kwargs)
@@ -188,7 +189,7 @@ def _record_autograd_functions(tracer: Tracer) -> Iterator[None]:
 
 
 def _answer_as_tensor(builtin: Callable[[Any, Any], bool], value: Any, argument: Any) -> bool:
-    """Answer the model's `isinstance` or `hasattr` as for a tensor, and have the graph check that answer."""
+    """Answer `isinstance` or `hasattr` on a proxy as if it were a tensor, and add a run-time check to the graph."""
     if type(value) not in (_Proxy, _Attribute):
         return builtin(value, argument)
     if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "treadle.engine.")):

@@ -1,4 +1,4 @@
-"""A torch module as a program."""
+"""`ModuleProgram`, the `Program` for a `torch.nn.Module`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,8 +22,8 @@ _Slot = tuple[dict[str, Any], str]
 class ModuleProgram(Program):
     """Runs a module's own `forward` with a frame's tensors swapped in.
 
-    A loss that is a module is included under `loss_fn`, so that its parameters train and are saved.
-    Each submodule's output is a named tensor.
+    If the loss is a module, its tensors are included with the prefix `loss_fn`, so that they are trained and saved.
+    The outfeed can request a submodule's output by the submodule's name.
     """
 
     def __init__(self, model: nn.Module, loss_fn: object) -> None:
@@ -37,7 +37,7 @@ class ModuleProgram(Program):
         self._state_slots = self._find_slots(torch_internals.buffer_table)
         self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
         self._suspended: list[nn.Conv2d] = []
-        """The convolutions whose inputs stay contiguous while a failed pass is retried."""
+        """Holds the convolutions of `_channels_last` while a failed pass is retried without that layout."""
         self._dtype = torch.float32
         self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
@@ -100,7 +100,6 @@ class ModuleProgram(Program):
             frame.new_state, self._suspended = self.state(), []
 
     def _add_hooks(self, frame: Frame, stack: ExitStack) -> None:
-        """Register the hooks for the outfeed and for `check_numerics`, until `stack` is closed."""
         for name in frame.requested:
             stack.enter_context(self._modules[name].register_forward_hook(partial(_record_output, frame, name)))
         if frame.checks:
@@ -128,7 +127,7 @@ class ModuleProgram(Program):
 
     def _prepare(self, inputs: Any) -> Any:
         if self._channels_last:
-            # The model may change its inputs in place before it fails in channels_last, and the retry needs them.
+            # Copy, because a retry without channels_last needs the inputs, and the model may change them in place.
             inputs = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
         if self._dtype != torch.float16:
             return inputs
@@ -136,7 +135,7 @@ class ModuleProgram(Program):
 
     @contextmanager
     def _channels_last_fallback(self, frame: Frame) -> Iterator[None]:
-        """Retry a failed pass without channels_last, which breaks code such as `x.view(n, -1)` after a convolution.
+        """If the block fails, raise `RetryPass` with channels_last off, since that layout breaks `x.view(n, -1)`.
 
         If the retry fails too, the layout was not the cause: turn channels_last back on, and raise that error.
         """
@@ -178,7 +177,7 @@ class ModuleProgram(Program):
 
 @singledispatch
 def program_for(model: nn.Module, loss_fn: object) -> Program:
-    """A front end whose models are torch modules registers its own kind of program here."""
+    """Return the `Program` for a module. Front ends register other programs for their own module subclasses."""
     return ModuleProgram(model, loss_fn)
 
 
@@ -203,7 +202,7 @@ def _checked(output: Any, frame: Frame) -> Any:
 def _move(root: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Move and cast a module. Batch norms stay in float32, since a running variance soon overflows float16.
 
-    That includes their weights: torch's kernels accept float16 inputs, but need weights and statistics of one dtype.
+    So do their weights, because torch's kernels accept float16 inputs but need weights and statistics of one dtype.
     """
     dtypes: dict[Tensor | None, torch.dtype] = {}
     for norm in (module for module in root.modules() if isinstance(module, torch_internals.BatchNorm)):
@@ -227,7 +226,7 @@ def _write(slots: Mapping[str, list[_Slot]], tensors: Tensors) -> None:
 
 
 def _to_channels_last(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Convert a convolution's inputs only. Its weights keep their layout, so the model is unchanged outside a pass."""
+    """A pre-hook that makes a convolution's inputs channels_last. It leaves the weights, so the model is unchanged."""
     return tuple(
         x.to(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x for x in inputs
     )
@@ -236,4 +235,4 @@ def _to_channels_last(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, 
 def _record_output(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:
     if not isinstance(output, Tensor):
         raise InputError(f"the outfeed takes tensors, but {name} returns a {type(output).__name__}")
-    frame.named[name] = output.clone()  # The next layer may work in place.
+    frame.named[name] = output.clone()  # Cloned, because the next layer may change it in place.

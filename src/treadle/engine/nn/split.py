@@ -17,8 +17,6 @@ from treadle.errors import InputError, did_you_mean
 
 
 class StageValues(NamedTuple):
-    """The values that one stage passes to the next."""
-
     split_graph: "_SplitGraph"
     values: dict[str, Any]
     """Every value that a later stage reads, by fx node name. The next stage empties this dict, to free memory."""
@@ -32,7 +30,7 @@ class SplitModule:
         for name in splits:
             if name not in modules:
                 raise InputError(f"splits names {name!r}, which is not a submodule{did_you_mean(name, modules)}")
-        # A container has no call of its own, so its stage starts at whichever of its members runs first.
+        # These containers are never called, so a split at one starts at whichever of its members runs first.
         containers = (nn.ModuleList, nn.ModuleDict)
         self.traced = {"": model} | {
             path: module
@@ -44,7 +42,7 @@ class SplitModule:
         self._graphs: dict[bool, tuple[object, _SplitGraph]] = {}
 
     def begin(self, inputs: Any, frame: Frame) -> StageValues:
-        """Return the model's inputs as the first stage takes them."""
+        """Trace the model if necessary, and return its inputs as the first stage's `StageValues`."""
         values = {f"input_{index}": tensor for index, tensor in enumerate(tensors_in(inputs))}
         return StageValues(self._trace(inputs, frame), values)
 
@@ -77,7 +75,7 @@ class SplitModule:
         return self._graphs[frame.training][1]
 
     def _cannot_split(self, path: str, error: Exception) -> InputError:
-        """`path` is the submodule that failed to trace, if known. It may be library code, so advise another split."""
+        """Return the error for a failed trace of submodule `path`. That may be library code, so advise a new split."""
         holder = f"the {type(self.traced[path]).__name__}" if path else "a module"
         advice = f"split before or after {path}, not inside it" if path else "move that code into a submodule"
         return InputError(

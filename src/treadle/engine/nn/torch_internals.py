@@ -1,4 +1,4 @@
-"""The private parts of `torch.nn.Module` that this front end uses. `torch.func.functional_call` rests on the same."""
+"""The private parts of `torch.nn.Module` that this front end uses, as `torch.func.functional_call` does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,5 +31,5 @@ def has_backward_hook(module: nn.Module) -> bool:
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Convert parameters and buffers as `module.to` does, but each by a function."""
+    """Replace each parameter and buffer with `convert(tensor)`, through the mechanism of `module.to`."""
     module._apply(convert)

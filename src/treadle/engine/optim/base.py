@@ -16,11 +16,11 @@ class Optimizer(ABC):
     """A front end's optimizer, with its schedule and clipping."""
 
     distributed_norm: Callable[[Tensors], Tensor] | None = None
-    """Set under pipeline parallelism, where `global_norm` is a collective that every process must call."""
+    """Under pipeline parallelism, the collective that computes `global_norm`. Every process must then call it."""
 
     @abstractmethod
     def begin_execution(self, weights: Tensors) -> list[str]:
-        """Return the names of the weights to train. User code may have changed any setting since the last call."""
+        """Re-read any settings that user code may have changed, and return the names of the weights to train."""
 
     @abstractmethod
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
@@ -30,11 +30,10 @@ class Optimizer(ABC):
         """
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
-        """A faster `step`, valid right after one with the same gradient names and signatures and an `unscale` of 1."""
+        """A faster `step`, for when the last step had gradients of the same names and signatures, and `unscale` 1."""
         self.step(weights, gradients, 1.0)
 
     def global_norm(self, norms: Tensors) -> Tensor:
-        """Return the L2 norm of all gradients together, from the norm of each."""
         if self.distributed_norm:
             return self.distributed_norm(norms)
         return torch.linalg.vector_norm(torch.stack([*norms.values()]))
@@ -46,7 +45,7 @@ class Optimizer(ABC):
                 slot.data = slot.data.to(weights[name].device)
 
     def slots(self) -> dict[str, list[Tensor]]:
-        """Return the state tensors to broadcast with each weight, by its name. The key "" has the global state."""
+        """Return optimizer state by weight name, for a pipeline to broadcast. The key "" holds the global state."""
         return {}
 
     def skip(self) -> None:  # noqa: B027

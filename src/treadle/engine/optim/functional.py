@@ -11,7 +11,7 @@ Scalar = Tensor | float
 
 
 def is_zero(value: Scalar) -> bool:
-    """Return whether `value` is the number 0, so that its term can be left out. A tensor may change, so it never is."""
+    """Return whether `value` is the number 0, so its term can be left out. False for a tensor, which may change."""
     return not isinstance(value, Tensor) and value == 0
 
 
@@ -23,27 +23,27 @@ def add_scaled(x: Tensor, factor: Scalar, y: Tensor) -> Tensor:
 
 
 def add_l2(gradient: Tensor, weight: Tensor, strength: Scalar) -> Tensor:
-    """g + strength*w. Unlike with `decay_weight_`, the term goes on through momentum and Adam's normalization."""
+    """g + strength*w: L2 decay. Unlike `decay_weight_`, it then passes through momentum and Adam's normalization."""
     return gradient if is_zero(strength) else gradient + strength * weight
 
 
 def decay_weight_(weight: Tensor, factor: Scalar) -> Tensor:
-    """w *= factor: AdamW's decoupled decay, with factor = 1 - lr*decay. `treadle.keras`'s SGDW leaves lr out."""
+    """w *= factor: decoupled weight decay. factor is 1 - lr*decay in AdamW, and 1 - decay in `treadle.keras`'s SGDW."""
     return weight.mul_(factor) if isinstance(factor, Tensor) or factor != 1 else weight
 
 
 def momentum(velocity: Tensor, update: Tensor, decay: Scalar, gain: Scalar = 1) -> Tensor:
-    """decay*velocity + gain*update. torch's update is g, while TensorFlow's is lr*g, so a new lr acts gradually."""
+    """decay*velocity + gain*update. `update` is g in torch, but lr*g in TensorFlow, where a new lr acts gradually."""
     return add_scaled(velocity * decay, gain, update)
 
 
 def moving_average(average: Tensor, value: Tensor, decay: Scalar) -> Tensor:
-    """decay*average + (1 - decay)*value: Adam's moments of g and g², and RMSProp's. Adagrad keeps a plain sum."""
+    """decay*average + (1 - decay)*value, as in Adam's moments of g and g², and in RMSProp's mean of g²."""
     return momentum(average, value, decay, 1 - decay)
 
 
 def rms_normalize(update: Tensor, mean_square: Tensor, eps: Scalar, eps_inside: bool = False) -> Tensor:
-    """update / (sqrt(mean_square) + eps), as in Adam, RMSProp and Adagrad. TensorFlow has eps inside RMSProp's root."""
+    """update / (sqrt(mean_square) + eps), as in Adam. `eps_inside` moves eps under the root, as in TF's RMSProp."""
     return update / ((mean_square + eps).sqrt() if eps_inside else mean_square.sqrt() + eps)
 
 
@@ -62,5 +62,5 @@ def lamb_trust_ratio(update: Tensor, weight: Tensor, max_weight_norm: Scalar) ->
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor:
-    """limit / max(norm, limit): global-norm clipping in Keras and PopART. torch adds 1e-6 to the norm."""
+    """limit / max(norm, limit): the factor of global-norm clipping in Keras and PopART. torch's adds 1e-6 to `norm`."""
     return limit / norm.clamp(min=limit)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LossScale:
-    """The factor on the loss, in tensors that a front end may share with its own optimizer.
+    """The loss's multiplier. Its state is held in tensors, so that a front end's optimizer can share it.
 
     A dynamic scale is divided by `factor` after a non-finite update, and multiplied by it after `period`
     finite ones in a row. The defaults are those of Keras and torch.
@@ -25,7 +25,6 @@ class LossScale:
 
     @classmethod
     def from_plan(cls, setting: float | str | None) -> "LossScale | None":
-        """Return the initial scale for `Plan.loss_scale`, which is a number, "dynamic" or None."""
         if setting is None:
             return None
         value, period = (2.0**15, 2000) if setting == "dynamic" else (setting, None)
@@ -36,7 +35,7 @@ class LossScale:
             return
         value, streak = self.value.item(), self.streak.item() + 1
         if not finite:
-            # A scale of zero could never grow again.
+            # Keep the scale above zero, because zero could never grow again.
             value, streak = max(value / self.factor, torch.finfo(torch.float32).tiny), 0
         elif streak >= self.period:
             value, streak = min(value * self.factor, self.maximum, torch.finfo(torch.float32).max), 0

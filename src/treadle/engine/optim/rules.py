@@ -25,12 +25,12 @@ class Operands(NamedTuple):
     flags: list[bool]
     """Options that are compiled into the graph."""
     reusable: bool = False
-    """Whether the next step can reuse these operands without `prepare`, as long as the group does not change."""
+    """Whether the next step can skip `prepare` and reuse these operands, if the parameter group is unchanged."""
 
 
 class Rule(NamedTuple):
     prepare: Callable[[ParamGroup, Tensor, dict[str, Any]], Operands]
-    """Runs on the host with (parameter group, weight, the weight's state). Creates the slots and counts the step."""
+    """Runs eagerly with (parameter group, weight, its state). Creates the state tensors (slots) and counts the step."""
     apply: Callable[..., None]
     """Is traced with (weight, gradient, slots, scalars, *flags), and updates the weight and the slots in place."""
 
@@ -76,7 +76,7 @@ def _prepare_adam(group: ParamGroup, weight: Tensor, state: dict[str, Any]) -> O
 
 
 def adam_scalars(step: float, lr: float, beta1: float, beta2: float) -> tuple[float, ...]:
-    """Return the first four scalars of `apply_adam`. 1 - beta is computed here, since float32 would lose its digits."""
+    """Return the first four scalars of `apply_adam`. 1 - beta is taken here in float64, as float32 loses digits."""
     return lr / (1 - beta1**step), 1 - beta2**step, 1 - beta1, 1 - beta2
 
 

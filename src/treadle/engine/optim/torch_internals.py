@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-_MODULE = importlib.import_module("torch.optim.optimizer")  # `torch.optim` deletes its attribute of this name.
+_MODULE = importlib.import_module("torch.optim.optimizer")  # `torch.optim` deletes its `optimizer` attribute.
 _STEP_COUNTS = WeakIdKeyDictionary()
 
 
 def can_bypass_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Return whether a compiled rule may replace `optimizer.step()`, which also runs the step hooks."""
+    """Return whether a compiled rule may replace `optimizer.step()`. It may not if there are step hooks to run."""
     try:
         global_hooks = _MODULE._global_optimizer_pre_hooks or _MODULE._global_optimizer_post_hooks
         hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
@@ -27,7 +27,7 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 
 
 def increment_step(counter: Tensor) -> float:
-    """Add one to Adam's `step` and return it. Reading from a GPU blocks, so it is cached by the tensor's version."""
+    """Add one to Adam's `step` and return it. A GPU read blocks, so the count is cached until others change it."""
     if counter.is_cpu:
         return float(counter.add_(1))
     version, count = _STEP_COUNTS.get(counter, (None, 0.0))

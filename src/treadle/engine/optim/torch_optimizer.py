@@ -43,7 +43,7 @@ class TorchOptimizer(Optimizer):
         self._names: list[str] = []
         self._graphs = GraphCache(self._apply_rule, "the optimizer step", compiler)
         self._last_settings: object = None
-        """The groups' settings at the last step, if `repeat_step` can rerun its graph while they stay the same."""
+        """The parameter groups' settings at the last step, or None if `repeat_step` cannot rerun that step's graph."""
         self._groups: dict[int, ParamGroup] = {}
         self._bound: tuple[object, BoundFunction] | None = None
         self._table: tuple[list[list[float]], Tensor] | None = None
@@ -51,7 +51,7 @@ class TorchOptimizer(Optimizer):
         if scheduler is not None:
             mark_stepped(optimizer)
         if optimizer.state:
-            # Loading casts the state to the weights' device and dtype, which may just have changed.
+            # Reload the state, which casts it to the weights' device and dtype, because those may just have changed.
             self._load(optimizer.state_dict())
 
     def begin_execution(self, weights: Tensors) -> list[str]:
@@ -108,11 +108,11 @@ class TorchOptimizer(Optimizer):
         """Restore the optimizer and the scheduler, or raise before any change if either is of another class."""
         for part, instance in (("optimizer", self._optimizer), ("scheduler", self._scheduler)):
             stored, current = saved[f"{part}_class"], instance and type(instance).__name__
-            # A class that has been renamed has the name that older checkpoints record as its `former_name`.
+            # A renamed class sets `former_name`, so that checkpoints with its old name still load.
             if stored not in (current, getattr(instance, "former_name", current)):
                 raise InputError(f"the checkpoint's {part} is {stored}, but this trainer's is {current}")
         self._load(saved["optimizer"])
-        # Slots are stored in C order, and fused optimizers need them in their weight's memory format.
+        # Restore each slot's memory format: checkpoints are contiguous, but fused optimizers need the weight's.
         for weight, state in self._optimizer.state.items():
             for name, value in state.items():
                 if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
@@ -121,7 +121,7 @@ class TorchOptimizer(Optimizer):
             self._scheduler.load_state_dict(saved["scheduler"])
 
     def _load(self, saved: dict[str, Any]) -> None:
-        # The state of 16-bit weights is float32, but `load_state_dict` casts state to its weight's dtype.
+        # Upcast 16-bit weights, because `load_state_dict` would otherwise cast their float32 state to 16 bits.
         with upcast_to_float32(weight for group in self._optimizer.param_groups for weight in group["params"]):
             self._optimizer.load_state_dict(saved)
 
@@ -153,7 +153,7 @@ class TorchOptimizer(Optimizer):
             reusable &= can_reuse and not any(isinstance(scalar, Tensor) for scalar in scalars)
             rows.append([unscale, *map(float, scalars)])  # A learning rate may be a tensor that is changed in place.
             operands.append((weight, slots, flags))
-        # A scheduler may have replaced a slot or turned momentum off, and a branch may have left a weight out.
+        # Rebind if the operands changed: a scheduler may replace a slot or end momentum, or a weight may go unused.
         key = [(id(weight), *map(id, slots), *flags) for weight, slots, flags in operands]
         if self._bound is None or self._bound[0] != key:
             self._bound = key, self._graphs.bind(operands)

@@ -21,7 +21,7 @@ class _TensorRef:
 
 
 class Boundary:
-    """Only tensors are sent. Each process learns the other values by shape inference, and treats them as constants."""
+    """The values passed between two stage groups. Only tensors are sent: the rest are constants from a trial pass."""
 
     def __init__(self, values: Any, frame: Frame) -> None:
         self._treespec, self._leaves, tensors = _flatten(values, frame)
@@ -45,7 +45,7 @@ class Boundary:
             vars(tensors[ref.index]).update({name: tensors[index] for name, index in ref.attributes.items()})
             return tensors[ref.index]
 
-        tensors = [tensor.clone() for tensor in received]  # The first layer may work in place.
+        tensors = [tensor.clone() for tensor in received]  # Cloned, because the first layer may change them in place.
         leaves = [resolve(leaf) if isinstance(leaf, _TensorRef) else leaf for leaf in self._leaves]
         values, frame.penalties, frame.layer_losses = self._treespec.unflatten(leaves)
         frame.rng.count = self._rng_count

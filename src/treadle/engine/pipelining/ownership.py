@@ -53,12 +53,11 @@ class Ownership:
         return self._owned(weights), self._owned(sums)
 
     def _owned(self, tensors: Tensors) -> Tensors:
-        """A weight that no stage uses belongs to every rank, since an optimizer may still decay it."""
+        """Return the tensors that this rank owns. All ranks own an unused weight, since an optimizer may decay it."""
         rank = self._mesh.pipeline_rank
         return {name: tensor for name, tensor in tensors.items() if rank in self._owners.get(name, [rank])}
 
     def _global_norm(self, norms: dict[str, Tensor]) -> Tensor:
-        """Return the L2 norm of the gradients of all stages, from the norm of each local gradient."""
         group, zero = self._mesh.pipeline_group, torch.zeros((), dtype=torch.float64, device=self._device)
         squares = [norm.double() ** 2 / len(self._owners.get(name, range(group.size))) for name, norm in norms.items()]
         return group.traceable_all_reduce(sum(squares, zero)).sqrt()
@@ -76,7 +75,7 @@ class Ownership:
 
     def _sync_owners(self) -> None:
         claims = set().union(*self._mesh.world.all_gather(self._pending))
-        # A late owner would lack the optimizer's state, and the updates since the last `broadcast_weights`.
+        # Refuse a new owner of an owned tensor: it lacks the optimizer state and the updates since the last broadcast.
         for name, rank in (claim for claim in sorted(claims) if claim[0] in self._owners):
             raise UnsupportedError(
                 f"the stages on device {rank} have started to use {name}, which device {min(self._owners[name])} "

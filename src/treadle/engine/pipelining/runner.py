@@ -19,12 +19,12 @@ from treadle.engine.step import Accumulator, ForwardBackward, ModelTensors, Pass
 from treadle.errors import UnsupportedError
 
 _CACHE_SIZE = 8
-"""How many `_Pipeline`s, and how many schedules with their buffers, are kept for data whose shape keeps changing."""
+"""The limit on cached `_Pipeline`s, and on cached schedules, so that ever-changing shapes cannot fill the memory."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Pipeline:
-    """The stage groups and messages for one signature of inputs."""
+    """The stage groups (runs of consecutive stages on one process) and message layouts for one input signature."""
 
     local_groups: dict[int, StageGroup]
     """This process's stage groups, by their index in the pipeline."""
@@ -91,9 +91,9 @@ class PipelineRunner:
             accumulator.add(work, result, local_index)
 
             def backward(message: Tensor) -> Tensor | None:
-                grad_outputs = pipeline.unpack(index, message.clone())  # A weight's gradient may alias the message.
-                # Zeros cannot replace a missing gradient, since an optimizer skips a weight only if it has none.
-                # So if other tensors were unused than expected, the forward pass is run again to detach those.
+                grad_outputs = pipeline.unpack(index, message.clone())  # Cloned, since a gradient may be a view of it.
+                # A sent tensor that got no gradient must be detached, not given zeros, because an optimizer skips only
+                # weights that have no gradient. So if `unused` is not as expected, rerun the forward pass.
                 pipeline.unused[index] = unused = group.exit.unused(grad_outputs[-1]) if group.exit else ()
                 run_backward = expected_backward if unused == expected_unused else group.train(*arguments, unused)[1]
                 gradients, grad_inputs, named = run_backward(grad_outputs[:-1])
@@ -104,8 +104,8 @@ class PipelineRunner:
             return pipeline.pack(index, sent), backward
 
         chunks, kind = self._chunks(passes, accumulator, model, spec), self._step.plan.schedule
-        # Replicas all-reduce batch-norm statistics between micro-steps. If a process has two stage groups, the order
-        # of those calls depends on the chunks, so it must be the same throughout the replica group.
+        # With two stage groups on one process, the order of the replicas' batch-norm all-reduces depends on the chunk
+        # sizes. All replicas need the same order, so fall back to "sequential" if their sizes differ.
         if len(self._ranks) > self._mesh.pipeline_group.size:
             sizes = self._mesh.replica_group.all_gather([len(passes) for _, passes in chunks])
             kind = kind if all(other == sizes[0] for other in sizes) else "sequential"

@@ -15,9 +15,9 @@ from treadle.engine.distributed import Group, detect_lost_worker
 from treadle.engine.pipelining.torch_internals import gpipe_on_any_ranks, raised_by_send_or_recv
 
 Forward = Callable[[Tensor], tuple[Tensor | None, Callable[[Tensor], Tensor | None] | None]]
-"""Takes the message from the previous stage group, and returns the message for the next and a backward function.
+"""A stage group's forward pass: maps the previous group's message to (message for the next group, backward).
 
-That function does the same in reverse. The first and last groups ignore the message that has no sender.
+`backward` maps the next group's message to one for the previous group. At the pipeline's ends, the input is a dummy.
 """
 
 
@@ -31,7 +31,7 @@ class Schedule:
         self, kind: str, count: int, sizes: Sequence[int], ranks: Sequence[int], group: Group, device: torch.device
     ) -> None:
         self._training = training = kind != "forward"
-        self._dummy = torch.zeros(count, 1, device=device)  # torch needs an input and a target to split.
+        self._dummy = torch.zeros(count, 1, device=device)  # torch's schedules require an input and a target.
         self._adapters = {index: _StageAdapter() for index, rank in enumerate(ranks) if rank == group.rank}
         self._is_first, self._has_loss = ranks[0] == group.rank, ranks[-1] == group.rank and training
         shapes = [(1, 1), *((size // 4,) for size in sizes), (1, 1)]
@@ -49,7 +49,7 @@ class Schedule:
             self._schedule = ScheduleGPipe(stages[0], count, **options)
 
     def run(self, forwards: Mapping[int, Iterator[Forward]]) -> None:
-        """`forwards` maps the index of each local stage group to its forward functions, one per micro-batch."""
+        """Run the schedule. `forwards` maps each local stage group's index to one function per micro-batch."""
         for index, adapter in self._adapters.items():
             adapter.forwards, adapter.error = forwards[index], None
         step = self._schedule.step if self._training else self._schedule.eval
@@ -74,7 +74,7 @@ class _StageAdapter(nn.Module):
     error: Exception | None
 
     def forward(self, message: Tensor) -> Tensor:
-        # The first stage's input needs no gradient. The empty tensor makes autograd call `backward` all the same.
+        # The empty tensor makes autograd call `backward` even in the first stage, whose input needs no gradient.
         return _StageFunction.apply(message, torch.empty(0, requires_grad=True), self)
 
     def call_on_bytes(self, function: Callable[[Tensor], Any], message: Tensor) -> Any:
@@ -86,7 +86,7 @@ class _StageAdapter(nn.Module):
 
 
 class _StageFunction(torch.autograd.Function):
-    """Messages are bytes viewed as float32, because torch sends a gradient back only for a floating-point tensor."""
+    """Runs a `Forward` under autograd. Its bytes are viewed as float32, as torch sends gradients only for floats."""
 
     @staticmethod
     def forward(ctx: Any, message: Tensor, anchor: Tensor, adapter: _StageAdapter) -> Tensor:

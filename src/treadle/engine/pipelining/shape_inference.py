@@ -19,10 +19,10 @@ class StageInfo:
     boundaries: list[Boundary] = field(default_factory=list)
     """The boundary after each stage group but the last."""
     uses: list[set[str]] = field(default_factory=list)
-    """The names of the weights and state that each group reads or writes. The loss counts as part of the last."""
+    """For each group, the names of the weights and state that it uses. The loss is part of the last group."""
     changed_state: set[str] = field(default_factory=set)
     leaked_shape: tuple[int, ...] | None = None
-    """The shape of a tensor that one group computed and another read, though it did not cross a boundary."""
+    """If a tensor reached a later group without crossing a `Boundary`, such as on a module, that tensor's shape."""
 
 
 def infer_shapes(
@@ -34,7 +34,7 @@ def infer_shapes(
     pass_spec: PassSpec | None,
     group_context: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> StageInfo:
-    """Only one group's activations are in memory at a time. Without a `pass_spec`, the model runs in inference mode."""
+    """Run the trial pass, in inference mode if `pass_spec` is None. It holds one group's activations at a time."""
 
     def trial_pass() -> StageInfo:
         info, frame, tracker = StageInfo(), step.frame(model, key, pass_spec), _UsageTracker(model)
@@ -71,7 +71,7 @@ def infer_shapes(
 
 
 class _UsageTracker(TorchDispatchMode):
-    """Records which weights and state each stage group uses. A group is identified by its set of used names.
+    """Records the names of the weights and state that each stage group uses, in a set that also serves as its id.
 
     Before the first group starts, a program may copy its state to work on. Using such a copy counts as using the state.
     """
@@ -83,7 +83,7 @@ class _UsageTracker(TorchDispatchMode):
         self._names = WeakIdKeyDictionary({tensor: name for name, tensor in (model.weights | model.state).items()})
         self._trained = {name for name, weight in model.weights.items() if weight.requires_grad}
         self._uses: set[str] | None = None
-        self.producer_uses = WeakIdKeyDictionary()  # From each tensor to the set of the group that computed it.
+        self.producer_uses = WeakIdKeyDictionary()  # Maps each tensor to the set of names of the group that made it.
         self._activations = WeakIdKeyDictionary()  # Likewise, for tensors that depend on the data or trained weights.
         self.leaked: list[Tensor] = []  # Activations that were read outside the group that computed or received them.
 

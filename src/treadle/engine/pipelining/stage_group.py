@@ -16,7 +16,7 @@ Gradients = tuple[Tensors, list[Tensor | None], dict[str, list[Tensor]]]
 
 @dataclass(frozen=True, eq=False)
 class StageGroup:
-    """The pipeline's first group has no `entry`, and its last has no `exit`."""
+    """Consecutive stages on one process. `entry` is None in the pipeline's first group, and `exit` in its last."""
 
     step: ForwardBackward
     stages: range
@@ -69,7 +69,6 @@ class StageGroup:
             return self.exit.flatten(values, frame), PassResult({}, {}, frame.new_metric_state, {}, {}, frame.messages)
 
     def _forward(self, batches: Sequence[MicroBatch], received: list[Tensor], frame: Any) -> tuple[list[Tensor], Any]:
-        """Return the received tensors as autograd leaves, and the stages' output."""
         leaves = self.entry.as_autograd_leaves(received) if self.entry else []
         inputs = self.entry.unflatten(leaves, frame) if self.entry else self.step.cloned_inputs(batches)
         return leaves, self.step.forward(inputs, frame, self.stages)

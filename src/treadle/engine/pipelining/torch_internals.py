@@ -11,7 +11,7 @@ from treadle.errors import UnsupportedError
 
 
 def disable_dispatch_modes() -> AbstractContextManager[object]:
-    """Without torch's function the modes stay on, and `compile="auto"` overestimates the work of an update."""
+    """Suspend dispatch modes. If torch can't, `compile="auto"` counts the block's work too, and so overestimates."""
     return getattr(getattr(torch.utils, "_python_dispatch", None), "_disable_current_modes", nullcontext)()
 
 

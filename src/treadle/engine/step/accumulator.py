@@ -19,7 +19,7 @@ class PassInput(NamedTuple):
     step: int
     """The index of the micro-step within the update."""
     first: int
-    """The replica of `batches[0]`."""
+    """The index of the replica that `batches[0]` belongs to."""
     batches: Sequence[MicroBatch]
     key: Tensor
     sync_group: SyncGroup | None = None
@@ -32,7 +32,6 @@ class MicroStepOutput(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence["MicroStepOutput"]) -> "MicroStepOutput":
-        """Join the processes' outputs of one micro-step."""
         whole = cls({}, [message for part in parts for message in part.messages])
         for part in parts:
             for name, values in part.named.items():
@@ -47,7 +46,7 @@ class MicroStepOutput(NamedTuple):
 
 
 class Accumulator:
-    """`parts` is the number of stage groups on this process. Each can be at a different micro-step."""
+    """Sums an update's passes. It keeps buffers for each of `parts` local stage groups, as their micro-steps differ."""
 
     def __init__(
         self, model: ModelTensors, pooled_norms: Mapping[str, PooledNorm], replica_group: Group, parts: int = 1
@@ -80,7 +79,7 @@ class Accumulator:
         self.add_named(work, result.named, result.messages)
 
     def add_gradients(self, gradients: Tensors) -> None:
-        """Empty `gradients` into the sums. The addition is not in place: autograd may give two weights one tensor."""
+        """Pop each gradient and add it to its sum, out of place because autograd may give two weights one tensor."""
         for name in list(gradients):
             gradient = gradients.pop(name)
             self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
@@ -99,7 +98,7 @@ class Accumulator:
                 self._target_samples.append(target.reshape(-1)[::stride].real.float())
 
     def final_state(self) -> Tensors:
-        """Close the micro-steps that are still open, and return the buffers that the update has changed."""
+        """End each micro-step that `statistics` has not yet ended, and return the buffers that the update changed."""
         for step in range(min(statistics.steps for statistics in self.statistics), len(self.outputs)):
             for part in range(len(self.statistics)):
                 self.model(step + 1, part)
@@ -116,7 +115,7 @@ class Accumulator:
         """Merge in the other processes' sample counts, outfeed tensors and messages, and sum their metric state."""
         if mesh.world.size == 1:
             return
-        local = [output.map_sinks(address_of) for output in self.outputs]  # A sink travels as its address.
+        local = [output.map_sinks(address_of) for output in self.outputs]  # Send each callback's id, not the object.
         targets = torch.cat(self._target_samples or [torch.empty(0)])
         reports = mesh.world.all_gather((self.samples if mesh.pipeline_rank == 0 else 0, local, targets))
         _check_same_data([targets for _, _, targets in reports], mesh.pipeline_group.size)
@@ -132,7 +131,7 @@ class Accumulator:
 def _check_same_data(target_samples: Sequence[Tensor], depth: int) -> None:
     for rank, local in enumerate(target_samples):
         first = target_samples[start := rank - rank % depth]
-        # Hosts may round differently.
+        # Compare with a tolerance, because hosts may round differently.
         if rank != start and not (local.shape == first.shape and local.allclose(first, 1e-3, 1e-3, equal_nan=True)):
             raise InputError(
                 f"processes {start} and {rank} are stages of one pipeline, but were given different targets; "

@@ -1,8 +1,8 @@
 """A pass: forward, loss and backward for the micro-batches of one norm group.
 
 The group's micro-batches are concatenated into one batch, so any batch norm takes its statistics over all of them.
-The loss is computed for each replica's slice separately. Nothing here has side effects, so the same functions serve
-as the eager path and as the source of the compiled one.
+The loss is computed for each replica's slice separately. Nothing here has side effects, so the same functions can
+run eagerly or be traced for compilation.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,7 +39,7 @@ from treadle.errors import DimensionError, InputError
 Named = dict[str, list[Any]]
 """Outfeed tensors by name, each a list with one value for each replica of a norm group."""
 INFERRED = "inferred"
-"""The key in `PassResult.named` of an inference result: (samples, the output or its scores)."""
+"""The key under which `PassResult.named` holds an inference result: (sample count, the output or its scores)."""
 
 
 class ModelTensors(NamedTuple):
@@ -57,7 +57,7 @@ class PassSpec:
     trained: Sequence[str]
     wanted: Sequence[str]
     overflow_expected: bool
-    """A dynamic loss scale is found by letting gradients overflow, so those are not checked."""
+    """True with a dynamic loss scale, which overflows gradients on purpose, so `check_numerics` must ignore them."""
 
 
 class PassResult(NamedTuple):
@@ -100,7 +100,7 @@ class ForwardBackward:
         key: Tensor,
         scale: Tensor,
     ) -> PassResult:
-        """Differentiate `scale` times the sum of the replicas' losses. For a mean, each counts by its samples.
+        """Run a training pass on `scale` times the sum of the replicas' losses, weighted by sample count for "mean".
 
         The arguments that change least often come first, for `GraphCache.bind`.
         """
@@ -140,7 +140,7 @@ class ForwardBackward:
         return _concatenate([batch.inputs for batch in group])
 
     def cloned_inputs(self, group: Sequence[MicroBatch]) -> Any:
-        """Return a copy of the inputs, for a group that is run more than once: the first layer may work in place."""
+        """Return a copy of the inputs for a pass that may be rerun, since the first layer may change them in place."""
         return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
 
     def forward(
@@ -150,7 +150,7 @@ class ForwardBackward:
         mixed, last, sync_mode = compute != weights, len(self.stages) - 1, sync_group and SyncBatchNormMode(sync_group)
         if frame.checks and 0 in stages:
             frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
-        # Autocast's cache of cast weights would outlive a trace.
+        # Turn off autocast's cache of cast weights, because its entries would outlive a trace.
         with torch.autocast(frame.rng.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
             for index in stages:
                 stage = partial(sync_mode.run, self.stages[index]) if sync_mode else self.stages[index]
@@ -231,7 +231,7 @@ class ForwardBackward:
 
 
 def _with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
-    """Fused optimizers walk a weight and its gradient in memory order, so the two must agree."""
+    """Return `gradient` with its weight's strides, because fused optimizers walk both in memory order."""
     if gradient.is_sparse or gradient.stride() == weight.stride():
         return gradient
     return torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
@@ -251,9 +251,9 @@ def _concatenate(inputs: Sequence[Any]) -> Any:
 
 
 def _split(values: Any, sizes: Sequence[int], what: str | None) -> list[Any]:
-    """Give each replica its samples. A scalar, such as an auxiliary loss, goes to all of them.
+    """Split a pytree along the first axis into one part for each replica. Each part gets every scalar.
 
-    A tensor whose first axis is not the samples raises an error that names `what`. If that is None, it goes to all too.
+    A tensor whose length is not `sum(sizes)` raises an error that names `what`, or goes to each part if `what` is None.
     """
     if len(sizes) == 1:
         return [values]

@@ -42,7 +42,7 @@ def recomputed(stage: Stage, values: Any, frame: Frame) -> Any:
 
 @contextmanager
 def saving_for_recompute(tensors: Any, stage: int) -> Iterator[None]:
-    """If this stage will be recomputed, save a copy of a pytree of tensors that may be changed in place before then."""
+    """If the stage in the block will be recomputed, save a copy of `tensors`, which may be changed in place first."""
     saved = _SAVED.get()
     if saved is None:
         yield
@@ -50,7 +50,7 @@ def saving_for_recompute(tensors: Any, stage: int) -> Iterator[None]:
     saved.append(_copy(tensors))
     versions = [(tensor, version(tensor)) for tensor in _sharing_memory(tensors)]
     yield
-    # The saved copies do not alias each other, so in the recomputation a change to one would not reach the others.
+    # Refuse an in-place change to aliased inputs: their saved copies don't alias, so the recomputation would differ.
     if any(version(tensor) != before for tensor, before in versions):
         raise InputError(
             f"stage {stage} cannot be recomputed: it receives two views of one tensor, and changes one in place; "

@@ -55,7 +55,6 @@ class RunningStats:
         self._groups, self._updated, self._moments = 0, {}, {}
 
     def final(self) -> Tensors:
-        """Return the buffers after the micro-steps so far."""
         state = dict(self.state)
         for name, steps in self._pooled.items():
             norm = self._pooled_norms[name]
@@ -65,7 +64,7 @@ class RunningStats:
         return state
 
     def _all_reduce(self, moments: Mapping[str, Moments]) -> dict[str, Moments]:
-        """Average over the norm groups of all processes. Deltas are summed, so that an unchanged buffer stays exact."""
+        """Average the buffers and pool the moments across processes. Summing deltas keeps an unchanged buffer exact."""
         local = {("groups", ""): torch.tensor(float(self._groups), dtype=torch.float64)}
         for name, value in self._updated.items():
             old = self.state[name]

@@ -2,7 +2,7 @@
 
 Inductor's own batch norm reads a whole channels-last activation once for each vector of channels, and is slower than
 the eager kernel. Here the sums are taken over blocks of rows that stay in the cache, and the rest is one multiply-add
-that fuses with a following ReLU and residual addition. Unsupported cases return NotImplemented, which keeps ATen's.
+that fuses with a following ReLU and residual addition. An unsupported case returns NotImplemented, so ATen's op stays.
 """
 
 from typing import Any
@@ -18,19 +18,19 @@ _BLOCK_ROWS = 64
 
 
 def _is_supported(x: Tensor, training: bool) -> bool:
-    # The one-pass variance is too imprecise for float32 inputs, but not for bfloat16.
+    # Only bfloat16, because the variance is computed as E[x²] - E[x]², which is too imprecise for float32 inputs.
     channels_last = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
     return training and x.is_cpu and x.dtype == torch.bfloat16 and channels_last and force_stride_order() is not None
 
 
 def _blocks(x: Tensor) -> Tensor:
-    """Return [N, C, H, W] as float32 [blocks, rows, C]."""
+    """Reshape [N, C, H, W] to float32 [blocks, rows, C], where each row is one pixel."""
     rows = max(d for d in divisors(x.numel() // x.shape[1]) if d <= _BLOCK_ROWS)
     return x.permute(0, 2, 3, 1).reshape(-1, rows, x.shape[1]).float()
 
 
 def _materialize(vector: Tensor) -> Tensor:
-    """Inductor would otherwise recompute a per-channel value, including its square root, for every pixel."""
+    """Make Inductor store a per-channel vector. Otherwise it recomputes it, square root included, for every pixel."""
     return force_stride_order()(vector, (1,))
 
 

@@ -1,4 +1,4 @@
-"""Fuses casts, padding, batch norm, ReLU and residual additions into the native operators next to them.
+"""Fuses casts, padding, batch norm, ReLU and residual additions into the adjacent native (C++) `operators`.
 
 Each fusion saves a pass over memory. A ReLU that only native operators read is never stored, even for the backward
 pass. Fusing changes when a tensor is read, so the graph must not write to any image in place.
@@ -17,7 +17,7 @@ from treadle.engine.compile.kernels.nodes import IDENTITY, Permuted, arguments, 
 aten = torch.ops.aten
 
 _INPUT_GRADIENTS = operators.conv2d_backward_input, operators.max_pool2d_backward
-_EPILOGUE = "residual_grad", "relu_input", "bn_input"  # The optional steps of those operators, in order.
+_EPILOGUE = "residual_grad", "relu_input", "bn_input"  # Arguments that each add a fused step to them, in order.
 
 
 def _set_arguments(node: Any, **changes: Any) -> None:
@@ -25,7 +25,7 @@ def _set_arguments(node: Any, **changes: Any) -> None:
 
 
 def _producer(view: Permuted, *targets: Any) -> Any:
-    """If the view's node is the first result of a call to one of `targets`, return that call."""
+    """If `view.node` is `call[0]` for a call to one of `targets`, return `call`. Otherwise return None."""
     first = view.node.target is operator.getitem and view.node.args[1] == 0
     call: Any = view.node.args[0] if first else None
     return call if first and call.target in targets else None
@@ -90,9 +90,10 @@ def _fuse_moment_sums(node: Any) -> None:
 
 
 def _fusable_gradient(node: fx.Node, index: int, *free_steps: str) -> tuple[Any, tuple[int, ...]]:
-    """Return the call behind operand `index`, or None, and the axes that permute `node` into that call's layout.
+    """Return (call, axes): the call that computes `node.args[index]`, and the permutation from `node` to its layout.
 
-    The call must be one of `_INPUT_GRADIENTS`, have no other consumer, and not yet use the arguments `free_steps`.
+    `call` is None unless `node` can be fused into it: it must be one of `_INPUT_GRADIENTS`, have no other consumer,
+    and have none of the arguments named in `free_steps` set yet.
     """
     if not (is_images(node) and is_images(node.args[index])):
         return None, IDENTITY
@@ -146,7 +147,7 @@ def _fuse_gradient_sums(node: Any) -> None:
 
 
 def _fuse_remaining_relu(relu: fx.Node) -> None:
-    """Compute a ReLU that is still read with `scale_shift_add`. Inductor would store a copy for each consumer."""
+    """Replace a ReLU that was not fused away with `scale_shift_add`, since Inductor would store a copy per consumer."""
     if not is_images(relu) or not any(nodes.consumers(relu)):
         return
 
@@ -184,4 +185,4 @@ FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
     (batch_norm.gradient_sums, _fuse_gradient_sums),
     (aten.relu.default, _fuse_remaining_relu),
 ]
-"""(operator to match, rule). The rules run in the order in which a fused operator does the steps."""
+"""(operator to match, rewrite). Keep the order: a fused operator applies its steps in this same order."""

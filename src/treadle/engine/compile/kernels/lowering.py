@@ -1,4 +1,4 @@
-"""Replaces ATen operators with the native ones, one for one, where the native ones support the arguments."""
+"""Replaces ATen operators one for one with our native (C++) `operators`, where those support the arguments."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ def _convolution_backward(node: fx.Node) -> None:
     grad, x, weight, needed = args["grad_output"], args["input"], args["weight"], args["output_mask"]
     window = args["stride"][0], _four_sides(args["padding"])
     for old in results(node, 1) if needed[1] else ():
-        if is_channels_last(fake(old)) and len(fake(x)) > 1:  # The kernel takes images in pairs.
+        if is_channels_last(fake(old)) and len(fake(x)) > 1:  # The kernel works on two images at a time.
             new = add_call(operators.conv2d_backward_weight, x, list(fake(weight).shape), grad, *window)
             replace(old, _cast(new, torch.bfloat16))
     for old in results(node, 0) if needed[0] else ():

@@ -18,7 +18,7 @@ def _lstm_backward(
     num_layers: int,
     has_biases: bool,
 ) -> list[Tensor]:
-    """oneDNN's backward pass needs a workspace whose size tracing cannot know, so rerun the forward pass to get it."""
+    """Run oneDNN's LSTM backward. The forward is rerun for its workspace, whose size a trace cannot know."""
     with torch.enable_grad():
         *outputs, workspace = aten.mkldnn_rnn_layer(
             *inputs, reverse, [], mode, hidden_size, num_layers, has_biases, False, False, True

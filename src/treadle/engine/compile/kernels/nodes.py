@@ -87,7 +87,7 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def writes_to_images(graph: fx.Graph) -> bool:
-    """Return whether any node writes in place to a 4-D tensor's storage, so that the time of a read matters."""
+    """Return whether any node writes in place to a 4-D tensor's storage, which makes it unsafe to move a read."""
     values = (node.meta.get("val") for node in graph.nodes)
     images = {x.untyped_storage() for x in values if isinstance(x, Tensor) and x.ndim == 4 and not x.is_sparse}
     written: list[fx.Node] = []

@@ -31,7 +31,7 @@ def _contiguous(x: Tensor | None) -> Any:
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Allocate through NumPy. torch asks glibc for aligned memory, which never reuses a freed block of equal size."""
+    """Like `torch.empty`, but through NumPy: glibc does not reuse a freed block for torch's aligned allocations."""
     meta = torch.empty(shape, dtype=dtype, device="meta", memory_format=torch.channels_last)
     if like.is_meta:
         return meta
@@ -168,7 +168,7 @@ def max_pool2d_backward(
 def scale_shift_add(
     x: Tensor, scale: Tensor, shift: Tensor, other: Tensor | None, other_scale: Tensor | None, relu: bool
 ) -> Tensor:
-    """Return x * scale + shift + other * other_scale. Here a ReLU follows only if `relu` is set."""
+    """Return x * scale + shift + other * other_scale. Unlike in the other operators, the ReLU is optional."""
     x, scale, shift, other, other_scale = map(_contiguous, (x, scale, shift, other, other_scale))
     result = _empty(x, x.shape)
     native.call("scale_shift_add", _images(x.shape, x, scale, shift), other, other_scale, relu, result)

@@ -17,11 +17,11 @@ _OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.relu_.default: aten.rel
 
 
 def rewrite(module: fx.GraphModule) -> None:
-    """Put the native operators into a graph from `make_fx`, if they run here. Then inline the remaining composites."""
+    """Put the C++ operators into a `make_fx` graph if this CPU suits them, then inline each `composite_op` left."""
     graph = module.graph
     if _has_work(graph) and torch_internals.schema(aten.convolution.default) and native.available():
         _apply(graph, [(target, _out_of_place) for target in _OUT_OF_PLACE])
-        writes = nodes.writes_to_images(graph)  # Ask first: lowering loses which fake tensors share storage.
+        writes = nodes.writes_to_images(graph)  # Before lowering, whose new fake tensors don't record aliasing.
         _apply(graph, LOWERINGS.items())
         if not writes:
             _apply(graph, FUSIONS)

@@ -1,4 +1,4 @@
-"""Registers operators under `torch.ops.treadle`. `torch.library.custom_op` would import Dynamo on the first call."""
+"""Registers operators under `torch.ops.treadle`, without `torch.library.custom_op`, which would import Dynamo."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ def native_op(meta: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 def composite_op(function: Callable[..., Any]) -> Any:
     """Register a function of ATen operators so that it is traced as one node, which a fusion can match.
 
-    `rewrite` switches the nodes that are left to the overload `inline`, which the compiler decomposes.
+    If no fusion takes the node, `rewrite` switches it to the `.inline` overload, which the compiler decomposes.
     """
     _define(function.__name__, function, "CompositeExplicitAutograd")
     _define(f"{function.__name__}.inline", function, "CompositeImplicitAutograd")

@@ -6,7 +6,6 @@ import torch
 
 
 def schema(operator: object) -> Any:
-    """Return the `FunctionSchema` of an operator overload, or None for any other callable."""
     return getattr(operator, "_schema", None)
 
 
