@@ -40,7 +40,7 @@ class Anchors:
 
 
 class AnchorCollector:
-    """Collects one run's anchors. Those in `sources` come from each pass, and the rest are read after each update."""
+    """Collects one run's anchors: those in `sources` from each micro-batch, and the others after each weight update."""
 
     def __init__(
         self, anchors: Anchors, sources: Mapping[str, str], stepio: PyStepIO | PyStepIOCallback | None
@@ -85,7 +85,7 @@ class AnchorCollector:
 
 
 class _AnchorOutfeed(Outfeed):
-    """An `Outfeed` that requests the program's outputs in `sources`, and stores them under the anchors' ids."""
+    """An `Outfeed` keyed by anchor id. `sources` maps each anchor id to the program output that holds its value."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class _AnchorOutfeed(Outfeed):
 
 
 def _returned_counts(mode: Mode, counts: BatchCounts) -> BatchCounts:
-    """Return how many values of an anchor a run gives."""
+    """Return the leading axes of an anchor's array, which depend on its return type `mode`."""
     if isinstance(mode, int):
         return counts._replace(batches=counts.batches // mode)
     return BatchCounts(replicas=counts.replicas) if mode in _ONCE_PER_RUN else counts

@@ -46,7 +46,6 @@ _CONVERT: dict[int, Callable[[Any], Any]] = {
 
 
 def attribute(name: str, value: Any, kind: Any = None) -> AttributeProto:
-    """Make an attribute of the type `kind` or, if that is None, of the type that fits the value."""
     if isinstance(value, (np.ndarray, np.generic)) and kind != AttributeProto.TENSOR:
         value = value.tolist()
     try:
@@ -56,7 +55,7 @@ def attribute(name: str, value: Any, kind: Any = None) -> AttributeProto:
 
 
 def is_empty(value: Any) -> bool:
-    """PopART passes an empty list for an optional list attribute that is not set."""
+    """Whether `value` is an empty list or array, which in PopART's API means that a list attribute is not set."""
     return value.size == 0 if isinstance(value, np.ndarray) else isinstance(value, (list, tuple, range)) and not value
 
 
@@ -80,7 +79,7 @@ class Attributes:
         return "/".join([*self._name_scopes, name])
 
     def virtualGraph(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:
-        """`with virtualGraph(i)`, or `virtualGraph(ids, i)` for one node."""
+        """Assign nodes to IPU `i`: new nodes in `with virtualGraph(i)`, or one node with `virtualGraph(ids, i)`."""
         return self._set_or_scope(IPU, nodeOutputNames, value)
 
     def pipelineStage(self, nodeOutputNames: Any = None, value: int | None = None) -> Any:

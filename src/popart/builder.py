@@ -25,7 +25,7 @@ from treadle.onnx.registry import OLDEST_OPSET
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _RAW_DATA_THRESHOLD = 2**20
-"""Initializers up to this size use typed fields such as `float_data`, which PopART programs read. Raw is faster."""
+"""Larger initializers use the faster `raw_data`. The rest use fields like `float_data`, which users' code reads."""
 
 
 class Builder(GraphBuilder):

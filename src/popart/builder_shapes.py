@@ -18,7 +18,7 @@ from treadle.onnx.tensors import DTYPES, decode, dtype_of
 from treadle.onnx.values import Static, Value, shape_and_dtype
 
 _MAX_STATIC_SIZE = 1024
-"""Initializers up to this size keep their values here, because those may determine a shape."""
+"""Initializers with up to this many elements keep their values for inference, because a shape may depend on them."""
 
 
 class BuilderShapes:
@@ -34,12 +34,12 @@ class BuilderShapes:
         return self._lookup(name)
 
     def find_declared(self, name: str) -> TensorInfo | None:
-        """Like `find`, but without running any node that has not been inferred yet."""
+        """Like `find`, but infer no new nodes: only inputs, initializers and earlier results are found."""
         self._read_declarations()
         return self._lookup(name)
 
     def info(self, name: str) -> TensorInfo:
-        """A symbolic size is reported as 0."""
+        """Return a tensor's type and shape, with 0 for a symbolic size. Raise if the shape is unknown."""
         if (found := self.find(name)) is not None:
             return found
         if (kind := self.type_of(name)) is not None and (declared := kind.tensor_type).HasField("shape"):
@@ -48,7 +48,7 @@ class BuilderShapes:
         raise popart_exception(f"the shape of {name!r} is not known: {cause}")
 
     def type_of(self, name: str) -> TypeProto | None:
-        """Falls back to ONNX's shape inference where sizes are symbolic."""
+        """Return a tensor's ONNX type. If `find` fails, as with symbolic sizes, try ONNX's shape inference."""
         if (found := self.find(name)) is not None:
             return helper.make_tensor_type_proto(found.code, found.shape())
         if self._outer is not None:
@@ -87,7 +87,7 @@ class BuilderShapes:
         self._inputs, self._initializers = len(graph.input), len(graph.initializer)
 
     def _infer_shapes(self, node: NodeProto) -> None:
-        """Record a failure without raising: as in PopART, a bad node is an error only when a session is created."""
+        """Infer a node's outputs. Only record errors, because PopART accepts a bad node until session creation."""
         if unknown := [name for name in node.input if name and name not in self._values]:
             cause = self._failures.get(unknown[0], f"that of {unknown[0]!r} is not declared")
             self._failures.update(dict.fromkeys(node.output, cause))

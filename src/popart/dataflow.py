@@ -21,13 +21,13 @@ class BatchCounts(NamedTuple):
         return self.batches * self.accumulation * self.replicas
 
     def visible_axes(self) -> dict[str, int]:
-        """Return the axes longer than 1, which are those in an anchor's shape, by their PopART names."""
+        """Return the counts above 1, by their PopART names. An anchor's shape has an axis for only these counts."""
         names = "batchesPerStep", "accumulationFactor", "replicatedGraphCount"
         return {name: count for name, count in zip(names, self, strict=True) if count > 1}
 
 
 class AnchorReturnType:
-    """`"All"`, `"Final"`, `"Sum"`, or `"EveryN"` with its period. A tile set and an exchange strategy are hints."""
+    """Which of an anchor's values a run returns: All, Final, Sum or EveryN. The last two arguments have no effect."""
 
     def __init__(
         self,
@@ -56,7 +56,6 @@ class AnchorReturnType:
 
     @property
     def mode(self) -> Mode:
-        """The equivalent mode of the engine's `Outfeed`."""
         return {"All": "all", "Final": "last", "Sum": "sum"}.get(self._id.name) or self.rp()
 
 

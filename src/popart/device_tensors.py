@@ -17,7 +17,7 @@ _SCALAR_TYPES = {"FLOAT": torch.float32, "FLOAT16": torch.float16}
 
 
 class DeviceTensors:
-    """The tensors of an inference session, which are only the graph's own."""
+    """The tensors of an inference session: those of the graph, with no gradients or optimizer state."""
 
     def __init__(self, parts: SessionParts) -> None:
         self._ids, self._model, self._program = parts.ids, parts.model, parts.program
@@ -58,7 +58,7 @@ class TrainingDeviceTensors(DeviceTensors):
         return info
 
     def tensors(self) -> Tensors:
-        """Gradient accumulators are always zero between updates. They are included because PopART has them."""
+        """Add the optimizer's state and, as in PopART, the gradient accumulators, which are zero between updates."""
         weights = self._program.weights() if self._accumulates else {}
         zeros = {prefixes.ACCUMULATOR + name: x.new_zeros(()).expand(x.shape) for name, x in weights.items()}
         return self._program.tensors | zeros | self._optimizer.state()

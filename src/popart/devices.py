@@ -34,7 +34,7 @@ class DeviceInfo:
     tryAttachUntilTimeout = attach
 
     def detach(self) -> None:
-        """Sessions that use this device keep working."""
+        """Mark the device as detached. Sessions that use it keep working."""
         self.isAttached = False
 
     def __enter__(self) -> Self:
@@ -45,7 +45,7 @@ class DeviceInfo:
 
 
 class DeviceManager:
-    """Of all the arguments, only the number of IPUs has an effect: a pipeline needs more than one."""
+    """Creates `DeviceInfo`s. Sessions use a device's type and number of IPUs only to validate a pipeline."""
 
     def createCpuDevice(self) -> DeviceInfo:
         return DeviceInfo(DeviceType.Cpu)

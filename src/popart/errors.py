@@ -41,14 +41,13 @@ class poplar_application_runtime_error(poplar_runtime_error):
 
 
 def require(name: str, value: object, kind: type, *, optional: bool = False) -> None:
-    """Check a type. A misplaced argument would otherwise be ignored, or be read as another IntEnum's member."""
+    """Raise unless `value` is a `kind`. Otherwise a misplaced argument could be ignored, or pass as another IntEnum."""
     if not (isinstance(value, kind) or (optional and value is None)):
         raise TypeError(f"{name} takes popart's {kind.__name__}, not {value!r}")
 
 
 @contextmanager
 def as_popart_errors(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
-    """Re-raise treadle's and torch's errors as PopART's exceptions."""
     try:
         yield
     except InputError as error:

@@ -100,7 +100,7 @@ class GraphBuilder(Attributes):
                 f"but {graph.name!r} has {len(graph.input)} and {len(graph.output)}"
             )
         if node.op_type in ("Loop", "Scan"):
-            # ONNX's inference needs a body's element types. The shapes may differ from those passed.
+            # ONNX's shape inference needs the body's input dtypes. Shapes stay unset, because they may differ there.
             for value, source in zip(graph.input[::-1], node.input[::-1], strict=False):
                 if not value.HasField("type") and (info := self._shapes.find(source)) is not None:
                     value.type.tensor_type.elem_type = info.code
@@ -116,7 +116,7 @@ class GraphBuilder(Attributes):
         self._graph.node.append(cast)
 
     def _as_subgraph(self, num_inputs: int) -> GraphProto:
-        """Return this graph as a node's body. Parent tensors beyond `num_inputs` are captured, not passed as inputs."""
+        """Return this graph as a node's body. Parent tensors beyond `num_inputs` are read from the outer scope."""
         graph = self._fill_in_types(copy.deepcopy(self._graph))
         # ONNX does not let a subgraph's initializer be an input as well.
         stored = {tensor.name for tensor in graph.initializer}
@@ -127,7 +127,7 @@ class GraphBuilder(Attributes):
             graph.input.remove(outer.pop())
         returnable = self._tensors | {value.name for value in graph.input}
         for value in graph.output:
-            # ONNX does not let a subgraph return an outer tensor as it is, and infers no type for one returned twice.
+            # Add an Identity for an outer tensor, which ONNX forbids as an output, or a repeat, which gets no type.
             if value.name not in returnable:
                 outer_name, value.name = value.name, self._unique_name("Identity:0")
                 graph.node.append(helper.make_node("Identity", [outer_name], [value.name]))

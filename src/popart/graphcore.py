@@ -112,7 +112,6 @@ class AiGraphcore:
 
 
 def _attribute_value(method: str, key: str, value: Any) -> Any:
-    """Convert an argument to the value that is stored in the node's attribute."""
     if key in ("data_type", "outDataType"):
         return onnx_type(DataType(value) if key == "data_type" and isinstance(value, (int, np.integer)) else value)
     if key != "reduction":
@@ -125,7 +124,7 @@ def _attribute_value(method: str, key: str, value: Any) -> Any:
 
 
 def _flatten_multiconv(convolutions: Any, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, list[int]]]:
-    """Return a flat list of three inputs per convolution, and each setting's lists concatenated."""
+    """Return MultiConv's inputs, three per convolution, and each setting's per-convolution lists joined into one."""
     inputs = [name for group in convolutions for name in [*check_inputs("MultiConv", group, 2, 3), ""][:3]]
     flat = {}
     for key in _WINDOWS:

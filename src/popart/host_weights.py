@@ -17,7 +17,7 @@ from treadle.onnx.tensors import StoredTensor, from_numpy, to_numpy
 
 
 class HostWeights:
-    """`tensors` is what `weightsFromHost` uploads. As in PopART, `weightsToHost` downloads to a separate copy."""
+    """Two host copies, as in PopART: `weightsFromHost` uploads `tensors`, and `weightsToHost` fills `_downloaded`."""
 
     _downloaded: Tensors
 
@@ -26,7 +26,7 @@ class HostWeights:
         self.download({name: x for name, x in on_device.items() if name not in model.initializers})
         self.tensors = self._downloaded | model.initializers
         self._constant, self.uploaded = constant, False
-        # A saved model has the optimizer's state among its initializers, perhaps in another type.
+        # A saved model's initializers include optimizer state. Check only the shapes, because the dtype may differ.
         for name in on_device.keys() & model.initializers.keys():
             _check_same_spec(name, on_device[name], model.initializers[name].to(on_device[name].dtype))
         self._downloaded = dict(self.tensors)

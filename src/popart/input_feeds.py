@@ -64,7 +64,6 @@ class InputFeeds:
         return self.counts.replicas if name in self.model.broadcast else 1
 
     def _micro_batches(self, name: str, stepio: PyStepIO) -> Sequence[Tensor]:
-        """Return an input's tensor for each micro-batch of a run."""
         info, shared = self.model.inputs[name], self.replicas_sharing(name)
         if name not in stepio.inputs:
             raise popart_runtime_error(f"the input {name!r} has no array; it is {info}")
@@ -78,7 +77,7 @@ class InputFeeds:
         return rows if shared == 1 else [row for row in rows for _ in range(shared)]
 
     def _ignore_initializer(self, name: str) -> None:
-        """Initializers are graph inputs too, so programs do pass arrays for them, but they are not streamed."""
+        """Warn once about an array passed for an initializer. Users pass these because they are graph inputs too."""
         if name not in self.model.initializers:
             raise popart_runtime_error(f"{name!r} is not an input of the model{did_you_mean(name, self.model.inputs)}")
         if name not in self._ignored:
@@ -87,12 +86,12 @@ class InputFeeds:
 
 
 def _micro_batch(inputs: Sequence[Tensor]) -> MicroBatch:
-    """PopART has no notion of a sample, so each micro-batch counts as one."""
+    """Wrap the inputs with a sample count of 1, because PopART has no notion of a sample."""
     return MicroBatch(inputs, None, 1)
 
 
 class _CallbackInfeed(Infeed):
-    """Prefetches on the infeed's thread. If a callback is not ready, it is called again once the run needs the data."""
+    """Prefetches inputs from callbacks on a thread. One that returns None is called again when the data is needed."""
 
     def __init__(self, feeds: InputFeeds, stepio: PyStepIOCallback, *, prefetch: bool) -> None:
         self._feeds, self._stepio = feeds, stepio

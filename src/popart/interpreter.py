@@ -22,7 +22,7 @@ class PopartInterpreter(Interpreter):
         if node.op_type != "Loop" or not isinstance(trips := inputs[0], Static):
             return results
 
-        # Shapes are static, so a loop that ends early leaves zeros in the rest of its scanned outputs.
+        # PopART's shapes are static, so if a loop ends early, pad its scan outputs with zeros to the trip count.
         def zero_padded(steps: Tensor) -> Tensor:
             return torch.cat([steps, steps.new_zeros(trips.numbers[0] - len(steps), *steps.shape[1:])])
 
@@ -37,7 +37,7 @@ class PopartInterpreter(Interpreter):
 class ShapeInference(PopartInterpreter):
     """Infers shapes and types by running the graph on zeros.
 
-    This is exact where ONNX's shape inference gives up, and avoids meta tensors, which take a second to load.
+    This is exact even where ONNX's shape inference gives up. Meta tensors are avoided: they take a second to load.
     """
 
     def results(self, node: Node, inputs: list[Value]) -> tuple[Any, ...]:

@@ -69,7 +69,7 @@ def subsample(x: Tensor, *, strides: list[int]) -> Tensor:
 
 @graphcore("ShapedDropout", random=True)
 def shaped_dropout(x: Tensor, *, shape: list[int], ratio: float = 0.5, training: bool | None) -> Tensor:
-    """One mask of this shape is broadcast over the input."""
+    """Apply dropout with one mask of size `shape`, broadcast over the input."""
     if not 0 <= ratio < 1:
         raise ValueError(f"the ratio must be at least 0 and below 1, not {ratio}")
     return x * F.dropout(x.new_ones(shape), ratio, bool(training)).expand(x.shape)
@@ -88,7 +88,7 @@ def scaled_add(a: Tensor, b: Tensor, *tensor_scales: Tensor, scale0: float = 1, 
 
 @graphcore("PrintTensor", random=True)
 def print_tensor(x: Tensor, *, title: str = "", print_gradient: int = 1) -> Tensor:
-    """Registered as random, so that constant folding never removes the print."""
+    """Print `x` and, optionally, its gradient. Registered as random so that constant folding never skips the print."""
 
     def show(label: str, tensor: Tensor) -> None:
         print(f"{label}: {tensor.detach().cpu().numpy()}", file=sys.stderr)
@@ -104,7 +104,7 @@ def print_tensor(x: Tensor, *, title: str = "", print_gradient: int = 1) -> Tens
 def init(
     *, shape: list[int], data_type: torch.dtype, init_type: int, batch_axis: int = -1, device: torch.device
 ) -> Tensor:
-    """`NoInit` gives zeros too. `batch_axis` is for batch serialization, which changes no result."""
+    """Return zeros, even for `NoInit`. `batch_axis` is ignored, because batch serialization changes no result."""
     return torch.zeros(shape, dtype=data_type, device=device)
 
 
@@ -135,16 +135,16 @@ def l1_loss(x: Tensor, *, reduction: _Reduction, factor: float) -> Tensor:
 def nll_loss(
     x: Tensor, labels: Tensor, *, reduction: _Reduction, ignoreIndex: int | None = None, inputIsLogProbability: int = 0
 ) -> Tensor:
-    """An out-of-range label selects a probability of 0, and has no gradient."""
+    """Negative log likelihood. An out-of-range label picks the value 0 instead of raising, and gives no gradient."""
     if labels.shape != x.shape[:-1] or labels.is_floating_point():
         raise ValueError(f"the labels must be integers of shape {list(x.shape[:-1])}")
     labels = labels.long()
-    # The gradient of a gather would be a scatter, which the compiler cannot fuse.
+    # Mask and sum instead of gathering, because a gather's gradient is a scatter, which the compiler cannot fuse.
     picked = x.where(torch.arange(x.shape[-1], device=x.device) == labels.unsqueeze(-1), 0).sum(-1)
     if inputIsLogProbability:
         losses = -picked
     else:
-        # The probability is clamped to one minimum for the loss and to another for its gradient.
+        # The value is -log(max(p, value_floor)), and the gradient is -1 / max(p, gradient_floor).
         value_floor, gradient_floor = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10)
         detached = picked.detach()
         losses = (detached - picked) / detached.clamp(min=gradient_floor) - detached.clamp(min=value_floor).log()
@@ -178,7 +178,7 @@ def ctc_loss(
 def group_norm(
     x: Tensor, scale: Tensor, shift: Tensor, *, num_groups: int, epsilon: float = 1e-5, strided: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With `strided`, a group has every `num_groups`th channel."""
+    """Return the result, mean and inverse deviation. With `strided`, channel `c` is in group `c % num_groups`."""
     if x.shape[1] % num_groups:
         raise ValueError(f"{num_groups} groups do not divide its {x.shape[1]} channels")
     groups = _at_least_float32(x).unflatten(1, (-1, num_groups) if strided else (num_groups, -1))
@@ -207,9 +207,9 @@ def _slice_indices(x: Tensor, offsets: Tensor, axes: list[int], sizes: list[int]
 def dynamic_slice(
     x: Tensor, offsets: Tensor, buffer: Tensor | None = None, *, axes: list[int], sizes: list[int], noOverlap: int = 0
 ) -> Tensor:
-    """`noOverlap` lets an IPU overwrite gradients where it would add them. Adding is always right.
+    """Slice `x` at `offsets`. `noOverlap` and `buffer` are ignored, because they are only optimizations for an IPU.
 
-    `buffer` only gives an IPU the memory for the result.
+    There, `noOverlap` lets gradients be overwritten instead of added, and `buffer` is the memory for the result.
     """
     return x.reshape(-1)[_slice_indices(x, offsets, axes, sizes)]
 
@@ -231,7 +231,7 @@ _dynamic_write("DynamicAdd", lambda x, indices, values: x.scatter_add(0, indices
 
 @graphcore("ReduceMedian")
 def reduce_median(x: Tensor, *, axes: list[int] | None = None, keepdims: int = 1) -> tuple[Tensor, Tensor]:
-    """The returned indices are into the reduced axes, flattened."""
+    """Return the medians and their indices. An index counts along the reduced axes, flattened into one."""
     chosen = sorted({range(x.ndim)[axis] for axis in axes or range(x.ndim)})
     kept = [size for axis, size in enumerate(x.shape) if axis not in chosen]
     values, indices = x.movedim(chosen, list(range(len(kept), x.ndim))).reshape(*kept, -1).median(-1)
@@ -249,7 +249,7 @@ def scatter_reduce(
     axis: int = -1,
     reduction: Literal["sum", "max", "min", "mul", "none"] = "sum",
 ) -> Tensor:
-    """An element that no index selects keeps its initial value, or is 0."""
+    """Reduce `x` into the positions `indices`. Other positions keep their value in `initial`, or are 0 without it."""
     axis = range(x.ndim)[axis]
     shape = (-1, *[1] * (x.ndim - 1 - axis)) if indices.ndim == 1 else (*indices.shape, *[1] * (x.ndim - indices.ndim))
     indices = indices.reshape(shape).long().expand(x.shape)

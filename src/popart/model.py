@@ -31,7 +31,7 @@ def read_model(source: files.Source) -> ModelProto:
     with as_popart_errors():
         model = files.read(source).model
     for tensor in model.graph.initializer:
-        # Graphcore's files have two FLOAT16 values in each entry, where ONNX has one.
+        # Graphcore's files pack two FLOAT16 values into each `int32_data` entry. Unpack them, because ONNX expects one.
         count = torch.Size(tensor.dims).numel()
         if tensor.data_type == TensorProto.FLOAT16 and count > 1 and len(tensor.int32_data) == (count + 1) // 2:
             tensor.int32_data[:] = np.array(tensor.int32_data, "<i4").view("<u2")[:count].tolist()
@@ -41,7 +41,7 @@ def read_model(source: files.Source) -> ModelProto:
 
 
 def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tuple[Graph, dict[str, StoredTensor]]:
-    """Parse, hiding the attributes that a node's operator does not define. PopART allows those, and ONNX does not."""
+    """Parse the model, ignoring attributes that a node's operator does not define, because PopART allows them."""
     nodes = walk_protos(model.graph.node)
     hidden = [attr for node in nodes for attr in node.attribute if _is_extra_attribute(node, attr.name)]
     for attr in hidden:
@@ -59,7 +59,7 @@ class Model:
     def __init__(
         self, proto: ModelProto, wanted: Sequence[str], loss: str | None, shapes: InputShapeInfo, *, strided: bool
     ) -> None:
-        """`wanted` lists the tensors to compute, besides the loss and the nodes that print or update statistics."""
+        """Keep only the nodes needed for the `wanted` tensors, the loss, printing and batch norm statistics."""
         self.proto, self.loss = proto, loss
         effects = [node.output[0] for node in proto.graph.node if _has_side_effects(node)]
         self.graph, self.stored = parse_model(proto, [*wanted, *filter(None, [loss]), *effects])
@@ -132,7 +132,7 @@ class Model:
 
 
 def _untie(graph: GraphProto) -> None:
-    """PyTorch's exporter stores equal parameters once, and makes the others Identity nodes. Undo that.
+    """Give each parameter its own initializer. PyTorch's exporter replaces equal parameters by Identity nodes of one.
 
     An Identity whose output has a generated name, with a colon, really does share the weight, and is kept.
     """

@@ -18,7 +18,7 @@ from treadle.errors import did_you_mean
 
 REQUIRED: Any = object()
 _LOGICAL = {"And", "If", "Not", "Or", "Xor"}
-# PopART still offers these in opsets where ONNX's checker rejects them, so emit the operator that replaced them.
+# PopART has these operators in opsets where ONNX's checker rejects them, so the builder emits their replacements.
 _SUCCESSORS = {("Scatter", 11): "ScatterElements", ("Upsample", 10): "Resize"}
 _WINDOWED = {"AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool"}
 _PER_AXIS = {"dilations": 1, "kernel_shape": 1, "pads": 2, "strides": 1}
@@ -26,7 +26,7 @@ _NEWEST_OF_POPART = 11
 
 
 def bind(method: str, parameters: Mapping[str, Any], values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """Match arguments with parameters and their defaults. `inspect` would refuse one named `lambda`."""
+    """Bind arguments like `inspect.Signature.bind`, which cannot be used because a parameter may be named `lambda`."""
     parameters = {**parameters, "debugContext": ""}
     if len(values) > len(parameters):
         raise TypeError(f"{method}() takes at most {len(parameters)} arguments: {', '.join(parameters)}")
@@ -117,7 +117,7 @@ class AiOnnx:
         if schema.name in _WINDOWED:
             self._check_window(schema.name, inputs, attributes)
         if schema.name.startswith("Reduce") and is_empty(bound.get("axes")) and self.version <= _NEWEST_OF_POPART:
-            # Empty axes mean no reduction in PopART, but all axes in ONNX. Reducing a new axis is a no-op in both.
+            # Empty axes mean no reduction in PopART but all axes in ONNX, so reduce a new axis of size 1 instead.
             inputs, attributes = [self._with_new_axis(inputs[0])], {"axes": [0], "keepdims": 0}
 
         kinds = {key: int(found.type) for key, found in schema.attributes.items()}
@@ -131,7 +131,7 @@ class AiOnnx:
         return self._builder._add_node("Unsqueeze", [name], 1, {"axes": [0]}, stem="NewAxis")[0]
 
     def _check_window(self, op_type: str, inputs: list[str], attributes: Mapping[str, Any]) -> None:
-        """PopART checks these lengths as the node is added, though other errors wait until a session is created."""
+        """Check the lengths of `pads`, `strides` and so on now, as PopART does. Other errors wait for the session."""
         ranks = [info.rank() - 2 for info in map(self._builder._shapes.find_declared, inputs[:2]) if info is not None]
         axes = ranks[0] if ranks else len(attributes.get("kernel_shape", ()))
         for key, each in _PER_AXIS.items():

@@ -1,4 +1,4 @@
-"""PopART's optimizer classes, which only hold settings. rules.py has the update that each stands for."""
+"""PopART's optimizer classes, which only hold settings. Their update formulas are in rules.py."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple

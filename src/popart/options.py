@@ -161,7 +161,7 @@ class SessionOptions(Record):
 
 
 class InputSettings:
-    """Takes a `TileSet`, an `ExchangeStrategy` and a `ReplicatedStreamMode`, in any order. The first two are hints."""
+    """Takes a `ReplicatedStreamMode`, and a `TileSet` and `ExchangeStrategy` that have no effect, in any order."""
 
     def __init__(
         self, *settings: Any, tileSet: Any = None, exchangeStrategy: Any = None, replicatedStreamMode: Any = None

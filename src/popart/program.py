@@ -1,4 +1,4 @@
-"""A session's graph as the engine's program."""
+"""Adapts a session's graph to the engine's `Program` interface."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def output_name(parsed: ParsedId) -> str:
 
 
 class SessionProgram(Program):
-    """Takes the inputs as a list. It returns the loss in training, and the anchors by name in inference.
+    """Runs the graph on a list of inputs. Returns the loss in training, and the anchors by name in inference.
 
     `tensors` is the device's copy of the initializers.
     """
@@ -53,7 +53,7 @@ class SessionProgram(Program):
         return [] if -1 in ipus else [sorted(set(ipus)).index(ipu) for ipu in ipus]
 
     def _stage_starts(self) -> list[int]:
-        """A stage starts at the first node with a higher pipeline stage or, if no node has one, a higher IPU."""
+        """Return each stage's first node: where the `pipelineStage`, or if none is set the IPU, reaches a new high."""
         nodes = self._model.graph.nodes
         key = STAGE if any(STAGE in node.annotations for node in nodes) else IPU
         starts: dict[int, int] = {}
@@ -63,7 +63,7 @@ class SessionProgram(Program):
         return list(starts.values())
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """`dtype` is ignored: each tensor keeps the type that the graph gives it."""
+        """Copy the initializers to `device`. `dtype` is ignored, because the graph sets each tensor's type."""
         self._device, model = device, self._model
         for name in (*model.weights, *model.statistics):
             self.tensors[name] = model.initializers[name].to(device, copy=True).requires_grad_(name in model.weights)
@@ -71,7 +71,7 @@ class SessionProgram(Program):
         self.upload(model.initializers)
 
     def upload(self, tensors: Tensors) -> None:
-        """Untrained initializers are baked into compiled steps, so changing one bumps `_uploads`, which is guarded."""
+        """Copy in new values. Compiled steps bake in the constants, so a change bumps `_uploads` to invalidate them."""
         for name, tensor in tensors.items():
             if name in self._variables:
                 self.tensors[name].detach().copy_(tensor)
@@ -111,7 +111,7 @@ class SessionProgram(Program):
             return anchors
         frame.named |= anchors
         loss = interp.materialize(interp.values[model.loss])
-        # The branches taken may have used no weight, but the engine still calls backward.
+        # The engine always calls backward, so the loss must require grad even if the If branches taken used no weight.
         return loss if loss.requires_grad else loss.detach().requires_grad_()
 
     def _after_node(self, frame: Frame, node: Node, interp: Interpreter) -> None:

@@ -1,4 +1,4 @@
-"""PopART's optimizer modes for one weight, built from the engine's formulas."""
+"""The update formulas of PopART's optimizers, each for one weight, built from the engine's optimizer functions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -16,7 +16,10 @@ from treadle.engine.optim import add_scaled, is_zero, lamb_trust_ratio, momentum
 
 @dataclass
 class Rule(ABC):
-    """A step is `before_clip`, norm clipping, then `update`. Both replace entries of `state`, keyed by name prefix."""
+    """One weight's update: `before_clip`, then clipping by norm, then `update`.
+
+    Both methods may replace entries of `state`, whose keys are tensor name prefixes such as `ACCL1`.
+    """
 
     values: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -33,14 +36,17 @@ class Rule(ABC):
         """Return the new weight."""
 
     def _split_decay(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, Any]:
-        """Return the gradient with any L2 term, and the rate of any decoupled decay."""
+        """Return (gradient, decay rate). Decoupled decay is returned as the rate, and L2 is added to the gradient."""
         if self.options["weight_decay_mode"] == WeightDecayMode.Decay:
             return gradient, self.values["weightDecay"]
         return add_scaled(gradient, self.values["weightDecay"], weight), 0
 
 
 class Sgd(Rule):
-    """The velocity is stored times `velocityScaling`. `ACCL` has the next step's momentum and decay applied."""
+    """SGD. The stored velocity is multiplied by `velocityScaling`.
+
+    In Combined mode (`ACCL`), it is stored with the next step's momentum and weight decay already applied.
+    """
 
     def initial_state(self, weight: Tensor) -> Tensors:
         if is_zero(self.values["momentum"]):
@@ -78,7 +84,7 @@ class Sgd(Rule):
 
 
 class Adam(Rule):
-    """With `scaled_optimizer_state`, the moments are of the loss-scaled gradient, to stay in float16's range."""
+    """Adam, AdaMax and Lamb. `scaled_optimizer_state` keeps the loss scale in the moments, so they fit float16."""
 
     def initial_state(self, weight: Tensor) -> Tensors:
         state = {ACCL1: torch.zeros_like(weight), ACCL2: torch.zeros_like(weight)}
@@ -94,7 +100,7 @@ class Adam(Rule):
         mean = state[ACCL1] = moving_average(state[ACCL1], gradient, beta1)
         if STEP in state:
             state[STEP] = state[STEP] + 1
-            mean = mean / (1 - beta1 ** state[STEP].double())  # In float32, 1 - 0.999 has only four digits.
+            mean = mean / (1 - beta1 ** state[STEP].double())  # float32 gets 1 - 0.999 right to only 4 digits.
         if mode == AdamMode.AdaMax:
             state[ACCL2] = torch.maximum(state[ACCL2] * beta2, gradient.abs())
             update = mean / (state[ACCL2] + eps)

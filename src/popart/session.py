@@ -43,7 +43,7 @@ class Session(ABC):
         self._prepared = False
 
     def prepareDevice(self, loadEngine: bool = True) -> None:
-        """Nothing is compiled here. The engine compiles once a session has run long enough for that to pay off."""
+        """Only mark the session as prepared. The engine compiles later, once it has run long enough to benefit."""
         self._prepared = True
 
     def loadEngineAndConnectStreams(self) -> None:

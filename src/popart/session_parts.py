@@ -65,7 +65,7 @@ class SessionParts:
 
 
 def _plan_for(options: SessionOptions, *, training: bool, float64: bool) -> Plan:
-    """The reduction is always a sum, so that gradient anchors are unscaled. For Mean, the optimizer divides."""
+    """Return the `Plan`. It always sums gradients, so that anchors see them unscaled; the optimizer takes any mean."""
     if options.enableDistributedReplicatedGraphs:
         raise popart_exception("enableDistributedReplicatedGraphs is not supported; give all replicas and use torchrun")
     if options.enableGradientAccumulation and not training:
@@ -96,7 +96,7 @@ def _check_pipeline(options: SessionOptions, model: Model, device: DeviceInfo, c
     forward = len(stages or ipus)
     if options.virtualGraphMode == VirtualGraphMode.Auto and not stages:
         forward = device.numIpus // counts.replicas
-    # The last stage runs its forward and backward passes together.
+    # PopART counts forward and backward stages separately, except for the last, which does both.
     needed = forward if model.loss is None else 2 * forward - 1
     name, depth = "batchesPerStep", counts.batches
     if options.enableGradientAccumulation:

@@ -36,7 +36,7 @@ class PyStepIO:
 
 @dataclass
 class PyStepIOCallback:
-    """Each call is for one tensor of one micro-batch of one replica."""
+    """Supplies inputs and receives anchors through callbacks, each called per tensor, micro-batch and replica."""
 
     input_callback: Callable[[str, bool], Any]
     input_complete_callback: Callable[[str], object]
@@ -52,7 +52,7 @@ class PyWeightsIO:
 def check_buffer(
     array: Any, what: str, info: TensorInfo, counts: BatchCounts | None = _ONE, *, output: bool = False
 ) -> None:
-    """Check that an array fits `counts` tensors of `info`. If `counts` is None, any size above 0 is accepted."""
+    """Check an array's dtype, and that it holds `counts.total` tensors like `info`. None allows any size above 0."""
     if not isinstance(array, (np.ndarray, np.generic)):
         raise popart_runtime_error(f"{what} needs a NumPy array, but got {type(array).__name__}")
     downcast = not output and array.dtype == np.int64 and info.numpy == np.int32

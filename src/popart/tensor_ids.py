@@ -1,4 +1,4 @@
-"""Parses tensor ids such as `Gradient___w`, and decides whether a pass or an update produces each one."""
+"""Parses tensor ids such as `Gradient___w`, and decides which are read per micro-batch and which per weight update."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -21,26 +21,25 @@ class ParsedId(NamedTuple):
 
 
 class TensorIds:
-    """The names in a model's main graph."""
+    """Resolves tensor ids against the tensor names of a model's main graph."""
 
     def __init__(self, graph: GraphProto, *, training: bool) -> None:
         initializers = {tensor.name for tensor in graph.initializer}
         computed = {name for node in graph.node for name in node.output if name}
         self._names = {*(value.name for value in graph.input), *initializers, *computed}
         if training:
-            # A saved model has the optimizer's state among its initializers, but these ids mean the live state.
+            # A saved model has optimizer state as initializers. Drop those names, so that they parse as the live state.
             self._names -= {prefix + name for name in initializers for prefix in _OPTIMIZER_STATE}
 
     def parse(self, id: str) -> ParsedId:
         if id in self._names:
             return ParsedId("", id)
-        if id.startswith(prefixes.RESTORED):  # Nothing is stashed here, so a restored tensor is the tensor itself.
+        if id.startswith(prefixes.RESTORED):  # PopART's copy from a pipeline stash. Here it is the tensor itself.
             return ParsedId("", id.removeprefix(prefixes.RESTORED))
         prefix = next(filter(id.startswith, _PREFIXES), "")
         return ParsedId(prefix, id.removeprefix(prefix))
 
     def require(self, name: str, what: str) -> str:
-        """Return `name` if it is a tensor of the graph. `what` describes it in the error message."""
         if name not in self._names:
             raise popart_exception(f"{what} is not a tensor of the model{did_you_mean(str(name), self._names)}")
         return name
@@ -51,7 +50,7 @@ class TensorIds:
         return [self.require(self.parse(anchor).name, f"the anchor {anchor!r}") for anchor in wanted]
 
     def per_pass(self, anchors: Iterable[str], variables: Iterable[str]) -> dict[str, ParsedId]:
-        """Return the anchors that each pass computes. The rest, including `variables`, are read after the update."""
+        """Return the anchors read per micro-batch: gradients, and graph tensors other than the trained `variables`."""
         parsed = {anchor: self.parse(anchor) for anchor in anchors}
         updated = {ParsedId("", name) for name in variables}
         return {id: x for id, x in parsed.items() if x.prefix in ("", prefixes.GRADIENT) and x not in updated}

@@ -100,9 +100,9 @@ class SessionOptimizer(Optimizer):
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         if self.gradients is not None:
             self.gradients = dict(gradients)
-        # A weight in a branch that was not taken has no gradient, but still decays.
+        # A weight in an If branch that was not taken has no gradient. Use zeros, so that weight decay still applies.
         sums = [gradients[n] if n in gradients else torch.zeros_like(weights[n]) for n in self._names if n in weights]
-        # In a pipeline, this process can lose a weight when another stage first takes a branch that uses it.
+        # Rebind if the weights changed: another pipeline stage can take one over when it first runs a branch using it.
         if self._bound is None or len(sums) != self._bound_count:
             owned = {index: weights[name] for index, name in enumerate(self._names) if name in weights}
             self._bound = self._graphs.bind(owned)

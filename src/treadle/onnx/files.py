@@ -25,7 +25,6 @@ class File:
     model: ModelProto
     """The model, with any external data loaded into it."""
     external: bool
-    """Whether the model stores tensors as external data."""
 
 
 def read(source: Source) -> File:
@@ -51,7 +50,7 @@ def read(source: Source) -> File:
 
 
 def write(file: File, path: str | os.PathLike[str]) -> None:
-    """Replace `path` atomically. With `file.external`, the tensors' data is moved out of `file.model`.
+    """Save the model to `path` atomically. With `file.external`, this moves the tensors' data out of `file.model`.
 
     The data file gets a new name each time, so the old model stays valid until the new one replaces it.
     """

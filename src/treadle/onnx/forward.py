@@ -71,9 +71,9 @@ class ForwardPass:
         return {name: value for name, value in values.items() if value is not state.tensors[name]}
 
     def _probe_batch_size(self, state: ModuleState, inputs: Sequence[Any], named: Mapping[str, Any]) -> None:
-        """Run the graph both ways to find out whether a symbolic batch size is really fixed at 1.
+        """Find out if a symbolic batch size is really fixed at 1, by running the batch whole and then sample by sample.
 
-        People often edit the declared size and leave a 1 in a Reshape. But such a Reshape can also be legitimate.
+        People often edit the declared size but leave a 1 in a Reshape. Such a 1 can also be correct, hence the trial.
         """
 
         def works(*, lifted: bool) -> bool:
@@ -92,4 +92,4 @@ class ForwardPass:
             reshape = self._loaded.batch_one_reshape
             log.warning("%s fixes the batch size at 1 despite its declaration; mapping over samples", reshape)
         if active_frame() is not None:
-            raise RetryPass  # The trial runs may have consumed random numbers, and must not be in a trace.
+            raise RetryPass  # Restart, because the trials may have consumed random numbers and must not be traced.

@@ -110,7 +110,7 @@ def _producers(nodes: Iterable[Node]) -> dict[str, Node]:
 
 
 def _topological_order(nodes: list[Node]) -> list[Node]:
-    """ONNX demands sorted nodes, but files edited by hand often are not. A sorted list keeps its order."""
+    """Sort the nodes if they are out of order, which ONNX forbids but is common in files edited by hand."""
     producers, positions = _producers(nodes), {node: place for place, node in enumerate(nodes)}
     before = {node: [producers[name] for name in node.reads if name in producers] for node in nodes}
     if all(positions[earlier] < positions[node] for node in nodes for earlier in before[node]):

@@ -87,7 +87,7 @@ class GraphIO:
         return first if isinstance(first, int) else 1 if self.fixed_at_one else None
 
     def _by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        """An input that the outputs do not need may be left out."""
+        """Return the inputs by name. Those that no output depends on are optional, and are dropped."""
         names = self._graph.inputs
         if len(positional) > len(names):
             raise InputError(f"the model takes {len(names)} inputs ({', '.join(names)}), but got {len(positional)}")

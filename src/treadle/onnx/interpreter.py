@@ -36,7 +36,7 @@ class Interpreter:
     """Frozen statistics. The batch norms that read them run in eval mode."""
     samples: int | None = None
     chunks: int | None = None
-    """While a fixed batch size is lifted, `samples` is the real batch size and `chunks` the length of `Stacked`."""
+    """Set while a batch runs in chunks (see lifting.py): `samples` is its size, and `chunks` the number of chunks."""
     node_hook: Callable[[Node, "Interpreter"], None] | None = None
     """Called after each node, with its outputs in `values`."""
 
@@ -68,7 +68,7 @@ class Interpreter:
                 del values[name]
 
     def apply(self, function: Callable[..., Any], *inputs: Any) -> Any:
-        """Call a tensor function on `Value`s, with constant folding and lifting. For operators that take `interp`."""
+        """Call a tensor function on `Value`s, folding constants and mapping over chunks. Used by `interp` operators."""
         if all(map(is_static, inputs)):
             return _fold(function, inputs)
         return self._compute(function, inputs)
@@ -109,7 +109,7 @@ class Interpreter:
         if operator is None:
             raise UseExpansion
         foldable = not operator.random and "interp" not in operator.injected and all(map(is_static, inputs))
-        # Unless a shape has changed, each `Static` input is the same object as in the last pass.
+        # Reuse the last results if the inputs are the same objects, as `Static` inputs are until a shape changes.
         if foldable and node.folded and node.folded[0] == (inputs, self.training):
             return node.folded[1]
 
@@ -170,7 +170,7 @@ def _tensors(value: Any) -> Any:
 
 
 def _register_pytree(kind: type[Interpreter]) -> None:
-    """Pipeline stages pass an `Interpreter` to each other, so the engine must be able to find its tensors."""
+    """Register `kind` as a pytree, so that the engine finds the tensors of an `Interpreter` passed between stages."""
 
     def flatten(interp: Interpreter) -> tuple[list[Any], Any]:
         leaves, structure = pytree.tree_flatten(interp.values)

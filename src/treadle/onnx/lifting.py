@@ -24,7 +24,7 @@ _TIME_FIRST: _Axes = {0: 1, 4: 0, 5: 1, 6: 1}, {0: 2, 1: 1, 2: 1}
 _BATCH_FIRST: _Axes = dict.fromkeys(_TIME_FIRST[0], 0), dict.fromkeys(_TIME_FIRST[1], 0)
 _MERGED_AXES = dict.fromkeys(["BatchNormalization", "Conv", "ConvTranspose"], _FIRST)
 _MERGED_AXES |= dict.fromkeys(["GRU", "LSTM", "RNN"], _TIME_FIRST)
-# Under vmap, the compiler would drop channels_last for these results, and transpose them before each convolution.
+# Pools are merged too, because under vmap the compiler drops channels_last and transposes before each convolution.
 _MERGED_AXES |= dict.fromkeys(["AveragePool", "GlobalAveragePool", "MaxPool"], _FIRST)
 _ELEMENTWISE = {"Add", "Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Relu", "Sigmoid", "Sum"}
 
@@ -48,7 +48,7 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], chunks: int, no
         return [leaf for leaf in flattened[0] if leaf is not None]
 
     flattened: list[Any] = []
-    # The dummy argument tells vmap the chunk count if a random operator has no inputs. Fused attention lacks vmap.
+    # Fused attention has no vmap rule, so use the math kernel. `torch.empty` gives vmap a size if `stacked` is empty.
     with sdpa_kernel(SDPBackend.MATH) if node and node.op_type == "Attention" else nullcontext():
         results = iter(torch.vmap(per_chunk, randomness="different")(torch.empty(chunks), *stacked))
     return flattened[1].unflatten(None if leaf is None else Stacked(next(results)) for leaf in flattened[0])

@@ -20,7 +20,7 @@ log = logging.getLogger("treadle")
 
 
 class LoadedModel:
-    """The part of the graph that `outputs` need. `forced_weights` count as weights whatever `find_weights` decides.
+    """A file's graph, pruned to what `outputs` need. `forced_weights` are weights whatever `find_weights` decides.
 
     The weights and statistics are added to `trainable`. Only their names are kept here, to avoid a second copy.
     """
@@ -49,7 +49,7 @@ class LoadedModel:
         self.batch_norms = [node for node in self.graph.walk() if node.op_type == "BatchNormalization"]
         in_eval = [node for node in self.batch_norms if not self._is_training(node)]
         self.frozen = [name for node in in_eval for name in node.inputs[3:] if len(in_eval) < len(self.batch_norms)]
-        """The statistics of batch norms that were in eval mode, in a model that was exported for training."""
+        """Statistics that start frozen: those of batch norms exported in eval mode while others were training."""
         self.batch_one_reshape = next(filter(self._reshapes_to_one, self.graph.nodes), None)
         if fixed:
             log.warning("%s has no statistics of its own, so stays in eval mode (%d such nodes)", fixed[0], len(fixed))
@@ -58,7 +58,7 @@ class LoadedModel:
         for name in trainable:
             if id(stored[name].proto) not in copied:
                 stored[name].release()
-        # Protobuf frees the released bytes only when the whole message is dropped, so keep a copy instead.
+        # Keep a copy and drop the original, because protobuf frees released bytes only along with the whole message.
         self._file = copy.deepcopy(file)
 
     def file_with(self, tensors: Mapping[str, Tensor], *, inference: bool) -> File:

@@ -118,7 +118,7 @@ class Module(TensorHolder):
 
 
 def _traced(identity: int, state_fields: tuple[Any, ...], *arguments: Any) -> tuple[Any, Tensors]:
-    """`nonstrict_trace` passes only tensors and plain values, hence the id. Dynamo retraces if those change."""
+    """Run the module with this id. `nonstrict_trace` takes only tensors and plain values, and retraces on a change."""
     module, (tensors, training, frozen, markers) = _MODULES_BY_ID[identity], state_fields
     dtype_markers = dict(zip(module._dtype_markers, markers, strict=True))
     return module._forward.run(ModuleState(tensors, training, frozen, dtype_markers), *arguments)

@@ -48,7 +48,7 @@ def _schema(node: Node, attrs: Mapping[str, AttributeProto]) -> Any:
             return None
         raise UnsupportedError
     schema: Any = onnx.defs.get_schema(node.op_type, node.opset, node.domain)
-    # An opset before OLDEST_OPSET is accepted if the operator has the same definition in both.
+    # A node from an opset before OLDEST_OPSET is accepted if its operator's definition is unchanged in OLDEST_OPSET.
     oldest = schema if node.domain else onnx.defs.get_schema(node.op_type, max(node.opset, registry.OLDEST_OPSET))
     if oldest.since_version > node.opset or (not node.domain and node.opset > newest):
         raise UnsupportedError(f"only opsets {registry.OLDEST_OPSET} to {newest} are read")

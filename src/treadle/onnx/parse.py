@@ -106,7 +106,7 @@ class _Parser:
         results = [scope.lookup(name, reader) for name in names]
         if not all(results):
             raise InputError(f"{reader} a tensor with no name")
-        # Copy them, because a reference to any part of a proto keeps the whole proto in memory.
+        # Copy the declarations, because a reference to any part of a proto keeps the whole proto in memory.
         infos = [value for value in (*proto.input, *proto.output) if value.name in scope.names]
         declared = {scope.names[value.name]: copy.deepcopy(value) for value in infos}
         return Graph.of([local[name] for name in inputs], results, nodes, declared)
@@ -157,8 +157,8 @@ class _Parser:
             if len(values := list(scope.attributes_of(proto).values())) != 1:
                 raise InputError(f"the Constant node of {name!r} has {len(values)} values, and needs one")
             return self._store(values[0], StoredTensor.of_constant(name, values[0]))
-        # PyTorch's exporter stores equal weights once, and makes the others Identity nodes. An output named "onnx::"
-        # is not a parameter: constant folding copied it from a weight that really is shared, so it stays tied.
+        # PyTorch's exporter replaces equal weights by Identity nodes of one; give each its own tensor again. An output
+        # named "onnx::..." stays tied, because it is no parameter: constant folding copied it from a shared weight.
         if proto.op_type == "Identity" and self._untie and scope.depth == 1 and not name.startswith("onnx::"):
             source = self.stored.get("".join(proto.input))
             if source and source.writable and not source.is_constant_node and not source.tied_by:
@@ -193,7 +193,7 @@ class _Parser:
         return self._seen[id(holder)][1]
 
     def _unique_name(self, name: str) -> str:
-        """The main graph is named first, so its tensors keep the file's names."""
+        """Return `name`, with a suffix if it is taken. The main graph is parsed first, so it keeps the file's names."""
         self._name_counts[name] = uses = self._name_counts.get(name, 0) + 1
         return name if uses == 1 else self._unique_name(f"{name}#{uses}")
 
@@ -250,12 +250,12 @@ class _Expansion:
 
 
 def _body_opset(opsets: Sequence[int], wanted: int) -> int:
-    """Pick the newest body up to `wanted`, or else the oldest: a body may need a later opset than its operator."""
+    """Pick the newest of `opsets` up to `wanted`. Else pick the oldest, as a body may be newer than its operator."""
     return max((opset for opset in opsets if opset <= wanted), default=min(opsets))
 
 
 def _check_text(names: Iterable[object]) -> None:
-    """Protobuf returns a string that is not valid UTF-8 as bytes."""
+    """Raise if a name is not valid UTF-8, in which case protobuf returns it as bytes."""
     for name in names:
         if not isinstance(name, str):
             raise InputError(f"the model is damaged: the name {name!r} is not UTF-8 text")

@@ -1,4 +1,4 @@
-"""The engine's `Program` for a loaded model. A pipeline stage can start at any node, and any tensor can be fed out."""
+"""The engine's `Program` for a loaded model. A pipeline stage can start at any node; an outfeed can read any tensor."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,7 +27,7 @@ class GraphProgram(ModuleProgram):
         self.names = model.tensor_names
 
     def make_stages(self, splits: Sequence[str]) -> list[Stage]:
-        """A split names a node, or a tensor that the node computes."""
+        """Split the graph into stages. Each of `splits` names a stage's first node, or one of that node's outputs."""
         if not splits:
             return super().make_stages(splits)
         if has_forward_or_kwargs_hooks(self._model):
@@ -58,7 +58,7 @@ class GraphProgram(ModuleProgram):
         return replace(interp, values={name: value for name, value in interp.values.items() if name not in stored})
 
     def _run_pre_hooks(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Stages bypass `Module.__call__`, which would otherwise run the pre-hooks."""
+        """Run the module's forward pre-hooks, because pipeline stages bypass `Module.__call__`."""
         for hook in forward_pre_hooks(self._model):
             if (changed := hook(self._model, inputs)) is not None:
                 inputs = changed if isinstance(changed, tuple) else (changed,)
@@ -79,7 +79,7 @@ class GraphProgram(ModuleProgram):
 
 def check_node(checks: NumericsChecks, node: Node, interp: Interpreter) -> None:
     inputs, outputs = (_tensors([interp.values[name] for name in side if name]) for side in (node.inputs, node.outputs))
-    # An infinite input must be a mask, since any other was caught at its source. Then only NaN is an error.
+    # If an input is infinite, report only NaN: the input is a mask, because an overflow would have been caught earlier.
     if not any(x.detach().isinf().any() for x in inputs) or any(y.detach().isnan().any() for y in outputs):
         checks.after(str(node), outputs)
 

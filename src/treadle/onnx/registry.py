@@ -132,7 +132,7 @@ def _alternatives(annotation: Any) -> frozenset[Any]:
 
 
 def _number(kind: type, value: Value) -> Any:
-    """Some exporters write an omitted input as an empty tensor."""
+    """Return a one-element input as a number, or None if it is empty, which is how some exporters omit an input."""
     numbers = numbers_of(value)
     if len(numbers) > 1:
         raise ValueError(f"an input has {len(numbers)} values where one is needed")

@@ -30,7 +30,6 @@ class TensorTree:
         self._locations: dict[str, tuple[nn.Module, str]] = {}
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """Add a parameter or, for any other tensor, a buffer."""
         *path, key = name.split(".")
         holder = self._root
         for part in path:

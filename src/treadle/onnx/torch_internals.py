@@ -14,7 +14,6 @@ except ImportError:
 
 
 def in_fake_mode() -> bool:
-    """Whether a trace with fake tensors is in progress."""
     try:
         return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     except AttributeError:
@@ -22,7 +21,7 @@ def in_fake_mode() -> bool:
 
 
 def disable_dispatch_modes() -> AbstractContextManager[Any]:
-    """Suspend any trace. If torch cannot, fail the trace, because its fake tensors would be cached as constants."""
+    """Suspend any trace. If this torch version cannot, raise, because fake tensors would be cached as constants."""
     if _disable_current_modes is None and in_fake_mode():
         raise RuntimeError(f"torch {torch.__version__} cannot trace an ONNX model; run it uncompiled")
     return nullcontext() if _disable_current_modes is None else _disable_current_modes()
@@ -34,7 +33,7 @@ def as_literal(tensor: Tensor) -> Tensor:
 
 
 def nonstrict_trace(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Have Dynamo record only the function's tensor operations. Failing that, it runs eagerly after a graph break."""
+    """Have Dynamo record only the function's tensor operations. If torch lacks that feature, run it eagerly."""
     return getattr(torch._dynamo, "nonstrict_trace", torch.compiler.disable)(function)
 
 

@@ -50,7 +50,7 @@ class Static:
 
 @dataclass(frozen=True)
 class Stacked:
-    """One value for each chunk of a lifted batch, stacked along a new first axis. See lifting.py."""
+    """One value for each chunk of a batch that runs in chunks, stacked along a new first axis. See lifting.py."""
 
     tensor: Tensor
 

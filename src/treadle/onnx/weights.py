@@ -20,7 +20,7 @@ class _Use(IntEnum):
 
     NONE = 0
     ANGLE = 1
-    """Feeds a Sin or Cos. A tensor that multiplies the positions there is a frequency table, not a weight."""
+    """Feeds a Sin or Cos. A tensor that multiplies the inputs on the way there holds frequencies, and is no weight."""
     OTHER = 2
     """Any other use that gets a gradient, such as a fill value or an initial state."""
     PIXEL_TERM = 3
@@ -63,7 +63,10 @@ def find_weights(
     literals = constant_nodes if has_initializers else ()
 
     def literal(name: str, uniform: bool) -> bool:
-        """PyTorch's exporters put literals in Constant nodes, or name generated ones and zeros `val_<n>`."""
+        """Whether a tensor looks like a source code literal. `uniform` means that all its elements are equal.
+
+        PyTorch's exporters put literals in Constant nodes, or name tensors of all 1s or all 0s `val_<n>`.
+        """
         if producer == "pytorch" and (name in literals or (uniform and re.fullmatch(r"val_\d+", name))):
             return uniform or uses[name] != _Use.WEIGHT
         return uniform and name in literals
@@ -72,7 +75,7 @@ def find_weights(
 
 
 def tensors_with_gradient(graph: Graph, loss: str) -> set[str]:
-    """Return the names of the values that get a gradient from `loss`. Rounding counts: its gradient is zero."""
+    """Return the names of the values that get a gradient from `loss`, even a zero gradient through Round or Floor."""
     found = {loss}
 
     def visit(graph: Graph) -> None:
@@ -94,7 +97,7 @@ def tensors_with_gradient(graph: Graph, loss: str) -> set[str]:
 def find_statistics(
     graph: Graph, stored: Collection[str], is_training: Callable[[Node], bool] = bool
 ) -> tuple[list[str], list[Node]]:
-    """Set each batch norm's `state_updates`. Return the statistics, and the nodes that compute or share theirs."""
+    """Set `state_updates`. Return the statistics' names, and the batch norms with computed or shared statistics."""
     readers = defaultdict(list)
     for node in graph.walk():
         for position, name in enumerate(node.inputs):
@@ -120,7 +123,7 @@ def _is_weight(tensor: Tensor, use: _Use, literal: Callable[[bool], bool]) -> bo
     if low == high:
         return use == _Use.WEIGHT or (use >= _Use.PIXEL_TERM and tensor.numel() > (3 if use == _Use.PIXEL_TERM else 1))
     binary = (low, high) == (0, 1) and bool(((tensor == 0) | (tensor == 1)).all())
-    # Detect a positional encoding: its first row is all 0 (sines) and 1 (cosines). A padding embedding is 0 too.
+    # Detect a positional encoding by its first row: sin(0) and cos(0). A padding embedding's zero row matches too.
     first = set(tensor.reshape(-1, tensor.shape[-1])[0].tolist())
     sinusoids = low >= -1 and high <= 1 and first <= {0, 1} and not binary
     if use == _Use.WEIGHT:
@@ -158,7 +161,7 @@ class _Uses:
                         self.strongest[name] = max(self.strongest[name], self._use(node, position, use))
 
     def _use(self, node: Node, position: int, result: _Use) -> _Use:
-        """Return the use of one of a node's inputs, given that of its result."""
+        """Return the `_Use` of the input at `position`, given the `_Use` of the node's outputs as `result`."""
         kind, data = node.op_type, [name for _, name in _operands(node) if name in self._data]
         is_data = node.inputs[position] in self._data
         if kind in ("Cos", "Sin"):

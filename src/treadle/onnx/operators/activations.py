@@ -84,7 +84,7 @@ def dropout(
     training: bool | None,
     outputs: int,
 ) -> tuple[Tensor, Tensor | None]:
-    """A computed or fed `training_mode` is obeyed. A constant one is overridden by the module's mode."""
+    """Dropout. The module's train or eval mode overrides a constant `training_mode`, but not one known at run time."""
     ratio = 0.5 if ratio is None else ratio
     if isinstance(training_mode, Tensor):
         dropped, kept = torch.native_dropout(x, ratio, True)
@@ -98,6 +98,6 @@ def dropout(
 def dropout_with_float_mask(
     x: Tensor, *, ratio: float, is_test: int = 1, training: bool | None, outputs: int
 ) -> tuple[Tensor, Tensor | None]:
-    """`is_test` is ignored, as in other runtimes: its default would put every old file in training mode."""
+    """Dropout for old opsets. As in other runtimes, `is_test` is ignored, because its default means training mode."""
     dropped, kept = dropout(x, ratio, training=training, outputs=outputs)
     return dropped, None if kept is None else kept.to(x.dtype)

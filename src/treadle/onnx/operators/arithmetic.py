@@ -33,17 +33,17 @@ def _variadic(function: Callable[[Tensor, Tensor], Tensor], *, mean: bool = Fals
 
 
 def _align_to_axis(a: Tensor, b: Tensor, axis: int | None) -> Tensor:
-    """Opset 6's broadcasting can align `b` with any axis of `a`."""
+    """Reshape `b` so that its first axis lines up with `axis` of `a`, as opset 6's broadcasting allows."""
     return b if axis is None else b.reshape(b.shape + (1,) * (a.ndim - axis % a.ndim - b.ndim))
 
 
 def _detach_zeros(x: Tensor) -> Tensor:
-    """A root's gradient at 0 is infinite, so the norm of all zeros, as after a ReLU, would give NaN gradients."""
+    """Block the gradient where `x` is 0. Otherwise a root's infinite slope gives NaN, as in the norm of all zeros."""
     return x.where(x != 0, x.detach())
 
 
 def _add(a: Tensor, b: Tensor) -> Tensor:
-    """Exporters write a linear layer as MatMul and Add. As in `F.linear`, a float32 bias must not undo autocast."""
+    """Add. Under autocast, cast a float32 bias down so that an exported MatMul and Add stay 16-bit, like `F.linear`."""
     device = a.device.type
     if a.dtype != b.dtype and torch.is_autocast_enabled(device):
         x, bias = (a, b) if a.ndim > b.ndim else (b, a)
@@ -91,7 +91,7 @@ def power(x: Tensor, exponent: Tensor | float, *, broadcast: int = 0, axis: int 
     if isinstance(exponent, Tensor):
         exponent = _align_to_axis(x, exponent, axis if broadcast else None)
     if not x.is_floating_point():
-        # With a float for the exponent, torch would round the integers to float32.
+        # Use float64 for a float exponent, because torch would otherwise round the integer `x` to float32.
         return (x.double() if torch.result_type(x, exponent).is_floating_point else x).pow(exponent).to(x.dtype)
     if isinstance(exponent, Tensor):
         x = _detach_zeros(x).where(exponent < 1, x)

@@ -11,7 +11,7 @@ from treadle.onnx.registry import operator
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    """2-D convolutions are fastest in channels_last, and the operators after them preserve that layout."""
+    """Convert a 4-D tensor to channels_last, in which convolutions are fastest. Later operators keep that layout."""
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) if x.ndim == 4 else x
 
 

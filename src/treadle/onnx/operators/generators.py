@@ -63,6 +63,6 @@ def bernoulli(chance: Tensor, *, dtype: torch.dtype | None = None, seed: float =
 
 @operator("Multinomial", differentiable=False, random=True)
 def multinomial(logits: Tensor, *, sample_size: int, dtype: torch.dtype, seed: float = 0) -> Tensor:
-    """Use the Gumbel-max trick, because `torch.rand` can be compiled."""
+    """Sample with the Gumbel-max trick, which needs only `torch.rand` and so can be compiled."""
     noise = torch.rand(len(logits), sample_size, logits.shape[1], device=logits.device)
     return (logits[:, None] - (-noise.log()).log()).argmax(-1).to(dtype)

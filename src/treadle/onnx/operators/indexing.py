@@ -12,7 +12,7 @@ _Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def _wrap_negative(indices: Tensor, length: int) -> Tensor:
-    """Unlike a modulo, this keeps an out-of-range index out of range, so that torch raises an error."""
+    """Add `length` to negative indices. A modulo would hide out-of-range indices, for which torch must raise."""
     indices = indices.long()
     return indices.where(indices >= 0, indices + length)
 

@@ -24,13 +24,13 @@ def gemm(
     transB: int,
     broadcast: int = 1,
 ) -> Tensor:
-    """`c` is always broadcast. Opset 6's `broadcast=0` only forbids that, so it can be ignored."""
+    """Gemm. Opset 6's `broadcast` is ignored, because broadcasting a `c` that has the full shape changes nothing."""
     a, b = a.mT if transA and a.ndim > 1 else a, b.mT if transB else b
     if c is not None and a.ndim == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
     result = a @ b if alpha == 1 else alpha * (a @ b)
     if c is not None and beta:
-        # Under autocast the product is 16-bit and the bias float32.
+        # Cast the bias, because under autocast it is float32 and would promote the 16-bit product.
         result = result + (c if beta == 1 else beta * c).to(result.dtype)
     return result if a.is_floating_point() else result.to(a.dtype)
 

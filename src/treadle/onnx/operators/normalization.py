@@ -30,8 +30,8 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:
     """Return the result, the new running mean and variance, and the mean and variance used to normalize.
 
-    Before opset 14, more than one output means training mode. That goes for opset 6 too, because most
-    exporters left `is_test` at its default.
+    Before opset 14, more than one output means training mode. Opset 6's `is_test` is ignored, because most
+    exporters left it at its default.
     """
     rows = x if spatial and x.ndim > 1 else x.reshape(len(x), -1)
     dtype = torch.promote_types(x.dtype, torch.float32)
@@ -96,7 +96,7 @@ def unit_norm(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 @operator("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    """Not `F.local_response_norm`: for an even `size`, ONNX's window has its extra channel above and torch's below."""
+    """LRN. `F.local_response_norm` differs for an even `size`: its window extends one channel lower, not higher."""
     upcast = x.to(torch.promote_types(x.dtype, torch.float32))
     squares = F.pad(upcast.square().unsqueeze(-1).flatten(2).unsqueeze(1), (0, 0, (size - 1) // 2, size // 2))
     return (upcast / (bias + alpha * F.avg_pool2d(squares, (size, 1), 1).reshape(x.shape)) ** beta).to(x.dtype)

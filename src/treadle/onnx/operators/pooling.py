@@ -16,13 +16,13 @@ def _torch_can_pad(window: Window) -> bool:
 
 
 def _average(x: Tensor, *settings: Any) -> Tensor:
-    """torch has no 3-D kernel for 16-bit floats on the CPU."""
+    """Call torch's average pool. 3-D pooling runs in at least float32, because the CPU has no 16-bit kernel for it."""
     upcast = x.to(torch.promote_types(x.dtype, torch.float32)) if x.ndim == 5 else x
     return torch_kernel("avg_pool", x)(upcast, *settings).to(x.dtype)
 
 
 def _window_means(x: Tensor, window: Window) -> Tensor:
-    """`x` has been padded already."""
+    """Return the mean of each window of `x`, which must be padded already."""
     if set(window.dilations) == {1}:
         return _average(x, window.kernel, window.strides)
     box_filter = x.new_full((x.shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))

@@ -72,7 +72,7 @@ def _register_layer(
     kernel: Callable[..., Any],
     torch_order: list[int],
 ) -> None:
-    """`standard` lists the activations built into `kernel`, and `torch_order` is its order of ONNX's gates."""
+    """Register an operator. The fused `kernel` has the activations `standard`, and takes the gates in `torch_order`."""
 
     @operator(name)
     def layer(
@@ -139,7 +139,7 @@ def _reordered(gates: Tensor, order: list[int]) -> Tensor:
 
 
 def _activations(names: list[str], *settings: Iterator[float]) -> Iterator[_Activation]:
-    """The alphas and betas are consumed in order, by those activations that take them."""
+    """Yield the named activations. Each takes the next alpha and beta from `settings`, if it has such parameters."""
     for name in names:
         function, defaults = _ACTIVATIONS[name]
         values = [next(given, default) for given, default in zip(settings, defaults, strict=False)]

@@ -85,6 +85,6 @@ _cumulative("CumProd", torch.cumprod, 1)
 
 @operator("TopK")
 def top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    """ONNX breaks ties by position, which `torch.topk` does not. Any order will do for `sorted=0`."""
+    """Use a stable sort, because ONNX breaks ties by position and `torch.topk` does not. This suits `sorted=0` too."""
     values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)

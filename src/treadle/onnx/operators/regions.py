@@ -38,11 +38,11 @@ def align_regions(
     spatial_scale: float,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "output_half_pixel",
 ) -> Tensor:
-    """As in torchvision, the boxes have no gradient. ONNX's maximum is over the weighted corners of each point."""
+    """The boxes have no gradient, as in torchvision. Mode "max" takes the largest weighted pixel, as in ONNX."""
     centred = coordinate_transformation_mode == "half_pixel"
 
     def taps(start: float, end: float, bins: int, length: int) -> tuple[Tensor, Tensor]:
-        """Return the two pixels around each of each bin's points, and their weights, as [bins, 2 * points]."""
+        """Along one axis, return the two pixels around each sample point and their weights, as [bins, 2 * points]."""
         size = (end - start if centred else max(end - start, 1)) / bins
         points = sampling_ratio or max(math.ceil(size), 1)
         coords = start + (np.arange(bins)[:, None] + (np.arange(points) + 0.5) / points) * size

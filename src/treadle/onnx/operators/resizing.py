@@ -33,7 +33,7 @@ class _AxisResize:
     end: float = 1
 
     def sources(self, transform: _Transform) -> np.ndarray:
-        """Return each output pixel's input coordinate. This uses float32, as runtimes do, to round near ties alike."""
+        """Return each output pixel's input coordinate, in float32 so that near ties round as in other runtimes."""
         indices, scale, last = np.arange(self.new, dtype=np.float32), np.float32(self.scale), self.old - 1
         centred = (indices + 0.5) / scale - 0.5
         match transform:

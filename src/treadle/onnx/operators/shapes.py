@@ -29,5 +29,5 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 @functools.lru_cache(maxsize=4096)
 def _integers(content: int | tuple[int, ...]) -> Static:
-    """Equal shapes give the same object, so that later nodes hit their `Node.folded` cache."""
+    """Return a cached `Static`, so that an unchanged shape is the same object and hits `Node.folded` in later nodes."""
     return Static.of(content, torch.int64)

@@ -18,7 +18,7 @@ def dft(x: Tensor, length: int | None = None, axis: int | None = None, *, invers
 
 @operator("STFT")
 def stft(x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: int) -> Tensor:
-    """PyTorch's exporter leaves out the last axis of a real signal."""
+    """Short-time Fourier transform. `x` may be 2-D, because PyTorch's exporter omits a real signal's last axis."""
     x = x.unsqueeze(-1) if x.ndim == 2 else x
     frames = x.unfold(1, length or (x.shape[1] if window is None else len(window)), step).mT
     return dft(frames if window is None else frames * window[:, None], inverse=0, onesided=onesided)
