@@ -36,7 +36,7 @@ _LAYERS = {
 }
 _MODULES = ("ipu_tensorflow_addons.keras.layers", "tensorflow.python.ipu.keras.layers")
 
-# Each name is a function that returns a stock Keras layer, so a saved model loads without `treadle run`.
+# Register functions that return stock Keras layers, not subclasses, so a saved model loads without `treadle run`.
 for _names, (_layer, _arguments) in _LAYERS.items():
     _factory = _arguments.wrap(f"ipu_tensorflow_addons.{_names[0]}", _layer)
     provide(_factory, *(f"{module}.{name}" for module in _MODULES for name in _names))

@@ -22,7 +22,7 @@ FUNCTION_HINTS = HINTS["tf.function"] = (
     *("experimental_relax_shapes", "jit_compile"),
 )
 
-provide("2.6.3", "tf.__version__", "tf.version.VERSION")  # The version in Graphcore's last release.
+provide("2.6.3", "tf.__version__", "tf.version.VERSION")  # The TensorFlow version in Graphcore's last release.
 provide(lambda: True, "tf.executing_eagerly")
 provide(lambda run_eagerly: None, "tf.config.run_functions_eagerly")
 provide(lambda: logging.getLogger("tensorflow"), "tf.get_logger")
@@ -95,5 +95,5 @@ def print_(*inputs: Any, output_stream: Any = None, summarize: int = 3, sep: str
 
 @export("tf.device", "tf.name_scope", "tf.control_dependencies")
 def _no_effect(argument: Any) -> AbstractContextManager[Any]:
-    """These have no effect: there is one device, no graph to label, and operations run in program order."""
+    """Return a no-op scope, because there is one device, no graph to label, and operations run in program order."""
     return nullcontext(argument)

@@ -237,7 +237,7 @@ class Dataset(metaclass=_DatasetMeta):
         return Dataset.zip((numbers, self))
 
     def cache(self, filename: str = "") -> "Dataset":
-        """The cache is in memory, whatever `filename` is. It is filled only by a complete iteration."""
+        """Cache the elements in memory, ignoring `filename`. An iteration that stops early caches nothing."""
         complete: list[list[Any]] = []
 
         def fill() -> Iterator[Any]:
@@ -257,7 +257,7 @@ class Dataset(metaclass=_DatasetMeta):
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        """The spec of the first element, which this reads from the pipeline."""
+        """The shapes and dtypes of the first element. Finding them runs the pipeline for that one element."""
         return _map_tensors(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), iter(self).get_next())
 
     def _iterate(self) -> Iterator[Any]:

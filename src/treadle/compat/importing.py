@@ -25,7 +25,7 @@ _APPLICATION_MODULES = {
     "utilities.metric_enqueuer": "treadle.keras.enqueuers",
     "test_util": "treadle.compat.popart_testing",
 }
-"""Maps each module of Graphcore's application to the module that it re-exports. None is an empty package."""
+"""Maps each module name in Graphcore's CNN application to the treadle module behind it. None is an empty package."""
 
 
 def install() -> None:

@@ -41,7 +41,7 @@ class PipelineStageOptions:
 @export(f"{_IPU}.ipu_infeed_queue.IPUInfeedQueue", f"{_IPU}.ipu_infeed_queue.IPUIterator")
 class IPUInfeedQueue(Iterator[Any]):
     initializer = None
-    """Scripts access this to start the queue. Here the queue needs no starting."""
+    """Graphcore scripts access this attribute to start the queue. Here it does nothing: the queue is always ready."""
 
     def __init__(self, dataset: Dataset, **hints: Any) -> None:
         check_hints("IPUInfeedQueue", hints)
@@ -61,7 +61,7 @@ def repeat(n: Any, body: Callable[..., Any], inputs: Any = None, infeed_queue: I
     for _ in range(int(n)):
         element = None if infeed_queue is None else infeed_queue.get_next()
         result = body(*values, **element) if isinstance(element, Mapping) else body(*values, *_as_list(element))
-        # Scripts also return operations, such as an enqueue, which are None here.
+        # In TensorFlow, `body` may also return graph operations, such as an enqueue. Here each is None, so drop it.
         values = [value for value in _as_list(result) if value is not None][: len(values)]
     return values[0] if len(values) == 1 else values
 

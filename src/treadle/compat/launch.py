@@ -14,9 +14,9 @@ _OTHER_FRAMEWORKS = ("popdist", "poptorch", "popxl")
 
 def run(target: str, arguments: Sequence[str], *, module: bool) -> None:
     os.environ["KERAS_BACKEND"] = "torch"
-    # Import our libraries before the script's folder joins `sys.path`, where its `random.py` could shadow theirs.
+    # Import libraries before the script's folder joins `sys.path`, because its files could shadow their imports.
     importing.install()
-    gc.freeze()  # Or the garbage collector spends seconds scanning the libraries' objects, mostly at exit.
+    gc.freeze()  # Otherwise the garbage collector spends seconds scanning the libraries' objects, mostly at exit.
     sys.argv = [target, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = str(Path.cwd() if module else Path(target).resolve().parent)

@@ -13,7 +13,7 @@ __all__ = ["ModelFactory"]
 class ModelFactory(models.ModelFactory):
     @staticmethod
     def create_model(model_name: str, *args: Any, **kwargs: Any) -> keras.Model:
-        """Graphcore's factory initializes a ResNet's kernels twice, so skip the first set of seeds to match it."""
+        """Build a model. For a ResNet, first skip one seed per kernel, because Graphcore initializes each twice."""
         if "resnet" in model_name:
             with keras.StatelessScope(initialize_variables=False):
                 unused = models.ModelFactory.create_model(model_name)

@@ -28,7 +28,7 @@ class Stream:
 
     @classmethod
     def stateless(cls, first: int, second: int) -> "Stream":
-        """Return the stream of a stateless operation, which scrambles its two seeds."""
+        """Return the stream of a `tf.random.stateless_*` operation. Its key and lane are a hash of the two seeds."""
         mixed = cls(0x02461E29_3EC8F720, second % 2**64, first % 2**64)._blocks(np.arange(1))
         key, lane = mixed.view("<u8")[0].tolist()
         return cls(key, lane)
@@ -46,7 +46,7 @@ class Stream:
         return _generate(count, self._truncated)
 
     def _truncated(self, groups: Array) -> Array:
-        """Rejection sampling: each group of four values reads its own blocks until four samples lie in (-2, 2)."""
+        """Return four normal samples in (-2, 2) per group, by rejection sampling from that group's own blocks."""
         values, filled = np.zeros((len(groups), 4), np.float32), np.zeros(len(groups), int)
         for block in itertools.count():
             if not len(rows := np.flatnonzero(filled < 4)):

@@ -8,7 +8,6 @@ __all__ = ["create_test_device", "ipu_available", "requires_ipu", "requires_ipu_
 
 
 def create_test_device(numIpus: int = 1, *args: Any, **kwargs: Any) -> popart.DeviceInfo:
-    """The other arguments are those of `acquireAvailableDevice`."""
     return popart.DeviceManager().acquireAvailableDevice(numIpus, *args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""`tf.random.set_seed`, and TensorFlow's rules for seeding operations, so that a seed gives the same weights."""
+"""`tf.random.set_seed` and TensorFlow's seeding rules, so that a seed gives the same initial weights as TensorFlow."""
 
 import math
 import random
@@ -27,7 +27,7 @@ from treadle.engine.core import active_frame
 from treadle.engine.distributed import world_group
 
 _MAX_INT32 = 2**31 - 1
-_DEFAULT_SEED = 87654321  # TensorFlow's global seed when only the operation has one.
+_DEFAULT_SEED = 87654321  # The global seed that TensorFlow assumes if only an operation's seed is given.
 _GRAPH_MODE = ContextVar("in code that TensorFlow would trace", default=False)
 
 
@@ -45,7 +45,7 @@ _unseeded_rng = random.Random()
 
 
 def sync_unseeded_shuffles() -> None:
-    """Make all ranks shuffle in the same order even without a seed, since each picks its batches by index."""
+    """Give all ranks the same unseeded shuffle order, because each rank picks its batches by their position in it."""
     _unseeded_rng.seed(world_group().from_rank_zero(lambda: _unseeded_rng.getrandbits(64)))
 
 
@@ -55,7 +55,7 @@ def shuffle_key(op_seed: int | None) -> object:
 
 @export("tf.random.set_seed")
 def set_seed(seed: int | None) -> None:
-    """As in TensorFlow, this does not seed Python's or NumPy's generator."""
+    """Set the global seed, and torch's. As in TensorFlow, Python's and NumPy's generators are not seeded."""
     global _state
     seed = None if seed is None else int(seed)
     _state = _SeedState(seed, random.Random(seed), random.Random(seed))
@@ -135,7 +135,7 @@ def _uniform_initializer(shape: Sequence[int], minval: float, maxval: float, dty
     return _initial("uniform", shape, dtype, seed) * (maxval - minval) + minval
 
 
-# Keras 3 seeds an initializer when it is created. In Keras 2, an unseeded one gives new values on each call.
+# Make an unseeded initializer give new values on each call, as in Keras 2. Keras 3 fixes its seed at creation.
 random_initializers.random = SimpleNamespace(
     SeedGenerator=keras.random.SeedGenerator,
     make_default_seed=lambda: None,

@@ -35,7 +35,7 @@ class GradientTape:
         self._watches_variables = watch_accessed_variables
         self._watched: list[Tensor] = []
         self._retain_graph = persistent
-        """Whether the autograd graph is needed after `gradient`, by this tape or one that was open with it."""
+        """Whether `gradient` must keep the autograd graph: this tape is persistent, or was nested with another."""
         self._first_sequence_nr: int | None = None
         self._used = False
 
@@ -75,7 +75,7 @@ class GradientTape:
         # If another tape is still open, it may differentiate these gradients, so they need a graph too.
         recording = torch.is_grad_enabled() and any(tape._retain_graph for tape in _OPEN_TAPES.get())
         grad_outputs = None if output_gradients is None else tree.flatten(output_gradients)
-        grads = differentiate(targets, watched, grad_outputs, keep=self._retain_graph, record=recording)
+        grads = differentiate(targets, watched, grad_outputs, retain_graph=self._retain_graph, create_graph=recording)
         if UnconnectedGradients(unconnected_gradients) is UnconnectedGradients.ZERO:
             grads = [torch.zeros_like(_as_tensor(x)) if g is None else g for x, g in zip(leaves, grads, strict=True)]
         return tree.pack_sequence_as(sources, grads)
@@ -106,9 +106,9 @@ class GradientTape:
 
 
 def differentiate(
-    targets: Sequence[Tensor], sources: Sequence[Any], grad_outputs: Any = None, *, keep: bool, record: bool = False
+    targets: Sequence[Tensor], sources: Sequence[Any], grad_outputs: Any, retain_graph: bool, create_graph: bool
 ) -> list[Tensor | None]:
-    """`autograd.grad` for tensors, variables or None. `keep` is its `retain_graph`, and `record` `create_graph`."""
+    """Like `autograd.grad`, but a source may also be a Keras variable, or None, whose gradient is None."""
     inputs = [None if source is None else _as_tensor(source) for source in sources]
     live = {index: x for index, x in enumerate(inputs) if x is not None and x.requires_grad}
     pairs = [
@@ -119,7 +119,8 @@ def differentiate(
     if not (pairs and live):
         return [None] * len(inputs)
     outputs, weights = zip(*pairs, strict=True)
-    grads = torch.autograd.grad(outputs, list(live.values()), weights, keep or record, record, allow_unused=True)
+    retain = retain_graph or create_graph
+    grads = torch.autograd.grad(outputs, list(live.values()), weights, retain, create_graph, allow_unused=True)
     return list(map(dict(zip(live, grads, strict=True)).get, range(len(inputs))))
 
 
@@ -130,6 +131,6 @@ def _as_tensor(source: Any) -> Tensor:
 
 
 def _pack_saved_tensor(tensor: Tensor) -> Tensor:
-    """Save a copy of a weight for backward: an optimizer may update it in place between two `gradient` calls."""
+    """Copy a weight that autograd saves, because an optimizer may update it in place between two `gradient` calls."""
     owner = tensor if tensor._base is None else tensor._base
     return tensor.detach().clone() if isinstance(owner, torch.nn.Parameter) else tensor.detach()

@@ -54,7 +54,7 @@ def convert_pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
 
 
 def snapshot(value: Any) -> Any:
-    """Copy a tensor or variable: a view of a variable would change when the variable is assigned to."""
+    """Copy a tensor or variable, so that a later assignment to the variable does not change the result."""
     return convert(value).clone() if isinstance(value, (Tensor, keras.Variable)) else value
 
 
@@ -101,11 +101,11 @@ class Variable(keras.Variable):
 
 
 def patch_torch_tensors() -> None:
-    """Patch `torch.Tensor` for the whole process. No subclass would do: the engine passes plain tensors to layers."""
+    """Patch `torch.Tensor` process-wide. A subclass would not work, because the engine gives layers plain tensors."""
     torch.set_grad_enabled(False)  # Autograd is enabled only inside a GradientTape.
     if "get_shape" in vars(Tensor):
         return
-    keras.Variable.__array_priority__ = Tensor.__array_priority__  # Or NumPy would compute `array @ variable`.
+    keras.Variable.__array_priority__ = Tensor.__array_priority__  # Keeps `array @ variable` out of NumPy.
     keras.Variable.__getitem__ = lambda self, index: self.value[index].clone()
     torch_numpy = Tensor.numpy
 
@@ -135,7 +135,7 @@ def patch_torch_tensors() -> None:
         methods[f"__i{name}__"] = _out_of_place(getattr(Tensor, f"__i{name}__"), getattr(operator, f"__{name}__"))
     for name, method in methods.items():
         setattr(Tensor, name, method)
-    # torch.Size is a C type, which refuses setattr. A Python `Tensor.shape` would slow down all of torch instead.
+    # Edit `torch.Size`'s dict, as this C type refuses setattr. Overriding `Tensor.shape` would slow down all of torch.
     (members,) = gc.get_referents(vars(torch.Size))
     members.update({name: vars(TensorShape)[name] for name in ("as_list", "ndims", "num_elements", "rank")})
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Size))
@@ -146,7 +146,7 @@ def _set_shape(self: Tensor, shape: Any) -> None:
 
 
 def _converting_operand(method: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    """Make an operator convert arrays and lists to tensors. In NumPy, `tensor - array` would lose the gradient."""
+    """Make an operator convert arrays and lists to tensors. Otherwise NumPy runs it, and the gradient is lost."""
 
     def apply(self: Tensor, other: Any) -> Tensor:
         if isinstance(other, _ARRAY_LIKE) and not _caller_is_torch_code():

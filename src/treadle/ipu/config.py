@@ -25,7 +25,7 @@ SelectionOrder = Enum("SelectionOrder", "AUTO ZIGZAG SNAKE HOOF")
 
 
 class StochasticRoundingBehaviour(Enum):
-    """ON and REPLICA_IDENTICAL_ONLY are equivalent: only weight updates are rounded, and all replicas share those."""
+    """ON and REPLICA_IDENTICAL_ONLY act alike, because only weight updates are rounded, and replicas share them."""
 
     OFF = 0
     ON = 1
@@ -49,7 +49,7 @@ _EFFECTIVE_FIELDS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class System:
-    """The result of `configure_ipu_system`. If `devices` is None, a model gets as many as one replica needs."""
+    """The settings that `configure_ipu_system` stores. `devices=None` means just enough devices for one replica."""
 
     devices: int | None = None
     norm_group: int = 1
@@ -76,7 +76,7 @@ class _UnknownFieldError(InputError, AttributeError):
 
 
 class _Section:
-    """A group of `IPUConfig` fields, such as `norms`. Fields may be nested sections, and none can be added."""
+    """A group of `IPUConfig` fields, such as `norms`. Groups can nest. Setting an unknown field raises."""
 
     def __init__(self, path: str = "") -> None:
         fields = copy.deepcopy(CONFIG_HINTS.get(path, {}) | _EFFECTIVE_FIELDS.get(path, {}))

@@ -19,12 +19,12 @@ def on_creation(cls: Any, hook: Callable[[Any], None]) -> Iterator[None]:
         if active and threading.get_ident() == thread:
             hook(self)
 
-    # Keras builds an operation's config with `getfullargspec`, which does not follow `functools.wraps`.
+    # Set the signature, because Keras builds an operation's config with `getfullargspec`, which ignores `__wrapped__`.
     vars(patched_init)["__signature__"] = inspect.signature(original)
     cls.__init__ = patched_init
     try:
         yield
     finally:
         active = False
-        if cls.__init__ is patched_init:  # If not, another thread has patched it again, and must keep its patch.
+        if cls.__init__ is patched_init:  # Otherwise another thread has patched it since, so leave that patch in place.
             cls.__init__ = original

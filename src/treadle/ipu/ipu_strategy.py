@@ -26,7 +26,7 @@ log = logging.getLogger("treadle")
 
 class IPUStrategy:
     num_replicas_in_sync = 1
-    """Always 1: scripts multiply their batch size by it, but here a batch is one replica's micro-batch."""
+    """Always 1, because scripts multiply their batch size by it, and here the batch size is per replica."""
 
     def __init__(self, *, enable_keras_extensions: bool = True, **hints: Any) -> None:
         check_hints("IPUStrategy", hints)

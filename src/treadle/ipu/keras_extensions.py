@@ -30,7 +30,7 @@ _ASSET, _FORMAT_VERSION = "treadle_ipu.json", 1
 
 
 class IPURunner(Runner):
-    """Each public method that this class adds to `Runner` becomes a method of the model."""
+    """Runs a model with Graphcore's options. `attach` copies the public methods that are new here onto the model."""
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
@@ -138,15 +138,14 @@ class IPURunner(Runner):
         self._asynchronous_callbacks = asynchronous
 
     def get_pipeline_stage_assignment(self) -> list[stage_assignment.Assignment]:
-        """Return one object for each layer call, in the order that they run. Set their `pipeline_stage`."""
+        """Return an assignment for each layer call, in execution order, whose `pipeline_stage` the caller can set."""
         return stage_assignment.assignments_of(self.model, self._stage_table)
 
     def set_pipeline_stage_assignment(self, pipeline_stage_assignment: list[Any]) -> None:
-        """Take what `get_pipeline_stage_assignment` returned or, for a Sequential model, a stage for each layer."""
+        """Set the stages from `get_pipeline_stage_assignment`'s list or, for a Sequential, from one int per layer."""
         self._stage_table = stage_assignment.table_from_assignments(self.model, pipeline_stage_assignment)
 
     def reset_pipeline_stage_assignment(self) -> None:
-        """Undo `set_pipeline_stage_assignment`."""
         self._stage_table = {}
 
     def print_pipeline_stage_assignment_summary(

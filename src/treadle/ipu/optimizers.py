@@ -1,4 +1,4 @@
-"""Graphcore's automatic loss scaling, as dynamic loss scaling."""
+"""Graphcore's automatic loss scaling (ALS), implemented as ordinary dynamic loss scaling."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from treadle.errors import InputError, UnsupportedError
 
 @keras.saving.register_keras_serializable("treadle")
 class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
-    """The scale grows by `increase_factor` after `update_frequency` finite updates in a row.
+    """Multiplies the loss scale by `increase_factor` after `update_frequency` updates in a row with no overflow.
 
-    Graphcore lowers it when many gradients come close to overflowing. Here it falls when one does, and that
-    update is skipped. So the arguments that tune Graphcore's histogram are refused.
+    Graphcore lowers the scale when a histogram shows many gradients close to overflowing. Here it is lowered when
+    any gradient overflows, and that update is skipped. There is no histogram, so its arguments are refused.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class ALSOptimizer(keras.optimizers.LossScaleOptimizer):
         return weights, state
 
     def _next_scale(self, grads: Any, value: Any, streak: Any) -> tuple[Tensor, Tensor]:
-        """Return the next scale and `step_counter`, as `fit` would. Keras's rule has a factor of 2 and no maximum."""
+        """Return the next scale and `step_counter` by the engine's rule: Keras's has a fixed factor and no maximum."""
         value, streak = (keras.ops.convert_to_tensor(part).detach().clone() for part in (value, streak))
         LossScale(value, streak, self.dynamic_growth_steps, **self.scale_growth).record(bool(self.check_finite(grads)))
         return value, streak

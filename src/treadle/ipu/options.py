@@ -23,7 +23,7 @@ _Member = TypeVar("_Member", bound=Enum)
 
 
 def parse_enum(enum: type[_Member], value: Any, name: str) -> _Member:
-    """Return the enum member that `value` is or names, ignoring case. `name` is the argument, for the error."""
+    """Return the member of `enum` for `value`, a member or its name in any case. Errors call the argument `name`."""
     for candidate in enum:
         if value is candidate or (isinstance(value, str) and value.lower() == candidate.name.lower()):
             return candidate
@@ -44,7 +44,7 @@ def check_hints(method: str, kwargs: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class AccumulationOptions:
-    """Gradient accumulation settings. A model keeps two: one for when it has pipeline stages, one for when not."""
+    """Gradient accumulation settings. A model keeps one set for running pipelined, and one for running unpipelined."""
 
     steps: int | None = None
     averaged: bool = False

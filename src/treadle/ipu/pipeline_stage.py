@@ -16,7 +16,7 @@ _IN_STAGE = ContextVar("in a PipelineStage", default=False)
 
 
 class PipelineStage:
-    """Assigns the layers created or called in the block to a stage. If the two stages differ, the call's wins.
+    """Assigns layers created or called in the block to a stage. Where a layer is called overrides where it is created.
 
     Raises:
         RuntimeError: The block is outside an `IPUStrategy` scope, or inside another `PipelineStage`.
@@ -41,7 +41,7 @@ class PipelineStage:
 
 
 def tagged_stage(model: keras.Model, call: Call) -> int | None:
-    """Return the first tag found on the enclosing calls, outermost first, or else on the layers, innermost first."""
+    """Return a call's `PipelineStage` tag. Search its enclosing calls outside in, then its layers inside out."""
     owners = [model, *(site.operation for site in call.path)]
     # `Sequential.add` calls all earlier layers again, so in a Sequential only a layer's first call has the right tag.
     sites = [(site, isinstance(owner, keras.Sequential)) for site, owner in zip(call.path, owners, strict=False)]

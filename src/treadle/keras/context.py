@@ -19,7 +19,7 @@ from treadle.engine.distributed import active_sync_mode
 from treadle.errors import InputError, UnsupportedError
 
 POOLED = "pools_statistics"
-"""Set this attribute to True on a BatchNormalization to make it behave as Graphcore's `custom_batch_norm`."""
+"""Set this attribute to True to make a BatchNormalization a `PooledNorm`: one statistics update per optimizer step."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Context:
     logits: bool = False
     """Whether the layer should skip its final softmax and return logits."""
     seed_offsets: Mapping[int, int] = field(default_factory=dict)
-    """For each `SeedGenerator` with an explicit seed, by the `id` of its state: its offset from the frame's RNG key."""
+    """What to add to the frame's RNG key to reseed each explicitly seeded `SeedGenerator`, by the `id` of its state."""
 
     def read(self, variable: Any) -> Tensor:
         """Return a variable's tensor, autocast to 16 bits under a mixed-precision policy as Keras would do."""
@@ -52,7 +52,7 @@ class Context:
 
         Args:
             caller: Names the code in error messages.
-            variables: Every variable that the block may use. Those not in the frame are states of seed generators.
+            variables: Every variable that the block may use. One that is not in the frame must be a generator's state.
             stream: Selects an independent random stream. Generators are reseeded from it and the frame's RNG key.
         """
         in_frame, scope = [], keras.StatelessScope(collect_losses=True)
@@ -103,7 +103,7 @@ class Context:
 
 @contextmanager
 def _sync_batch_norms(layers: Iterable[Any]) -> Iterator[None]:
-    """If the norm group spans processes, patch these batch norms to compute their moments over the whole group."""
+    """If batch-norm statistics are shared across processes, patch the batch norms in `layers` to share theirs."""
     sync_mode = active_sync_mode()
     norms = [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization)] if sync_mode else []
 

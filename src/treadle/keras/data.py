@@ -91,13 +91,12 @@ class Feed:
 
     @property
     def num_batches(self) -> int | None:
-        """Batches in an epoch, if that is known."""
         return self._steps or self._length
 
     @cached_property
     def first_batch(self) -> Batch:
         """The first batch, for building the model. It is not consumed: the first epoch yields it too."""
-        # Index a PyDataset directly: its workers would keep their prefetched batches, and feed them to the first epoch.
+        # Index a PyDataset directly. Iterating would start workers, whose prefetched batches would leak into epoch 1.
         dataset = self._py_dataset
         source = self._make_iterable() if dataset is None else map(dataset.__getitem__, range(self._length != 0))
         for batch in itertools.islice(source, 1):
@@ -111,9 +110,9 @@ class Feed:
     def epoch(
         self, shard_filter: ShardFilter | None = None, replicas: int = 1, *, no_callbacks: bool = False
     ) -> Iterator[Iterator[Batch | None]]:
-        """Yield an epoch's batches, with None for those of other ranks. Set `no_callbacks` if none runs mid-epoch."""
+        """Yield an epoch's batches, None where another rank reads one. `no_callbacks`: no callback runs mid-epoch."""
         self._read_ahead = no_callbacks and self._steps is None
-        # With `steps`, one iterator spans epochs, so ranks can skip batches only if `replicas` divides `steps`.
+        # With `steps`, one iterator spans epochs, so a batch's index gives its rank only if `replicas` divides `steps`.
         shard_filter = None if (self._steps or 0) % replicas else shard_filter
         if shard_filter is not None and self._py_dataset is not None:
             self._adapter.py_dataset, self._adapter.enqueuer = _BatchIndices(self._py_dataset), None
@@ -183,7 +182,7 @@ class _BatchIndices(keras.utils.PyDataset):
 
 
 class _ArrayBatch(tuple[Any, ...]):
-    """(inputs, target, sample weights) sliced from arrays, which therefore needs no conversion."""
+    """(inputs, target, sample weights) sliced from in-memory arrays. The type tells `Feed` to skip converting it."""
 
 
 def _as_array(leaf: Any) -> Any:
@@ -197,7 +196,7 @@ def _array_batches(
 
     While `read_ahead()` is true, no callback can edit the arrays, so `per_gather` batches are gathered at once.
     """
-    # Keras supplies only the indices: its loader costs as much as a small model's step, and casts float64 to float32.
+    # Take only indices from Keras, because its loader is as slow as a small model's step and casts float64 to float32.
     placeholder = np.empty((arrays._num_samples, 0), "float32")
     order = ArrayDataAdapter(placeholder, batch_size=size * per_gather, shuffle=shuffle)
     parts = keras.utils.unpack_x_y_sample_weight(arrays._inputs)

@@ -1,4 +1,4 @@
-"""One epoch of training, evaluation or prediction, with Keras's batch callbacks, whose batch index is a micro-step."""
+"""Runs one epoch of training, evaluation or prediction. The `batch` index given to callbacks counts micro-steps."""
 
 import math
 import time
@@ -27,10 +27,10 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, inte
     if fixed_length:
         updates_per_execution: float = math.ceil(interval / plan.accumulation)
     else:
-        # Each execution rechecks the guards, in case user code changed the model. Reading arrays runs no user code.
+        # Only a new execution checks whether user code changed the model. Array data runs none, so one is enough.
         updates_per_execution = math.inf if feed.in_memory else plan.updates_per_execution
     planned = None if feed.num_batches is None else state.updates + loop.updates_in(feed.num_batches) * epochs_left
-    # RNG keys follow the optimizer's iteration count, so that a reloaded model continues its random sequence.
+    # Derive RNG keys from the optimizer's iteration count, so that a reloaded model continues its random sequence.
     iterations = getattr(model.optimizer, "inner_optimizer", model.optimizer)._iterations
     start = state.micro_steps = max(state.micro_steps, int(iterations.value) * plan.accumulation)
     outfeed = Outfeed({}, plan.replicas)
@@ -88,9 +88,9 @@ def stop_requested(model: keras.Model, session: Session, flag: str) -> bool:
 def _infer(
     session: Session, feed: Feed, on_begin: Any, interval: int, *, scored: bool
 ) -> Iterator[tuple[int, list[Any]]]:
-    """Run inference. After every `interval` micro-steps, yield the last one's index and the replicas' new results."""
+    """Run inference. Every `interval` micro-steps, yield the micro-step index and the results since the last yield."""
     loop, results = session.loop, []
-    loop.train_state.updates += 1  # New RNG keys for each call, for layers that are random in inference.
+    loop.train_state.updates += 1  # Changes the RNG keys, so layers that are random in inference vary per call.
     feed.rewind()
     with feed.epoch(loop.shard_filter, loop.plan.replicas) as batches, loop.infeed(batches, training=False) as infeed:
         for index, step in enumerate(loop.micro_steps(infeed)):

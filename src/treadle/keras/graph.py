@@ -62,7 +62,7 @@ def resolve_refs(pytree: Any, values: Mapping[TensorRef, Any]) -> Any:
 
 
 def functional_of(model: Any) -> Functional | None:
-    """Return the `Functional` behind a functional or Sequential model, or None if there is none or `call` is custom."""
+    """Return the `Functional` behind a functional or Sequential model. None if it has none or overrides `call`."""
     if isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call:
         return model._functional
     return model if isinstance(model, Functional) and type(model).call is Functional.call else None

@@ -45,7 +45,7 @@ class KerasObjective(Objective, Receiver):
         return {"loss": loss.sum() if loss.ndim else loss}
 
     def logs(self) -> dict[str, Any]:
-        """Return the metrics' results or, as in Keras, a custom `compute_metrics`' last result if its keys differ."""
+        """Return the metrics' results. As in Keras, a custom `compute_metrics`' result is used if its keys differ."""
         with torch.no_grad():
             results = self._model.get_metrics_result()
         return dict(self._custom_logs) if self._custom_logs and self._custom_logs.keys() != results.keys() else results

@@ -62,7 +62,7 @@ class LARS(keras.optimizers.Optimizer):
     w -= v
 
     Args:
-        epsilon: 0 stands for 1e-7.
+        epsilon: If 0, 1e-7 is used instead.
         exclude_from_layer_adaptation: Regular expressions. A variable whose `name` matches has q = 1 and no decay.
     """
 
@@ -158,5 +158,5 @@ def _regularized(base: type, strength: float) -> type:
 
 
 def _as_rate(rate: Any) -> Any:
-    """Convert an int learning rate, which Keras refuses."""
+    """Convert an int learning rate to float, because Keras refuses ints."""
     return rate if callable(rate) else float(rate)

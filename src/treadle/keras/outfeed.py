@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
 
 
 class OutfeedQueue(Receiver):
-    """Keeps the entry of every micro-step or, with `last`, only the newest. It also works in a compiled step.
+    """Keeps what each micro-step enqueues or, with `last=True`, only the newest entry. Works in compiled steps too.
 
     Entries come back as host tensors, in the structure that was enqueued. With several replicas they gain a
     replica axis, and replicas or samples for which the data ran out are filled with NaN.
@@ -82,7 +82,7 @@ class OutfeedQueue(Receiver):
 
 
 def _is_fake(value: Any) -> bool:
-    """`FakeTensor` is this package's one use of private torch API. A torch without it cannot trace, so none is fake."""
+    """Whether `value` is a tracing `FakeTensor`. That class is private torch API, so allow for it being absent."""
     return isinstance(value, getattr(sys.modules.get("torch._subclasses.fake_tensor"), "FakeTensor", ()))
 
 

@@ -50,7 +50,7 @@ def check_weights(variables: Mapping[str, Any], dtype: torch.dtype) -> None:
 
 
 def upcast_moving_statistics(layers: Iterable[Any]) -> None:
-    """Cast 16-bit batch-norm statistics to float32: the moving mean would stall, and the variance overflow."""
+    """Cast batch-norm statistics to float32, because in 16 bits small updates round away and the variance overflows."""
     for layer in layers:
         if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
             for variable in (layer.moving_mean, layer.moving_variance):

@@ -27,8 +27,8 @@ _FIT_ATTRIBUTES = {"history", "loss", "optimizer", "stop_evaluating", "stop_pred
 def lower(model: keras.Model, *, logits: bool = False) -> Program:
     """Return a built Keras model as a program that `treadle.Trainer` takes in place of a torch module.
 
-    The program shares the model's weights, so `model.parameters()` is what the optimizer takes, and the
-    model is current after every update. Regularizers and `add_loss` terms join the loss.
+    The program shares the model's weights, so give `model.parameters()` to the optimizer, and every update shows
+    in the model at once. Regularizers and `add_loss` terms are added to the loss.
 
     Args:
         model: A Sequential, functional or subclassed model.
@@ -46,7 +46,7 @@ def lower(model: keras.Model, *, logits: bool = False) -> Program:
 class _Instruction(NamedTuple):
     call: Call
     graph_index: int
-    """The call's index in the unsplit graph. It selects the random stream, which is thus the same for any splits."""
+    """The call's index in the whole graph. It selects the random stream, so pipeline splits change no values."""
     inputs: list[TensorRef]
     lowering: Callable[[Any, Any, Context], Tensor] | None
     logits: bool
@@ -82,7 +82,7 @@ class KerasProgram(Program):
         self._metric_variables = {f"metric {n}": v for n, v in enumerate([*self.rnn_states, *model.metrics_variables])}
         self._names = {id(variable): name for name, variable in (self.variables | self._metric_variables).items()}
         self._dtype = torch.float32
-        global_seed_generator()  # Create it now: that uses Python's `random`, which is forbidden while tracing.
+        global_seed_generator()  # Create it now, because creating it uses Python's `random`, which tracing forbids.
 
         functional = functional_of(model)
         self._graph = functional and Graph(functional)
@@ -192,7 +192,7 @@ class KerasProgram(Program):
         training = step.call.kwargs.get("training", frame.training)
         if step.lowering and all(_is_unmasked_float(values[ref]) for ref in step.inputs):
             dtype = getattr(torch, operation.compute_dtype)
-            # Under the plan's autocast, a float32 layer accepts 16-bit inputs without casting them up.
+            # Cast inputs to the layer's dtype, except that under autocast a float32 layer keeps 16-bit inputs.
             if dtype in HALF_DTYPES or not autocast:
                 values = {ref: values[ref].to(dtype) for ref in step.inputs}
             context = Context(frame, self._names, dtype, training, step.logits)
@@ -200,7 +200,7 @@ class KerasProgram(Program):
             try:
                 return step.lowering(operation, inputs, context)
             except RuntimeError:
-                operation._assert_input_compatibility(inputs)  # For a bad shape, Keras's error names the layer.
+                operation._assert_input_compatibility(inputs)  # If a shape is wrong, raise Keras's clearer error.
                 raise
         if step.logits:
             raise InputError(f"logits=True does not work with the masked input of {operation.name}")
@@ -260,5 +260,5 @@ def _mask_of(value: Any) -> Tensor | None:
 
 
 def _is_unmasked_float(value: Any) -> bool:
-    """Lowerings take only unmasked float tensors. Keras's `call` handles masks and casts integers."""
+    """Whether a lowering can take `value`. Masked and integer tensors need Keras's own `call`."""
     return isinstance(value, Tensor) and value.is_floating_point() and _mask_of(value) is None

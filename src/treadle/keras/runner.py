@@ -130,7 +130,7 @@ class Runner:
         callbacks: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        """As Keras's `evaluate`. Each sample counts once, whatever the plan."""
+        """As Keras's `evaluate`. Each sample counts exactly once, whatever the batch size and number of replicas."""
         self._check_runnable("evaluate", "test_step")
         size = self.batch_size(batch_size, training=False)
         feed = Feed(x, y, sample_weight, batch_size=size, steps=steps, transform=self.transform_batch)
@@ -146,7 +146,6 @@ class Runner:
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        """As Keras's `predict`."""
         model = self.model
         self._check_runnable("predict", "predict_step")
         feed = Feed(x, batch_size=self.batch_size(batch_size, training=False), steps=steps)
@@ -221,7 +220,7 @@ def _without_writes(callback: Any) -> Any:
     """Stop `BackupAndRestore` from writing or deleting its backup: every rank restores, but only rank 0 writes."""
     if isinstance(callback, keras.callbacks.BackupAndRestore):
         callback.delete_checkpoint = False
-        callback._save_model = lambda: callback.model.save_weights(callback._weights_path)  # Waits for rank 0.
+        callback._save_model = lambda: callback.model.save_weights(callback._weights_path)  # Only waits for rank 0.
     return callback
 
 

@@ -56,7 +56,7 @@ def fingerprint(model: keras.Model, setup: Setup) -> object:
     optimizer = getattr(model, "optimizer", None)
     parts = [model._loss_tracker, optimizer, *model._flatten_layers(), *model.weights, *model.metrics_variables]
     scale = getattr(optimizer, "loss_scale_factor", None)
-    # Compared by identity. Holding each object keeps its `id` from being reused.
+    # Compare by `id`, and keep each object alive so that a new object cannot reuse its `id`.
     return setup, [(id(part), part) for part in parts], scale, model.run_eagerly, torch.initial_seed()
 
 

@@ -67,9 +67,9 @@ class KerasOptimizer(Optimizer):
         optimizer = self._optimizer
         if self.distributed_norm is not None:
             self._trained = {name: self._program.variables[name] for name in weights}
-            if not weights:  # Still join the norm's all-reduce, and count: the schedule and RNG use `iterations`.
+            if not weights:  # This rank owns no weights, but must join the norm's all-reduce and count the step.
                 self._clip([], [])
-                optimizer._iterations.assign_add(1)
+                optimizer._iterations.assign_add(1)  # The learning rate schedule and the RNG keys depend on this count.
         if not self._trained:
             return
         ordered = [gradients.get(name) for name in self._trained]
@@ -83,7 +83,7 @@ class KerasOptimizer(Optimizer):
         self._apply_bound(ordered, keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None)
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
-        # A schedule's branches may return different dtypes, so a scheduled rate needs the signature check of `step`.
+        # A schedule may return a different dtype each time, so use `step`, which checks the graph's input dtypes.
         if (graph := self._apply_bound.graph) and isinstance(self._optimizer._learning_rate, keras.Variable):
             graph([*gradients.values()])
         else:
@@ -93,7 +93,7 @@ class KerasOptimizer(Optimizer):
         optimizer, variables = self._optimizer, list(self._trained.values())
         with torch.no_grad(), precision.float64_mode(self._slot_dtype), ExitStack() as stack:
             stack.enter_context(_override(optimizer, "loss_scale_factor", None))
-            # The engine has upcast 16-bit weights, and rounds them after the step. Keras must not round them first.
+            # Hide the 16-bit dtype so Keras does not round: the engine upcast these weights, and rounds them later.
             for variable in (v for v in variables if v._dtype in ("float16", "bfloat16")):
                 stack.enter_context(_override(variable, "_dtype", precision.dtype_name(variable._value.dtype)))
             if self.distributed_norm is not None and optimizer.global_clipnorm:
@@ -110,7 +110,7 @@ class KerasOptimizer(Optimizer):
         return [gradient * clip_factor(norm, limit) for gradient in gradients]
 
     def slots(self) -> dict[str, list[Tensor]]:
-        """Keras's optimizers keep each kind of slot in a list that runs parallel to their variables."""
+        """Return each weight's state tensors, found in the optimizer's lists that have one entry per weight."""
         optimizer = self._optimizer
         unassigned, variables = {id(slot): slot for slot in optimizer.variables}, optimizer._trainable_variables
         lists = [x for x in vars(optimizer).values() if isinstance(x, list) and x is not optimizer._variables]
@@ -140,7 +140,7 @@ class KerasOptimizer(Optimizer):
         return [settings, Guarded("", constraints), Guarded("", [type(optimizer).update_step]), *each_constraint]
 
     def _convert_slots(self) -> None:
-        """Give each slot the device and memory format of its weight, and a dtype of at least float32."""
+        """Give each optimizer state tensor its weight's device and memory format, and a dtype of at least float32."""
         weights = {variable.shape: variable.value for variable in self._optimizer._trainable_variables}
         for weight in weights.values():
             self._slot_dtype = torch.promote_types(self._slot_dtype, weight.dtype)
@@ -161,7 +161,7 @@ class KerasOptimizer(Optimizer):
 
 
 class _InPlaceScope(keras.StatelessScope):
-    """Assigns in place, so that a `value` read earlier sees the assignment, as it does with real variables."""
+    """A scope that assigns in place, so that an earlier `variable.value` sees the update, as outside a scope."""
 
     def add_update(self, update: tuple[Any, Tensor]) -> None:
         variable, value = update

@@ -22,7 +22,7 @@ def _as_shape(shape: Any) -> Any:
 
 @monkeypatch(keras.Layer, "__init__")
 def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-    """Accept `weights=`, and the input shape arguments of a first layer, about which Keras 3 would warn."""
+    """Accept `weights=`, and a first layer's `input_shape=` and its variants, which Keras 3 would warn about."""
     shape, size = kwargs.pop("input_shape", None), kwargs.pop("batch_size", None)
     shape = _as_shape(kwargs.pop("input_dim", None) if shape is None else shape)
     batch_shape = kwargs.pop("batch_input_shape", None if shape is None else (size, *shape))
@@ -42,7 +42,7 @@ def _set_initial_weights(post_build: Function, self: Any) -> None:
         if expected != given:
             raise DimensionError(f"{self.name} was given weights of shapes {given}, but has {expected}")
         for weight, array in zip(self.weights, arrays, strict=True):
-            if weight._value is None:  # In a symbolic call, an assignment would be discarded.
+            if weight._value is None:  # Symbolic call: an assignment would be lost, so replace the initializer.
                 weight._initializer = lambda _, dtype, array=array: keras.ops.convert_to_tensor(array, dtype)
             else:
                 weight._direct_assign(keras.ops.convert_to_tensor(array, weight._dtype))
@@ -91,7 +91,7 @@ for _rank in (1, 2, 3):
     _pool = ArgumentMap(order=("pool_size", "strides", "padding", "data_format"), defaults={"pool_size": 2})
     _pool.patch(getattr(layers, f"AveragePooling{_rank}D"))
     ArgumentMap(defaults={"recurrent_activation": "hard_sigmoid"}).patch(getattr(layers, f"ConvLSTM{_rank}D"))
-# Keras 2 computes fan-in and fan-out for an attention kernel as for a convolution kernel.
+# As in Keras 2, initialize an attention kernel like a convolution's: don't tell the initializer its input/output axes.
 layers.EinsumDense._update_kernel_initializer = lambda self, *_: self.kernel_initializer
 provide(lambda l1=0.01, l2=0.01: keras.regularizers.L1L2(l1, l2), "keras.regularizers.l1_l2")
 provide(ArgumentMap(renamed={"alpha": "negative_slope"}).wrap("relu", activations.relu), "keras.activations.relu")

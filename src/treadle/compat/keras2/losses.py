@@ -26,7 +26,7 @@ class Reduction:
 
 ArgumentMap(order=("name", "dtype")).patch(keras.Metric)
 ArgumentMap(converted={"fn": lambda fn: getattr(keras.metrics, fn) if isinstance(fn, str) else fn}).patch(
-    keras.metrics.MeanMetricWrapper  # TensorFlow's .h5 files store the function's name.
+    keras.metrics.MeanMetricWrapper  # Accept a name for `fn`, because TensorFlow's .h5 files store the name.
 )
 ArgumentMap(
     order=("reduction", "name"), converted={"reduction": lambda how: "sum_over_batch_size" if how == "auto" else how}
@@ -35,7 +35,7 @@ ArgumentMap(
 
 @monkeypatch(keras.Loss, "__call__")
 def _call_loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-    """Treat a list of numbers as one tensor, not as several targets, and keep `_keras_logits` through the cast."""
+    """Treat a list of numbers as one tensor, not several. Keep `y_pred._keras_logits` when casting to `self.dtype`."""
     y_true, y_pred = (convert(y) if _is_numbers(y) else y for y in (y_true, y_pred))
     if hasattr(y_pred, "_keras_logits") and (cast := convert(y_pred, self.dtype)) is not y_pred:
         vars(cast).update(vars(y_pred))
@@ -48,7 +48,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _crossentropy(compute: Function, target: Any, output: Any, from_logits: bool = False, **axis: int) -> Any:
-    """Like Keras 2, use the logits behind a softmax or sigmoid. Keras 3 clips probabilities, which stops gradients."""
+    """As in Keras 2, use a softmax's or sigmoid's logits, because clipped probabilities (Keras 3) stop gradients."""
     if isinstance(logits := getattr(output, "_keras_logits", None), Tensor):
         output, from_logits = logits.to(output.dtype), True
     return compute(target, output, from_logits, **axis)
@@ -72,14 +72,14 @@ lowerings._ACTIVATIONS[activations.sigmoid] = activations.sigmoid  # Unlike `tor
 
 @monkeypatch(loss_module, "apply_mask")
 def _apply_mask(apply: Function, sample_weight: Any, mask: Any, dtype: Any, reduction: Any) -> Any:
-    """In Keras 2.6 masked steps count in a loss's mean, as zeros."""
+    """Count masked timesteps as zeros in a loss's mean, as Keras 2.6 does. Keras 3 leaves them out of the mean."""
     return apply(sample_weight, mask, dtype, "sum")
 
 
 @monkeypatch(CompileLoss, "call")
 @monkeypatch(CompileMetrics, "update_state")
 def _targets_as_columns(method: Function, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-    """Reshape [N] targets to [N, 1], or `y_true - y_pred` in a custom loss would broadcast to [N, N]."""
+    """Reshape [N] targets to [N, 1]. Otherwise `y_true - y_pred` in a custom loss would broadcast to [N, N]."""
     y_true = tree.map_structure(lambda y: y[:, None] if getattr(y, "ndim", 0) == 1 else y, y_true)
     return method(self, y_true, y_pred, sample_weight)
 
@@ -97,7 +97,7 @@ def _clone_metric(metric: Any) -> Any:
 
 
 def _patch_metric_class(cls: Any) -> None:
-    """Let a Metric subclass define `reset_states`, the older name, and copy its result, which may be a variable."""
+    """Accept Keras 2's name `reset_states`. Make `result` return a copy, because it may return a live variable."""
     if "reset_states" in vars(cls) and "reset_state" not in vars(cls):
         cls.reset_state = cls.reset_states
     if "result" in vars(cls):

@@ -47,7 +47,7 @@ keras.Model.train_step = torch.enable_grad()(keras.Model.train_step)
 @monkeypatch(BaseTrainer, "compile")
 def _compile(compile: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     compile(self, *args, **kwargs)
-    # Pass `training` even to a `call` that lacks the argument, or its dropout and batch norms run in inference mode.
+    # Pass `training` even if `call` lacks that argument. Otherwise its dropout and batch norms run in inference mode.
     self._call_has_training_arg = True
     for optimizer in (self.optimizer, getattr(self.optimizer, "inner_optimizer", None)):
         for name in ("apply_gradients", "minimize") if optimizer else ():
@@ -73,7 +73,7 @@ def _build(build: Function, self: Any, input_shape: Any = None) -> None:
 
 
 def _graph_property(name: str) -> property:
-    """Keras 3 gives a Sequential model an `input` and an `output` only once it has been called."""
+    """Return an `input` or `output` property that works once a Sequential is built. Keras 3's needs a call first."""
     original = getattr(keras.Sequential, name).fget
 
     def get(self: Any) -> Any:
@@ -87,7 +87,7 @@ keras.Sequential.input, keras.Sequential.output = _graph_property("input"), _gra
 
 @monkeypatch(keras.Model, "build")
 def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
-    """As in Keras 2, create the weights of a subclass that defines no `build` by calling it symbolically."""
+    """If a subclass defines no `build`, create its weights by running `call` on symbolic inputs, as Keras 2 does."""
     if is_default(type(self).build) and not self._called and not all(layer.built for layer in self._layers):
         compute_output_spec(self.call, keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
     build(self, input_shape)
@@ -109,7 +109,7 @@ def _compiled_loss(
 
 
 def _metrics_names(self: Any) -> list[str]:
-    """List the losses, and then each metric. Keras 3 has a single name for all the metrics passed to `compile`."""
+    """Return the loss names, then each metric's name. Keras 3 would list `compile`'s metrics under a single name."""
     compiled = getattr(self, "_compile_metrics", None)
     losses = [self._loss_tracker, *getattr(self._compile_loss, "metrics", ())] if self.compiled else []
     others = [metric.name for metric in self.metrics if metric is not compiled and metric not in losses]

@@ -13,7 +13,7 @@ provide_from(keras, ("initializers", "losses", "metrics", "optimizers"), "tf")
 for _name in ("losses", "metrics", "preprocessing.image", "preprocessing.sequence", "preprocessing.text"):
     _module = sys.modules[f"{legacy_keras.__name__}.{_name}"]
     _present = dir(find(f"keras.{_name}"))
-    # Keras 3 still ships these, for its TensorFlow backend. They need no TensorFlow.
+    # Add the Keras 2 names that Keras 3 exports only for its TensorFlow backend. They work without TensorFlow.
     provide_from(_module, [n for n in vars(_module) if n[0] != "_" and n not in _present], f"keras.{_name}")
 
 _RANDOM = [f"Random{name}" for name in ("Contrast", "Crop", "Flip", "Rotation", "Translation", "Zoom")]

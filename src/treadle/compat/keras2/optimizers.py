@@ -73,7 +73,7 @@ def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
     scaling, sources = isinstance(self, LossScaleOptimizer), keras.tree.flatten(params)
     with torch.enable_grad():
         target = self.get_scaled_loss(loss) if scaling else loss
-    gradients = differentiate([target], sources, keep=True)
+    gradients = differentiate([target], sources, None, retain_graph=True, create_graph=False)
     for gradient, source in zip(gradients, sources, strict=True):
         if gradient is None:
             name = getattr(source, "path", "a tensor")
@@ -101,7 +101,7 @@ def _apply_gradients(apply: Function, self: Any, grads_and_vars: Iterable[Any], 
     pairs = [(None if gradient is None else convert(gradient), variable) for gradient, variable in grads_and_vars]
     with torch.no_grad():
         if isinstance(self, LossScaleOptimizer):
-            # Keras 2 takes gradients that are unscaled already, and Keras 3 is about to unscale them.
+            # Keras 2 callers pass unscaled gradients. Scale them again, because Keras 3's `apply` will unscale them.
             pairs = [(None if g is None else _at_least_float32(g) * self.loss_scale, variable) for g, variable in pairs]
         apply(self, pairs)
     return self.iterations

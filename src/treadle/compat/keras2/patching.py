@@ -21,7 +21,7 @@ class ArgumentMap:
     renamed: Mapping[str, str] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     converted: Mapping[str, Function] = field(default_factory=dict)
-    """Value converters, by Keras 3 name. They apply only to keyword arguments and to those in `order`."""
+    """Functions that convert an argument's value, by its Keras 3 name. Positional arguments need `order` to be set."""
     only: Mapping[str, Any] = field(default_factory=dict)
     """Arguments that Keras 3 removed, each with the only value that is still accepted."""
     hints: Sequence[str] = ()
@@ -68,6 +68,6 @@ def monkeypatch(owner: Any, name: str) -> Callable[[Function], Function]:
 def _copy_metadata(original: Function, function: Function) -> Function:
     functools.update_wrapper(function, original, updated=() if isinstance(original, type) else ("__dict__",))
     if original.__name__ == "__init__":
-        # Keras builds a layer's config with `getfullargspec`, which does not follow `__wrapped__`.
+        # Set the signature, because Keras builds a layer's config with `getfullargspec`, which ignores `__wrapped__`.
         vars(function)["__signature__"] = inspect.signature(original)
     return function

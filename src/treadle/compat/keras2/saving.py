@@ -1,4 +1,4 @@
-"""Keras 2's paths for saving and loading. SavedModel and TensorFlow checkpoint paths hold Keras 3's formats."""
+"""Accepts Keras 2's file paths. Saving to a SavedModel or TensorFlow checkpoint path writes a Keras 3 file instead."""
 
 import os
 from pathlib import Path
@@ -40,7 +40,7 @@ def _load_model(load: Function, filepath: Any, *args: Any, **kwargs: Any) -> Any
 
 @monkeypatch(saving_utils, "try_build_compiled_arguments")
 def _build_optimizer(_: Function, model: Any) -> None:
-    """When loading an .h5 file, Keras 3 would build the optimizer for no weights, so training could not resume."""
+    """Build a loaded .h5 model's optimizer for its weights. Keras 3 builds it for none, so training cannot resume."""
     model.optimizer.build(model.trainable_variables)
 
 
@@ -60,7 +60,7 @@ def _save_weights(
 
 
 class _LoadStatus:
-    """The result of `load_weights`. Its checks can pass, since Keras 3 has already raised for any missing weight."""
+    """What `load_weights` returns. Checks for missing weights just pass, because Keras 3 would already have raised."""
 
     def expect_partial(self) -> Self:
         return self
@@ -82,7 +82,7 @@ def _load_weights(load: Function, self: Any, filepath: Any, by_name: bool = Fals
 
 @monkeypatch(keras.callbacks.ModelCheckpoint, "__init__")
 def _init_model_checkpoint(init: Function, self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    init(self, _WEIGHTS_SUFFIX, *args, **kwargs)  # A placeholder that passes Keras 3's checks of the suffix.
+    init(self, _WEIGHTS_SUFFIX, *args, **kwargs)  # Pass a dummy path, because Keras 3 refuses Keras 2's suffixes.
     self.filepath = os.fspath(filepath)
 
 
@@ -90,7 +90,7 @@ ArgumentMap(only={"period": 1}).patch(keras.callbacks.ModelCheckpoint)
 
 
 def _saved_path(filepath: Any) -> Any:
-    """Return the Keras 3 file that saving to a Keras 2 path created, if there is one."""
+    """Return the Keras 3 file that was written when saving to `filepath`, or else `filepath` itself."""
     if not isinstance(filepath, (str, os.PathLike)):
         return filepath
     path = os.fspath(filepath)

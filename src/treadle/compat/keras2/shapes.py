@@ -1,4 +1,4 @@
-"""Gives user code shapes as `TensorShape`s, which have `as_list`. Keras, torch and treadle still get tuples."""
+"""Makes Keras shapes `TensorShape`s in user code, so `as_list` works. Keras, torch and treadle still get tuples."""
 
 import functools
 import sys
@@ -38,7 +38,7 @@ def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
 
 
 class _LayerShape:
-    """`Layer.input_shape` or `output_shape`. It has no `__set__`, so layers can still assign to those names."""
+    """The descriptor for `Layer.input_shape` and `output_shape`. It has no `__set__`, so layers can assign to them."""
 
     def __init__(self, side: str) -> None:
         self._side = side

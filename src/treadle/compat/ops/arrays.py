@@ -17,7 +17,7 @@ from treadle.errors import DimensionError, InputError, UnsupportedError
 
 
 class _ShapeArray(np.ndarray[Any, Any]):
-    """The result of `tf.shape`. It is a NumPy array, not a tensor, so a step that reshapes by it can be compiled."""
+    """The result of `tf.shape`: a NumPy array, not a tensor, so that `tf.reshape(x, shape)` can be compiled."""
 
     def __getitem__(self, index: Any) -> Any:
         return _shape_array(np.asarray(self)[index])
@@ -274,7 +274,7 @@ class TopK(NamedTuple):
 
 @op("math.top_k", "nn.top_k")
 def top_k(input: Any, k: Any = 1, sorted: bool = True) -> TopK:
-    """Of equal values, the one with the lower index comes first."""
+    """Ties go to the lower index, as in TensorFlow."""
     values, indices = _sorted(input, -1, "DESCENDING")
     return TopK(values.narrow(-1, 0, int(k)), indices.narrow(-1, 0, int(k)).int())
 

@@ -12,7 +12,7 @@ from treadle.compat.ops.symbolic import Function, op
 from treadle.compat.tensors import convert, convert_pair, int_list
 
 KERAS_ACTIVATIONS: dict[Function, Function] = {}
-"""The Keras activation that replaces each of these in a layer, so that the layer is lowered and saves as stock."""
+"""Maps each `tf.nn` activation to Keras's, which a layer uses instead so that it can be lowered and saved as usual."""
 
 
 def _activation(*paths: str) -> Callable[[Function], Function]:
