@@ -44,7 +44,7 @@ def _read(guarded: Guarded) -> dict[Any, Any]:
 
 
 def _restore(holder: Any, old: dict[Any, Any], key: Any) -> None:
-    """Set `key` back to its value in `old`, an earlier result of `_read`, or delete it if `old` lacks it."""
+    """Undo a change to `key`, using `old`, an earlier result of `_read`. A new variable of a function becomes None."""
     if isinstance(holder, FunctionType):
         cells = dict(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
         if key in cells:

@@ -1,4 +1,4 @@
-"""The private parts of `torch.nn.Module` that this front end uses, as `torch.func.functional_call` does."""
+"""The private parts of `torch.nn.Module` that `engine.nn` uses, mostly to swap a module's tensors for one pass."""
 
 from collections.abc import Callable
 from typing import Any

@@ -40,7 +40,7 @@ class MomentumSGD(RuleOptimizer):
 
 
 class LARS(RuleOptimizer):
-    """v = momentum*v + lr*lars_update(g); w -= v. Biases and norm layers' weights use g itself, with no decay."""
+    """Momentum SGD with weight decay, scaled by LARS's trust ratio. 1-D weights get neither the decay nor the ratio."""
 
     @staticmethod
     def prepare(group: dict[str, Any], weight: Tensor, state: dict[str, Any]) -> Operands:

@@ -45,12 +45,12 @@ class _PrincipalAxes(NamedTuple):
 
 
 class LinearProbe:
-    """Fits heads to one set of features.
+    """Fits linear heads, with an L2 penalty, to one set of features.
 
     Args:
         weights: A loss weight for each image, so that a class-balanced sample stands for the full dataset.
-        prior: An earlier head. The penalty pulls towards it instead of towards zero.
-        prior_is_unseen: Whether `prior` was fitted without these images. If not, cross-validation ignores `prior`.
+        prior: An earlier head. The L2 penalty pulls the weights towards it instead of towards zero.
+        prior_is_independent: True if `prior` never trained on these images, so that cross-validation may use it.
     """
 
     def __init__(
@@ -61,11 +61,11 @@ class LinearProbe:
         weights: NDArray[np.float64],
         prior: LinearHead | None = None,
         *,
-        prior_is_unseen: bool = False,
+        prior_is_independent: bool = False,
     ) -> None:
         self._task = task
         self._prior = prior
-        self._prior_is_unseen = prior_is_unseen
+        self._prior_is_independent = prior_is_independent
         self._features = features
         self._labels = torch.from_numpy(labels)
         self._weights = torch.from_numpy(weights / weights.sum()).float()
@@ -97,7 +97,7 @@ class LinearProbe:
 
     def _fit(self, width: int, problems: Sequence[tuple[Mask, float]]) -> Iterator[LinearHead]:
         axes, outputs, prior = self._axes(width), len(self._task.names), self._prior
-        uses_prior = [self._prior_is_unseen or bool(mask.all()) for mask, _ in problems]
+        uses_prior = [self._prior_is_independent or bool(mask.all()) for mask, _ in problems]
         weights = torch.stack([self._weights * torch.from_numpy(mask) for mask, _ in problems], 1)
         totals = weights.sum(0)
         strengths = torch.tensor([strength for _, strength in problems])

@@ -186,7 +186,7 @@ class Phases:
         images, strata, seen = self._job.data.training.select(rows), self._strata[rows], self._inherited.seen
         weights = np.bincount(self._strata)[strata] / np.bincount(strata)[strata]
         unseen = len(seen) > 0 and not np.isin(images.digests, seen).any()
-        return LinearProbe(self._task, features, images.labels, weights, self._prior, prior_is_unseen=unseen)
+        return LinearProbe(self._task, features, images.labels, weights, self._prior, prior_is_independent=unseen)
 
     def _predict(self, images: ImageSet, head: LinearHead) -> HeldOut:
         outputs, preprocessing = [], self._network.card.preprocessing

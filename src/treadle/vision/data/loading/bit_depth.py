@@ -39,7 +39,7 @@ def read_values(image: Image.Image) -> tuple[NDArray[Any], NDArray[np.uint8] | N
 def to_8_bit(image: Image.Image, white_level: int) -> Image.Image:
     """Convert a 16-bit image to 8 bits, mapping `white_level` and above to 255.
 
-    Pillow's own conversion would clip grey values at 255, and keep only the high byte of colour values.
+    Pillow's own conversion clips grey values at 255, and assumes that colour values fill all 16 bits.
     """
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):  # In a PGM, mode "I" has only 16 bits.
         raise ValueError("its signed or 32-bit values have no fixed range; save it with 8 or 16 bits")
