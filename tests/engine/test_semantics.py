@@ -315,3 +315,21 @@ def test_an_error_with_another_cause_is_raised_and_leaves_channels_last_on():
         trainer.run([(x * 0, y)])
     trainer.run([(x, y)])
     assert model.layouts[-1] is False
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_models_own_error_is_raised_even_if_it_does_not_recur(failures):
+    def flaky(module, inputs):
+        if remaining:
+            raise remaining.pop()
+
+    model, remaining = NeedsContiguous().double(), [RuntimeError("the sensor is offline")] * failures
+    model.strict = False
+    model.head.register_forward_pre_hook(flaky)
+    batches = micro_batches([4], (2, 5, 5))
+    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64"))
+    with pytest.raises(RuntimeError, match="the sensor is offline"):
+        trainer.run(batches)
+    assert trainer.updates == 0
+    trainer.run(batches)
+    assert (trainer.updates, model.layouts[-1]) == (1, False)

@@ -9,8 +9,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, RetryPass, Stage, Tensors, make_key, pytree
+from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, Stage, Tensors, make_key, pytree
 from treadle.engine.nn import torch_internals
+from treadle.engine.nn.channels_last import ChannelsLast
 from treadle.engine.nn.split import SplitModule, StageValues
 from treadle.engine.step import saved_for_recompute, saving_for_recompute
 from treadle.errors import InputError
@@ -35,9 +36,7 @@ class ModuleProgram(Program):
         }
         self._weight_slots = self._find_slots(torch_internals.parameter_table)
         self._state_slots = self._find_slots(torch_internals.buffer_table)
-        self._channels_last = [module for module in self._modules.values() if isinstance(module, nn.Conv2d)]
-        self._suspended: list[nn.Conv2d] = []
-        """Holds the convolutions of `_channels_last` while a failed pass is retried without that layout."""
+        self._channels_last = ChannelsLast(self._modules.values())
         self._dtype = torch.float32
         self.names = self._paths = [path for path, _ in model.named_modules() if path]
 
@@ -93,11 +92,10 @@ class ModuleProgram(Program):
             stack.callback(_write, self._state_slots, self.state())
             _write(self._weight_slots, frame.weights)
             _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
-            for convolution in self._channels_last:
-                stack.enter_context(convolution.register_forward_pre_hook(_to_channels_last))
+            stack.enter_context(self._channels_last.around_pass())
             self._add_hooks(frame, stack)
             yield
-            frame.new_state, self._suspended = self.state(), []
+            frame.new_state = self.state()
 
     def _add_hooks(self, frame: Frame, stack: ExitStack) -> None:
         for name in frame.requested:
@@ -106,12 +104,12 @@ class ModuleProgram(Program):
             stack.enter_context(frame.checks.on_modules({self._modules[name]: name for name in self.names}))
 
     def _run_whole(self, inputs: Any, frame: Frame) -> Any:
-        with self._channels_last_fallback(frame):
+        with self._channels_last.around_forward(recomputing=frame.recomputing):
             return _checked(call(self._roots[""], self._prepare(inputs)), frame)
 
     def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
         tables = [torch_internals.buffer_table(module) for module in self._modules.values()]
-        with self._channels_last_fallback(frame):
+        with self._channels_last.around_forward(recomputing=frame.recomputing):
             if frame.recomputing:
                 # Recompute from copies of the first run's inputs and buffers, including non-persistent ones.
                 values, buffers = saved_for_recompute()
@@ -126,28 +124,12 @@ class ModuleProgram(Program):
         return values if isinstance(values, StageValues) else _checked(values, frame)
 
     def _prepare(self, inputs: Any) -> Any:
-        if self._channels_last:
+        if self._channels_last.may_retry:
             # Copy, because a retry without channels_last needs the inputs, and the model may change them in place.
             inputs = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
         if self._dtype != torch.float16:
             return inputs
         return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
-
-    @contextmanager
-    def _channels_last_fallback(self, frame: Frame) -> Iterator[None]:
-        """If the block fails, raise `RetryPass` with channels_last off, since that layout breaks `x.view(n, -1)`.
-
-        If the retry fails too, the layout was not the cause: turn channels_last back on, and raise that error.
-        """
-        try:
-            yield
-        except (RuntimeError, ValueError) as error:
-            if self._suspended:
-                self._channels_last, self._suspended = self._suspended, []
-            elif self._channels_last and not frame.recomputing and not isinstance(error, torch.OutOfMemoryError):
-                self._channels_last, self._suspended = [], self._channels_last
-                raise RetryPass from error
-            raise
 
     @contextmanager
     def _mode(self, training: bool) -> Iterator[None]:
@@ -223,13 +205,6 @@ def _write(slots: Mapping[str, list[_Slot]], tensors: Tensors) -> None:
     for name, aliases in slots.items():
         for table, key in aliases:
             table[key] = tensors[name]
-
-
-def _to_channels_last(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A pre-hook that makes a convolution's inputs channels_last. It leaves the weights, so the model is unchanged."""
-    return tuple(
-        x.to(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x for x in inputs
-    )
 
 
 def _record_output(frame: Frame, name: str, module: nn.Module, inputs: object, output: object) -> None:
