@@ -43,15 +43,25 @@ class Loop:
         step_plan = replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
         self._step = ForwardBackward(program, objective, step_plan)
         self.mesh = Mesh(plan, plan.stage_count if self._needs_split else len(self._step.stages))
-        self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, self._step.guarded)
-        self._pipeline = None if self._needs_split else self._make_pipeline()
-        program.place(self._device, self._dtypes.weights)
+        self._set_up()
         world = self.mesh.world
         self.train_state = TrainState(world.from_rank_zero(torch.initial_seed) if plan.seed is None else plan.seed)
-        world.broadcast([*program.weights().values(), *program.state().values()])
         hardware.warn_if_slow(self._dtypes.compute, self._device)
         if plan.check_numerics and plan.compile == "on":
             log.warning("the training step runs uncompiled: check_numerics inspects each layer's values")
+
+    def _set_up(self) -> None:
+        program = self._program
+        self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, self._step.guarded)
+        self._pipeline = None if self._needs_split else self._make_pipeline()
+        program.place(self._device, self._dtypes.weights)
+        self.mesh.world.broadcast([*program.weights().values(), *program.state().values()])
+
+    def refresh(self) -> None:
+        """Adopt any layers that user code has added or replaced, such as a new head. They get rank 0's weights."""
+        if self._program.refresh():
+            self._step = ForwardBackward(self._program, self._objective, self._step.plan)
+            self._set_up()
 
     @property
     def compiled(self) -> bool:

@@ -128,6 +128,7 @@ class Trainer:
         Raises:
             DimensionError: A micro-batch is empty, or larger than the plan's.
         """
+        self._loop.refresh()
         modes = self._modes(outfeed)
         collected = Outfeed(modes, self._plan.replicas)
         # Each execution re-checks the compile guards, so use longer ones if no user code can run between updates.
@@ -169,7 +170,12 @@ class Trainer:
             return asked or self._loop.train_state.updates % length == 0
 
         with infeed:
-            while samples := self._loop.execute(infeed, collected, self._updater, planned, ends):
+            while True:
+                self._loop.refresh()
+                with self._program.mode(training=True):
+                    samples = self._loop.execute(infeed, collected, self._updater, planned, ends)
+                if not samples:
+                    break
                 yield Execution(self.updates, samples, collected.drain())
         self._interrupted = None
 
@@ -217,6 +223,7 @@ class Trainer:
     def save(self, path: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Write a checkpoint folder atomically. `extra` is any pytree of plain values and tensors."""
         self._loop.broadcast_weights(self._updater)  # In case an error ended the last execution before its broadcast.
+        self._loop.refresh()
         scale = self._updater.loss_scale
         content: dict[str, Any] = {
             "position": asdict(self._loop.train_state),
@@ -236,6 +243,7 @@ class Trainer:
             ValueError: The checkpoint is damaged, or is of another model or optimizer. The trainer is left unchanged.
         """
         content = self._loop.mesh.world.from_rank_zero(lambda: checkpoint.read(Path(path)))
+        self._loop.refresh()
         own, saved = self._program.weights() | self._program.state(), content["model"]
         for name in own | saved:
             here, there = (tuple(side[name].shape) if name in side else "missing" for side in (own, saved))
@@ -252,7 +260,8 @@ class Trainer:
         return content["extra"]
 
     def _infer(self, batches: Iterable[Any], *, scored: bool) -> Iterator[tuple[int, Any]]:
-        with self._loop.infeed(batches, training=False) as infeed:
+        self._loop.refresh()
+        with self._program.mode(training=False), self._loop.infeed(batches, training=False) as infeed:
             for index, step in enumerate(self._loop.micro_steps(infeed)):
                 yield from self._loop.infer(step, index, scored=scored)
 

@@ -102,6 +102,14 @@ class Program(ABC):
     def guarded(self) -> list[Guarded]:
         """Return the objects whose Python values the stages read, so that a change to one causes a recompilation."""
 
+    def refresh(self) -> bool:
+        """Pick up layers and weights that user code has added, removed or replaced. Return whether there were any."""
+        return False
+
+    def mode(self, training: bool) -> AbstractContextManager[None]:
+        """Return a context manager that holds the model in training or inference mode, around any number of passes."""
+        return nullcontext()
+
     def bind(self, frame: Frame) -> AbstractContextManager[None]:
         """Return a context manager around a whole pass: the stages, the loss and the backward pass."""
         return nullcontext()

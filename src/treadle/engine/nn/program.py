@@ -1,7 +1,7 @@
 """`ModuleProgram`, the `Program` for a `torch.nn.Module`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, singledispatch
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, Stage, Tensors, make_key, pytree
 from treadle.engine.nn import torch_internals
 from treadle.engine.nn.channels_last import ChannelsLast
+from treadle.engine.nn.modes import in_mode
 from treadle.engine.nn.split import SplitModule, StageValues
 from treadle.engine.step import saved_for_recompute, saving_for_recompute
 from treadle.errors import InputError
@@ -31,14 +32,29 @@ class ModuleProgram(Program):
         if hasattr(model, "stateless_call"):
             raise TypeError("this is a Keras model; use treadle.keras.accelerate, or pass treadle.keras.lower(model)")
         self._roots = {"": model} | ({"loss_fn": loss_fn} if isinstance(loss_fn, nn.Module) else {})
+        self._dtype = torch.float32
+        self._structure: object = None
+        self.names = self._paths = list[str]()
+        self.refresh()
+
+    def refresh(self) -> bool:
         self._modules = {
             path: module for name, root in self._roots.items() for path, module in root.named_modules(prefix=name)
         }
         self._weight_slots = self._find_slots(torch_internals.parameter_table)
         self._state_slots = self._find_slots(torch_internals.buffer_table)
+        # Compare by `id`, and keep each object alive so that a new one cannot reuse its `id`.
+        parts = [(name, id(part), part) for name, part in (*self._modules.items(), *self.weights().items())]
+        previous, self._structure = self._structure, (parts, list(self._state_slots))
+        if previous == self._structure:
+            return False
         self._channels_last = ChannelsLast(self._modules.values())
-        self._dtype = torch.float32
-        self.names = self._paths = [path for path, _ in model.named_modules() if path]
+        self._paths[:] = [path for path, _ in self._roots[""].named_modules() if path]
+        return True
+
+    def mode(self, training: bool) -> AbstractContextManager[None]:
+        """Training never switches the loss, which may hold a frozen teacher."""
+        return in_mode([self._roots[""]] if training else [*self._roots.values()], training)
 
     def make_stages(self, splits: Sequence[str]) -> list[Stage]:
         if not splits:
@@ -87,7 +103,7 @@ class ModuleProgram(Program):
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self._mode(frame.training))
+            stack.enter_context(self.mode(frame.training))
             stack.callback(_write, self._weight_slots, self.weights())
             stack.callback(_write, self._state_slots, self.state())
             _write(self._weight_slots, frame.weights)
@@ -130,20 +146,6 @@ class ModuleProgram(Program):
         if self._dtype != torch.float16:
             return inputs
         return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
-
-    @contextmanager
-    def _mode(self, training: bool) -> Iterator[None]:
-        if training and self._roots[""].training:
-            yield  # Submodules that the user has put in eval mode, such as a frozen batch norm, stay in it.
-            return
-        flags = [(module, module.training) for module in self._modules.values()]
-        for root in self._roots.values():
-            root.train(training)
-        try:
-            yield
-        finally:
-            for module, flag in flags:
-                module.training = flag
 
     def _find_slots(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> dict[str, list[_Slot]]:
         names: dict[int, str] = {}
