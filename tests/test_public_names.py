@@ -6,7 +6,8 @@ import sys
 
 PUBLIC_NAMES = {
     "treadle": """
-        DimensionError Execution InputError Model Plan SyntheticData Trainer UnsupportedError keep_freed_memory load
+        DimensionError Execution InputError Model Plan SyntheticData Trainer UnsupportedError batch_mean
+        keep_freed_memory load
         train
     """,
     "treadle.keras": "OutfeedQueue accelerate enqueuers lower optimizers",

@@ -9,6 +9,7 @@ from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from treadle.engine.core import batch_mean
     from treadle.engine.data import SyntheticData
     from treadle.engine.hardware import keep_freed_memory
     from treadle.engine.trainer import Execution, Trainer
@@ -23,6 +24,7 @@ __all__ = [
     "SyntheticData",
     "Trainer",
     "UnsupportedError",
+    "batch_mean",
     "keep_freed_memory",
     "load",
     "train",
@@ -33,6 +35,7 @@ _LAZY_IMPORTS = {
     **dict.fromkeys(("Execution", "Trainer"), "engine.trainer"),
     **dict.fromkeys(("Model", "load", "train"), "vision.api"),
     "SyntheticData": "engine.data",
+    "batch_mean": "engine.core",
     "keep_freed_memory": "engine.hardware",
 }
 

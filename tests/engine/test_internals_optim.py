@@ -60,7 +60,7 @@ def test_global_optimizer_post_hooks(optimizer):
 
 def test_a_global_step_hook_runs_once_for_each_step_of_a_compiled_run():
     weights, hook = {"w": torch.zeros(1, requires_grad=True)}, mock.Mock()
-    adapter = TorchOptimizer(optim.SGD(weights.values()), None, None, Compiler(enabled=True))
+    adapter = TorchOptimizer([optim.SGD(weights.values())], [], None, Compiler(enabled=True), int)
     adapter.begin_execution(weights)
     with register_optimizer_step_post_hook(hook):
         for _ in range(3):
@@ -109,7 +109,7 @@ def test_without_a_private_name_the_optimizers_own_step_runs_and_matches_the_pla
 
     optimizer, weights = sgd(model), dict(model.named_parameters())
     remove(name, optimizer, monkeypatch)
-    adapter = TorchOptimizer(optimizer, StepLR(optimizer, 1, 0.5), None, Compiler(enabled=True))
+    adapter = TorchOptimizer([optimizer], [StepLR(optimizer, 1, 0.5)], None, Compiler(enabled=True), int)
     adapter.begin_execution(weights)
     with mock.patch.object(optimizer, "step", wraps=optimizer.step) as step:
         for x, y in batches:

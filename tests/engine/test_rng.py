@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from tests.oracle import assert_match, micro_batches, sgd
 from treadle import Plan, Trainer
@@ -72,13 +71,3 @@ def test_training_leaves_the_global_generator_to_the_users_data():
             yield torch.randn(4, 5, dtype=torch.float64), torch.randint(3, (4,))
 
     assert_match(train(stream(), seed=0)[0], train(list(stream()), seed=0)[0], tolerance=0)
-
-
-def test_dropout_under_torchs_checkpoint_is_refused_not_miscomputed():
-    class Recomputing(nn.Sequential):
-        def forward(self, x):
-            return checkpoint(super().forward, x, use_reentrant=False)
-
-    model = Recomputing(*noisy_model())
-    with pytest.raises(NotImplementedError, match=r"torch\.utils\.checkpoint"):
-        Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64")).run(micro_batches([4], shape=(5,)))

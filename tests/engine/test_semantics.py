@@ -224,7 +224,7 @@ def test_misuse_raises_an_error_that_names_the_cause():
     model, plan = small_cnn(), Plan(4, precision="64.64")
     with pytest.raises(DimensionError, match="5 samples, but micro_batch=4"):
         trainer_for(model).run(micro_batches([5]))
-    with pytest.raises(ValueError, match=r"\(inputs, target\) pair; found Tensor"):
+    with pytest.raises(ValueError, match=r"\(inputs, target\) pair or a dict; found Tensor"):
         trainer_for(model).run([torch.zeros(2, 2, 4, 4)])
     with pytest.raises(ValueError, match=r"is float64; use precision='64\.64'"):
         trainer_for(model, precision="32.32")

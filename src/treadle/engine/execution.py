@@ -12,9 +12,17 @@ from treadle.engine.compile import GraphCache, flatten_with_signature
 from treadle.engine.core import KeyedRNG, Message, MicroBatch, Tensors, TrainState, copy_into, deliver, with_retries
 from treadle.engine.data import Outfeed
 from treadle.engine.distributed import Mesh
-from treadle.engine.optim import Updater
+from treadle.engine.optim import Updater, run_grad_hooks
 from treadle.engine.pipelining import PipelineRunner
-from treadle.engine.step import Accumulator, ForwardBackward, MicroStepOutput, PassInput, PassResult, PassSpec
+from treadle.engine.step import (
+    Accumulator,
+    ForwardBackward,
+    MicroStepOutput,
+    PassInput,
+    PassResult,
+    PassSpec,
+    with_densities,
+)
 
 log = logging.getLogger("treadle")
 
@@ -45,7 +53,17 @@ class UpdateRunner:
         self._full_divisor = self._divisor(plan.global_batch, plan.accumulation)
         self._scale: tuple[float, Tensor] | None = None
         one_pass = mesh.world.size == 1 and plan.accumulation == 1 and plan.replicas == plan.norm_group
-        self._needs_accumulator = not one_pass or updater.wraps_step(model.weights) or bool(step.program.pooled_norms)
+        self._whole_batch_means = step.needs_densities
+        self._needs_accumulator = (
+            not one_pass
+            or self._whole_batch_means
+            or updater.wraps_step(model.weights)
+            or bool(step.program.pooled_norms)
+        )
+        # A data source may wait for a micro-step's outputs. They can go out at once unless the passes may run again.
+        self._feeds_out_early = mesh.world.size == 1 and not (
+            self._whole_batch_means or updater.optimizer.needs_closure
+        )
         self._last_signature: object = None
         """The input signature of the previous update, if that was one compiled pass."""
         # If the outfeed has only the loss and metrics, gather them once per execution, since a gather blocks the host.
@@ -57,12 +75,20 @@ class UpdateRunner:
 
         If a forward or backward pass fails, the model is left as it was.
         """
-        model, updater, train_state = self._model, self._updater, self._train_state
+        model, updater = self._model, self._updater
+        updater.optimizer.last_gradients = None
+        if updater.optimizer.needs_closure:
+            return self._run_with_closure([*self._micro_steps(first, later)])
         if self._needs_accumulator or not self._mesh.is_full(first):
-            steps = itertools.chain([first], itertools.islice(later, self._plan.accumulation - 1))
-            weights, result, samples, messages = self._accumulate(steps)
-            # The passes divided the loss as for a full update, so `unscale` corrects that if the data ran out early.
-            unscale, repeated = self._full_divisor / self._divisor(samples, len(messages)), False
+            accumulator = self._accumulate(self._micro_steps(first, later))
+            self._feed_out(accumulator)
+            weights, result, unscale = self._reduce(accumulator)
+            samples, messages, repeated = (
+                accumulator.samples,
+                [output.messages for output in accumulator.outputs],
+                False,
+            )
+            del accumulator
         else:
             result, repeated = self._single_pass(first)
             weights, samples, messages, unscale = model.weights, self._plan.global_batch, [result.messages], 1.0
@@ -77,11 +103,7 @@ class UpdateRunner:
             copy_into(model.state, result.new_state)
         if result.new_metric_state:
             copy_into(model.metric_state, result.new_metric_state)
-        train_state.updates += 1
-        train_state.micro_steps += len(messages)
-        for sent in messages:
-            if sent:
-                deliver(sent, self._plan.replicas)
+        self._end_update(messages)
         return samples
 
     def mark_weights_changed(self) -> None:
@@ -91,7 +113,39 @@ class UpdateRunner:
     def finish(self) -> None:
         deferred = self._deferred_scores
         for parts in zip(*self._mesh.world.all_gather(deferred), strict=True) if deferred else ():
-            self._outfeed.add_step(MicroStepOutput.merge(parts).take(self._outfeed.names))
+            self._outfeed.add_step(MicroStepOutput.merge(parts).take())
+
+    def _end_update(self, messages: list[list[Message]]) -> None:
+        """Count an update, and deliver each of its micro-steps' messages."""
+        self._train_state.updates += 1
+        self._train_state.micro_steps += len(messages)
+        for sent in messages:
+            if sent:
+                deliver(sent, self._plan.replicas)
+
+    def _micro_steps(self, first: list[MicroBatch], later: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+        return itertools.chain([first], itertools.islice(later, self._plan.accumulation - 1))
+
+    def _run_with_closure(self, steps: list[list[MicroBatch]]) -> int:
+        """Run an update whose optimizer asks for the loss and gradients several times. The first time is fed out."""
+        first: list[tuple[int, list[list[Message]]]] = []
+
+        def closure() -> tuple[Tensor, Tensors]:
+            losses: list[Tensor] = []
+            accumulator = self._accumulate(steps, losses)
+            if not first:
+                self._feed_out(accumulator)
+                first.append((accumulator.samples, [output.messages for output in accumulator.outputs]))
+            weights, result, unscale = self._reduce(accumulator)
+            copy_into(self._model.state, result.new_state)  # As in a plain loop, each forward pass moves batch norms.
+            gradients, remaining = run_grad_hooks(weights, result.gradients, unscale)
+            loss = self._mesh.replica_group.all_reduce({"loss": torch.stack(losses).sum()} if losses else {})["loss"]
+            return loss * unscale / self._full_divisor, {name: each * remaining for name, each in gradients.items()}
+
+        self._updater.optimizer.step_with_closure(self._model.weights, closure)
+        [(samples, messages)] = first
+        self._end_update(messages)
+        return samples
 
     def _single_pass(self, group: list[MicroBatch]) -> tuple[PassResult, bool]:
         """Run an update's only pass, without an `Accumulator`, whose overhead exceeds a small model's kernel time.
@@ -110,12 +164,28 @@ class UpdateRunner:
         self._last_signature = signature
         return result, False
 
-    def _accumulate(self, steps: Iterable[list[MicroBatch]]) -> tuple[Tensors, PassResult, int, list[list[Message]]]:
-        """Run an update's passes, and sum their results over micro-steps and processes.
+    def _accumulate(self, steps: Iterable[list[MicroBatch]], losses: list[Tensor] | None = None) -> Accumulator:
+        """Run an update's passes, with each loss divided by the whole batch's count. See `step/densities.py`."""
+        if not self._whole_batch_means:
+            return self._run_passes(steps, losses)
+        densities, device = self._step.densities, self._device
+        if densities.uneven is False:
+            expected = densities.unknown(device)
+        else:
+            steps = list(steps)
+            local = [batch for step in steps for batch in step if batch.samples]
+            expected = densities.predict(local, self._model.state, self._mesh.replica_group, device)
+        steps, again = itertools.tee(steps)
+        accumulator = self._run_passes((with_densities(step, expected) for step in steps), losses)
+        if (true := densities.correct(accumulator.counts, accumulator.samples)) is None:
+            return accumulator
+        del accumulator
+        corrected = densities.as_tensor(true, device)
+        return self._run_passes((with_densities(step, corrected) for step in again), losses)
 
-        Returns the weights that this process updates, the sum, the number of samples, and each micro-step's messages.
-        """
-        mesh, pipeline, model, outfeed = self._mesh, self._pipeline, self._model, self._outfeed
+    def _run_passes(self, steps: Iterable[list[MicroBatch]], losses: list[Tensor] | None) -> Accumulator:
+        """Run each pass once, and sum the results. `losses` is filled with each replica's share of the summed loss."""
+        mesh, pipeline, model = self._mesh, self._pipeline, self._model
         self._last_signature = None
         parts = pipeline.local_group_count if pipeline else 1
         accumulator = Accumulator(model, self._step.program.pooled_norms, mesh.replica_group, parts)
@@ -123,21 +193,32 @@ class UpdateRunner:
         if pipeline:
             pipeline.train(self._passes(steps, accumulator), accumulator, model, scale, self._spec)
         else:
+            if losses:
+                losses.clear()
             for work in self._passes(steps, accumulator):
-                accumulator.add(work, self._run_pass(work, accumulator, scale))
-        new_state = accumulator.final_state()
+                accumulator.add(work, result := self._run_pass(work, accumulator, scale))
+                if losses is not None:
+                    losses += map(torch.mul, result.named["loss"], self._step.loss_weights(work.batches))
+        accumulator.finish(mesh, gather_named=self._deferred_scores is None)
+        return accumulator
+
+    def _feed_out(self, accumulator: Accumulator) -> None:
         if self._deferred_scores is not None:
-            self._deferred_scores.extend(accumulator.pop_named())
-        accumulator.gather(mesh)
-        if pipeline:
-            optimizer = self._updater.optimizer
-            weights, gradients = pipeline.ownership.reduce_gradients(model.weights, accumulator.gradients, optimizer)
+            self._deferred_scores.extend(accumulator.local_named)
+        elif not self._feeds_out_early:
+            for output in accumulator.outputs:
+                self._outfeed.add_step(output.take())
+
+    def _reduce(self, accumulator: Accumulator) -> tuple[Tensors, PassResult, float]:
+        """Return the weights that this process updates, the sum over all processes, and the gradients' multiplier."""
+        weights, gradients = self._model.weights, accumulator.gradients
+        if self._pipeline:
+            weights, gradients = self._pipeline.ownership.reduce_gradients(weights, gradients, self._updater.optimizer)
         else:
-            weights, gradients = model.weights, mesh.replica_group.all_reduce(accumulator.gradients)
-        for output in accumulator.outputs if mesh.world.size > 1 and self._deferred_scores is None else ():
-            outfeed.add_step(output.take(outfeed.names))
-        total = PassResult(gradients, new_state, accumulator.metric_state, {}, {}, [])
-        return weights, total, accumulator.samples, [output.messages for output in accumulator.outputs]
+            gradients = self._mesh.replica_group.all_reduce(gradients)
+        # The passes divided the loss as for a full update, so correct that if the data ran out early.
+        unscale = self._full_divisor / self._divisor(accumulator.samples, len(accumulator.outputs))
+        return weights, PassResult(gradients, accumulator.new_state, accumulator.metric_state, {}, {}, []), unscale
 
     def _passes(self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator) -> Iterator[PassInput]:
         for batches in steps:
@@ -145,9 +226,8 @@ class UpdateRunner:
             for first, group, sync_group in self._mesh.norm_groups(batches):
                 accumulator.samples += sum(batch.samples for batch in group)
                 yield PassInput(step, first, group, self._key(step, first - first % self._plan.norm_group), sync_group)
-            # Feed out now, because the data source may wait for these outputs before it yields the next micro-batch.
-            if self._mesh.world.size == 1:
-                self._outfeed.add_step(accumulator.outputs[step].take(self._outfeed.names))
+            if self._feeds_out_early:
+                self._outfeed.add_step(accumulator.outputs[step].take())
 
     def _run_pass(self, work: PassInput, accumulator: Accumulator, scale: Tensor) -> PassResult:
         model = accumulator.model(work.step)

@@ -20,7 +20,7 @@ from treadle.engine.execution import UpdateRunner
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
 from treadle.engine.plan import Plan
-from treadle.engine.step import INFERRED, Accumulator, ForwardBackward, PassInput
+from treadle.engine.step import INFERRED, Accumulator, ForwardBackward, PassInput, true_densities, with_densities
 
 log = logging.getLogger("treadle")
 
@@ -38,6 +38,7 @@ class Loop:
         self._overlap = self._gpu_option("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
+        self._scores_have_counts = True
         # `Plan(stages=N)` chooses its splits when the first micro-batch arrives.
         self._needs_split = plan.stage_count > len(plan.splits) + 1
         step_plan = replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
@@ -73,8 +74,9 @@ class Loop:
         return self.mesh.owns_micro_batch if self.mesh.replica_group.size > 1 else None
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
-        limit = self.plan.micro_batch if training else None
-        transfer = Transfer(self._device, self._dtypes.data, limit, overlap=self._overlap)
+        transfer = Transfer(
+            self._device, self._dtypes.data, self.plan.micro_batch, limit=training, overlap=self._overlap
+        )
         # Don't prefetch a list on a CPU: there is no I/O to hide, and switching threads costs more than the copy.
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
         return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
@@ -98,11 +100,15 @@ class Loop:
         updates = UpdateRunner(
             self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
         )
+        if self._step.densities.uneven:  # Then an update starts by reading all of its data.
+            infeed.read_further_ahead(self.plan.accumulation * self.plan.replicas)
         steps, samples = self.micro_steps(infeed), 0
         for first in steps:
             if samples and compiler.enabled:
                 samples += updates.run(first, steps)
             else:
+                if not samples:
+                    updater.optimizer.zero_grad()
                 self._decide_on_compiling(planned)
                 if compiler.enabled:
                     updates.mark_weights_changed()
@@ -112,6 +118,7 @@ class Loop:
                 break
         updates.finish()
         if samples:
+            updater.optimizer.end_execution()
             self.broadcast_weights(updater)
         return samples
 
@@ -121,6 +128,31 @@ class Loop:
 
     def infer(self, step: Sequence[MicroBatch], index: int, *, scored: bool) -> list[tuple[int, Any]]:
         """Run micro-step number `index` of inference. Return (sample count, scores or output) for each replica."""
+        accumulator = self._run_inference(step, index, scored)
+        copy_into(self._program.metric_state(), accumulator.metric_state)
+        deliver(accumulator.outputs[0].messages, self.plan.replicas)
+        return accumulator.outputs[0].take()[INFERRED]
+
+    def steps_to_score(self, infeed: Infeed) -> Iterator[list[MicroBatch]]:
+        """Like `micro_steps`, but each loss will divide by the count of a global batch, as it does in training.
+
+        The counts come from a first run of each batch, which is skipped once a batch has shown that there are none.
+        """
+        steps, index = self.micro_steps(infeed), 0
+        while self._step.needs_densities and self._scores_have_counts:
+            if not (batch := list(itertools.islice(steps, self.plan.accumulation))):
+                return
+            unknown, samples, counts = self._step.densities.unknown(self._device), 0, []
+            for number, step in enumerate(batch, index):
+                accumulator = self._run_inference(with_densities(step, unknown), number, scored=True)
+                samples += sum(size for size, _ in accumulator.outputs[0].take()[INFERRED])
+                counts += accumulator.counts
+            self._scores_have_counts, index = bool(counts), index + len(batch)
+            densities = self._step.densities.as_tensor(true_densities(counts, samples), self._device)
+            yield from (with_densities(step, densities) for step in batch)
+        yield from steps
+
+    def _run_inference(self, step: Sequence[MicroBatch], index: int, scored: bool) -> Accumulator:
         if self._needs_split:
             self._split(step[0])
         model, local = self._step.model(), self.mesh.replicas
@@ -135,9 +167,7 @@ class Loop:
                 result = with_retries(self._step.infer, accumulator.model(0), *work.batches, work.key, scored)
                 accumulator.add(work, result)
         accumulator.gather(self.mesh)
-        copy_into(model.metric_state, accumulator.metric_state)
-        deliver(accumulator.outputs[0].messages, self.plan.replicas)
-        return accumulator.outputs[0].take([INFERRED])[INFERRED]
+        return accumulator
 
     def micro_steps(self, infeed: Infeed) -> Iterator[list[MicroBatch]]:
         while step := list(itertools.islice(infeed, self.plan.replicas)):

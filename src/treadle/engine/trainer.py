@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,18 +11,20 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from treadle.engine import checkpoint, hardware
-from treadle.engine.core import FunctionObjective, Program, Score, Tensors, TrainState, pytree
+from treadle.engine.core import RESERVED_NAMES, FunctionObjective, Program, Score, Tensors, TrainState
 from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, count_samples, length_of
 from treadle.engine.distributed import write_on_rank_zero
 from treadle.engine.loop import Loop
+from treadle.engine.metrics import StatefulMetrics, is_stateful
 from treadle.engine.nn import program_for
-from treadle.engine.optim import LossScale, TorchOptimizer, Updater
+from treadle.engine.optim import LossScale, TorchOptimizer, Updater, as_list
 from treadle.engine.pipelining import LayerCost
 from treadle.engine.plan import Plan
-from treadle.errors import DimensionError, InputError
+from treadle.engine.predictions import join_outputs, micro_batches
+from treadle.engine.step import PooledScores
+from treadle.errors import DimensionError, InputError, UnsupportedError
 
 log = logging.getLogger("treadle")
 
@@ -48,13 +50,15 @@ class Trainer:
     Args:
         model: A torch module, or a program from a front end. It is moved to the device and to the plan's
             weight type, and is trained in place.
-        loss_fn: Takes one replica's `(output, target)`, and returns the mean loss of its samples or a loss
-            for each.
-        optimizer: A torch optimizer over the model's parameters.
+        loss_fn: Takes one replica's `(output, target)`, and returns the mean loss of its samples, a loss for
+            each, or a dict with "loss". With None, the loss is read from the model's output.
+        optimizer: A torch optimizer over the model's parameters, a list of them, or None to only evaluate.
         plan: The batch plan.
-        scheduler: Stepped once after each update.
+        scheduler: One or a list. It is stepped after each update, except that `ReduceLROnPlateau` is stepped by
+            `evaluate`. One of timm's is also told of each epoch, which is one call of `run`.
         clip_norm: A limit on the joint L2 norm of each update's gradients.
-        metrics: More functions like `loss_fn`, by name, for the outfeed and for `evaluate`.
+        metrics: More functions like `loss_fn`, by name, for the outfeed and for `evaluate`. They may return
+            plain numbers, or be objects with `update`, `compute` and `reset`, as in torchmetrics.
         callback: Called by `run` with each `Execution`.
         device: The default is CUDA where there is a GPU, and else the CPU.
     """
@@ -62,24 +66,39 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module | Program,
-        loss_fn: Score,
-        optimizer: torch.optim.Optimizer,
+        loss_fn: Score | None,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None,
         plan: Plan,
         *,
-        scheduler: LRScheduler | None = None,
+        scheduler: Any = None,
         clip_norm: float | None = None,
-        metrics: Mapping[str, Score] | None = None,
+        metrics: Mapping[str, Any] | None = None,
         callback: Callable[[Execution], object] | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        _check_arguments(loss_fn, optimizer, plan, metrics or {})
+        metrics, optimizers = metrics or {}, as_list(optimizer)
+        _check_arguments(loss_fn, optimizers, plan, metrics)
         self._plan = plan
         self._callback = callback
         self._program = model if isinstance(model, Program) else program_for(model, loss_fn)
-        self._objective = FunctionObjective({"loss": loss_fn, **(metrics or {})}, hardware.dtypes(plan.precision).data)
-        self._loop = Loop(self._program, self._objective, plan, device)
-        self._optimizer = TorchOptimizer(optimizer, scheduler, clip_norm, self._loop.compiler)
+        self._metric_names = list(metrics)
+        stateful = {name: metric for name, metric in metrics.items() if is_stateful(metric)}
+        self._stateful = StatefulMetrics(stateful)
+        self._objective = FunctionObjective(
+            {"loss": loss_fn} | {name: metric for name, metric in metrics.items() if name not in stateful},
+            hardware.dtypes(plan.precision).data,
+            whole_batch_means=True,
+            observer=self._stateful.observe if stateful else None,
+        )
+        loop = self._loop = Loop(self._program, self._objective, plan, device)
+        self._optimizer = TorchOptimizer(
+            optimizers, as_list(scheduler), clip_norm, loop.compiler, lambda: loop.train_state.updates
+        )
+        if self._optimizer.needs_closure:
+            _check_plan_for_closure(type(optimizers[0]).__name__, plan, loop.mesh.pipeline_group.size)
         self._updater = Updater(self._optimizer, LossScale.from_plan(plan.loss_scale))
+        self._predictions = 0
+        self._evaluated_at = 0
         self._interrupted: Infeed | None = None
         self._end_requested = False
 
@@ -97,6 +116,11 @@ class Trainer:
     def loss_scale(self) -> float:
         """The factor on the loss in the next update."""
         return self._updater.scale
+
+    @property
+    def grad_norm(self) -> float:
+        """The L2 norm of the last update's gradients, before clipping. NaN if that update was skipped."""
+        return self._optimizer.grad_norm()
 
     @property
     def compiled(self) -> bool:
@@ -118,6 +142,7 @@ class Trainer:
         Args:
             batches: `(inputs, target)` micro-batches of tensors or arrays, in [update, micro-step, replica]
                 order. A tuple or list of inputs gives positional arguments, and a dict keyword arguments.
+                A micro-batch that is itself a dict serves as both the inputs and the target.
             outfeed: Tensors to return besides the loss and the metrics: "output", or a submodule's name. A
                 dict also gives each a mode: "all", "last", "sum", or N for every Nth micro-step.
 
@@ -144,6 +169,8 @@ class Trainer:
                     self._callback(execution)
         if self.updates == before:
             log.warning("run has trained nothing: the data is empty, or is an iterator that has been used up")
+        else:
+            self._end_epoch(self._loop.train_state.epochs + 1, None)
         return collected.drain()
 
     def executions(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Generator[Execution, None, None]:
@@ -157,7 +184,9 @@ class Trainer:
     def _executions(
         self, batches: Iterable[Any], outfeed: OutfeedRequest, length: int
     ) -> Generator[Execution, None, None]:
-        collected = Outfeed(self._modes(outfeed), self._plan.replicas)
+        modes, replicas = self._modes(outfeed), self._plan.replicas
+        of_stateful = Outfeed({name: modes.pop(name) for name in self._stateful.names}, replicas)
+        collected, self._stateful.outfeed = Outfeed(modes, replicas), of_stateful
         count = length_of(batches)
         planned = None if count is None else self.updates + self._loop.updates_in(count)
         infeed = self._interrupted
@@ -176,23 +205,35 @@ class Trainer:
                     samples = self._loop.execute(infeed, collected, self._updater, planned, ends)
                 if not samples:
                     break
-                yield Execution(self.updates, samples, collected.drain())
+                yield Execution(self.updates, samples, collected.drain() | of_stateful.drain())
         self._interrupted = None
 
-    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
-        """Return the mean loss and metrics over all samples of `batches`, and their number as "samples".
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, Any]:
+        """Return the loss and metrics of all of `batches` as one batch, and the number of samples as "samples".
 
-        The model runs in inference mode. Batches may have any size, and each sample counts once.
+        The model runs in inference mode. The first call after any training also steps a `ReduceLROnPlateau`.
         """
-        sums: Tensors = {}
-        samples = 0
-        for count, scores in self._infer(batches, scored=True):
-            samples += count
-            for name, mean in scores.items():
-                sums[name] = sums.get(name, 0) + mean.double() * count
-        if not samples:
-            raise DimensionError("there is no data to evaluate")
-        return {name: total.item() / samples for name, total in sums.items()} | {"samples": samples}
+        scores = self._score(batches)
+        if self.updates > self._evaluated_at:
+            self._evaluated_at = self.updates
+            metrics = {name: scores[name] for name in self._metric_names if name in scores}
+            self._optimizer.schedulers.after_evaluation(scores["loss"], metrics)
+        return scores
+
+    def _score(self, batches: Iterable[Any]) -> dict[str, Any]:
+        pooled = PooledScores()
+        with self._stateful.evaluating() as of_stateful:
+            for samples, scores in self._infer(batches, scored=True):
+                pooled.add(samples, scores)
+            if not pooled.samples:
+                raise DimensionError("there is no data to evaluate")
+        return pooled.means() | of_stateful | {"samples": pooled.samples}
+
+    def _end_epoch(self, epoch: int, score: float | None) -> None:
+        """Step the schedulers that go by epochs or by a score. `epoch` is the number of epochs done."""
+        self._loop.train_state.epochs = epoch
+        self._evaluated_at = self._evaluated_at if score is None else self.updates
+        self._optimizer.schedulers.after_epoch(epoch, score)
 
     def predict(self, inputs: Any) -> Any:
         """Return the model's output for all samples, in inference mode, on the host.
@@ -200,20 +241,13 @@ class Trainer:
         `inputs` is a tensor or array with any number of samples, or a tuple or dict of them. Any other
         iterable, a list included, yields one batch of inputs at a time.
         """
+        total = None
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
-            inputs = _micro_batches(inputs, self._plan.micro_batch)
-        outputs = []
-        for samples, output in self._infer(Unlabelled(inputs), scored=False):
-            first = pytree.tree_leaves(output)[0]
-            if first.ndim and len(first) != samples:
-                raise DimensionError(
-                    f"the output has shape {tuple(first.shape)} for {samples} samples; "
-                    "inputs and outputs need the samples along their first axis"
-                )
-            outputs.append(pytree.tree_map_only(Tensor, Tensor.cpu, output))
-        if not outputs:
-            raise DimensionError("the inputs have no samples")
-        return pytree.tree_map(_join_outputs, *outputs)
+            total = count_samples(inputs)
+            inputs = micro_batches(inputs, total, self._plan.micro_batch)
+        # Number each call's micro-steps apart, so that a model that is random in inference draws afresh.
+        first, self._predictions = self._predictions << 32, self._predictions + 1
+        return join_outputs(self._infer(Unlabelled(inputs), scored=False, first=first), total)
 
     def survey(self, batch: Any) -> list[LayerCost]:
         """Profile one `(inputs, target)`, and return the cost of each layer at which a stage could start."""
@@ -228,12 +262,10 @@ class Trainer:
         content: dict[str, Any] = {
             "position": asdict(self._loop.train_state),
             "model": self._program.weights() | self._program.state(),
-            **self._optimizer.state_dict(),
+            **self._optimizer.state_dict(self._loop.mesh.pipeline_group),
             "loss_scale": {"value": scale.value, "streak": scale.streak} if scale and scale.period else None,
             "extra": extra,
         }
-        for state in self._loop.mesh.pipeline_group.all_gather(content["optimizer"]["state"]):
-            content["optimizer"]["state"] = dict(sorted((content["optimizer"]["state"] | state).items()))
         write_on_rank_zero(lambda: checkpoint.write(Path(path), content))
 
     def load(self, path: str | os.PathLike[str]) -> Any:
@@ -257,20 +289,21 @@ class Trainer:
             scale.value.copy_(content["loss_scale"]["value"])
             scale.streak.copy_(content["loss_scale"]["streak"])
         self._loop.train_state = TrainState(**content["position"])
+        self._evaluated_at = self.updates
         return content["extra"]
 
-    def _infer(self, batches: Iterable[Any], *, scored: bool) -> Iterator[tuple[int, Any]]:
+    def _infer(self, batches: Iterable[Any], *, scored: bool, first: int = 0) -> Iterator[tuple[int, Any]]:
         self._loop.refresh()
         with self._program.mode(training=False), self._loop.infeed(batches, training=False) as infeed:
-            for index, step in enumerate(self._loop.micro_steps(infeed)):
+            for index, step in enumerate(self._loop.micro_steps(infeed), first):
                 yield from self._loop.infer(step, index, scored=scored)
 
     def _modes(self, request: OutfeedRequest) -> dict[str, Mode]:
-        always: dict[str, Mode] = dict.fromkeys(self._objective.names, "all")
+        always: dict[str, Mode] = dict.fromkeys([*self._objective.names, *self._stateful.names], "all")
         return always | check_modes(request, [*always, "output", *self._program.names])
 
 
-def _check_arguments(loss_fn: object, optimizer: object, plan: object, metrics: object) -> None:
+def _check_arguments(loss_fn: object, optimizers: list[object], plan: object, metrics: object) -> None:
     def refuse(name: str, found: object, wanted: str) -> NoReturn:
         kind = f"the class {found.__name__}" if isinstance(found, type) else f"of type {type(found).__name__}"
         raise TypeError(f"{name} must be {wanted}, but is {kind}")
@@ -278,22 +311,24 @@ def _check_arguments(loss_fn: object, optimizer: object, plan: object, metrics: 
     if not isinstance(metrics, Mapping):
         refuse("metrics", metrics, "a dict of names and functions")
     for name, score in [("loss_fn", loss_fn), *((f"the metric {name!r}", score) for name, score in metrics.items())]:
-        if isinstance(score, type) or not (callable(score) or score is None):  # None is allowed, for `predict`.
+        if isinstance(score, type) or not (
+            callable(score) or is_stateful(score) or (score is None and name == "loss_fn")
+        ):
             refuse(name, score, "a function of (output, target), or a module such as nn.CrossEntropyLoss()")
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        refuse("optimizer", optimizer, "a torch optimizer over the model's parameters")
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            refuse("optimizer", optimizer, "a torch optimizer over the model's parameters")
     if not isinstance(plan, Plan):
         refuse("plan", plan, "a treadle.Plan")
-    if taken := metrics.keys() & {"loss", "output", "samples"}:
+    if taken := metrics.keys() & RESERVED_NAMES:
         raise InputError(f"a metric cannot be named {min(taken)!r}")
+    averages = plan.reduction == "mean" and plan.global_batch > plan.micro_batch
+    if optimizers and averages and getattr(loss_fn, "reduction", None) == "sum":
+        raise InputError("the loss has reduction='sum', but the plan averages micro-batches; use Plan(reduction='sum')")
 
 
-def _micro_batches(inputs: Any, size: int) -> Iterator[Any]:
-    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-    leaves, structure = pytree.tree_flatten(inputs)
-    for start in range(0, count_samples(inputs), size):
-        yield structure.unflatten(x[start : start + size] if getattr(x, "ndim", 0) else x for x in leaves)
-
-
-def _join_outputs(*parts: Any) -> Any:
-    return torch.cat(torch.atleast_1d(parts)) if isinstance(parts[0], Tensor) else parts[0]
+def _check_plan_for_closure(name: str, plan: Plan, pipeline_processes: int) -> None:
+    if pipeline_processes > 1:
+        raise UnsupportedError(f"{name} needs all the weights in one process, so its stages cannot be on several")
+    if plan.loss_scale is not None or plan.precision == "16.16":
+        raise UnsupportedError(f"{name} cannot skip or round a step; use no loss_scale, and float32 weights")

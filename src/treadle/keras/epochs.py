@@ -93,13 +93,15 @@ def _infer(
     loop.train_state.updates += 1  # Changes the RNG keys, so layers that are random in inference vary per call.
     feed.rewind()
     with feed.epoch(loop.shard_filter, loop.plan.replicas) as batches, loop.infeed(batches, training=False) as infeed:
-        for index, step in enumerate(loop.micro_steps(infeed)):
+        for index, step in enumerate(loop.steps_to_score(infeed) if scored else loop.micro_steps(infeed)):
             if index % interval == 0:
                 on_begin(index)
             results += loop.infer(step, index, scored=scored)
-            if (index + 1) % interval == 0 or not infeed.has_next():
+            if (index + 1) % interval == 0:
                 yield index, results
                 results = []
+        if results:
+            yield index, results
 
 
 def _concatenate(parts: list[Any]) -> Any:

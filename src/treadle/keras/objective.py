@@ -8,7 +8,10 @@ import torch
 from keras import tree
 
 from treadle.engine.core import Frame, Guarded, MicroBatch, Objective, Receiver, Tensors
+from treadle.keras import masked_losses
 from treadle.keras.program import KerasProgram
+
+masked_losses.install()
 
 
 class KerasObjective(Objective, Receiver):

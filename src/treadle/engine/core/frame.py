@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from treadle.engine.core.means import MeanInterceptor
 from treadle.engine.core.numerics import NumericsChecks
 from treadle.engine.core.rng import KeyedRNG
 from treadle.engine.core.tensors import Tensors
@@ -80,6 +81,7 @@ class Frame:
     checks: NumericsChecks | None = None
     replica: int | None = None
     """The replica whose loss is being computed, as an index within its norm group."""
+    means: MeanInterceptor | None = None
     recomputing: bool = False
     """Whether a stage is being recomputed for the backward pass. Its side outputs are then discarded."""
 

@@ -62,13 +62,16 @@ class KeyedRNG(TorchDispatchMode):
         self.count = count
         self.part = part
         self.used = False
-        self.closed = False
+        self.seeded: torch.Generator | None = None
+        """Replaces the key once the model has called `torch.manual_seed`, as it may to get the same noise each time."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()) or kwargs.get("generator"):
             return func(*args, **kwargs)
         operation = func.overloadpacket
+        if self.seeded and takes_generator(operation):
+            return operation(*args, **kwargs | {"generator": self.seeded})
         if operation in _FORMULAS:
             return _FORMULAS[operation](self, *args, **kwargs)
         if takes_generator(operation):
@@ -88,11 +91,6 @@ class KeyedRNG(TorchDispatchMode):
         return (((words >> 9).float() + 0.5) * 2.0**-23).to(device or "cpu")
 
     def _next_key(self) -> Tensor:
-        if self.closed:
-            raise NotImplementedError(
-                "the model draws random numbers during the backward pass, where they would differ from the "
-                "forward pass's; use Plan(splits=..., recompute=True) in place of torch.utils.checkpoint"
-            )
         self.count += 1
         self.used = True
         return _mix(self.key, self.count * 0x9E3779B9 & _WORD)

@@ -13,10 +13,24 @@ class MicroBatch(NamedTuple):
     inputs: Any
     target: Any
     samples: int
+    densities: Tensor | None = None
+    """If this is one of several parts of a batch, the whole batch's counts per sample. See `core/means.py`."""
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def is_per_sample_list(node: Any, samples: int) -> bool:
+    """Return whether `node` is a list with an item for each sample, and not one of several batch-first tensors."""
+    if type(node) is not list or len(node) != samples:
+        return False
+    return not (tensors := tensors_in(node)) or any(tensor.shape[:1] != (samples,) for tensor in tensors)
+
+
+def per_sample_lists(tree: Any, samples: int) -> list[Any]:
+    nodes = pytree.tree_leaves(tree, is_leaf=lambda node: is_per_sample_list(node, samples))
+    return [node for node in nodes if type(node) is list]
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """The private parts of torch that `core` uses. The rest of the engine gets `pytree` and `TorchDispatchMode` here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-__all__ = ["TorchDispatchMode", "foreach_copy", "pytree", "takes_generator", "version"]
+__all__ = ["TorchDispatchMode", "pytree"]
 
 
 def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -22,6 +23,28 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def version(tensor: Tensor) -> int:
     """Return autograd's count of the in-place changes to a tensor."""
     return tensor._version
+
+
+def active_dispatch_modes() -> list[Any]:
+    """Return this thread's dispatch modes, innermost last. Autograd's threads inherit those of the caller."""
+    return _get_current_dispatch_mode_stack()
+
+
+def has_grad_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def suspended_grad_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
+    tables = (table for weight in weights for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks))
+    saved = [(table, dict(table)) for table in tables if table]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)
 
 
 def takes_generator(operator: Any) -> bool:

@@ -16,6 +16,8 @@ class TrainState:
     updates: int = 0
     skipped: int = 0
     micro_steps: int = 0
+    epochs: int = 0
+    """Passes over the data, for a scheduler that counts them."""
     updates_to_repay: int | None = None
     """The estimated number of updates after which compiling breaks even."""
     auto_compiled: bool = False

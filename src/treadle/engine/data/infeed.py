@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine.core import MicroBatch, pytree
+from treadle.engine.core import MicroBatch, collapse, expand, pytree
+from treadle.engine.data.samples import ARRAYS, count_samples, is_time_major, second_axis
 from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
 
-_ARRAYS = Tensor, np.ndarray
 OTHER_RANK = MicroBatch(None, None, 0)
 """A placeholder for a micro-batch that another process reads."""
 
@@ -50,36 +50,47 @@ class Transfer:
     With `overlap`, copies to a GPU run on a CUDA stream of their own, and only the infeed's thread waits for them.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, max_samples: int | None, *, overlap: bool) -> None:
-        self._device, self._dtype, self._max_samples = device, dtype, max_samples
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, micro_batch: int, *, overlap: bool, limit: bool = True
+    ) -> None:
+        self._device, self._dtype, self._micro_batch, self._limit = device, dtype, micro_batch, limit
+        self._time_major = False
         self._on_cpu = device.type == "cpu"
         self._streams = (torch.cuda.current_stream(device), _get_copy_stream(device)) if overlap else None
 
     def __call__(self, batch: Any) -> MicroBatch:
-        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+        if isinstance(batch, (tuple, list)) and len(batch) == 2:
+            inputs, target = self._copy_part(batch[0]), self._copy_part(batch[1])
+        elif isinstance(batch, Mapping):
+            inputs = target = self._copy_part(batch)
+        else:
             found = f"{len(batch)} items" if isinstance(batch, (tuple, list)) else type(batch).__name__
-            raise InputError(f"a micro-batch must be an (inputs, target) pair; found {found}")
-        inputs, target = self._copy_part(batch[0]), self._copy_part(batch[1])
+            raise InputError(f"a micro-batch must be an (inputs, target) pair or a dict; found {found}")
         if self._streams:
             self._streams[1].record_event().synchronize()
-        samples = count_samples(inputs)
-        if self._max_samples is not None and samples > self._max_samples:
-            raise DimensionError(
-                f"a micro-batch has {samples} samples, but micro_batch={self._max_samples}; "
-                "each item of the data is one replica's micro-batch"
-            )
+        samples = second_axis(inputs) if self._time_major else count_samples(inputs, target, self._micro_batch)
+        if samples > self._micro_batch:
+            if is_time_major(inputs, target, self._micro_batch):
+                self._time_major, samples = True, self._micro_batch
+            elif self._limit:
+                raise DimensionError(
+                    f"a micro-batch has {samples} samples, but micro_batch={self._micro_batch}; "
+                    "each item of the data is one replica's micro-batch"
+                )
         return MicroBatch(inputs, target, samples)
 
     def _copy_part(self, part: Any) -> Any:
         """Copy the inputs or the target. Arrays and tuples skip `tree_map`, as it is slower than a small model."""
-        if isinstance(part, _ARRAYS):
+        if isinstance(part, ARRAYS):
             return self._copy(part)
         if type(part) is tuple:
             return tuple([None if item is None else self._copy_tree(item) for item in part])
         return self._copy_tree(dict(part) if isinstance(part, Mapping) else part)
 
     def _copy_tree(self, tree: Any) -> Any:
-        return self._copy(tree) if isinstance(tree, _ARRAYS) else pytree.tree_map_only(_ARRAYS, self._copy, tree)
+        if isinstance(tree, ARRAYS):
+            return self._copy(tree)
+        return collapse(pytree.tree_map_only(ARRAYS, self._copy, expand(tree)))
 
     def _copy(self, array: Any) -> Tensor:
         # Always a copy, because the source may refill its buffer while this micro-batch waits in the queue.
@@ -102,15 +113,6 @@ class Transfer:
 def _get_copy_stream(device: torch.device) -> torch.cuda.Stream:
     """Return the device's one copy stream. It is shared because each new stream would get its own memory pool."""
     return torch.cuda.Stream(device)
-
-
-def count_samples(inputs: Any) -> int:
-    for leaf in [inputs] if isinstance(inputs, _ARRAYS) else pytree.tree_leaves(inputs):
-        if isinstance(leaf, _ARRAYS) and leaf.ndim:
-            if not (samples := leaf.shape[0]):
-                raise DimensionError("the inputs have no samples")
-            return samples
-    raise InputError("the inputs hold no tensor or array with an axis of samples")
 
 
 def length_of(batches: Iterable[Any]) -> int | None:
@@ -170,6 +172,10 @@ class Infeed:
     def peek(self) -> MicroBatch:
         self._next = next(self)
         return self._next
+
+    def read_further_ahead(self, depth: int) -> None:
+        """Keep at least `depth` micro-batches ready, if there is a prefetch thread."""
+        self._depth = self._depth and max(self._depth, depth)
 
     def wait_until_full(self) -> None:
         """Wait until the prefetch thread is idle. Time out, in case the data source is itself waiting for the loop."""

@@ -32,7 +32,7 @@ class Outfeed:
 
     def __init__(self, modes: Mapping[str, Mode], replicas: int) -> None:
         self.names = list(modes)
-        self.modes = modes
+        self.modes = dict(modes)
         self._replicas = replicas
         self._steps = 0
         self._parts: dict[str, list[Tensor]] = {name: [] for name in modes}
@@ -44,10 +44,13 @@ class Outfeed:
         They are copied by default, since one may be a view of a weight that is about to change.
         """
         self._steps += 1
+        if len(named) > len(self.names) and "loss" in self.modes:
+            self._adopt(named)
         for name, mode in self.modes.items():
             if name not in named:
-                raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
-            if mode == "all":
+                if name in self.names:
+                    raise ValueError(f"the outfeed asks for {name!r}, which the model did not compute")
+            elif mode == "all":
                 self._rows[name].append([tensor.clone() for tensor in named[name]] if copy else named[name])
             else:
                 row = stack(named[name], 0 if mode == "sum" else math.nan, self._replicas)
@@ -55,6 +58,7 @@ class Outfeed:
 
     def add_execution(self, drained: Tensors) -> None:
         """Add one execution's tensors, as returned by `drain` on another `Outfeed` with the same modes."""
+        self._adopt(drained)
         for name, part in drained.items():
             self._add(name, part)
 
@@ -69,9 +73,15 @@ class Outfeed:
             if rows := self._rows[name]:
                 parts.append(_stack_rows(rows, self._replicas))
                 rows.clear()
-            drained[name] = _join(parts, math.nan).cpu() if parts else torch.empty(0, self._replicas)
+            drained[name] = join(parts, math.nan).cpu() if parts else torch.empty(0, self._replicas)
             parts.clear()
         return drained
+
+    def _adopt(self, names: Iterable[str]) -> None:
+        """Collect names that were not known in advance, such as those of a loss that returns a dict, as for "loss"."""
+        for name in names:
+            if name not in self.modes:
+                self.modes[name], self._parts[name], self._rows[name] = self.modes["loss"], [], []
 
     def _add(self, name: str, part: Tensor) -> None:
         parts, mode = self._parts[name], self.modes[name]
@@ -91,7 +101,7 @@ def stack(tensors: Sequence[Tensor], fill: float = math.nan, length: int | None 
     """Stack along a new first axis of `length`, padding every axis that is too short with `fill`."""
     if len(tensors) == 1 and length in (None, 1):
         return torch.stack([tensors[0]])
-    stacked = _join([tensor[None] for tensor in tensors], fill)
+    stacked = join([tensor[None] for tensor in tensors], fill)
     return _pad(stacked, (length or len(tensors), *stacked.shape[1:]), fill)
 
 
@@ -100,10 +110,10 @@ def _stack_rows(rows: Sequence[Sequence[Tensor]], length: int) -> Tensor:
     tensors = [tensor for row in rows for tensor in row]
     if len(tensors) == len(rows) * length and len({tensor.shape for tensor in tensors}) == 1:
         return torch.stack(tensors).unflatten(0, (len(rows), length))
-    return _join([stack(row, math.nan, length)[None] for row in rows], math.nan)
+    return join([stack(row, math.nan, length)[None] for row in rows], math.nan)
 
 
-def _join(parts: Sequence[Tensor], fill: float) -> Tensor:
+def join(parts: Sequence[Tensor], fill: float) -> Tensor:
     if len({part.shape[1:] for part in parts}) == 1:
         return torch.cat(list(parts))
     longest = [max(lengths) for lengths in zip(*(part.shape[1:] for part in parts), strict=True)]

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from treadle.engine.core import HALF_DTYPES, KeyedRNG, Tensors, stored_values, upcast_to_float32
+from treadle.engine.core import HALF_DTYPES, KeyedRNG, Tensors, has_grad_hooks, stored_values, upcast_to_float32
 from treadle.engine.distributed import Group
 from treadle.engine.optim.loss_scale import LossScale
 
@@ -17,6 +18,9 @@ class Optimizer(ABC):
 
     distributed_norm: Callable[[Tensors], Tensor] | None = None
     """Under pipeline parallelism, the collective that computes `global_norm`. Every process must then call it."""
+
+    needs_closure = False
+    """Whether the optimizer evaluates the loss several times in an update, as L-BFGS does. See `step_with_closure`."""
 
     @abstractmethod
     def begin_execution(self, weights: Tensors) -> list[str]:
@@ -29,6 +33,19 @@ class Optimizer(ABC):
         Under pipeline parallelism, `weights` are only those that this process owns.
         """
 
+    def step_with_closure(self, weights: Tensors, closure: Callable[[], tuple[Tensor, Tensors]]) -> None:
+        """Update the weights. `closure` returns the loss and the gradients at their current values."""
+        raise NotImplementedError
+
+    def zero_grad(self) -> None:  # noqa: B027
+        """Called before an execution's first update, to clear the weights' `.grad`."""
+
+    def end_execution(self) -> None:  # noqa: B027
+        """Called after an execution's last update."""
+
+    last_gradients: Any = None
+    """What `end_execution` needs of the last step. Each update first clears it, to free the gradients' memory."""
+
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         """A faster `step`, for when the last step had gradients of the same names and signatures, and `unscale` 1."""
         self.step(weights, gradients, 1.0)
@@ -36,7 +53,7 @@ class Optimizer(ABC):
     def global_norm(self, norms: Tensors) -> Tensor:
         if self.distributed_norm:
             return self.distributed_norm(norms)
-        return torch.linalg.vector_norm(torch.stack([*norms.values()]))
+        return torch.linalg.vector_norm(torch.stack([*norms.values()])) if norms else torch.zeros(())
 
     def keep_owned_state(self, weights: Tensors, owned: Tensors) -> None:
         """Keep optimizer state on the device only for the weights that this process owns."""
@@ -63,7 +80,7 @@ class Updater:
 
     def wraps_step(self, weights: Tensors) -> bool:
         """Return whether `apply` does more than step the optimizer, so that `repeat_step` cannot replace it."""
-        return self.loss_scale is not None or any(weight.dtype in HALF_DTYPES for weight in weights.values())
+        return self.loss_scale is not None or any(w.dtype in HALF_DTYPES or has_grad_hooks(w) for w in weights.values())
 
     def apply(
         self,
@@ -83,10 +100,25 @@ class Updater:
                 return False
         if any(weights[name].dtype in HALF_DTYPES for name in gradients):
             with upcast_to_float32([weights[name] for name in gradients], map(rounding, gradients)):
-                self.optimizer.step(weights, gradients, unscale)
+                self.optimizer.step(weights, *run_grad_hooks(weights, gradients, unscale))
         else:
-            self.optimizer.step(weights, gradients, unscale)
+            self.optimizer.step(weights, *run_grad_hooks(weights, gradients, unscale))
         return True
+
+
+def run_grad_hooks(weights: Tensors, gradients: Tensors, unscale: float) -> tuple[Tensors, float]:
+    """Let autograd run the weights' hooks on an update's gradients. Return the results, and the `unscale` still due."""
+    hooked = [name for name in gradients if has_grad_hooks(weights[name])]
+    if not hooked:
+        return gradients, unscale
+    try:
+        for name, gradient in gradients.items():
+            weights[name].grad = None if name in hooked else gradient * unscale  # A hook may read another weight's.
+        torch.autograd.backward([weights[name] for name in hooked], [gradients[name] * unscale for name in hooked])
+        return {name: grad for name in gradients if (grad := weights[name].grad) is not None}, 1.0
+    finally:
+        for name in gradients:
+            weights[name].grad = None
 
 
 def _all_finite(gradients: Tensors) -> bool:

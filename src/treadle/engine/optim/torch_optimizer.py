@@ -1,43 +1,48 @@
-"""Adapts a `torch.optim` optimizer, with its scheduler and gradient clipping, to the engine's `Optimizer`."""
+"""Adapts `torch.optim` optimizers, with their schedulers and gradient clipping, to the engine's `Optimizer`."""
 
 import inspect
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
-from treadle.engine.core import Tensors, stored_values, upcast_to_float32
+from treadle.engine.core import Tensors, has_grad_hooks, stored_values, upcast_to_float32
+from treadle.engine.distributed import Group
 from treadle.engine.optim.base import Optimizer
 from treadle.engine.optim.rules import RULES, ParamGroup
-from treadle.engine.optim.torch_internals import can_bypass_step, mark_stepped
-from treadle.errors import InputError
+from treadle.engine.optim.schedulers import Schedulers
+from treadle.engine.optim.torch_internals import can_bypass_step
+from treadle.errors import InputError, UnsupportedError
 
 
 class TorchOptimizer(Optimizer):
-    """In a compiled run, an optimizer that is in `RULES` steps as one graph. Otherwise its own `step` runs."""
+    """In a compiled run, a single optimizer that is in `RULES` steps as one graph. Otherwise each one's `step` runs.
+
+    `count_updates` returns the number of updates before the current one.
+    """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
+        optimizers: Sequence[torch.optim.Optimizer],
+        schedulers: Sequence[Any],
         clip_norm: float | None,
         compiler: Compiler,
+        count_updates: Callable[[], int],
     ) -> None:
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            raise InputError(f"{type(optimizer).__name__} is not supported: it needs several passes per update")
-        if isinstance(scheduler, ReduceLROnPlateau):
-            raise InputError("ReduceLROnPlateau needs a metric; leave it out, and step it after `evaluate`")
-        if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
-            raise InputError("the scheduler belongs to another optimizer; build it on the one that is being trained")
+        self.needs_closure = any(map(_needs_closure, optimizers))
+        if self.needs_closure and len(optimizers) > 1:
+            raise UnsupportedError("an optimizer that takes a closure, such as LBFGS, cannot be combined with another")
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm={clip_norm!r} is not valid; use a positive number or None")
-        self._optimizer = optimizer
-        self._scheduler = scheduler
+        self._optimizers = list(optimizers)
+        self.schedulers = Schedulers(schedulers, optimizers)
+        self._count_updates = count_updates
+        self._grad_norm: Tensor | Tensors = torch.tensor(math.nan)
+        """The last update's gradient norm, or its gradients if nothing has needed the norm."""
         self._clip_norm = clip_norm
         self._compiler = compiler
         self._names: list[str] = []
@@ -48,17 +53,19 @@ class TorchOptimizer(Optimizer):
         self._bound: tuple[object, BoundFunction] | None = None
         self._table: tuple[list[list[float]], Tensor] | None = None
         """The rules' scalars, a row for each weight, as lists and as the tensor that the graph takes."""
-        if scheduler is not None:
-            mark_stepped(optimizer)
-        if optimizer.state:
-            # Reload the state, which casts it to the weights' device and dtype, because those may just have changed.
-            self._load(optimizer.state_dict())
+        for optimizer in optimizers:
+            if optimizer.state:
+                # Reload the state, which casts it to the weights' device and dtype, as those may just have changed.
+                _load(optimizer, optimizer.state_dict())
 
     def begin_execution(self, weights: Tensors) -> list[str]:
+        if not self._optimizers:
+            raise InputError("training needs an optimizer, but this Trainer was given None")
         names = {id(weight): name for name, weight in weights.items()}
-        self._groups = {id(weight): group for group in self._optimizer.param_groups for weight in group["params"]}
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        self._groups = {id(weight): group for group in groups for weight in group["params"]}
         self._bound = self._table = None
-        trained = [w for group in self._optimizer.param_groups for w in group["params"] if w.requires_grad]
+        trained = [w for group in groups for w in group["params"] if w.requires_grad]
         for weight in trained:
             if id(weight) not in names:
                 raise InputError(
@@ -67,85 +74,146 @@ class TorchOptimizer(Optimizer):
                 )
         if not trained:
             raise InputError("there is nothing to train: none of the optimizer's weights requires gradients")
-        return [names[id(weight)] for weight in trained]
+        # A hook needs its weight's gradient even if no optimizer here does, as it may step an optimizer of its own.
+        trained += [weight for weight in weights.values() if weight.requires_grad and has_grad_hooks(weight)]
+        return [*dict.fromkeys(names[id(weight)] for weight in trained)]
+
+    def zero_grad(self) -> None:
+        self._grad_norm = torch.tensor(math.nan)
+        self._clear_grads()
+
+    def end_execution(self) -> None:
+        """Leave the last update's gradients in `.grad`, as a plain loop does, for a callback to read."""
+        if self.last_gradients is None:
+            return
+        (weights, gradients, unscale), self.last_gradients = self.last_gradients, None
+        gradients = gradients if unscale == 1 else {name: gradient * unscale for name, gradient in gradients.items()}
+        self._grad_norm = gradients if self._clip_norm is None else self._norm(gradients)
+        for name, gradient in self._clip(gradients).items():
+            weights[name].grad = gradient.to(weights[name].dtype)
+
+    def grad_norm(self) -> float:
+        if not isinstance(self._grad_norm, Tensor):
+            self._grad_norm = self._norm(self._grad_norm)
+        return self._grad_norm.item()
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
-        params = [weights[name] for name in gradients]
+        gradients = {name: gradient for name, gradient in gradients.items() if id(weights[name]) in self._groups}
         self._names, self._last_settings = list(gradients), None
-        if params and self._compiler.active and self._has_rule() and not any(g.is_sparse for g in gradients.values()):
-            self._step_compiled(params, list(gradients.values()), unscale)
+        if (
+            gradients
+            and self._compiler.active
+            and self._has_rule()
+            and not any(g.is_sparse for g in gradients.values())
+        ):
+            self._step_compiled([weights[name] for name in gradients], list(gradients.values()), unscale)
+            self._step_schedulers()
         else:
-            self._step_eager(params, list(gradients.values()), unscale)
-        if self._scheduler is not None:
-            self._scheduler.step()
+            self._set_grads(weights, gradients, unscale)
+            for optimizer in self._optimizers:
+                optimizer.step()
+            self._step_schedulers()
+            self._clear_grads()
+        self.last_gradients = weights, gradients, unscale
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         if self._last_settings == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
             graph([*gradients.values(), self._table[1]])
+            self.last_gradients = weights, gradients, 1.0
         else:
             self.step(weights, gradients, 1.0)
 
+    def step_with_closure(self, weights: Tensors, closure: Callable[[], tuple[Tensor, Tensors]]) -> None:
+        def evaluate() -> Any:
+            self._clear_grads()
+            loss, gradients = closure()
+            self._set_grads(weights, gradients, 1.0)
+            self.last_gradients = weights, gradients, 1.0
+            return loss
+
+        self._optimizers[0].step(evaluate)
+        self._step_schedulers()
+        self._clear_grads()
+
     def skip(self) -> None:
-        if self._scheduler is not None:
-            self._scheduler.step()
+        self._step_schedulers()
+
+    def _step_schedulers(self) -> None:
+        self.schedulers.after_update(self._count_updates() + 1)
 
     def keep_owned_state(self, weights: Tensors, owned: Tensors) -> None:
-        for name in weights.keys() - owned.keys():
-            self._optimizer.state.pop(weights[name], None)
-        for weight in owned.values():
-            state = self._optimizer.state.get(weight, {})
-            state |= {key: x.to(weight.device) for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+        for optimizer in self._optimizers:
+            for name in weights.keys() - owned.keys():
+                optimizer.state.pop(weights[name], None)
+            for weight in owned.values():
+                state = optimizer.state.get(weight, {})
+                state |= {key: x.to(weight.device) for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, pipeline_group: Group) -> dict[str, Any]:
+        """Return the optimizers' and schedulers' part of a checkpoint, with the state of every pipeline rank."""
+        states = [optimizer.state_dict() for optimizer in self._optimizers]
+        for saved in states:
+            for state in pipeline_group.all_gather(saved["state"]):
+                saved["state"] = dict(sorted((saved["state"] | state).items()))
         return {
-            "optimizer_class": type(self._optimizer).__name__,
-            "optimizer": self._optimizer.state_dict(),
-            "scheduler_class": self._scheduler and type(self._scheduler).__name__,
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "optimizer_class": _one_or_all([type(optimizer).__name__ for optimizer in self._optimizers]),
+            "optimizer": _one_or_all(states),
+            "scheduler_class": _one_or_all([type(scheduler).__name__ for scheduler in self.schedulers.all]),
+            "scheduler": _one_or_all([scheduler.state_dict() for scheduler in self.schedulers.all]),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Restore the optimizer and the scheduler, or raise before any change if either is of another class."""
-        for part, instance in (("optimizer", self._optimizer), ("scheduler", self._scheduler)):
-            stored, current = saved[f"{part}_class"], instance and type(instance).__name__
-            # A renamed class sets `former_name`, so that checkpoints with its old name still load.
-            if stored not in (current, getattr(instance, "former_name", current)):
-                raise InputError(f"the checkpoint's {part} is {stored}, but this trainer's is {current}")
-        self._load(saved["optimizer"])
-        # Restore each slot's memory format: checkpoints are contiguous, but fused optimizers need the weight's.
-        for weight, state in self._optimizer.state.items():
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
-                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(saved["scheduler"])
+        """Restore the optimizers and schedulers, or raise before any change if one does not fit the checkpoint.
 
-    def _load(self, saved: dict[str, Any]) -> None:
-        # Upcast 16-bit weights, because `load_state_dict` would otherwise cast their float32 state to 16 bits.
-        with upcast_to_float32(weight for group in self._optimizer.param_groups for weight in group["params"]):
-            self._optimizer.load_state_dict(saved)
+        With no optimizer, as for evaluation, any checkpoint fits.
+        """
+        if not self._optimizers:
+            return
+        for part, instances in (("optimizer", self._optimizers), ("scheduler", self.schedulers.all)):
+            stored, current = saved[f"{part}_class"], _one_or_all([type(each).__name__ for each in instances])
+            # A renamed class sets `former_name`, so that checkpoints with its old name still load.
+            if stored not in (current, getattr(_one_or_all(instances), "former_name", current)):
+                raise InputError(f"the checkpoint's {part} is {stored}, but this trainer's is {current}")
+        pairs = list(zip(self._optimizers, as_list(saved["optimizer"]), strict=True))
+        for optimizer, state in pairs:
+            here, there = ([len(g["params"]) for g in each] for each in (optimizer.param_groups, state["param_groups"]))
+            if here != there:
+                raise InputError(f"the checkpoint's parameter groups have {there} weights, but the optimizer's {here}")
+        for optimizer, state in pairs:
+            _load(optimizer, state)
+            # Restore each slot's memory format: checkpoints are contiguous, but fused optimizers need the weight's.
+            for weight, slots in optimizer.state.items():
+                for name, value in slots.items():
+                    if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
+                        slots[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+        for scheduler, state in zip(self.schedulers.all, as_list(saved["scheduler"]), strict=True):
+            scheduler.load_state_dict(state)
 
     def is_plain(self) -> bool:
         """Return whether a step runs no user code: no scheduler, step hook or custom optimizer."""
-        return self._scheduler is None and self._has_rule()
+        return not self.schedulers.run_each_update and self._has_rule()
 
     def _has_rule(self) -> bool:
-        return type(self._optimizer) in RULES and can_bypass_step(self._optimizer)
+        optimizers = self._optimizers
+        return len(optimizers) == 1 and type(optimizers[0]) in RULES and can_bypass_step(optimizers[0])
 
-    def _step_eager(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
+    def _clear_grads(self) -> None:
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    weight.grad = None
+
+    def _set_grads(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         if unscale != 1:
-            gradients = [gradient * unscale for gradient in gradients]
-        self._optimizer.zero_grad()
+            gradients = {name: gradient * unscale for name, gradient in gradients.items()}
         seen = set()
-        for weight, gradient in zip(weights, self._clip(gradients), strict=True):
+        for name, gradient in self._clip(gradients).items():
             # An optimizer may write to a gradient, so no two weights can share one.
-            weight.grad = gradient.clone() if id(gradient) in seen else gradient
+            weights[name].grad = gradient.clone() if id(gradient) in seen else gradient
             seen.add(id(gradient))
-        self._optimizer.step()
-        self._optimizer.zero_grad()
 
     def _step_compiled(self, weights: list[Tensor], gradients: list[Tensor], unscale: float) -> None:
-        optimizer, rows, operands, reusable = self._optimizer, [], [], self._scheduler is None
+        optimizer, rows, operands, reusable = self._optimizers[0], [], [], not self.schedulers.run_each_update
         prepare, state = RULES[type(optimizer)].prepare, optimizer.state
         settings = self._settings()  # Read first, since user code on the infeed's thread may change them.
         for weight in weights:
@@ -164,20 +232,41 @@ class TorchOptimizer(Optimizer):
         self._last_settings = settings if reusable else None
 
     def _settings(self) -> object:
-        return [[*group.values()] for group in self._optimizer.param_groups]
+        return [[*group.values()] for group in self._optimizers[0].param_groups]
 
     def _apply_rule(
         self, operands: Sequence[tuple[Tensor, list[Tensor], list[bool]]], gradients: Sequence[Tensor], table: Tensor
     ) -> None:
-        apply = RULES[type(self._optimizer)].apply
-        gradients = self._clip([gradient * table[0, 0] for gradient in gradients])
-        for index, ((weight, slots, flags), gradient) in enumerate(zip(operands, gradients, strict=True)):
+        apply = RULES[type(self._optimizers[0])].apply
+        clipped = self._clip({name: each * table[0, 0] for name, each in zip(self._names, gradients, strict=True)})
+        for index, ((weight, slots, flags), gradient) in enumerate(zip(operands, clipped.values(), strict=True)):
             apply(weight.detach(), gradient, slots, table[index, 1:], *flags)
 
-    def _clip(self, gradients: list[Tensor]) -> list[Tensor]:
+    def _norm(self, gradients: Tensors) -> Tensor:
+        return self.global_norm({name: torch.linalg.vector_norm(stored_values(x)) for name, x in gradients.items()})
+
+    def _clip(self, gradients: Tensors) -> Tensors:
         if self._clip_norm is None:
             return gradients
-        norms = map(torch.linalg.vector_norm, map(stored_values, gradients))
-        norm = self.global_norm(dict(zip(self._names, norms, strict=True)))
-        factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)  # As in `torch.nn.utils.clip_grad_norm_`.
-        return [gradient * factor for gradient in gradients]
+        factor = (self._clip_norm / (self._norm(gradients) + 1e-6)).clamp(max=1)  # As in `clip_grad_norm_`.
+        return {name: gradient * factor for name, gradient in gradients.items()}
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return None, one item or several as a list. `_one_or_all` is the inverse."""
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _one_or_all(items: Sequence[Any]) -> Any:
+    return list(items) if len(items) > 1 else next(iter(items), None)
+
+
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    # Upcast 16-bit weights, because `load_state_dict` would otherwise cast their float32 state to 16 bits.
+    with upcast_to_float32(weight for group in optimizer.param_groups for weight in group["params"]):
+        optimizer.load_state_dict(saved)

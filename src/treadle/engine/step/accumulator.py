@@ -8,6 +8,7 @@ from torch import Tensor
 
 from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, sink_at, tensors_in
 from treadle.engine.distributed import Group, Mesh, SyncGroup
+from treadle.engine.step.densities import Count
 from treadle.engine.step.forward_backward import ModelTensors, PassResult
 from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
@@ -41,8 +42,9 @@ class MicroStepOutput(NamedTuple):
     def map_sinks(self, convert: Callable[[Any], Any]) -> "MicroStepOutput":
         return self._replace(messages=[message._replace(sink=convert(message.sink)) for message in self.messages])
 
-    def take(self, names: Sequence[str]) -> dict[str, list[Any]]:
-        return {name: list(self.named.pop(name).values()) for name in names if name in self.named}
+    def take(self) -> dict[str, list[Any]]:
+        """Remove the outfeed tensors, and return them as a list for each name."""
+        return {name: list(self.named.pop(name).values()) for name in list(self.named)}
 
 
 class Accumulator:
@@ -54,9 +56,14 @@ class Accumulator:
         self._model = model
         self.statistics = [RunningStats(model.state, pooled_norms, replica_group) for _ in range(parts)]
         self.gradients: Tensors = {}
+        self.new_state: Tensors = {}
         self.metric_state: Tensors = {}
+        self.local_named: list[MicroStepOutput] = []
         self.outputs: list[MicroStepOutput] = []
         self.samples = 0
+        self.counts: list[Count] = []
+        """The counts of all processes' passes, after `gather`."""
+        self._counts: list[tuple[str, Tensor]] = []
         self._target_samples: list[Tensor] = []
 
     def begin_step(self) -> int:
@@ -75,6 +82,7 @@ class Accumulator:
         # All processes of a sync group have the same statistics, so only the first one counts them.
         if work.sync_group is None or work.sync_group.sample_offset == 0:
             self.statistics[part].add_group(result.new_state, result.moments)
+        self._counts += result.counts
         self.metric_state |= result.new_metric_state
         self.add_named(work, result.named, result.messages)
 
@@ -97,7 +105,15 @@ class Accumulator:
                 stride = target.numel() // _TARGET_VALUES_COMPARED + 1
                 self._target_samples.append(target.reshape(-1)[::stride].real.float())
 
-    def final_state(self) -> Tensors:
+    def finish(self, mesh: Mesh, *, gather_named: bool) -> None:
+        """Set `new_state`, and `gather`. Without `gather_named`, the outfeed tensors move to `local_named`."""
+        self.new_state = self._final_state()
+        if not gather_named:
+            self.local_named = [MicroStepOutput(output.named, []) for output in self.outputs]
+            self.outputs = [MicroStepOutput({}, output.messages) for output in self.outputs]
+        self.gather(mesh)
+
+    def _final_state(self) -> Tensors:
         """End each micro-step that `statistics` has not yet ended, and return the buffers that the update changed."""
         for step in range(min(statistics.steps for statistics in self.statistics), len(self.outputs)):
             for part in range(len(self.statistics)):
@@ -105,22 +121,19 @@ class Accumulator:
         finals = (item for statistics in self.statistics for item in statistics.final().items())
         return {name: value for name, value in finals if value is not self._model.state[name]}
 
-    def pop_named(self) -> list[MicroStepOutput]:
-        """Remove and return each micro-step's outfeed tensors, so that `gather` does not send them."""
-        named = [MicroStepOutput(output.named, []) for output in self.outputs]
-        self.outputs = [MicroStepOutput({}, output.messages) for output in self.outputs]
-        return named
-
     def gather(self, mesh: Mesh) -> None:
-        """Merge in the other processes' sample counts, outfeed tensors and messages, and sum their metric state."""
+        """Merge in the other processes' samples, counts, outfeed tensors and messages, and sum their metric state."""
+        values = torch.stack([numbers for _, numbers in self._counts]).tolist() if self._counts else []
+        self.counts = [Count(site, *each) for (site, _), each in zip(self._counts, values, strict=True)]
         if mesh.world.size == 1:
             return
         local = [output.map_sinks(address_of) for output in self.outputs]  # Send each callback's id, not the object.
         targets = torch.cat(self._target_samples or [torch.empty(0)])
-        reports = mesh.world.all_gather((self.samples if mesh.pipeline_rank == 0 else 0, local, targets))
-        _check_same_data([targets for _, _, targets in reports], mesh.pipeline_group.size)
-        self.samples = sum(samples for samples, _, _ in reports)
-        steps = zip(*(outputs for _, outputs, _ in reports), strict=True)
+        reports = mesh.world.all_gather((self.samples if mesh.pipeline_rank == 0 else 0, local, targets, self.counts))
+        _check_same_data([targets for _, _, targets, _ in reports], mesh.pipeline_group.size)
+        self.samples = sum(samples for samples, *_ in reports)
+        self.counts = [count for *_, counts in reports for count in counts]
+        steps = zip(*(outputs for _, outputs, *_ in reports), strict=True)
         self.outputs = [MicroStepOutput.merge(parts).map_sinks(sink_at) for parts in steps]
         if before := self._model.metric_state:
             increments = {name: value - before[name] for name, value in self.metric_state.items()}

@@ -27,14 +27,23 @@ from treadle.engine.core import (
     Objective,
     Program,
     Tensors,
+    WholeBatchMeans,
     check_state,
+    expand,
+    keyed_rng_state,
+    map_tensors,
     pytree,
+    tensors_in,
 )
 from treadle.engine.distributed import SyncBatchNormMode, SyncGroup
 from treadle.engine.plan import Plan, check_device_mapping
+from treadle.engine.step.densities import Densities
+from treadle.engine.step.gradients import differentiate
+from treadle.engine.step.norm_groups import concatenate, split
+from treadle.engine.step.pooled_scores import ScoreSplitter
 from treadle.engine.step.recompute import recomputed
 from treadle.engine.step.running_stats import RunningStats
-from treadle.errors import DimensionError, InputError
+from treadle.errors import InputError
 
 Named = dict[str, list[Any]]
 """Outfeed tensors by name, each a list with one value for each replica of a norm group."""
@@ -68,6 +77,8 @@ class PassResult(NamedTuple):
     moments: dict[str, Moments]
     named: Named
     messages: list[Message]
+    counts: Sequence[tuple[str, Tensor]] = ()
+    """See `WholeBatchMeans.counts`."""
 
 
 class ForwardBackward:
@@ -78,10 +89,17 @@ class ForwardBackward:
         self.objective = objective
         self.plan = plan
         self._dtypes = hardware.dtypes(plan.precision)
+        self.densities = Densities()
         self.stages = program.make_stages(plan.splits)
         check_device_mapping(plan.device_mapping, len(self.stages))
         if plan.recompute and len(self.stages) == 1:
             raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
+
+    @property
+    def needs_densities(self) -> bool:
+        """Whether an update averages several micro-batches, whose losses may divide by counts of their own."""
+        plan = self.plan
+        return self.objective.whole_batch_means and plan.reduction == "mean" and plan.global_batch > plan.micro_batch
 
     def model(self) -> ModelTensors:
         return ModelTensors(self.program.weights(), self.program.state(), self.program.metric_state())
@@ -104,7 +122,9 @@ class ForwardBackward:
 
         The arguments that change least often come first, for `GraphCache.bind`.
         """
-        frame = self.frame(ModelTensors(weights, state, metric_state), key, spec)
+        if group[0].densities is not None:
+            group = [_cloned(batch) for batch in group]  # The update may be run again, and a layer may work in place.
+        frame = self.frame(ModelTensors(weights, state, metric_state), key, spec, group)
         if sync_group is not None:
             frame.rng.part = sync_group.sample_offset, sum(batch.samples for batch in group)
         with self.pass_context(frame):
@@ -115,39 +135,54 @@ class ForwardBackward:
         return self.result(frame, group, named, gradients)
 
     def infer(self, model: ModelTensors, batch: MicroBatch, key: Tensor, scored: bool) -> PassResult:
-        frame = self.frame(model, key, None)
+        frame = self.frame(model, key, None, [batch] if scored else ())
         with self.pass_context(frame), self.rng_context(frame):
             output = self.forward(batch.inputs, frame, range(len(self.stages)))
             return self.inferred(batch, output, frame, scored=scored)
 
-    def frame(self, model: ModelTensors, key: Tensor, spec: PassSpec | None) -> Frame:
-        """Return a new frame: for training with a `spec`, and for inference without."""
+    def frame(
+        self, model: ModelTensors, key: Tensor, spec: PassSpec | None, scored: Sequence[MicroBatch] = ()
+    ) -> Frame:
+        """Return a new frame: for training with a `spec`, and for inference without. `scored` is the pass's data."""
         wanted = spec.wanted if spec else ()
         inner = [name for name in wanted if name != "output" and name not in self.objective.names]
         backward = spec is not None and not spec.overflow_expected
         checks = NumericsChecks(backward=backward) if self.plan.check_numerics else None
-        return Frame(*model, training=bool(spec), rng=KeyedRNG(key), requested=inner, checks=checks)
+        frame = Frame(*model, training=bool(spec), rng=KeyedRNG(key), requested=inner, checks=checks)
+        if scored and scored[0].densities is not None:
+            frame.means = WholeBatchMeans(scored, model.state, self.densities)
+        elif scored and spec is None and self.objective.pools_scores:
+            frame.means = ScoreSplitter(scored)
+        return frame
 
     @contextmanager
     def pass_context(self, frame: Frame) -> Iterator[None]:
-        with torch.set_grad_enabled(frame.training), frame.active(), self.program.bind(frame):
+        with (
+            torch.set_grad_enabled(frame.training),
+            frame.active(),
+            keyed_rng_state() if self.program.uses_rng else nullcontext(),
+            frame.means or nullcontext(),
+            self.program.bind(frame),
+        ):
             yield
 
     def rng_context(self, frame: Frame) -> AbstractContextManager[object]:
         return frame.rng if self.program.uses_rng else nullcontext()
 
     def inputs(self, group: Sequence[MicroBatch]) -> Any:
-        return _concatenate([batch.inputs for batch in group])
+        return concatenate(group)
 
     def cloned_inputs(self, group: Sequence[MicroBatch]) -> Any:
         """Return a copy of the inputs for a pass that may be rerun, since the first layer may change them in place."""
-        return pytree.tree_map_only(Tensor, Tensor.clone, self.inputs(group))
+        return map_tensors(Tensor.clone, self.inputs(group))
 
     def forward(
         self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, sync_group: SyncGroup | None = None
     ) -> Any:
         compute, weights, data = self._dtypes
         mixed, last, sync_mode = compute != weights, len(self.stages) - 1, sync_group and SyncBatchNormMode(sync_group)
+        if frame.means:
+            frame.means.stage = stages.start
         if frame.checks and 0 in stages:
             frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
         # Turn off autocast's cache of cast weights, because its entries would outlive a trace.
@@ -159,18 +194,22 @@ class ForwardBackward:
                 values = recomputed(stage, values, frame) if checkpointed else stage(values, frame)
         if last not in stages:
             return values
-        return pytree.tree_map_only(Tensor, lambda x: x.to(data) if x.is_floating_point() else x, values)
+        return map_tensors(lambda x: x.to(data) if x.is_floating_point() else x, values)
 
     def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, spec: PassSpec) -> tuple[Any, Named]:
         """Return the group's loss, and the scores and output that `spec` requests."""
         sizes = [batch.samples for batch in group]
-        outputs = _split(output, sizes, "the model's output")
+        outputs = split(output, sizes, "the model's output")
         scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
-        named = {name: [scores[name] for scores in scored] for name in scored[0] if name in spec.wanted}
+        # A loss that returns a dict has further scores, which are fed out along with "loss".
+        names = [name for name in scored[0] if (name if name in self.objective.names else "loss") in spec.wanted]
+        named = {name: [scores[name] for scores in scored if name in scores] for name in names}
         if "output" in spec.wanted:
-            named["output"] = [pytree.tree_leaves(part)[0] for part in outputs]
-        factors = sizes if self.plan.reduction == "mean" else [1] * len(sizes)
-        return sum(scores["loss"] * share for scores, share in zip(scored, factors, strict=True)), named
+            named["output"] = [_first_output(part) for part in outputs]
+        return sum(scores["loss"] * n for scores, n in zip(scored, self.loss_weights(group), strict=True)), named
+
+    def loss_weights(self, group: Sequence[MicroBatch]) -> list[int]:
+        return [batch.samples if self.plan.reduction == "mean" else 1 for batch in group]
 
     def backward(
         self,
@@ -186,9 +225,8 @@ class ForwardBackward:
         if grad_outputs is not None:
             grad_outputs = [g for x, g in zip(outputs, grad_outputs, strict=True) if x.requires_grad]
             outputs = [x for x in outputs if x.requires_grad]
-        frame.rng.closed = True
         with frame.rng if frame.rng.used else nullcontext():
-            flat = torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True) if sources and outputs else ()
+            flat = differentiate(outputs, grad_outputs, sources, frame.weights.values()) if sources and outputs else ()
         grads = iter(flat)
         gradients = {
             name: _with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient)
@@ -201,7 +239,7 @@ class ForwardBackward:
 
     def named(self, frame: Frame, group: Sequence[MicroBatch], names: Iterable[str]) -> Named:
         sizes = [batch.samples for batch in group]
-        return {name: _split(frame.named[name], sizes, name) for name in names if name in frame.named}
+        return {name: split(frame.named[name], sizes, name) for name in names if name in frame.named}
 
     def result(self, frame: Frame, group: Sequence[MicroBatch], named: Named, gradients: Tensors) -> PassResult:
         if frame.checks:
@@ -209,12 +247,17 @@ class ForwardBackward:
         sizes = [batch.samples for batch in group]
         messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
         named = named | self.named(frame, group, frame.requested)
-        result = PassResult(gradients, frame.new_state, frame.new_metric_state, frame.moments, named, messages)
+        result = PassResult(
+            gradients, frame.new_state, frame.new_metric_state, frame.moments, named, messages, _counts(frame)
+        )
         return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
     def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> PassResult:
-        result = self._score(0, batch, output, frame) if scored else output
-        return PassResult({}, {}, frame.new_metric_state, {}, {INFERRED: [(batch.samples, result)]}, frame.messages)
+        result: Any = self._score(0, batch, output, frame) if scored else output
+        if isinstance(frame.means, ScoreSplitter):
+            result = frame.means.split(result)
+        named = {INFERRED: [(batch.samples, result)]}
+        return PassResult({}, {}, frame.new_metric_state, {}, named, frame.messages, _counts(frame))
 
     def _check_state(self, frame: Frame) -> None:
         statistics = RunningStats(frame.state, self.program.pooled_norms)
@@ -224,6 +267,8 @@ class ForwardBackward:
 
     def _score(self, replica: int, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
         frame.replica = replica
+        if frame.means:
+            frame.means.replica = replica
         scores = self.objective.score(batch, output, frame)
         if frame.checks:
             frame.checks.after("the loss", scores["loss"])
@@ -237,43 +282,22 @@ def _with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
     return torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
 
 
-def _concatenate(inputs: Sequence[Any]) -> Any:
-    def join(*leaves: Any) -> Any:
-        if not all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
-            if any(leaf != leaves[0] for leaf in leaves):
-                raise DimensionError("an input without an axis of samples differs within a norm group")
-            return leaves[0]
-        if len(shapes := {tuple(leaf.shape[1:]) for leaf in leaves}) > 1:
-            raise DimensionError(f"the samples of a norm group need one shape; found {sorted(shapes)}")
-        return torch.cat(leaves)
-
-    return inputs[0] if len(inputs) == 1 else pytree.tree_map(join, *inputs)
+def _cloned(batch: MicroBatch) -> MicroBatch:
+    inputs, target = map_tensors(Tensor.clone, (batch.inputs, batch.target))
+    return batch._replace(inputs=inputs, target=target)
 
 
-def _split(values: Any, sizes: Sequence[int], what: str | None) -> list[Any]:
-    """Split a pytree along the first axis into one part for each replica. Each part gets every scalar.
+def _counts(frame: Frame) -> Sequence[tuple[str, Tensor]]:
+    return frame.means.counts if isinstance(frame.means, WholeBatchMeans) else ()
 
-    A tensor whose length is not `sum(sizes)` raises an error that names `what`, or goes to each part if `what` is None.
-    """
-    if len(sizes) == 1:
-        return [values]
 
-    def parts(leaf: Any) -> Sequence[Any]:
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            if len(leaf) == sum(sizes):
-                return leaf.split(list(sizes))
-            if what is not None:
-                raise DimensionError(
-                    f"{what} has shape {tuple(leaf.shape)} for {sum(sizes)} samples; "
-                    "norm groups need the samples along its first axis"
-                )
-        return [leaf] * len(sizes)
-
-    leaves, structure = pytree.tree_flatten(values)
-    return [structure.unflatten(replica) for replica in zip(*map(parts, leaves), strict=True)]
+def _first_output(output: Any) -> Tensor:
+    """Return the first tensor of an output, but not a scalar such as the model's own loss, if there is another."""
+    tensors = tensors_in(expand(output))
+    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
 
 
 def _by_replica(message: Message, sizes: Sequence[int]) -> list[Message]:
     if message.replica is not None:
         return [message]
-    return [Message(message.sink, replica, part) for replica, part in enumerate(_split(message.content, sizes, None))]
+    return [Message(message.sink, replica, part) for replica, part in enumerate(split(message.content, sizes, None))]

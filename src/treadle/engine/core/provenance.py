@@ -1,0 +1,139 @@
+"""Records how tensors follow from a micro-batch, so that a loss's count can be computed without running the model."""
+
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.engine.core.torch_internals import pytree
+
+_MOVES_FIRST_AXIS = {"T", "mT", "t", "transpose", "swapaxes", "permute", "movedim", "moveaxis", "stack"}
+_JOINS = {"cat", "concat", "concatenate", "stack"}
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or", "xor")}
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A call whose arguments are constants and other recipes. With no function, it stands for `sources[arguments]`."""
+
+    function: Callable[..., Any] | None
+    arguments: Any
+
+    def run(self, sources: Mapping[Any, Tensor], done: dict["Recipe", Any]) -> Any:
+        if self in done:
+            return done[self]
+        if self.function is None:
+            done[self] = sources[self.arguments].clone()
+        else:
+            args, kwargs = pytree.tree_map_only(Recipe, lambda recipe: recipe.run(sources, done), self.arguments)
+            done[self] = call_out_of_place(self.function, args, kwargs)
+        return done[self]
+
+
+class Origin(NamedTuple):
+    recipe: Recipe | Tensor | None
+    """A tensor from outside the pass stands for itself. None means that the value depends on the model's weights."""
+    batch_first: bool = False
+    one_sample: bool = False
+    """Whether the tensor belongs to a single sample, as `y[i]` does in a loop over the batch."""
+
+
+class Provenance:
+    def __init__(self) -> None:
+        self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+        self._inheriting = False
+
+    def add_source(self, tensor: Tensor, key: Hashable, *, batch_first: bool = False, one_sample: bool = False) -> None:
+        self._set(tensor, Origin(Recipe(None, key), batch_first, one_sample))
+
+    def of(self, tensor: Tensor) -> Origin:
+        reference, origin = self._origins.get(id(tensor), (None, None))
+        if tensor.requires_grad:
+            return Origin(None)
+        if reference and origin and reference() is tensor:
+            return origin
+        return Origin(tensor if type(tensor) is Tensor else None)  # Not a parameter, nor a trace's fake tensor.
+
+    @contextmanager
+    def inheriting(self) -> Iterator[None]:
+        """In the block, results get their first input's origin. The engine joins and splits micro-batches in it."""
+        self._inheriting = True
+        try:
+            yield
+        finally:
+            self._inheriting = False
+
+    def record(self, function: Any, args: Any, kwargs: Any, result: Any, samples: int) -> None:
+        """Note the origin of a torch function's results. `samples` is the length of a batch-first tensor."""
+        name = name_of(function)
+        result = args[0] if name == "__setitem__" else result
+        several = isinstance(result, (tuple, list))
+        results = [(i, x) for i, x in enumerate(result if several else [result]) if isinstance(x, Tensor)]
+        if all(tensor.requires_grad for _, tensor in results):
+            return
+        origins = [self.of(tensor) for tensor in tensor_arguments((*args, *kwargs.values()))]
+        if self._inheriting and origins:
+            for _, tensor in results:
+                self._set(tensor, origins[0])
+            return
+        recipe = None
+        if all(origin.recipe is not None for origin in origins) and not kwargs.get("generator") and "out" not in kwargs:
+            if name in ("view", "reshape") and not several and result.ndim == 1:
+                function, args, kwargs = torch.flatten, args[:1], {}  # Without the length, which differs among batches.
+            arguments = pytree.tree_map_only(Tensor, lambda tensor: self.of(tensor).recipe, (args, kwargs))
+            recipe = Recipe(function, arguments)
+        from_one_sample, from_batch = any(o.one_sample for o in origins), any(o.batch_first for o in origins)
+        picks = bool(origins) and origins[0].batch_first and _picks_one_row(name, args, kwargs, samples)
+        one_sample = picks or (from_one_sample and name not in _JOINS)
+        batch_first = (from_one_sample and name in _JOINS) or (from_batch and name not in _MOVES_FIRST_AXIS)
+        for index, tensor in results:
+            part = Recipe(operator.getitem, ((recipe, index), {})) if several and recipe else recipe
+            self._set(tensor, Origin(part, batch_first and not one_sample, one_sample))
+
+    def _set(self, tensor: Tensor, origin: Origin) -> None:
+        self._origins[id(tensor)] = weakref.ref(tensor), origin
+
+
+def name_of(function: Any) -> str:
+    """Return a torch function's name. That of a property, such as `x.T`, is on the descriptor."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+def is_in_place(function: Any) -> bool:
+    name = name_of(function)
+    return (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or name in _IN_PLACE_OPERATORS
+
+
+def call_out_of_place(function: Any, args: Any, kwargs: Any) -> Any:
+    """Call a torch function. If it works in place, give it a copy to change, and return that."""
+    if not is_in_place(function):
+        return function(*args, **kwargs)
+    function(copy := args[0].clone(), *args[1:], **kwargs)
+    return copy
+
+
+def tensor_arguments(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors in nested lists and tuples. This runs for each operation, where `pytree` would be too slow."""
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, (tuple, list)):
+            yield from tensor_arguments(argument)
+
+
+def _picks_one_row(name: str, args: Any, kwargs: Any, samples: int) -> bool:
+    if name not in ("__getitem__", "unbind", "select", "split") or not args or args[0].shape[:1] != (samples,):
+        return False
+    if name == "__getitem__":
+        index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        if isinstance(index, slice):
+            return isinstance(index.start, int) and index.stop == index.start + 1
+        return type(index) is int or (isinstance(index, Tensor) and index.ndim == 0)
+    position = 2 if name == "split" else 1
+    return kwargs.get("dim", (*args, 0)[min(position, len(args))]) == 0 and (name != "split" or args[1] == 1)

@@ -1,0 +1,52 @@
+"""Differentiates a pass, without running the weights' gradient hooks or changing their `.grad`."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from treadle.engine.core import SafeDivide, suspended_grad_hooks
+
+
+def differentiate(
+    outputs: Sequence[Tensor],
+    grad_outputs: Sequence[Tensor] | None,
+    sources: Sequence[Tensor],
+    weights: Iterable[Tensor],
+) -> Sequence[Tensor | None]:
+    """Return the gradient of each source, or None if it is unused. `weights` are all of the model's.
+
+    The hooks are left for `Updater`, which runs them once, on the gradient of the whole update.
+    """
+    weights = list(weights)
+    with suspended_grad_hooks(weights):
+        if type(outputs[0]) is not Tensor or not _has_python_backward(outputs):  # A trace's tensors are a subclass.
+            return torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=True)
+        # A backward in Python may write to `.grad` itself, as reentrant checkpoints and reversible layers do.
+        before = [(leaf, leaf.grad) for leaf in (*weights, *sources) if leaf.is_leaf]
+        try:
+            for leaf, _ in before:
+                leaf.grad = None
+            for source in sources:
+                source.retain_grad()
+            torch.autograd.backward(outputs, grad_outputs)
+            return [source.grad for source in sources]
+        finally:
+            for leaf, gradient in before:
+                leaf.grad = gradient
+
+
+def _has_python_backward(outputs: Iterable[Tensor]) -> bool:
+    pending = [output.grad_fn for output in outputs]
+    seen = {None, *pending}
+    while pending:
+        if (node := pending.pop()) is None:
+            continue
+        if isinstance(node, BackwardCFunction) and type(node).__name__ != f"{SafeDivide.__name__}Backward":
+            return True
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return False
