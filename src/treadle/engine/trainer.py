@@ -217,7 +217,7 @@ class Trainer:
         if self.updates > self._evaluated_at:
             self._evaluated_at = self.updates
             metrics = {name: scores[name] for name in self._metric_names if name in scores}
-            self._optimizer.schedulers.after_evaluation(scores["loss"], metrics)
+            self._optimizer.schedulers.after_evaluation(self._loop.train_state.epochs, scores["loss"], metrics)
         return scores
 
     def _score(self, batches: Iterable[Any]) -> dict[str, Any]:

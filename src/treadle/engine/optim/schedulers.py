@@ -54,9 +54,13 @@ class Schedulers:
             for scheduler in self._on_score:
                 scheduler.step(score)
 
-    def after_evaluation(self, loss: float, metrics: Mapping[str, float]) -> None:
-        """Step `ReduceLROnPlateau` on the loss, or on the first metric if it looks for a maximum."""
-        for scheduler in self._on_score:
-            if scheduler.mode == "max" and not metrics:
-                raise InputError("ReduceLROnPlateau(mode='max') needs a metric to follow; pass `metrics=` to Trainer")
-            scheduler.step(loss if scheduler.mode == "min" else next(iter(metrics.values())))
+    def after_evaluation(self, epochs: int, loss: float, metrics: Mapping[str, float]) -> None:
+        """Step each plateau scheduler on the loss, or on the first metric if it looks for a maximum."""
+        for scheduler in self.all:
+            plateau = getattr(scheduler, "lr_scheduler", scheduler)  # timm's wraps torch's.
+            if not isinstance(plateau, ReduceLROnPlateau):
+                continue
+            if plateau.mode == "max" and not metrics:
+                raise InputError("a scheduler with mode='max' needs a metric to follow; pass `metrics=` to Trainer")
+            score = loss if plateau.mode == "min" else next(iter(metrics.values()))
+            scheduler.step(*[score] if scheduler is plateau else [epochs, score])
