@@ -146,7 +146,7 @@ def flattening(rows):
 @pytest.mark.parametrize("splits", [[], ["y"]])
 def test_a_symbolic_batch_size_that_a_reshape_fixes_at_1_is_lifted(splits, warned):
     assert_each_sample_like_runtime(flattening("n"), x=normal(5, 2, 3))
-    assert ["'flatten' (Reshape) fixes the batch size at 1" in line for line in warned()] == [True]
+    assert not warned()
     assert load(flattening("n"), outputs="flat")(normal(5, 2, 3)).shape == (5, 6)
     module = load(flattening("n"))
     trainer = treadle.Trainer(
@@ -170,13 +170,12 @@ def test_the_node_that_prevents_lifting_is_named(last, message):
         module(normal(4, 3))
 
 
-def test_a_fixed_batch_size_above_1_runs_in_chunks_after_a_warning(warned):
+def test_a_fixed_batch_size_above_1_runs_in_chunks():
     nodes = [node("Reshape", ["x", "shape"], ["rows"]), node("Softmax", ["rows"], ["y"])]
     module = load(model_of(nodes, {"x": [2, 4]}, ["y"], {"shape": [2, -1]}))
     for samples in (2, 1, 3, 6):
         x = torch.randn(samples, 4)
         torch.testing.assert_close(module(x), x.softmax(1))
-    assert ["first axis of 'x' at 2" in line for line in warned()] == [True]
 
 
 def test_batch_norm_does_not_train_on_padding():

@@ -141,11 +141,14 @@ def test_weights_and_statistics_are_chosen_by_name_or_pattern():
         module.freeze("fc.wieght")
 
 
-def test_a_batch_norm_without_statistics_of_its_own_stays_in_eval_mode(warned):
+def test_a_batch_norm_without_statistics_of_its_own_trains_only_if_frozen():
     model = chain("BatchNormalization h t t t t", 1 + normal(4) / 4)
-    module, x = load(model).train(), normal(5, 4)
+    module, x = load(model), normal(5, 4)
     np.testing.assert_allclose(module(x).detach(), runtime(model, {"x": x})[0], atol=1e-5)
-    assert ["has no statistics of its own" in line for line in warned()] == [True]
+    with pytest.raises(InputError, match=r"cannot update its running statistics.*freeze\('t'\)"):
+        module.train()(x)
+    module.freeze(*module.fixed_statistics)
+    np.testing.assert_allclose(module(x).detach(), runtime(model, {"x": x})[0], atol=1e-5)
 
 
 @given(

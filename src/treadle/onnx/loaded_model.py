@@ -1,7 +1,6 @@
 """Splits an ONNX file into a graph, weights, statistics and constants, and writes trained tensors back into it."""
 
 import copy
-import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
@@ -16,8 +15,6 @@ from treadle.onnx.tensors import StoredTensor
 from treadle.onnx.values import Static, outside_trace
 from treadle.onnx.weights import find_statistics, find_weights
 
-log = logging.getLogger("treadle")
-
 
 class LoadedModel:
     """A file's graph, pruned to what `outputs` need. `forced_weights` are weights whatever `find_weights` decides.
@@ -29,6 +26,7 @@ class LoadedModel:
         self, file: File, outputs: Sequence[str] | None, forced_weights: Collection[str], trainable: dict[str, Tensor]
     ) -> None:
         self._outputs = outputs
+        self.pruned = outputs is not None and set(outputs) != {value.name for value in file.model.graph.output}
         self.graph, stored = parse(file.model, outputs)
         if not self.graph.outputs:
             raise InputError("the graph has no outputs; name some tensors with outputs=")
@@ -37,13 +35,13 @@ class LoadedModel:
         with outside_trace():
             tensors = {name: entry.read() for name, entry in stored.items() if name in needed}
         floats = {name: x for name, x in tensors.items() if x.is_floating_point() and stored[name].writable}
-        self.statistics, fixed = find_statistics(self.graph, floats)
+        self.statistics, self.fixed_norms = find_statistics(self.graph, floats)
         in_nodes = {name for name in floats if stored[name].is_constant_node}
         weights = {*find_weights(self.graph, floats, in_nodes, file.model.producer_name), *forced_weights}
         self.weights = [name for name in floats if name in weights and name not in self.statistics]
         trainable |= {name: tensors.pop(name) for name in (*self.weights, *self.statistics)}
         self.constants = {name: Static(tensor) for name, tensor in tensors.items()}
-        self.always_eval = [name for node in fixed for name in node.inputs[3:]]
+        self.fixed_statistics = list(dict.fromkeys(name for node in self.fixed_norms for name in node.inputs[3:]))
         """Batch norm statistics that cannot be updated, because the graph computes or shares them."""
         self.training = any(map(self._is_training, self.graph.walk()))
         self.batch_norms = [node for node in self.graph.walk() if node.op_type == "BatchNormalization"]
@@ -51,8 +49,6 @@ class LoadedModel:
         self.frozen = [name for node in in_eval for name in node.inputs[3:] if len(in_eval) < len(self.batch_norms)]
         """Statistics that start frozen: those of batch norms exported in eval mode while others were training."""
         self.batch_one_reshape = next(filter(self._reshapes_to_one, self.graph.nodes), None)
-        if fixed:
-            log.warning("%s has no statistics of its own, so stays in eval mode (%d such nodes)", fixed[0], len(fixed))
 
         copied = {id(entry.proto) for entry in stored.values() if entry.tied_by}
         for name in trainable:

@@ -28,12 +28,14 @@ class Module(TensorHolder):
     as a tuple. The methods take the file's names for tensors, or patterns such as `encoder.*`.
     """
 
-    def __init__(self, file: files.File, outputs: Sequence[str] | None, forced_weights: Collection[str]) -> None:
+    def __init__(
+        self, file: files.File, outputs: Sequence[str] | None, forced_weights: Collection[str], lift: bool | None
+    ) -> None:
         super().__init__()
         tensors: Tensors = {}
         self._loaded = LoadedModel(file, outputs, forced_weights, tensors)
-        self._forward = ForwardPass(self._loaded)
-        self._frozen = (*self._loaded.always_eval, *self._loaded.frozen)
+        self._forward = ForwardPass(self._loaded, lift)
+        self._frozen = tuple(self._loaded.frozen)
         dtypes = {torch.float32, *(x.dtype for x in tensors.values())}
         self._dtype_markers = {dtype: torch.empty(0, dtype=dtype) for dtype in dtypes}
         self._tree = TensorTree(self)
@@ -60,6 +62,11 @@ class Module(TensorHolder):
     def tensor_names(self) -> list[str]:
         """The tensors that the nodes compute, in order. Any can be one of `load`'s outputs."""
         return list(self._loaded.graph.producers)
+
+    @property
+    def fixed_statistics(self) -> list[str]:
+        """The batch norm statistics that the graph computes or shares. They cannot train, so must be frozen."""
+        return list(self._loaded.fixed_statistics)
 
     def weights(self, *patterns: str) -> Tensors:
         """Return the weights that match, or all of them. The frozen ones have `requires_grad` off."""
@@ -98,11 +105,12 @@ class Module(TensorHolder):
         return ModuleState(tensors, self.training, self._frozen + in_eval, self._dtype_markers)
 
     def _set_frozen(self, patterns: Sequence[str], *, frozen: bool) -> Self:
-        known = [*self._loaded.weights, *self._loaded.statistics]
+        statistics = [*self._loaded.statistics, *self._loaded.fixed_statistics]
+        known = [*self._loaded.weights, *statistics]
         names = set(_matching(patterns, known) if patterns else known)
         for name in names.intersection(self._loaded.weights):
             self._tree[name].requires_grad_(not frozen)
-        names.intersection_update(self._loaded.statistics)
+        names.intersection_update(statistics)
         self._frozen = tuple(sorted(names.union(self._frozen) if frozen else set(self._frozen) - names))
         return self
 
@@ -124,7 +132,9 @@ def _traced(identity: int, state_fields: tuple[Any, ...], *arguments: Any) -> tu
     return module._forward.run(ModuleState(tensors, training, frozen, dtype_markers), *arguments)
 
 
-def load(source: files.Source, *, outputs: Names | None = None, train: Names | None = None) -> Module:
+def load(
+    source: files.Source, *, outputs: Names | None = None, train: Names | None = None, lift: bool | None = None
+) -> Module:
     """Load an ONNX model for training. It starts in the mode that it was exported in, which is usually `eval`.
 
     Args:
@@ -132,6 +142,8 @@ def load(source: files.Source, *, outputs: Names | None = None, train: Names | N
         outputs: Tensors to return in place of the graph's outputs. Nodes that they do not need are left out.
         train: Names or patterns of the only weights and statistics to train. A full name may also be that of a
             float tensor that is not treated as a weight by default.
+        lift: Whether a first axis that the file fixes is a batch of independent samples, so that it may have any
+            length. None decides from the graph, and raises at the call if it does not show that.
 
     Raises:
         ValueError: The file is damaged, has unsupported operators, or lacks something that is named here.
@@ -139,7 +151,9 @@ def load(source: files.Source, *, outputs: Names | None = None, train: Names | N
     chosen = [] if train is None else _as_list(train)
     if outputs is not None and not (outputs := _as_list(outputs)):
         raise InputError("outputs is empty; leave it out to get the graph's own")
-    module = Module(files.read(source), outputs, chosen)
+    if lift is not None and not isinstance(lift, bool):
+        raise InputError(f"lift={lift!r} is not valid; use True, False or None")
+    module = Module(files.read(source), outputs, chosen, lift)
     if train is not None:
         module.freeze()
     return module.unfreeze(*chosen) if chosen else module
