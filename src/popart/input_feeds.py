@@ -1,7 +1,6 @@
 """Turns a run's inputs, from arrays, callbacks or synthetic data, into the engine's `Infeed`."""
 
 import itertools
-import logging
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,19 +17,17 @@ from popart.stepio import PyStepIO, PyStepIOCallback, check_buffer
 from treadle.engine.core import MicroBatch
 from treadle.engine.data import Infeed
 from treadle.errors import did_you_mean
-
-log = logging.getLogger("treadle")
+from treadle.onnx.tensors import to_numpy
 
 
 class InputFeeds:
     def __init__(self, model: Model, counts: BatchCounts, device: torch.device) -> None:
         self.model, self.counts, self._device = model, counts, device
-        self._ignored: set[str] = set()
 
     def from_arrays(self, stepio: PyStepIO) -> Infeed:
         for name in stepio.inputs:
             if name not in self.model.inputs:
-                self._ignore_initializer(name)
+                self._check_initializer(name, stepio.inputs[name])
         streams = [self._micro_batches(name, stepio) for name in self.model.streams]
         return Infeed(zip(*streams, strict=True), _micro_batch, 0) if streams else self.repeating(())
 
@@ -76,13 +73,16 @@ class InputFeeds:
         rows = self.tensor(name, array, (counts.total,)).unbind()
         return rows if shared == 1 else [row for row in rows for _ in range(shared)]
 
-    def _ignore_initializer(self, name: str) -> None:
-        """Warn once about an array passed for an initializer. Users pass these because they are graph inputs too."""
+    def _check_initializer(self, name: str, array: Any) -> None:
+        """Initializers are graph inputs too, so users pass arrays for them. Accept only the model's own values."""
         if name not in self.model.initializers:
             raise popart_runtime_error(f"{name!r} is not an input of the model{did_you_mean(name, self.model.inputs)}")
-        if name not in self._ignored:
-            self._ignored.add(name)
-            log.warning("the array for %r is ignored, as that is an initializer; writeWeights sets one", name)
+        stored = to_numpy(self.model.initializers[name]).reshape(-1)
+        if array.size % max(stored.size, 1) or not np.array_equal(array.reshape(-1), np.resize(stored, array.size)):
+            raise popart_runtime_error(
+                f"{name!r} is an initializer, so a run cannot feed it other values; "
+                "set them with writeWeights and weightsFromHost"
+            )
 
 
 def _micro_batch(inputs: Sequence[Tensor]) -> MicroBatch:

@@ -1,6 +1,5 @@
 """A session's model: the part of the graph that it runs, and each tensor's shape, type and role."""
 
-import logging
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from popart.errors import as_popart_errors, popart_exception
 from popart.interpreter import ShapeInference, placeholder
 from popart.kernels import DOMAIN
+from popart.subgraph_weights import hoist_initializers
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from treadle.onnx import files, registry
 from treadle.onnx.graph import Graph, Node, walk_protos
@@ -19,7 +19,6 @@ from treadle.onnx.tensors import StoredTensor, dtype_of
 from treadle.onnx.values import Static, Value, shape_and_dtype
 from treadle.onnx.weights import find_statistics, tensors_with_gradient
 
-log = logging.getLogger("treadle")
 defaultAiOnnxOpset = 10
 # ONNX gives these indices as INT64, and PopART as INT32.
 INT32_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
@@ -30,6 +29,7 @@ BROADCAST = "popart.broadcast:"
 def read_model(source: files.Source) -> ModelProto:
     with as_popart_errors():
         model = files.read(source).model
+    hoist_initializers(model.graph)
     for tensor in model.graph.initializer:
         # Graphcore's files pack two FLOAT16 values into each `int32_data` entry. Unpack them, because ONNX expects one.
         count = torch.Size(tensor.dims).numel()
@@ -78,9 +78,6 @@ class Model:
         self.statistics = find_statistics(self.graph, floats, lambda node: len(node.outputs) > 1)[0] if loss else []
         self.differentiable: Collection[str] = tensors_with_gradient(self.graph, loss) if loss else ()
         self.weights = [name for name in floats if name in self.differentiable and name not in self.statistics]
-        for name in filter(self.differentiable.__contains__, self.constants):
-            if self.constants[name].tensor.is_floating_point() and not self.stored[name].is_constant_node:
-                log.warning("%r belongs to a subgraph, so it is not trained; add it to the main graph", name)
         self._infos: dict[str, TensorInfo] = {}
         self._infer_shapes(self.graph, self.constants)
         if loss and ((info := self.info(loss)).nelms() != 1 or not info.torch.is_floating_point):

@@ -23,6 +23,7 @@ from popart.tensor_info import InputShapeInfo, TensorInfo
 from popart.update import SessionOptimizer
 from treadle.engine.data import Infeed
 from treadle.engine.distributed import write_on_rank_zero
+from treadle.errors import did_you_mean
 from treadle.onnx import files
 
 _MIN_UPDATES_TO_COMPILE = 200
@@ -161,6 +162,10 @@ class TrainingSession(Session):
         with as_popart_errors():
             parts = SessionParts(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
             options, counts = parts.options, parts.counts
+            require("optimizer", optimizer, Optimizer)
+            for id in sorted(optimizer.values["learningRate"].specific.keys() - parts.model.initializers.keys()):
+                hint = did_you_mean(id, parts.model.initializers)
+                raise popart_exception(f"the optimizer has values for {id!r}, which is not an initializer{hint}")
             mean = options.accumulationAndReplicationReductionType == ReductionType.Mean
             self._optimizer = SessionOptimizer(
                 optimizer,

@@ -1,6 +1,5 @@
 """Adapts a PopART optimizer to the engine's `Optimizer`."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from popart import optimizers, prefixes
 from popart.enums import DataType
-from popart.errors import popart_exception, require
+from popart.errors import popart_exception
 from popart.rules import RULES
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors
@@ -17,7 +16,6 @@ from treadle.engine.distributed import Group
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.errors import did_you_mean
 
-log = logging.getLogger("treadle")
 _DTYPES = {
     prefixes.ACCL: "accl1_type",
     prefixes.ACCL1: "accl1_type",
@@ -39,9 +37,6 @@ class SessionOptimizer(Optimizer):
         dynamic: bool,
         compiler: Compiler,
     ) -> None:
-        require("optimizer", optimizer, optimizers.Optimizer)
-        for name in optimizer.values["learningRate"].specific.keys() - weights.keys():
-            log.warning("the optimizer has values for %r, which is not trained%s", name, did_you_mean(name, weights))
         self._fixed, self._names, self._divisor = optimizer.fixed_settings(), list(weights), divisor
         self._device = device
         self._variables: dict[tuple[str, str | None], Tensor] = {}

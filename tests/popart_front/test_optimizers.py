@@ -320,9 +320,9 @@ def test_clipping_bounds_a_nesterov_step():
     assert norm(weights_of(training, "a")[0] - START["a"]) == pytest.approx(1.5 * 0.1)
 
 
-def test_values_for_an_unknown_weight_log_a_warning(warned):
-    session(specific(popart.SGD(), "aa"))
-    assert warned() == ["the optimizer has values for 'aa', which is not trained; did you mean a?"]
+def test_values_for_an_unknown_weight_are_refused():
+    with pytest.raises(popart.popart_exception, match=r"values for 'aa', which is not an initializer; did you mean a"):
+        session(specific(popart.SGD(), "aa"))
 
 
 @pytest.mark.parametrize(

@@ -196,11 +196,12 @@ def test_buffers_are_checked_in_every_run_before_a_weight_changes(side, name, ar
     np.testing.assert_array_equal(weights_of(session, "w"), before)
 
 
-def test_int64_may_be_fed_to_int32_and_an_array_for_an_initializer_is_ignored(warned):
-    inputs = {"x": numbered(1)["x"], "label": np.array([1, 2]), "w": np.zeros(9, np.float32)}
+def test_int64_may_be_fed_to_int32_and_an_initializer_only_its_own_values():
+    inputs = {"x": numbered(1)["x"], "label": np.array([1, 2]), "w": np.eye(3, dtype=np.float32) / 100}
     session = echo()
     assert run(session, inputs)["label"].tolist() == run(session, inputs)["label"].tolist() == [1, 2]
-    assert ["'w' is ignored" in message for message in warned()] == [True]
+    with pytest.raises(popart.popart_exception, match=r"'w' is an initializer.*writeWeights"):
+        run(session, inputs | {"w": np.zeros(9, np.float32)})
 
 
 def test_without_runtime_asserts_a_short_input_is_read_cyclically():

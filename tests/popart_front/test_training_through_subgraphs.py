@@ -1,6 +1,7 @@
 """How a training session treats the weights and statistics that subgraphs use."""
 
 import numpy as np
+import onnx
 import pytest
 
 import popart
@@ -49,13 +50,35 @@ def test_a_weight_in_a_branch_that_is_not_taken_only_decays(builder):
     np.testing.assert_allclose(weights_of(session, w), [[0.95, 1.9]], rtol=1e-6)
 
 
-def test_a_weight_that_belongs_to_a_subgraph_gets_a_warning(builder, warned):
-    def body(callee, own):
-        return callee.aiOnnx.mul([*own, callee.addInitializedInputTensor(np.float32([1, 2]), "w")])
+def test_a_callees_own_weight_trains_once_for_all_calls_and_is_saved(builder, tmp_path):
+    x, callee = builder.addInputTensor("FLOAT", [2]), builder.createSubgraphBuilder()
+    own, w = callee.addInputTensor("FLOAT", [2]), callee.addInitializedInputTensor(np.float32([1, 2]), "w")
+    callee.addOutputTensor(callee.aiOnnx.mul([own, w]))
+    y = builder.aiGraphcore.call(builder.aiGraphcore.call([x], 1, callee), 1, callee)
+    loss = builder.aiGraphcore.l1loss(y, 1, popart.ReductionType.Sum)
+    session = session_for(builder, [], loss, popart.ConstSGD(0.1))
+    run(session, {x: np.float32([3, 1])})
+    expected = [[1 - 0.1 * 2 * 3, 2 - 0.1 * 2 * 2]]  # The gradient of x * w**2 is 2 * x * w.
+    np.testing.assert_allclose(weights_of(session, w), expected, rtol=1e-6)
 
-    y = called(builder, [builder.addInputTensor("FLOAT", [2])], body)
-    session_for(builder, [], builder.aiGraphcore.l1loss([y], 1))
-    assert warned() == ["'w' belongs to a subgraph, so it is not trained; add it to the main graph"]
+    session.modelToHost(tmp_path / "model.onnx")
+    saved = onnx.load(tmp_path / "model.onnx").graph.initializer
+    np.testing.assert_allclose([onnx.numpy_helper.to_array(tensor) for tensor in saved], expected, rtol=1e-6)
+
+
+def test_weights_of_one_name_in_two_branches_train_separately():
+    branch = "b () => (float[2] o) <float[2] w = {{{}}}> {{ o = Mul(x, w) }}".format
+    model = onnx.parser.parse_model(f"""<ir_version: 6, opset_import: ["": 11]>
+        g (float[2] x, bool flag) => (float loss) {{
+            y = If(flag) <then_branch = {branch("1, 2")}, else_branch = {branch("5, 6")}>
+            loss = ReduceSum <keepdims = 0> (y)
+        }}""")
+    device = popart.DeviceManager().createCpuDevice()
+    session = popart.TrainingSession(model.SerializeToString(), popart.DataFlow(1), "loss", popart.ConstSGD(1), device)
+    session.prepareDevice()
+    session.weightsFromHost()
+    run(session, {"x": np.float32([3, 4]), "flag": np.array(False)})
+    assert [w.tolist() for w in weights_of(session, "w__1", "w__2")] == [[1, 2], [2, 2]]
 
 
 def test_scanned_outputs_need_a_constant_trip_count(builder):
