@@ -354,17 +354,13 @@ def test_no_dropout_mask_repeats_across_epochs_or_recompiling():
     assert len(set(losses)) == 6
 
 
-def test_custom_steps_and_invalid_arguments_are_refused():
-    class CustomStep(keras.Sequential):
-        def train_step(self, data):
+def test_a_custom_fit_and_invalid_arguments_are_refused():
+    class CustomFit(keras.Sequential):
+        def fit(self, *data):
             return {}
 
-    with pytest.raises(ValueError, match="CustomStep overrides train_step"):
-        accelerate(compiled(lambda: CustomStep(mlp().layers)), Plan(4)).fit(X, Y)
-    patched = accelerate(compiled(mlp), Plan(4))
-    patched.test_step = lambda data: {}
-    with pytest.raises(ValueError, match="overrides test_step"):
-        patched.evaluate(X, Y)
+    with pytest.raises(ValueError, match="CustomFit overrides fit"):
+        accelerate(compiled(lambda: CustomFit(mlp().layers)), Plan(4)).fit(X, Y)
     with pytest.raises(DimensionError, match="batch_size=8 differs from the plan's micro_batch=4"):
         accelerate(compiled(mlp), Plan(4)).fit(X, Y, batch_size=8)
     with pytest.raises(ValueError, match="compile"):

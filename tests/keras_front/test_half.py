@@ -132,11 +132,25 @@ def test_moving_statistics_of_a_float16_model_reach_their_target():
         np.testing.assert_allclose(output, [[-1], [1]], rtol=1e-2)
 
 
-def test_optimizer_state_that_was_loaded_in_float16_is_reported(tmp_path, warned):
-    model = scalar(1, optimizers.Adam(), "float16")
-    model.fit(ONE, ONE * 2, verbose=0)
-    model.save(tmp_path / "half.keras")
-    assert not any("state is 16-bit" in line for line in warned())
+def test_a_16_bit_model_resumes_to_the_bit(tmp_path):
+    def make():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,)), layers.Dense(2), layers.BatchNormalization(), layers.Dense(1)])
+        model.compile(optimizers.Adam(0.01), "mse")
+        return accelerate(model, plan)
 
-    accelerate(keras.saving.load_model(tmp_path / "half.keras"), Plan(1)).fit(ONE, ONE * 2, verbose=0)
-    assert any("state is 16-bit" in line for line in warned())
+    plan, x, options = Plan(4, precision="16.16"), np.float32([[1], [2], [4], [3]]), {"verbose": 0, "shuffle": False}
+    whole, half = make(), make()
+    whole.fit(x, x / 100, epochs=4, **options)
+    half.fit(x, x / 100, epochs=2, **options)
+    half.save(tmp_path / "half.keras")
+    resumed = accelerate(keras.saving.load_model(tmp_path / "half.keras"), plan)
+    resumed.fit(x, x / 100, epochs=2, **options)
+    np.testing.assert_equal(resumed.get_weights(), whole.get_weights())
+
+
+def test_optimizer_state_that_is_known_only_in_16_bits_is_refused():
+    model = scalar(1, optimizers.Adam(), "float16")
+    model.train_on_batch(ONE, ONE * 2)
+    with pytest.raises(ValueError, match="state is 16-bit"):
+        model.fit(ONE, ONE * 2, verbose=0)

@@ -22,6 +22,14 @@ POOLED = "pools_statistics"
 """Set this attribute to True to make a BatchNormalization a `PooledNorm`: one statistics update per optimizer step."""
 
 
+class WeightAssigned(UnsupportedError):
+    """A layer assigned to a trainable weight in a pass that may not change one. The model is as it was."""
+
+    def __init__(self, name: str) -> None:
+        self.cause = f"a layer assigns to the trainable weight {name}"
+        super().__init__(f"{self.cause}, which a pass cannot do here; train it with treadle.keras.accelerate and fit")
+
+
 @dataclass(frozen=True)
 class Context:
     frame: Frame
@@ -34,6 +42,13 @@ class Context:
     """Whether the layer should skip its final softmax and return logits."""
     seed_offsets: Mapping[int, int] = field(default_factory=dict)
     """What to add to the frame's RNG key to reseed each explicitly seeded `SeedGenerator`, by the `id` of its state."""
+    in_place: bool | None = None
+    """Whether a trainable weight, or any weight in inference, may be assigned at once as in stock Keras. That needs
+    a pass that runs once, on the whole batch. With None, inference leaves the weights as they are."""
+
+    @property
+    def discards_assignments(self) -> bool:
+        return self.in_place is None and not self.frame.training
 
     def read(self, variable: Any) -> Tensor:
         """Return a variable's tensor, autocast to 16 bits under a mixed-precision policy as Keras would do."""
@@ -42,9 +57,18 @@ class Context:
 
     def assign(self, variable: Any, value: Tensor) -> None:
         name, frame = self.names[id(variable)], self.frame
-        if name in frame.weights:
-            raise UnsupportedError(f"a layer assigns to the trainable weight {name} during a pass")
-        (frame.new_state if name in frame.state else frame.new_metric_state)[name] = value.detach()
+        if name not in frame.weights and name not in frame.state:
+            frame.new_metric_state[name] = value.detach()
+        elif self.discards_assignments or (name in frame.state and frame.training):
+            frame.new_state[name] = value.detach()
+        elif self.in_place and self._lookup(variable) is variable._value:  # A trace has tensors of its own.
+            variable._direct_assign(value)
+        elif frame.training:
+            raise WeightAssigned(name)
+        else:
+            raise UnsupportedError(
+                f"a layer assigns to {name} in inference, where batches must then run in one process"
+            )
 
     @contextmanager
     def stateless_scope(self, caller: str, variables: Iterable[Any], stream: int) -> Iterator[None]:
@@ -55,7 +79,7 @@ class Context:
             variables: Every variable that the block may use. One that is not in the frame must be a generator's state.
             stream: Selects an independent random stream. Generators are reseeded from it and the frame's RNG key.
         """
-        in_frame, scope = [], keras.StatelessScope(collect_losses=True)
+        in_frame, scope = [], _Scope(self)
         for index, variable in enumerate([*variables, global_seed_generator().state]):
             if id(variable) in self.names:
                 in_frame.append(variable)
@@ -67,6 +91,8 @@ class Context:
         before = dict(scope.state_mapping)
         with scope:
             yield
+        if scope.refusal:
+            raise scope.refusal
         if len(scope.state_mapping) != len(before):
             raise UnsupportedError(f"{caller} assigns to a variable that is not one of its own weights or metrics")
         for variable in in_frame:
@@ -99,6 +125,25 @@ class Context:
         name, frame = self.names[id(variable)], self.frame
         tables = frame.weights, frame.new_state, frame.state, frame.new_metric_state, frame.metric_state
         return next(table[name] for table in tables if name in table)
+
+
+class _Scope(keras.StatelessScope):
+    """Passes an assignment to a trainable weight on at once, so that later reads have a gradient for the weight."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(collect_losses=True)
+        self._context = context
+        self.refusal: WeightAssigned | None = None
+
+    def add_update(self, update: tuple[Any, Tensor]) -> None:
+        context, (variable, value) = self._context, update
+        if context.names.get(id(variable)) not in context.frame.weights or context.discards_assignments:
+            super().add_update(update)
+            return
+        try:
+            context.assign(variable, value)
+        except WeightAssigned as error:
+            self.refusal = error  # Raised at the scope's end, because Keras rewrites an error from inside a layer.
 
 
 @contextmanager

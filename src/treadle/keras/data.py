@@ -32,6 +32,7 @@ class Feed:
     Args:
         steps: Batches per epoch. If given, each epoch resumes where the previous one stopped.
         transform: Applied to each batch.
+        whole: For a model's own step. A batch's inputs are then all its data, as Keras would pass it to that step.
 
     Attributes:
         in_memory: Whether the data is NumPy arrays or tensors, so that reading it runs no user code.
@@ -49,12 +50,14 @@ class Feed:
         shuffle: bool | str = False,
         class_weight: Mapping[int, float] | None = None,
         transform: Callable[[Batch], Batch] = lambda batch: batch,
+        whole: bool = False,
     ) -> None:
         steps = None if steps == -1 else steps  # In Keras, both -1 and None mean all the data.
         if steps is not None and steps < 1:
             raise DimensionError(f"the number of steps is {steps}; use 1 or more, or None for all the data")
         self._steps = steps
         self._transform = transform
+        self.whole = whole
         self._class_weight = None
         self._iterator: Iterator[Any] | None = None
         self._consumed = 0
@@ -151,7 +154,11 @@ class Feed:
             x, y, sample_weight = batch
         else:
             batch = tree.map_structure(_as_array, dict(batch) if isinstance(batch, Mapping) else batch)
+            if self.whole and self._class_weight is None:
+                return batch, (None, None)
             x, y, sample_weight = unpack(batch, self._class_weight)
+        if self.whole:
+            return keras.utils.pack_x_y_sample_weight(x, y, sample_weight), (None, None)
         return self._transform((x, (y, sample_weight)))
 
 

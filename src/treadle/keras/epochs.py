@@ -20,7 +20,7 @@ _PROGRESS_BAR_SECONDS = 0.2
 
 def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, interval: int, epochs_left: int) -> None:
     """Train for one epoch, calling the batch callbacks around each execution (a run of updates with no user code)."""
-    loop, updater = session.loop, session.updater
+    loop = session.loop
     plan, state = loop.plan, loop.train_state
     has_hooks, has_bar = _batch_listeners(callbacks, "train")
     fixed_length = interval > 1 or has_hooks
@@ -31,8 +31,7 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, inte
         updates_per_execution = math.inf if feed.in_memory else plan.updates_per_execution
     planned = None if feed.num_batches is None else state.updates + loop.updates_in(feed.num_batches) * epochs_left
     # Derive RNG keys from the optimizer's iteration count, so that a reloaded model continues its random sequence.
-    iterations = getattr(model.optimizer, "inner_optimizer", model.optimizer)._iterations
-    start = state.micro_steps = max(state.micro_steps, int(iterations.value) * plan.accumulation)
+    start = state.micro_steps = max(state.micro_steps, _iterations(model) * plan.accumulation)
     outfeed = Outfeed({}, plan.replicas)
     end = deadline = math.inf
 
@@ -49,9 +48,9 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, inte
             end = state.updates + updates_per_execution
             if has_bar and not fixed_length:
                 deadline = time.monotonic() + _PROGRESS_BAR_SECONDS
-            loop.execute(infeed, outfeed, updater, planned, should_return)
+            session.execute(infeed, outfeed, planned, should_return)
             if has_hooks or has_bar:
-                callbacks.on_train_batch_end(state.micro_steps - start - 1, session.objective.logs())
+                callbacks.on_train_batch_end(state.micro_steps - start - 1, session.logs())
             if stop_requested(model, session, "stop_training"):
                 break
 
@@ -60,7 +59,7 @@ def evaluate(model: keras.Model, session: Session, feed: Feed, callbacks: Any, i
     has_listeners = any(_batch_listeners(callbacks, "test"))
     for last, _ in _infer(session, feed, callbacks.on_test_batch_begin, interval, scored=True):
         if has_listeners:
-            callbacks.on_test_batch_end(last, session.objective.logs())
+            callbacks.on_test_batch_end(last, session.logs())
         if stop_requested(model, session, "stop_evaluating"):
             break
 
@@ -68,7 +67,7 @@ def evaluate(model: keras.Model, session: Session, feed: Feed, callbacks: Any, i
 def predict(model: keras.Model, session: Session, feed: Feed, callbacks: Any, interval: int) -> Any:
     parts = []
     for last, results in _infer(session, feed, callbacks.on_predict_batch_begin, interval, scored=False):
-        outputs = [tree.map_structure(keras.ops.convert_to_numpy, output) for _, (output, _) in results]
+        outputs = [tree.map_structure(keras.ops.convert_to_numpy, output) for output in results]
         parts.append(_concatenate(outputs))
         callbacks.on_predict_batch_end(last, {"outputs": parts[-1]})
         if stop_requested(model, session, "stop_predicting"):
@@ -93,15 +92,21 @@ def _infer(
     loop.train_state.updates += 1  # Changes the RNG keys, so layers that are random in inference vary per call.
     feed.rewind()
     with feed.epoch(loop.shard_filter, loop.plan.replicas) as batches, loop.infeed(batches, training=False) as infeed:
-        for index, step in enumerate(loop.steps_to_score(infeed) if scored else loop.micro_steps(infeed)):
+        for index, step in enumerate(session.steps_to_score(infeed) if scored else loop.micro_steps(infeed)):
             if index % interval == 0:
                 on_begin(index)
-            results += loop.infer(step, index, scored=scored)
+            results += session.infer(step, index, scored=scored)
             if (index + 1) % interval == 0:
                 yield index, results
                 results = []
         if results:
             yield index, results
+
+
+def _iterations(model: keras.Model) -> int:
+    """Return the steps that the model's optimizer has taken. A model with its own `train_step` may have several."""
+    optimizers = [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
+    return max((int(getattr(each, "inner_optimizer", each)._iterations.value) for each in optimizers), default=0)
 
 
 def _concatenate(parts: list[Any]) -> Any:

@@ -1,16 +1,21 @@
 """Reconciles a plan's precision with a Keras model's dtype policies."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import torch
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from treadle.engine.core import HALF_DTYPES
 from treadle.engine.plan import PRECISIONS, Plan
 from treadle.errors import InputError
+
+_SAVED = "_saved_value"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -59,8 +64,49 @@ def upcast_moving_statistics(layers: Iterable[Any]) -> None:
 
 
 def cast_variable(variable: Any, dtype: str) -> None:
-    variable._value.data = variable._value.data.to(getattr(torch, dtype))
+    """Cast in place. A 16-bit variable that still has the value it was loaded with regains its saved precision."""
+    value, saved = variable._value.data, vars(variable).pop(_SAVED, None)
+    if saved is not None and torch.equal(saved.to(value), value):
+        value = saved.to(value.device)
+    variable._value.data = value.to(getattr(torch, dtype))
     variable._dtype = dtype
+
+
+def upcast_optimizer_state(optimizer: Any) -> None:
+    """Cast 16-bit state to float32. Raise if the optimizer has taken steps, and its state is known only in 16 bits."""
+    half = [variable for variable in optimizer.variables if variable.value.dtype in HALF_DTYPES]
+    stepped = getattr(optimizer, "inner_optimizer", optimizer)._iterations.value > 0
+    if stepped and not all(_SAVED in vars(variable) for variable in half):
+        raise InputError(
+            "the optimizer's state is 16-bit, which loses small moments and makes the next updates jump; "
+            "import treadle.keras before loading a .keras or .weights.h5 file, or compile with a new optimizer"
+        )
+    for variable in half:
+        cast_variable(variable, "float32")
+
+
+def _keep_saved_values(cls: Any, variables_of: Callable[[Any], list[Any]]) -> None:
+    """Have `cls` note the values that it loads into 16-bit variables, for `cast_variable`. It loads as before.
+
+    The engine keeps these variables in float32 and Keras saves them so, but Keras rebuilds them in the weights' dtype.
+    """
+    load = cls.load_own_variables
+
+    @functools.wraps(load)
+    def load_own_variables(self: Any, store: Any) -> None:
+        load(self, store)
+        variables = variables_of(self)
+        for index, variable in enumerate(variables if len(store.keys()) == len(variables) else ()):
+            if variable._value.dtype in HALF_DTYPES:
+                vars(variable)[_SAVED] = torch.from_numpy(np.array(store[str(index)], np.float32))
+
+    cls.load_own_variables = load_own_variables
+
+
+_keep_saved_values(BaseOptimizer, lambda optimizer: optimizer.variables)
+_keep_saved_values(
+    keras.layers.BatchNormalization, lambda layer: layer._trainable_variables + layer._non_trainable_variables
+)
 
 
 @contextmanager

@@ -71,11 +71,13 @@ class KerasProgram(Program):
     def __init__(
         self, model: keras.Model, *, logits: bool = False, stages: Sequence[int] = (), for_fit: bool = False
     ) -> None:
-        if not model.built:
+        if not model.built and not for_fit:  # A model with its own `train_step` need not have a `call` to build.
             raise InputError(f"{model.name} is not built; give it an Input, or call it once")
         self._model = model
         self._stages = stages
         self._for_fit = for_fit
+        self.in_place: dict[bool, bool] = {}
+        """`Context.in_place` for training (True) and for inference (False)."""
         self._layers = list(model._flatten_layers())
         self.variables = _by_stable_name(model.weights)
         self.rnn_states = [state for layer in self._layers for state in rnn_states(layer)]
@@ -156,13 +158,16 @@ class KerasProgram(Program):
 
     def stateless_scope(self, caller: str, frame: Frame) -> Any:
         """Return a scope in which Keras code outside the layers, such as a loss, uses the frame's tensors."""
-        context = Context(frame, self._names, self._dtype, frame.training)
+        context = self._context(frame, self._dtype, frame.training)
         stream = len(self._instructions) + 1 + (frame.replica or 0)
         return context.stateless_scope(caller, (self.variables | self._metric_variables).values(), stream)
 
+    def _context(self, frame: Frame, dtype: torch.dtype, training: bool, **fields: Any) -> Context:
+        return Context(frame, self._names, dtype, training, in_place=self.in_place.get(frame.training), **fields)
+
     def _run_unsplit(self, inputs: Any, frame: Frame) -> Any:
         offsets = next(seed_offsets([self._model]))
-        context = Context(frame, self._names, self._dtype, frame.training, seed_offsets=offsets)
+        context = self._context(frame, self._dtype, frame.training, seed_offsets=offsets)
         # Keras's `fit` passes `training` to a model only if its `call` has that argument.
         kwargs = {"training": None} if self._for_fit and not self._model._call_has_training_arg else {}
         return self._finish_forward(context.call(self._model, (inputs,), kwargs, stream=0), frame)
@@ -195,7 +200,7 @@ class KerasProgram(Program):
             # Cast inputs to the layer's dtype, except that under autocast a float32 layer keeps 16-bit inputs.
             if dtype in HALF_DTYPES or not autocast:
                 values = {ref: values[ref].to(dtype) for ref in step.inputs}
-            context = Context(frame, self._names, dtype, training, step.logits)
+            context = self._context(frame, dtype, training, logits=step.logits)
             inputs = resolve_refs(step.call.args[0], values)
             try:
                 return step.lowering(operation, inputs, context)
@@ -205,7 +210,7 @@ class KerasProgram(Program):
         if step.logits:
             raise InputError(f"logits=True does not work with the masked input of {operation.name}")
         args, kwargs = resolve_refs((step.call.args, step.call.kwargs), values)
-        context = Context(frame, self._names, self._dtype, training, seed_offsets=step.seed_offsets)
+        context = self._context(frame, self._dtype, training, seed_offsets=step.seed_offsets)
         return context.call(operation, args, kwargs, step.graph_index)
 
     def _finish_forward(self, output: Any, frame: Frame) -> Any:

@@ -15,6 +15,7 @@ from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.keras import epochs as epoch_loops
 from treadle.keras.data import Batch, Feed
+from treadle.keras.plain import overrides
 from treadle.keras.session import Session, Setup, build_variables, fingerprint
 
 _LOGGERS = keras.callbacks.CSVLogger, keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard
@@ -81,20 +82,21 @@ class Runner:
     ) -> keras.callbacks.History:
         """As Keras's `fit`. A batch is one replica's micro-batch, and `steps_per_epoch` counts those."""
         model = self.model
-        self._check_runnable("fit", "train_step")
-        if model.optimizer is None:
+        self._check_runnable("fit")
+        if model.optimizer is None and not overrides(model, "train_step"):
             raise InputError("fit needs an optimizer; pass one to `compile`")
         if validation_split and validation_data is None:
             (x, y, sample_weight), validation_data = train_validation_split((x, y, sample_weight), validation_split)
         size = self.batch_size(batch_size, training=True)
-        options: dict[str, Any] = {"shuffle": shuffle, "class_weight": class_weight, "transform": self.transform_batch}
-        feed = Feed(x, y, sample_weight, batch_size=size, steps=steps_per_epoch, **options)
+        options = {"steps": steps_per_epoch, "shuffle": shuffle, "class_weight": class_weight}
+        feed = self._feed("train_step", x, y, sample_weight, batch_size=size, **options)
         session = self._session(feed, training=True, scored=True)
         if validation_data is not None:
-            self._check_runnable("evaluate", "test_step")
+            self._check_runnable("evaluate")
+            session.check("test_step")
             unpacked = keras.utils.unpack_x_y_sample_weight(validation_data)
             size = validation_batch_size or size
-            validation = Feed(*unpacked, batch_size=size, steps=validation_steps, transform=self.transform_batch)
+            validation = self._feed("test_step", *unpacked, batch_size=size, steps=validation_steps)
 
         callbacks = self._callbacks(callbacks, session, feed, verbose, epochs, add_history=True)
         skipped, logs = session.loop.train_state.skipped, {}
@@ -106,7 +108,7 @@ class Runner:
             model.train()
             session = self._session(feed, training=True, scored=True)  # A callback may have called `compile` again.
             epoch_loops.train(model, session, feed, callbacks, self.callback_interval(), epochs - epoch)
-            logs = session.objective.logs()
+            logs = session.logs(final=True)
             model.eval()
             if validation_data is not None and model._should_eval(epoch, validation_freq):
                 logs |= {f"val_{name}": value for name, value in self._evaluate(validation, callbacks).items()}
@@ -114,7 +116,7 @@ class Runner:
             callbacks.on_epoch_end(epoch, logs)
             if epoch_loops.stop_requested(model, session, "stop_training"):
                 break
-        if epochs > 0:
+        if epochs > 0 and model.optimizer is not None:
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(logs=logs)
         return model.history
@@ -131,9 +133,9 @@ class Runner:
         return_dict: bool = False,
     ) -> Any:
         """As Keras's `evaluate`. Each sample counts exactly once, whatever the batch size and number of replicas."""
-        self._check_runnable("evaluate", "test_step")
+        self._check_runnable("evaluate")
         size = self.batch_size(batch_size, training=False)
-        feed = Feed(x, y, sample_weight, batch_size=size, steps=steps, transform=self.transform_batch)
+        feed = self._feed("test_step", x, y, sample_weight, batch_size=size, steps=steps)
         session = self._session(feed, training=False, scored=True)
         logs = self._evaluate(feed, self._callbacks(callbacks, session, feed, verbose))
         return logs if return_dict else self.model._flatten_metrics_in_order(logs)
@@ -147,8 +149,8 @@ class Runner:
         callbacks: Any = None,
     ) -> Any:
         model = self.model
-        self._check_runnable("predict", "predict_step")
-        feed = Feed(x, batch_size=self.batch_size(batch_size, training=False), steps=steps)
+        self._check_runnable("predict")
+        feed = self._feed("predict_step", x, batch_size=self.batch_size(batch_size, training=False), steps=steps)
         session = self._session(feed, training=False, scored=False)
         callbacks = self._callbacks(callbacks, session, feed, verbose)
         model.eval()
@@ -165,31 +167,35 @@ class Runner:
         callbacks.on_test_begin()
         model.reset_metrics()
         epoch_loops.evaluate(model, session, feed, callbacks, self.callback_interval())
-        logs = pythonify_logs(session.objective.logs())
+        logs = pythonify_logs(session.logs(final=True))
         callbacks.on_test_end(logs)
         return logs
 
     def _save_on_rank_zero(self, method: str, *args: Any, **kwargs: Any) -> None:
         write_on_rank_zero(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
 
-    def _check_runnable(self, method: str, step: str) -> None:
-        for name in (step, method):
-            if getattr(type(self.model), name) is not getattr(keras.Model, name) or step in vars(self.model):
-                raise UnsupportedError(
-                    f"{type(self.model).__name__} overrides {name}, which the engine would not run; "
-                    "move that code into `call`, `compute_loss`, `compute_metrics` or a callback"
-                )
+    def _feed(self, step: str, *data: Any, **options: Any) -> Feed:
+        return Feed(*data, **options, transform=self.transform_batch, whole=overrides(self.model, step))
+
+    def _check_runnable(self, method: str) -> None:
+        if getattr(type(self.model), method) is not getattr(keras.Model, method):
+            raise UnsupportedError(
+                f"{type(self.model).__name__} overrides {method}, which the engine would not run; "
+                "move that code into a step method or a callback"
+            )
         if method != "predict":
             self.model._assert_compile_called(method)
 
     def _session(self, feed: Feed, *, training: bool, scored: bool) -> Session:
-        build_variables(self.model, feed.first_batch, scored=scored)
+        build_variables(self.model, feed.first_batch, scored=scored, whole=feed.whole)
         setup = self.setup(count_samples(feed.first_batch[0]), training=training)
         key = fingerprint(self.model, setup)
         cached_key, session = self._sessions.get(training, (None, None))
         if cached_key != key:
             self._sessions[training] = key, Session(self.model, setup, session)
-        return self._sessions[training][1]
+        session = self._sessions[training][1]
+        session.check("train_step" if training else "test_step" if scored else "predict_step")
+        return session
 
     def _callbacks(
         self,
