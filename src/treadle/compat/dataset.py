@@ -19,6 +19,8 @@ from treadle.compat.dtypes import TensorSpec
 from treadle.compat.names import export, missing_message, provide
 from treadle.compat.tensors import convert, convert_to_spec
 from treadle.errors import DimensionError, InputError
+from treadle.ipu.pipeline_stage import IN_SCOPE
+from treadle.ipu.replication import require_one_replica
 
 AUTOTUNE = provide(-1, "tf.data.AUTOTUNE", "tf.data.experimental.AUTOTUNE")
 INFINITE = provide(-1, "tf.data.INFINITE_CARDINALITY", "tf.data.experimental.INFINITE_CARDINALITY")
@@ -52,10 +54,14 @@ class _DatasetMeta(type):
 class DatasetIterator(Iterator[Any]):
     """Runs the input pipeline on the CPU, and moves each element to Keras's device."""
 
-    def __init__(self, elements: Iterator[Any]) -> None:
+    def __init__(self, elements: Iterator[Any], *, is_infeed: bool) -> None:
         self._elements = elements
+        self.is_infeed = is_infeed
+        """An infeed gives each replica its own element. Any other iterator is read on the host, once for all."""
 
     def __next__(self) -> Any:
+        if self.is_infeed:
+            require_one_replica("an infeed cannot give each its own batch")
         with keras.device("cpu"), seeds.graph_mode(), torch.no_grad():
             element = next(self._elements)
         return _map_tensors(convert, element)
@@ -84,7 +90,7 @@ class Dataset(metaclass=_DatasetMeta):
         raise AttributeError(missing_message("tensorflow.data.Dataset", name, vars(Dataset)))
 
     def __iter__(self) -> DatasetIterator:
-        return DatasetIterator(self._iterate())
+        return DatasetIterator(self._iterate(), is_infeed=IN_SCOPE.get())
 
     def __len__(self) -> int:
         if not math.isfinite(self._size):
@@ -258,7 +264,8 @@ class Dataset(metaclass=_DatasetMeta):
     @functools.cached_property
     def element_spec(self) -> Any:
         """The shapes and dtypes of the first element. Finding them runs the pipeline for that one element."""
-        return _map_tensors(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), iter(self).get_next())
+        first = DatasetIterator(self._iterate(), is_infeed=False).get_next()
+        return _map_tensors(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), first)
 
     def _iterate(self) -> Iterator[Any]:
         return iter(self._make_iterable())

@@ -14,7 +14,7 @@ _API_MODULES = (
     *("addons", "control_flow", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
     *("ops.arrays", "ops.image", "ops.maths", "ops.nn", "ops.random"),
     *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.module_paths"),
-    *("keras2.optimizers", "keras2.saving", "keras2.shapes"),
+    *("keras2.formulas", "keras2.optimizers", "keras2.saving", "keras2.shapes"),
 )
 _APPLICATION_MODULES = {
     **dict.fromkeys(("model", "optimizers", "utilities"), None),

@@ -46,6 +46,7 @@ class IPUInfeedQueue(Iterator[Any]):
     def __init__(self, dataset: Dataset, **hints: Any) -> None:
         check_hints("IPUInfeedQueue", hints)
         self._elements = iter(dataset)
+        self._elements.is_infeed = True
 
     def __next__(self) -> Any:
         return next(self._elements)

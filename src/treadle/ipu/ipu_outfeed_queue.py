@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Any
 
 from treadle.ipu.options import check_hints, parse_enum
+from treadle.ipu.replication import require_one_replica
 from treadle.keras.outfeed import OutfeedQueue
 
 __all__ = ["IPUOutfeedMode", "IPUOutfeedQueue"]
@@ -25,6 +26,10 @@ class IPUOutfeedQueue(OutfeedQueue):
         check_hints("IPUOutfeedQueue", hints)
         mode = parse_enum(IPUOutfeedMode, outfeed_mode or IPUOutfeedMode.ALL, "outfeed_mode")
         super().__init__(last=mode is IPUOutfeedMode.LAST)
+
+    def enqueue(self, tensors: Any) -> None:
+        require_one_replica("an outfeed queue cannot get a value from each")
+        super().enqueue(tensors)
 
     def dequeue(self, wait_for_completion: bool = False) -> Any:
         """`wait_for_completion` is ignored: an update's tensors are in the queue as soon as the update ends."""

@@ -1,6 +1,5 @@
 """`IPUStrategy`: models that are built in its scope run on the engine."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Number
@@ -17,11 +16,10 @@ from treadle.ipu.creation_hook import on_creation
 from treadle.ipu.keras_extensions import IPURunner
 from treadle.ipu.options import check_hints
 from treadle.ipu.pipeline_stage import IN_SCOPE
+from treadle.ipu.replication import standing_for
 from treadle.keras.outfeed import to_host
 
 __all__ = ["IPUStrategy", "IPUStrategyV1"]
-
-log = logging.getLogger("treadle")
 
 
 class IPUStrategy:
@@ -32,7 +30,6 @@ class IPUStrategy:
         check_hints("IPUStrategy", hints)
         if not enable_keras_extensions:
             raise UnsupportedError("enable_keras_extensions=False is not supported; build the model outside the scope")
-        self._warned = False
 
     @contextmanager
     def scope(self) -> Iterator["IPUStrategy"]:
@@ -45,11 +42,8 @@ class IPUStrategy:
             IN_SCOPE.reset(token)
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-        """Call `fn` once, in the scope, as replica 0. Return its results as host tensors, so that `.numpy()` works."""
-        if (devices := config.system().devices or 1) > 1 and not self._warned:
-            self._warned = True
-            log.warning("strategy.run runs as one replica, though auto_select_ipus=%d; only `fit` replicates", devices)
-        with self.scope():
+        """Call `fn` once, in the scope. Return its results as host tensors, so that `.numpy()` works."""
+        with self.scope(), standing_for(config.system().devices or 1):
             return tree.map_structure(_as_host_tensor, fn(*args, **kwargs or {}))
 
 

@@ -20,6 +20,8 @@ from treadle.errors import InputError, UnsupportedError
 
 POOLED = "pools_statistics"
 """Set this attribute to True to make a BatchNormalization a `PooledNorm`: one statistics update per optimizer step."""
+UNBIASED = "unbiased_variance"
+"""Set this attribute to True to give a lowered BatchNormalization's moving variance Bessel's correction."""
 
 
 class WeightAssigned(UnsupportedError):

@@ -20,7 +20,7 @@ from keras import activations, layers
 from torch import Tensor
 
 from treadle.engine.distributed import batch_norm_with_moments
-from treadle.keras.context import POOLED, Context
+from treadle.keras.context import POOLED, UNBIASED, Context
 
 
 class Lowering(NamedTuple):
@@ -81,6 +81,10 @@ def _activate(layer: Any, x: Tensor, context: Context) -> Tensor:
     return _ACTIVATIONS.get(layer.activation, layer.activation)(x)
 
 
+def bessel_correction(count: int | Tensor) -> float | Tensor:
+    return count / ((count - 1).clamp(min=1) if isinstance(count, Tensor) else max(count - 1, 1))
+
+
 def _same_padding(x: Tensor, window: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
     """Return TensorFlow's SAME padding of the height and width. If the total is odd, the end gets more."""
     totals = [
@@ -138,6 +142,8 @@ def _batch_norm(layer: Any, x: Tensor, context: Context) -> Tensor:
     if getattr(layer, POOLED, False):  # The engine updates these moving statistics, once per weight update.
         context.frame.moments[context.names[id(layer.moving_mean)]] = moments
     else:
+        if getattr(layer, UNBIASED, False):
+            moments = moments._replace(variance=moments.variance * bessel_correction(moments.values))
         context.assign(layer.moving_mean, mean.lerp(moments.mean, 1 - layer.momentum))
         context.assign(layer.moving_variance, variance.lerp(moments.variance, 1 - layer.momentum))
     return x.movedim(1, layer.axis)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -78,12 +79,32 @@ def test_a_custom_loop_with_infeed_and_outfeed_queues_matches_numpy_sgd(strategy
     np.testing.assert_allclose(model.weights[0].numpy(), weights, rtol=1e-5)
 
 
-def test_strategy_run_warns_once_that_it_is_not_replicated(strategy, warned):
-    strategy.run(list)
-    assert not warned()
+def test_strategy_run_refuses_what_would_differ_between_replicas():
+    strategy, model, host = ipu.ipu_strategy.IPUStrategy(), linear(), iter(data(4))
+    with strategy.scope():
+        infeed = iter(data(4))
+
+    def step():
+        keras.optimizers.SGD(1).minimize(lambda: tf.reduce_sum(model(X)), model.trainable_variables)
+
+    refused = {
+        "optimizer": step,
+        "an infeed": lambda: next(infeed),
+        "infeed cannot": ipu_infeed_queue.IPUInfeedQueue(data(4)).get_next,
+        "outfeed": lambda: ipu_outfeed_queue.IPUOutfeedQueue().enqueue(1.0),
+    }
+    before = model.get_weights()
     select_ipus(2)
-    strategy.run(list), strategy.run(list)
-    assert ["one replica" in message for message in warned()] == [True]
+    try:
+        assert strategy.run(lambda: model(next(host)[0])).shape == (4, 1)
+        for what, function in refused.items():
+            with pytest.raises(NotImplementedError, match=f"auto_select_ipus=2.*{what}"):
+                strategy.run(function)
+        np.testing.assert_equal(model.get_weights(), before)
+    finally:
+        ipu.config.IPUConfig().configure_ipu_system()
+    for function in refused.values():
+        strategy.run(function)
 
 
 def test_a_sequential_model_takes_its_stages_before_it_is_built(strategy):
@@ -120,7 +141,7 @@ def test_addon_layers_are_stock_so_plain_keras_loads_them(strategy, tmp_path):
         addons.Embedding(9, 4, input_length=3, serialization_factor=3),
         addons.PopnnLSTM(4, return_sequences=True, dropout_seed=1, partials_dtype=tf.float16),
         addons.RecomputationCheckpoint(),
-        addons.GroupNormalization(),
+        addons.GroupNormalization(strided_channel_grouping=False),
         addons.InstanceNormalization(channels_axis=-1),
         addons.LayerNormalization(axis=-1),
         addons.GRU(4),
@@ -133,6 +154,14 @@ def test_addon_layers_are_stock_so_plain_keras_loads_them(strategy, tmp_path):
     script = "import keras, numpy; print(*keras.models.load_model('model.keras').predict(numpy.eye(3), verbose=0)[0])"
     printed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     np.testing.assert_allclose(np.array(printed.stdout.split(), float), model.predict(np.eye(3))[0], rtol=1e-5)
+
+
+def test_group_normalization_strides_its_groups_as_graphcores_does():
+    x = np.random.default_rng(0).normal(size=(2, 3, 6)).astype("float32")
+    expected = np.empty_like(x)
+    for values, result in (x[..., 0::2], expected[..., 0::2]), (x[..., 1::2], expected[..., 1::2]):
+        result[:] = (values - values.mean((1, 2), keepdims=True)) / np.sqrt(values.var((1, 2), keepdims=True) + 1e-3)
+    np.testing.assert_allclose(addons.GroupNormalization()(x), expected, atol=1e-5)
 
 
 class OldOptimizer(keras.optimizers.SGD):
@@ -203,8 +232,9 @@ def test_logits_reach_the_loss_across_stages_and_replicas(strategy, compiled, wa
     assert not warned()
 
 
+@pytest.mark.parametrize("in_scope", [False, True])
 @pytest.mark.parametrize("metrics", [None, ["mae"]])
-def test_a_custom_train_step_outside_a_scope_matches_numpy_sgd(metrics):
+def test_a_custom_train_step_matches_numpy_sgd(metrics, in_scope):
     class CustomStep(keras.Model):
         def __init__(self):
             super().__init__()
@@ -219,7 +249,8 @@ def test_a_custom_train_step_outside_a_scope_matches_numpy_sgd(metrics):
             self.compiled_metrics.update_state(y, predicted)
             return {metric.name: metric.result() for metric in self.metrics}
 
-    model = CustomStep()
+    with ipu.ipu_strategy.IPUStrategy().scope() if in_scope else nullcontext():
+        model = CustomStep()
     model.compile(keras.optimizers.SGD(0.1), "mse", metrics)
     history = model.fit(data(4), verbose=0).history
     losses, weights = numpy_sgd(4)

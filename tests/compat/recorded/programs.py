@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -546,3 +547,77 @@ def case_a_variable_as_the_learning_rate():
     result = trained(optimizer, callbacks=[halve])
     optimizer.lr = 0.5
     return result, rate
+
+
+def case_formulas_with_a_large_epsilon():
+    made = [keras.optimizers.Adagrad(0.1, epsilon=0.1), keras.optimizers.Nadam(0.1, epsilon=0.1)]
+    made += [keras.optimizers.RMSprop(0.05, 0.9, m, 0.1, centered) for m in (0.0, 0.5) for centered in (False, True)]
+    return [trained(optimizer) for optimizer in made]
+
+
+def case_rows_of_an_embedding_that_a_batch_lacks():
+    made = [keras.optimizers.SGD(0.1, 0.9), keras.optimizers.RMSprop(0.1, momentum=0.5), keras.optimizers.RMSprop(0.1)]
+    made += [keras.optimizers.Adamax(0.1), keras.optimizers.Adadelta(1.0, epsilon=0.01), keras.optimizers.Adam(0.1)]
+    weights = []
+    for optimizer in [*made, tfa.optimizers.SGDW(0.05, 0.1)]:
+        model = keras.Sequential([layers.Embedding(4, 1, input_length=1), layers.Flatten()])
+        model.compile(optimizer, "mse")
+        model.fit(np.array([[0], [1], [2], [1], [0], [0]]), Y[:6], batch_size=2, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    return weights
+
+
+def case_the_penalty_of_a_frozen_layer():
+    frozen = layers.Dense(2, kernel_regularizer=keras.regularizers.l2(0.5), trainable=False, input_dim=3)
+    return fitted(keras.Sequential([frozen, layers.Dense(1)]), "mse")
+
+
+def case_the_moving_variance_of_images():
+    results = []
+    for shape, options in (((1, 3, 1), {}), ((1, 1, 3, 1), {}), ((3, 1), {}), ((1, 3, 1), {"fused": False})):
+        norm = layers.BatchNormalization(momentum=0.5, input_shape=shape, **options)
+        x = X.reshape(-1, *shape)
+        results.append(fitted(keras.Sequential([norm, layers.Flatten()]), "mse", x, X)[1])
+        norm(x[:2], training=True)
+        results.append(norm.get_weights())
+    return results
+
+
+def case_trainable_counts_from_the_next_compile():
+    critic = small_model()
+    critic.compile("sgd", "mse")
+    critic.trainable = False
+    both = keras.Sequential([layers.Dense(3, input_dim=3), critic])
+    both.compile("sgd", "mse")
+    critic.train_on_batch(X, Y)
+    both.fit(X, -Y, shuffle=False, verbose=0)
+    critic.fit(X, Y, shuffle=False, verbose=0)
+    return both.layers[0].get_weights(), critic.get_weights(), critic.trainable
+
+
+def case_rank_1_inputs_become_columns():
+    model = keras.Sequential([layers.Dense(2), layers.Dense(1)])
+    return fitted(model, "mse", X[:, 0]), model.predict(X[:2, 0], verbose=0), model.evaluate(X[:, 0], Y, verbose=0)
+
+
+def case_a_loss_that_is_called_directly_applies_no_mask():
+    predicted = layers.Embedding(3, 1, mask_zero=True)(np.array([[1, 2, 0]]))
+    return keras.losses.MeanSquaredError()(X[:1, :, None], predicted)
+
+
+def case_a_tf_softmax_before_a_loss_that_takes_logits():
+    labels, results = (Y[:, 0] > 0).astype("int32"), []
+    for from_logits in (True, False):
+        heads = [
+            (layers.Dense(2, tf.nn.softmax), keras.losses.SparseCategoricalCrossentropy(from_logits)),
+            (layers.Dense(1, tf.sigmoid), keras.losses.BinaryCrossentropy(from_logits)),
+        ]
+        results += [fitted(keras.Sequential([head]), loss, X, labels) for head, loss in heads]
+    return results, heads[0][0].get_config()["activation"]
+
+
+def case_an_h5_file_from_tensorflow_keeps_its_optimizer_state():
+    """The file is `small_model` after one epoch with `Adam(0.1)` in TensorFlow."""
+    model = keras.models.load_model(str(Path(__file__).with_name("adam.h5")))
+    model.fit(X, -Y, batch_size=4, shuffle=False, verbose=0)
+    return model.get_weights(), int(model.optimizer.iterations.numpy())

@@ -5,13 +5,18 @@ from typing import Any
 
 import keras
 import numpy as np
+import torch
 from keras import layers
 from keras.src import activations
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
-from treadle.compat.ops.nn import KERAS_ACTIVATIONS
+from treadle.compat.ops.nn import KERAS_ACTIVATIONS, SAVED_AS
+from treadle.engine.distributed import active_sync_mode
 from treadle.errors import DimensionError
+from treadle.keras.context import UNBIASED
+from treadle.keras.lowerings import bessel_correction
 
 _ADD_WEIGHT_ORDER = ("name", "shape", "dtype", "initializer", "regularizer", "trainable", "constraint")
 
@@ -79,12 +84,45 @@ def _add_weight(add: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     return add(self, *args, **kwargs)
 
 
+@monkeypatch(layers.BatchNormalization, "__init__")
+def _init_batch_norm(init: Function, self: Any, *args: Any, fused: bool | None = None, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
+    self._may_fuse = fused is None or fused
+
+
+@monkeypatch(layers.BatchNormalization, "build")
+def _build_batch_norm(build: Function, self: Any, input_shape: Any) -> None:
+    """TensorFlow fuses a batch norm of images or volumes, and that kernel's moving variance is unbiased."""
+    build(self, input_shape)
+    rank, plain = len(input_shape), not getattr(self, "renorm", False) and self.compute_dtype != "float64"
+    setattr(self, UNBIASED, self._may_fuse and plain and rank in (4, 5) and self.axis % rank in (1, rank - 1))
+
+
+@monkeypatch(layers.BatchNormalization, "call")
+def _call_batch_norm(call: Function, self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    if not (training and self.trainable and getattr(self, UNBIASED, False)) or in_symbolic_scope():
+        return call(self, inputs, training, mask)
+    decayed = self.moving_variance.value * self.momentum
+    outputs, count = call(self, inputs, training, mask), inputs.numel() // inputs.shape[self.axis]
+    if sync_mode := active_sync_mode():
+        count = sync_mode.all_reduce(torch.tensor(float(count), device=inputs.device))
+    self.moving_variance.assign(decayed + (self.moving_variance.value - decayed) * bessel_correction(count))
+    return outputs
+
+
+@monkeypatch(keras.Layer, "_get_regularization_losses")
+def _regularize_frozen_weights(get: Function, self: Any) -> list[Any]:
+    """A frozen weight's penalty counts in the loss too."""
+    frozen = [weight for weight in self.non_trainable_weights if weight.regularizer is not None]
+    return [*get(self), *(weight.regularizer(weight.value) for weight in frozen)]
+
+
 _NAME = {"name": lambda name: name and name.replace("/", "_")}  # Keras 3 reserves the slash for paths.
 ArgumentMap(order=("trainable", "name", "dtype"), converted=_NAME, only={"dynamic": False}).patch(keras.Layer)
 ArgumentMap(order=("name", "index"), converted=_NAME).patch(keras.Model, "get_layer")
 ArgumentMap(renamed={"l": "l1"}).patch(keras.regularizers.L1)
 ArgumentMap(renamed={"l": "l2"}).patch(keras.regularizers.L2)
-ArgumentMap(hints=("fused",), only={"virtual_batch_size": None, "adjustment": None}).patch(layers.BatchNormalization)
+ArgumentMap(only={"virtual_batch_size": None, "adjustment": None}).patch(layers.BatchNormalization)
 ArgumentMap(renamed={"alpha": "negative_slope"}).patch(layers.LeakyReLU)
 ArgumentMap(only={"time_major": False}).patch(layers.RNN)
 for _rank in (1, 2, 3):
@@ -111,6 +149,11 @@ _ACTIVATIONS[keras.activations.relu] = activations.relu
 @monkeypatch(activations, "get")
 def _get_activation(get: Function, identifier: Any) -> Any:
     return get(next((replacement for known, replacement in _ACTIVATIONS.items() if identifier == known), identifier))
+
+
+@monkeypatch(activations, "serialize")
+def _serialize_activation(serialize: Function, activation: Any) -> Any:
+    return serialize(SAVED_AS.get(activation, activation))
 
 
 def _get_name(self: Any) -> str:

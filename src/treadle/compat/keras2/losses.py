@@ -1,7 +1,10 @@
 """Keras 2's behaviour for losses and metrics, including how a compiled model calls them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Number
-from typing import Any
+from typing import Any, Literal
 
 import keras
 from keras import tree
@@ -14,6 +17,9 @@ from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
 from treadle.compat.tensors import convert, snapshot
 from treadle.keras import lowerings
+
+_Caller = Literal["compile", "a compiled loss", "other code"]
+_CALLER: ContextVar[_Caller] = ContextVar("caller", default="other code")
 
 
 @export("keras.losses.Reduction")
@@ -40,7 +46,23 @@ def _call_loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weigh
     if hasattr(y_pred, "_keras_logits") and (cast := convert(y_pred, self.dtype)) is not y_pred:
         vars(cast).update(vars(y_pred))
         y_pred = cast
-    return call(self, y_true, y_pred, sample_weight)
+    with _called_from("a compiled loss" if _CALLER.get() == "compile" else "other code"):
+        return call(self, y_true, y_pred, sample_weight)
+
+
+@monkeypatch(CompileLoss, "call")
+def _call_compiled_losses(call: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with _called_from("compile"):
+        return call(self, *args, **kwargs)
+
+
+@contextmanager
+def _called_from(caller: _Caller) -> Iterator[None]:
+    token = _CALLER.set(caller)
+    try:
+        yield
+    finally:
+        _CALLER.reset(token)
 
 
 def _is_numbers(value: Any) -> bool:
@@ -49,7 +71,8 @@ def _is_numbers(value: Any) -> bool:
 
 def _crossentropy(compute: Function, target: Any, output: Any, from_logits: bool = False, **axis: int) -> Any:
     """As in Keras 2, use a softmax's or sigmoid's logits, because clipped probabilities (Keras 3) stop gradients."""
-    if isinstance(logits := getattr(output, "_keras_logits", None), Tensor):
+    as_given = from_logits and hasattr(output, "_from_operation")
+    if isinstance(logits := getattr(output, "_keras_logits", None), Tensor) and not as_given:
         output, from_logits = logits.to(output.dtype), True
     return compute(target, output, from_logits, **axis)
 
@@ -70,10 +93,20 @@ def _softmax(softmax: Function, x: Tensor, context: Any) -> Tensor:
 lowerings._ACTIVATIONS[activations.sigmoid] = activations.sigmoid  # Unlike `torch.sigmoid`, it sets `_keras_logits`.
 
 
-@monkeypatch(loss_module, "apply_mask")
-def _apply_mask(apply: Function, sample_weight: Any, mask: Any, dtype: Any, reduction: Any) -> Any:
-    """Count masked timesteps as zeros in a loss's mean, as Keras 2.6 does. Keras 3 leaves them out of the mean."""
-    return apply(sample_weight, mask, dtype, "sum")
+@monkeypatch(loss_module, "reduce_weighted_values")
+def _reduce(
+    reduce: Function,
+    values: Any,
+    sample_weight: Any = None,
+    mask: Any = None,
+    reduction: Any = "sum_over_batch_size",
+    dtype: Any = None,
+) -> Any:
+    """In Keras 2.6, only a loss given to `compile` applies a mask, and masked timesteps count in its mean as zeros."""
+    if mask is not None and _CALLER.get() == "a compiled loss":
+        weights = None if sample_weight is None else convert(sample_weight, dtype)
+        sample_weight = loss_module.apply_mask(weights, mask, dtype, "sum")
+    return reduce(values, sample_weight, None, reduction, dtype)
 
 
 @monkeypatch(CompileLoss, "call")

@@ -18,7 +18,9 @@ from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export
 from treadle.engine.data import length_of
 from treadle.errors import InputError, UnsupportedError
+from treadle.ipu.keras_extensions import IPURunner
 from treadle.keras.data import unpack
+from treadle.keras.plain import overrides
 from treadle.keras.runner import Runner
 
 _NO_METRICS = SimpleNamespace(update_state=lambda *_, **__: None)
@@ -44,11 +46,60 @@ ArgumentMap(renamed={"on_batch_begin": "on_train_batch_begin", "on_batch_end": "
 keras.Model.train_step = torch.enable_grad()(keras.Model.train_step)
 
 
+def _as_columns(model: Any, inputs: Any) -> Any:
+    """Reshape [N] inputs to [N, 1], unless the model's graph has such an input."""
+    graph = getattr(model, "_functional", None) or model
+    if any(len(declared.shape) == 1 for declared in getattr(graph, "_inputs", ())):
+        return inputs
+    return keras.tree.map_structure(lambda x: x[:, None] if getattr(x, "ndim", 0) == 1 else x, inputs)
+
+
+def _with_column_inputs(model: Any, data: Any) -> Any:
+    if not isinstance(data, (list, tuple)):
+        return _as_columns(model, data)
+    return (_as_columns(model, data[0]), *data[1:])
+
+
+for _method in ("train_step", "test_step", "predict_step"):
+    monkeypatch(keras.Model, _method)(lambda step, self, data: step(self, _with_column_inputs(self, data)))
+
+
+@monkeypatch(IPURunner, "transform_batch")
+def _transform_batch(transform: Function, self: Any, batch: Any) -> Any:
+    return transform(self, (_as_columns(self.model, batch[0]), batch[1]))
+
+
+@monkeypatch(Runner, "fit")
+@monkeypatch(keras.Model, "fit")
+@monkeypatch(keras.Model, "train_on_batch")
+def _train_as_compiled(train: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Train the layers that were trainable at `compile`. A GAN's discriminator is often frozen only after that."""
+    model = self.model if isinstance(self, Runner) else self
+    current = _trainable_state(model)
+    _set_trainable(model, vars(model).get("_trainable_at_compile", {}))
+    try:
+        return train(self, *args, **kwargs)
+    finally:
+        _set_trainable(model, current)
+
+
+def _trainable_state(model: Any) -> dict[int, bool]:
+    """Return each layer's flag by its `id`. Keras would follow the layers themselves when it saves the model."""
+    return {id(layer): layer.trainable for layer in model._flatten_layers()}
+
+
+def _set_trainable(model: Any, state: dict[int, bool]) -> None:
+    for layer in model._flatten_layers():  # A parent comes before its layers, whose flags it overwrites.
+        if layer.trainable != (trainable := state.get(id(layer), layer.trainable)):
+            layer.trainable = trainable
+
+
 @monkeypatch(BaseTrainer, "compile")
 def _compile(compile: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     compile(self, *args, **kwargs)
     # Pass `training` even if `call` lacks that argument. Otherwise its dropout and batch norms run in inference mode.
     self._call_has_training_arg = True
+    vars(self)["_trainable_at_compile"] = _trainable_state(self)
     for optimizer in (self.optimizer, getattr(self.optimizer, "inner_optimizer", None)):
         for name in ("apply_gradients", "minimize") if optimizer else ():
             if getattr(type(optimizer), name).__module__.partition(".")[0] not in ("keras", "treadle"):
@@ -94,10 +145,13 @@ def _build_by_calling(build: Function, self: Any, input_shape: Any) -> None:
 
 
 @monkeypatch(keras.Model, "_symbolic_build")
-def _symbolic_build(build: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+def _symbolic_build(build: Function, self: Any, iterator: Any = None, data_batch: Any = None) -> None:
     """Skip the symbolic build for a model that has no `call`, which is valid with a custom `train_step`."""
-    if type(self).call is not keras.Model.call:
-        build(self, *args, **kwargs)
+    if type(self).call is keras.Model.call:
+        return
+    if any(self._get_unbuilt_components()[:3]) and not overrides(self, "train_step"):
+        data_batch = _with_column_inputs(self, next(iter(iterator))[2][0] if data_batch is None else data_batch)
+    build(self, iterator, data_batch)
 
 
 def _compiled_loss(

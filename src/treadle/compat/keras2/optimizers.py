@@ -1,4 +1,4 @@
-"""Patches Keras 3's optimizers with the arguments and methods of Keras 2. The formulas stay Keras 3's."""
+"""Patches Keras 3's optimizers with the arguments and methods of Keras 2."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence

@@ -1,15 +1,18 @@
 """Accepts Keras 2's file paths. Saving to a SavedModel or TensorFlow checkpoint path writes a Keras 3 file instead."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import keras
+import numpy as np
 from keras.src.legacy.saving import legacy_h5_format, saving_utils
 from keras.src.saving import saving_api
 from keras.src.utils import io_utils
 from keras.src.utils.module_utils import h5py
 
+from treadle.compat.keras2.formulas import slots_of
 from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import PORTING, provide
 from treadle.errors import UnsupportedError
@@ -42,6 +45,44 @@ def _load_model(load: Function, filepath: Any, *args: Any, **kwargs: Any) -> Any
 def _build_optimizer(_: Function, model: Any) -> None:
     """Build a loaded .h5 model's optimizer for its weights. Keras 3 builds it for none, so training cannot resume."""
     model.optimizer.build(model.trainable_variables)
+
+
+@monkeypatch(legacy_h5_format, "load_optimizer_weights_from_hdf5_group")
+def _skip_tensorflow_state(load: Function, file: Any) -> Any:
+    """Keras 3 would load TensorFlow's optimizer state in the wrong order, so leave that to `_load_h5`."""
+    return [] if _tensorflow_state(file) else load(file)
+
+
+@monkeypatch(legacy_h5_format, "load_model_from_hdf5")
+def _load_h5(load: Function, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    model = load(filepath, *args, **kwargs)
+    with nullcontext(filepath) if isinstance(filepath, h5py.File) else h5py.File(filepath, "r") as file:
+        state = _tensorflow_state(file)
+    if not state or (optimizer := getattr(model, "optimizer", None)) is None:
+        return model
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    variables = slots_of(optimizer) | {"iter": [optimizer._iterations]}
+    if isinstance(optimizer, keras.optimizers.Nadam):
+        variables["momentum_cache"] = [optimizer._u_product]
+    for slot, values in state.items():
+        if [value.shape for value in values] != [variable.shape for variable in variables.get(slot, ())]:
+            raise UnsupportedError(
+                f"the optimizer's {slot} in {filepath} does not fit the model's weights; load it with compile=False"
+            )
+        for variable, value in zip(variables[slot], values, strict=True):
+            variable.assign(value)
+    return model
+
+
+def _tensorflow_state(file: Any) -> dict[str, list[np.ndarray]]:
+    """Return the optimizer state that TensorFlow wrote, by slot. Its names are like `Adam/dense/kernel/m:0`."""
+    state: dict[str, list[np.ndarray]] = {}
+    if (group := file.get("optimizer_weights")) is not None:
+        for name in legacy_h5_format.load_attributes_from_hdf5_group(group, "weight_names"):
+            if name.endswith(":0"):
+                slot = name.removesuffix(":0").rpartition("/")[2]
+                state.setdefault(slot, []).append(np.asarray(legacy_h5_format.safe_get_h5_dataset(group, name)))
+    return state
 
 
 @monkeypatch(keras.Model, "save_weights")

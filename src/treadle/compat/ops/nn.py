@@ -13,15 +13,23 @@ from treadle.compat.tensors import convert, convert_pair, int_list
 
 KERAS_ACTIVATIONS: dict[Function, Function] = {}
 """Maps each `tf.nn` activation to Keras's, which a layer uses instead so that it can be lowered and saved as usual."""
+SAVED_AS: dict[Function, Function] = {}
+"""The same for the activations that a layer must keep, and that become Keras's only in its config."""
 
 
-def _activation(*paths: str) -> Callable[[Function], Function]:
+def _activation(*paths: str, kept: bool = False) -> Callable[[Function], Function]:
     def declare(function: Function) -> Function:
         operation = op(*paths)(function)
-        KERAS_ACTIVATIONS[operation] = getattr(keras.activations, operation.__name__)
+        (SAVED_AS if kept else KERAS_ACTIVATIONS)[operation] = getattr(keras.activations, operation.__name__)
         return operation
 
     return declare
+
+
+def _as_operation(probabilities: Any) -> Tensor:
+    """Mark the result of a `tf` function, which a loss with `from_logits=True` takes as logits, unlike Keras's."""
+    probabilities._from_operation = True
+    return probabilities
 
 
 def _on_features(function: Function) -> Function:
@@ -32,7 +40,9 @@ for _name in ("elu", "relu", "relu6", "selu", "softsign"):
     _activation(f"nn.{_name}")(_on_features(getattr(F, _name)))
 _activation("nn.silu", "nn.swish")(_on_features(F.silu))
 _activation("math.softplus", "nn.softplus")(_on_features(F.softplus))
-_activation("math.sigmoid", "nn.sigmoid", "sigmoid")(lambda x: keras.activations.sigmoid(convert(x)))
+_activation("math.sigmoid", "nn.sigmoid", "sigmoid", kept=True)(
+    lambda x: _as_operation(keras.activations.sigmoid(convert(x)))
+)
 _activation("math.tanh", "nn.tanh", "tanh")(lambda x: convert(x).tanh())
 
 
@@ -46,9 +56,9 @@ def gelu(features: Any, approximate: bool = False) -> Tensor:
     return F.gelu(convert(features), approximate="tanh" if approximate else "none")
 
 
-@_activation("nn.softmax", "math.softmax")
+@_activation("nn.softmax", "math.softmax", kept=True)
 def softmax(logits: Any, axis: int | None = None) -> Tensor:
-    return keras.activations.softmax(convert(logits), -1 if axis is None else axis)
+    return _as_operation(keras.activations.softmax(convert(logits), -1 if axis is None else axis))
 
 
 @_activation("nn.log_softmax", "math.log_softmax")
