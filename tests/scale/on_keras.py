@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 import torch
 from keras import layers
 
@@ -118,6 +119,25 @@ def keras_files_and_callbacks(folder):
     assert data.read == 1 + 2 * 16 // collectives.world_group().size
     assert (len(history["loss"]), [path.name for path in folder.glob("*.csv")]) == (2, ["log-0.csv"])
     return keras.models.load_model(folder / "model.keras").get_weights(), model.get_weights()
+
+
+@scenario(2)
+def keras_steps_of_the_models_own(folder):
+    model = accelerate(cnn(), Plan(3, replicas=2))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    model.predict_step = lambda x: model(x) * 2
+    model.train_step = model.test_step = lambda data: {}
+    for run in (model.fit, model.evaluate) if collectives.world_group().size > 1 else ():
+        with pytest.raises(ValueError, match=r"overrides .*_step.*2 processes"):
+            run(X[:6], Y[:6], verbose=0)
+    return model.predict(X[:8], verbose=0)
+
+
+@scenario(2)
+def keras_metrics_that_count(folder):
+    model = accelerate(keras.Sequential([keras.Input((1,)), keras.layers.Identity()]), Plan(2, replicas=2))
+    model.compile(loss="mse", metrics=[keras.metrics.TruePositives()])
+    return model.evaluate(np.ones((8, 1)), np.ones((8, 1)), verbose=0)
 
 
 @scenario(2, 4)

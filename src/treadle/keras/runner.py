@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import tree
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import pythonify_logs
 
 from treadle.engine.data import count_samples
@@ -45,6 +46,9 @@ class Runner:
         vars(self.model).update(fit=self.fit, evaluate=self.evaluate, predict=self.predict)
         if world_group().size > 1:
             vars(self.model).update({name: partial(self._save_on_rank_zero, name) for name in ("save", "save_weights")})
+            # The engine has summed the metrics over the processes. Keras's torch trainer would sum them again.
+            if type(self.model).get_metrics_result is keras.Model.get_metrics_result:
+                vars(self.model)["get_metrics_result"] = partial(BaseTrainer.get_metrics_result, self.model)
 
     def batch_size(self, requested: int | None, *, training: bool) -> int:
         """Return the batch size for array data, given the caller's `batch_size` argument."""
