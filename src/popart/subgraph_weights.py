@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from onnx import GraphProto, TensorProto
 
@@ -25,9 +26,8 @@ def hoist_initializers(main: GraphProto) -> None:
             main.initializer.append(tensor)
             main.initializer[-1].name = new
             for graph in graphs:
-                for entries in (graph.initializer, graph.input):
-                    for index in reversed([index for index, entry in enumerate(entries) if entry.name == old]):
-                        del entries[index]
+                _remove(graph.initializer, old)
+                _remove(graph.input, old)
                 _rename(graph, old, new)
 
 
@@ -37,7 +37,7 @@ def _subgraphs(main: GraphProto) -> Iterator[tuple[object, GraphProto]]:
     def visit(graph: GraphProto, outer: object) -> Iterator[tuple[object, GraphProto]]:
         for position, node in enumerate(graph.node):
             for attribute in (attribute for attribute in node.attribute if attribute.HasField("g")):
-                key = (outer, position, attribute.name) if outer else None
+                key: object = (outer, position, attribute.name) if outer else None
                 key = attribute.g.SerializeToString() if attribute.name == "callee" else key
                 yield key, attribute.g
                 yield from visit(attribute.g, key)
@@ -48,6 +48,11 @@ def _subgraphs(main: GraphProto) -> Iterator[tuple[object, GraphProto]]:
 def _defined(graph: GraphProto) -> set[str]:
     stored = {entry.name for entries in (graph.initializer, graph.input) for entry in entries}
     return stored | {name for node in graph.node for name in node.output}
+
+
+def _remove(entries: Any, name: str) -> None:
+    for index in reversed([index for index, entry in enumerate(entries) if entry.name == name]):
+        del entries[index]
 
 
 def _rename(graph: GraphProto, old: str, new: str) -> None:

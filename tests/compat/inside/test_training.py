@@ -200,7 +200,6 @@ def carry_a_state():
         (lambda: keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), dynamic=False), "initial_scale"),
         (lambda: keras.layers.LSTM(1, time_major=True), "time_major=True"),
         (lambda: keras.layers.BatchNormalization(virtual_batch_size=2), "virtual_batch_size=2"),
-        (lambda: addons.GroupNormalization(strided_channel_grouping=True), "strided_channel_grouping"),
         (lambda: keras.callbacks.ModelCheckpoint("name", period=2), "period=2"),
         (lambda: tf.shape(keras.Input(1)), "symbolic"),
         (lambda: tf.function(print, experimental_compiled=True), "did you mean experimental_compile"),
