@@ -1,6 +1,5 @@
 """Adapts a Keras optimizer to the engine's `Optimizer`."""
 
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,14 +11,12 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile import Compiler, GraphCache
-from treadle.engine.core import HALF_DTYPES, Guarded, Tensors
+from treadle.engine.core import Guarded, Tensors
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.engine.plan import Plan
 from treadle.errors import InputError
 from treadle.keras import precision
 from treadle.keras.program import KerasProgram
-
-log = logging.getLogger("treadle")
 
 
 def make_updater(optimizer: Any, program: KerasProgram, plan: Plan, compiler: Compiler) -> Updater:
@@ -144,12 +141,6 @@ class KerasOptimizer(Optimizer):
         weights = {variable.shape: variable.value for variable in self._optimizer._trainable_variables}
         for weight in weights.values():
             self._slot_dtype = torch.promote_types(self._slot_dtype, weight.dtype)
-        resumed = self._optimizer._iterations.value > 0
-        if resumed and any(slot.value.dtype in HALF_DTYPES for slot in self._optimizer.variables):
-            log.warning(
-                "the optimizer's state is 16-bit, as Keras loads it for 16-bit weights, so small moments are lost "
-                "and the next updates may jump; to resume exactly, keep the weights in float32"
-            )
         for slot in self._optimizer.variables:
             value = slot.value
             if value.is_floating_point() and (value.ndim or value.itemsize < 4):
