@@ -39,6 +39,9 @@ class OnnxNetwork(Network):
         self._external = file.external
         self.module = treadle.onnx.load(file.model, outputs=logits)
         self.module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        if fixed := self.module.fixed_statistics:
+            self.module.freeze(*fixed)
+            notes = [*notes, f"freezing batch norm statistics that the file computes or shares, such as {fixed[0]}"]
         weights = self.module.weights()
         last = next(node for node in reversed(graph.node) if not weights.keys().isdisjoint(node.input))
         head = [name for node in _head_nodes(graph, logits) or [last] for name in node.input if name in weights]
