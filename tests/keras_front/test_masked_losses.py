@@ -40,3 +40,8 @@ def test_weights_history_and_scores_match_stock_keras(mask_zero, options, weight
     assert_same_logs(model.fit(**data, epochs=2, shuffle=False).history, expected.history)
     assert_same_weights(model, stock)
     assert_same_logs(model.evaluate(**data, return_dict=True), stock.evaluate(**data, batch_size=8, return_dict=True))
+
+
+def test_a_summed_loss_needs_a_plan_that_sums():
+    with pytest.raises(ValueError, match=r"Plan\(reduction='sum'\)"):
+        accelerate(tagger(True, {"reduction": "sum"}), Plan(2, accumulation=4)).fit(TOKENS, TOKENS, verbose=0)

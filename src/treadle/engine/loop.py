@@ -142,15 +142,23 @@ class Loop:
         while self._step.needs_densities and self._scores_have_counts:
             if not (batch := list(itertools.islice(steps, self.plan.accumulation))):
                 return
-            unknown, samples, counts = self._step.densities.unknown(self._device), 0, []
-            for number, step in enumerate(batch, index):
-                accumulator = self._run_inference(with_densities(step, unknown), number, scored=True)
+            densities = self._count(batch, index)
+            self._scores_have_counts, index = bool(densities), index + len(batch)
+            as_tensor = self._step.densities.as_tensor(densities, self._device)
+            yield from (with_densities(step, as_tensor) for step in batch)
+        yield from steps
+
+    def _count(self, steps: Sequence[Sequence[MicroBatch]], first: int) -> dict[str, float]:
+        unknown, samples, counts = self._step.densities.unknown(self._device), 0, []
+        self._objective.only_counting = True
+        try:
+            for index, step in enumerate(steps, first):
+                accumulator = self._run_inference(with_densities(step, unknown), index, scored=True)
                 samples += sum(size for size, _ in accumulator.outputs[0].take()[INFERRED])
                 counts += accumulator.counts
-            self._scores_have_counts, index = bool(counts), index + len(batch)
-            densities = self._step.densities.as_tensor(true_densities(counts, samples), self._device)
-            yield from (with_densities(step, densities) for step in batch)
-        yield from steps
+        finally:
+            self._objective.only_counting = False
+        return true_densities(counts, samples)
 
     def _run_inference(self, step: Sequence[MicroBatch], index: int, scored: bool) -> Accumulator:
         if self._needs_split:

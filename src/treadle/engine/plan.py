@@ -117,6 +117,17 @@ class Plan:
     def stage_count(self) -> int:
         return self.stages or len(self.splits) + 1
 
+    @property
+    def averages_micro_batches(self) -> bool:
+        return self.reduction == "mean" and self.global_batch > self.micro_batch
+
+    def check_summed_loss(self) -> None:
+        """Refuse a loss that sums over samples, if its update would depend on the size of the micro-batches."""
+        if self.averages_micro_batches:
+            raise InputError(
+                "the loss has reduction='sum', but the plan averages micro-batches; use Plan(reduction='sum')"
+            )
+
     def _check_count(self, name: str, *, least: int) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:

@@ -322,9 +322,8 @@ def _check_arguments(loss_fn: object, optimizers: list[object], plan: object, me
         refuse("plan", plan, "a treadle.Plan")
     if taken := metrics.keys() & RESERVED_NAMES:
         raise InputError(f"a metric cannot be named {min(taken)!r}")
-    averages = plan.reduction == "mean" and plan.global_batch > plan.micro_batch
-    if optimizers and averages and getattr(loss_fn, "reduction", None) == "sum":
-        raise InputError("the loss has reduction='sum', but the plan averages micro-batches; use Plan(reduction='sum')")
+    if optimizers and getattr(loss_fn, "reduction", None) == "sum":
+        plan.check_summed_loss()
 
 
 def _check_plan_for_closure(name: str, plan: Plan, pipeline_processes: int) -> None:

@@ -42,6 +42,8 @@ class KerasObjective(Objective, Receiver):
             for layer, term in frame.layer_losses:
                 layer.add_loss(term)
             loss = model._compute_loss(batch.inputs, target, predicted, sample_weight, training=frame.training)
+            if self.only_counting:
+                return {"loss": loss.sum()}
             with torch.no_grad():
                 model._loss_tracker.update_state(loss.detach(), sample_weight=batch.samples)
                 self._update_metrics(batch.inputs, target, tree.map_structure(_detach, predicted), sample_weight, frame)

@@ -247,4 +247,7 @@ class _PlanRunner(Runner):
         return requested or self._plan.micro_batch
 
     def setup(self, micro_batch: int, *, training: bool) -> Setup:
-        return Setup(self._plan)
+        plan, losses = self._plan, tree.flatten(getattr(self.model, "loss", None))
+        if training and any(getattr(loss, "reduction", None) == "sum" for loss in losses):
+            plan.check_summed_loss()
+        return Setup(plan)

@@ -23,6 +23,8 @@ class Objective(ABC):
     """The names of the scalars that `score` always returns. One of them is "loss"."""
     whole_batch_means = True
     """Whether a loss that has its own count divides by that of the whole update. See `core/means.py`."""
+    only_counting = False
+    """True during passes that are run only for their losses' counts. `score` must then update no metric."""
     pools_scores = False
     """Whether inference gives `BatchScores`, which add up over a dataset, in place of the scores."""
 

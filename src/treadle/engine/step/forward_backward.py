@@ -98,8 +98,7 @@ class ForwardBackward:
     @property
     def needs_densities(self) -> bool:
         """Whether an update averages several micro-batches, whose losses may divide by counts of their own."""
-        plan = self.plan
-        return self.objective.whole_batch_means and plan.reduction == "mean" and plan.global_batch > plan.micro_batch
+        return self.objective.whole_batch_means and self.plan.averages_micro_batches
 
     def model(self) -> ModelTensors:
         return ModelTensors(self.program.weights(), self.program.state(), self.program.metric_state())
