@@ -77,7 +77,7 @@ def attempt(run, flags, delay, rng):
 
 
 def outcome(run):
-    records = [{key: x for key, x in record.items() if key not in TIMINGS} for record in run.read_metrics()]
+    records = [{key: x for key, x in record.items() if key not in TIMINGS} for record in run.metrics.read()]
     scores = {key: x for key, x in json.loads(run.summary_file.read_bytes()).items() if key.startswith("validation")}
     tensors = {name: x.detach() for name, x in loading.load(run.existing_model()).tensors().items()}
     return tensors, (records, scores, (run.path / "split.csv").read_bytes())

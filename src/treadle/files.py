@@ -1,4 +1,4 @@
-"""Path resolution and atomic file writes."""
+"""Path resolution, atomic file writes and the lock on a run's folder."""
 
 import errno
 import os
@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle.errors import InputError
+
 PARTIAL_PREFIX = ".partial-"
+_LOCK = ".lock"
 NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -41,6 +44,27 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode("utf-8", "backslashreplace"))  # File names may not be valid UTF-8.
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create a folder, and lock it against other runs. The lock is released if the process dies."""
+    import filelock
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another run is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be used by a run: {error.strerror}") from None
+    with lock:
+        yield
+
+
+def is_leftover(path: Path) -> bool:
+    """Whether `path` is a lock or a half-written file, such as a killed process leaves."""
+    return path.name == _LOCK or path.name.startswith(PARTIAL_PREFIX)
 
 
 def fsync(path: Path) -> None:

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.datasets import write_folders
+from treadle.engine.fitting.throughput import Throughput
 from treadle.errors import InputError
 from treadle.vision.job import dry_run_recipe, ignored_options, make_job, make_plan
 from treadle.vision.options import config
 from treadle.vision.options.recipe import OPTIONS, Recipe
-from treadle.vision.training.throughput import Throughput
 
 CLEAN = "num-epochs: 3\nlearning-rate: 0.0001\nprecision: '32.32'\ncompile: 'off'\noptimizer-params: {momentum: 0.5}\n"
 
@@ -214,7 +214,7 @@ def test_throughput_leaves_out_the_first_epoch_and_validation():
     for seconds, ends_epoch in [(100, False), (20, True), (4, False), (1, True), (5, False)]:
         now[0] += seconds
         throughput.add(100, ends_epoch=ends_epoch)
-        rates.append(throughput.images_per_second)
+        rates.append(throughput.samples_per_second)
         with throughput.paused():
             now[0] += 1000
     assert rates == [1, 5, 25, 40, 30]

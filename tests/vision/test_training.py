@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from tests.datasets import write_folders
+from treadle.engine.fitting import execution_timer
 from treadle.errors import InputError
 from treadle.vision.job import make_job
 from treadle.vision.run import Run
 from treadle.vision.run_files.directory import RunDirectory
-from treadle.vision.training import execution_timer
 
 OPTIONS = {"model-name": "toy_model_bn", "num-epochs": 2, "weight-updates-per-epoch": 7, "micro-batch-size": 4}
 OPTIONS |= {"crop-area": 0.5, "flip": True, "shift": 1, "mixup": 1, "compile": "off"}

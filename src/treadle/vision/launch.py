@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -16,13 +15,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle import files
+from treadle.engine.reporting import say
 from treadle.errors import InputError
 from treadle.vision import provenance, workers
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, make_job, plans_by_processes
 from treadle.vision.options import config
 from treadle.vision.options.recipe import Recipe
-from treadle.vision.reporting.progress import Display, print_outcome, say
+from treadle.vision.reporting.progress import Display, print_outcome
 from treadle.vision.run_files import trackers
 from treadle.vision.run_files.directory import RunDirectory
 
@@ -112,6 +112,7 @@ def train(request: Request) -> Outcome:
     with importing():
         from treadle.engine import hardware
         from treadle.engine.distributed import world_group
+        from treadle.engine.fitting import stop_on_signal
         from treadle.vision.finalize import finalize_job
         from treadle.vision.run import Run
 
@@ -128,7 +129,7 @@ def train(request: Request) -> Outcome:
                 raise InputError("compile-only has nothing to do, since the training step runs uncompiled")
         world.from_rank_zero(lambda: say("the training step is compiled and cached"))
         return Outcome(0)
-    with _stop_on_signal(run.stop) as caught:
+    with stop_on_signal(run.stop) as caught:
         with display:
             summary = run.run(display, resume=resume)
         # The other ranks wait until rank 0 has printed, because torchrun may kill it as soon as one of them exits.
@@ -237,23 +238,3 @@ def _gc_paused() -> Iterator[None]:
             gc.freeze()
         if enabled:
             gc.enable()
-
-
-@contextmanager
-def _stop_on_signal(stop: Callable[[], None]) -> Iterator[list[int]]:
-    """Call `stop` on Ctrl-C or SIGTERM, and yield the signals caught. A second Ctrl-C stops at once."""
-    caught: list[int] = []
-
-    def handle(number: int, frame: object) -> None:
-        caught.append(number)
-        if caught.count(signal.SIGINT) > 1:
-            raise KeyboardInterrupt
-        stop()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

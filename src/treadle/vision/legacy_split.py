@@ -69,7 +69,7 @@ def _model_and_logged_loss(run: RunDirectory) -> tuple[Path, float] | None:
     if run.summary_file.exists() and (model := run.existing_model()):
         loss = json.loads(run.summary_file.read_bytes()).get("validation_loss")
         return None if loss is None else (model, loss)
-    logged = [record for record in run.read_metrics() if "validation_loss" in record]
+    logged = [record for record in run.metrics.read() if "validation_loss" in record]
     if logged and (best := run.existing_model(best=True)):
         return best, max(logged, key=lambda r: (r["validation_accuracy"], -r["validation_loss"]))["validation_loss"]
     return None

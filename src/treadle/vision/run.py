@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle import files
 from treadle.engine.distributed import world_group
+from treadle.engine.fitting import Diverged
 from treadle.errors import InputError
 from treadle.vision import provenance
 from treadle.vision.data.dataset import ImageSet
@@ -30,7 +31,7 @@ from treadle.vision.run_files import trackers
 from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.scoring.records import Record, scores_in
 from treadle.vision.scoring.scores import ScoredSet
-from treadle.vision.training.epochs import Diverged, EpochLoop, Loaders, ProgressListener
+from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
 from treadle.vision.transfer import resize_modes, time_budget
 from treadle.vision.transfer.phases import HeldOut, Phases, Stopped
 
@@ -169,14 +170,14 @@ class Run:
                 loop.resume()
             if loop.trainer.updates:
                 log.info("fine-tuning resumes after update %d", loop.trainer.updates)
-            elif baseline := loop.history.baseline:
+            elif baseline := loop.state.baseline:
                 log.info("fine-tuning must beat the probe's %s", self._format_score(baseline, description))
             tuning_started = True
             self._begin_epochs(loaders, stack)
             return loop.run(loaders, listener, on_best)
 
         if probe_scores:
-            loop.history.check_target(probe_scores | {"epoch": 0, "seconds": seconds}, job.recipe.target_accuracy)
+            loop.state.check_target(probe_scores | {"epoch": 0, "seconds": seconds}, job.recipe.target_accuracy)
         if not phases.fine_tune(loop, train):
             return None
         if not tuning_started:
@@ -194,7 +195,7 @@ class Run:
             "fine_tuned": phases.tuned,
             "folds": job.recipe.folds if folds else None,
             "probe_validation_accuracy": probe_scores and probe_scores["validation_accuracy"],
-            "time_to_train": seconds + loop.history.seconds,
+            "time_to_train": seconds + loop.state.seconds,
         }
         if not phases.tuned:
             extra |= {"best_validation_accuracy": extra["probe_validation_accuracy"], "best_epoch": probe_scores and 0}
@@ -232,11 +233,11 @@ class Run:
     def _begin_epochs(self, loaders: Loaders | None, stack: ExitStack) -> None:
         """Truncate metrics.jsonl to the resumed update, compile ahead for MLPerf timing, and open the trackers."""
         job, loop = self.job, self._loop
-        self._on_rank_zero(lambda: self._directory.rewind_metrics(loop.history.size))
+        self._on_rank_zero(lambda: self._directory.metrics.rewind(loop.state.size))
         if loaders and job.recipe.mlperf_logging and not loop.finished:
             loop.warm_up(loaders)
         opening = trackers.opened(job, self._directory.path, loop.trainer.updates)
-        self._on_rank_zero(lambda: loop.trackers.extend(stack.enter_context(opening)))
+        self._on_rank_zero(lambda: loop.loggers.extend(stack.enter_context(opening)))
 
     def _save_model(self, lineage: Lineage) -> None:
         self._save(lineage, self._directory.model(self.network.suffix))
@@ -281,11 +282,11 @@ class Run:
         summary["model_file"] = directory.model(network.suffix).name
         page = report.Page(self.network.card, summary, scored, job.monitored_set)
         title = directory.path.name
-        self._on_rank_zero(lambda: page.write(directory.report, title, directory.read_metrics(), job.recipe))
+        self._on_rank_zero(lambda: page.write(directory.report, title, directory.metrics.read(), job.recipe))
         if (folder := job.recipe.checkpoint_input_dir) and (images := self._images_unseen_by(folder)):
             summary["checkpoints"] = self._validate_checkpoints(folder, images)
-        for tracker in self._loop.trackers:
-            tracker.on_finish(summary)
+        for logger in self._loop.loggers:
+            logger.on_finish(summary)
         self._on_rank_zero(lambda: directory.write_summary(summary))
         self._on_rank_zero(lambda: directory.clean(job))
         return summary

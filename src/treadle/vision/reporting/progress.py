@@ -1,18 +1,14 @@
 """What a run shows: a progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
-import html
 import logging
 import math
-import sys
 import time
-from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
+from treadle.engine.reporting import progress_bar, say, speed_text
 from treadle.errors import printable
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
 from treadle.vision.job import Job, ignored_options
@@ -25,18 +21,6 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_LINES = 15
 _CLASSES_SHOWN = 30
-
-
-def say(line: str) -> None:
-    """Print a line. Fall back to stderr on a broken pipe, so that a run still saves when Ctrl-C has killed `tee`."""
-    for stream in (sys.stdout, sys.stderr):
-        if not stream.closed:
-            try:
-                return print(line, file=stream, flush=True)
-            except BrokenPipeError:
-                with suppress(BrokenPipeError):
-                    stream.close()  # Otherwise Python flushes it again at exit, and fails.
-    return None
 
 
 def print_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task: "Task") -> None:
@@ -85,48 +69,6 @@ def _class_count_table(data: Dataset) -> list[str]:
     return lines
 
 
-class _TerminalBar:
-    def __init__(self) -> None:
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[status]}")
-        self._bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
-        self._task = self._bar.add_task("starting", status="")
-
-    def show(self, name: str, done: int, total: int, status: str) -> None:
-        self._bar.update(self._task, completed=done, total=total, description=name, status=status)
-        self._bar.start()
-
-    def close(self) -> None:
-        self._bar.stop()
-
-
-class _NotebookBar:
-    """A bar in one display output that is updated in place. It needs no widgets, so it works in every notebook."""
-
-    def __init__(self) -> None:
-        self._handle: Any = None
-        self._last_shown = -math.inf
-
-    @staticmethod
-    def available() -> bool:
-        return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
-
-    def show(self, name: str, done: int, total: int, status: str) -> None:
-        from IPython.display import display
-
-        if time.monotonic() - self._last_shown > 0.25 or done == total:
-            bar = f'{html.escape(name)} <progress value="{done}" max="{total}"></progress> {html.escape(status)}'
-            content, self._last_shown = {"text/html": bar, "text/plain": f"{name} {done}/{total}"}, time.monotonic()
-            if self._handle is None:
-                self._handle = display(content, raw=True, display_id=True)
-            else:
-                self._handle.update(content, raw=True)
-
-    def close(self) -> None:
-        if self._handle is not None:
-            self._handle.update({"text/html": "", "text/plain": ""}, raw=True)
-
-
 class Display(logging.Handler):
     """The `ProgressListener` that prints a run's progress. Inside its `with` block, it also prints treadle's log."""
 
@@ -139,9 +81,7 @@ class Display(logging.Handler):
         self._directory = directory
         self._device = device
         self._network = network
-        self._bar: _TerminalBar | _NotebookBar | None = None
-        if not silent:
-            self._bar = _NotebookBar() if _NotebookBar.available() else _TerminalBar() if sys.stdout.isatty() else None
+        self._bar = None if silent else progress_bar()
         self._speed_text = ""
         self._last_line = time.monotonic()
         self._logger = logging.getLogger("treadle")
@@ -203,8 +143,7 @@ class Display(logging.Handler):
 
     def on_progress(self, updates: int, loss: float, images_per_second: float) -> None:
         job = self._job
-        left = timedelta(seconds=round((job.updates - updates) * job.plan.global_batch / images_per_second))
-        self._speed_text = f"{images_per_second:,.{0 if images_per_second >= 100 else 1}f} images/s  {left} left"
+        self._speed_text = speed_text(images_per_second, "images", (job.updates - updates) * job.plan.global_batch)
         epoch, status = self._epoch(updates), f"loss {loss:.3f}  {self._speed_text}"
         if self._bar:
             self._bar.show(epoch, updates, job.updates, status)
@@ -225,7 +164,7 @@ class Display(logging.Handler):
 
     def _say(self, line: str) -> None:
         self._last_line, line = time.monotonic(), printable(line)
-        if isinstance(self._bar, _TerminalBar):
-            self._bar.console.print(line)
+        if self._bar:
+            self._bar.say(line)
         elif not self._silent:
             say(line)

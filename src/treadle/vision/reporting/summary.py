@@ -26,7 +26,7 @@ def score_summary(scored: Sequence[ScoredSet], task: Task) -> Record:
 
 
 def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
-    trainer, rate = loop.trainer, loop.throughput.images_per_second
+    trainer, rate = loop.trainer, loop.throughput.samples_per_second
     return {
         "training_samples": len(job.data.training),
         "skipped_images": len(job.data.skipped),
@@ -34,8 +34,8 @@ def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
         "skipped_updates": trainer.skipped_updates,
         "epochs": trainer.updates // job.updates_per_epoch,
         "global_batch_size": job.plan.global_batch,
-        "images_per_second": rate or loop.history.latest.get("images_per_second"),
-        **loop.history.summary(job.recipe),
+        "images_per_second": rate or loop.state.latest.get("images_per_second"),
+        **loop.state.summary(job.recipe),
         "model_name": card.model_name,
         "input_shape": card.shape,
         "device": hardware.default_device().type,

@@ -7,17 +7,17 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from treadle import files
+from treadle.engine.reporting import MetricsFile
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests
 from treadle.vision.data.splits.manifest import Manifest, write_split_csv
@@ -27,7 +27,6 @@ from treadle.vision.options.recipe import HINTS, LAYOUT, Recipe, in_group
 from treadle.vision.run_files import checkpoint_link
 
 MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
-_LOCK = ".lock"
 # The options that may change on resume, because the weights do not depend on them.
 _MAY_CHANGE_ON_RESUME = {
     *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
@@ -78,10 +77,10 @@ class RunDirectory:
         self.manifest_file = path / "manifest.safetensors"
         self.summary_file = path / "summary.json"
         self.report = path / "report.html"
+        self.metrics = MetricsFile(path)
         self.start_dir = path / "start"
         """The folder for a copy of the starting weights."""
         self._fold_outputs = path / "folds.safetensors"
-        self._metrics = path / "metrics.jsonl"
         self._checkpoints = path / "checkpoints"
         self._first_model_time = path / ".first-model"
         self._damaged = path / ".damaged"
@@ -139,20 +138,20 @@ class RunDirectory:
             raise InputError(f"the run in {self.path} keeps its checkpoints in {old}; it cannot resume with {new}")
 
     def check_checkpoints_are_there(self) -> None:
-        checkpoint_link.check(self._checkpoints, has_logged=bool(self.read_metrics()))
+        checkpoint_link.check(self._checkpoints, has_logged=bool(self.metrics.read()))
 
     @contextmanager
     def opened(self, job: Job, *, resume: bool) -> Iterator[None]:
         """Create the folder, and lock it against other runs. The lock is released if the process dies."""
         with ExitStack() as stack:
-            stack.enter_context(_locked(self.path))
+            stack.enter_context(files.locked(self.path))
             if not resume:
                 self.check_unused()
             else:
                 checkpoint_link.detach_copy(self._checkpoints, will_delete=job.recipe.clean_dir)
             if checkpoint_dir := files.absolute(self._checkpoints) if resume else job.recipe.checkpoint_output_dir:
                 if checkpoint_dir != files.absolute(self.path):
-                    stack.enter_context(_locked(checkpoint_dir))
+                    stack.enter_context(files.locked(checkpoint_dir))
                 if not resume:
                     checkpoint_link.make(self._checkpoints, checkpoint_dir)
                 checkpoint_link.claim(self._checkpoints)
@@ -232,40 +231,8 @@ class RunDirectory:
                 (path / "checkpoint.json").unlink()
                 shutil.rmtree(path)
 
-    def append_metrics(self, record: Mapping[str, Any]) -> int:
-        """Append a line to metrics.jsonl, and return the file's size in bytes."""
-        with self._metrics.open("ab") as log:
-            log.write(json.dumps(record).encode() + b"\n")
-            return log.tell()
-
-    def rewind_metrics(self, size: int) -> None:
-        """Drop the lines that a resumed run is about to write again."""
-        with self._metrics.open("ab") as log:
-            log.truncate(min(size, log.seek(0, os.SEEK_END)))
-
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """Return the records of metrics.jsonl, skipping any line that a crash has corrupted."""
-        records = []
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with suppress(ValueError):
-                records.append(json.loads(line))
-        return records
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another run is writing to {folder}") from None
-    except OSError as error:
-        raise InputError(f"{folder} cannot be used by a run: {error.strerror}") from None
-    with lock:
-        yield
-
 
 def _is_leftover(path: Path) -> bool:
     """Whether `path` may be a leftover of a run that was killed before it wrote config.yaml."""
     unused_link = path.name == "checkpoints" and checkpoint_link.is_unused(path)
-    return unused_link or path.name in (_LOCK, checkpoint_link.OWNER) or path.name.startswith(files.PARTIAL_PREFIX)
+    return unused_link or path.name == checkpoint_link.OWNER or files.is_leftover(path)

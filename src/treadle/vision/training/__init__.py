@@ -1,3 +1,3 @@
-"""The epoch loop on top of the engine, with its optimizers, learning-rate schedule, EMA and metric history."""
+"""The engine's epoch loop on images, with its optimizers, learning-rate schedule and metric history."""
 
 __all__ = ["epochs", "trainer"]

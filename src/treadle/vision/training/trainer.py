@@ -13,7 +13,7 @@ from treadle.vision.networks.network import Network
 from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
 
-# The most updates in one `Execution`, which bounds its buffered losses. `execution_timer` usually ends it sooner.
+# The most updates in one `Execution`, which bounds its buffered losses. The epoch loop's timer usually ends it sooner.
 _MAX_EXECUTION = 10_000
 
 

@@ -156,7 +156,7 @@ class Phases:
         # Count the images behind an inherited head as seen by the backbone, because gradients flow through that head.
         backbone_saw = np.setdiff1d(np.append(digests, self._inherited.head), digests[~trained])
         lineage = self._inherited.extended(head=digests, backbone=backbone_saw if job.tune_depth else backbone_saw[:0])
-        loop.history.baseline, diverged = baseline or {}, False
+        loop.state.baseline, diverged = baseline or {}, False
         try:
             if not train(loaders, lambda: self._save_model(lineage)):
                 return False
@@ -172,7 +172,7 @@ class Phases:
         network.restore(loop.best or loop.ema_snapshot())
         if val_set and loaders.validation:
             self.held_out = replace(val_set, outputs=loop.outputs(loaders.validation))
-            log.info("fine-tuning beat the linear probe; keeping epoch %g", loop.history.best["epoch"])
+            log.info("fine-tuning beat the linear probe; keeping epoch %g", loop.state.best["epoch"])
         if job.cross_validates and val_set:
             self._refit_head()
         self.lineage = lineage

@@ -2,28 +2,27 @@
 
 import itertools
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
-
-from treadle.engine.trainer import Execution, Trainer
+from typing import TypeVar
 
 SECONDS = 1.0
 """A trade-off: each yield costs time and a GPU sync, but progress and NaN losses are seen only at a yield."""
 _SINGLE_UPDATE_EXECUTIONS = 3
 """Yield after each of the first updates, so that no losses go unlogged if Ctrl-C aborts one while it compiles."""
+_Item = TypeVar("_Item")
 
 
-def executions(trainer: Trainer, batches: Iterable[Any]) -> Generator[Execution, None, None]:
-    """Like `trainer.executions`, but also end each execution at the first update that finishes after `SECONDS`."""
-    with closing(trainer.executions(batches)) as source:
+def timed(executions: Generator[_Item, None, None], end: Callable[[], None]) -> Generator[_Item, None, None]:
+    """Yield from `executions`, and call `end` whenever one has run for `SECONDS`."""
+    with closing(executions):
         for count in itertools.count():
             if count < _SINGLE_UPDATE_EXECUTIONS:
-                trainer.end_execution()
-            timer = threading.Timer(SECONDS, trainer.end_execution)
+                end()
+            timer = threading.Timer(SECONDS, end)
             timer.start()
             try:
-                execution = next(source, None)
+                execution = next(executions, None)
             finally:
                 timer.cancel()
                 timer.join()
