@@ -1,7 +1,9 @@
 """Shards the data over processes: each skips the other processes' micro-batches without loading them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -16,6 +18,8 @@ _LOADER_OPTIONS = (
     *("collate_fn", "multiprocessing_context", "num_workers", "pin_memory", "prefetch_factor"),
     *("timeout", "worker_init_fn"),
 )
+_LATER_SEEDS = WeakKeyDictionary[DataLoader[Any], Iterator[int]]()
+"""A loader with persistent workers draws their seed in its first epoch only. These are the seeds of its later ones."""
 
 
 def own_share(batches: Any, reads: ShardFilter | None) -> Iterable[Any]:
@@ -60,7 +64,12 @@ def _shard_loader(loader: DataLoader[Any], reads: ShardFilter) -> Iterable[Any]:
     if own_iteration or isinstance(loader.dataset, IterableDataset) or not hasattr(sampler, "__len__"):
         return loader
     # Draw the workers' seed before the order, as a DataLoader does, so that a seeded loader shuffles the same way.
-    local_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    if loader in _LATER_SEEDS:
+        local_seed = next(_LATER_SEEDS[loader])
+    else:
+        local_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        if loader.persistent_workers:
+            _LATER_SEEDS[loader] = itertools.count(local_seed + (1 << 32), 1 << 32)
     seed, order = world_group().from_rank_zero(lambda: (local_seed, list(sampler)))
     local = {index: indices for index, indices in enumerate(order) if reads(index)}
     options = {key: getattr(loader, key) for key in _LOADER_OPTIONS}
