@@ -16,6 +16,7 @@ from treadle.engine import checkpoint, hardware
 from treadle.engine.core import RESERVED_NAMES, FunctionObjective, Program, Score, Tensors, TrainState
 from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, count_samples, length_of
 from treadle.engine.distributed import write_on_rank_zero
+from treadle.engine.fitting import Fit, FitOptions, History, TrainerParts
 from treadle.engine.loop import Loop
 from treadle.engine.metrics import StatefulMetrics, is_stateful
 from treadle.engine.nn import program_for
@@ -59,7 +60,7 @@ class Trainer:
         clip_norm: A limit on the joint L2 norm of each update's gradients.
         metrics: More functions like `loss_fn`, by name, for the outfeed and for `evaluate`. They may return
             plain numbers, or be objects with `update`, `compute` and `reset`, as in torchmetrics.
-        callback: Called by `run` with each `Execution`.
+        callback: Called by `run` and `fit` with each `Execution`.
         device: The default is CUDA where there is a GPU, and else the CPU.
     """
 
@@ -80,6 +81,7 @@ class Trainer:
         _check_arguments(loss_fn, optimizers, plan, metrics)
         self._plan = plan
         self._callback = callback
+        self._optimizers = optimizers
         self._program = model if isinstance(model, Program) else program_for(model, loss_fn)
         self._metric_names = list(metrics)
         stateful = {name: metric for name, metric in metrics.items() if is_stateful(metric)}
@@ -162,7 +164,7 @@ class Trainer:
         if no_user_code and not outfeed and length == Plan.updates_per_execution:
             length = _LONG_EXECUTION
         before = self.updates
-        with closing(self._executions(batches, modes, length)) as executions:
+        with closing(self._executions(batches, modes, lambda updates: updates % length == 0)) as executions:
             for execution in executions:
                 collected.add_execution(execution.outfeed)
                 if self._callback is not None:
@@ -173,22 +175,85 @@ class Trainer:
             self._end_epoch(self._loop.train_state.epochs + 1, None)
         return collected.drain()
 
+    def fit(
+        self,
+        batches: Iterable[Any],
+        epochs: int = 1,
+        *,
+        validation: Iterable[Any] | None = None,
+        monitor: str | None = None,
+        mode: str | None = None,
+        patience: int | None = None,
+        restore_best: bool | None = None,
+        weight_averaging: float = 0.0,
+        directory: str | os.PathLike[str] | None = None,
+        resume: bool | str = False,
+        checkpoint_every: int | None = None,
+        log_every: int | None = 50,
+        loggers: Sequence[str] = (),
+        on_epoch: Callable[[dict[str, Any]], object] | None = None,
+        progress: bool = True,
+    ) -> History:
+        """Train for `epochs` passes over `batches`, and return each epoch's scores. docs/fit.md has the details.
+
+        Args:
+            batches: Micro-batches as for `run`, in a list, a DataLoader or anything else that can be iterated again.
+            validation: Batches to evaluate after each epoch.
+            monitor: The score that picks the best epoch: by default "validation_loss", or without validation "loss".
+            mode: Whether its "min" or "max" is best. It is needed only if the name does not tell.
+            patience: Stop after this many epochs in a row that are not the best so far.
+            restore_best: End with the best epoch's weights. By default, only if there is a `patience`.
+            weight_averaging: The decay of an EMA of the weights, which is validated, and which the model ends with.
+            directory: A new or empty folder for the checkpoints and the logs.
+            resume: Continue the run in `directory`, if there is one. "inexact" also accepts data that does not repeat.
+            checkpoint_every: Updates between checkpoints within an epoch. The default is one every ten minutes.
+            log_every: Updates between log lines within an epoch.
+            loggers: Any of "csv", "tensorboard" and "wandb".
+            on_epoch: Called on every process with each epoch's record, before its checkpoint.
+            progress: Show a progress bar, in a terminal or a notebook.
+
+        Raises:
+            FloatingPointError: The weights became NaN or infinite.
+        """
+        options = FitOptions(**{name: value for name, value in locals().items() if name != "self"})
+        self._loop.refresh()
+        callback = self._callback
+        parts = TrainerParts(
+            self._loop,
+            self._program,
+            self._optimizers,
+            [*self._objective.names],
+            lambda data, planned, ends_at: self._executions(data, (), ends_at, planned),
+            self._score,
+            self._end_epoch,
+            None if callback is None else lambda *fields: callback(Execution(*fields)),
+        )
+        try:
+            return Fit(self, parts, options).run()
+        finally:
+            self._interrupted = None  # Nobody can continue that infeed.
+
     def executions(self, batches: Iterable[Any], *, outfeed: OutfeedRequest = ()) -> Generator[Execution, None, None]:
         """Train like `run`, but yield each execution and keep nothing. Close the generator to stop early.
 
         Executions end where `updates` is a multiple of the plan's `updates_per_execution`. If `batches`
         is an iterator and is passed again, training continues at its first unused micro-batch.
         """
-        return self._executions(batches, outfeed, self._plan.updates_per_execution)
+        return self._executions(batches, outfeed, lambda updates: updates % self._plan.updates_per_execution == 0)
 
     def _executions(
-        self, batches: Iterable[Any], outfeed: OutfeedRequest, length: int
+        self,
+        batches: Iterable[Any],
+        outfeed: OutfeedRequest,
+        ends_at: Callable[[int], bool],
+        planned: int | None = None,
     ) -> Generator[Execution, None, None]:
+        """`planned` is the update at which the run will end, for `compile="auto"`. By default, where `batches` do."""
         modes, replicas = self._modes(outfeed), self._plan.replicas
         of_stateful = Outfeed({name: modes.pop(name) for name in self._stateful.names}, replicas)
         collected, self._stateful.outfeed = Outfeed(modes, replicas), of_stateful
-        count = length_of(batches)
-        planned = None if count is None else self.updates + self._loop.updates_in(count)
+        if planned is None and (count := length_of(batches)) is not None:
+            planned = self.updates + self._loop.updates_in(count)
         infeed = self._interrupted
         if infeed is None or infeed.source is not batches:
             infeed = self._loop.infeed(batches, training=True)
@@ -196,7 +261,7 @@ class Trainer:
 
         def ends() -> bool:
             asked, self._end_requested = self._end_requested, False
-            return asked or self._loop.train_state.updates % length == 0
+            return asked or ends_at(self._loop.train_state.updates)
 
         with infeed:
             while True:
