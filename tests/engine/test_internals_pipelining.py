@@ -15,6 +15,7 @@ from treadle import Plan, Trainer, UnsupportedError
 from treadle.engine.core import TorchDispatchMode
 from treadle.engine.pipelining import torch_internals
 from treadle.engine.pipelining.schedules import Schedule
+from treadle.engine.step import disable_dispatch_modes
 
 
 def test_disable_current_modes():
@@ -25,7 +26,7 @@ def test_disable_current_modes():
 
     seen = []
     with Recording():
-        with torch_internals.disable_dispatch_modes():
+        with disable_dispatch_modes():
             torch.ones(1)
         torch.zeros(1)
     assert seen == [torch.ops.aten.zeros.default]

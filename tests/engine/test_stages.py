@@ -1,5 +1,9 @@
 """Torch modules split into pipeline stages at their submodules."""
 
+import contextlib
+import ctypes
+import random
+import time
 import weakref
 
 import pytest
@@ -8,8 +12,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd
+from tests.split_models import BODIES, Around, Fields, Noisy, Record, noisy_model, without_gradients
 from treadle import DimensionError, Plan, Trainer
 
 ORDER = ["blocks.0", "blocks.0.1", "blocks.1", "head"]
@@ -34,10 +40,10 @@ class Skipping(nn.Module):
         return self.head(x + inputs)
 
 
-def trained(model, **plan):
+def trained(model, batches=BATCHES, device=None, **plan):
     plan = Plan(4, **{"replicas": 2, "accumulation": 2, "precision": "64.64", "compile": "off"} | plan)
-    trainer = Trainer(model, F.cross_entropy, sgd(model), plan)
-    trainer.run(BATCHES)
+    trainer = Trainer(model, F.cross_entropy, sgd(model), plan, device=device)
+    trainer.run(batches)
     assert trainer.compiled == (plan.compile == "on")
     return model
 
@@ -80,178 +86,15 @@ def test_an_invalid_pipeline_raises_an_error_that_names_the_cause(plan, error, m
         trained(Skipping(), **plan)
 
 
-def test_splitting_a_forward_that_cannot_be_traced_raises():
-    class Branching(Skipping):
-        def forward(self, inputs):
-            return super().forward(inputs if inputs.sum() > 0 else -inputs)
-
-    with pytest.raises(ValueError, match="cannot be split at head"):
-        trained(Branching(), splits=["head"])
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
-
-
-class ScaleGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(x, y, factor=3.0):
-        return x + y, x - y
-
-    @staticmethod
-    def setup_context(context, inputs, output):
-        context.factor = float(inputs[2])
-
-    @staticmethod
-    def backward(context, first, second):
-        return context.factor * first, second, None
-
-
-class Halve(Reverse):
-    @classmethod
-    def apply(cls, x):
-        return super().apply(x / 2)
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient / 4
-
-
-class Counting(nn.Module):
-    def __init__(self, persistent):
-        super().__init__()
-        self.register_buffer("moved", torch.zeros(()), persistent)
-        self.register_buffer("replaced", torch.zeros(()), persistent)
-
-    def forward(self, x):
-        self.moved += 1
-        self.replaced = self.replaced + 1
-        return (x * (self.moved + self.replaced) / 8).tanh()
-
-
-class Around(nn.Module):
-    """Runs `body` between two layers. Splits at `act` and `head` make it part of two recomputed stages."""
-
-    def __init__(self, body):
-        super().__init__()
-        torch.manual_seed(1)
-        self.stem, self.inner, self.head = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 3)
-        self.same, self.act = nn.Identity(), nn.ELU(inplace=True)
-        self.pool = nn.AdaptiveMaxPool1d(5, return_indices=True)
-        self.saved, self.unsaved = Counting(True), Counting(False)
-        self.register_buffer("mean", torch.zeros(5))
-        self.body = body
-        self.double()
-
-    def forward(self, x):
-        return self.head(self.body(self, self.stem(x)))
-
-
-def without_gradients(model, x):
-    with torch.no_grad():
-        fixed = model.inner(x)
-    return model.act(x + fixed)
-
-
-def in_inference_mode(model, x):
-    with torch.inference_mode():
-        fixed = model.inner(x)
-    return model.act(x + fixed)
-
-
-def adding_in_place(model, x):
-    alias = x
-    x += model.act(model.inner(x.tanh()))
-    x[:, 0] = 0
-    return x * alias
-
-
-def filling_a_new_tensor(model, x):
-    total = torch.zeros(4, 5, dtype=torch.float64)
-    total += x
-    return model.act(total * 2)
-
-
-def changing_an_alias(model, x):
-    alias = model.same(x)
-    return model.act(x) * alias
-
-
-def changing_a_buffer_later(model, x):
-    mean = model.mean
-    x = model.act(x - mean)
-    mean.lerp_(x.detach().mean(0), 0.5)
-    return x
-
-
-def reading_a_replaced_buffer(model, x):
-    return model.act(model.saved(x + model.saved.replaced) * 2) * model.saved.replaced
-
-
-def reading_the_parameters(model, x):
-    return model.act(x) * sum(weight.square().mean() for weight in model.inner.parameters())
-
-
-def with_a_custom_backward(model, x, reverse=Reverse.apply):
-    return model.act(reverse(x) * 2)
-
-
-def with_a_custom_backward_and_a_context(model, x):
-    first, second = ScaleGradients.apply(x, x.sin(), 2.0)
-    return model.act(first * ScaleGradients.apply(second, x)[0])
-
-
-def with_an_inherited_forward(model, x):
-    with torch.no_grad():
-        fixed = Halve.apply(x)
-    return model.act(Halve.apply(x) * fixed + Reverse.forward(None, x))
-
-
-def with_a_custom_backward_of_a_parameter(model, x):
-    return model.act(x) * Reverse.apply(next(model.inner.parameters())).mean()
-
-
-def asking_for_types(model, x):
-    right = isinstance(x, torch.Tensor) and torch.is_tensor(x) and not isinstance(x, tuple) and not hasattr(x, "logits")
-    return model.act(x * 2 if right else x)
-
-
-def counting_in_buffers(model, x):
-    return model.unsaved(model.act(model.saved(model.unsaved(x)) * 2))
-
-
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(
-    "body",
-    [
-        without_gradients,
-        in_inference_mode,
-        adding_in_place,
-        filling_a_new_tensor,
-        changing_an_alias,
-        changing_a_buffer_later,
-        reading_a_replaced_buffer,
-        reading_the_parameters,
-        with_a_custom_backward,
-        with_a_custom_backward_and_a_context,
-        with_an_inherited_forward,
-        with_a_custom_backward_of_a_parameter,
-        asking_for_types,
-        counting_in_buffers,
-    ],
-)
-def test_splitting_preserves_grad_modes_in_place_changes_and_custom_backwards(body, recompute):
+@pytest.mark.parametrize("body", BODIES)
+def test_any_forward_can_be_split(body, recompute, warned):
     model, expected = Around(body), Around(body)
-    plain_loop(expected, sgd(expected), BATCHES)
-    trained(model, replicas=1, accumulation=1, splits=["act", "head"], recompute=recompute)
+    plain_loop(expected, sgd(expected), BATCHES[:4])
+    trained(model, BATCHES[:4], replicas=1, accumulation=1, splits=["act", "head"], recompute=recompute, device="cpu")
     assert_match(model, expected)
-    assert model.unsaved.moved == model.unsaved.replaced == expected.unsaved.moved
+    assert (model.unsaved.moved, model.unsaved.replaced) == (expected.unsaved.moved, expected.unsaved.replaced)
+    assert warned() == []
 
 
 def test_splitting_preserves_a_block_that_disables_autocast():
@@ -264,57 +107,170 @@ def test_splitting_preserves_a_block_that_disables_autocast():
     assert_match(model, trained(Around(body).float(), precision="bf16.32"), 0)
 
 
-def assigning_a_buffer(model, x):
-    model.mean += 1
-    return model.act(x)
+@pytest.mark.parametrize("layout", [{"splits": ["1", "3"]}, {"stages": 3}], ids=["named", "surveyed"])
+def test_python_side_effects_and_host_draws_happen_once(layout):
+    expected = noisy_model()
+    plain_loop(expected, sgd(expected), BATCHES, replicas=2, accumulation=2)
+    model = trained(noisy_model(), recompute=True, **layout)
+    assert_match(model, expected)
+    assert (model[0].log, Noisy.instances_called) == (expected[0].log, 3 * len(BATCHES))
 
 
-def assigning_data(model, x):
-    x.data = x.data.sign()
-    return model.act(x)
+def test_a_survey_leaves_the_data_sources_random_numbers_alone():
+    def batches():
+        for batch in BATCHES:
+            time.sleep(0.002)  # So that the prefetch thread is at work when the survey is due.
+            drawn.append(random.random())
+            yield batch
+
+    drawn, generator = [], random.Random(0)
+    random.seed(0)
+    trained(Skipping(), batches(), stages=2)
+    assert drawn == [generator.random() for _ in BATCHES]
 
 
-def asking_about_a_tuple(model, x):
-    x = model.pool(x)
-    return model.act(x[0] if isinstance(x, tuple) else x)
+def test_a_survey_undoes_changes_to_weights_and_to_other_tensors():
+    def body(model, x):
+        model.inner.weight.data.mul_(2)
+        model.inner.bias.data = model.inner.bias.data + 1
+        seen.append(x)
+        return model.unsaved(x)
+
+    model, seen = Around(body), []
+    Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64")).survey(BATCHES[0])
+    assert_match(model, Around(body), 0)
+    assert (seen, model.unsaved.moved, model.unsaved.replaced) == ([], 0, 0)
 
 
-@pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        (assigning_a_buffer, "assigns to the buffer mean"),
-        (assigning_data, r"assigns to a tensor's \.data"),
-        (asking_about_a_tuple, "isinstance on a tuple"),
-    ],
-)
-def test_a_forward_whose_behaviour_tracing_would_change_is_refused(body, reason):
+def test_a_with_block_and_a_changed_attribute_act_on_a_split_model():
+    @contextlib.contextmanager
+    def scaled(model):
+        model.factor *= 3
+        yield
+        model.factor /= 3
+
+    def body(model, x):
+        with scaled(model):
+            return model.act(x * model.factor) * model.factor
+
+    model, expected = Around(body), Around(body)
+    plan, optimizer = Plan(4, precision="64.64", splits=["act"], recompute=True), sgd(expected)
+    trainer = Trainer(model, F.cross_entropy, sgd(model), plan)
+    for factor in (0.25, 0.5):
+        model.factor = expected.factor = factor
+        trainer.run(BATCHES[:2])
+        plain_loop(expected, optimizer, BATCHES[:2])
+    assert_match(model, expected)
+
+
+def test_a_backward_hook_around_a_split_runs():
+    model, expected = Skipping(), Skipping()
+    for each in (model, expected):
+        each.blocks[0][0].inplace = each.blocks[1][0].inplace = False
+        each.blocks[0].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 2,))
+    plain_loop(expected, sgd(expected), BATCHES, replicas=2, accumulation=2)
+    assert_match(trained(model, splits=["blocks.0.1", "head"], recompute=True), expected)
+
+
+def test_a_split_inside_a_transformer_encoder():
+    def build():
+        torch.manual_seed(0)
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(5, 1, 8, 0), 2, enable_nested_tensor=False)
+        return nn.Sequential(encoder, nn.Linear(5, 3)).double()
+
+    expected = build()
+    plain_loop(expected, sgd(expected), BATCHES, replicas=2, accumulation=2)
+    assert_match(trained(build(), splits=["0.layers.1"], recompute=True), expected)
+
+
+@pytest.mark.parametrize("kind", [Record, Fields])
+def test_a_split_keeps_the_type_of_the_output(kind):
+    model = Skipping()
+    model.register_forward_hook(lambda _, inputs, output: kind(logits=output))
+    plan = Plan(4, precision="64.64", splits=["head"], recompute=True)
+    trainer = Trainer(model, lambda output, target: F.cross_entropy(output.logits, target), sgd(model), plan)
+    trainer.run(BATCHES)
+    output = trainer.predict(BATCHES[0][0])
+    assert type(output) is kind
+    torch.testing.assert_close(output.logits.cpu(), model.cpu().eval()(BATCHES[0][0]).logits)
+
+
+def test_a_split_that_is_not_called_is_reported(warned):
+    trained(Around(without_gradients), splits=["pool"])
+    assert ["'pool', which the model did not call" in message for message in warned()] == [True]
+
+
+def test_an_in_place_change_that_a_plain_loop_refuses_is_refused_under_recomputation():
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        trained(Around(lambda model, x: model.same(x.tanh().mul_(2))), splits=["head"], recompute=True)
+
+
+def test_a_stage_whose_memory_is_written_unseen_keeps_its_activations(warned):
+    def body(model, x):
+        mask = torch.ones_like(x) * 2
+        ctypes.memset(mask.data_ptr(), 0, 16)  # As a native kernel would.
+        return (x * mask).sin()
+
+    expected = Around(body)
+    plain_loop(expected, sgd(expected), BATCHES, replicas=2, accumulation=2)
+    assert_match(trained(Around(body), splits=["head"], recompute=True, device="cpu"), expected)
+    assert ["stage 0 keeps its activations" in message for message in warned()] == [True]
+
+
+def test_a_change_in_the_backward_pass_to_what_a_stage_reads_is_refused():
+    def body(model, x):
+        y = model.act((x + model.mean).sin() * 2)
+        y.register_hook(lambda gradient: (model.mean.add_(1), gradient)[1])
+        return y
+
     model = Around(body)
-    with pytest.raises(ValueError, match=f"cannot be split at act: .*{reason}"):
-        trained(model, splits=["act"])
+    with pytest.raises(ValueError, match="the backward pass has changed a tensor of shape"):
+        trained(model, splits=["act"], recompute=True)
     assert_match(model, Around(body), 0)
 
 
-@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
-def test_a_backward_hook_around_a_split_is_refused_even_if_added_later(register):
-    model = Skipping()
-    trainer = Trainer(model, F.cross_entropy, sgd(model), Plan(4, precision="64.64", splits=["blocks.0.1"]))
-    trainer.run(BATCHES[:1])
-    getattr(model.blocks[0], register)(lambda *_: None)
-    with pytest.raises(ValueError, match=r"backward hook.*split before or after blocks\.0,"):
-        trainer.run(BATCHES[:1])
+class FusedDropout(TorchDispatchMode):
+    """Stands in for a GPU, whose attention kernels draw dropout masks from a generator that `KeyedRNG` cannot reach."""
+
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "flash_attention_for_cpu" not in func.__name__:
+            return func(*args, **kwargs or {})
+        if "backward" in func.__name__:
+            return func(*args[:6], 0.0, False)
+        output, logsumexp = func(*args[:3])
+        return output * (torch.rand(output.shape, generator=self.generator) > args[3]), logsumexp
 
 
-def test_a_split_inside_a_torch_module_is_refused_with_advice():
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(5, 1, 8), 2, enable_nested_tensor=False)
-    with pytest.raises(ValueError, match=r"the TransformerEncoder .*split before or after 1,"):
-        trained(nn.Sequential(nn.Linear(5, 5), encoder), splits=["1.layers.1"])
-
-
-def test_an_in_place_change_to_one_of_two_views_works_when_split_and_is_refused_when_recomputed():
+def test_recomputation_keeps_the_mask_of_a_kernel_that_draws_for_itself(warned):
     def body(model, x):
-        view = x[:, :1]
-        return model.act(x) * view
+        x = model.inner(x)[None, None]
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, 0.5)[0][0, 0].sin()
 
-    assert_match(trained(Around(body), splits=["act", "head"]), trained(Around(body)))
-    with pytest.raises(ValueError, match="stage 1 cannot be recomputed: it receives two views"):
-        trained(Around(body), splits=["act", "head"], recompute=True)
+    expected = Around(body)
+    with FusedDropout():
+        plain_loop(expected, sgd(expected), BATCHES, replicas=2, accumulation=2)
+    with FusedDropout():
+        assert_match(trained(Around(body), splits=["head"], recompute=True, device="cpu"), expected)
+    assert warned() == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["attention", "cudnn_rnn"])
+def test_recomputation_keeps_the_masks_of_fused_attention_and_cudnn(kind, warned):
+    def body(model, x):
+        if kind == "cudnn_rnn":
+            return model.lstm(x[None])[0][0].sin()
+        x = F.pad(model.inner(x), (0, 3))[None, None]
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)[0, 0, :, :5].sin()
+
+    def run(**plan):
+        model = Around(body)  # Seeds the GPU's generator.
+        model.lstm = nn.LSTM(5, 5, 2, dropout=0.5)
+        return trained(model.float(), precision="32.32", **plan)
+
+    assert_match(run(splits=["head"], recompute=True), run(), 1e-5)
+    assert warned() == []

@@ -140,6 +140,16 @@ def keras_metrics_that_count(folder):
     return model.evaluate(np.ones((8, 1)), np.ones((8, 1)), verbose=0)
 
 
+@scenario(2)
+def stages_that_share_a_host_generator_are_refused(folder):
+    if collectives.world_group().size > 1:
+        noisy = [keras.layers.Lambda(lambda x: x * np.random.rand(), name=name) for name in "ab"]
+        model = accelerate(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), *noisy]), Plan(3, splits=["b"]))
+        model.compile("sgd", "mse")
+        with pytest.raises(ValueError, match="stages on different devices draw from one generator"):
+            model.fit(np.ones((3, 2)), np.ones((3, 2)), verbose=0)
+
+
 @scenario(2, 4)
 def ipu_pipeline(folder):
     config = ipu.config.IPUConfig()

@@ -1,5 +1,4 @@
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -253,11 +252,6 @@ def all_ranks_wait_for_a_write_and_raise_if_it_fails(folder):
     return text
 
 
-class Boxing(nn.Module):
-    def forward(self, x):
-        return SimpleNamespace(x=x) if torch.is_tensor(x) else x.x
-
-
 @scenario(2)
 def refusals(folder):
     if collectives.world_group().size == 1:
@@ -270,8 +264,6 @@ def refusals(folder):
     twice = nn.Sequential(nn.Sequential(norm), nn.Tanh(), nn.Sequential(norm), small_cnn()).double()
     with pytest.raises(ValueError, match=r"share 0\.0\.num_batches_tracked"):
         trainer_of(twice, splits=["1"]).run(micro_batches([3]))
-    with pytest.raises(ValueError, match=r"shape \(3, 2, 4, 4\) reaches a later stage or the loss inside an object"):
-        trainer_of(nn.Sequential(Boxing(), Boxing(), small_cnn()), splits=["1"]).run(micro_batches([3]))
     with pytest.raises(ValueError, match=r"processes 0 and 1 .* different targets"):
         trainer_of(small_cnn(), **SPLIT).run(micro_batches([3] * 4, seed=rank()))
     with pytest.raises(ValueError, match="a DistributedSampler gives 1/2 of the data"):

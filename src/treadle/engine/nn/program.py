@@ -4,17 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, singledispatch
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, Stage, Tensors, make_key, pytree
+from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, Stage, Tensors, make_key, map_tensors
 from treadle.engine.nn import torch_internals
 from treadle.engine.nn.channels_last import ChannelsLast
 from treadle.engine.nn.modes import in_mode
-from treadle.engine.nn.split import SplitModule, StageValues
-from treadle.engine.step import saved_for_recompute, saving_for_recompute
+from treadle.engine.nn.split import SplitModule
 from treadle.errors import InputError
 
 # Where a tensor is registered: a module's dict of parameters or buffers, and the key. Tied tensors have several slots.
@@ -59,24 +57,22 @@ class ModuleProgram(Program):
     def make_stages(self, splits: Sequence[str]) -> list[Stage]:
         if not splits:
             return [self._run_whole]
-        split = SplitModule(self._roots[""], splits, call)
-        self.names = [name for name in self._paths if name not in split.traced]
-        return [partial(self._run_stage, split, stage) for stage in range(len(splits) + 1)]
+        return [SplitModule(self._roots[""], splits, self._run_whole)] * (len(splits) + 1)
 
     def layer_names(self, inputs: Any) -> list[str]:
         """Return the model's children in call order, with containers such as `Sequential` replaced by their members."""
         containers, called = (nn.Sequential, nn.ModuleList, nn.ModuleDict), dict[str, None]()
-        traced = {""}
+        expanded = {""}
         for path in self._paths:
-            if path.rpartition(".")[0] in traced and isinstance(self._modules[path], containers):
-                traced.add(path)
+            if path.rpartition(".")[0] in expanded and isinstance(self._modules[path], containers):
+                expanded.add(path)
         frame = Frame(self.weights(), self.state(), {}, True, KeyedRNG(make_key(0)))
         with ExitStack() as stack, torch.no_grad(), self.bind(frame), frame.rng:
             for path in self._paths:
-                if path.rpartition(".")[0] in traced and path not in traced:
+                if path.rpartition(".")[0] in expanded and path not in expanded:
                     note = partial(lambda path, *_: called.update({path: None}), path)
                     stack.enter_context(self._modules[path].register_forward_pre_hook(note))
-            self._run_whole(pytree.tree_map_only(Tensor, Tensor.clone, inputs), frame)
+            self._run_whole(map_tensors(Tensor.clone, inputs), frame)
         return list(called) or ["the model"]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -108,7 +104,7 @@ class ModuleProgram(Program):
             stack.callback(_write, self._state_slots, self.state())
             _write(self._weight_slots, frame.weights)
             _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
-            stack.enter_context(self._channels_last.around_pass())
+            stack.enter_context(self._channels_last.around_pass(frame))
             self._add_hooks(frame, stack)
             yield
             frame.new_state = self.state()
@@ -120,32 +116,12 @@ class ModuleProgram(Program):
             stack.enter_context(frame.checks.on_modules({self._modules[name]: name for name in self.names}))
 
     def _run_whole(self, inputs: Any, frame: Frame) -> Any:
-        with self._channels_last.around_forward(recomputing=frame.recomputing):
-            return _checked(call(self._roots[""], self._prepare(inputs)), frame)
-
-    def _run_stage(self, split: SplitModule, stage: int, values: Any, frame: Frame) -> Any:
-        tables = [torch_internals.buffer_table(module) for module in self._modules.values()]
-        with self._channels_last.around_forward(recomputing=frame.recomputing):
-            if frame.recomputing:
-                # Recompute from copies of the first run's inputs and buffers, including non-persistent ones.
-                values, buffers = saved_for_recompute()
-                with ExitStack() as stack:
-                    for table, saved in zip(tables, buffers, strict=True):
-                        stack.enter_context(patch.dict(table, saved, clear=True))
-                    return split.run(stage, values)
-            if stage == 0:
-                values = split.begin(self._prepare(values), frame)
-            with saving_for_recompute((values, tables), stage):
-                values = split.run(stage, values)
-        return values if isinstance(values, StageValues) else _checked(values, frame)
+        return _checked(self._channels_last.run(partial(call, self._roots[""]), self._prepare(inputs)), frame)
 
     def _prepare(self, inputs: Any) -> Any:
-        if self._channels_last.may_retry:
-            # Copy, because a retry without channels_last needs the inputs, and the model may change them in place.
-            inputs = pytree.tree_map_only(Tensor, Tensor.clone, inputs)
         if self._dtype != torch.float16:
             return inputs
-        return pytree.tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, inputs)
+        return map_tensors(lambda x: x.half() if x.is_floating_point() else x, inputs)
 
     def _find_slots(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> dict[str, list[_Slot]]:
         names: dict[int, str] = {}

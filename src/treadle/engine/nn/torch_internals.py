@@ -10,8 +10,6 @@ __all__ = ["BatchNorm"]
 
 RNN_CACHES = {"_flat_weights", "_flat_weight_refs"}
 """Attributes that an `nn.RNNBase` rewrites whenever its weights are swapped."""
-BACKWARD_CLASS = "_backward_cls"
-"""The attribute that `torch.autograd.Function.apply` reads first."""
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -26,8 +24,8 @@ def is_persistent(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-def has_backward_hook(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from treadle.engine.core import MicroBatch, Objective, Program, with_retries
 from treadle.engine.pipelining.shape_inference import infer_shapes
+from treadle.engine.pipelining.trials import forked_rng, undone
 from treadle.engine.plan import Plan
-from treadle.engine.step import ForwardBackward, PassSpec
+from treadle.engine.step import ForwardBackward, PassSpec, disable_dispatch_modes, disable_torch_function, storage_of
 from treadle.errors import DimensionError
 
 _COPIES_OF_A_WEIGHT = 3  # The weight, its gradient and one optimizer slot.
@@ -38,31 +40,43 @@ def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch
     """Measure each layer in one forward pass in training mode. The model is left unchanged."""
     from torch.utils.flop_counter import FlopCounterMode  # Slow to import.
 
-    names = with_retries(program.layer_names, batch.inputs)
+    with forked_rng(key.device), undone(program, objective):
+        names = with_retries(program.layer_names, batch.inputs)
     stage_per_layer = replace(plan, stages=None, splits=names[1:], device_mapping=(), recompute=False)
     step = ForwardBackward(program, objective, stage_per_layer)
     model = step.model()
     measured: list[tuple[int, int]] = []
-    weight_storages = {tensor.untyped_storage().data_ptr() for tensor in model.weights.values()}
+    weight_storages = {id(storage): storage for storage in map(storage_of, model.weights.values())}
 
     @contextmanager
-    def measure() -> Iterator[None]:
-        saved = {}
+    def measure() -> Iterator[Callable[[], None]]:
+        """Hold each saved tensor only until its layer ends. If the model asks for it later, it gets zeros."""
+        saved: list[list[Tensor]] = []
 
-        def pack_hook(tensor: Tensor) -> Tensor:
-            if (storage := tensor.untyped_storage()).data_ptr() not in weight_storages:
-                saved[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
+        def pack(tensor: Tensor) -> list[Tensor]:
+            with disable_torch_function():
+                saved.append([tensor.detach()])
+            return saved[-1]
 
-        with FlopCounterMode(display=False) as counter, saved_tensors_hooks(pack_hook, lambda tensor: tensor):
-            yield
-        measured.append((counter.get_total_flops(), sum(saved.values())))
+        def end_layer() -> None:
+            storages = {id(storage): storage for storage in (storage_of(tensor) for [tensor] in saved)}
+            own = (storage for key, storage in storages.items() if key not in weight_storages)
+            size = sum(storage.nbytes() for storage in own if not isinstance(storage, Tensor))
+            measured.append((counter.get_total_flops() - sum(flops for flops, _ in measured), size))
+            while saved:
+                holder = saved.pop()
+                with disable_dispatch_modes():
+                    holder[0] = torch.zeros((), dtype=holder[0].dtype, device=holder[0].device).expand(holder[0].shape)
+
+        measured.clear()
+        with FlopCounterMode(display=False) as counter, saved_tensors_hooks(pack, lambda holder: holder[0]):
+            yield end_layer
 
     stage_groups = [range(stage, stage + 1) for stage in range(len(names))]
     info = infer_shapes(step, stage_groups, model, [batch], key, PassSpec((), (), False), measure)
     received = [0, *(sum(spec.nbytes for spec in boundary.specs) for boundary in info.boundaries)]
     layers, unclaimed = [], dict(model.weights)
-    for name, uses, costs, size in zip(names, info.uses, measured[-len(names) :], received, strict=True):
+    for name, uses, costs, size in zip(names, info.uses, measured, received, strict=True):
         weights = [unclaimed.pop(weight) for weight in uses if weight in unclaimed]
         layers.append(LayerCost(name, sum(x.numel() for x in weights), sum(x.nbytes for x in weights), *costs, size))
     return layers

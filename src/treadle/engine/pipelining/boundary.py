@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treadle.engine.core import Frame, pytree
 from treadle.engine.distributed import TensorSpec
+from treadle.engine.pipelining.calls import Name
 from treadle.errors import UnsupportedError
 
 
@@ -20,13 +21,21 @@ class _TensorRef:
     attributes: dict[str, int]
 
 
+class Crossing(NamedTuple):
+    """The tensors that go from one stage group of a torch module to the next. `PartialRun` finds them by name."""
+
+    names: list[Name]
+    specs: list[TensorSpec]
+    requires_grad: list[bool]
+
+
 class Boundary:
     """The values passed between two stage groups. Only tensors are sent: the rest are constants from a trial pass."""
 
     def __init__(self, values: Any, frame: Frame) -> None:
         self._treespec, self._leaves, tensors = _flatten(values, frame)
         self.specs = [TensorSpec.of(tensor) for tensor in tensors]
-        self._requires_grad = [tensor.requires_grad for tensor in tensors]
+        self.requires_grad = [tensor.requires_grad for tensor in tensors]
         self._rng_count = frame.rng.count
 
     def flatten(self, values: Any, frame: Frame) -> list[Tensor]:
@@ -51,12 +60,8 @@ class Boundary:
         frame.rng.count = self._rng_count
         return values
 
-    def unused(self, grad_is_none: Tensor) -> tuple[int, ...]:
-        """Return the indices of the tensors that require a gradient but got none."""
-        return tuple(index for index, none in enumerate(grad_is_none.tolist()) if none and self._requires_grad[index])
-
     def as_autograd_leaves(self, received: list[Tensor]) -> list[Tensor]:
-        pairs = zip(received, self._requires_grad, strict=True)
+        pairs = zip(received, self.requires_grad, strict=True)
         return [tensor.detach().requires_grad_(needed and torch.is_grad_enabled()) for tensor, needed in pairs]
 
 

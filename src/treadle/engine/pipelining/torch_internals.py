@@ -2,17 +2,27 @@
 
 import traceback
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from treadle.errors import UnsupportedError
 
 
-def disable_dispatch_modes() -> AbstractContextManager[object]:
-    """Suspend dispatch modes. If torch can't, `compile="auto"` counts the block's work too, and so overestimates."""
-    return getattr(getattr(torch.utils, "_python_dispatch", None), "_disable_current_modes", nullcontext)()
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the data and autograd history of `other`, for every Python reference to it. `other` is used up.
+
+    `torch.utils.swap_tensors` does the same, but refuses a tensor that has a view or a weak reference.
+    """
+    if not hasattr(torch._C, "_swap_tensor_impl"):
+        raise UnsupportedError(f"a torch module cannot be split across processes on torch {torch.__version__}")
+    torch._C._swap_tensor_impl(tensor, other)
+    if type(other) is not Tensor:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
+
+        if mode := get_proxy_mode():
+            set_proxy_slot(tensor, mode.tracer, get_proxy_slot(other, mode.tracer))
 
 
 def raised_by_send_or_recv(error: Exception) -> bool:
