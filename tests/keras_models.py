@@ -2,7 +2,9 @@
 
 import keras
 import numpy as np
+import torch
 from keras import layers, ops
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def floats(*shape, seed=0):
@@ -13,8 +15,16 @@ def labels(count, classes=3, seed=0):
     return np.random.default_rng(seed).integers(classes, size=count)
 
 
+class TanhCounter(TorchDispatchMode):
+    runs = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.runs += func is torch.ops.aten.tanh.default
+        return func(*args, **kwargs or {})
+
+
 class CallCounter(layers.Layer):
-    """Counts how often it runs. Its gradient needs its output, so a recomputed stage must run it again."""
+    """Counts how often it is called. Its gradient needs its output, so a recomputed stage must compute that again."""
 
     runs = 0
 

@@ -97,11 +97,9 @@ def test_version():
 def test_backward_hooks():
     module = nn.Linear(1, 1)
     assert not of_compile.has_gradient_hook(module.weight)
-    assert not of_nn.has_backward_hook(module)
     module.weight.register_hook(abs)
     module.register_full_backward_hook(min)
     assert of_compile.has_gradient_hook(module.weight)
-    assert of_nn.has_backward_hook(module)
     module.register_forward_hook(max)
     module.register_forward_pre_hook(sum)
     module.register_full_backward_pre_hook(any)
@@ -126,9 +124,8 @@ def test_apply_and_batchnorm():
     assert all(isinstance(norm, of_nn.BatchNorm) for norm in module)
 
 
-def test_flat_weights_and_backward_cls():
+def test_flat_weights():
     assert vars(nn.LSTM(1, 1)).keys() >= of_nn.RNN_CACHES
-    assert hasattr(type("Custom", (torch.autograd.Function,), {}), of_nn.BACKWARD_CLASS)
 
 
 @pytest.mark.parametrize("function", [torch.Tensor.nonzero, torch.Tensor.item])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tests.keras_models import CASES, CallCounter, assert_same_weights, compiled, floats, labels, mlp
+from tests.keras_models import CASES, CallCounter, TanhCounter, assert_same_weights, compiled, floats, labels, mlp
 from treadle import DimensionError, Plan
 from treadle.ipu import PipelineSchedule, PipelineStage
 from treadle.ipu.ipu_strategy import IPUStrategy
@@ -150,7 +150,7 @@ def test_a_pipeline_ends_with_the_weights_of_the_unsplit_model(configure, ipus, 
     assert model.optimizer.iterations.numpy() == 4 // replicas
 
 
-@pytest.mark.parametrize(("allowed", "expected"), [(False, [4, 4]), (True, [8, 4])])
+@pytest.mark.parametrize(("allowed", "expected"), [(False, 8), (True, 12)])
 def test_allow_recompute_runs_all_stages_but_the_last_twice(configure, scope, allowed, expected):
     configure(2, allow_recompute=allowed)
     early, late, x = CallCounter(), CallCounter(), floats(16, 4)
@@ -159,8 +159,9 @@ def test_allow_recompute_runs_all_stages_but_the_last_twice(configure, scope, al
     model.set_pipelining_options(2)
     model.fit(x, Y, batch_size=4, verbose=0)
     early.runs = late.runs = 0  # Keras has also run them to find shapes.
-    model.fit(x, Y, batch_size=4, verbose=0)
-    assert [early.runs, late.runs] == expected
+    with TanhCounter() as tanh:
+        model.fit(x, Y, batch_size=4, verbose=0)
+    assert [early.runs, late.runs, tanh.runs] == [4, 4, expected]
 
 
 def test_stages_need_not_follow_the_graphs_order(scope):

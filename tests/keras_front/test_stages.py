@@ -1,11 +1,23 @@
+import random
+
 import keras
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from tests.keras_models import CASES, CallCounter, assert_same_logs, assert_same_weights, compiled, floats, labels
+from tests.keras_models import (
+    CASES,
+    CallCounter,
+    TanhCounter,
+    assert_same_logs,
+    assert_same_weights,
+    compiled,
+    floats,
+    labels,
+)
 from treadle import Plan, Trainer
 from treadle.keras import accelerate, lower
 
@@ -41,14 +53,32 @@ def test_split_and_unsplit_models_reach_the_same_weights_and_logs(unsplit, split
     assert_same_logs(history, unsplit[1], 1e-6)
 
 
-@pytest.mark.parametrize(("recompute", "expected"), [(False, [4, 4]), (True, [8, 4])])
+@pytest.mark.parametrize(("recompute", "expected"), [(False, 8), (True, 12)])
 def test_fit_recomputes_the_layers_before_the_last_split(recompute, expected):
     early, late = CallCounter(), CallCounter(name="late")
     model = compiled(lambda: keras.Sequential([keras.Input((4,)), layers.Dense(3), early, late, layers.Softmax()]))
     accelerate(model, Plan(4, splits=["late"], recompute=recompute, compile="off")).fit(X, Y, verbose=0)
     early.runs = late.runs = 0  # Keras has also run them to find shapes.
-    model.fit(X, Y, verbose=0)
-    assert [early.runs, late.runs] == expected
+    with TanhCounter() as tanh:
+        model.fit(X, Y, verbose=0)
+    assert [early.runs, late.runs, tanh.runs] == [4, 4, expected]
+
+
+def test_a_recomputed_layer_draws_from_python_and_numpy_once():
+    class Noise(layers.Layer):
+        def call(self, x):
+            return keras.ops.sin(x * random.random() * np.random.rand())
+
+    def fitted(**plan):
+        model = compiled(
+            lambda: keras.Sequential([keras.Input((4,)), layers.Dense(3), Noise(), layers.Softmax(name="end")])
+        )
+        accelerate(model, Plan(4, **plan))
+        keras.utils.set_random_seed(0)
+        model.fit(X, Y, shuffle=False, verbose=0)
+        return model
+
+    assert_same_weights(fitted(splits=["end"], recompute=True), fitted(), 1e-6)
 
 
 def test_a_stage_outputs_only_the_tensors_that_later_stages_read():

@@ -79,7 +79,9 @@ class Loop:
         )
         # Don't prefetch a list on a CPU: there is no I/O to hide, and switching threads costs more than the copy.
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
-        return Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
+        infeed = Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
+        self.compiler.wait_for_infeed = infeed.wait_until_full  # Trial passes wait too, also in inference.
+        return infeed
 
     def updates_in(self, micro_batches: int) -> int:
         return math.ceil(micro_batches / (self.plan.replicas * self.plan.accumulation))
@@ -182,6 +184,7 @@ class Loop:
             yield step
 
     def survey(self, batch: MicroBatch) -> list[LayerCost]:
+        self.compiler.wait_for_infeed()  # Undoing the trial pass must not undo the data source's random draws.
         return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
 
     def _decide_on_compiling(self, planned: int | None) -> None:

@@ -49,10 +49,9 @@ class GraphProgram(ModuleProgram):
             interp = replace(carried, values=stored | carried.values)
         else:
             interp = call(lambda *inputs, **named: forward.start(state, self._run_pre_hooks(inputs), named), carried)
-        interp.node_hook = None if frame.recomputing else forward.node_hook
+        interp.node_hook = forward.node_hook
         interp.run_nodes(forward.graph, forward.graph.nodes[start:end])
-        if not frame.recomputing:
-            copy_into(state.tensors, forward.new_statistics(interp, state))
+        copy_into(state.tensors, forward.new_statistics(interp, state))
         if end == len(forward.graph.nodes):
             return forward.outputs(interp)
         return replace(interp, values={name: value for name, value in interp.values.items() if name not in stored})

@@ -4,7 +4,16 @@ from treadle.engine.core.frame import Frame, Message, Moments, Receiver, active_
 from treadle.engine.core.means import IN_REENTRANT_CHECKPOINT, MeanInterceptor, SafeDivide, WholeBatchMeans, batch_mean
 from treadle.engine.core.numerics import NumericsChecks, check_state
 from treadle.engine.core.objective import RESERVED_NAMES, FunctionObjective, Objective, Score
-from treadle.engine.core.program import Guarded, PooledNorm, Program, RetryPass, Stage, stage_starts, with_retries
+from treadle.engine.core.program import (
+    Guarded,
+    MarkedStages,
+    PooledNorm,
+    Program,
+    RetryPass,
+    Stage,
+    stage_starts,
+    with_retries,
+)
 from treadle.engine.core.provenance import Recipe, call_out_of_place, is_in_place, name_of, tensor_arguments
 from treadle.engine.core.rng import KeyedRNG, make_key
 from treadle.engine.core.rng_state import keyed_rng_state

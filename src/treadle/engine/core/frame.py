@@ -82,8 +82,6 @@ class Frame:
     replica: int | None = None
     """The replica whose loss is being computed, as an index within its norm group."""
     means: MeanInterceptor | None = None
-    recomputing: bool = False
-    """Whether a stage is being recomputed for the backward pass. Its side outputs are then discarded."""
 
     named: Tensors = field(default_factory=dict)
     retained: Tensors = field(default_factory=dict)
@@ -103,11 +101,9 @@ class Frame:
         copied = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), content)
         self.messages.append(Message(sink, self.replica, copied))
 
-    def for_recompute(self) -> "Frame":
-        """Return a snapshot of the current state and RNG counter, from which the next stage can be recomputed."""
-        state, metric_state = self.state | self.new_state, self.metric_state | self.new_metric_state
-        rng = KeyedRNG(self.rng.key, self.rng.count, self.rng.part)
-        return Frame(self.weights, state, metric_state, self.training, rng, recomputing=True)
+    def for_backward(self) -> "Frame":
+        """Return a frame to bind for a deferred backward pass, in which `torch.utils.checkpoint` may rerun layers."""
+        return Frame(self.weights, self.state, self.metric_state, self.training, self.rng)
 
     @contextmanager
     def active(self) -> Iterator[None]:

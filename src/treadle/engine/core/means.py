@@ -52,6 +52,8 @@ class MeanInterceptor(TorchFunctionMode):
     def __init__(self, batches: Sequence[MicroBatch], state: Tensors) -> None:
         super().__init__()
         self.stage = 0
+        self.paused = False
+        """Whether the model's code is in a stage that another process runs, whose means that process reports."""
         self.replica: int | None = None
         """The index in `batches` whose loss is being computed, or None while the model runs on all of them."""
         self._batches = batches
@@ -87,6 +89,8 @@ class MeanInterceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.paused:
+            return self.call(func, args, kwargs)
         if func is batch_mean:
             total, count = args
             counted: Any = (

@@ -7,12 +7,30 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from treadle.engine.core.frame import Frame
 from treadle.engine.core.tensors import Tensors
 from treadle.errors import InputError, UnsupportedError, did_you_mean
 
 Stage = Callable[[Any, Frame], Any]
+
+
+class MarkedStages(ABC):
+    """A `Stage` that runs the whole model, and reports where each stage starts. `make_stages` repeats it for each."""
+
+    model: nn.Module
+    splits: Sequence[str]
+
+    @abstractmethod
+    def __call__(self, inputs: Any, frame: Frame) -> Any: ...
+
+    @abstractmethod
+    def marking(self, on_start: Callable[[int, Any], None]) -> AbstractContextManager[None]:
+        """In the block, call `on_start` as each stage after the first starts, with its index and its first arguments.
+
+        The indices rise. A stage is left out if the model skips its first layer. Inner blocks are called first.
+        """
 
 
 class PooledNorm(NamedTuple):
@@ -73,6 +91,7 @@ class Program(ABC):
 
         The first stage takes the inputs, and the last returns the model's output. Each stage passes on every value
         that any later stage needs, so skip connections may cross stages. Samples lie along the first axis.
+        A model that can only be called whole returns `MarkedStages` instead.
         """
 
     def layer_names(self, inputs: Any) -> list[str]:

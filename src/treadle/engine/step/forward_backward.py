@@ -6,7 +6,7 @@ run eagerly or be traced for compilation.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from treadle.engine.core import (
     Frame,
     Guarded,
     KeyedRNG,
+    MarkedStages,
     Message,
     MicroBatch,
     Moments,
@@ -41,7 +42,7 @@ from treadle.engine.step.densities import Densities
 from treadle.engine.step.gradients import differentiate
 from treadle.engine.step.norm_groups import concatenate, split
 from treadle.engine.step.pooled_scores import ScoreSplitter
-from treadle.engine.step.recompute import recomputed
+from treadle.engine.step.recompute import Recomputation
 from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
 
@@ -91,6 +92,8 @@ class ForwardBackward:
         self._dtypes = hardware.dtypes(plan.precision)
         self.densities = Densities()
         self.stages = program.make_stages(plan.splits)
+        self.marked = self.stages[0] if isinstance(self.stages[0], MarkedStages) else None
+        self._recomputation = Recomputation() if plan.recompute else None
         check_device_mapping(plan.device_mapping, len(self.stages))
         if plan.recompute and len(self.stages) == 1:
             raise InputError("recompute=True needs splits: it keeps each stage's inputs and runs the stage again")
@@ -165,8 +168,14 @@ class ForwardBackward:
         ):
             yield
 
-    def rng_context(self, frame: Frame) -> AbstractContextManager[object]:
-        return frame.rng if self.program.uses_rng else nullcontext()
+    @contextmanager
+    def rng_context(self, frame: Frame) -> Iterator[None]:
+        """Enter the dispatch modes for the forward pass and the loss."""
+        with (
+            self._recomputation.around_pass() if self._recomputation and frame.training else nullcontext(),
+            frame.rng if self.program.uses_rng else nullcontext(),
+        ):
+            yield
 
     def inputs(self, group: Sequence[MicroBatch]) -> Any:
         return concatenate(group)
@@ -175,22 +184,28 @@ class ForwardBackward:
         """Return a copy of the inputs for a pass that may be rerun, since the first layer may change them in place."""
         return map_tensors(Tensor.clone, self.inputs(group))
 
-    def forward(
-        self, values: Any, frame: Frame, stages: range, *, recompute: bool = True, sync_group: SyncGroup | None = None
-    ) -> Any:
+    def forward(self, values: Any, frame: Frame, stages: range, *, sync_group: SyncGroup | None = None) -> Any:
+        """Run some of the stages. `MarkedStages` all run, and `pipelining` skips the other stages' operators."""
         compute, weights, data = self._dtypes
         mixed, last, sync_mode = compute != weights, len(self.stages) - 1, sync_group and SyncBatchNormMode(sync_group)
         if frame.means:
             frame.means.stage = stages.start
-        if frame.checks and 0 in stages:
+        if frame.checks and (0 in stages or self.marked):
             frame.checks.after("the inputs", pytree.tree_leaves(values)[:1])
-        # Turn off autocast's cache of cast weights, because its entries would outlive a trace.
-        with torch.autocast(frame.rng.key.device.type, compute, cache_enabled=False) if mixed else nullcontext():
-            for index in stages:
-                stage = partial(sync_mode.run, self.stages[index]) if sync_mode else self.stages[index]
+        with ExitStack() as stack:
+            if mixed:  # Turn off autocast's cache of cast weights, because its entries would outlive a trace.
+                stack.enter_context(torch.autocast(frame.rng.key.device.type, compute, cache_enabled=False))
+            start = None
+            if self._recomputation and frame.training:
                 # The last stage's backward pass comes next, so recomputing that saves nothing.
-                checkpointed = recompute and self.plan.recompute and frame.training and index < last
-                values = recomputed(stage, values, frame) if checkpointed else stage(values, frame)
+                start = stack.enter_context(self._recomputation.around_stages(set(stages) - {last}))
+                if self.marked:
+                    stack.enter_context(self.marked.marking(lambda index, _: start(index)))
+            for index in [0] if self.marked else stages:
+                if start:
+                    start(index)
+                stage = partial(sync_mode.run, self.stages[index]) if sync_mode else self.stages[index]
+                values = stage(values, frame)
         if last not in stages:
             return values
         return map_tensors(lambda x: x.to(data) if x.is_floating_point() else x, values)
@@ -247,7 +262,7 @@ class ForwardBackward:
         messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
         named = named | self.named(frame, group, frame.requested)
         result = PassResult(
-            gradients, frame.new_state, frame.new_metric_state, frame.moments, named, messages, _counts(frame)
+            gradients, frame.new_state, frame.new_metric_state, frame.moments, named, messages, self.counts(frame)
         )
         return pytree.tree_map_only(Tensor, Tensor.detach, result)
 
@@ -256,7 +271,10 @@ class ForwardBackward:
         if isinstance(frame.means, ScoreSplitter):
             result = frame.means.split(result)
         named = {INFERRED: [(batch.samples, result)]}
-        return PassResult({}, {}, frame.new_metric_state, {}, named, frame.messages, _counts(frame))
+        return PassResult({}, {}, frame.new_metric_state, {}, named, frame.messages, self.counts(frame))
+
+    def counts(self, frame: Frame) -> Sequence[tuple[str, Tensor]]:
+        return frame.means.counts if isinstance(frame.means, WholeBatchMeans) else ()
 
     def _check_state(self, frame: Frame) -> None:
         statistics = RunningStats(frame.state, self.program.pooled_norms)
@@ -284,10 +302,6 @@ def _with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
 def _cloned(batch: MicroBatch) -> MicroBatch:
     inputs, target = map_tensors(Tensor.clone, (batch.inputs, batch.target))
     return batch._replace(inputs=inputs, target=target)
-
-
-def _counts(frame: Frame) -> Sequence[tuple[str, Tensor]]:
-    return frame.means.counts if isinstance(frame.means, WholeBatchMeans) else ()
 
 
 def _first_output(output: Any) -> Tensor:

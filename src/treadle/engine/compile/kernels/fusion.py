@@ -50,6 +50,8 @@ def _match_bn_relu(image: Permuted) -> tuple[fx.Node, Any, Any]:
 def _before_round_trip(cast: Any) -> Any:
     """If `cast` ends a round trip from float32 to bfloat16 and back, return the original tensor, and else `cast`."""
     half = cast.args[0]
+    while half.target is aten.detach.default:  # Under recomputation, saved tensors are detached.
+        half = half.args[0]
     is_round_trip = half.target is aten._to_copy.default and is_images(half) and is_images(half.args[0], torch.float32)
     return half.args[0] if is_round_trip else cast
 
