@@ -74,7 +74,7 @@ READS = {
     "swapped activation": lambda self, x: self.act(x),
     "no_grad": without_gradient,
     "checkpoint": lambda self, x: checkpoint(self.inner, x, use_reentrant=False),
-    "reentrant checkpoint": lambda self, x: checkpoint(self.inner, x, use_reentrant=True),
+    "reentrant checkpoint": lambda self, x: checkpoint(self.inner, x, use_reentrant=x.requires_grad),
 }
 
 

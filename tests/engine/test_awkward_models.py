@@ -11,9 +11,6 @@ import treadle
 from tests.awkward import Case
 from tests.oracle import assert_match
 
-# A reentrant checkpoint warns when it is evaluated.
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-
 
 def check(seed, **plan):
     case, expected = Case(seed, **plan), Case(seed, **plan)
