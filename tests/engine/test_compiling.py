@@ -1,10 +1,8 @@
 import copy
-import functools
 import os
 import random
 import subprocess
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine.compile import guards, kernels, policy
+from treadle.engine.compile import kernels, policy
 
 aten = torch.ops.aten
 
@@ -28,6 +26,7 @@ class Quirky(nn.Module):
         super().__init__()
         self.linear, self.quirk = nn.Linear(5, 3).double(), quirk
         self.calls, self.seen, self.gain = 0, [], 1.0
+        self.count = torch.zeros(())
 
     def forward(self, x):
         return self.linear(x) * self.quirk(self, x)
@@ -53,11 +52,12 @@ def keep_history(self, x):
     [
         (lambda self, x: 2 if x.mean() > 0.7 else 1, "depend on the values of tensors"),
         (lambda self, x: x[x > 0].mean(), "depend on the values of tensors"),
-        (lambda self, x: float(x.numpy().max()), "numpy"),
-        (lambda self, x: random.choice([1, 1]), "random numbers from Python or NumPy"),
-        (lambda self, x: np.random.uniform(1, 1), "random numbers from Python or NumPy"),
+        (lambda self, x: float(x.numpy().max()), "calls numpy"),
+        (lambda self, x: random.choice([1, 1]), "Dynamo cannot trace it"),
+        (lambda self, x: np.random.uniform(1, 1), "Dynamo cannot trace it"),
         (count_calls, "Python value calls"),
         (keep_history, "Python value seen"),
+        (lambda self, x: self.count.add_(1).clone(), "not a persistent buffer"),
         (limit_norm, "assigns to the .data"),
     ],
 )
@@ -148,7 +148,7 @@ def test_hooks_still_run_when_compiling_is_on(warned):
     train(lambda model: model.weight.register_hook(gradients.append))
     train(lambda model: model.register_forward_hook(lambda module, x, y: outputs.append(y.detach())))
     assert [type(tensor) for tensor in outputs + gradients] == [torch.Tensor] * 6
-    assert len(warned()) == 2
+    assert len(warned()) == 1
 
 
 def test_a_convolution_may_constrain_its_weight_in_forward():
@@ -161,36 +161,6 @@ def test_a_convolution_may_constrain_its_weight_in_forward():
     trainer_for(model, compile="off").run(batches)
     plain_loop(expected, sgd(expected), batches)
     assert_match(model, expected)
-
-
-class Settings:
-    def __init__(self):
-        self.values = {"gains": [1.0]}
-
-    def loss(self, output, target):
-        return output * self.values["gains"][0] * GLOBAL_GAIN
-
-
-GLOBAL_GAIN = 1.0
-
-
-def test_python_values_are_guarded_wherever_a_pass_can_reach_them(monkeypatch):
-    config, closed_over, model = Settings(), 1.0, nn.Linear(1, 1)
-    model.options = types.SimpleNamespace(gain=1.0)
-    scores = {"loss": functools.partial(config.loss), "metric": lambda output, target: output * closed_over}
-    roots = [guards.Guarded("", model), guards.Guarded("", scores)]
-    seen = [guards.snapshot(roots)]
-    assert guards.snapshot(roots) == seen[0]
-
-    closed_over = 2.0
-    seen.append(guards.snapshot(roots))
-    monkeypatch.setitem(globals(), "GLOBAL_GAIN", 2.0)
-    seen.append(guards.snapshot(roots))
-    config.values["gains"][0] = 2.0
-    seen.append(guards.snapshot(roots))
-    model.options.gain = 2.0
-    seen.append(guards.snapshot(roots))
-    assert len(set(map(repr, seen))) == 5
 
 
 def test_without_a_cpp_compiler_training_runs_uncompiled_with_one_warning(tmp_path):

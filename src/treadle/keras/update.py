@@ -10,7 +10,7 @@ import keras
 import torch
 from torch import Tensor
 
-from treadle.engine.compile import Compiler, GraphCache
+from treadle.engine.compile import Compiler, GraphCache, StockGuards
 from treadle.engine.core import Guarded, Tensors
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.engine.plan import Plan
@@ -46,6 +46,7 @@ class KerasOptimizer(Optimizer):
         self._program = program
         self._compiler = compiler
         self._trained: dict[str, Any] = {}
+        self._guards = StockGuards(self._guarded)
         self._graphs = GraphCache(self._apply_to, "the optimizer step", compiler, self._guards, optional=True)
         self._apply_bound = self._graphs.bind()
         self._slot_dtype = torch.float32
@@ -54,11 +55,13 @@ class KerasOptimizer(Optimizer):
     def begin_execution(self, weights: Tensors) -> list[str]:
         self._trained = {name: self._program.variables[name] for name in weights}
         self._optimizer._check_variables_are_known(self._trained.values())
-        self._graphs.refresh_guards()
         self._apply_bound = self._graphs.bind([variable._value for variable in self._variables()])
         if not weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
         return list(weights)
+
+    def is_plain(self) -> bool:
+        return isinstance(self._optimizer._learning_rate, keras.Variable) and not self._guards.snapshot().unknown
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         optimizer = self._optimizer
@@ -81,7 +84,8 @@ class KerasOptimizer(Optimizer):
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         # A schedule may return a different dtype each time, so use `step`, which checks the graph's input dtypes.
-        if (graph := self._apply_bound.graph) and isinstance(self._optimizer._learning_rate, keras.Variable):
+        graph, guard = self._apply_bound.graph, self._apply_bound.guard
+        if graph and isinstance(self._optimizer._learning_rate, keras.Variable) and (guard is None or guard()):
             graph([*gradients.values()])
         else:
             self.step(weights, gradients, 1.0)
@@ -129,12 +133,9 @@ class KerasOptimizer(Optimizer):
     def _variables(self) -> list[Any]:
         return [*self._optimizer._trainable_variables, *self._optimizer.variables]
 
-    def _guards(self) -> list[Guarded]:
-        optimizer = self._optimizer
-        constraints = {name: variable.constraint for name, variable in self._trained.items()}
-        each_constraint = [Guarded(name, value) for name, value in constraints.items() if value is not None]
-        settings = Guarded(optimizer.name, optimizer, {"_learning_rate"}.__contains__)
-        return [settings, Guarded("", constraints), Guarded("", [type(optimizer).update_step]), *each_constraint]
+    def _guarded(self) -> list[Guarded]:
+        """The optimizer holds the model's variables, and they hold their constraints."""
+        return [Guarded("optimizer", self._optimizer, {"_learning_rate"}.__contains__)]
 
     def _convert_slots(self) -> None:
         """Give each optimizer state tensor its weight's device and memory format, and a dtype of at least float32."""

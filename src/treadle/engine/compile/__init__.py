@@ -1,5 +1,7 @@
 """Traces a function of tensors, compiles it with Inductor, and decides when a compiled graph can be reused."""
 
-from treadle.engine.compile import guards, policy
-from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache, flatten_with_signature
+from treadle.engine.compile import policy
+from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache
+from treadle.engine.compile.guards import PassGuards, StockGuards, UserCode
 from treadle.engine.compile.partition import PartitionedGraphCache
+from treadle.engine.compile.tracing import flatten_with_signature, infer_result

@@ -1,6 +1,5 @@
 """Compiles a traced graph with Inductor, and calls the result with little Python in between."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from treadle.engine.compile import torch_internals
 from treadle.engine.compile.kernels import rewrite
+from treadle.engine.compile.stock import identical
 from treadle.engine.compile.tracing import empty_like_strided
 
 Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -21,13 +21,17 @@ _OPTIONS["cpp.min_chunk_size"] = 32768
 _OPTIONS["joint_graph_constant_folding"] = False
 
 
-def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor]) -> Compiled:
-    rewrite(module)
-    with torch.no_grad(), torch_internals.stopping_compile_workers():
+def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor], *, symbolic: bool = False) -> Compiled:
+    """If `symbolic`, the sizes are those of the graph's fake tensors, to whose shape guards Inductor adds its own."""
+    if symbolic:
+        examples = [node.meta["val"].detach() for node in module.graph.find_nodes(op="placeholder")]
+    else:
+        rewrite(module)
         examples = [empty_like_strided(tensor).detach() for tensor in inputs]
+    with torch.no_grad(), torch_internals.stopping_compile_workers():
         # Size asserts cost a small model 10%. `GraphCache` checks the inputs, so only extern kernels still need them.
         config = _OPTIONS | {"size_asserts": any(map(torch_internals.is_extern_kernel, module.graph.nodes))}
-        return _DirectCall(torch_internals.standalone_compile(module, examples, config))
+        return _DirectCall(torch_internals.standalone_compile(module, examples, config, symbolic=symbolic))
 
 
 class _DirectCall:
@@ -63,10 +67,6 @@ class _DirectCall:
         self._called = True
         for generated, inputs, outputs in calls if len(calls) == 1 else ():
             constants = len(inputs) - len(tensors)  # The graph's constants come first.
-            if _identical(inputs[constants:], tensors) and _identical(outputs, results):
+            if identical(inputs[constants:], tensors) and identical(outputs, results):
                 self._generated, self._constants = generated, inputs[:constants]
         return results
-
-
-def _identical(some: Sequence[object], others: Sequence[object]) -> bool:
-    return len(some) == len(others) and all(map(operator.is_, some, others))

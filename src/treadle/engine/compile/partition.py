@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from treadle.engine.compile.graph_cache import Graph, GraphCache
 from treadle.engine.compile.inductor import Compiled, compile_graph
+from treadle.engine.compile.shapes import Example
 from treadle.engine.compile.tracing import empty_like_strided
 
 
@@ -17,7 +18,9 @@ class PartitionedGraphCache(GraphCache):
     Forward and backward are traced as one joint graph, which is then partitioned where the backward begins.
     """
 
-    def _compile(self, arguments: Sequence[Any]) -> Graph:
+    supports_symbolic_sizes = False  # The messages between stages are laid out for one shape.
+
+    def _compile(self, arguments: Sequence[Any], examples: Sequence[Example]) -> Graph:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
         incoming: list[fx.Node] = []
@@ -31,7 +34,7 @@ class PartitionedGraphCache(GraphCache):
             incoming.extend(get_proxy_slot(tensor, tracer).proxy.node for tensor in gradients)
             return result, run_backward(gradients)
 
-        module, captured_tensors, rebuild = self._trace(joint, arguments)
+        module, captured_tensors, rebuild, _ = self._trace(joint, arguments)
         *nodes, output = (node for node in module.graph.nodes if node.op != "placeholder" and node not in incoming)
         inputs, results = list(module.graph.find_nodes(op="placeholder")), list(output.args[0])
         forward_nodes = [node for node in nodes if node in traced_first]

@@ -1,8 +1,8 @@
 """Traces a function of tensors with `make_fx`, and raises if the graph would not behave like the function."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from treadle.engine.compile import guards
-from treadle.engine.compile.kernels import DECOMPOSITIONS
-from treadle.engine.compile.torch_internals import fake_tensor_mode, has_gradient_hook, pytree
-from treadle.engine.core import Guarded
+from treadle.engine.compile import torch_internals
+from treadle.engine.compile.kernels import DECOMPOSITIONS, SYMBOLIC_DECOMPOSITIONS
+from treadle.engine.compile.stock import PLAIN, PLAIN_TENSORS
+from treadle.engine.compile.torch_internals import pytree
+from treadle.engine.core import TorchDispatchMode, map_tensors
 
 
 class TreeTemplate:
@@ -34,32 +35,84 @@ class TreeTemplate:
         return self._structure.unflatten(leaves)
 
 
+class SymbolicSizes(NamedTuple):
+    fakes: dict[int, Tensor]
+    """The trace's inputs that have symbolic sizes, by their position."""
+
+    def guard(self) -> Callable[[Sequence[Tensor]], bool]:
+        """Return a test of all that tracing and compiling have assumed about the sizes of the graph's inputs."""
+        holds, positions = torch_internals.shape_guard(list(self.fakes.values())), list(self.fakes)
+        return lambda tensors: holds([tensors[index] for index in positions])
+
+
 class Trace(NamedTuple):
     module: torch.fx.GraphModule
     """Takes the arguments' tensors and then `captured_tensors`, and returns the results' tensors."""
     captured_tensors: list[Tensor]
     results: list[TreeTemplate]
+    sizes: SymbolicSizes | None
 
 
-def trace(function: Callable[..., Sequence[Any]], arguments: Sequence[Any], guarded: Iterable[Guarded]) -> Trace:
-    """Trace a function that returns a sequence of pytrees."""
+def trace(
+    function: Callable[..., Sequence[Any]], arguments: Sequence[Any], axes: Mapping[int, tuple[list[int], list[int]]]
+) -> Trace:
+    """Trace a function that returns a sequence of pytrees.
+
+    Args:
+        axes: By the `id` of a tensor: its axes that get symbolic sizes, and those of them that are known to vary.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     given, results = TreeTemplate(arguments), list[TreeTemplate]()
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        outputs = function(*given(tensors))
+        with _ForbidRealComputation():
+            outputs = function(*given(tensors))
+        for leaf in pytree.tree_leaves(outputs):
+            if not (isinstance(leaf, (Tensor, *PLAIN)) or callable(leaf)):  # It could hide a tensor or a symbolic size.
+                raise RuntimeError(f"it returns a {type(leaf).__name__}")
         results[:] = map(TreeTemplate, outputs)
         return tensors_in(outputs)
 
-    mode = fake_tensor_mode()
+    mode = torch_internals.fake_tensor_mode(symbolic=bool(axes))
     tensors = tensors_in(arguments)
-    if any(map(has_gradient_hook, tensors)):
-        raise RuntimeError("a weight has a gradient hook")
-    fakes = [mode.from_tensor(empty_like_strided(tensor)) for tensor in tensors]
-    with guards.forbid_mutation(guarded), _forbid_host_rng(), _forbid_data_assignment(fakes), mode:
-        module = make_fx(flat, DECOMPOSITIONS)(*fakes)
-    return Trace(module, _lift_captured_tensors(module), results)
+    symbolic = {index: axes[id(tensor)] for index, tensor in enumerate(tensors) if id(tensor) in axes}
+    fakes = [
+        torch_internals.to_fake(mode, empty_like_strided(tensor), symbolic[index][0] if index in symbolic else ())
+        for index, tensor in enumerate(tensors)
+    ]
+    dispatcher = torch_internals.python_dispatcher() if axes else nullcontext()
+    with _forbid_host_rng(), _forbid_data_assignment(fakes), mode, dispatcher:
+        module = make_fx(flat, SYMBOLIC_DECOMPOSITIONS if axes else DECOMPOSITIONS)(*fakes)
+    sizes = [fakes[index].shape[axis] for index, (_, varying) in symbolic.items() for axis in varying]
+    if axes and all(map(torch_internals.is_specialized, sizes)):
+        raise RuntimeError("it uses the sizes that vary as Python numbers")
+    symbolic_sizes = SymbolicSizes({index: fakes[index] for index in symbolic}) if axes else None
+    return Trace(module, _lift_captured_tensors(module), results, symbolic_sizes)
+
+
+def infer_result(function: Callable[[], Any]) -> Any:
+    """Return a result of the right structure and shapes, without computing it. Its tensors take no memory."""
+    with torch_internals.quiet(), torch_internals.fake_tensor_mode():
+        result = function()
+
+    def stand_in(fake: Tensor) -> Tensor:
+        return (
+            torch.zeros((), dtype=fake.dtype, device=fake.device).expand(fake.shape).requires_grad_(fake.requires_grad)
+        )
+
+    return map_tensors(stand_in, result)
+
+
+def flatten_with_signature(arguments: Sequence[Any]) -> tuple[list[Tensor], object]:
+    """Return the arguments' tensors, and their signature: structure, plain values, shapes, strides and dtypes."""
+    leaves, structure = pytree.tree_flatten(arguments)
+    tensors = []
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            leaves[index] = leaf.shape, leaf.stride(), leaf.dtype
+    return tensors, (structure, leaves)
 
 
 def separate_outputs(module: torch.fx.GraphModule) -> None:
@@ -130,6 +183,23 @@ def _lift_captured_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
     return [tensor for tensor, _ in inputs.values()]
 
 
+class _ForbidRealComputation(TorchDispatchMode):
+    """Raises where fake mode would use the data of a real tensor, which the function has from a closure or attribute.
+
+    A value that is read, as in `Dropout(p=tensor)`, would be baked in. `count.add_(1)` would really add one.
+    """
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and type(args[0]) in PLAIN_TENSORS:
+            if torch.Tag.data_dependent_output in getattr(func, "tags", ()):
+                raise RuntimeError(torch_internals.DATA_DEPENDENT)
+            if torch_internals.is_mutating(func) and all(type(x) in PLAIN_TENSORS for x in tensors_in(args)):
+                raise RuntimeError("it counts in a tensor that is not a persistent buffer")
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
 def _forbid_data_assignment(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Raise if the block assigns to a tensor's `data`, which a trace does not see."""
@@ -141,7 +211,7 @@ def _forbid_data_assignment(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _forbid_host_rng() -> Iterator[None]:
-    """Raise if the block draws from the global generator of Python or NumPy: a graph would repeat the draw."""
+    """Raise if the block draws from the generator of Python or NumPy, as a few Keras layers do. A graph would not."""
 
     def states() -> object:
         return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
