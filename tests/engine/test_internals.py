@@ -94,25 +94,12 @@ def test_version():
     assert of_core.version(x) == before + 1
 
 
-def test_backward_hooks():
-    module = nn.Linear(1, 1)
-    assert not of_compile.has_gradient_hook(module.weight)
-    module.weight.register_hook(abs)
-    module.register_full_backward_hook(min)
-    assert of_compile.has_gradient_hook(module.weight)
-    module.register_forward_hook(max)
-    module.register_forward_pre_hook(sum)
-    module.register_full_backward_pre_hook(any)
-    assert set(of_compile.module_hooks(module)) == {min, max, sum, any}
-
-
 def test_parameters_buffers_and_non_persistent_buffers_set():
     module, other = nn.BatchNorm1d(1), torch.ones(1)
     module.register_buffer("cache", other, persistent=False)
     of_nn.parameter_table(module)["weight"] = of_nn.buffer_table(module)["running_mean"] = other
     assert module.weight is module.running_mean is other
     assert [of_nn.is_persistent(module, name) for name in ("running_mean", "cache")] == [True, False]
-    assert of_compile.non_persistent_buffers(module) == {"cache": other}
 
 
 def test_apply_and_batchnorm():

@@ -57,7 +57,7 @@ def test_a_layer_a_loss_and_a_metric_enqueue_every_step_of_every_replica(compile
     target, total = metric_queue.dequeue()
     np.testing.assert_array_equal(target.numpy(), rows[-1])
     assert total.tolist() == [3 * (8 + 9), 3 * (10 + 11)]
-    assert not warned()
+    assert ["custom code" in line for line in warned()] == [True] * (compile == "on")
 
 
 def test_missing_replicas_and_samples_are_filled_with_nan(configure, scope):

@@ -158,7 +158,7 @@ def test_later_batches_see_a_callbacks_edits_to_the_arrays(hook, steps):
     assert losses(lambda model: accelerate(model, Plan(4)))["loss"] == ([0, 1] if steps else [3.5, 11.5])
 
 
-def test_a_compiled_layer_that_computes_from_its_seed_gets_a_new_one_in_each_update():
+def test_a_layer_that_computes_from_its_seed_gets_a_new_one_in_each_update():
     class Noise(keras.layers.Layer):
         def __init__(self):
             super().__init__()
@@ -175,4 +175,4 @@ def test_a_compiled_layer_that_computes_from_its_seed_gets_a_new_one_in_each_upd
 
     plain, _ = losses("off")
     assert len(set(plain)) == 4
-    assert losses("on") == (plain, True)
+    assert losses("on") == (plain, False)

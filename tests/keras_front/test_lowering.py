@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from keras import layers, ops
 
 from treadle import Plan, Trainer
-from treadle.engine.compile import guards
 from treadle.keras import lower
 from treadle.keras.context import POOLED
 from treadle.keras.lowerings import LOWERINGS, find_lowering
@@ -139,7 +138,7 @@ def assert_like_stock(build, x, *, compile="off", tolerance=1e-5):
     loss.backward()
     torch.optim.SGD(stock.parameters(), 1).step()
 
-    assert trainer.compiled == (compile == "on")
+    assert not trainer.compiled
     torch.testing.assert_close(out["output"][0, 0], keras.tree.flatten(output)[0], **close)
     torch.testing.assert_close(out["loss"][0, 0], loss, **close)
     torch.testing.assert_close(
@@ -164,7 +163,7 @@ def test_every_lowering_has_a_comparison_with_stock_keras():
     assert set(LOWERINGS) == {type(layer()) for layer in LOWERED} | {layers.Add, layers.Concatenate, *DROPOUTS}
 
 
-@pytest.mark.parametrize("compile", ["off", "on"])
+@pytest.mark.parametrize("compile", ["off", "on"])  # A custom layer runs uncompiled either way.
 def test_shared_nested_and_custom_layers_match_stock_keras(compile):
     assert_like_stock(branching, (torch.randn(5, *IMAGE), torch.randn(5, *IMAGE)), compile=compile)
 
@@ -251,19 +250,6 @@ def test_a_checkpoint_loads_into_a_rebuilt_model(tmp_path):
     saver.save(tmp_path)
     loader.load(tmp_path)
     np.testing.assert_equal(model.get_weights(), saved.get_weights())
-
-
-def test_guards_cover_a_custom_layers_private_attributes_and_trainable_flags():
-    model = after_conv(Gate())
-    model.layers[1]._sharpness = 1
-    program = lower(model)
-    seen = [guards.snapshot(program.guarded())]
-    model(torch.ones(1, *IMAGE))
-    assert guards.snapshot(program.guarded()) == seen[0]
-    model.layers[1]._sharpness = 2
-    seen.append(guards.snapshot(program.guarded()))
-    model.layers[0].trainable = False
-    assert guards.snapshot(program.guarded()) != seen[1] != seen[0]
 
 
 def test_what_cannot_be_lowered_is_refused_by_name():

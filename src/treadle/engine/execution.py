@@ -46,7 +46,8 @@ class UpdateRunner:
         plan, model = self._plan, self._model = step.plan, step.model()
         dynamic = updater.loss_scale is not None and updater.loss_scale.period is not None
         self._spec = PassSpec(updater.optimizer.begin_execution(model.weights), outfeed.names, dynamic)
-        (pipeline or train).refresh_guards()
+        if pipeline:
+            pipeline.refresh_guards()
         self._train_on_weights = train.bind(step, self._spec, None, model.weights)
         self._train_on_model = train.bind(step, self._spec, None, *model)
         self._unused_key = train_state.key(device)
@@ -154,7 +155,12 @@ class UpdateRunner:
         """
         train, scale = self._train_on_model, self._scale_tensor(1 / self._full_divisor)
         tensors, signature = flatten_with_signature(group) if self._train.compiler.active else ([], None)
-        if train.graph is not None and signature is not None and signature == self._last_signature:
+        if (
+            train.graph is not None
+            and signature
+            and signature == self._last_signature
+            and (not train.guard or train.guard())
+        ):
             # Hashing a key takes a tenth of a small model's update, so skip it if the graph does not read the key.
             result = train.graph([*tensors, self._key() if train.inputs_used[-2] else self._unused_key, scale])
             self._outfeed.add_step(result.named, copy=False)

@@ -13,14 +13,31 @@ import torch
 
 from treadle.engine import hardware
 from treadle.engine.compile import Compiler, GraphCache, policy
-from treadle.engine.core import MicroBatch, Objective, Program, TrainState, copy_into, deliver, with_retries
+from treadle.engine.core import (
+    MicroBatch,
+    Objective,
+    Program,
+    TrainState,
+    copy_into,
+    deliver,
+    has_grad_hooks,
+    with_retries,
+)
 from treadle.engine.data import Infeed, Outfeed, ShardFilter, Transfer
 from treadle.engine.distributed import SINGLE_PROCESS, Mesh, select_device
 from treadle.engine.execution import UpdateRunner
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
 from treadle.engine.plan import Plan
-from treadle.engine.step import INFERRED, Accumulator, ForwardBackward, PassInput, true_densities, with_densities
+from treadle.engine.step import (
+    INFERRED,
+    Accumulator,
+    ForwardBackward,
+    PassInput,
+    pass_guards,
+    true_densities,
+    with_densities,
+)
 
 log = logging.getLogger("treadle")
 
@@ -34,7 +51,7 @@ class Loop:
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
         self._device = select_device(device)
-        self.compiler = Compiler(cuda_graphs=self._gpu_option("cuda_graphs"))
+        self.compiler = Compiler(cuda_graphs=self._gpu_option("cuda_graphs"), updates=lambda: self.train_state.updates)
         self._overlap = self._gpu_option("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
@@ -53,7 +70,10 @@ class Loop:
 
     def _set_up(self) -> None:
         program = self._program
-        self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, self._step.guarded)
+        guards = pass_guards(self._step, self._device)
+        # If one rank's pass cannot be compiled, its optimizer step still is, so that all ranks' weights round alike.
+        optional = self.mesh.world.size > 1
+        self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, guards, optional=optional)
         self._pipeline = None if self._needs_split else self._make_pipeline()
         program.place(self._device, self._dtypes.weights)
         self.mesh.world.broadcast([*program.weights().values(), *program.state().values()])
@@ -99,6 +119,8 @@ class Loop:
             self._split(infeed.peek())
         compiler, world = self.compiler, self.mesh.world
         compiler.wait_for_infeed = infeed.wait_until_full
+        hooked = self._objective.has_observer or any(map(has_grad_hooks, self._program.weights().values()))
+        compiler.runs_user_code = hooked or not (infeed.in_memory and updater.optimizer.is_plain())
         updates = UpdateRunner(
             self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
         )

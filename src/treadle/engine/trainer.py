@@ -329,6 +329,7 @@ class Trainer:
             "model": self._program.weights() | self._program.state(),
             **self._optimizer.state_dict(self._loop.mesh.pipeline_group),
             "loss_scale": {"value": scale.value, "streak": scale.streak} if scale and scale.period else None,
+            "compiler": self._loop.mesh.world.all_gather(self._loop.compiler.state_dict()),
             "extra": extra,
         }
         write_on_rank_zero(lambda: checkpoint.write(Path(path), content))
@@ -354,6 +355,8 @@ class Trainer:
             scale.value.copy_(content["loss_scale"]["value"])
             scale.streak.copy_(content["loss_scale"]["streak"])
         self._loop.train_state = TrainState(**content["position"])
+        by_rank = content.get("compiler", [{}])
+        self._loop.compiler.load_state_dict(by_rank[self._loop.mesh.world.rank % len(by_rank)])
         self._evaluated_at = self.updates
         return content["extra"]
 

@@ -42,6 +42,7 @@ def train(model: keras.Model, session: Session, feed: Feed, callbacks: Any, inte
         feed.epoch(loop.shard_filter, plan.replicas, no_callbacks=not has_hooks) as batches,
         loop.infeed(batches, training=True, ahead=not feed.small_batches) as infeed,
     ):
+        infeed.in_memory = feed.in_memory
         while infeed.has_next():
             if has_hooks:
                 callbacks.on_train_batch_begin(state.micro_steps - start)

@@ -57,9 +57,7 @@ class KerasObjective(Objective, Receiver):
 
     def guarded(self) -> list[Guarded]:
         metrics = list(_all_metrics(self._model.metrics))
-        code = [type(metric).update_state for metric in metrics]
-        code += [type(self._model).compute_loss, type(self._model).compute_metrics]
-        return [*(Guarded(part.name, part) for part in (*self._losses(), *metrics)), Guarded("", code)]
+        return [Guarded(part.name, part) for part in (*self._losses(), *metrics)]
 
     def _update_metrics(self, inputs: Any, target: Any, predicted: Any, sample_weight: Any, frame: Frame) -> None:
         model = self._model

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import torch
 from keras import tree
+from keras.src.backend import config as backend_config
 from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor
 
@@ -146,10 +147,17 @@ class KerasProgram(Program):
         return {name: variable._value for name, variable in self._metric_variables.items()}
 
     def guarded(self) -> list[Guarded]:
-        regularizers = {name: variable.regularizer for name, variable in self.variables.items()}
-        regularizers |= {layer.name: layer.activity_regularizer for layer in self._layers}
-        layers = [Guarded(layer.name, layer, partial(_is_bookkeeping, layer)) for layer in self._layers]
-        return layers + [Guarded(name, each) for name, each in regularizers.items() if hasattr(each, "__dict__")]
+        functionals = [inner for layer in self._layers if (inner := functional_of(layer)) is not None]
+        calls = [call for inner in functionals for call in Graph(inner).calls]
+        layers = [*self._layers, *(layer for inner in functionals for layer in inner._flatten_layers())]
+        operations = {id(each): each for each in (*layers, *(call.operation for call in calls))}.values()
+        arguments = [(call.operation.name, leaf) for call in calls for leaf in tree.flatten((call.args, call.kwargs))]
+        return [
+            *(Guarded(each.name, each, partial(_is_bookkeeping, each)) for each in operations),
+            *(Guarded(name, (leaf,)) for name, leaf in arguments if not isinstance(leaf, TensorRef)),
+            *(Guarded(name, each, "_constraint".__eq__) for name, each in self.variables.items()),
+            Guarded("keras.config", vars(backend_config), lambda name: not name.isupper()),
+        ]
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
@@ -225,11 +233,17 @@ class KerasProgram(Program):
 
 
 def _is_bookkeeping(layer: Any, name: str) -> bool:
-    """Whether a layer's attribute is Keras's internal state, which the compiled graph's guards should ignore."""
-    if name in _FIT_ATTRIBUTES:
+    """Whether this attribute cannot change what a layer's call computes, so that the guards should ignore it."""
+    if name in _FIT_ATTRIBUTES or name.endswith("_function"):
         return isinstance(layer, keras.Model)
-    stock = type(layer).__module__.startswith("keras.")
-    return name.startswith("_") and name != "_trainable" and (stock or name in _BASE_ATTRIBUTES)
+    if name.endswith(("_initializer", "_constraint", "_dropout_mask")):
+        return True
+    if not name.startswith("_") or name in ("_trainable", "_dtype_policy"):
+        return False
+    # A private attribute is a setting if it is a plain value or a function. Any other is Keras's state, or a sublayer.
+    value = vars(layer)[name]
+    is_setting = isinstance(value, int | float | str | None) or (callable(value) and not isinstance(value, keras.Layer))
+    return name in _BASE_ATTRIBUTES or not is_setting
 
 
 def _by_stable_name(variables: list[Any]) -> dict[str, Any]:

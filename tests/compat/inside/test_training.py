@@ -60,7 +60,7 @@ def test_a_gradient_transformer_gets_gradients_summed_over_replicas_and_micro_st
     model.compile(optimizer, "mse", steps_per_execution=2, jit_compile=compiled)
     model.fit(data(2), verbose=0)
     np.testing.assert_allclose(model.weights[0].numpy(), numpy_sgd(8)[1], rtol=1e-5)
-    assert not warned()
+    assert all("custom code" in line for line in warned())
 
 
 def test_a_custom_loop_with_infeed_and_outfeed_queues_matches_numpy_sgd(strategy):

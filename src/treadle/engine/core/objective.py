@@ -27,6 +27,8 @@ class Objective(ABC):
     """True during passes that are run only for their losses' counts. `score` must then update no metric."""
     pools_scores = False
     """Whether inference gives `BatchScores`, which add up over a dataset, in place of the scores."""
+    has_observer = False
+    """Whether user code gets each update's outputs."""
 
     @abstractmethod
     def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
@@ -35,6 +37,10 @@ class Objective(ABC):
     @abstractmethod
     def guarded(self) -> list[Guarded]:
         """Return the objects whose Python values `score` reads."""
+
+    def functions(self) -> list[Score] | None:
+        """Return the functions that `score` calls, for Dynamo to guard, if they are all the user code that it runs."""
+        return None
 
 
 class FunctionObjective(Objective):
@@ -58,6 +64,7 @@ class FunctionObjective(Objective):
         self._scores = dict(scores)
         self._dtype = dtype
         self._observer = observer
+        self.has_observer = observer is not None
 
     def score(self, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
         if self._observer:
@@ -74,6 +81,9 @@ class FunctionObjective(Objective):
 
     def guarded(self) -> list[Guarded]:
         return [Guarded("", self._scores)]
+
+    def functions(self) -> list[Score]:
+        return [score for score in self._scores.values() if score is not None]
 
     def _mean(self, name: str, value: Any, frame: Frame) -> Tensor:
         if isinstance(value, Tensor):

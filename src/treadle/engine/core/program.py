@@ -43,7 +43,7 @@ class PooledNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class Guarded:
-    """A layer, function or other object whose Python values a compiled graph depends on. See `compile/guards.py`."""
+    """A layer, function or other object whose Python values a compiled graph depends on. See `compile/stock.py`."""
 
     name: str
     holder: Any
@@ -119,7 +119,11 @@ class Program(ABC):
 
     @abstractmethod
     def guarded(self) -> list[Guarded]:
-        """Return the objects whose Python values the stages read, so that a change to one causes a recompilation."""
+        """Return the objects whose Python values the stages read, to test that all are stock and to guard them."""
+
+    def module_call(self, inputs: Any) -> Callable[[], Any] | None:
+        """Return the model's call on `inputs` as ordinary torch code, for Dynamo to guard. None if there is no such."""
+        return None
 
     def refresh(self) -> bool:
         """Pick up layers and weights that user code has added, removed or replaced. Return whether there were any."""

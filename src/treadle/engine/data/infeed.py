@@ -1,10 +1,12 @@
 """The infeed: checks micro-batches and moves them to the device ahead of the step."""
 
+import copy
 import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from treadle.engine.data.samples import ARRAYS, count_samples, is_time_major, se
 from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
 
+_PEEKED = 32
 OTHER_RANK = MicroBatch(None, None, 0)
 """A placeholder for a micro-batch that another process reads."""
 
@@ -142,6 +145,9 @@ class Infeed:
         if reads is not None:
             needed = map(reads, itertools.count())
             self._batches = map(lambda read, batch: transfer(batch) if read else OTHER_RANK, needed, self.source)
+        self.in_memory = type(batches) in (list, tuple, SyntheticData)
+        """Whether reading the data runs no user code."""
+        self._transfer = transfer
         self._depth = depth
         self._queue: deque[Future[MicroBatch | None]] = deque()
         self._next: MicroBatch | None = None
@@ -177,9 +183,17 @@ class Infeed:
         """Keep at least `depth` micro-batches ready, if there is a prefetch thread."""
         self._depth = self._depth and max(self._depth, depth)
 
-    def wait_until_full(self) -> None:
-        """Wait until the prefetch thread is idle. Time out, in case the data source is itself waiting for the loop."""
-        wait(self._queue, timeout=10)
+    def wait_until_full(self) -> Iterator[MicroBatch]:
+        """Wait until the prefetch thread is idle, and return some of the next micro-batches without consuming them."""
+        wait(self._queue, timeout=10)  # Time out, in case the data source is itself waiting for the loop.
+        return self._peek_further()
+
+    def _peek_further(self) -> Iterator[MicroBatch]:
+        read = (future.result() for future in self._queue if future.done() and not future.exception())
+        yield from filter(None, [self._next, *read])
+        if self.in_memory and isinstance(self.source, (type(iter([])), type(iter(())))):
+            with suppress(Exception):  # A bad micro-batch raises when its turn comes.
+                yield from map(self._transfer, itertools.islice(copy.copy(self.source), _PEEKED))
 
     def _take(self) -> MicroBatch | None:
         if not self._depth:

@@ -96,6 +96,9 @@ class ModuleProgram(Program):
         is_cache = torch_internals.RNN_CACHES.__contains__
         return [Guarded(path, module, is_cache) for path, module in self._modules.items()]
 
+    def module_call(self, inputs: Any) -> Callable[[], Any]:
+        return partial(call, self._roots[""], self._prepare(inputs))
+
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
         with ExitStack() as stack:

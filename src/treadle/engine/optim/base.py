@@ -37,6 +37,10 @@ class Optimizer(ABC):
         """Update the weights. `closure` returns the loss and the gradients at their current values."""
         raise NotImplementedError
 
+    def is_plain(self) -> bool:
+        """Return whether a step is known to run no user code, such as a scheduler or a hook."""
+        return False
+
     def zero_grad(self) -> None:  # noqa: B027
         """Called before an execution's first update, to clear the weights' `.grad`."""
 

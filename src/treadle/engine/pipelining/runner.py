@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.compile import Compiler, PartitionedGraphCache, guards
+from treadle.engine.compile import Compiler, PartitionedGraphCache
 from treadle.engine.core import expand, pytree, with_retries
 from treadle.engine.distributed import FlatBuffer, Mesh, TensorSpec
 from treadle.engine.pipelining.ownership import Ownership
@@ -26,6 +26,7 @@ from treadle.engine.step import (
     PassInput,
     PassSpec,
     generator_state,
+    pass_guards,
     set_generator_state,
 )
 from treadle.errors import UnsupportedError
@@ -74,8 +75,11 @@ class PipelineRunner:
         self._ranks = [rank for rank, _ in itertools.groupby(mesh.layout.stage_ranks)]
         sizes = (len(list(stages)) for _, stages in itertools.groupby(mesh.layout.stage_ranks))
         self._stage_ranges = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+        self._pass_guards = pass_guards(step, device)
         self._graphs = {
-            index: PartitionedGraphCache(StageGroup.train, "a pipeline stage", compiler, step.guarded)
+            index: PartitionedGraphCache(
+                StageGroup.train, "a pipeline stage", compiler, self._pass_guards, optional=True
+            )
             for index, rank in enumerate(self._ranks)
             if rank == mesh.pipeline_rank
         }
@@ -100,9 +104,7 @@ class PipelineRunner:
 
     def refresh_guards(self) -> None:
         """Note the model's Python values. If they are new to any process, all of them infer the shapes again."""
-        snapshot = guards.snapshot(self._step.guarded())
-        for graphs in self._graphs.values():
-            graphs.refresh_guards(snapshot)
+        snapshot = self._pass_guards.snapshot()
         serial = next((serial for serial, known in self._snapshots if known == snapshot), None)
         if serial is None:
             serial = self._snapshots[0][0] + 1 if self._snapshots else 0

@@ -18,7 +18,6 @@ from treadle.engine import hardware
 from treadle.engine.core import (
     HALF_DTYPES,
     Frame,
-    Guarded,
     KeyedRNG,
     MarkedStages,
     Message,
@@ -105,9 +104,6 @@ class ForwardBackward:
 
     def model(self) -> ModelTensors:
         return ModelTensors(self.program.weights(), self.program.state(), self.program.metric_state())
-
-    def guarded(self) -> list[Guarded]:
-        return [*self.program.guarded(), *self.objective.guarded()]
 
     def train(
         self,

@@ -89,7 +89,8 @@ class VisionTransformer(_TransformersBackbone):
         return x
 
     def forward(self, images: Tensor) -> Tensor:
-        x, parts = images if images.ndim == 3 else self.tokens(images), list[Tensor]()
+        x = images if images.ndim == 3 else self.tokens(images)
+        parts: list[Tensor] = []
         for index in range(self.cached_blocks, len(self.blocks)):
             x = self.blocks[index](x)
             if index >= len(self.blocks) - self.spec.pooled_blocks:
