@@ -31,7 +31,11 @@ def test_the_engine_uses_private_names_of_torch_only_in_its_torch_internals_modu
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
         # ATen's operators, NamedTuple's methods and the file's own attributes are not torch's private Python names.
         allowed = {node.attr for node in attributes if ast.unparse(node.value) in ("self", "cls", "aten")}
-        allowed |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_getframe", "_exit"}
+        allowed |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {
+            "_replace",
+            "_getframe",
+            "_exit",
+        }
         names = [node.attr for node in attributes if node.attr not in allowed]
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):

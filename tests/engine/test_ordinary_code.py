@@ -411,3 +411,8 @@ def test_lbfgs_evaluates_the_whole_batch_as_often_as_it_needs(options):
     assert out["loss"].numel() == len(BATCHES)
     with pytest.raises(treadle.UnsupportedError, match="LBFGS cannot skip"):
         Trainer(model, loss_fn, optimizer, plan(loss_scale="dynamic"))
+
+
+def test_a_first_prediction_chooses_the_splits_without_a_target():
+    model, x = mlp(), BATCHES[0][0]
+    torch.testing.assert_close(Trainer(model, F.cross_entropy, None, plan(stages=2)).predict(x), model(x))

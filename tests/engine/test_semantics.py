@@ -228,8 +228,6 @@ def test_misuse_raises_an_error_that_names_the_cause():
         trainer_for(model).run([torch.zeros(2, 2, 4, 4)])
     with pytest.raises(ValueError, match=r"is float64; use precision='64\.64'"):
         trainer_for(model, precision="32.32")
-    with pytest.raises(ValueError, match="LBFGS is not supported"):
-        Trainer(model, F.cross_entropy, torch.optim.LBFGS(model.parameters()), plan)
     with pytest.raises(ValueError, match="not a parameter of the model"):
         Trainer(model, F.cross_entropy, sgd(small_cnn()), plan).run(micro_batches([4]))
     with pytest.raises(DimensionError, match="samples along their first axis"):

@@ -129,10 +129,27 @@ def test_training_stops_early_without_improvement(backbone, hard_photos, tuning_
     assert summary("run")["epochs"] == 3
 
 
-def test_a_backbone_that_cannot_be_split_is_refused_before_anything_is_written(backbone, photos, capsys):
-    assert train(photos, "--weights", backbone, "--pipeline-stages", 2, "--run-dir", "run") == 2
-    assert "cannot be split" in capsys.readouterr().err
-    assert not Path("run").exists()
+def test_a_backbone_trains_in_stages(backbone, photos):
+    for run, flags in (("whole", ()), ("split", ("--pipeline-stages", 2))):
+        assert (
+            train(
+                photos,
+                "--weights",
+                backbone,
+                "--epochs",
+                1,
+                "--tune-depth",
+                1,
+                "--precision",
+                "32.32",
+                "--run-dir",
+                run,
+                *flags,
+            )
+            == 0
+        )
+    whole, split = (load_file(Path(run, "model.safetensors")) for run in ("whole", "split"))
+    torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
 
 
 def test_history_of_format_1_is_migrated():

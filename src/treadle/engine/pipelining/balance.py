@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from treadle.engine.core import MicroBatch, Objective, Program, with_retries
+from treadle.engine.core import FunctionObjective, MicroBatch, Objective, Program, with_retries
 from treadle.engine.pipelining.shape_inference import infer_shapes
 from treadle.engine.pipelining.trials import forked_rng, undone
 from treadle.engine.plan import Plan
@@ -43,6 +43,8 @@ def survey(program: Program, objective: Objective, plan: Plan, batch: MicroBatch
     with forked_rng(key.device), undone(program, objective):
         names = with_retries(program.layer_names, batch.inputs)
     stage_per_layer = replace(plan, stages=None, splits=names[1:], device_mapping=(), recompute=False)
+    if batch.target is None:  # As in `predict`, so the loss cannot be called.
+        objective = FunctionObjective({"loss": lambda *_: key.new_zeros(())}, torch.float32)
     step = ForwardBackward(program, objective, stage_per_layer)
     model = step.model()
     measured: list[tuple[int, int]] = []
