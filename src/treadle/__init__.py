@@ -9,9 +9,9 @@ from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from treadle.engine.core import batch_mean
     from treadle.engine.data import SyntheticData
     from treadle.engine.hardware import keep_freed_memory
+    from treadle.engine.means import batch_mean
     from treadle.engine.trainer import Execution, Trainer
     from treadle.vision.api import Model, load, train
 
@@ -35,7 +35,7 @@ _LAZY_IMPORTS = {
     **dict.fromkeys(("Execution", "Trainer"), "engine.trainer"),
     **dict.fromkeys(("Model", "load", "train"), "vision.api"),
     "SyntheticData": "engine.data",
-    "batch_mean": "engine.core",
+    "batch_mean": "engine.means",
     "keep_freed_memory": "engine.hardware",
 }
 

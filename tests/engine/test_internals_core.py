@@ -24,3 +24,9 @@ def test_backward_hooks_and_post_accumulate_grad_hooks_are_the_tables_that_autog
         weight.sum().backward()
     weight.sum().backward()
     assert calls == ["before", "after"]
+
+
+def test_are_functorch_transforms_active():
+    seen = []
+    torch.vmap(lambda x: seen.append(torch_internals.in_function_transform()) or x)(torch.ones(1))
+    assert [*seen, torch_internals.in_function_transform()] == [True, False]

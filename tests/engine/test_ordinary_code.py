@@ -416,3 +416,59 @@ def test_lbfgs_evaluates_the_whole_batch_as_often_as_it_needs(options):
 def test_a_first_prediction_chooses_the_splits_without_a_target():
     model, x = mlp(), BATCHES[0][0]
     torch.testing.assert_close(Trainer(model, F.cross_entropy, None, plan(stages=2)).predict(x), model(x))
+
+
+def test_an_overridden_train_freezes_its_batch_norm_as_in_a_plain_loop():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].eval()
+            return self
+
+    model, expected = (Frozen(nn.BatchNorm1d(5).double(), nn.Dropout().eval(), mlp()) for _ in "ab")
+    Trainer(model, F.cross_entropy, sgd(model), plan()).run(BATCHES)
+    expected.train()[1].eval()
+    plain(expected, BATCHES, sgd(expected))
+    assert_match(model, expected)
+
+
+def test_a_returned_weight_is_not_cut_among_a_norm_groups_replicas():
+    class Prototypes(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), self.weight
+
+    def loss_fn(output, y):
+        return F.cross_entropy(output[0], y) + output[1].square().sum()
+
+    expected = copy.deepcopy(model := Prototypes(5, 8).double())
+    Trainer(model, loss_fn, sgd(model), plan(replicas=2, norm_group=2)).run(BATCHES)
+    plain(expected, joined(BATCHES, 2), sgd(expected), loss_fn=loss_fn)
+    assert_match(model, expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_rnns_outputs_and_states_are_joined_along_their_batch_axes(axis):
+    model, x = (
+        nn.LSTM(5, 3, 2, batch_first=not axis).double(),
+        torch.randn(10, 4, 5, dtype=torch.float64).movedim(0, axis),
+    )
+    trainer = Trainer(model, lambda output, _: output[0].mean(), None, plan(), batch_axis=axis or None)
+    torch.testing.assert_close([trainer.predict(x), trainer.predict(list(x.split(3, axis)))], [model(x)] * 2)
+    scores = trainer.evaluate([(part, part) for part in x.split(7, axis)])
+    assert scores == pytest.approx({"loss": model(x)[0].mean().item(), "samples": 10})
+
+
+@pytest.mark.parametrize(("mode", "monitor"), [("max", None), ("min", "validation_accuracy")])
+def test_fit_steps_a_plateau_scheduler_on_a_score_of_its_own_direction(mode, monitor):
+    optimizer = sgd(model := mlp())
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode)
+    metrics = {"accuracy": lambda output, y: output.argmax(1) == y}
+    trainer = Trainer(model, F.cross_entropy, optimizer, plan(), scheduler=scheduler, metrics=metrics)
+    history = trainer.fit(BATCHES, validation=BATCHES, monitor=monitor)
+    assert [scheduler.best] == history["validation_accuracy" if mode == "max" else "validation_loss"]
+
+
+def test_fit_averages_the_training_loss_by_samples():
+    model, batches = mlp(), micro_batches([4, 2, 4, 1], shape=(5,))
+    trainer = Trainer(model, F.cross_entropy, torch.optim.SGD(model.parameters(), 0), plan(replicas=3))
+    assert trainer.fit(batches)["loss"] == pytest.approx([trainer.evaluate(batches)["loss"]])

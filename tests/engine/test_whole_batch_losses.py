@@ -1,6 +1,7 @@
 """A loss that divides by a count of its own gives the whole batch's update and score, however the batch is cut."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -65,6 +66,12 @@ def skips_empty_batches(output, y):
     return output.square().mean() + (tokens(output, y) if (y >= 0).any() else 0)
 
 
+def two_branches(output, y):
+    if (y < 0).sum() > 4:
+        return tokens(output, y)
+    return tokens(output, y, ignore_index=-100)
+
+
 LOSSES = {
     "ignore_index": tokens,
     "class weights": lambda output, y: tokens(output, y, weight=CLASS_WEIGHTS),
@@ -80,6 +87,22 @@ LOSSES = {
     "by hand": by_hand,
     "in place": in_place,
     "a skipped term": skips_empty_batches,
+    "two branches": two_branches,
+    "a sum over a count": lambda o, y: tokens(o, y, reduction="sum") / (y >= 0).sum().clamp(min=1),
+    "a masked sum": lambda o, y: -(o[..., 0] * (y >= 0)).sum() * 2 / (y >= 0).double().sum(),
+    "weighted by its count": lambda o, y: tokens(o, y).nan_to_num() * (y >= 0).sum() / len(y),
+    "a root": lambda o, y: F.mse_loss(o[y >= 0], torch.ones_like(o)[y >= 0]).sqrt() + o.mean(),
+    "focal": lambda o, y: (1 - (-(mean := tokens(o, y))).exp()) ** 2 * mean,
+    "samples by chunk": lambda o, y: torch.stack(
+        [tokens(a, b.abs() % 3, weight=CLASS_WEIGHTS) for a, b in zip(o.chunk(len(o)), y.chunk(len(y)), strict=True)]
+    ).mean(),
+    "samples with targets made here": lambda o, y: torch.stack(
+        [
+            F.l1_loss(o[i, :n], torch.ones(n, 4).double())
+            for i, n in enumerate(((y >= 0).sum(1) + 1).clamp(max=5).tolist())
+        ]
+    ).mean(),
+    "vmap": lambda o, y: torch.vmap(F.cross_entropy)(o, y.abs() % 4).mean(),
 }
 
 
@@ -181,10 +204,51 @@ def test_a_run_with_class_weights_resumes_to_the_bit(compile, tmp_path):
     assert_match(model, expected)
 
 
+def test_a_loop_over_time_that_takes_its_own_average_is_averaged_by_samples():
+    def loss_fn(output, y):
+        return sum(F.cross_entropy(output[:, t], y[:, t]) for t in range(y.shape[1])) / y.shape[1]
+
+    (x, y), model = sequences(4), tagger()
+    batches = [(x[:2, :2], y[:2, :2].abs() % 4), (x[2:], y[2:].abs() % 4)]
+    expected = sum(loss_fn(model(x), y).item() for x, y in batches) / 2
+    trainer = Trainer(model, loss_fn, sgd(model), Plan(2, accumulation=2, precision="64.64"))
+    assert [trainer.evaluate(batches)["loss"], trainer.run(batches)["loss"].mean()] == pytest.approx([expected] * 2)
+
+
+def test_a_perplexity_and_a_python_float_are_those_of_all_the_data():
+    metrics = {"perplexity": lambda o, y: tokens(o, y).exp(), "float": lambda o, y: tokens(o, y).item()}
+    (x, y), model = sequences(), tagger()
+    scores = Trainer(model, tokens, None, Plan(2, precision="64.64"), metrics=metrics).evaluate(cut(x, y, 2))
+    assert [scores[name] for name in metrics] == pytest.approx(
+        [float(f(model(x).detach(), y)) for f in metrics.values()]
+    )
+
+
+@pytest.mark.parametrize("name", ["ignore_index", "labels from the model", "a root"])
+def test_python_side_effects_happen_once_even_if_an_update_runs_again(name):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.calls, self.random = tagger(), 0, random.Random(0)
+
+        def forward(self, x):
+            self.calls += 1
+            return self.body(x) * self.random.uniform(1, 2) / self.calls**0.1
+
+    (x, y), model, expected = sequences(12), Noisy(), Noisy()
+    y[:4] = 1  # The first update's counts are equal.
+    Trainer(model, LOSSES[name], sgd(model), Plan(2, replicas=2, norm_group=2, precision="64.64")).run(cut(x, y, 2))
+    plain(expected, LOSSES[name], cut(x, y, 4))
+    assert_match(model, expected)
+
+
 def test_a_summed_loss_needs_a_plan_that_sums():
     (x, y), model, expected, loss_fn = sequences(8), tagger(), tagger(), nn.CrossEntropyLoss(reduction="sum")
     with pytest.raises(treadle.InputError, match=r"Plan\(reduction='sum'\)"):
         Trainer(model, loss_fn, sgd(model), Plan(2, accumulation=4, precision="64.64"))
+    trainer = Trainer(model, lambda o, y: loss_fn(o, y), sgd(model), Plan(2, accumulation=4, precision="64.64"))
+    with pytest.raises(treadle.InputError, match=r"Plan\(reduction='sum'\)"):
+        trainer.run(cut(x[:, 0], y[:, 0], 2))
     plan = Plan(2, accumulation=4, precision="64.64", reduction="sum")
     Trainer(model, loss_fn, sgd(model), plan).run(cut(x[:, 0], y[:, 0], 2))
     plain(expected, loss_fn, [(x[:, 0], y[:, 0])])

@@ -12,6 +12,7 @@ from treadle.engine.compile import GraphCache, flatten_with_signature
 from treadle.engine.core import KeyedRNG, Message, MicroBatch, Tensors, TrainState, copy_into, deliver, with_retries
 from treadle.engine.data import Outfeed
 from treadle.engine.distributed import Mesh
+from treadle.engine.means import with_densities
 from treadle.engine.optim import Updater, run_grad_hooks
 from treadle.engine.pipelining import PipelineRunner
 from treadle.engine.step import (
@@ -21,7 +22,7 @@ from treadle.engine.step import (
     PassInput,
     PassResult,
     PassSpec,
-    with_densities,
+    PythonState,
 )
 
 log = logging.getLogger("treadle")
@@ -65,6 +66,8 @@ class UpdateRunner:
         self._feeds_out_early = mesh.world.size == 1 and not (
             self._whole_batch_means or updater.optimizer.needs_closure
         )
+        # A compiled pass has no side effects, so running it again does no harm. All processes must decide alike.
+        self._compiled = self._whole_batch_means and not mesh.world.any(not (pipeline or train).has_graph)
         self._last_signature: object = None
         """The input signature of the previous update, if that was one compiled pass."""
         # If the outfeed has only the loss and metrics, gather them once per execution, since a gather blocks the host.
@@ -171,23 +174,30 @@ class UpdateRunner:
         return result, False
 
     def _accumulate(self, steps: Iterable[list[MicroBatch]], losses: list[Tensor] | None = None) -> Accumulator:
-        """Run an update's passes, with each loss divided by the whole batch's count. See `step/densities.py`."""
+        """Run an update's passes, with each loss divided by the whole batch's count. See `means/densities.py`."""
         if not self._whole_batch_means:
             return self._run_passes(steps, losses)
         densities, device = self._step.densities, self._device
-        if densities.uneven is False:
+        before = None
+        if densities.uneven is False and (self._compiled or not densities.has_sites):
             expected = densities.unknown(device)
         else:
             steps = list(steps)
             local = [batch for step in steps for batch in step if batch.samples]
             expected = densities.predict(local, self._model.state, self._mesh.replica_group, device)
+            if densities.mispredicted and not self._compiled:
+                self._train.compiler.wait_for_infeed()  # Undoing a run must not undo the data source's random draws.
+                before = PythonState(
+                    each.holder for each in (*self._step.program.guarded(), *self._step.objective.guarded())
+                )
         steps, again = itertools.tee(steps)
         accumulator = self._run_passes((with_densities(step, expected) for step in steps), losses)
-        if (true := densities.correct(accumulator.counts, accumulator.samples)) is None:
+        if (true := densities.correct(accumulator.counts, device)) is None:
             return accumulator
         del accumulator
-        corrected = densities.as_tensor(true, device)
-        return self._run_passes((with_densities(step, corrected) for step in again), losses)
+        if before:
+            before.restore()
+        return self._run_passes((with_densities(step, true) for step in again), losses)
 
     def _run_passes(self, steps: Iterable[list[MicroBatch]], losses: list[Tensor] | None) -> Accumulator:
         """Run each pass once, and sum the results. `losses` is filled with each replica's share of the summed loss."""

@@ -23,9 +23,10 @@ from treadle.engine.core import (
     has_grad_hooks,
     with_retries,
 )
-from treadle.engine.data import Infeed, Outfeed, ShardFilter, Transfer
+from treadle.engine.data import BatchAxis, Infeed, Outfeed, ShardFilter, Transfer
 from treadle.engine.distributed import SINGLE_PROCESS, Mesh, select_device
 from treadle.engine.execution import UpdateRunner
+from treadle.engine.means import Report, with_densities
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
 from treadle.engine.plan import Plan
@@ -35,8 +36,6 @@ from treadle.engine.step import (
     ForwardBackward,
     PassInput,
     pass_guards,
-    true_densities,
-    with_densities,
 )
 
 log = logging.getLogger("treadle")
@@ -56,6 +55,7 @@ class Loop:
         self._dtypes = hardware.dtypes(plan.precision)
         self._program, self._objective = program, objective
         self._scores_have_counts = True
+        self.batch_axis = BatchAxis()
         # `Plan(stages=N)` chooses its splits when the first micro-batch arrives.
         self._needs_split = plan.stage_count > len(plan.splits) + 1
         step_plan = replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
@@ -95,7 +95,12 @@ class Loop:
 
     def infeed(self, batches: Iterable[Any], *, training: bool, ahead: bool = True) -> Infeed:
         transfer = Transfer(
-            self._device, self._dtypes.data, self.plan.micro_batch, limit=training, overlap=self._overlap
+            self._device,
+            self._dtypes.data,
+            self.plan.micro_batch,
+            limit=training,
+            overlap=self._overlap,
+            axis=self.batch_axis,
         )
         # Don't prefetch a list on a CPU: there is no I/O to hide, and switching threads costs more than the copy.
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
@@ -124,7 +129,7 @@ class Loop:
         updates = UpdateRunner(
             self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
         )
-        if self._step.densities.uneven:  # Then an update starts by reading all of its data.
+        if self._step.densities.has_sites:  # Then an update may start by reading all of its data.
             infeed.read_further_ahead(self.plan.accumulation * self.plan.replicas)
         steps, samples = self.micro_steps(infeed), 0
         for first in steps:
@@ -166,23 +171,21 @@ class Loop:
         while self._step.needs_densities and self._scores_have_counts:
             if not (batch := list(itertools.islice(steps, self.plan.accumulation))):
                 return
-            densities = self._count(batch, index)
-            self._scores_have_counts, index = bool(densities), index + len(batch)
-            as_tensor = self._step.densities.as_tensor(densities, self._device)
-            yield from (with_densities(step, as_tensor) for step in batch)
+            reports = self._count(batch, index)
+            self._scores_have_counts, index = any(report.means for report in reports), index + len(batch)
+            densities = self._step.densities.true(reports, self._device)
+            yield from (with_densities(step, densities) for step in batch)
         yield from steps
 
-    def _count(self, steps: Sequence[Sequence[MicroBatch]], first: int) -> dict[str, float]:
-        unknown, samples, counts = self._step.densities.unknown(self._device), 0, []
+    def _count(self, steps: Sequence[Sequence[MicroBatch]], first: int) -> list[Report]:
+        unknown, counts = self._step.densities.unknown(self._device), []
         self._objective.only_counting = True
         try:
             for index, step in enumerate(steps, first):
-                accumulator = self._run_inference(with_densities(step, unknown), index, scored=True)
-                samples += sum(size for size, _ in accumulator.outputs[0].take()[INFERRED])
-                counts += accumulator.counts
+                counts += self._run_inference(with_densities(step, unknown), index, scored=True).counts
         finally:
             self._objective.only_counting = False
-        return true_densities(counts, samples)
+        return counts
 
     def _run_inference(self, step: Sequence[MicroBatch], index: int, scored: bool) -> Accumulator:
         if self._needs_split:

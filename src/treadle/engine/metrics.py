@@ -1,6 +1,8 @@
 """Metrics that keep state, such as those of torchmetrics. They run after each pass, outside any compiled graph."""
 
 import copy
+import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,12 +25,13 @@ class StatefulMetrics(Receiver):
         super().__init__()
         self._metrics = dict(metrics)
         self.outfeed: Outfeed | None = None
-        """Gets each training micro-batch's value, from the metrics that can be called."""
-        self.names = [name for name, metric in metrics.items() if callable(metric) and not hasattr(metric, "keys")]
+        """Gets each training micro-batch's value, or NaN where that is not one tensor. Collections are left out."""
+        self.names = [name for name, metric in metrics.items() if not hasattr(metric, "keys")]
         for metric in metrics.values():
             for part in metric.modules() if isinstance(metric, nn.Module) else ():
                 if hasattr(part, "distributed_available_fn"):  # torchmetrics would add up the processes' equal states.
                     part.distributed_available_fn = bool  # type: ignore[assignment]
+        self._scratch = {name: copy.deepcopy(metrics[name]) for name in self.names}
 
     def observe(self, by_replica: dict[int, Any], replicas: int) -> None:
         values: dict[str, list[Tensor]] = {name: [] for name in self.names}
@@ -36,10 +39,9 @@ class StatefulMetrics(Receiver):
             for name, metric in self._metrics.items():
                 device = getattr(metric, "device", "cpu")
                 output, target = collapse(pytree.tree_map_only(Tensor, lambda x, to=device: x.to(to), content))  # type: ignore[misc]
+                metric.update(output, target)
                 if self.outfeed and name in values:
-                    values[name].append(torch.as_tensor(metric(output, target)))
-                else:
-                    metric.update(output, target)
+                    values[name].append(_value_of_batch(self._scratch[name], output, target))
         if self.outfeed:
             self.outfeed.add_step(values)
 
@@ -59,3 +61,14 @@ class StatefulMetrics(Receiver):
                 )
         finally:
             self._metrics, self.outfeed = kept
+
+
+def _value_of_batch(metric: Any, output: Any, target: Any) -> Tensor:
+    metric.reset()
+    metric.update(output, target)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Such as that a small batch lacks a class.
+            value = metric.compute()
+    except ValueError:  # The batch is too small, as one sample is for R².
+        value = math.nan
+    return torch.as_tensor(value if isinstance(value, (Tensor, int, float)) else math.nan)

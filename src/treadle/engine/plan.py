@@ -19,6 +19,7 @@ COMPILE_MODES = ("auto", "on", "off")
 REDUCTIONS = ("mean", "sum", "sum_replicas")
 SCHEDULES = ("grouped", "interleaved", "sequential")
 MAX_REPLICAS = 1 << 20
+SUMMED_LOSS = "the loss has reduction='sum', but the plan averages micro-batches; use Plan(reduction='sum')"
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,7 @@ class Plan:
     def check_summed_loss(self) -> None:
         """Refuse a loss that sums over samples, if its update would depend on the size of the micro-batches."""
         if self.averages_micro_batches:
-            raise InputError(
-                "the loss has reduction='sum', but the plan averages micro-batches; use Plan(reduction='sum')"
-            )
+            raise InputError(SUMMED_LOSS)
 
     def _check_count(self, name: str, *, least: int) -> None:
         value = getattr(self, name)

@@ -25,10 +25,10 @@ def micro_batches(inputs: Any, samples: int, size: int) -> Iterator[Any]:
         yield collapse(structure.unflatten(parts))
 
 
-def join_outputs(results: Iterable[tuple[int, Any]], total: int | None) -> Any:
+def join_outputs(results: Iterable[tuple[int, Any]], total: int | None, axis: int) -> Any:
     """Concatenate (samples, output) pairs on the host, and pad other axes with NaN where their lengths differ.
 
-    `total` is the number of samples, if the inputs were cut by `micro_batches`.
+    `total` is the number of samples, if the inputs were cut by `micro_batches`. `axis` is the inputs' batch axis.
     """
     sizes, outputs = [], []
     for samples, output in results:
@@ -47,17 +47,20 @@ def join_outputs(results: Iterable[tuple[int, Any]], total: int | None) -> Any:
     main = next((parts for parts in columns if type(parts[0]) is list or getattr(parts[0], "shape", None)), ())
     shapes = [tuple(getattr(part, "shape", [len(part)])) for part in main]
     time_first = any(shape[0] != size and shape[1:2] == (size,) for shape, size in zip(shapes, sizes, strict=False))
-    if main and (time_first if total is None else sum(map(len, main)) != total):
+    if main and not axis and (time_first if total is None else sum(map(len, main)) != total):
         raise DimensionError(
             f"the output has shape {shapes[0]} for {sizes[0]} samples; "
-            "inputs and outputs need the samples along their first axis, or else predict one batch in each call"
+            "inputs and outputs need the samples along their first axis, or else give Trainer a `batch_axis`"
         )
-    return collapse(structure.unflatten(_join(parts) for parts in columns))
+    return collapse(structure.unflatten(_join(parts, sizes, axis) for parts in columns))
 
 
-def _join(parts: tuple[Any, ...]) -> Any:
+def _join(parts: tuple[Any, ...], sizes: list[int], preferred: int) -> Any:
     if isinstance(parts[0], Tensor):
-        return join(torch.atleast_1d(parts), math.nan)
+        # An output may have its samples elsewhere than the inputs, as an RNN's final state does.
+        fits = (n for n in (preferred, 0, 1) if [part.shape[n : n + 1] for part in parts] == [(x,) for x in sizes])
+        axis = next(fits, 0)
+        return join([part.transpose(0, axis) for part in torch.atleast_1d(parts)], math.nan).transpose(0, axis)
     if type(parts[0]) is list:
         return [item for part in parts for item in part]
     # Another object, such as an attention cache, has no joined form unless every batch returned the same.

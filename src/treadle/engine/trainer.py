@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,13 +18,13 @@ from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, 
 from treadle.engine.distributed import write_on_rank_zero
 from treadle.engine.fitting import Fit, FitOptions, History, TrainerParts
 from treadle.engine.loop import Loop
+from treadle.engine.means import PooledScores
 from treadle.engine.metrics import StatefulMetrics, is_stateful
 from treadle.engine.nn import program_for
 from treadle.engine.optim import LossScale, TorchOptimizer, Updater, as_list
 from treadle.engine.pipelining import LayerCost
 from treadle.engine.plan import Plan
 from treadle.engine.predictions import join_outputs, micro_batches
-from treadle.engine.step import PooledScores
 from treadle.errors import DimensionError, InputError, UnsupportedError
 
 log = logging.getLogger("treadle")
@@ -62,6 +62,7 @@ class Trainer:
             plain numbers, or be objects with `update`, `compute` and `reset`, as in torchmetrics.
         callback: Called by `run` and `fit` with each `Execution`.
         device: The default is CUDA where there is a GPU, and else the CPU.
+        batch_axis: The inputs' axis of samples, such as 1 if time comes first. The default infers it.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Trainer:
         metrics: Mapping[str, Any] | None = None,
         callback: Callable[[Execution], object] | None = None,
         device: torch.device | str | None = None,
+        batch_axis: int | None = None,
     ) -> None:
         metrics, optimizers = metrics or {}, as_list(optimizer)
         _check_arguments(loss_fn, optimizers, plan, metrics)
@@ -93,6 +95,9 @@ class Trainer:
             observer=self._stateful.observe if stateful else None,
         )
         loop = self._loop = Loop(self._program, self._objective, plan, device)
+        if batch_axis not in (None, 0, 1):
+            raise InputError(f"batch_axis={batch_axis!r} is not supported; use 0, 1 or None")
+        loop.batch_axis.index = batch_axis
         self._optimizer = TorchOptimizer(
             optimizers, as_list(scheduler), clip_norm, loop.compiler, lambda: loop.train_state.updates
         )
@@ -172,7 +177,7 @@ class Trainer:
         if self.updates == before:
             log.warning("run has trained nothing: the data is empty, or is an iterator that has been used up")
         else:
-            self._end_epoch(self._loop.train_state.epochs + 1, None)
+            self._end_epoch(self._loop.train_state.epochs + 1, {}, {})
         return collected.drain()
 
     def fit(
@@ -223,7 +228,7 @@ class Trainer:
             self._program,
             self._optimizers,
             [*self._objective.names],
-            lambda data, planned, ends_at: self._executions(data, (), ends_at, planned),
+            lambda data, planned, ends_at: self._executions(data, ["samples"], ends_at, planned),
             self._score,
             self._end_epoch,
             None if callback is None else lambda *fields: callback(Execution(*fields)),
@@ -281,24 +286,35 @@ class Trainer:
         scores = self._score(batches)
         if self.updates > self._evaluated_at:
             self._evaluated_at = self.updates
-            metrics = {name: scores[name] for name in self._metric_names if name in scores}
-            self._optimizer.schedulers.after_evaluation(self._loop.train_state.epochs, scores["loss"], metrics)
+            self._optimizer.schedulers.after_score(self._loop.train_state.epochs, self._plateau_scores(scores))
         return scores
 
     def _score(self, batches: Iterable[Any]) -> dict[str, Any]:
         pooled = PooledScores()
-        with self._stateful.evaluating() as of_stateful:
+        with self._stateful.evaluating() as of_stateful, ExitStack() as stack:
+            self._objective.pooled_scores = pooled
+            stack.callback(setattr, self._objective, "pooled_scores", None)
             for samples, scores in self._infer(batches, scored=True):
                 pooled.add(samples, scores)
             if not pooled.samples:
                 raise DimensionError("there is no data to evaluate")
         return pooled.means() | of_stateful | {"samples": pooled.samples}
 
-    def _end_epoch(self, epoch: int, score: float | None) -> None:
-        """Step the schedulers that go by epochs or by a score. `epoch` is the number of epochs done."""
+    def _end_epoch(self, epoch: int, scores: Mapping[str, Any], monitored: Mapping[str, float]) -> None:
+        """Step the schedulers that go by epochs or by a score.
+
+        `epoch` is the number of epochs done. `monitored` maps "min" or "max" to a score that takes precedence.
+        """
         self._loop.train_state.epochs = epoch
-        self._evaluated_at = self._evaluated_at if score is None else self.updates
-        self._optimizer.schedulers.after_epoch(epoch, score)
+        self._optimizer.schedulers.after_epoch(epoch)
+        if scores:
+            self._evaluated_at = self.updates
+            self._optimizer.schedulers.after_score(epoch, {**self._plateau_scores(scores), **monitored})
+
+    def _plateau_scores(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        """By its mode, the score that a plateau scheduler follows: the loss, or the first metric."""
+        metrics = [scores[name] for name in self._metric_names if name in scores]
+        return {"min": scores["loss"]} | ({"max": metrics[0]} if metrics else {})
 
     def predict(self, inputs: Any) -> Any:
         """Return the model's output for all samples, in inference mode, on the host.
@@ -306,13 +322,13 @@ class Trainer:
         `inputs` is a tensor or array with any number of samples, or a tuple or dict of them. Any other
         iterable, a list included, yields one batch of inputs at a time.
         """
-        total = None
+        total, axis = None, self._loop.batch_axis.index or 0
         if isinstance(inputs, (Tensor, np.ndarray, tuple, Mapping)):
             total = count_samples(inputs)
-            inputs = micro_batches(inputs, total, self._plan.micro_batch)
+            inputs = [inputs] if axis else micro_batches(inputs, total, self._plan.micro_batch)
         # Number each call's micro-steps apart, so that a model that is random in inference draws afresh.
         first, self._predictions = self._predictions << 32, self._predictions + 1
-        return join_outputs(self._infer(Unlabelled(inputs), scored=False, first=first), total)
+        return join_outputs(self._infer(Unlabelled(inputs), scored=False, first=first), total, axis)
 
     def survey(self, batch: Any) -> list[LayerCost]:
         """Profile one `(inputs, target)`, and return the cost of each layer at which a stage could start."""
@@ -368,7 +384,7 @@ class Trainer:
 
     def _modes(self, request: OutfeedRequest) -> dict[str, Mode]:
         always: dict[str, Mode] = dict.fromkeys([*self._objective.names, *self._stateful.names], "all")
-        return always | check_modes(request, [*always, "output", *self._program.names])
+        return always | check_modes(request, [*always, "output", "samples", *self._program.names])
 
 
 def _check_arguments(loss_fn: object, optimizers: list[object], plan: object, metrics: object) -> None:

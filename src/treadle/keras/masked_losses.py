@@ -10,7 +10,8 @@ import torch
 from keras import ops
 from keras.src.losses import loss as keras_loss
 
-from treadle.engine.core import active_frame, batch_mean
+from treadle.engine.core import active_frame
+from treadle.engine.means import batch_mean
 
 _reduce = keras_loss.reduce_weighted_values
 

@@ -1,7 +1,7 @@
 """The interfaces that front ends implement (`Program`, `Objective`), and the types that the whole engine shares."""
 
+from treadle.engine.core.calls import is_in_place, name_of, tensor_arguments
 from treadle.engine.core.frame import Frame, Message, Moments, Receiver, active_frame, address_of, deliver, sink_at
-from treadle.engine.core.means import IN_REENTRANT_CHECKPOINT, MeanInterceptor, SafeDivide, WholeBatchMeans, batch_mean
 from treadle.engine.core.numerics import NumericsChecks, check_state
 from treadle.engine.core.objective import RESERVED_NAMES, FunctionObjective, Objective, Score
 from treadle.engine.core.program import (
@@ -14,15 +14,23 @@ from treadle.engine.core.program import (
     stage_starts,
     with_retries,
 )
-from treadle.engine.core.provenance import Recipe, call_out_of_place, is_in_place, name_of, tensor_arguments
 from treadle.engine.core.rng import KeyedRNG, make_key
 from treadle.engine.core.rng_state import keyed_rng_state
 from treadle.engine.core.rounding import HALF_DTYPES, upcast_to_float32
-from treadle.engine.core.tensors import MicroBatch, Tensors, copy_into, is_per_sample_list, stored_values, tensors_in
+from treadle.engine.core.tensors import (
+    MicroBatch,
+    Tensors,
+    copy_into,
+    is_per_sample_list,
+    per_sample_lists,
+    stored_values,
+    tensors_in,
+)
 from treadle.engine.core.torch_internals import (
     TorchDispatchMode,
     foreach_copy,
     has_grad_hooks,
+    in_function_transform,
     pytree,
     suspended_grad_hooks,
     version,

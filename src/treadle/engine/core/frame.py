@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from treadle.engine.core.means import MeanInterceptor
 from treadle.engine.core.numerics import NumericsChecks
 from treadle.engine.core.rng import KeyedRNG
 from treadle.engine.core.tensors import Tensors
@@ -81,7 +80,8 @@ class Frame:
     checks: NumericsChecks | None = None
     replica: int | None = None
     """The replica whose loss is being computed, as an index within its norm group."""
-    means: MeanInterceptor | None = None
+    means: Any = None
+    """The pass's `MeanInterceptor`, if it has one."""
 
     named: Tensors = field(default_factory=dict)
     retained: Tensors = field(default_factory=dict)

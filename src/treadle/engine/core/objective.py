@@ -11,6 +11,7 @@ from treadle.engine.core.frame import Frame, Sink
 from treadle.engine.core.program import Guarded
 from treadle.engine.core.tensors import MicroBatch, Tensors
 from treadle.engine.core.trees import expand
+from treadle.engine.plan import SUMMED_LOSS
 from treadle.errors import InputError
 
 Score = Callable[[Any, Any], Any]
@@ -22,11 +23,11 @@ class Objective(ABC):
     names: Collection[str]
     """The names of the scalars that `score` always returns. One of them is "loss"."""
     whole_batch_means = True
-    """Whether a loss that has its own count divides by that of the whole update. See `core/means.py`."""
+    """Whether a loss that has its own count divides by that of the whole update. See `means/intercept.py`."""
     only_counting = False
     """True during passes that are run only for their losses' counts. `score` must then update no metric."""
-    pools_scores = False
-    """Whether inference gives `BatchScores`, which add up over a dataset, in place of the scores."""
+    pooled_scores: Any = None
+    """A `PooledScores`, while inference is to give its `BatchScores` in place of the scores."""
     has_observer = False
     """Whether user code gets each update's outputs."""
 
@@ -48,8 +49,6 @@ class FunctionObjective(Objective):
 
     `observer` gets each replica's (output, target) after the update, for metrics that keep state.
     """
-
-    pools_scores = True
 
     def __init__(
         self,
@@ -76,6 +75,13 @@ class FunctionObjective(Objective):
             if name == "loss" and (taken := parts.keys() & {*self._scores, *RESERVED_NAMES} - {"loss"}):
                 raise InputError(f"the loss returns a value named {min(taken)!r}, which is taken; rename it")
             values |= parts
+        if (
+            frame.training
+            and frame.means
+            and isinstance(values["loss"], Tensor)
+            and frame.means.is_summed_loss(values["loss"])
+        ):
+            raise InputError(SUMMED_LOSS)
         means = {name: self._mean(name, value, frame) for name, value in values.items()}
         return means | {"loss": sum(frame.penalties, means["loss"])}
 

@@ -14,7 +14,7 @@ class MicroBatch(NamedTuple):
     target: Any
     samples: int
     densities: Tensor | None = None
-    """If this is one of several parts of a batch, the whole batch's counts per sample. See `core/means.py`."""
+    """If this is one of several parts of a batch, the whole batch's counts per sample. See `means/intercept.py`."""
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

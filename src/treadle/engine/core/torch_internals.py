@@ -30,6 +30,11 @@ def active_dispatch_modes() -> list[Any]:
     return _get_current_dispatch_mode_stack()
 
 
+def in_function_transform() -> bool:
+    """Return whether the caller runs under `torch.vmap` or another of `torch.func`'s transforms."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_grad_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 

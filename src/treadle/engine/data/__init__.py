@@ -2,5 +2,5 @@
 
 from treadle.engine.data.infeed import Infeed, SyntheticData, Transfer, length_of
 from treadle.engine.data.outfeed import Mode, Outfeed, check_modes, join, stack
-from treadle.engine.data.samples import count_samples
+from treadle.engine.data.samples import BatchAxis, count_samples
 from treadle.engine.data.sharding import ShardFilter, Unlabelled, own_share

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import MicroBatch, collapse, expand, pytree
-from treadle.engine.data.samples import ARRAYS, count_samples, is_time_major, second_axis
+from treadle.engine.data.samples import ARRAYS, BatchAxis
 from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
 
@@ -54,10 +54,17 @@ class Transfer:
     """
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, micro_batch: int, *, overlap: bool, limit: bool = True
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        micro_batch: int,
+        *,
+        overlap: bool,
+        limit: bool = True,
+        axis: BatchAxis | None = None,
     ) -> None:
         self._device, self._dtype, self._micro_batch, self._limit = device, dtype, micro_batch, limit
-        self._time_major = False
+        self._axis = axis or BatchAxis()
         self._on_cpu = device.type == "cpu"
         self._streams = (torch.cuda.current_stream(device), _get_copy_stream(device)) if overlap else None
 
@@ -71,15 +78,12 @@ class Transfer:
             raise InputError(f"a micro-batch must be an (inputs, target) pair or a dict; found {found}")
         if self._streams:
             self._streams[1].record_event().synchronize()
-        samples = second_axis(inputs) if self._time_major else count_samples(inputs, target, self._micro_batch)
-        if samples > self._micro_batch:
-            if is_time_major(inputs, target, self._micro_batch):
-                self._time_major, samples = True, self._micro_batch
-            elif self._limit:
-                raise DimensionError(
-                    f"a micro-batch has {samples} samples, but micro_batch={self._micro_batch}; "
-                    "each item of the data is one replica's micro-batch"
-                )
+        samples = self._axis.count(inputs, target, self._micro_batch, training=self._limit)
+        if self._limit and samples > self._micro_batch:
+            raise DimensionError(
+                f"a micro-batch has {samples} samples, but micro_batch={self._micro_batch}; "
+                "each item of the data is one replica's micro-batch"
+            )
         return MicroBatch(inputs, target, samples)
 
     def _copy_part(self, part: Any) -> Any:

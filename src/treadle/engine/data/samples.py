@@ -1,6 +1,7 @@
 """Counts the samples of a micro-batch, whose tensors need not all have them along the first axis."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,15 +33,35 @@ def count_samples(inputs: Any, target: Any = None, expected: int | None = None) 
     return samples
 
 
-def is_time_major(inputs: Any, target: Any, micro_batch: int) -> bool:
+@dataclass
+class BatchAxis:
+    """The axis of the inputs along which the samples lie. Unless the user states it, training data may show it."""
+
+    index: int | None = None
+
+    def count(self, inputs: Any, target: Any, micro_batch: int, *, training: bool) -> int:
+        if self.index:
+            return _first_with_axis(inputs, self.index).shape[self.index]
+        samples = count_samples(inputs, target, micro_batch)
+        if training and self.index is None and isinstance(inputs, Tensor) and inputs.ndim > 1:
+            shape = inputs.shape
+            if shape[0] != samples == shape[1] or (
+                samples > micro_batch and _is_time_major(inputs, target, micro_batch)
+            ):
+                self.index, samples = 1, shape[1]
+        return samples
+
+
+def _is_time_major(inputs: Tensor, target: Any, micro_batch: int) -> bool:
     """Return whether a batch that is too long for the plan is a batch of sequences, of shape [time, samples, ...]."""
-    first, *others = _arrays((inputs, target))
-    is_sequence = first.ndim > 2 or not first.is_floating_point()
-    return is_sequence and all(array.shape[1:2] == (micro_batch,) for array in (first, *others))
+    is_sequence = inputs.ndim == (3 if inputs.is_floating_point() else 2) and micro_batch > 1
+    return is_sequence and all(array.shape[1:2] == (micro_batch,) for array in _arrays((inputs, target)))
 
 
-def second_axis(inputs: Any) -> int:
-    return _arrays(inputs)[0].shape[1]
+def _first_with_axis(inputs: Any, axis: int) -> Any:
+    if (found := next((array for array in _arrays(inputs) if array.ndim > axis), None)) is None:
+        raise DimensionError(f"batch_axis={axis}, but no input has that many axes")
+    return found
 
 
 def _common_length(inputs: Any, target: Any, expected: int | None) -> int:

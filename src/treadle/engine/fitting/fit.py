@@ -54,7 +54,7 @@ class TrainerParts:
     executions: Callable[[Iterable[Any], int | None, Callable[[int], bool]], Generator[Any, None, None]]
     """Takes the batches, the update at which the run will end, and a test for the updates that end an execution."""
     score: Callable[[Iterable[Any]], Record]
-    end_epoch: Callable[[int, float], None]
+    end_epoch: Callable[[int, Mapping[str, Any], Mapping[str, float]], None]
     callback: Callable[[int, int, Tensors], object] | None
     """Takes the fields of an `Execution`."""
 
@@ -158,10 +158,12 @@ class Fit(BaseEpochLoop[Trainable, _FitState]):
             state.in_epoch, self._rest = True, ()
             with closing(self._parts.executions(for_infeed(batches), planned, self._ends_execution)) as executions:
                 for execution in executions:
+                    sizes = execution.outfeed.pop("samples").double()
                     if self._parts.callback:
                         self._for_callback.append((execution.samples, execution.outfeed))
                     count = cursor.consume(execution.outfeed["loss"].numel())  # Without the padding of a short step.
                     scalars = {name: values for name, values in execution.outfeed.items() if values.ndim == 2}
+                    scalars["samples"] = sizes / self._plan.micro_batch
                     yield Chunk(execution.samples, {k: v.flatten()[:count].tolist() for k, v in scalars.items()}, False)
             self._check_not_empty("batches", cursor)
             self._call_back()
@@ -246,6 +248,7 @@ class Fit(BaseEpochLoop[Trainable, _FitState]):
 
     def _score_epoch(self, record: Record) -> None:
         options, epoch = self._options, self._parts.loop.train_state.epochs
+        scores = {name.removeprefix("training_"): value for name, value in record.items()}
         if cursor := self._cursors.get("validation"):
             self._show("validating")
             batches = cursor.open(epoch)
@@ -264,7 +267,7 @@ class Fit(BaseEpochLoop[Trainable, _FitState]):
             )
         self.state.compete(record, lambda each: sign * each[options.monitored], eligible=math.isfinite(score))
         self.state.records.append(record)
-        self._parts.end_epoch(epoch + 1, score)
+        self._parts.end_epoch(epoch + 1, scores, {options.direction(): score})
 
     def _keep_best(self) -> None:
         if self._directory:

@@ -1,6 +1,7 @@
 """The metrics of a run so far. They are saved in checkpoints, so a resumed run logs and decides the same."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,13 +19,18 @@ class Means:
     """A short update counts in proportion to its micro-batches."""
 
     def add(self, values: Mapping[str, Sequence[float]], per_update: int) -> None:
-        """Add one update's values, one for each micro-batch. A full update has `per_update` of them."""
+        """Add one update's values, one for each micro-batch. A full update has `per_update` of them.
+
+        "samples", if it is given, is each micro-batch's size as a fraction of the plan's.
+        """
+        weights = values.get("samples") or [1] * len(values["loss"])
+        self.updates += 1 if sum(weights) == per_update else sum(weights) / per_update
         for name, row in values.items():
+            mean = sum(map(operator.mul, row, weights)) / per_update
             if name == "loss":
-                self.loss_sum += sum(row) / per_update
-                self.updates += 1 if len(row) == per_update else len(row) / per_update
-            else:
-                self.metric_sums[name] = self.metric_sums.get(name, 0) + sum(row) / per_update
+                self.loss_sum += mean
+            elif name != "samples":
+                self.metric_sums[name] = self.metric_sums.get(name, 0) + mean
 
     def means(self) -> Record:
         metrics = {f"training_{name}": total / self.updates for name, total in self.metric_sums.items()}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from treadle.engine.core import Frame, Guarded, KeyedRNG, Program, Stage, Tensors, make_key, map_tensors
 from treadle.engine.nn import torch_internals
 from treadle.engine.nn.channels_last import ChannelsLast
-from treadle.engine.nn.modes import in_mode
+from treadle.engine.nn.modes import in_mode, with_train_overrides
 from treadle.engine.nn.split import SplitModule
 from treadle.errors import InputError
 
@@ -51,6 +51,10 @@ class ModuleProgram(Program):
         return True
 
     def mode(self, training: bool) -> AbstractContextManager[None]:
+        model = self._roots[""]
+        return with_train_overrides(model) if training and model.training else self._mode(training)
+
+    def _mode(self, training: bool) -> AbstractContextManager[None]:
         """Training never switches the loss, which may hold a frozen teacher."""
         return in_mode([self._roots[""]] if training else [*self._roots.values()], training)
 
@@ -102,7 +106,7 @@ class ModuleProgram(Program):
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.mode(frame.training))
+            stack.enter_context(self._mode(frame.training))
             stack.callback(_write, self._weight_slots, self.weights())
             stack.callback(_write, self._state_slots, self.state())
             _write(self._weight_slots, frame.weights)

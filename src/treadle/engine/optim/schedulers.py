@@ -16,7 +16,7 @@ class Schedulers:
 
     def __init__(self, schedulers: Sequence[Any], optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.all = list(schedulers)
-        self._on_score = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
+        self._on_score = [each for each in schedulers if isinstance(_plateau_of(each), ReduceLROnPlateau)]
         self._counting = [each for each in schedulers if hasattr(each, "step_update")]
         self._per_update = [each for each in schedulers if each not in (*self._on_score, *self._counting)]
         for scheduler in schedulers:
@@ -46,21 +46,17 @@ class Schedulers:
         for scheduler in self._counting:
             scheduler.step_update(updates)
 
-    def after_epoch(self, epochs: int, score: float | None) -> None:
+    def after_epoch(self, epochs: int) -> None:
         for scheduler in self._counting:
-            takes_score = score is not None and "metric" in inspect.signature(scheduler.step).parameters
-            scheduler.step(epochs, **{"metric": score} if takes_score else {})
-        if score is not None:
-            for scheduler in self._on_score:
-                scheduler.step(score)
+            scheduler.step(epochs)
 
-    def after_evaluation(self, epochs: int, loss: float, metrics: Mapping[str, float]) -> None:
-        """Step each plateau scheduler on the loss, or on the first metric if it looks for a maximum."""
-        for scheduler in self.all:
-            plateau = getattr(scheduler, "lr_scheduler", scheduler)  # timm's wraps torch's.
-            if not isinstance(plateau, ReduceLROnPlateau):
-                continue
-            if plateau.mode == "max" and not metrics:
+    def after_score(self, epochs: int, by_mode: Mapping[str, float]) -> None:
+        """Step each plateau scheduler on the score for its mode, which is "min" or "max"."""
+        for scheduler in self._on_score:
+            if (mode := _plateau_of(scheduler).mode) not in by_mode:
                 raise InputError("a scheduler with mode='max' needs a metric to follow; pass `metrics=` to Trainer")
-            score = loss if plateau.mode == "min" else next(iter(metrics.values()))
-            scheduler.step(*[score] if scheduler is plateau else [epochs, score])
+            scheduler.step(*[by_mode[mode]] if isinstance(scheduler, ReduceLROnPlateau) else [epochs, by_mode[mode]])
+
+
+def _plateau_of(scheduler: Any) -> Any:
+    return getattr(scheduler, "lr_scheduler", scheduler)  # timm's wraps torch's.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, sink_at, tensors_in
 from treadle.engine.distributed import Group, Mesh, SyncGroup
-from treadle.engine.step.densities import Count
+from treadle.engine.means import Report, on_host
 from treadle.engine.step.forward_backward import ModelTensors, PassResult
 from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
@@ -61,9 +61,8 @@ class Accumulator:
         self.local_named: list[MicroStepOutput] = []
         self.outputs: list[MicroStepOutput] = []
         self.samples = 0
-        self.counts: list[Count] = []
-        """The counts of all processes' passes, after `gather`."""
-        self._counts: list[tuple[str, Tensor]] = []
+        self.counts: list[Report] = []
+        """After `gather`, those of all processes' passes."""
         self._target_samples: list[Tensor] = []
 
     def begin_step(self) -> int:
@@ -82,7 +81,7 @@ class Accumulator:
         # All processes of a sync group have the same statistics, so only the first one counts them.
         if work.sync_group is None or work.sync_group.sample_offset == 0:
             self.statistics[part].add_group(result.new_state, result.moments)
-        self._counts += result.counts
+        self.counts += result.counts
         self.metric_state |= result.new_metric_state
         self.add_named(work, result.named, result.messages)
 
@@ -123,8 +122,7 @@ class Accumulator:
 
     def gather(self, mesh: Mesh) -> None:
         """Merge in the other processes' samples, counts, outfeed tensors and messages, and sum their metric state."""
-        values = torch.stack([numbers for _, numbers in self._counts]).tolist() if self._counts else []
-        self.counts = [Count(site, *each) for (site, _), each in zip(self._counts, values, strict=True)]
+        self.counts = on_host(self.counts)
         if mesh.world.size == 1:
             return
         local = [output.map_sinks(address_of) for output in self.outputs]  # Send each callback's id, not the object.

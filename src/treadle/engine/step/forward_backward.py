@@ -27,7 +27,6 @@ from treadle.engine.core import (
     Objective,
     Program,
     Tensors,
-    WholeBatchMeans,
     check_state,
     expand,
     keyed_rng_state,
@@ -36,11 +35,10 @@ from treadle.engine.core import (
     tensors_in,
 )
 from treadle.engine.distributed import SyncBatchNormMode, SyncGroup
+from treadle.engine.means import Densities, MeanInterceptor, Report
 from treadle.engine.plan import Plan, check_device_mapping
-from treadle.engine.step.densities import Densities
 from treadle.engine.step.gradients import differentiate
 from treadle.engine.step.norm_groups import concatenate, split
-from treadle.engine.step.pooled_scores import ScoreSplitter
 from treadle.engine.step.recompute import Recomputation
 from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
@@ -77,8 +75,7 @@ class PassResult(NamedTuple):
     moments: dict[str, Moments]
     named: Named
     messages: list[Message]
-    counts: Sequence[tuple[str, Tensor]] = ()
-    """See `WholeBatchMeans.counts`."""
+    counts: Sequence[Report] = ()
 
 
 class ForwardBackward:
@@ -143,14 +140,14 @@ class ForwardBackward:
     ) -> Frame:
         """Return a new frame: for training with a `spec`, and for inference without. `scored` is the pass's data."""
         wanted = spec.wanted if spec else ()
-        inner = [name for name in wanted if name != "output" and name not in self.objective.names]
+        inner = [name for name in wanted if name not in ("output", "samples") and name not in self.objective.names]
         backward = spec is not None and not spec.overflow_expected
         checks = NumericsChecks(backward=backward) if self.plan.check_numerics else None
         frame = Frame(*model, training=bool(spec), rng=KeyedRNG(key), requested=inner, checks=checks)
         if scored and scored[0].densities is not None:
-            frame.means = WholeBatchMeans(scored, model.state, self.densities)
-        elif scored and spec is None and self.objective.pools_scores:
-            frame.means = ScoreSplitter(scored)
+            frame.means = MeanInterceptor(scored, model.state, self.densities.lookup)
+        elif scored and spec is None and self.objective.pooled_scores:
+            frame.means = MeanInterceptor(scored, {})
         return frame
 
     @contextmanager
@@ -209,11 +206,13 @@ class ForwardBackward:
     def score(self, group: Sequence[MicroBatch], output: Any, frame: Frame, spec: PassSpec) -> tuple[Any, Named]:
         """Return the group's loss, and the scores and output that `spec` requests."""
         sizes = [batch.samples for batch in group]
-        outputs = split(output, sizes, "the model's output")
+        outputs = split(output, sizes, "the model's output", frame.weights.values())
         scored = [self._score(index, batch, outputs[index], frame) for index, batch in enumerate(group)]
         # A loss that returns a dict has further scores, which are fed out along with "loss".
         names = [name for name in scored[0] if (name if name in self.objective.names else "loss") in spec.wanted]
         named = {name: [scores[name] for scores in scored if name in scores] for name in names}
+        if "samples" in spec.wanted:
+            named["samples"] = [frame.rng.key.new_full((), size) for size in sizes]
         if "output" in spec.wanted:
             named["output"] = [_first_output(part) for part in outputs]
         return sum(scores["loss"] * n for scores, n in zip(scored, self.loss_weights(group), strict=True)), named
@@ -264,13 +263,13 @@ class ForwardBackward:
 
     def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> PassResult:
         result: Any = self._score(0, batch, output, frame) if scored else output
-        if isinstance(frame.means, ScoreSplitter):
-            result = frame.means.split(result)
+        if scored and (pooled := self.objective.pooled_scores):
+            result = pooled.keep(result, frame.means.end_scoring(result), frame.means)
         named = {INFERRED: [(batch.samples, result)]}
         return PassResult({}, {}, frame.new_metric_state, {}, named, frame.messages, self.counts(frame))
 
-    def counts(self, frame: Frame) -> Sequence[tuple[str, Tensor]]:
-        return frame.means.counts if isinstance(frame.means, WholeBatchMeans) else ()
+    def counts(self, frame: Frame) -> Sequence[Report]:
+        return frame.means.reports() if frame.means and not self.objective.pooled_scores else ()
 
     def _check_state(self, frame: Frame) -> None:
         statistics = RunningStats(frame.state, self.program.pooled_norms)
@@ -281,8 +280,10 @@ class ForwardBackward:
     def _score(self, replica: int, batch: MicroBatch, output: Any, frame: Frame) -> Tensors:
         frame.replica = replica
         if frame.means:
-            frame.means.replica = replica
+            frame.means.begin_scoring(replica)
         scores = self.objective.score(batch, output, frame)
+        if batch.densities is not None and frame.means:
+            frame.means.end_scoring({"loss": scores["loss"]})
         if frame.checks:
             frame.checks.after("the loss", scores["loss"])
         return scores

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from treadle.engine.core import SafeDivide, suspended_grad_hooks
+from treadle.engine.core import suspended_grad_hooks
+from treadle.engine.means import SafeDivide
 
 
 def differentiate(

@@ -1,7 +1,7 @@
 """Joins the micro-batches of a norm group into one batch, and splits the results among the replicas again."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -46,18 +46,19 @@ def concatenate(group: Sequence[MicroBatch]) -> Any:
     return list(joined) if type(group[0].inputs) is list else joined
 
 
-def split(values: Any, sizes: Sequence[int], what: str | None) -> list[Any]:
-    """Split a pytree along the first axis into one part for each replica. Each part gets every scalar.
+def split(values: Any, sizes: Sequence[int], what: str | None, whole: Iterable[Tensor] = ()) -> list[Any]:
+    """Split a pytree along the first axis into one part for each replica. Each part gets every scalar, and `whole`.
 
     A tensor whose length is not `sum(sizes)` raises an error that names `what`, or goes to each part if `what` is None.
     """
     if len(sizes) == 1:
         return [values]
+    shared = set(map(id, whole))
 
     def parts(leaf: Any) -> Sequence[Any]:
         if type(leaf) is list:
             return [leaf[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-        if isinstance(leaf, Tensor) and leaf.ndim:
+        if isinstance(leaf, Tensor) and leaf.ndim and id(leaf) not in shared:
             if len(leaf) == sum(sizes):
                 return leaf.split(list(sizes))
             if what is not None:

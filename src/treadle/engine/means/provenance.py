@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.engine.core.torch_internals import pytree
+from treadle.engine.core import is_in_place, name_of, pytree, tensor_arguments
 
 _MOVES_FIRST_AXIS = {"T", "mT", "t", "transpose", "swapaxes", "permute", "movedim", "moveaxis", "stack"}
+_AXIS_POSITIONS = {"unbind": 1, "select": 1, "narrow": 1, "split": 2, "chunk": 2, "tensor_split": 2}
 _JOINS = {"cat", "concat", "concatenate", "stack"}
-_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or", "xor")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Recipe:
             done[self] = sources[self.arguments].clone()
         else:
             args, kwargs = pytree.tree_map_only(Recipe, lambda recipe: recipe.run(sources, done), self.arguments)
-            done[self] = call_out_of_place(self.function, args, kwargs)
+            done[self] = _call_out_of_place(self.function, args, kwargs)
         return done[self]
 
 
@@ -39,8 +39,8 @@ class Origin(NamedTuple):
     recipe: Recipe | Tensor | None
     """A tensor from outside the pass stands for itself. None means that the value depends on the model's weights."""
     batch_first: bool = False
-    one_sample: bool = False
-    """Whether the tensor belongs to a single sample, as `y[i]` does in a loop over the batch."""
+    some_rows: bool = False
+    """Whether the tensor holds only some rows of the batch, as `y[i]` does in a loop over the samples."""
 
 
 class Provenance:
@@ -48,8 +48,8 @@ class Provenance:
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
         self._inheriting = False
 
-    def add_source(self, tensor: Tensor, key: Hashable, *, batch_first: bool = False, one_sample: bool = False) -> None:
-        self._set(tensor, Origin(Recipe(None, key), batch_first, one_sample))
+    def add_source(self, tensor: Tensor, key: Hashable, *, batch_first: bool = False, some_rows: bool = False) -> None:
+        self._set(tensor, Origin(Recipe(None, key), batch_first, some_rows))
 
     def of(self, tensor: Tensor) -> Origin:
         reference, origin = self._origins.get(id(tensor), (None, None))
@@ -68,8 +68,8 @@ class Provenance:
         finally:
             self._inheriting = False
 
-    def record(self, function: Any, args: Any, kwargs: Any, result: Any, samples: int) -> None:
-        """Note the origin of a torch function's results. `samples` is the length of a batch-first tensor."""
+    def record(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Note the origin of a torch function's results."""
         name = name_of(function)
         result = args[0] if name == "__setitem__" else result
         several = isinstance(result, (tuple, list))
@@ -87,30 +87,19 @@ class Provenance:
                 function, args, kwargs = torch.flatten, args[:1], {}  # Without the length, which differs among batches.
             arguments = pytree.tree_map_only(Tensor, lambda tensor: self.of(tensor).recipe, (args, kwargs))
             recipe = Recipe(function, arguments)
-        from_one_sample, from_batch = any(o.one_sample for o in origins), any(o.batch_first for o in origins)
-        picks = bool(origins) and origins[0].batch_first and _picks_one_row(name, args, kwargs, samples)
-        one_sample = picks or (from_one_sample and name not in _JOINS)
-        batch_first = (from_one_sample and name in _JOINS) or (from_batch and name not in _MOVES_FIRST_AXIS)
+        from_rows, from_batch = any(o.some_rows for o in origins), any(o.batch_first for o in origins)
+        picks = bool(origins) and origins[0].batch_first and _picks_rows(name, args, kwargs)
+        some_rows = picks or (from_rows and name not in _JOINS)
+        batch_first = (from_rows and name in _JOINS) or (from_batch and name not in _MOVES_FIRST_AXIS)
         for index, tensor in results:
             part = Recipe(operator.getitem, ((recipe, index), {})) if several and recipe else recipe
-            self._set(tensor, Origin(part, batch_first and not one_sample, one_sample))
+            self._set(tensor, Origin(part, batch_first and not some_rows, some_rows))
 
     def _set(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[id(tensor)] = weakref.ref(tensor), origin
 
 
-def name_of(function: Any) -> str:
-    """Return a torch function's name. That of a property, such as `x.T`, is on the descriptor."""
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
-
-
-def is_in_place(function: Any) -> bool:
-    name = name_of(function)
-    return (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or name in _IN_PLACE_OPERATORS
-
-
-def call_out_of_place(function: Any, args: Any, kwargs: Any) -> Any:
+def _call_out_of_place(function: Any, args: Any, kwargs: Any) -> Any:
     """Call a torch function. If it works in place, give it a copy to change, and return that."""
     if not is_in_place(function):
         return function(*args, **kwargs)
@@ -118,22 +107,12 @@ def call_out_of_place(function: Any, args: Any, kwargs: Any) -> Any:
     return copy
 
 
-def tensor_arguments(arguments: Iterable[Any]) -> Iterator[Tensor]:
-    """Yield the tensors in nested lists and tuples. This runs for each operation, where `pytree` would be too slow."""
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            yield argument
-        elif isinstance(argument, (tuple, list)):
-            yield from tensor_arguments(argument)
-
-
-def _picks_one_row(name: str, args: Any, kwargs: Any, samples: int) -> bool:
-    if name not in ("__getitem__", "unbind", "select", "split") or not args or args[0].shape[:1] != (samples,):
-        return False
+def _picks_rows(name: str, args: Any, kwargs: Any) -> bool:
     if name == "__getitem__":
         index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
         if isinstance(index, slice):
-            return isinstance(index.start, int) and index.stop == index.start + 1
+            return isinstance(index.start, int) and isinstance(index.stop, int) and index.stop > 0
         return type(index) is int or (isinstance(index, Tensor) and index.ndim == 0)
-    position = 2 if name == "split" else 1
-    return kwargs.get("dim", (*args, 0)[min(position, len(args))]) == 0 and (name != "split" or args[1] == 1)
+    if (position := _AXIS_POSITIONS.get(name)) is None:
+        return False
+    return kwargs.get("dim", (*args, 0)[min(position, len(args))]) == 0
