@@ -472,3 +472,13 @@ def test_fit_averages_the_training_loss_by_samples():
     model, batches = mlp(), micro_batches([4, 2, 4, 1], shape=(5,))
     trainer = Trainer(model, F.cross_entropy, torch.optim.SGD(model.parameters(), 0), plan(replicas=3))
     assert trainer.fit(batches)["loss"] == pytest.approx([trainer.evaluate(batches)["loss"]])
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_backward_hook_sees_the_true_gradient_in_a_short_update(accumulation):
+    model, expected, batches = mlp(), mlp(), micro_batches([4, 4, 4, 1], shape=(5,))
+    for each in (model, expected):
+        each[1].register_full_backward_hook(lambda _, gradients, __: (gradients[0].clamp(-0.01, 0.01),))
+    Trainer(model, F.cross_entropy, sgd(model), plan(accumulation=accumulation)).run(batches)
+    plain(expected, joined(batches, accumulation), sgd(expected))
+    assert_match(model, expected)

@@ -85,6 +85,7 @@ LOSSES = {
     ).mean(),
     "labels from the model": lambda o, y: tokens(o, o.argmax(-1).masked_fill(o.amax(-1) < 0.4, -100)),
     "by hand": by_hand,
+    "by hand, guarded": lambda o, y: treadle.batch_mean((o[..., 0] * (y >= 0)).sum(), (y >= 0).sum().clamp(min=1)),
     "in place": in_place,
     "a skipped term": skips_empty_batches,
     "two branches": two_branches,
@@ -216,7 +217,11 @@ def test_a_loop_over_time_that_takes_its_own_average_is_averaged_by_samples():
 
 
 def test_a_perplexity_and_a_python_float_are_those_of_all_the_data():
-    metrics = {"perplexity": lambda o, y: tokens(o, y).exp(), "float": lambda o, y: tokens(o, y).item()}
+    metrics = {
+        "perplexity": lambda o, y: tokens(o, y).exp(),
+        "float": lambda o, y: tokens(o, y).item(),
+        "again": lambda o, y: tokens(-o, y).item(),
+    }
     (x, y), model = sequences(), tagger()
     scores = Trainer(model, tokens, None, Plan(2, precision="64.64"), metrics=metrics).evaluate(cut(x, y, 2))
     assert [scores[name] for name in metrics] == pytest.approx(

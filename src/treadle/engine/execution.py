@@ -52,7 +52,7 @@ class UpdateRunner:
         self._train_on_weights = train.bind(step, self._spec, None, model.weights)
         self._train_on_model = train.bind(step, self._spec, None, *model)
         self._unused_key = train_state.key(device)
-        self._full_divisor = self._divisor(plan.global_batch, plan.accumulation)
+        self._full_divisor = self._used_divisor = self._divisor(plan.global_batch, plan.accumulation)
         self._scale: tuple[float, Tensor] | None = None
         one_pass = mesh.world.size == 1 and plan.accumulation == 1 and plan.replicas == plan.norm_group
         self._whole_batch_means = step.needs_densities
@@ -144,7 +144,7 @@ class UpdateRunner:
             copy_into(self._model.state, result.new_state)  # As in a plain loop, each forward pass moves batch norms.
             gradients, remaining = run_grad_hooks(weights, result.gradients, unscale)
             loss = self._mesh.replica_group.all_reduce({"loss": torch.stack(losses).sum()} if losses else {})["loss"]
-            return loss * unscale / self._full_divisor, {name: each * remaining for name, each in gradients.items()}
+            return loss * unscale / self._used_divisor, {name: each * remaining for name, each in gradients.items()}
 
         self._updater.optimizer.step_with_closure(self._model.weights, closure)
         [(samples, messages)] = first
@@ -175,6 +175,8 @@ class UpdateRunner:
 
     def _accumulate(self, steps: Iterable[list[MicroBatch]], losses: list[Tensor] | None = None) -> Accumulator:
         """Run an update's passes, with each loss divided by the whole batch's count. See `means/densities.py`."""
+        if self._whole_batch_means or self._plan.accumulation == 1:
+            steps = list(steps)
         if not self._whole_batch_means:
             return self._run_passes(steps, losses)
         densities, device = self._step.densities, self._device
@@ -182,7 +184,6 @@ class UpdateRunner:
         if densities.uneven is False and (self._compiled or not densities.has_sites):
             expected = densities.unknown(device)
         else:
-            steps = list(steps)
             local = [batch for step in steps for batch in step if batch.samples]
             expected = densities.predict(local, self._model.state, self._mesh.replica_group, device)
             if densities.mispredicted and not self._compiled:
@@ -190,14 +191,13 @@ class UpdateRunner:
                 before = PythonState(
                     each.holder for each in (*self._step.program.guarded(), *self._step.objective.guarded())
                 )
-        steps, again = itertools.tee(steps)
-        accumulator = self._run_passes((with_densities(step, expected) for step in steps), losses)
+        accumulator = self._run_passes([with_densities(step, expected) for step in steps], losses)
         if (true := densities.correct(accumulator.counts, device)) is None:
             return accumulator
         del accumulator
         if before:
             before.restore()
-        return self._run_passes((with_densities(step, true) for step in again), losses)
+        return self._run_passes([with_densities(step, true) for step in steps], losses)
 
     def _run_passes(self, steps: Iterable[list[MicroBatch]], losses: list[Tensor] | None) -> Accumulator:
         """Run each pass once, and sum the results. `losses` is filled with each replica's share of the summed loss."""
@@ -205,7 +205,10 @@ class UpdateRunner:
         self._last_signature = None
         parts = pipeline.local_group_count if pipeline else 1
         accumulator = Accumulator(model, self._step.program.pooled_norms, mesh.replica_group, parts)
-        scale = self._scale_tensor(self._updater.scale / self._full_divisor)
+        self._used_divisor = self._full_divisor
+        if isinstance(steps, list) and mesh.world.size == 1:  # So that an activation's hook sees its true gradient.
+            self._used_divisor = self._divisor(sum(batch.samples for step in steps for batch in step), len(steps))
+        scale = self._scale_tensor(self._updater.scale / self._used_divisor)
         if pipeline:
             pipeline.train(self._passes(steps, accumulator), accumulator, model, scale, self._spec)
         else:
@@ -232,8 +235,8 @@ class UpdateRunner:
             weights, gradients = self._pipeline.ownership.reduce_gradients(weights, gradients, self._updater.optimizer)
         else:
             gradients = self._mesh.replica_group.all_reduce(gradients)
-        # The passes divided the loss as for a full update, so correct that if the data ran out early.
-        unscale = self._full_divisor / self._divisor(accumulator.samples, len(accumulator.outputs))
+        # The passes may have divided the loss as for a full update, so correct that if the data ran out early.
+        unscale = self._used_divisor / self._divisor(accumulator.samples, len(accumulator.outputs))
         return weights, PassResult(gradients, accumulator.new_state, accumulator.metric_state, {}, {}, []), unscale
 
     def _passes(self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator) -> Iterator[PassInput]:

@@ -129,7 +129,7 @@ class Loop:
         updates = UpdateRunner(
             self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
         )
-        if self._step.densities.has_sites:  # Then an update may start by reading all of its data.
+        if self._step.needs_densities:  # Then an update starts by reading all of its data.
             infeed.read_further_ahead(self.plan.accumulation * self.plan.replicas)
         steps, samples = self.micro_steps(infeed), 0
         for first in steps:

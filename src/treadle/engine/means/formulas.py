@@ -31,8 +31,8 @@ class Formula(NamedTuple):
 class Formulas:
     def __init__(self) -> None:
         self._of = WeakIdKeyDictionary()
-        self._number: tuple[float, Formula] | None = None
-        """The last `.item()` of a tensor with a formula, since a metric may return that."""
+        self._numbers: dict[int, tuple[float, Formula]] = {}
+        """By its `id`, each `.item()` of a tensor with a formula, since a metric may return that."""
 
     def add_mean(self, mean: Tensor, key: object) -> None:
         self._of[mean] = Formula(Recipe(None, key), True)
@@ -45,8 +45,8 @@ class Formulas:
         inputs = [self._of[x] for x in tensor_arguments((*args, *kwargs.values())) if x in self._of] if self._of else []
         if not inputs:
             result = function(*args, **kwargs)
-            if self._number and args and args[0] is self._number[0] and name_of(function) == "as_tensor":
-                self._of[result] = self._number[1]
+            if args and id(args[0]) in self._numbers and name_of(function) == "as_tensor":
+                self._of[result] = self._numbers[id(args[0])][1]
             return result
         if any(x.ndim > 1 for x in tensor_arguments((*args, *kwargs.values()))):
             return function(*args, **kwargs)
@@ -55,7 +55,7 @@ class Formulas:
         result, name = function(*args, **kwargs), name_of(function)
         changed = args[0] if is_in_place(function) else result
         if name in ("item", "__float__"):
-            self._number = result, inputs[0]
+            self._numbers[id(result)] = result, inputs[0]
         elif isinstance(changed, Tensor) and changed.is_floating_point():
             recipe = inputs[0].recipe if name in ("detach", "detach_", "data") else Recipe(function, arguments)
             self._of[changed] = Formula(recipe, not changed.ndim and all(each.scalar for each in inputs))

@@ -130,7 +130,7 @@ class MeanInterceptor(TorchFunctionMode):
             count = count if isinstance(count, Tensor) else total.new_full((), count, dtype=torch.float64)
             if total.numel() != 1 or count.numel() != 1:
                 raise DimensionError("batch_mean takes one total and one count; call it once for each mean")
-            counted = _as_count, count
+            counted = _as_count, self._quotients.unguarded(count)
         elif func in COUNTED_LOSSES:
             total, counted = None, COUNTED_LOSSES[func](*args, **kwargs)
         elif quotient := self._quotients.match(func, args, kwargs):

@@ -40,13 +40,17 @@ class Quotients:
     def is_summed_loss(self, value: Tensor) -> bool:
         return self._sums.get(value, False)
 
+    def unguarded(self, count: Tensor) -> Tensor:
+        """Return a count without its guard against 0, which only the whole batch's count needs."""
+        return self._guarded.get(count, count)
+
     def match(self, function: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor] | None:
         """Return (total, count) if the call divides one sum by another."""
         if len(args) != 2 or kwargs or name_of(function) not in _DIVISIONS:
             return None
         if not all(isinstance(x, Tensor) for x in args):
             return None
-        total, count = args[0], self._guarded.get(args[1], args[1])
+        total, count = args[0], self.unguarded(args[1])
         return (total, count) if total in self._sums and count in self._sums and not count.requires_grad else None
 
 
