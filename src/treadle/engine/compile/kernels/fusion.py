@@ -1,7 +1,7 @@
-"""Fuses casts, padding, batch norm, ReLU and residual additions into the adjacent native (C++) `operators`.
+"""Fuses casts, padding, batch norm, activations and residual additions into the adjacent native (C++) `operators`.
 
-Each fusion saves a pass over memory. A ReLU that only native operators read is never stored, even for the backward
-pass. Fusing changes when a tensor is read, so the graph must not write to any image in place.
+Each fusion saves a pass over memory. An activation that only native operators read is never stored, even for the
+backward pass. Fusing changes when a tensor is read, so the graph must not write to any image in place.
 """
 
 import operator
@@ -13,11 +13,25 @@ from torch import fx
 
 from treadle.engine.compile.kernels import batch_norm, nodes, operators
 from treadle.engine.compile.kernels.nodes import IDENTITY, Permuted, arguments, fake, inverse, is_images, replace
+from treadle.engine.compile.kernels.operators import Activation
 
 aten = torch.ops.aten
 
-_INPUT_GRADIENTS = operators.conv2d_backward_input, operators.max_pool2d_backward
-_EPILOGUE = "residual_grad", "relu_input", "bn_input"  # Arguments that each add a fused step to them, in order.
+_INPUT_GRADIENTS = operators.conv2d_backward_input, operators.max_pool2d_backward, operators.finish_gradient
+_EPILOGUE = "residual_grad", "activation_input", "bn_input"  # Arguments that each add a fused step to them, in order.
+# For each operator, its activation, and the values that its other arguments must have.
+_ACTIVATIONS: dict[Any, tuple[Activation, dict[str, int]]] = {
+    aten.relu.default: (Activation.RELU, {}),
+    aten.hardtanh.default: (Activation.RELU6, {"min_val": 0, "max_val": 6}),
+    aten.silu.default: (Activation.SILU, {}),
+    aten.hardswish.default: (Activation.HARD_SWISH, {}),
+}
+_DERIVATIVES: dict[Any, tuple[Activation, dict[str, int]]] = {
+    aten.threshold_backward.default: (Activation.RELU, {"threshold": 0}),
+    aten.hardtanh_backward.default: (Activation.RELU6, {"min_val": 0, "max_val": 6}),
+    aten.silu_backward.default: (Activation.SILU, {}),
+    aten.hardswish_backward.default: (Activation.HARD_SWISH, {}),
+}
 
 
 def _set_arguments(node: Any, **changes: Any) -> None:
@@ -38,26 +52,35 @@ def _spatial_padding(pad: Permuted) -> list[int] | None:
     return None if any(sides[:4]) else sides[4:]
 
 
-def _match_bn_relu(image: Permuted) -> tuple[fx.Node, Any, Any]:
-    """Return (x, scale, shift) if the image is relu(batch_norm.affine(x, scale, shift)), else (image, None, None)."""
-    if image.node.target is aten.relu.default:
-        affine = image.operand()
-        if affine.node.target is batch_norm.affine and affine.axes == IDENTITY:
-            return affine.node.args  # type: ignore[return-value]
-    return image.to_node(), None, None
+def _activation_of(node: fx.Node, table: dict[Any, tuple[Activation, dict[str, int]]]) -> int:
+    activation, required = table.get(node.target, (Activation.IDENTITY, {}))
+    return int(activation if all(arguments(node)[name] == value for name, value in required.items()) else 0)
+
+
+def _match_norm(image: Permuted) -> tuple[Any, ...] | None:
+    """Return (x, scale, shift) if the image is `batch_norm.affine` of those."""
+    return image.node.args if image.node.target is batch_norm.affine and image.axes == IDENTITY else None
+
+
+def _match_activated_norm(image: Permuted) -> tuple[Any, ...] | None:
+    """Return (x, scale, shift, activation) if the image is activation(batch_norm.affine(x, scale, shift))."""
+    activation = _activation_of(image.node, _ACTIVATIONS)
+    return (*norm, activation) if activation and (norm := _match_norm(image.operand())) else None
 
 
 def _before_round_trip(cast: Any) -> Any:
     """If `cast` ends a round trip from float32 to bfloat16 and back, return the original tensor, and else `cast`."""
+    if cast.target is not aten._to_copy.default:
+        return cast
     half = cast.args[0]
     while half.target is aten.detach.default:  # Under recomputation, saved tensors are detached.
         half = half.args[0]
-    is_round_trip = half.target is aten._to_copy.default and is_images(half) and is_images(half.args[0], torch.float32)
+    is_round_trip = half.target is aten._to_copy.default and is_images(half, torch.bfloat16) and is_images(half.args[0], torch.float32)
     return half.args[0] if is_round_trip else cast
 
 
 def _fuse_input(node: fx.Node) -> None:
-    """Fuse the padding, and the batch norm and ReLU, that come before an operator's `x`."""
+    """Fuse the padding, and the batch norm and activation, that come before an operator's `x`."""
     args = arguments(node)
     image, is_pool = Permuted(args["x"]).source(), "pad_value" in args
     if image.node.target is aten.constant_pad_nd.default:
@@ -67,22 +90,33 @@ def _fuse_input(node: fx.Node) -> None:
             padding = [a + b for a, b in zip(args["padding"], extra, strict=True)]
             _set_arguments(node, padding=padding, **{"pad_value": pad_value} if is_pool else {})
             image = image.operand()
-    if fake(args["x"]).shape[1] % operators.LANES:
-        _set_arguments(node, x=image.to_node())
+    if nodes.is_native(fake(args["x"])) and (fused := _match_activated_norm(image)):
+        _set_arguments(node, **dict(zip(("x", "scale", "shift", "activation"), fused, strict=True)))
     else:
-        x, scale, shift = _match_bn_relu(image)
-        _set_arguments(node, x=x, scale=scale, shift=shift)
+        _set_arguments(node, x=image.to_node())
 
 
 def _drop_weight_casts(node: fx.Node) -> None:
     _set_arguments(node, weight=_before_round_trip(arguments(node)["weight"]))
 
 
-def _drop_weight_gradient_casts(cast: fx.Node) -> None:
+def _drop_weight_gradient_casts(cast: Any) -> None:
     if is_images(cast, torch.float32) and nodes.is_channels_last(fake(cast)):
-        gradient = _before_round_trip(cast)
+        gradient, half = _before_round_trip(cast), cast.args[0]
         if gradient.target is operators.conv2d_backward_weight:
             replace(cast, gradient)
+            if not half.users:
+                half.graph.erase_node(half)
+
+
+def _fuse_weight_gradient_layout(copy: Any) -> None:
+    """Have the kernel return a gradient in its weight's layout, in place of a copy into that."""
+    gradient = copy.args[1]
+    if getattr(gradient, "target", None) is operators.conv2d_backward_weight and len(gradient.users) == 1:
+        if is_images(copy, torch.float32) and fake(copy).shape == fake(gradient).shape and fake(copy).is_contiguous():
+            with copy.graph.inserting_before(gradient):
+                changed = nodes.add_call(gradient.target, *(arguments(gradient) | {"contiguous": True}).values())
+            replace(copy, changed)
 
 
 def _fuse_moment_sums(node: Any) -> None:
@@ -112,13 +146,13 @@ def _replace_with_fused(node: fx.Node, call: fx.Node, axes: tuple[int, ...], **c
 
 def _fuse_padding_backward(node: fx.Node) -> None:
     call, axes = _fusable_gradient(node, 0, *_EPILOGUE)
-    if call and (crop := _spatial_padding(Permuted(node, axes))) and max(crop) <= 0:
+    if call and "padding" in arguments(call) and (crop := _spatial_padding(Permuted(node, axes))) and max(crop) <= 0:
         padding = [a - b for a, b in zip(arguments(call)["padding"], crop, strict=True)]
         _replace_with_fused(node, call, axes, input_shape=list(fake(node).permute(axes).shape), padding=padding)
 
 
 def _same_shape_images(a: Any, b: Any) -> bool:
-    return is_images(a) and is_images(b) and fake(a).shape == fake(b).shape
+    return is_images(a) and is_images(b, fake(a).dtype) and fake(a).shape == fake(b).shape
 
 
 def _is_residual_add(node: fx.Node) -> bool:
@@ -133,11 +167,25 @@ def _fuse_residual_grad(node: fx.Node) -> None:
             return
 
 
-def _fuse_relu_backward(node: fx.Node) -> None:
-    call, axes = _fusable_gradient(node, 0, "relu_input", "bn_input")
-    if call and _same_shape_images(*node.args[:2]) and node.args[2] == 0:
-        relu_input, scale, shift = _match_bn_relu(Permuted(node, axes).operand(1))
-        _replace_with_fused(node, call, axes, relu_input=relu_input, scale=scale, shift=shift)
+def _fuse_activation_backward(node: fx.Node) -> None:
+    if not ((activation := _activation_of(node, _DERIVATIVES)) and _same_shape_images(*node.args[:2])):
+        return
+    call, axes = _fusable_gradient(node, 0, "activation_input", "bn_input")
+    if not call:
+        # The layout is that of whichever permutation is channels-last, as a Keras model's images are [N, H, W, C].
+        axes = next((order for order in (IDENTITY, (0, 3, 1, 2)) if _is_native_in(node, order)), ())
+        if not axes:
+            return
+        call = nodes.add_call(operators.finish_gradient, Permuted(node, axes).operand(0).to_node())
+    source = Permuted(node, axes).operand(1)
+    if activation == _activation_of(source.node, _ACTIVATIONS) == Activation.RELU and _match_activated_norm(source):
+        source = source.operand()  # Autograd keeps a ReLU's output, but its input has the same sign.
+    x, scale, shift = _match_norm(source) or (source.to_node(), None, None)
+    _replace_with_fused(node, call, axes, activation_input=x, scale=scale, shift=shift, activation=activation)
+
+
+def _is_native_in(node: fx.Node, axes: tuple[int, ...]) -> bool:
+    return nodes.is_channels_last(image := fake(node).permute(axes)) and nodes.is_native(image)
 
 
 def _fuse_gradient_sums(node: Any) -> None:
@@ -148,19 +196,19 @@ def _fuse_gradient_sums(node: Any) -> None:
         replace(node, nodes.getitem(call, 1))
 
 
-def _fuse_remaining_relu(relu: fx.Node) -> None:
-    """Replace a ReLU that was not fused away with `scale_shift_add`, since Inductor would store a copy per consumer."""
-    if not is_images(relu) or not any(nodes.consumers(relu)):
+def _fuse_remaining_activation(node: fx.Node) -> None:
+    """Replace an activation that was not fused away, and the batch norm and addition before it, with `scale_shift_add`."""
+    if not ((activation := _activation_of(node, _ACTIVATIONS)) and is_images(node) and any(nodes.consumers(node))):
         return
 
     def terms(axes: tuple[int, ...]) -> list[Permuted]:
-        total = Permuted(relu, axes).operand()
+        total = Permuted(node, axes).operand()
         addends = [total.operand(0), total.operand(1)] if _is_residual_add(total.node) else [total]
         return sorted(addends, key=lambda term: term.node.target is not batch_norm.affine)
 
     axes = inverse(terms(IDENTITY)[0].axes)
-    (first, *rest), out = terms(axes), fake(relu).permute(axes)
-    if first.node.target is not batch_norm.affine or out.shape[1] % operators.LANES or not nodes.is_channels_last(out):
+    first, *rest = terms(axes)
+    if first.node.target is not batch_norm.affine or not _is_native_in(node, axes):
         return
     (x, scale, shift), other, other_scale = first.node.args, None, None
     for term in rest:
@@ -169,8 +217,8 @@ def _fuse_remaining_relu(relu: fx.Node) -> None:
             shift = nodes.add_call(aten.add.Tensor, shift, other_shift)
         else:
             other = term.to_node()
-    fused = nodes.add_call(operators.scale_shift_add, x, scale, shift, other, other_scale, True)
-    replace(relu, Permuted(fused, inverse(axes)).to_node())
+    fused = nodes.add_call(operators.scale_shift_add, x, scale, shift, other, other_scale, activation)
+    replace(node, Permuted(fused, inverse(axes)).to_node())
 
 
 FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
@@ -180,11 +228,12 @@ FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
     (operators.conv2d, _drop_weight_casts),
     (operators.conv2d_backward_input, _drop_weight_casts),
     (aten._to_copy.default, _drop_weight_gradient_casts),
+    (aten.copy.default, _fuse_weight_gradient_layout),
     (batch_norm.moment_sums, _fuse_moment_sums),
     (aten.constant_pad_nd.default, _fuse_padding_backward),
     (aten.add.Tensor, _fuse_residual_grad),
-    (aten.threshold_backward.default, _fuse_relu_backward),
+    *((target, _fuse_activation_backward) for target in _DERIVATIVES),
     (batch_norm.gradient_sums, _fuse_gradient_sums),
-    (aten.relu.default, _fuse_remaining_relu),
+    *((target, _fuse_remaining_activation) for target in _ACTIVATIONS),
 ]
 """(operator to match, rewrite). Keep the order: a fused operator applies its steps in this same order."""

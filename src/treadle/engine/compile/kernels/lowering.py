@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, nodes, operators
+from treadle.engine.compile.kernels import batch_norm, native, nodes, operators
 from treadle.engine.compile.kernels.nodes import add_call, fake, getitem, is_channels_last, is_images, replace, results
-from treadle.engine.compile.kernels.operators import LANES
 
 aten = torch.ops.aten
 
@@ -19,13 +19,16 @@ def _four_sides(padding: Sequence[int]) -> list[int]:
 
 
 def _cast(node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
-    return add_call(aten._to_copy.default, node, dtype=dtype)
+    return node if fake(node).dtype == dtype else add_call(aten._to_copy.default, node, dtype=dtype)
 
 
 def _is_supported_conv(args: dict[str, Any]) -> bool:
-    plain = not args["transposed"] and args["groups"] == 1 and set(args["dilation"]) == {1}
-    images = is_images(args["input"]) and is_images(args["weight"])
-    return plain and images and len(set(args["stride"])) == 1 and len(fake(args["weight"])) % LANES == 0
+    if not (is_images(args["input"]) and is_images(args["weight"], fake(args["input"]).dtype)):
+        return False
+    x, filters = fake(args["input"]), len(fake(args["weight"]))
+    plain = not args["transposed"] and set(args["dilation"]) == {1} and len(set(args["stride"])) == 1
+    dense_or_depthwise = args["groups"] == 1 or args["groups"] == filters == x.shape[1]
+    return plain and dense_or_depthwise and native.target_for(x.dtype, filters) is not None
 
 
 def _convolution(node: fx.Node) -> None:
@@ -43,11 +46,12 @@ def _convolution_backward(node: fx.Node) -> None:
     grad, x, weight, needed = args["grad_output"], args["input"], args["weight"], args["output_mask"]
     window = args["stride"][0], _four_sides(args["padding"])
     for old in results(node, 1) if needed[1] else ():
-        if is_channels_last(fake(old)) and len(fake(x)) > 1:  # The kernel works on two images at a time.
+        # The bfloat16 kernel works on two images at a time.
+        if is_channels_last(fake(old)) and (len(fake(x)) > 1 or fake(x).dtype == torch.float32):
             new = add_call(operators.conv2d_backward_weight, x, list(fake(weight).shape), grad, *window)
-            replace(old, _cast(new, torch.bfloat16))
+            replace(old, _cast(new, fake(old).dtype))
     for old in results(node, 0) if needed[0] else ():
-        if is_channels_last(fake(old)) and fake(x).shape[1] % LANES == 0:
+        if is_channels_last(fake(old)) and nodes.is_native(fake(x)):
             new = add_call(operators.conv2d_backward_input, grad, list(fake(x).shape), _cast(weight), *window)
             replace(old, getitem(new, 0))
     for old in results(node, 2) if needed[2] else ():
@@ -62,7 +66,7 @@ def _max_pool(node: fx.Node) -> None:
     strides, padding = set(args["stride"] or size), _four_sides(args["padding"])
     plain = len(strides) == 1 and set(args["dilation"]) == {1} and not args["ceil_mode"] and math.prod(size) <= 256
     channels_last = is_images(x) and is_channels_last(fake(x)) and is_channels_last(fake(node)[0])
-    if not (plain and channels_last and fake(x).shape[1] % LANES == 0):
+    if not (plain and channels_last and nodes.is_native(fake(x))):
         return
     backwards = [consumer for indices in results(node, 1) for consumer in nodes.consumers(indices)]
     if any(consumer.target is not aten.max_pool2d_with_indices_backward.default for consumer in backwards):
@@ -78,14 +82,19 @@ def _max_pool(node: fx.Node) -> None:
             replace(old, getitem(new, 0))
 
 
-def _batch_norm_input_gradient(node: fx.Node) -> None:
-    if is_images(node.args[3]) and is_images(node) and fake(node).shape[1] % LANES == 0:
-        replace(node, add_call(operators.scale_shift_add, *node.args, False))
+def _call(operator: Any, node: Any) -> None:
+    x = fake(node.args[0])
+    if nodes.is_native(x) and all(fake(arg).dtype == x.dtype for arg in node.args if fake(arg).ndim == 4):
+        replace(node, add_call(operator, *node.args))
 
 
 LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _max_pool,
-    batch_norm.input_gradient: _batch_norm_input_gradient,
 }
+BATCH_NORM_LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
+    **dict.fromkeys((batch_norm.moment_sums, batch_norm.gradient_sums), partial(_call, operators.channel_sums)),
+    **dict.fromkeys((batch_norm.affine, batch_norm.input_gradient), partial(_call, operators.scale_shift_add)),
+}
+"""For the steps of batch norm that no fusion has taken."""

@@ -1,31 +1,19 @@
-"""Builds the C++ kernels on first use, and calls them.
-
-They include no torch headers, so a build takes seconds and works with every torch version.
-"""
+"""Finds the library of C++ kernels that suits this CPU and a shape, and calls it."""
 
 import ctypes
 import functools
-import hashlib
 import logging
-import os
-import platform
 import subprocess
-import sys
-import tempfile
 from ctypes import c_int64, c_void_p
-from pathlib import Path
 
 import platformdirs
 import torch
 from torch import Tensor
 
 from treadle.engine import hardware
+from treadle.engine.compile.kernels import build
 
 log = logging.getLogger("treadle")
-
-_SOURCES = Path(__file__).with_name("cpp")
-_FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing"]
-_FLAGS += [f"-mavx512{extension}" for extension in ("f", "bw", "dq", "vl", "bf16")]
 
 
 def _fields(ctype: type, names: str) -> tuple[tuple[str, type], ...]:
@@ -34,7 +22,7 @@ def _fields(ctype: type, names: str) -> tuple[tuple[str, type], ...]:
 
 # These three mirror the structs of the same names in cpp/images.h and cpp/epilogue.h.
 class Images(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data scale shift") + _fields(c_int64, "count height width channels")
+    _fields_ = _fields(c_void_p, "data scale shift") + _fields(c_int64, "count height width channels activation")
 
 
 class Window(ctypes.Structure):
@@ -42,29 +30,42 @@ class Window(ctypes.Structure):
 
 
 class GradientEpilogue(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "out residual_grad"), ("relu_input", Images), *_fields(c_void_p, "bn_input bn_mean"))
+    _fields_ = (
+        *_fields(c_void_p, "out residual_grad"),
+        ("activation_input", Images),
+        *_fields(c_void_p, "bn_input bn_mean"),
+    )
 
 
 @functools.cache
-def available() -> bool:
-    """Return whether the kernels suit this CPU and can be built. On a CPU with AMX, oneDNN is much faster."""
-    if sys.platform != "linux" or not hardware.has_avx512_bf16() or hardware.has_amx():
-        return False
-    try:
-        _library()
-    except (OSError, subprocess.CalledProcessError) as error:
-        log.debug("treadle's own kernels cannot be built: %s", getattr(error, "stderr", error))
-        return False
-    return True
+def targets() -> list[build.Target]:
+    """Return the targets that this CPU can run, widest first. `ATEN_CPU_CAPABILITY` limits them as it does torch."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    usable = {"neon", *{"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}.get(capability, [])}
+    if "avx512" in usable and hardware.has_avx512_bf16() and not hardware.has_amx():  # With AMX, oneDNN is far faster.
+        usable.add("avx512_bf16")
+    return [target for target in build.targets_for_this_machine() if target.instructions in usable]
+
+
+@functools.cache
+def target_for(dtype: torch.dtype, *channels: int) -> build.Target | None:
+    """Return the widest target that takes this dtype and these channel counts, and whose library can be loaded."""
+    for target in targets():
+        fits = dtype == (torch.bfloat16 if target.bf16 else torch.float32)
+        if fits and not any(count % target.lanes for count in channels) and _library(target):
+            return target
+    return None
 
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def call(name: str, *arguments: Tensor | ctypes.Structure | int | float | None) -> None:
+def call(target: build.Target | None, name: str, *arguments: Tensor | ctypes.Structure | int | float | None) -> None:
     """Call a C++ kernel. Each takes torch's thread count last, and returns false if it ran out of memory."""
-    kernel = getattr(_library(), name)
+    if target is None:
+        raise NotImplementedError(f"{name} has no kernel for this dtype and these channel counts on this CPU")
+    kernel = getattr(_library(target), name)
     kernel.restype = ctypes.c_bool
     if not kernel(*map(_to_ctypes, (*arguments, torch.get_num_threads()))):
         raise MemoryError(f"not enough memory for the scratch space of {name}")
@@ -79,16 +80,15 @@ def _to_ctypes(value: Tensor | ctypes.Structure | int | float | None) -> object:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    command = [os.environ.get("CXX", "g++"), *_FLAGS]
-    settings = repr([command, platform.libc_ver()]).encode()
-    digest = hashlib.sha256(settings + b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())))
-    built = platformdirs.user_cache_path("treadle") / "kernels" / f"{digest.hexdigest()[:32]}.so"
-    if not built.exists():
-        built.parent.mkdir(parents=True, exist_ok=True)
-        # Several processes may build at once, and none may load a partly written file.
-        with tempfile.TemporaryDirectory(dir=built.parent) as folder:
-            temporary = Path(folder) / built.name
-            subprocess.run([*command, _SOURCES / "library.cpp", "-o", temporary], check=True, capture_output=True)
-            temporary.replace(built)
-    return ctypes.CDLL(str(built))
+def _library(target: build.Target) -> ctypes.CDLL | None:
+    """Load the library that came with the package, or else one from the user's cache, built first if need be."""
+    cache, name = platformdirs.user_cache_path("treadle") / "kernels", target.file_name()
+    for folder in (build.PREBUILT, cache, None):
+        try:
+            if folder is None:
+                return ctypes.CDLL(build.build(target, cache))
+            if build.is_intact(folder / name):
+                return ctypes.CDLL(folder / name)
+        except (OSError, subprocess.CalledProcessError) as error:
+            log.debug("treadle's %s kernels cannot be used: %s", target.name, getattr(error, "stderr", error))
+    return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from treadle.engine.compile.kernels import native
 from treadle.engine.compile.kernels.torch_internals import schema
 
 aten = torch.ops.aten
@@ -44,9 +45,17 @@ def fake(node: Any) -> Any:
     return node.meta["val"]
 
 
-def is_images(node: object, dtype: torch.dtype = torch.bfloat16) -> bool:
+def is_images(node: object, dtype: torch.dtype | None = None) -> bool:
+    """Return whether a node is a 4-D CPU tensor of `dtype`, or by default of any dtype that has native operators."""
     x = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return isinstance(x, Tensor) and x.ndim == 4 and x.is_cpu and x.dtype == dtype and x.numel() > 0
+    if not (isinstance(x, Tensor) and x.ndim == 4 and x.is_cpu and x.layout == torch.strided and x.numel()):
+        return False
+    return x.dtype == dtype if dtype else x.dtype in (torch.float32, torch.bfloat16)
+
+
+def is_native(x: Tensor) -> bool:
+    """Return whether the native operators can vectorise over an image's channels."""
+    return native.target_for(x.dtype, x.shape[1]) is not None
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -84,15 +93,3 @@ def consumers(node: fx.Node) -> Iterator[fx.Node]:
 def replace(old: fx.Node, new: fx.Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
-
-
-def writes_to_images(graph: fx.Graph) -> bool:
-    """Return whether any node writes in place to a 4-D tensor's storage, which makes it unsafe to move a read."""
-    values = (node.meta.get("val") for node in graph.nodes)
-    images = {x.untyped_storage() for x in values if isinstance(x, Tensor) and x.ndim == 4 and not x.is_sparse}
-    written: list[fx.Node] = []
-    for node in graph.nodes:
-        if (signature := schema(node.target)) and signature.is_mutable:
-            names = (a.name for a in signature.arguments if a.alias_info and a.alias_info.is_write)
-            fx.map_arg([arguments(node)[name] for name in names], written.append)
-    return any(not fake(node).is_sparse and fake(node).untyped_storage() in images for node in written)

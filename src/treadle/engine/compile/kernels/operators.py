@@ -1,15 +1,18 @@
-"""Convolution and max pooling of channels-last bfloat16 images in C++, fused with the elementwise work around them.
+"""Convolution and max pooling of channels-last images in C++, fused with the elementwise work around them.
 
-Images are [N, C, H, W]. Weights are float32, and are rounded to bfloat16 as they are packed. Channel counts must be
-multiples of 16, except for a convolution's input that has no `scale` and gets no gradient. `padding` is (top, bottom,
-left, right). With a per-channel `scale` and `shift`, an operator reads `x` as relu(x * scale + shift).
+Images are [N, C, H, W], in float32 or bfloat16. Weights are float32, and are rounded to the images' dtype as they are
+packed. A weight with one input channel, on an image with more, is depthwise. Channel counts must suit
+`native.target_for`, except for a convolution's input that has no `scale` and gets no gradient. `padding` is (top, bottom,
+left, right). With a per-channel `scale` and `shift`, an operator reads `x` as activation(x * scale + shift).
 
 The operators that compute an input's gradient apply these steps to it in turn, each if its arguments are given:
 1. Add `residual_grad`.
-2. Zero it where `relu_input` is not positive, after any `scale` and `shift`. That is a ReLU's backward pass.
+2. Multiply it by the activation's derivative at `activation_input`, after any `scale` and `shift`.
 3. Compute `batch_norm.gradient_sums(gradient, bn_input, bn_mean)`, which is the operator's second result.
 """
 
+import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +20,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine.compile.kernels import native
+from treadle.engine.compile.kernels import algorithms, native
 from treadle.engine.compile.kernels.registry import native_op
 
-LANES = 16
 _ALIGNMENT = 64
+
+
+class Activation(enum.IntEnum):
+    """Mirrors the enum in cpp/activations.h."""
+
+    IDENTITY, RELU, RELU6, SILU, HARD_SWISH = range(5)
 
 
 def _contiguous(x: Tensor | None) -> Any:
@@ -30,18 +38,33 @@ def _contiguous(x: Tensor | None) -> Any:
     return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
 
 
-def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Like `torch.empty`, but through NumPy: glibc does not reuse a freed block for torch's aligned allocations."""
-    meta = torch.empty(shape, dtype=dtype, device="meta", memory_format=torch.channels_last)
+    dtype, (_, channels, height, width) = dtype or like.dtype, shape
+    strides = height * width * channels, 1, width * channels, channels
     if like.is_meta:
-        return meta
-    memory = np.empty(meta.nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(memory[start : start + meta.nbytes]).view(dtype).as_strided(shape, meta.stride())
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    size = math.prod(shape)
+    memory = np.empty(size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    flat = torch.frombuffer(memory, dtype=dtype, count=size, offset=-memory.ctypes.data % _ALIGNMENT)
+    return flat.as_strided(shape, strides)
+
+
+def _channels_last(target: Any, weight: Tensor) -> Tensor:
+    """Like `_contiguous`, and several times as fast for a weight in torch's default layout."""
+    if weight.is_contiguous(memory_format=torch.channels_last) or not weight.is_contiguous():
+        return _contiguous(weight)
+    result = _empty(weight, weight.shape)
+    native.call(target, "transpose_each", weight, result, *weight.shape[:2], weight.shape[2:].numel())
+    return result
+
+
+def _zero_sums(like: Tensor, channels: int) -> Tensor:
+    return like.new_zeros((2, channels), dtype=torch.float64)
 
 
 def _empty_with_sums(like: Tensor, shape: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty(like, shape), like.new_empty((2, shape[1]), dtype=torch.float32)
+    return _empty(like, shape), _zero_sums(like, shape[1])
 
 
 def _output_size(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int]) -> list[int]:
@@ -57,20 +80,27 @@ def _empty_pool(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[i
     return _empty(x, shape), _empty(x, shape, torch.uint8)
 
 
-def _images(shape: Sequence[int], x: Tensor | None, scale: Tensor | None = None, shift: Tensor | None = None) -> Any:
-    return native.Images(*map(native.address, (x, scale, shift)), shape[0], *shape[2:], shape[1])
+def _images(
+    shape: Sequence[int], x: Tensor | None, scale: Tensor | None = None, shift: Tensor | None = None, activation: int = 0
+) -> native.Images:
+    return native.Images(*map(native.address, (x, scale, shift)), shape[0], *shape[2:], shape[1], activation)
 
 
 def _window(size: Sequence[int], stride: int, padding: Sequence[int], output: Tensor) -> native.Window:
     return native.Window(*size[-2:], stride, padding[0], padding[2], *output.shape[2:])
 
 
-def _input_gradient(name: str, shape: Sequence[int], window: native.Window, *tensors: Any) -> tuple[Tensor, Tensor]:
-    grad_output, weight_or_argmax, residual_grad, relu_input, scale, shift, *bn_tensors = map(_contiguous, tensors)
-    result, sums = _empty_with_sums(grad_output, shape)
-    relu, bn = _images(shape, relu_input, scale, shift), map(native.address, bn_tensors)
-    epilogue = native.GradientEpilogue(result.data_ptr(), native.address(residual_grad), relu, *bn)
-    native.call(name, _images(grad_output.shape, grad_output), window, weight_or_argmax, epilogue, sums)
+def _input_gradient(
+    target: Any, name: str, grad_output: Tensor, shape: Sequence[int], operands: Sequence[Any], *steps: Any
+) -> tuple[Tensor, Tensor]:
+    """Call a kernel that ends in a `GradientEpilogue`. `steps` are an operator's arguments from `residual_grad` on."""
+    residual_grad, activation_input, scale, shift, activation, *bn_tensors = (
+        step if isinstance(step, int) else _contiguous(step) for step in steps
+    )
+    grad, (result, sums) = _contiguous(grad_output), _empty_with_sums(grad_output, shape)
+    activated, bn = _images(shape, activation_input, scale, shift, activation), map(native.address, bn_tensors)  # type: ignore[arg-type]
+    epilogue = native.GradientEpilogue(native.address(result), native.address(residual_grad), activated, *bn)  # type: ignore[arg-type]
+    native.call(target, name, _images(grad.shape, grad), *operands, epilogue, sums)
     return result, sums
 
 
@@ -83,12 +113,15 @@ def conv2d(
     bias: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    activation: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Return the convolution, and its `batch_norm.moment_sums`."""
-    x, weight, bias, scale, shift = map(_contiguous, (x, weight, bias, scale, shift))
+    x, bias, scale, shift = map(_contiguous, (x, bias, scale, shift))
     result, sums = _empty_conv(x, weight, stride, padding)
     window = _window(weight.shape, stride, padding, result)
-    native.call("conv2d", _images(x.shape, x, scale, shift), window, weight, bias, len(weight), result, sums)
+    target, name = algorithms.choose("", result, weight.shape, stride, x.shape[1], fused=scale is not None)
+    images = _images(x.shape, x, scale, shift, activation)
+    native.call(target, name, images, window, _channels_last(target, weight), bias, len(weight), result, sums)
     return result, sums
 
 
@@ -100,18 +133,25 @@ def conv2d_backward_input(
     stride: int,
     padding: Sequence[int],
     residual_grad: Tensor | None = None,
-    relu_input: Tensor | None = None,
+    activation_input: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    activation: int = 0,
     bn_input: Tensor | None = None,
     bn_mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tensors = grad_output, weight, residual_grad, relu_input, scale, shift, bn_input, bn_mean
-    window = _window(weight.shape, stride, padding, grad_output)
-    return _input_gradient("conv2d_backward_input", input_shape, window, *tensors)
+    steps = residual_grad, activation_input, scale, shift, activation, bn_input, bn_mean
+    target, name = algorithms.choose("_backward_input", grad_output, weight.shape, stride, input_shape[1])
+    operands = _window(weight.shape, stride, padding, grad_output), _channels_last(target, weight)
+    return _input_gradient(target, name, grad_output, input_shape, operands, *steps)
 
 
-@native_op(lambda x, shape, *_: _empty(x, shape, torch.float32))
+def _empty_weight(x: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
+    weight, contiguous = _empty(x, shape, torch.float32), len(rest) > 6 and rest[6]
+    return weight.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(4)]) if contiguous else weight
+
+
+@native_op(_empty_weight)
 def conv2d_backward_weight(
     x: Tensor,
     weight_shape: Sequence[int],
@@ -120,11 +160,23 @@ def conv2d_backward_weight(
     padding: Sequence[int],
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    activation: int = 0,
+    contiguous: bool = False,
 ) -> Tensor:
+    """Return the float32 gradient, in channels_last unless `contiguous`."""
     x, grad, scale, shift = map(_contiguous, (x, grad_output, scale, shift))
     result, window = _empty(x, weight_shape, torch.float32), _window(weight_shape, stride, padding, grad)
-    native.call("conv2d_backward_weight", _images(x.shape, x, scale, shift), window, _images(grad.shape, grad), result)
-    return result
+    target, name = algorithms.choose("_backward_weight", grad, weight_shape, stride, x.shape[1], fused=scale is not None)
+    native.call(target, name, _images(x.shape, x, scale, shift, activation), window, _images(grad.shape, grad), result)
+    if not contiguous:
+        return result
+    filters, channels, height, width = weight_shape
+    native.call(target, "transpose_each", result, result, filters, height * width, channels)
+    return result.as_strided(weight_shape, (channels * height * width, height * width, width, 1))
+
+
+def _target(x: Tensor) -> Any:
+    return native.target_for(x.dtype, x.shape[1])
 
 
 @native_op(_empty_pool)
@@ -136,12 +188,13 @@ def max_pool2d(
     pad_value: float,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    activation: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Return the maxima, and the uint8 index of each within its window, which may have at most 256 pixels."""
     x, scale, shift = map(_contiguous, (x, scale, shift))
     result, argmax = _empty_pool(x, size, stride, padding)
-    window = _window(size, stride, padding, result)
-    native.call("max_pool2d", _images(x.shape, x, scale, shift), window, pad_value, result, argmax)
+    images, window = _images(x.shape, x, scale, shift, activation), _window(size, stride, padding, result)
+    native.call(_target(x), "max_pool2d", images, window, pad_value, result, argmax)
     return result, argmax
 
 
@@ -154,22 +207,74 @@ def max_pool2d_backward(
     stride: int,
     padding: Sequence[int],
     residual_grad: Tensor | None = None,
-    relu_input: Tensor | None = None,
+    activation_input: Tensor | None = None,
     scale: Tensor | None = None,
     shift: Tensor | None = None,
+    activation: int = 0,
     bn_input: Tensor | None = None,
     bn_mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tensors = grad_output, argmax, residual_grad, relu_input, scale, shift, bn_input, bn_mean
-    return _input_gradient("max_pool2d_backward", input_shape, _window(size, stride, padding, grad_output), *tensors)
+    steps = residual_grad, activation_input, scale, shift, activation, bn_input, bn_mean
+    operands = _window(size, stride, padding, grad_output), _contiguous(argmax)
+    return _input_gradient(_target(grad_output), "max_pool2d_backward", grad_output, input_shape, operands, *steps)
+
+
+@native_op(lambda grad_output, *_: _empty_with_sums(grad_output, grad_output.shape))
+def finish_gradient(
+    grad_output: Tensor,
+    residual_grad: Tensor | None = None,
+    activation_input: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: int = 0,
+    bn_input: Tensor | None = None,
+    bn_mean: Tensor | None = None,
+    gate: Tensor | None = None,
+    offset: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Apply the three steps to a gradient from elsewhere, or to `gradient * gate + offset`. Those two are [N, C, 1, 1]."""
+    steps = residual_grad, activation_input, scale, shift, activation, bn_input, bn_mean
+    return _input_gradient(_target(grad_output), "finish_gradient", grad_output, grad_output.shape, (_contiguous(gate), _contiguous(offset)), *steps)
+
+
+@native_op(lambda x, *_: _zero_sums(x, x.shape[1]))
+def channel_sums(x: Tensor, bn_input: Tensor | None = None, bn_mean: Tensor | None = None) -> Tensor:
+    """Return `batch_norm.moment_sums(x)`, or with the other two arguments `batch_norm.gradient_sums`."""
+    x, bn_input, bn_mean = map(_contiguous, (x, bn_input, bn_mean))
+    native.call(_target(x), "channel_sums", _images(x.shape, x), bn_input, bn_mean, sums := _zero_sums(x, x.shape[1]))
+    return sums
 
 
 @native_op(lambda x, *_: _empty(x, x.shape))
 def scale_shift_add(
-    x: Tensor, scale: Tensor, shift: Tensor, other: Tensor | None, other_scale: Tensor | None, relu: bool
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    other: Tensor | None = None,
+    other_scale: Tensor | None = None,
+    activation: int = 0,
 ) -> Tensor:
-    """Return x * scale + shift + other * other_scale. Unlike in the other operators, the ReLU is optional."""
+    """Return activation(x * scale + shift + other * other_scale)."""
     x, scale, shift, other, other_scale = map(_contiguous, (x, scale, shift, other, other_scale))
-    result = _empty(x, x.shape)
-    native.call("scale_shift_add", _images(x.shape, x, scale, shift), other, other_scale, relu, result)
+    images, result = _images(x.shape, x, scale, shift, activation), _empty(x, x.shape)
+    native.call(_target(x), "scale_shift_add", images, other, other_scale, result)
+    return result
+
+
+@native_op(lambda x, *_: x.new_empty(x.shape[:2]))
+def pixel_sums(
+    x: Tensor, scale: Tensor | None, shift: Tensor | None, activation: int, other: Tensor | None, multiplier: float
+) -> Tensor:
+    """Return `multiplier` times the sum over each image's pixels of `x`, or of `x * other`, as [N, C]."""
+    x, scale, shift, other = map(_contiguous, (x, scale, shift, other))
+    images, result = _images(x.shape, x, scale, shift, activation), x.new_empty(x.shape[:2])
+    native.call(_target(x), "pixel_sums", images, other, float(multiplier), result)
+    return result
+
+
+@native_op(lambda x, *_: _empty(x, x.shape))
+def apply_gate(x: Tensor, scale: Tensor | None, shift: Tensor | None, activation: int, gate: Tensor) -> Tensor:
+    """Return `x` times a `gate` of shape [N, C, 1, 1]."""
+    x, scale, shift, gate = map(_contiguous, (x, scale, shift, gate))
+    native.call(_target(x), "apply_gate", _images(x.shape, x, scale, shift, activation), gate, result := _empty(x, x.shape))
     return result

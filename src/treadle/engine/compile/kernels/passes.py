@@ -6,34 +6,38 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, native, nodes, torch_internals
+from treadle.engine.compile.kernels import batch_norm, in_place, native, nodes, torch_internals
 from treadle.engine.compile.kernels.fusion import FUSIONS
-from treadle.engine.compile.kernels.lowering import LOWERINGS
+from treadle.engine.compile.kernels.gates import GATE_FUSIONS
+from treadle.engine.compile.kernels.lowering import BATCH_NORM_LOWERINGS, LOWERINGS
 
 aten = torch.ops.aten
 
 _COMPOSITES = batch_norm.moment_sums, batch_norm.affine, batch_norm.gradient_sums, batch_norm.input_gradient
-_OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.relu_.default: aten.relu.default}
+_VECTOR_COMPOSITES = batch_norm.forward_vectors, batch_norm.backward_vectors
 
 
 def rewrite(module: fx.GraphModule) -> None:
-    """Put the C++ operators into a `make_fx` graph if this CPU suits them, then inline each `composite_op` left."""
+    """Put the C++ operators into a `make_fx` graph if this CPU suits them."""
     graph = module.graph
-    if _has_work(graph) and torch_internals.schema(aten.convolution.default) and native.available():
-        _apply(graph, [(target, _out_of_place) for target in _OUT_OF_PLACE])
-        writes = nodes.writes_to_images(graph)  # Before lowering, whose new fake tensors don't record aliasing.
-        _apply(graph, LOWERINGS.items())
-        if not writes:
-            _apply(graph, FUSIONS)
-        # native_batch_norm updates the running statistics, but its schema does not say so.
-        graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
-    _apply(graph, [(target, _inline) for target in _COMPOSITES])
+    if _has_work(graph) and torch_internals.schema(aten.convolution.default) and native.targets():
+        in_place.remove_writes(graph)  # Before lowering, whose new fake tensors don't record aliasing.
+        for rules in (LOWERINGS.items(), FUSIONS, GATE_FUSIONS, BATCH_NORM_LOWERINGS.items()):
+            _apply(graph, rules)
+            # native_batch_norm updates the running statistics, but its schema does not say so.
+            graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
+    module.recompile()
+
+
+def inline_composites(module: fx.GraphModule) -> None:
+    _apply(module.graph, [(target, _inline) for target in (*_COMPOSITES, *_VECTOR_COMPOSITES)])
     module.recompile()
 
 
 def _has_work(graph: fx.Graph) -> bool:
     has_fakes = all("val" in node.meta for node in graph.find_nodes(op="placeholder"))
-    return has_fakes and any(node.target in LOWERINGS and nodes.is_images(node.args[0]) for node in graph.nodes)
+    targets = {*LOWERINGS, *_COMPOSITES}
+    return has_fakes and any(node.target in targets and nodes.is_images(node.args[0]) for node in graph.nodes)
 
 
 def _apply(graph: fx.Graph, rules: Iterable[tuple[Any, Callable[[fx.Node], None]]]) -> None:
@@ -41,14 +45,6 @@ def _apply(graph: fx.Graph, rules: Iterable[tuple[Any, Callable[[fx.Node], None]
         for node in [node for node in graph.nodes if node.target is target]:
             with graph.inserting_before(node):
                 rule(node)
-
-
-def _out_of_place(node: Any) -> None:
-    """Make `out += shortcut` or `ReLU(inplace=True)` out of place, if it changes a new tensor with no other user."""
-    mutated = node.args[0]
-    fresh = mutated.target in (batch_norm.affine, aten.add.Tensor, aten.convolution.default)
-    if fresh and len(mutated.users) == 1 and all(map(nodes.is_images, node.args)):
-        node.target = _OUT_OF_PLACE[node.target]
 
 
 def _inline(node: Any) -> None:

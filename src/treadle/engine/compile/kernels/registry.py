@@ -24,11 +24,16 @@ def native_op(meta: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def composite_op(function: Callable[..., Any]) -> Any:
-    """Register a function of ATen operators so that it is traced as one node, which a fusion can match.
+def composite_op(meta: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Register a function of ATen operators so that it is traced as one node, which is quick, and easy to match.
 
-    If no fusion takes the node, `rewrite` switches it to the `.inline` overload, which the compiler decomposes.
+    Before Inductor runs, the node is switched to the `.inline` overload, which it decomposes. `meta` is as above.
     """
-    _define(function.__name__, function, "CompositeExplicitAutograd")
-    _define(f"{function.__name__}.inline", function, "CompositeImplicitAutograd")
-    return getattr(torch.ops.treadle, function.__name__).default
+
+    def register(function: Callable[..., Any]) -> Any:
+        _define(function.__name__, function, "CompositeExplicitAutograd")
+        _LIBRARY.impl(function.__name__, meta, "Meta")
+        _define(f"{function.__name__}.inline", function, "CompositeImplicitAutograd")
+        return getattr(torch.ops.treadle, function.__name__).default
+
+    return register

@@ -15,41 +15,54 @@ struct Phase {
         taps(ceil_div(kernel - first, stride)),
         padding(taps - 1 - (phase + pad_before) / stride),
         pixels(ceil_div(size - phase, stride)) {}
+
+  Index last(Index stride) const { return first + (taps - 1) * stride; }
 };
 
 inline void pack_reversed(const float* weights, Index filters, const Window& window, const Phase& ys,
                           const Phase& xs, const Panels& panels, Index threads) {
   const Index channels = panels.outputs, filter = window.height * window.width * channels, width = panels.width();
-  parallel_for(panels.rows ? filters / 2 : 0, threads, [&](Index pair, Index) {
+  parallel_for(panels.rows ? filters / PACK : 0, threads, [&](Index unit, Index) {
     for (Index row = 0; row < ys.taps; row++) {
       for (Index column = 0; column < xs.taps; column++) {
-        const Index y = ys.first + (ys.taps - 1 - row) * window.stride;
-        const Index x = xs.first + (xs.taps - 1 - column) * window.stride;
-        const float* from = weights + 2 * pair * filter + (y * window.width + x) * channels;
-        const Index offset = (row * panels.pairs + column * filters / 2 + pair) * width;
-        for (Index panel = 0; panel * width < channels; panel++)
-          for (Index c = 0; c < width; c += LANES, from += LANES)
-            _mm512_store_si512(panels.data[panel] + offset + c,
-                               interleave(to_bf16(_mm512_loadu_ps(from)), to_bf16(_mm512_loadu_ps(from + filter))));
+        const Index y = ys.last(window.stride) - row * window.stride;
+        const Index x = xs.last(window.stride) - column * window.stride;
+        const float* from = weights + PACK * unit * filter + (y * window.width + x) * channels;
+        const Index offset = (row * panels.units + column * filters / PACK + unit) * width;
+        for (Index panel = 0; panel * width < channels; panel++) {
+          for (Index c = 0; c < width; c += LANES, from += LANES) {
+            Values parts[PACK];
+            for (Index part = 0; part < PACK; part++) parts[part] = to_values(read<Floats>(from + part * filter));
+            write(panels.data[panel] + offset + c, interleave(parts));
+          }
+        }
       }
     }
   });
 }
 
-extern "C" bool conv2d_backward_input(const Images& grad, const Window& window, const float* weights,
-                                      const GradientEpilogue& epilogue, float* sums, Index threads) {
+// pack(phase along y, phase along x) returns the reversed filters of that phase.
+template <class Pack>
+bool conv_by_phases(const Images& grad, const Window& window, const GradientEpilogue& epilogue, double* sums,
+                    Index threads, Pack pack) {
   return catch_bad_alloc([&] {
-    const Images& input = epilogue.relu_input;  // Only its shape is read here.
-    std::fill_n(sums, 2 * input.channels, 0.f);
+    const Images& input = epilogue.activation_input;  // Only its shape is read here.
     for (Index row = 0; row < std::min(window.stride, input.height); row++) {
       for (Index column = 0; column < std::min(window.stride, input.width); column++) {
         const Phase ys(row, input.height, window.height, window.stride, window.top);
         const Phase xs(column, input.width, window.width, window.stride, window.left);
-        const Panels panels(input.channels, xs.taps ? ys.taps : 0, xs.taps * grad.channels);
-        pack_reversed(weights, grad.channels, window, ys, xs, panels, threads);
-        direct_conv(grad, {ys.taps, xs.taps, 1, ys.padding, xs.padding, ys.pixels, xs.pixels}, panels,
+        direct_conv(grad, {ys.taps, xs.taps, 1, ys.padding, xs.padding, ys.pixels, xs.pixels}, pack(ys, xs),
                     {input.height, input.width, window.stride, row, column}, epilogue, sums, threads);
       }
     }
+  });
+}
+
+EXPORT bool conv2d_backward_input(const Images& grad, const Window& window, const float* weights,
+                                  const GradientEpilogue& epilogue, double* sums, Index threads) {
+  return conv_by_phases(grad, window, epilogue, sums, threads, [&](const Phase& ys, const Phase& xs) {
+    Panels panels(epilogue.activation_input.channels, xs.taps ? ys.taps : 0, xs.taps * grad.channels);
+    pack_reversed(weights, grad.channels, window, ys, xs, panels, threads);
+    return panels;
   });
 }

@@ -1,49 +1,60 @@
 // The gradient of a convolution's weights, in float32.
 //
-// The sum runs over pixels, and the dot-product instruction takes its terms in pairs. A pixel is paired with the same
-// pixel of the next image, so two images (a "couple") become one image of pairs, whatever the stride and padding.
+// The sum runs over pixels, and bfloat16's dot-product instruction takes its terms in pairs. So there a pixel is paired
+// with the same pixel of the next image: PACK images (a "stack") become one image of units, whatever the window.
 #pragma once
-
-#include <array>
 
 #include "images.h"
 
-constexpr Index TILE_FILTERS = 8;
+constexpr Index TILE_FILTERS = std::min<Index>(LANES, tile_rows(3));
 
-// Sums one tile of the gradient over pixels: 8 filters by VECTORS vectors of a kernel row. `grad` is [pixel][16].
+__attribute__((noinline)) inline void add_first(Floats values, Index lanes, float* to, bool overwrite) {
+  for (Index lane = 0; lane < lanes; lane++) to[lane] = values[lane] + (overwrite ? 0 : to[lane]);
+}
+
+// Sums one tile of the gradient over pixels: some filters by VECTORS vectors of a kernel row. `grad` is [pixel][LANES].
 template <int VECTORS>
-__attribute__((noinline)) void weight_tile(const Pair* band, const Index* starts, Index count, const Pair* grad,
+__attribute__((noinline)) void weight_tile(const Unit* band, const Index* starts, Index count, const Unit* grad,
                                            Prefetcher::Stream stream, float* result, Index filter_size, Index valid,
                                            bool overwrite) {
-  __m512 tile[TILE_FILTERS][VECTORS];
+  Floats tile[TILE_FILTERS][VECTORS];
   UNROLLED for (int f = 0; f < TILE_FILTERS; f++) {
     UNROLLED for (int v = 0; v < VECTORS; v++) {
-      tile[f][v] = _mm512_setzero_ps();
+      tile[f][v] = Floats{};
       __builtin_prefetch(result + f * filter_size + v * LANES, 1);
     }
   }
   for (Index pixel = 0; pixel < count; pixel++, grad += LANES) {
-    __m512i run[VECTORS];
-    UNROLLED for (int v = 0; v < VECTORS; v++) run[v] = _mm512_loadu_si512(band + starts[pixel] + v * LANES);
+    Units run[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) run[v] = read<Units>(band + starts[pixel] + v * LANES);
     prefetch_next(stream);
     UNROLLED for (int f = 0; f < TILE_FILTERS; f++) {
-      const __m512i pair = broadcast_pair(grad + f);
-      UNROLLED for (int v = 0; v < VECTORS; v++) tile[f][v] = dot(tile[f][v], run[v], pair);
+      const Units unit = broadcast(grad + f);
+      UNROLLED for (int v = 0; v < VECTORS; v++) tile[f][v] = dot(tile[f][v], run[v], unit);
     }
   }
   UNROLLED for (int v = 0; v < VECTORS; v++) {
-    const __mmask16 lanes = first_lanes(valid - v * LANES), kept = overwrite ? 0 : lanes;
+    const Index lanes = valid - v * LANES;
     UNROLLED for (int f = 0; f < TILE_FILTERS; f++) {
       float* to = result + f * filter_size + v * LANES;
-      _mm512_mask_storeu_ps(to, lanes, tile[f][v] + _mm512_maskz_loadu_ps(kept, to));
+      if (lanes >= LANES) write(to, overwrite ? tile[f][v] : tile[f][v] + read<Floats>(to));
+      else add_first(tile[f][v], lanes, to, overwrite);
     }
   }
 }
 
-inline void pair_up(const BF16* a, const BF16* b, Index count, Pair* to) {
-  Index at = 0;
-  for (; at + LANES <= count; at += LANES) _mm512_storeu_si512(to + at, interleave(load(a + at), load(b + at)));
-  for (; at < count; at++) to[at] = a[at] | Pair(b[at]) << 16;
+// Interleaves a vector of each row of a stack. A null row is zero.
+INLINE Units interleave_at(const Value* const (&rows)[PACK], Index at) {
+  Values parts[PACK];
+  for (Index part = 0; part < PACK; part++) parts[part] = rows[part] ? read<Values>(rows[part] + at) : Values{};
+  return interleave(parts);
+}
+
+inline void interleave_rows(const Value* const (&rows)[PACK], Index at, Index count, Unit* to) {
+  const Index end = at + count;
+  for (; at + LANES <= end; at += LANES, to += LANES) write(to, interleave_at(rows, at));
+  for (; at < end; at++, to++)
+    for (Index part = 0; part < PACK; part++) ((Value*)to)[part] = rows[part][at];
 }
 
 class WeightGradient {
@@ -56,12 +67,12 @@ class WeightGradient {
         // A power-of-two spacing causes cache conflicts. Only a kernel of width 1 allows gaps between the pixels.
         spacing_(x.channels + (window.width == 1 && x.channels % 128 == 0 ? LANES : 0)),
         pitch_(rows_.width() * spacing_),
-        bands_(ceil_div(x.count, 2), window.out_height, window.out_width,
-               std::clamp<Index>(BAND_PAIRS / (x.channels + grad.channels), 200, 512)),
+        bands_(ceil_div(x.count, PACK), window.out_height, window.out_width,
+               std::clamp<Index>(BAND_UNITS / (x.channels + grad.channels), 200, 512)),
         max_pixels_(bands_.max_images() * bands_.max_rows() * window.out_width),
         padded_(threads, bands_.max_images() * rows_.input_rows(bands_.max_rows()) * pitch_ + LANES),
-        paired_(threads, (max_pixels_ + 1) * grad.channels),
-        buffers_(2 * threads, rows_.width() * x.channels),
+        packed_(threads, (max_pixels_ + 1) * grad.channels),
+        buffers_(PACK * threads, rows_.width() * x.channels),
         starts_(threads, max_pixels_) {}
 
   Index bands() const { return bands_.count(); }
@@ -71,8 +82,8 @@ class WeightGradient {
   void add(Index index, Index begin, Index end, float* result, bool overwrite, Index thread) const {
     const Band band = bands_[index];
     const Index count = band.images * band.rows * window_.out_width, run = window_.width * channels_;
-    pair_input(band, thread);
-    pair_grad(band, begin, end, thread);
+    pack_input(band, thread);
+    pack_grad(band, begin, end, thread);
     Prefetcher prefetcher = prefetcher_for(index + 1, end - begin == grad_.channels);
     prefetcher.spread_over(window_.height * ceil_div(run, 3 * LANES) * (end - begin) / TILE_FILTERS * count);
     constexpr std::array kernels{weight_tile<1>, weight_tile<2>, weight_tile<3>};
@@ -88,48 +99,50 @@ class WeightGradient {
         vectors = left == 4 ? 2 : std::min<Index>(left, 3);  // A tile of one vector is load-bound.
         for (Index f = begin; f < end; f += TILE_FILTERS)
           kernels[vectors - 1](padded_[thread] + row * pitch_ + at, starts_[thread] + first, valid,
-                               paired(f, thread) + first * LANES + f % LANES, prefetcher.take(valid),
+                               packed(f, thread) + first * LANES + f % LANES, prefetcher.take(valid),
                                result + f * filter_size() + row * run + at, filter_size(), run - at, overwrite);
       }
     }
   }
 
  private:
-  static constexpr Index BAND_PAIRS = 1 << 17;
+  static constexpr Index BAND_UNITS = 1 << 17;
 
-  Pair* paired(Index f, Index thread) const { return paired_[thread] + f / LANES * (max_pixels_ + 1) * LANES; }
+  Unit* packed(Index f, Index thread) const { return packed_[thread] + f / LANES * (max_pixels_ + 1) * LANES; }
 
-  void pair_input(const Band& band, Index thread) const {
+  void pack_input(const Band& band, Index thread) const {
     const Index height = rows_.input_rows(band.rows), width = rows_.width(), stride = rows_.stride();
     Index* starts = starts_[thread];
-    for (Index couple = 0; couple < band.images; couple++) {
+    for (Index stack = 0; stack < band.images; stack++) {
       for (Index y = 0; y < height; y++) {
-        const BF16* a = rows_.read(2 * (band.image + couple), band, y, buffers_[2 * thread]);
-        const BF16* b = rows_.read(2 * (band.image + couple) + 1, band, y, buffers_[2 * thread + 1]);
-        Pair* to = padded_[thread] + (couple * height + y) * pitch_;
-        if (spacing_ == channels_) pair_up(a, b, pitch_, to);
+        const Value* rows[PACK];
+        for (Index part = 0; part < PACK; part++)
+          rows[part] = rows_.read(PACK * (band.image + stack) + part, band, y, buffers_[PACK * thread + part]);
+        Unit* to = padded_[thread] + (stack * height + y) * pitch_;
+        if (spacing_ == channels_) interleave_rows(rows, 0, pitch_, to);
         else
-          for (Index x = 0; x < width; x++) pair_up(a + x * channels_, b + x * channels_, channels_, to + x * spacing_);
+          for (Index x = 0; x < width; x++) interleave_rows(rows, x * channels_, channels_, to + x * spacing_);
       }
     }
     const Index out_width = window_.out_width, step = stride * spacing_;
     for (Index y = 0; y < band.rows; y++)
-      for (Index couple = 0; couple < band.images; couple++)
-        for (Index x = 0, start = (couple * height + y * stride) * pitch_; x < out_width; x++)
+      for (Index stack = 0; stack < band.images; stack++)
+        for (Index x = 0, start = (stack * height + y * stride) * pitch_; x < out_width; x++)
           *starts++ = start + x * step;
   }
 
-  void pair_grad(const Band& band, Index begin, Index end, Index thread) const {
+  void pack_grad(const Band& band, Index begin, Index end, Index thread) const {
     const Index out_width = window_.out_width, filters = grad_.channels, jump = (max_pixels_ + 1) * LANES;
-    Pair* pixel = paired(begin, thread);
+    Unit* pixel = packed(begin, thread);
     for (Index y = band.row; y < band.row + band.rows; y++) {
-      for (Index image = 2 * band.image; image < 2 * (band.image + band.images); image += 2) {
-        const BF16* a = grad_.row(image, y);
-        const BF16* b = image + 1 < grad_.count ? grad_.row(image + 1, y) : nullptr;
+      for (Index image = PACK * band.image; image < PACK * (band.image + band.images); image += PACK) {
+        const Value* rows[PACK];
+        for (Index part = 0; part < PACK; part++)
+          rows[part] = image + part < grad_.count ? grad_.row(image + part, y) : nullptr;
         for (Index x = 0; x < out_width; x++, pixel += LANES) {
-          Pair* to = pixel;
+          Unit* to = pixel;
           for (Index at = x * filters + begin; at < x * filters + end; at += LANES, to += jump)
-            _mm512_store_si512(to, interleave(load(a + at), b ? load(b + at) : _mm256_setzero_si256()));
+            write(to, interleave_at(rows, at));
         }
       }
     }
@@ -140,8 +153,8 @@ class WeightGradient {
     if (index == bands()) return prefetcher;
     const Band band = bands_[index];
     const PaddedRows grad(grad_, {1, 1, 1, 0, 0, window_.out_height, window_.out_width});
-    for (Index half = 0; half < 2; half++) {
-      const Band images{2 * band.image + half * band.images, band.images, band.row, band.rows};
+    for (Index part = 0; part < PACK; part++) {
+      const Band images{PACK * band.image + part * band.images, band.images, band.row, band.rows};
       rows_.prefetch(images, prefetcher);
       if (every_filter) grad.prefetch(images, prefetcher);
     }
@@ -154,13 +167,13 @@ class WeightGradient {
   Index channels_, spacing_, pitch_;
   Bands bands_;
   Index max_pixels_;
-  Scratch<Pair> padded_, paired_;
-  Scratch<BF16> buffers_;
+  Scratch<Unit> padded_, packed_;
+  Scratch<Value> buffers_;
   Scratch<Index> starts_;
 };
 
 // For small weights, tasks divide the pixels and each sums into its own copy. For large ones, they divide the filters.
-extern "C" bool conv2d_backward_weight(const Images& x, const Window& window, const Images& grad, float* result,
+EXPORT bool conv2d_backward_weight(const Images& x, const Window& window, const Images& grad, float* result,
                                        Index threads) {
   return catch_bad_alloc([&] {
     constexpr Index COPIED_VALUES = 1 << 18, BLOCK = 4096;
@@ -168,7 +181,7 @@ extern "C" bool conv2d_backward_weight(const Images& x, const Window& window, co
     const Index size = grad.channels * gradient.filter_size(), vectors = grad.channels / LANES;
     const Index target = 4 * threads, bands = gradient.bands();
     const Index copies = std::clamp<Index>(threads * COPIED_VALUES / size, 1, std::min(target, bands));
-    // Every slice of the filters pairs the input again, so thin slices are made only if a thread would be idle.
+    // Every slice of the filters packs the input again, so thin slices are made only if a thread would be idle.
     const Index slices = std::min({target / copies, std::max(vectors / 8, ceil_div(threads, copies)), vectors});
     const Scratch<float> partials(copies - 1, size);
     parallel_for(copies * slices, threads, [&](Index task, Index thread) {
@@ -180,7 +193,7 @@ extern "C" bool conv2d_backward_weight(const Images& x, const Window& window, co
     parallel_for(copies > 1 ? ceil_div(size, BLOCK) : 0, threads, [&](Index block, Index) {
       for (Index copy = 0; copy < copies - 1; copy++)
         for (Index at = block * BLOCK; at < std::min(size, (block + 1) * BLOCK); at += LANES)
-          _mm512_storeu_ps(result + at, _mm512_loadu_ps(result + at) + _mm512_load_ps(partials[copy] + at));
+          write(result + at, read<Floats>(result + at) + read<Floats>(partials[copy] + at));
     });
   });
 }

@@ -1,31 +1,12 @@
 // A direct convolution with packed weights, used by both the forward pass and the input's gradient.
 //
-// A band of the input is copied, with padding, to a buffer that fits the cache. A tile of pixels by a panel (16 to 64
-// output channels) is then summed in registers. In a channels-last image a row of the window is one contiguous "run".
+// A band of the input is copied, with padding, to a buffer that fits the cache. A tile of pixels by a panel (up to four
+// vectors of output channels) is then summed in registers. In a channels-last image a row of the window is one contiguous "run".
 #pragma once
-
-#include <array>
 
 #include "epilogue.h"
 
-// Packed weights: [panel][row of the window][pair along that row][output channel in the panel].
-struct Panels {
-  Index outputs, rows, pairs, vectors;
-  Scratch<Pair> data;
-
-  Panels(Index outputs, Index rows, Index run)
-      : outputs(outputs),
-        rows(rows),
-        pairs(ceil_div(run, 2)),
-        vectors(outputs % 64 == 0 ? 4 : outputs % 48 == 0 ? 3 : outputs % 32 == 0 ? 2 : 1),
-        data(count(), rows * pairs * width()) {}
-
-  Index width() const { return vectors * LANES; }
-  Index count() const { return outputs / width(); }
-  Pair* at(Index output, Index row, Index pair) const {
-    return data[output / width()] + (row * pairs + pair) * width() + output % width();
-  }
-};
+constexpr Index MAX_TILE = 8, BAND_BYTES = 1 << 17;
 
 // Where the results are written: to every `step`th pixel of images of this size, starting at (`row`, `column`).
 struct OutputGrid {
@@ -37,66 +18,109 @@ struct Pixels {
   Index *in_offsets, *out_offsets;
   Range* valid_rows;
   Index count;
+
+  // Returns the rows of the window, of `rows` in all, that are not padding for some pixel of a tile.
+  Range rows_of(Index pixel, Index tile, Index rows) const {
+    return {valid_rows[pixel + tile - 1].begin, std::min(valid_rows[pixel].end, rows)};
+  }
 };
 
-template <int PIXELS, int VECTORS, class Epilogue>
-__attribute__((noinline)) void conv_panel(const BF16* band, Index pitch, const Pixels pixels, const Panels& panels,
-                                          Index panel, Prefetcher& prefetcher, float* sums, const Epilogue epilogue) {
-  const Index first = panel * VECTORS * LANES, pairs = panels.pairs;
+// Packed weights: [panel][row of the window][unit along that row][output channel in the panel].
+struct Panels {
+  Index outputs, rows, units, vectors;
+  Scratch<Unit> data;
+
+  Panels(Index outputs, Index rows, Index run)
+      : outputs(outputs),
+        rows(rows),
+        units(ceil_div(run, PACK)),
+        vectors(tile_vectors(outputs)),
+        data(count(), rows * units * width()) {}
+
+  Index width() const { return vectors * LANES; }
+  Index count() const { return outputs / width(); }
+  Index steps(Index pixels) const { return count() * ceil_div(pixels, tile_rows(vectors)) * rows * units; }
+
+  // A band should fit the L2 cache, yet be large enough to amortise loading the weights.
+  Index band_pixels(Index inputs, Index) const {
+    return std::clamp<Index>(BAND_BYTES / sizeof(Value) / (inputs + outputs), 200, 1024);
+  }
+
+  Unit* at(Index output, Index row, Index unit) const {
+    return data[output / width()] + (row * units + unit) * width() + output % width();
+  }
+
+  template <class Epilogue>
+  void run(const Value* band, Index pitch, const Pixels& pixels, Index panel, Prefetcher& prefetcher, Sums* sums,
+           const Epilogue& epilogue) const;
+};
+
+template <int VECTORS, class Epilogue>
+__attribute__((noinline)) void conv_panel(const Value* band, Index pitch, const Pixels pixels, const Panels& panels,
+                                          Index panel, Prefetcher& prefetcher, Sums* sums, const Epilogue epilogue) {
+  constexpr int PIXELS = tile_rows(VECTORS);
+  const Index first = panel * VECTORS * LANES, units = panels.units;
   for (Index pixel = 0; pixel < pixels.count; pixel += PIXELS) {
     const Index valid = std::min<Index>(PIXELS, pixels.count - pixel), *out_offsets = pixels.out_offsets + pixel;
-    const Range rows{pixels.valid_rows[pixel + valid - 1].begin, std::min(pixels.valid_rows[pixel].end, panels.rows)};
-    const Pair* weights = panels.data[panel] + rows.begin * pairs * VECTORS * LANES;
-    Prefetcher::Stream stream = prefetcher.take((rows.end - rows.begin) * pairs);
-    const BF16* inputs[PIXELS];
-    __m512 tile[PIXELS][VECTORS];
+    const Range rows = pixels.rows_of(pixel, valid, panels.rows);
+    const Unit* weights = panels.data[panel] + rows.begin * units * VECTORS * LANES;
+    Prefetcher::Stream stream = prefetcher.take((rows.end - rows.begin) * units);
+    const Value* inputs[PIXELS];
+    Floats tile[PIXELS][VECTORS];
     UNROLLED for (int p = 0; p < PIXELS; p++) {
       inputs[p] = band + pixels.in_offsets[pixel + p];
-      UNROLLED for (int v = 0; v < VECTORS; v++) tile[p][v] = _mm512_setzero_ps();
+      UNROLLED for (int v = 0; v < VECTORS; v++) tile[p][v] = Floats{};
     }
 
     const Index* next_prefetch = out_offsets;
     for (Index row = rows.begin; row < rows.end; row++) {
-      for (Index at = row * pitch, end = at + 2 * pairs; at < end; at += 2, weights += VECTORS * LANES) {
-        __m512i filters[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) filters[v] = _mm512_load_si512(weights + v * LANES);
+      for (Index at = row * pitch, end = at + PACK * units; at < end; at += PACK, weights += VECTORS * LANES) {
+        Units filters[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) filters[v] = read<Units>(weights + v * LANES);
         prefetch_next(stream);
         // The hardware prefetcher misses a wide panel's scattered outputs. Prefetching all of them at once would stall.
-        if (VECTORS > 1 && at % 8 == 0 && next_prefetch < out_offsets + valid) {
-          UNROLLED for (int v = 0; v < VECTORS; v += 2) epilogue.prefetch(*next_prefetch + first + v * LANES);
+        if (VECTORS > 1 && at % (4 * PACK) == 0 && next_prefetch < out_offsets + valid) {
+          UNROLLED for (int v = 0; v < VECTORS; v += LINE / sizeof(Values)) epilogue.prefetch(*next_prefetch + first + v * LANES);
           next_prefetch++;
         }
         UNROLLED for (int p = 0; p < PIXELS; p++) {
-          const __m512i pair = broadcast_pair(inputs[p] + at);
-          UNROLLED for (int v = 0; v < VECTORS; v++) tile[p][v] = dot(tile[p][v], filters[v], pair);
+          const Units unit = broadcast(inputs[p] + at);
+          UNROLLED for (int v = 0; v < VECTORS; v++) tile[p][v] = dot(tile[p][v], filters[v], unit);
         }
       }
     }
 
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-      const Index channel = first + v * LANES;
-      // Each tile is summed separately, since the variance magnifies the rounding error of a long running sum.
-      __m512 a = _mm512_setzero_ps(), b = a;
+    // The epilogue is too long to unroll for a whole tile, so the tile leaves the registers here.
+    Floats results[VECTORS][PIXELS];
+    UNROLLED for (int p = 0; p < PIXELS; p++)
+      UNROLLED for (int v = 0; v < VECTORS; v++) results[v][p] = tile[p][v];
+    for (Index v = 0, channel = first; v < VECTORS; v++, channel += LANES) {
+      Sums of_tile = epilogue.open(sums[channel / LANES], results[v][0], channel);
       UNROLLED for (int p = 0; p < PIXELS; p++)
-        if (p < valid) epilogue(tile[p][v], out_offsets[p] + channel, channel, a, b);
-      _mm512_store_ps(sums + channel, a + _mm512_load_ps(sums + channel));
-      _mm512_store_ps(sums + panels.outputs + channel, b + _mm512_load_ps(sums + panels.outputs + channel));
+        if (p < valid) epilogue(results[v][p], out_offsets[p] + channel, channel, of_tile);
+      close(of_tile, sums[channel / LANES]);
     }
   }
 }
 
-// Convolves `images`, passes each vector of results to `epilogue`, and adds the epilogue's two sums to `totals`.
 template <class Epilogue>
-void direct_conv(const Images& images, const Window& window, const Panels& panels, const OutputGrid& grid,
-                 const Epilogue& epilogue, float* totals, Index threads) {
-  constexpr Index MAX_TILE = 8, BAND_VALUES = 1 << 16;
+void Panels::run(const Value* band, Index pitch, const Pixels& pixels, Index panel, Prefetcher& prefetcher, Sums* sums,
+                 const Epilogue& epilogue) const {
+  constexpr std::array kernels{conv_panel<1, Epilogue>, conv_panel<2, Epilogue>, conv_panel<3, Epilogue>,
+                               conv_panel<MAX_VECTORS, Epilogue>};
+  kernels[vectors - 1](band, pitch, pixels, *this, panel, prefetcher, sums, epilogue);
+}
+
+// Convolves `images`, passes each vector of results to `epilogue`, and adds the epilogue's two sums to `totals`.
+template <class Filters, class Epilogue>
+void direct_conv(const Images& images, const Window& window, const Filters& panels, const OutputGrid& grid,
+                 const Epilogue& epilogue, double* totals, Index threads) {
   const PaddedRows rows(images, window);
-  // A band should fit the L2 cache, yet be large enough to amortise loading the weights.
-  const Index target = std::clamp<Index>(BAND_VALUES / (images.channels + panels.outputs), 200, 1024);
+  const Index target = panels.band_pixels(images.channels, window.out_width);
   const Bands bands(images.count, window.out_height, window.out_width, target);
-  const Index pitch = rows.width() * images.channels, tile_pixels = panels.vectors == 4 ? 6 : MAX_TILE;
+  const Index pitch = rows.width() * images.channels;
   const Index max_pixels = bands.max_images() * bands.max_rows() * window.out_width + MAX_TILE;
-  const Scratch<BF16> padded(threads, bands.max_images() * rows.input_rows(bands.max_rows()) * pitch + 1);
+  const Scratch<Value> padded(threads, bands.max_images() * rows.input_rows(bands.max_rows()) * pitch + 1);
   const Scratch<Index> in_offsets(threads, max_pixels), out_offsets(threads, max_pixels);
   const Scratch<Range> valid_rows(threads, max_pixels);
   const ChannelSums sums(bands.count(), panels.outputs);
@@ -130,17 +154,14 @@ void direct_conv(const Images& images, const Window& window, const Panels& panel
           }
         }
       }
-      // A run of odd length reads one extra value, times a zero weight, so an infinite input also gives NaN one pixel
+      // In bfloat16, a run of odd length reads one extra value, times a zero weight, so an infinite input also gives NaN one pixel
       // beyond its windows. An incomplete tile is filled up with the first pixel.
       padded[thread][band.images * height * pitch] = 0;
       std::fill_n(pixels.in_offsets + count, MAX_TILE, 0);
       if (index + 1 < bands.count()) rows.prefetch(bands[index + 1], prefetcher);
-      prefetcher.spread_over(panels.count() * ceil_div(count, tile_pixels) * panels.rows * panels.pairs);
+      prefetcher.spread_over(panels.steps(count));
     }
-    constexpr std::array kernels{conv_panel<8, 1, Epilogue>, conv_panel<8, 2, Epilogue>, conv_panel<8, 3, Epilogue>,
-                                 conv_panel<6, 4, Epilogue>};
-    kernels[panels.vectors - 1](padded[thread], pitch, pixels, panels, task % panels.count(), prefetcher,
-                                sums[index], epilogue);
+    panels.run(padded[thread], pitch, pixels, task % panels.count(), prefetcher, sums[index], epilogue);
   });
   sums.add_to(totals);
 }

@@ -1,23 +1,24 @@
 // Image batches, sliding windows, and the reading of padded rows.
 #pragma once
 
+#include "activations.h"
 #include "parallel.h"
 
-// A channels-last batch. With a scale, it is read as relu(data * scale + shift), which is never stored in full.
+// A channels-last batch. With a scale, it is read as activation(data * scale + shift), which is never stored in full.
 struct Images {
-  const BF16* data;
+  const Value* data;
   const float *scale, *shift;
   Index count, height, width, channels;
+  Activation activation;
 
-  const BF16* row(Index image, Index y) const { return data + (image * height + y) * width * channels; }
+  const Value* row(Index image, Index y) const { return data + (image * height + y) * width * channels; }
 
-  __m512 affine(__m512 values, Index channel) const {
-    return _mm512_fmadd_ps(values, _mm512_loadu_ps(scale + channel), _mm512_loadu_ps(shift + channel));
+  INLINE Floats affine(Floats values, Index channel) const {
+    return values * read<Floats>(scale + channel) + read<Floats>(shift + channel);
   }
 
-  // NaN propagates, because _mm512_max_ps returns its second operand if that is NaN.
-  __m256i bn_relu(const BF16* pixel, Index channel) const {
-    return to_bf16(_mm512_max_ps(_mm512_setzero_ps(), affine(to_float(load(pixel + channel)), channel)));
+  INLINE Floats activated(const Value* pixel, Index channel) const {
+    return activate(activation, affine(load(pixel + channel), channel));
   }
 };
 
@@ -47,7 +48,7 @@ class PaddedRows {
   }
 
   // Returns input row `y` of the band: a pointer into the image if possible, or else `buffer`, filled with the row.
-  const BF16* read(Index image, const Band& band, Index y, BF16* buffer) const {
+  const Value* read(Index image, const Band& band, Index y, Value* buffer) const {
     const Index channels = images_.channels, columns = width(), left = window_.left;
     y = band.row * window_.stride + y * skip_ - window_.top;
     if (image >= images_.count || y < 0 || y >= images_.height) {
@@ -56,17 +57,17 @@ class PaddedRows {
     }
     const Index begin = std::clamp<Index>(ceil_div(left, skip_), 0, columns);
     const Index end = std::clamp<Index>(ceil_div(images_.width + left, skip_), begin, columns);
-    const BF16* from = images_.row(image, y) + (begin * skip_ - left) * channels;
+    const Value* from = images_.row(image, y) + (begin * skip_ - left) * channels;
     if (!images_.scale && skip_ == 1 && end - begin == columns) return from;
     std::fill(buffer, buffer + begin * channels, 0);
     std::fill(buffer + end * channels, buffer + columns * channels, 0);
-    BF16* to = buffer + begin * channels;
+    Value* to = buffer + begin * channels;
     if (images_.scale) {
       const Images images = images_;  // A local copy stays in registers across the stores.
       const Index jump = skip_ * channels;
       // One flat loop, since with few channels an inner loop would be mostly overhead.
       for (Index c = 0; to < buffer + end * channels; to += LANES) {
-        store(to, images.bn_relu(from, c));
+        store(to, images.activated(from, c));
         c += LANES;
         if (c == channels) c = 0, from += jump;
       }
@@ -78,8 +79,8 @@ class PaddedRows {
     return buffer;
   }
 
-  void copy(Index image, const Band& band, Index y, BF16* to) const {
-    const BF16* from = read(image, band, y, to);
+  void copy(Index image, const Band& band, Index y, Value* to) const {
+    const Value* from = read(image, band, y, to);
     if (from != to) std::copy_n(from, width() * images_.channels, to);
   }
 

@@ -3,6 +3,7 @@
 
 #include <omp.h>
 
+#include <array>
 #include <atomic>
 #include <vector>
 
@@ -85,7 +86,36 @@ class Prefetcher {
   Index count_ = 0, current_ = 0, bytes_ = 0, step_ = 0;
 };
 
-inline void prefetch_next(Prefetcher::Stream& stream) {
-  _mm_prefetch(stream.at, _MM_HINT_T1);
+INLINE void prefetch_next(Prefetcher::Stream& stream) {
+  __builtin_prefetch(stream.at, 0, 2);
   stream.at += stream.step;
 }
+
+// Prefetches a few ranges in equal steps, for work that has no long inner loop to hide a `Prefetcher::Stream` in.
+class Lookahead {
+ public:
+  void add(const Value* data, Index begin, Index end) {
+    for (Index i = 0; i < count_; i++)
+      if (ranges_[i].at == (const char*)(data + begin)) return;
+    if (data && begin < end) ranges_[count_++] = {(const char*)(data + begin), (const char*)(data + end), 0};
+  }
+
+  void spread_over(Index steps) {
+    for (Index i = 0; i < count_; i++) ranges_[i].step = ceil_div(ranges_[i].end - ranges_[i].at, steps * LINE) * LINE;
+  }
+
+  INLINE void step() {
+    for (Index i = 0; i < count_; i++) {
+      const char *at = ranges_[i].at, *end = std::min(at + ranges_[i].step, ranges_[i].end);
+      for (; at < end; at += LINE) __builtin_prefetch(at, 0, 2);
+      ranges_[i].at = at;
+    }
+  }
+
+ private:
+  struct {
+    const char *at, *end;
+    Index step;
+  } ranges_[5];
+  Index count_ = 0;
+};
