@@ -116,7 +116,14 @@ def efficientnet_b0() -> nn.Module:
     layers: list[nn.Module] = [conv_bn(3, 32, 3, 2), nn.SiLU(True)]
     inputs = 32
     # Each stage's expansion, kernel size, stride, width and depth, from table 1 of Tan and Le (2019).
-    stages = (1, 3, 1, 16, 1), (6, 3, 2, 24, 2), (6, 5, 2, 40, 2), (6, 3, 2, 80, 3), (6, 5, 1, 112, 3), (6, 5, 2, 192, 4)
+    stages = (
+        (1, 3, 1, 16, 1),
+        (6, 3, 2, 24, 2),
+        (6, 5, 2, 40, 2),
+        (6, 3, 2, 80, 3),
+        (6, 5, 1, 112, 3),
+        (6, 5, 2, 192, 4),
+    )
     for expansion, size, stride, width, depth in (*stages, (6, 3, 1, 320, 1)):
         for index in range(depth):
             layers.append(InvertedResidual(inputs, width, expansion, size, 1 if index else stride))
@@ -130,7 +137,9 @@ class TransformerBlock(nn.Module):
         super().__init__()
         self.heads, self.norm = heads, nn.LayerNorm(width)
         self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
@@ -153,3 +162,7 @@ class VisionTransformer(nn.Module):
 
 def vit_small() -> nn.Module:
     return VisionTransformer(384, 6, 12)
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))

@@ -39,12 +39,13 @@ def compare(
     title: str,
     contenders: Mapping[str, Callable[[], Train]],
     *,
-    baseline: str,
+    baseline: str | list[str],
     batch: int,
     updates_per_round: int,
     rounds: int,
     memory: tuple[str, Callable[[Train], float]] = ("peak MiB", peak_mib),
 ) -> None:
+    """Of several baselines, the fastest is used."""
     names = list(contenders)
     rates: dict[str, list[float]] = {name: [] for name in names}
     with ExitStack() as stack:
@@ -59,6 +60,8 @@ def compare(
                 rates[name].append(batch * updates_per_round / seconds)
         peaks = {name: worker.submit(_measure_memory, memory[1]).result() for name, worker in workers.items()}
 
+    if isinstance(baseline, list):
+        baseline = max(baseline, key=lambda name: statistics.median(rates[name]))
     print(f"\n| {title}, batch {batch} | samples/s | ratio (quartiles) | {memory[0]} | ratio |")
     print("|---|---|---|---|---|")
     for name in names:

@@ -38,7 +38,9 @@ class Remote:
             if value > 0 and value in order
         ]
         sized = [_words(len(content)) + content for content in (f"{name}\0".encode(), *buffers.values())]
-        self.process.stdin.write(b"".join([sized[0], _words(len(buffers)), *sized[1:], _words(len(pointers)), *pointers]))
+        self.process.stdin.write(
+            b"".join([sized[0], _words(len(buffers)), *sized[1:], _words(len(pointers)), *pointers])
+        )
         self.process.stdin.flush()
         for address, content in buffers.items():
             changed = self.process.stdout.read(len(content))

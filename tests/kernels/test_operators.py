@@ -33,7 +33,9 @@ def target(request, tmp_path_factory):
         launcher = [EMULATOR, "-L", "/usr/aarch64-linux-gnu"]
         remote = Remote(target, tmp_path_factory.mktemp("qemu"), [CROSS_COMPILER], launcher)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "target_for", lambda _, *counts: None if any(n % target.lanes for n in counts) else target)
+        patch.setattr(
+            native, "target_for", lambda _, *counts: None if any(n % target.lanes for n in counts) else target
+        )
         for name in ("call", "address") if remote else ():
             patch.setattr(native, name, getattr(remote, name))
         yield target
@@ -67,7 +69,10 @@ class Case:
         self.x = self.images(choose.randint(1, 5), self.channels, *sides)
         self.fused, self.normalised = (None, None, 0), self.x.double().requires_grad_()
         if self.channels % target.lanes == 0 and choose.random() < 0.6:
-            self.fused = *(torch.randint(-8, 9, (2, self.channels)) / 4 + torch.tensor([[0], [0.01]])), choose.randint(1, 4)
+            self.fused = (
+                *(torch.randint(-8, 9, (2, self.channels)) / 4 + torch.tensor([[0], [0.01]])),
+                choose.randint(1, 4),
+            )
             self.normalised = (self.x * per_channel(self.fused[0]) + per_channel(self.fused[1])).requires_grad_()
         self.read = ACTIVATIONS[self.fused[2]](self.normalised)
 
@@ -104,7 +109,9 @@ class Case:
         actual, sums = operators.conv2d(self.x, weights, *window, bias, *self.fused)
         self.close(actual, expected if bias is None else expected + per_channel(bias))
         self.check_sums(sums, actual, actual)
-        gradient = operators.conv2d_backward_weight(self.x, weights.shape, grad_output, *window, *self.fused, contiguous)
+        gradient = operators.conv2d_backward_weight(
+            self.x, weights.shape, grad_output, *window, *self.fused, contiguous
+        )
         self.close(gradient, torch.autograd.grad(expected, exact, grad_output.double(), retain_graph=True)[0])
         if self.channels % self.lanes == 0:
             leading = grad_output, self.x.shape, weights, *window
@@ -169,7 +176,9 @@ def test_activations_of_extreme_values_are_torchs(target, activation):
     values = torch.tensor([math.nan, math.inf, 1e30, -1e30, 90, -90, 30, -30, 6, 3, -3, 0, 1e-20, -0.5, 17, -17])
     x = values.view(1, 16, 1, 1).to(torch.bfloat16 if target.bf16 else torch.float32)
     actual = operators.scale_shift_add(x, torch.ones(16), torch.zeros(16), None, None, activation)
-    torch.testing.assert_close(actual, ACTIVATIONS[activation](x), equal_nan=True, atol=1e-30, rtol=1e-2 if target.bf16 else 1e-6)
+    torch.testing.assert_close(
+        actual, ACTIVATIONS[activation](x), equal_nan=True, atol=1e-30, rtol=1e-2 if target.bf16 else 1e-6
+    )
 
 
 def test_a_padded_window_of_minus_infinity_keeps_its_gradient(target):

@@ -4,15 +4,15 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from treadle.engine import hardware
-from treadle.engine.compile import Compiler, GraphCache, policy
+from treadle.engine.compile import Compiler, GraphCache, can_compile_for, policy
 from treadle.engine.core import (
     MicroBatch,
     Objective,
@@ -126,22 +126,27 @@ class Loop:
         compiler.wait_for_infeed = infeed.wait_until_full
         hooked = self._objective.has_observer or any(map(has_grad_hooks, self._program.weights().values()))
         compiler.runs_user_code = hooked or not (infeed.in_memory and updater.optimizer.is_plain())
-        updates = UpdateRunner(
-            self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater, outfeed
+        start = partial(
+            UpdateRunner, self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater
         )
+        updates = start(outfeed)
         if self._step.needs_densities:  # Then an update starts by reading all of its data.
             infeed.read_further_ahead(self.plan.accumulation * self.plan.replicas)
-        steps, samples = self.micro_steps(infeed), 0
+        steps, samples, decide_at, state = self.micro_steps(infeed), 0, 0.0, self.train_state
         for first in steps:
-            if samples and compiler.enabled:
+            if state.updates < decide_at:
                 samples += updates.run(first, steps)
             else:
                 if not samples:
                     updater.optimizer.zero_grad()
                 self._decide_on_compiling(planned)
+                if samples and compiler.enabled:  # The runner may hold a graph from before Inductor was chosen.
+                    updates.finish()
+                    updates = start(outfeed)
                 if compiler.enabled:
                     updates.mark_weights_changed()
-                with self._counting_ops(planned):
+                decide_at = self._next_decision(planned)
+                with self._counting_ops() if decide_at == 0 else nullcontext():
                     samples += updates.run(first, steps)
             if ends() if world.size == 1 else world.any(ends()):
                 break
@@ -213,25 +218,40 @@ class Loop:
         return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
 
     def _decide_on_compiling(self, planned: int | None) -> None:
-        plan, train_state = self.plan, self.train_state
-        if plan.compile == "auto" and not train_state.auto_compiled:
-            break_even = train_state.updates_to_repay
-            train_state.auto_compiled = policy.should_compile(break_even, train_state.updates, planned)
-        wanted = train_state.auto_compiled if plan.compile == "auto" else plan.compile == "on"
-        self.compiler.enabled = wanted and not plan.check_numerics
+        plan, state, compiler = self.plan, self.train_state, self.compiler
+        if plan.compile == "auto":
+            state.auto_compiled |= policy.repays(state.updates_to_repay, state.updates, planned)
+            state.auto_traced |= policy.repays(state.updates_to_repay_tracing, state.updates, planned)
+        inductor = state.auto_compiled if plan.compile == "auto" else plan.compile == "on"
+        compiler.enabled = (inductor or (plan.compile == "auto" and state.auto_traced)) and not plan.check_numerics
+        compiler.inductor = inductor and self._has_compiler
+
+    @cached_property
+    def _has_compiler(self) -> bool:
+        if not (found := all(self.mesh.world.all_gather(can_compile_for(self._device)))):
+            log.warning("Inductor is not used, since no C++ compiler was found; for more speed, install g++ or set CXX")
+        return found
+
+    def _next_decision(self, planned: int | None) -> float:
+        """Return the update before which `_decide_on_compiling` must next be called, or 0 if it needs an estimate."""
+        state = self.train_state
+        if self.plan.compile != "auto" or state.auto_compiled or planned == 0:
+            return math.inf
+        if state.updates_to_repay is None or state.updates_to_repay_tracing is None:
+            return 0
+        if planned is not None:
+            return math.inf
+        return state.updates_to_repay if state.auto_traced else state.updates_to_repay_tracing
 
     @contextmanager
-    def _counting_ops(self, planned: int | None) -> Iterator[None]:
-        """Count the operators of the update in the block, if `compile="auto"` still needs that estimate."""
-        plan, train_state, mesh = self.plan, self.train_state, self.mesh
-        undecided = plan.compile == "auto" and train_state.updates_to_repay is None and not train_state.auto_compiled
-        if not undecided or planned == 0:
-            yield
-            return
+    def _counting_ops(self) -> Iterator[None]:
+        """Count the operators of the update in the block, for the estimates of `compile="auto"`."""
+        plan, state, mesh = self.plan, self.train_state, self.mesh
         with policy.OpCounter() as counter:
             yield
         passes = plan.accumulation * math.ceil(len(mesh.replicas) / plan.norm_group)
-        train_state.updates_to_repay = mesh.world.from_rank_zero(partial(counter.updates_to_repay, passes))
+        break_even = mesh.world.from_rank_zero(partial(counter.break_even, passes))
+        state.updates_to_repay_tracing, state.updates_to_repay = break_even
 
     def _gpu_option(self, option: str) -> bool:
         if (wanted := getattr(self.plan, option)) and self._device.type != "cuda":

@@ -3,5 +3,6 @@
 from treadle.engine.compile import policy
 from treadle.engine.compile.graph_cache import BoundFunction, Compiler, GraphCache
 from treadle.engine.compile.guards import PassGuards, StockGuards, UserCode
+from treadle.engine.compile.inductor import can_compile_for
 from treadle.engine.compile.partition import PartitionedGraphCache
 from treadle.engine.compile.tracing import flatten_with_signature, infer_result

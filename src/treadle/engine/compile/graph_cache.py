@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -67,6 +68,8 @@ class Compiler:
 
     cuda_graphs: bool = False
     enabled: bool = False
+    inductor: bool = True
+    """Whether Inductor may be used. Without it, a graph is interpreted."""
     failed: bool = False
     busy: bool = False
     runs_user_code: bool = True
@@ -117,6 +120,7 @@ class GraphCache:
         self._entries: list[_Entry] = []
         self._seen_values: list[object] = []
         self._may_compile = True
+        self._for_inductor = compiler.inductor
         self._symbolic = self.supports_symbolic_sizes
         self._had_side_effect = False
         self._warnings: set[str] = set()
@@ -165,6 +169,8 @@ class GraphCache:
         self, arguments: Sequence[Any], before_tracing: Callable[[], Iterable[MicroBatch]]
     ) -> tuple[Graph, Guard] | None:
         history = self.compiler.histories.setdefault(self._description, History())
+        if self._for_inductor != self.compiler.inductor:
+            self._for_inductor, self._entries = self.compiler.inductor, []
         self._stop_if_changing(history)
         batches = _micro_batches(arguments)
         constants, examples = _constants_in(batches), self._examples(batches, history, before_tracing)
@@ -242,7 +248,9 @@ class GraphCache:
         separate_outputs(module)
         tensors = tensors_in(arguments)
         inputs_used = find_used_inputs(module.graph)[: len(tensors)]
-        compiled = compile_graph(module, tensors + captured_tensors, symbolic=bool(sizes))
+        compiled = compile_graph(
+            module, tensors + captured_tensors, inductor=self.compiler.inductor, symbolic=bool(sizes)
+        )
         cuda_graph = CudaGraphRunner(compiled, self._description) if self.compiler.cuda_graphs and not sizes else None
 
         def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
@@ -256,8 +264,9 @@ class GraphCache:
         self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any], examples: Sequence[Example] = ()
     ) -> Trace:
         log.info("compiling %s", self._description)
-        with loading_inductor():
-            return trace(function, arguments, {id(each.tensor): (each.symbolic, each.varying) for each in examples})
+        axes = {id(each.tensor): (each.symbolic, each.varying) for each in examples}
+        with loading_inductor() if self.compiler.inductor else nullcontext():
+            return trace(function, arguments, axes, inductor=self.compiler.inductor)
 
 
 class BoundFunction:

@@ -1,5 +1,8 @@
 """Compiles a traced graph with Inductor, and calls the result with little Python in between."""
 
+import os
+import shutil
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,7 +10,8 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile import torch_internals
-from treadle.engine.compile.kernels import rewrite
+from treadle.engine.compile.interpreter import interpret
+from treadle.engine.compile.kernels import inline_composites, is_mostly_native, rewrite
 from treadle.engine.compile.stock import identical
 from treadle.engine.compile.tracing import empty_like_strided
 
@@ -21,12 +25,29 @@ _OPTIONS["cpp.min_chunk_size"] = 32768
 _OPTIONS["joint_graph_constant_folding"] = False
 
 
-def compile_graph(module: torch.fx.GraphModule, inputs: Iterable[Tensor], *, symbolic: bool = False) -> Compiled:
-    """If `symbolic`, the sizes are those of the graph's fake tensors, to whose shape guards Inductor adds its own."""
+def can_compile_for(device: torch.device) -> bool:
+    """Return whether Inductor will find the C++ compiler that it needs for a CPU."""
+    return (
+        device.type != "cpu"
+        or shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")) is not None
+    )
+
+
+def compile_graph(
+    module: torch.fx.GraphModule, inputs: Iterable[Tensor], *, inductor: bool, symbolic: bool = False
+) -> Compiled:
+    """Put the native kernels into a graph, and compile the rest if `inductor` is allowed and has something to gain.
+
+    If `symbolic`, the sizes are those of the graph's fake tensors, to whose shape guards Inductor adds its own.
+    """
+    if not symbolic:
+        rewrite(module)
+    if not inductor or (not symbolic and is_mostly_native(module.graph)):
+        return interpret(module)
     if symbolic:
         examples = [node.meta["val"].detach() for node in module.graph.find_nodes(op="placeholder")]
     else:
-        rewrite(module)
+        inline_composites(module)
         examples = [empty_like_strided(tensor).detach() for tensor in inputs]
     with torch.no_grad(), torch_internals.stopping_compile_workers():
         # Size asserts cost a small model 10%. `GraphCache` checks the inputs, so only extern kernels still need them.

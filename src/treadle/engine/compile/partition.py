@@ -42,8 +42,8 @@ class PartitionedGraphCache(GraphCache):
         outputs, grads = results[: rebuild[0].tensors], results[rebuild[0].tensors :]
         needed = {source for node in backward_nodes for source in node.all_input_nodes} | set(grads)
         saved, saved_inputs = ([node for node in some if node in needed] for some in (forward_nodes, inputs))
-        forward = _compiled(module, inputs, forward_nodes, outputs + saved)
-        backward = _compiled(module, saved_inputs + saved + incoming, backward_nodes, grads)
+        forward = self._compiled(module, inputs, forward_nodes, outputs + saved)
+        backward = self._compiled(module, saved_inputs + saved + incoming, backward_nodes, grads)
         saved_indices = [inputs.index(node) for node in saved_inputs]
 
         def run(fixed: list[Tensor], varying: list[Tensor]) -> Any:
@@ -58,6 +58,18 @@ class PartitionedGraphCache(GraphCache):
 
         return Graph(run, [True] * (len(inputs) - len(captured_tensors)), captured_tensors)
 
+    def _compiled(
+        self, module: fx.GraphModule, inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]
+    ) -> Compiled:
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(node.name) for node in inputs}
+        for node, placeholder in copies.items():
+            placeholder.meta = node.meta.copy()
+        for node in nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output([copies[node] for node in outputs])
+        return compile_graph(fx.GraphModule(module, graph), map(_value, inputs), inductor=self.compiler.inductor)
+
 
 def _value(node: fx.Node) -> Tensor:
     return node.meta["val"]
@@ -65,14 +77,3 @@ def _value(node: fx.Node) -> Tensor:
 
 def _with_strides_of(example: Tensor, tensor: Tensor) -> Tensor:
     return tensor if tensor.stride() == example.stride() else empty_like_strided(example).copy_(tensor)
-
-
-def _compiled(module: fx.GraphModule, inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]) -> Compiled:
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in inputs}
-    for node, placeholder in copies.items():
-        placeholder.meta = node.meta.copy()
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output([copies[node] for node in outputs])
-    return compile_graph(fx.GraphModule(module, graph), map(_value, inputs))

@@ -1,4 +1,4 @@
-"""Decides when `compile="auto"` starts compiling, and when changing Python values are not worth another graph.
+"""Decides when `compile="auto"` traces and compiles, and when changing Python values are not worth another graph.
 
 Each choice depends on operator and update counts, never on timings or on Inductor's cache. So two runs of one plan
 start compiling at the same update, and give bit-identical results.
@@ -8,37 +8,47 @@ import itertools
 import math
 import zlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from treadle.engine.compile.kernels import target_for
 from treadle.engine.compile.shapes import SeenShapes
 from treadle.engine.core import TorchDispatchMode
-
-UNKNOWN_LENGTH_UPDATES = 500
-"""A run of unknown length compiles after this many updates."""
 
 _LONG_LIVED_UPDATES = 500
 """Python values that last this long have repaid their graph."""
 _MAX_SHORT_LIVED = 4
 
-# Rough costs in seconds. Compiling saves the overhead of each operation and most trips to memory, but
-# does not speed up convolutions or matrix products.
-_SAVED_PER_OPERATION = 2e-5
-_SAVED_PER_ELEMENT = {"cpu": 5e-10, "cuda": 2e-12}
-_COMPILE_FIXED = 8.0
-_COMPILE_PER_OPERATION = 0.06
+aten = torch.ops.aten
+
+# Rough costs in seconds. A traced graph saves the engine's Python, and runs the native kernels.
+_TRACE_FIXED, _TRACE_PER_OPERATION = 0.3, 0.008
+_TRACE_SAVES_PER_PASS, _TRACE_SAVES_PER_OPERATION = 4e-4, 1e-5
+_KERNELS_SAVE_PER_MULTIPLY, _KERNELS_SAVE_PER_ELEMENT = 2e-12, 2e-9
+# Inductor saves the overhead of each operation and most trips to memory, but speeds up no matrix product.
+_COMPILE_FIXED, _COMPILE_PER_OPERATION = 8.0, 0.06
+_COMPILE_SAVES_PER_OPERATION = 1e-5
+_COMPILE_SAVES_PER_ELEMENT = {"cpu": 2e-10, "cuda": 2e-12}
+
+
+class BreakEven(NamedTuple):
+    """The numbers of updates that repay tracing the step, and compiling it with Inductor."""
+
+    trace: int
+    inductor: int
 
 
 class OpCounter(TorchDispatchMode):
-    """Counts the operators and output elements of one eager update, to estimate the time that compiling would save."""
+    """Counts the operators and output elements of one eager update, to estimate the time that a graph would save."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self._operations = 0
-        self._saved = 0.0
+        self._kernels_save = self._inductor_saves = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -46,23 +56,32 @@ class OpCounter(TorchDispatchMode):
             self._operations += 1
             for tensor in result if isinstance(result, tuple) else (result,):
                 if isinstance(tensor, Tensor):
-                    self._saved += tensor.numel() * _SAVED_PER_ELEMENT.get(tensor.device.type, 0)
+                    self._inductor_saves += tensor.numel() * _COMPILE_SAVES_PER_ELEMENT.get(tensor.device.type, 0)
+        if func is aten.convolution.default and result.is_cpu and result.ndim == 4:
+            multiplies = 3 * args[1].shape[1:].numel()  # For each output element, with both gradients.
+            saved = result.numel() * (multiplies * _KERNELS_SAVE_PER_MULTIPLY + _KERNELS_SAVE_PER_ELEMENT)
+            # A small layer is not worth the check, which may have to build the kernels.
+            if saved > _TRACE_SAVES_PER_PASS and target_for(result.dtype, result.shape[1]):
+                self._kernels_save += saved
         return result
 
-    def updates_to_repay(self, passes: int) -> int:
-        """Return the number of updates after which compiling breaks even. Each update has `passes` passes."""
-        cost = _COMPILE_FIXED + _COMPILE_PER_OPERATION * self._operations / passes
-        return math.ceil(cost / (self._saved + _SAVED_PER_OPERATION * self._operations))
+    def break_even(self, passes: int) -> BreakEven:
+        """Each update has `passes` passes."""
+        operations = self._operations
+        trace_saves = _TRACE_SAVES_PER_PASS * passes + _TRACE_SAVES_PER_OPERATION * operations + self._kernels_save
+        trace = (_TRACE_FIXED + _TRACE_PER_OPERATION * operations / passes) / trace_saves
+        cost = _COMPILE_FIXED + _COMPILE_PER_OPERATION * operations / passes
+        inductor = cost / (self._inductor_saves + _COMPILE_SAVES_PER_OPERATION * operations)
+        return BreakEven(math.ceil(min(trace, inductor)), math.ceil(inductor))
 
 
-def should_compile(updates_to_repay: int | None, done: int, planned: int | None) -> bool:
-    """Return whether to compile after `done` updates, in a run that will end at update `planned`.
+def repays(break_even: int | None, done: int, planned: int | None) -> bool:
+    """Return whether a cost is worth paying after `done` updates, in a run that will end at update `planned`.
 
     Both counts include the trainer's earlier runs, so that many short runs, such as one per epoch, compile eventually.
+    A run of unknown length is expected to go on for as long as it has run.
     """
-    if planned is None:
-        return done >= UNKNOWN_LENGTH_UPDATES
-    return updates_to_repay is not None and planned >= updates_to_repay
+    return break_even is not None and (done if planned is None else planned) >= break_even
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from treadle.engine.compile import torch_internals
-from treadle.engine.compile.kernels import DECOMPOSITIONS, SYMBOLIC_DECOMPOSITIONS
+from treadle.engine.compile.kernels import decompositions
 from treadle.engine.compile.stock import PLAIN, PLAIN_TENSORS
 from treadle.engine.compile.torch_internals import pytree
 from treadle.engine.core import TorchDispatchMode, map_tensors
@@ -54,12 +54,17 @@ class Trace(NamedTuple):
 
 
 def trace(
-    function: Callable[..., Sequence[Any]], arguments: Sequence[Any], axes: Mapping[int, tuple[list[int], list[int]]]
+    function: Callable[..., Sequence[Any]],
+    arguments: Sequence[Any],
+    axes: Mapping[int, tuple[list[int], list[int]]],
+    *,
+    inductor: bool,
 ) -> Trace:
     """Trace a function that returns a sequence of pytrees.
 
     Args:
         axes: By the `id` of a tensor: its axes that get symbolic sizes, and those of them that are known to vary.
+        inductor: Whether Inductor may compile the graph.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -83,7 +88,7 @@ def trace(
     ]
     dispatcher = torch_internals.python_dispatcher() if axes else nullcontext()
     with _forbid_host_rng(), _forbid_data_assignment(fakes), mode, dispatcher:
-        module = make_fx(flat, SYMBOLIC_DECOMPOSITIONS if axes else DECOMPOSITIONS)(*fakes)
+        module = make_fx(flat, decompositions(symbolic=bool(axes), inductor=inductor))(*fakes)
     sizes = [fakes[index].shape[axis] for index, (_, varying) in symbolic.items() for axis in varying]
     if axes and all(map(torch_internals.is_specialized, sizes)):
         raise RuntimeError("it uses the sizes that vary as Python numbers")

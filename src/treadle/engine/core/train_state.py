@@ -19,8 +19,11 @@ class TrainState:
     epochs: int = 0
     """Passes over the data, for a scheduler that counts them."""
     updates_to_repay: int | None = None
-    """The estimated number of updates after which compiling breaks even."""
+    """The estimated number of updates after which compiling with Inductor breaks even."""
     auto_compiled: bool = False
+    updates_to_repay_tracing: int | None = None
+    """The same for tracing without Inductor."""
+    auto_traced: bool = False
 
     def key(self, device: torch.device, *coordinates: object) -> Tensor:
         key = make_key(self.seed, *coordinates)

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,7 @@ class TorchOptimizer(Optimizer):
         if (
             gradients
             and self._compiler.active
+            and self._compiler.inductor
             and self._has_rule()
             and not any(g.is_sparse for g in gradients.values())
         ):
@@ -110,8 +112,9 @@ class TorchOptimizer(Optimizer):
             self._step_schedulers()
         else:
             self._set_grads(weights, gradients, unscale)
-            for optimizer in self._optimizers:
-                optimizer.step()
+            with self._fused():
+                for optimizer in self._optimizers:
+                    optimizer.step()
             self._step_schedulers()
             self._clear_grads()
         self.last_gradients = weights, gradients, unscale
@@ -197,6 +200,19 @@ class TorchOptimizer(Optimizer):
         optimizers = self._optimizers
         return len(optimizers) == 1 and type(optimizers[0]) in RULES and can_bypass_step(optimizers[0])
 
+    @contextmanager
+    def _fused(self) -> Iterator[None]:
+        """In a traced run without Inductor, have torch's own optimizers use their fused CPU kernels."""
+        wanted = self._compiler.active and self._has_rule()
+        groups = [g for g in self._optimizers[0].param_groups if wanted and _can_fuse(g, self._optimizers[0].state)]
+        try:
+            for group in groups:
+                group["fused"] = True
+            yield
+        finally:
+            for group in groups:
+                group["fused"] = None
+
     def _clear_grads(self) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -259,6 +275,21 @@ def as_list(value: Any) -> list[Any]:
 
 def _one_or_all(items: Sequence[Any]) -> Any:
     return list(items) if len(items) > 1 else next(iter(items), None)
+
+
+def _can_fuse(group: ParamGroup, state: Any) -> bool:
+    if group.get("fused", False) is not None or group["foreach"] or group["differentiable"] or group.get("capturable"):
+        return False
+    stateless = group.get("momentum") == 0
+    return all(
+        (stateless or state.get(weight))
+        and weight.is_cpu
+        and weight.is_floating_point()
+        and weight.grad.layout == torch.strided
+        and weight.grad.stride() == weight.stride()
+        for weight in group["params"]
+        if weight.grad is not None
+    )
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,26 +1,30 @@
-"""Faster CPU implementations of some operators, for compiled steps. Importing the package registers them.
+"""Faster CPU implementations of some operators, for traced graphs. Importing the package registers them.
 
-`DECOMPOSITIONS` is passed to `make_fx`, and `rewrite` edits the graph that it returns.
+`decompositions` are passed to `make_fx`, and `rewrite` edits the graph that it returns.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from treadle.engine.compile.kernels import batch_norm, lstm, small_matmul, torch_internals
-from treadle.engine.compile.kernels.passes import rewrite
+from treadle.engine.compile.kernels.native import target_for
+from treadle.engine.compile.kernels.rewriting.passes import inline_composites, is_mostly_native, rewrite
 
-__all__ = ["DECOMPOSITIONS", "SYMBOLIC_DECOMPOSITIONS", "rewrite"]
+__all__ = ["decompositions", "inline_composites", "is_mostly_native", "rewrite", "target_for"]
 
 aten = torch.ops.aten
 
-SYMBOLIC_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.mkldnn_rnn_layer_backward.default: lstm.backward}
-"""Those that do not branch on sizes, and so suit a graph whose sizes are symbolic."""
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **SYMBOLIC_DECOMPOSITIONS,
-    **dict.fromkeys(torch_internals.batch_norm_overloads(), batch_norm.forward),
-    aten.native_batch_norm_backward.default: batch_norm.backward,
-    aten.mm.default: small_matmul.mm,
-    aten.addmm.default: small_matmul.addmm,
-}
+
+def decompositions(*, symbolic: bool, inductor: bool) -> dict[Any, Callable[..., Any]]:
+    """With `symbolic`, leave out those that branch on sizes. Without `inductor`, those that need it to be fast."""
+    table: dict[Any, Callable[..., Any]] = {aten.mkldnn_rnn_layer_backward.default: lstm.backward}
+    if symbolic:
+        return table
+    table |= dict.fromkeys(torch_internals.batch_norm_overloads(), partial(batch_norm.forward, inductor))
+    table[aten.native_batch_norm_backward.default] = partial(batch_norm.backward, inductor)
+    if inductor:
+        table |= {aten.mm.default: small_matmul.mm, aten.addmm.default: small_matmul.addmm}
+    return table

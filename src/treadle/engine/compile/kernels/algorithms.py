@@ -22,10 +22,12 @@ def choose(
         return both, f"depthwise{direction}"
     if both and window == [3, 3] and stride == 1 and winograd_wins(both, output.shape, inputs):
         return both, f"winograd{direction}"
-    return both if fused or direction == "_backward_input" else native.target_for(output.dtype, outputs), f"conv2d{direction}"
+    return both if fused or direction == "_backward_input" else native.target_for(
+        output.dtype, outputs
+    ), f"conv2d{direction}"
 
 
 def winograd_wins(target: Target, output_shape: Sequence[int], inputs: int) -> bool:
-    images, outputs, height, width = output_shape
+    images, _, height, width = output_shape
     tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
     return not target.bf16 and tiles > 8

@@ -1,7 +1,7 @@
 """Decomposes channels-last batch norm into per-channel sums and multiply-adds, which fuse into the native operators.
 
-Where there are none, bfloat16 is still decomposed, since Inductor's own batch norm reads the whole activation once for
-each vector of channels. The sums here are taken over blocks of rows that stay in the cache. An unsupported case
+Where there are none, bfloat16 is still decomposed for Inductor, whose own batch norm reads the whole activation once
+for each vector of channels. The sums here are taken over blocks of rows that stay in the cache. An unsupported case
 returns NotImplemented, so ATen's operator stays.
 """
 
@@ -23,13 +23,13 @@ def _is_native(x: Tensor) -> bool:
     return native.target_for(x.dtype, x.shape[1]) is not None
 
 
-def _is_supported(x: Tensor, *vectors: Tensor | None) -> bool:
+def _is_supported(inductor: bool, x: Tensor, *vectors: Tensor | None) -> bool:
     if not (x.is_cpu and x.ndim == 4 and x.numel() and x.is_contiguous(memory_format=torch.channels_last)):
         return False
     if any(vector is not None and vector.dtype == torch.float64 for vector in vectors):
         return False
     # The sums below give the variance as E[x²] - E[x]² in float32, which is precise enough only for bfloat16.
-    return _is_native(x) or (x.dtype == torch.bfloat16 and force_stride_order() is not None)
+    return _is_native(x) or (inductor and x.dtype == torch.bfloat16 and force_stride_order() is not None)
 
 
 def _blocks(x: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def _scale_and_shift(mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: 
 def forward_vectors(
     sums: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """From `moment_sums`, return the mean, the inverse deviation, `affine`'s scale and shift, and the unbiased variance."""
+    """From `moment_sums`, return the mean, invstd, `affine`'s scale and shift, and the unbiased variance."""
     mean, square = (sums / count).unbind()
     mean, variance = mean.float(), torch.addcmul(square, mean, mean, value=-1).clamp(min=0).float()
     invstd = torch.rsqrt(variance + eps)
@@ -114,6 +114,7 @@ def backward_vectors(
 
 
 def forward(
+    inductor: bool,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -123,10 +124,12 @@ def forward(
     momentum: float,
     eps: float,
 ) -> Any:
-    if not _is_supported(x, weight, bias, running_mean):
+    if not _is_supported(inductor, x, weight, bias, running_mean):
         return NotImplemented
     if training:
-        mean, invstd, scale, shift, variance = forward_vectors(moment_sums(x), x.numel() // x.shape[1], weight, bias, eps)
+        mean, invstd, scale, shift, variance = forward_vectors(
+            moment_sums(x), x.numel() // x.shape[1], weight, bias, eps
+        )
         if running_mean is not None and running_var is not None:
             running_mean.lerp_(mean.to(running_mean.dtype), momentum)
             running_var.lerp_(variance.to(running_var.dtype), momentum)
@@ -138,6 +141,7 @@ def forward(
 
 
 def backward(
+    inductor: bool,
     gradient: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -149,10 +153,12 @@ def backward(
     eps: float,
     output_mask: list[bool],
 ) -> Any:
-    if not _is_supported(x, weight, mean) or mean.dtype != torch.float32:  # The C++ kernels read it as float32.
+    # The C++ kernels read the mean as float32.
+    if not _is_supported(inductor, x, weight, mean) or mean.dtype != torch.float32:
         return NotImplemented
     if not training:
-        assert running_mean is not None and running_var is not None
+        if running_mean is None or running_var is None:
+            return NotImplemented
         mean, invstd = running_mean.float(), torch.rsqrt(running_var.float() + eps)
     sums, count = gradient_sums(gradient, x, mean), x.numel() // x.shape[1]
     *vectors, grad_weight, grad_bias = backward_vectors(sums, count, weight, mean, invstd)

@@ -2,8 +2,8 @@
 
 Images are [N, C, H, W], in float32 or bfloat16. Weights are float32, and are rounded to the images' dtype as they are
 packed. A weight with one input channel, on an image with more, is depthwise. Channel counts must suit
-`native.target_for`, except for a convolution's input that has no `scale` and gets no gradient. `padding` is (top, bottom,
-left, right). With a per-channel `scale` and `shift`, an operator reads `x` as activation(x * scale + shift).
+`native.target_for`, except for a convolution's input that has no `scale` and gets no gradient. `padding` is (top,
+bottom, left, right). With a per-channel `scale` and `shift`, an operator reads `x` as activation(x * scale + shift).
 
 The operators that compute an input's gradient apply these steps to it in turn, each if its arguments are given:
 1. Add `residual_grad`.
@@ -81,7 +81,11 @@ def _empty_pool(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[i
 
 
 def _images(
-    shape: Sequence[int], x: Tensor | None, scale: Tensor | None = None, shift: Tensor | None = None, activation: int = 0
+    shape: Sequence[int],
+    x: Tensor | None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: int = 0,
 ) -> native.Images:
     return native.Images(*map(native.address, (x, scale, shift)), shape[0], *shape[2:], shape[1], activation)
 
@@ -166,7 +170,9 @@ def conv2d_backward_weight(
     """Return the float32 gradient, in channels_last unless `contiguous`."""
     x, grad, scale, shift = map(_contiguous, (x, grad_output, scale, shift))
     result, window = _empty(x, weight_shape, torch.float32), _window(weight_shape, stride, padding, grad)
-    target, name = algorithms.choose("_backward_weight", grad, weight_shape, stride, x.shape[1], fused=scale is not None)
+    target, name = algorithms.choose(
+        "_backward_weight", grad, weight_shape, stride, x.shape[1], fused=scale is not None
+    )
     native.call(target, name, _images(x.shape, x, scale, shift, activation), window, _images(grad.shape, grad), result)
     if not contiguous:
         return result
@@ -232,9 +238,16 @@ def finish_gradient(
     gate: Tensor | None = None,
     offset: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Apply the three steps to a gradient from elsewhere, or to `gradient * gate + offset`. Those two are [N, C, 1, 1]."""
+    """Apply the three steps to a gradient from elsewhere, or to `gradient * gate + offset`, both [N, C, 1, 1]."""
     steps = residual_grad, activation_input, scale, shift, activation, bn_input, bn_mean
-    return _input_gradient(_target(grad_output), "finish_gradient", grad_output, grad_output.shape, (_contiguous(gate), _contiguous(offset)), *steps)
+    return _input_gradient(
+        _target(grad_output),
+        "finish_gradient",
+        grad_output,
+        grad_output.shape,
+        (_contiguous(gate), _contiguous(offset)),
+        *steps,
+    )
 
 
 @native_op(lambda x, *_: _zero_sums(x, x.shape[1]))
@@ -276,5 +289,7 @@ def pixel_sums(
 def apply_gate(x: Tensor, scale: Tensor | None, shift: Tensor | None, activation: int, gate: Tensor) -> Tensor:
     """Return `x` times a `gate` of shape [N, C, 1, 1]."""
     x, scale, shift, gate = map(_contiguous, (x, scale, shift, gate))
-    native.call(_target(x), "apply_gate", _images(x.shape, x, scale, shift, activation), gate, result := _empty(x, x.shape))
+    native.call(
+        _target(x), "apply_gate", _images(x.shape, x, scale, shift, activation), gate, result := _empty(x, x.shape)
+    )
     return result

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import nodes, operators
-from treadle.engine.compile.kernels.nodes import add_call, arguments, fake, is_images, replace
+from treadle.engine.compile.kernels import operators
+from treadle.engine.compile.kernels.rewriting import nodes
+from treadle.engine.compile.kernels.rewriting.nodes import add_call, arguments, fake, is_images, replace
 
 aten = torch.ops.aten
 
@@ -44,7 +45,9 @@ def _fuse_pixel_sums(node: Any) -> None:
         return
     factors = x.args if x.target is aten.mul.Tensor and len(x.users) == 1 else ()
     other = None
-    if factors and all(_is_native_images(f) and fake(f).shape == fake(x).shape and fake(f).dtype == fake(x).dtype for f in factors):
+    if factors and all(
+        _is_native_images(f) and fake(f).shape == fake(x).shape and fake(f).dtype == fake(x).dtype for f in factors
+    ):
         other, x = sorted(factors, key=lambda factor: _as_read(factor)[1] is not None)
     multiplier = 1 / _pixels(x) if node.target is aten.mean.dim else 1.0
     sums = add_call(operators.pixel_sums, *_as_read(x), other, multiplier)

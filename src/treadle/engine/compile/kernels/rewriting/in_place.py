@@ -1,4 +1,4 @@
-"""Removes in-place operations and copies from a graph, as a fusion may move a read only past nodes that write nothing."""
+"""Removes in-place operations and copies from a graph, since a fusion must not move a read past a write."""
 
 import operator
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from treadle.engine.compile.kernels.nodes import add_call, arguments, fake, is_images, replace
+from treadle.engine.compile.kernels.rewriting.nodes import add_call, arguments, fake, is_images, replace
 from treadle.engine.compile.kernels.torch_internals import schema
 
 aten = torch.ops.aten

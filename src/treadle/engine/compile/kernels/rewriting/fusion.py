@@ -11,9 +11,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, nodes, operators
-from treadle.engine.compile.kernels.nodes import IDENTITY, Permuted, arguments, fake, inverse, is_images, replace
+from treadle.engine.compile.kernels import batch_norm, operators
 from treadle.engine.compile.kernels.operators import Activation
+from treadle.engine.compile.kernels.rewriting import nodes
+from treadle.engine.compile.kernels.rewriting.nodes import (
+    IDENTITY,
+    Permuted,
+    arguments,
+    fake,
+    inverse,
+    is_images,
+    replace,
+)
 
 aten = torch.ops.aten
 
@@ -75,7 +84,11 @@ def _before_round_trip(cast: Any) -> Any:
     half = cast.args[0]
     while half.target is aten.detach.default:  # Under recomputation, saved tensors are detached.
         half = half.args[0]
-    is_round_trip = half.target is aten._to_copy.default and is_images(half, torch.bfloat16) and is_images(half.args[0], torch.float32)
+    is_round_trip = (
+        half.target is aten._to_copy.default
+        and is_images(half, torch.bfloat16)
+        and is_images(half.args[0], torch.float32)
+    )
     return half.args[0] if is_round_trip else cast
 
 
@@ -112,11 +125,12 @@ def _drop_weight_gradient_casts(cast: Any) -> None:
 def _fuse_weight_gradient_layout(copy: Any) -> None:
     """Have the kernel return a gradient in its weight's layout, in place of a copy into that."""
     gradient = copy.args[1]
-    if getattr(gradient, "target", None) is operators.conv2d_backward_weight and len(gradient.users) == 1:
-        if is_images(copy, torch.float32) and fake(copy).shape == fake(gradient).shape and fake(copy).is_contiguous():
-            with copy.graph.inserting_before(gradient):
-                changed = nodes.add_call(gradient.target, *(arguments(gradient) | {"contiguous": True}).values())
-            replace(copy, changed)
+    if getattr(gradient, "target", None) is not operators.conv2d_backward_weight or len(gradient.users) > 1:
+        return
+    if is_images(copy, torch.float32) and fake(copy).shape == fake(gradient).shape and fake(copy).is_contiguous():
+        with copy.graph.inserting_before(gradient):
+            changed = nodes.add_call(gradient.target, *(arguments(gradient) | {"contiguous": True}).values())
+        replace(copy, changed)
 
 
 def _fuse_moment_sums(node: Any) -> None:
@@ -197,7 +211,7 @@ def _fuse_gradient_sums(node: Any) -> None:
 
 
 def _fuse_remaining_activation(node: fx.Node) -> None:
-    """Replace an activation that was not fused away, and the batch norm and addition before it, with `scale_shift_add`."""
+    """Replace a remaining activation, and the batch norm and addition before it, with `scale_shift_add`."""
     if not ((activation := _activation_of(node, _ACTIVATIONS)) and is_images(node) and any(nodes.consumers(node))):
         return
 

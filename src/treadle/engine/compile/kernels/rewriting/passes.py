@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, in_place, native, nodes, torch_internals
-from treadle.engine.compile.kernels.fusion import FUSIONS
-from treadle.engine.compile.kernels.gates import GATE_FUSIONS
-from treadle.engine.compile.kernels.lowering import BATCH_NORM_LOWERINGS, LOWERINGS
+from treadle.engine.compile.kernels import batch_norm, native, operators, torch_internals
+from treadle.engine.compile.kernels.rewriting import in_place, nodes
+from treadle.engine.compile.kernels.rewriting.fusion import FUSIONS
+from treadle.engine.compile.kernels.rewriting.gates import GATE_FUSIONS
+from treadle.engine.compile.kernels.rewriting.lowering import BATCH_NORM_LOWERINGS, LOWERINGS
+from treadle.engine.core import tensors_in
 
 aten = torch.ops.aten
 
 _COMPOSITES = batch_norm.moment_sums, batch_norm.affine, batch_norm.gradient_sums, batch_norm.input_gradient
 _VECTOR_COMPOSITES = batch_norm.forward_vectors, batch_norm.backward_vectors
+_NATIVE_SHARE = 4
+_MIN_ELEMENTS_PER_NODE = 10_000
+"""With less work than this, the overhead of calling each operator from Python matters, and Inductor removes that."""
 
 
 def rewrite(module: fx.GraphModule) -> None:
@@ -27,6 +32,17 @@ def rewrite(module: fx.GraphModule) -> None:
             # native_batch_norm updates the running statistics, but its schema does not say so.
             graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
     module.recompile()
+
+
+def is_mostly_native(graph: fx.Graph) -> bool:
+    """Return whether so little elementwise work is left outside the native operators that Inductor cannot gain."""
+    elements = {True: 0, False: 0}
+    for node in graph.nodes:
+        signature, values = torch_internals.schema(node.target), tensors_in(node.meta.get("val"))
+        if signature and not any(result.alias_info for result in signature.returns):
+            is_native = getattr(operators, signature.name.removeprefix("treadle::"), None) is node.target
+            elements[is_native] += sum(value.numel() for value in values)
+    return elements[True] > max(_NATIVE_SHARE * elements[False], _MIN_ELEMENTS_PER_NODE * len(graph.nodes))
 
 
 def inline_composites(module: fx.GraphModule) -> None:

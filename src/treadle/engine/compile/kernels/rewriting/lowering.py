@@ -8,8 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, native, nodes, operators
-from treadle.engine.compile.kernels.nodes import add_call, fake, getitem, is_channels_last, is_images, replace, results
+from treadle.engine.compile.kernels import batch_norm, native, operators
+from treadle.engine.compile.kernels.rewriting import nodes
+from treadle.engine.compile.kernels.rewriting.nodes import (
+    add_call,
+    fake,
+    getitem,
+    is_channels_last,
+    is_images,
+    replace,
+    results,
+)
 
 aten = torch.ops.aten
 
