@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
 from treadle import Plan, Trainer
-from treadle.engine.compile import kernels, policy
+from treadle.engine.compile import graph_cache, kernels, policy
 
 aten = torch.ops.aten
 
@@ -163,7 +163,7 @@ def test_a_convolution_may_constrain_its_weight_in_forward():
     assert_match(model, expected)
 
 
-def test_without_a_cpp_compiler_training_runs_uncompiled_with_one_warning(tmp_path):
+def test_without_a_cpp_compiler_the_graph_is_interpreted_with_one_warning(tmp_path):
     script = (
         "import torch, treadle; model = torch.nn.Linear(2, 1); plan = treadle.Plan(1, compile='on');"
         "t = treadle.Trainer(model, torch.nn.MSELoss(), torch.optim.SGD(model.parameters()), plan, device='cpu');"
@@ -171,8 +171,10 @@ def test_without_a_cpp_compiler_training_runs_uncompiled_with_one_warning(tmp_pa
     )
     environment = os.environ | {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
-    assert done.stdout == "3 False\n"
-    assert done.stderr == "the training step runs uncompiled: no C++ compiler was found; install g++, or set CXX\n"
+    assert done.stdout == "3 True\n"
+    assert (
+        done.stderr == "Inductor is not used, since no C++ compiler was found; for more speed, install g++ or set CXX\n"
+    )
 
 
 def test_auto_compiles_once_the_planned_run_is_long_enough_to_break_even(monkeypatch):
@@ -180,7 +182,7 @@ def test_auto_compiles_once_the_planned_run_is_long_enough_to_break_even(monkeyp
     trainer.run(micro_batches([4] * 50))
     assert not trainer.compiled
 
-    monkeypatch.setattr(policy.OpCounter, "updates_to_repay", lambda self, passes: 6)
+    monkeypatch.setattr(policy.OpCounter, "break_even", lambda self, passes: policy.BreakEven(6, 6))
     batches, model, expected = micro_batches([4] * 4), small_cnn(), small_cnn()
     trainer = trainer_for(model, compile="auto")
     trainer.run(batches)
@@ -191,26 +193,33 @@ def test_auto_compiles_once_the_planned_run_is_long_enough_to_break_even(monkeyp
     assert_match(model, expected)
 
 
-def test_auto_compiles_a_stream_after_a_fixed_number_of_updates_and_a_resumed_run_stays_compiled(monkeypatch, tmp_path):
-    monkeypatch.setattr(policy, "UNKNOWN_LENGTH_UPDATES", 3)
-    trainer = trainer_for(small_cnn(), compile="auto")
-    trainer.run(iter(micro_batches([4] * 3)))
-    assert not trainer.compiled
-    trainer.run(iter(micro_batches([4])))
-    assert trainer.compiled
+def test_auto_traces_and_later_compiles_a_stream_and_a_resumed_run_gives_the_same_bits(monkeypatch, tmp_path):
+    def recording(module, *arguments, inductor, **options):
+        graphs.append((trainer.updates, inductor))
+        return compile_graph(module, *arguments, inductor=False, **options)
 
+    graphs, compile_graph, batches = [], graph_cache.compile_graph, micro_batches([4] * 7)
+    monkeypatch.setattr(graph_cache, "compile_graph", recording)
+    monkeypatch.setattr(policy.OpCounter, "break_even", lambda self, passes: policy.BreakEven(2, 5))
+    trainer = trainer_for(model := small_cnn(), compile="auto")
+    trainer.run(iter(batches[:3]))
     trainer.save(tmp_path)
-    resumed = trainer_for(small_cnn(), compile="auto")
-    resumed.load(tmp_path)
-    resumed.run(micro_batches([4]))
-    assert resumed.compiled
+    trainer.run(iter(batches[3:]))
+    assert graphs == [(2, False), (5, True), (5, True)]  # The last is the optimizer's.
+    plain_loop(expected := small_cnn(), sgd(expected), batches)
+    assert_match(model, expected)
+
+    trainer = trainer_for(resumed := small_cnn(), compile="auto")
+    trainer.load(tmp_path)
+    trainer.run(iter(batches[3:]))
+    assert_match(resumed, model, 0)
 
 
 def test_compiling_breaks_even_sooner_for_larger_tensors():
     def updates_to_repay(elements):
         with policy.OpCounter() as meter:
             torch.ones(elements).relu()
-        return meter.updates_to_repay(passes=1)
+        return meter.break_even(passes=1).inductor
 
     assert updates_to_repay(10**7) * 100 < updates_to_repay(10)
 
@@ -227,7 +236,8 @@ def test_the_blocked_batch_norm_agrees_with_torch_in_float64(shape, affine):
     expected.backward(incoming.double())
 
     forward, backward = (
-        kernels.DECOMPOSITIONS[op.default] for op in (aten.native_batch_norm, aten.native_batch_norm_backward)
+        kernels.decompositions(symbolic=False, inductor=True)[op.default]
+        for op in (aten.native_batch_norm, aten.native_batch_norm_backward)
     )
     output, mean, inverse = forward(x, scale, shift, *moving, True, 0.3, 1e-5)
     gradients = backward(incoming, x, scale, *moving, mean, inverse, True, 1e-5, [True, affine, affine])

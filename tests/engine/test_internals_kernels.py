@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import inductor_prims
 
-from tests.engine.test_kernels import bn, check_rewrite, small_ints, traced
+from tests.kernels.test_rewriting import bn, images, trace
 from treadle.engine.compile import kernels
-from treadle.engine.compile.kernels import native, torch_internals
+from treadle.engine.compile.kernels import torch_internals
 
 aten = torch.ops.aten
 
@@ -25,9 +25,8 @@ def test_schema():
 
 
 def test_without_schema_atens_convolution_stays(monkeypatch):
-    module = traced(F.conv2d, small_ints(2, 16, 8, 8), small_ints(16, 16, 3, 3))
+    module = trace(F.conv2d, images(2, 16, 8, 8), images(16, 16, 3, 3))
     before = [node.target for node in module.graph.nodes]
-    monkeypatch.setattr(native, "available", lambda: True)
     monkeypatch.delattr(aten.convolution.default, "_schema")
     kernels.rewrite(module)
     assert [node.target for node in module.graph.nodes] == before
@@ -41,8 +40,8 @@ def test_force_stride_order():
 
 def test_without_force_stride_order_atens_batch_norm_stays(monkeypatch):
     monkeypatch.delattr(inductor_prims, "force_stride_order")
-    counts = check_rewrite(lambda x: bn(x) * x, small_ints(2, 16, 8, 8))
-    assert (counts["native_batch_norm"], counts["native_batch_norm_backward"], counts["affine"]) == (1, 1, 0)
+    module = trace(bn, images(2, 3, 8, 8, dtype=torch.bfloat16), inductor=True)
+    assert aten.native_batch_norm.default in [node.target for node in module.graph.nodes]
 
 
 def test_native_batch_norm_legit():
