@@ -7,6 +7,7 @@ import os
 import platform
 import resource
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,14 @@ def has_avx512_bf16() -> bool:
 
 def has_amx() -> bool:
     return _private_check(torch.cpu, "_is_amx_tile_supported")
+
+
+@functools.cache
+def is_amd() -> bool:
+    if sys.platform != "linux":
+        return False
+    with Path("/proc/cpuinfo").open() as info:
+        return "AuthenticAMD" in info.read(1024)
 
 
 def _private_check(namespace: object, name: str) -> bool:

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from treadle.engine import hardware
 from treadle.engine.compile.kernels import native
 from treadle.engine.compile.kernels.build import Target
 
@@ -28,6 +30,20 @@ def choose(
 
 
 def winograd_wins(target: Target, output_shape: Sequence[int], inputs: int) -> bool:
-    images, _, height, width = output_shape
+    """Transforming the weights needs enough 4x4 tiles to pay off, and tiles that overhang the image are wasted."""
+    images, outputs, height, width = output_shape
     tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
-    return not target.bf16 and tiles > 8
+    if target.bf16:  # The direct kernel is twice as fast as in float32, but Winograd's arithmetic stays float32.
+        return tiles >= 512 and min(inputs, outputs) >= 64
+    return tiles >= 16 and 16 * tiles <= 2 * images * height * width
+
+
+def matmul_wins(left: Tensor, right: Tensor) -> bool:
+    """Return whether to run a matrix product as a 1x1 convolution. On AMD's CPUs, torch's MKL is much slower."""
+    if not (left.dtype == right.dtype == torch.float32 and left.is_cpu and min(*left.shape, right.shape[1]) >= 64):
+        return False
+    if left.is_contiguous():
+        suits, channels = right.is_contiguous() or right.t().is_contiguous(), right.shape
+    else:
+        suits, channels = left.t().is_contiguous() and right.is_contiguous(), (len(left), right.shape[1])  # type: ignore[assignment]
+    return suits and hardware.is_amd() and native.target_for(left.dtype, *channels) is not None

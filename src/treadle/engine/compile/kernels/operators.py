@@ -293,3 +293,25 @@ def apply_gate(x: Tensor, scale: Tensor | None, shift: Tensor | None, activation
         _target(x), "apply_gate", _images(x.shape, x, scale, shift, activation), gate, result := _empty(x, x.shape)
     )
     return result
+
+
+def _as_images(matrix: Tensor) -> Tensor:
+    """View a contiguous [pixels, channels] as one image."""
+    width = math.gcd(len(matrix), 16)
+    return matrix.view(1, -1, width, matrix.shape[1]).permute(0, 3, 1, 2)
+
+
+@native_op(lambda left, right, *_: left.new_empty(len(left), right.shape[1]))
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `left @ right + bias`. A linear layer's three products are those of a 1x1 convolution."""
+    window, outputs = (1, [0] * 4), right.shape[1]
+    if not left.is_contiguous() and left.t().is_contiguous():
+        shape = len(left), outputs, 1, 1
+        result = conv2d_backward_weight(_as_images(right.contiguous()), shape, _as_images(left.t()), *window)
+    elif right.is_contiguous():
+        images = _as_images(left.contiguous())
+        result = conv2d_backward_input(images, (1, outputs, *images.shape[2:]), right[:, :, None, None], *window)[0]
+    else:
+        result, bias = conv2d(_as_images(left.contiguous()), right.t()[:, :, None, None], *window, bias)[0], None
+    product = result.as_strided((len(left), outputs), (outputs, 1))
+    return product if bias is None else product.add_(bias)

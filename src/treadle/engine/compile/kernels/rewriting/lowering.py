@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, native, operators
+from treadle.engine.compile.kernels import algorithms, batch_norm, native, operators
 from treadle.engine.compile.kernels.rewriting import nodes
 from treadle.engine.compile.kernels.rewriting.nodes import (
     add_call,
@@ -91,6 +91,14 @@ def _max_pool(node: fx.Node) -> None:
             replace(old, getitem(new, 0))
 
 
+def _matmul(node: Any) -> None:
+    *bias, left, right = node.args
+    plain = not node.kwargs and all(fake(each).shape == fake(right).shape[1:] for each in bias)
+    dense = all(fake(each).layout == torch.strided for each in node.args)
+    if plain and dense and algorithms.matmul_wins(fake(left), fake(right)):
+        replace(node, add_call(operators.matmul, left, right, *bias))
+
+
 def _call(operator: Any, node: Any) -> None:
     x = fake(node.args[0])
     if nodes.is_native(x) and all(fake(arg).dtype == x.dtype for arg in node.args if fake(arg).ndim == 4):
@@ -101,6 +109,8 @@ LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _max_pool,
+    aten.mm.default: _matmul,
+    aten.addmm.default: _matmul,
 }
 BATCH_NORM_LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     **dict.fromkeys((batch_norm.moment_sums, batch_norm.gradient_sums), partial(_call, operators.channel_sums)),

@@ -53,7 +53,7 @@ def inline_composites(module: fx.GraphModule) -> None:
 def _has_work(graph: fx.Graph) -> bool:
     has_fakes = all("val" in node.meta for node in graph.find_nodes(op="placeholder"))
     targets = {*LOWERINGS, *_COMPOSITES}
-    return has_fakes and any(node.target in targets and nodes.is_images(node.args[0]) for node in graph.nodes)
+    return has_fakes and any(node.target in targets and nodes.fake(node.args[0]).is_cpu for node in graph.nodes)
 
 
 def _apply(graph: fx.Graph, rules: Iterable[tuple[Any, Callable[[fx.Node], None]]]) -> None:
