@@ -86,9 +86,9 @@ def _library(target: build.Target) -> ctypes.CDLL | None:
     for folder in (build.PREBUILT, cache, None):
         try:
             if folder is None:
-                return ctypes.CDLL(build.build(target, cache))
+                return ctypes.CDLL(str(build.build(target, cache)))
             if build.is_intact(folder / name):
-                return ctypes.CDLL(folder / name)
+                return ctypes.CDLL(str(folder / name))
         except (OSError, subprocess.CalledProcessError) as error:
             log.debug("treadle's %s kernels cannot be used: %s", target.name, getattr(error, "stderr", error))
     return None

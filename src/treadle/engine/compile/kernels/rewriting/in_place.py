@@ -87,7 +87,7 @@ def _keeps_layout(node: Any) -> bool:
     """Return whether the node has an out-of-place form with the same dtype and strides, on which later views rely."""
     if node.target not in _OUT_OF_PLACE:
         return False
-    result = _OUT_OF_PLACE[node.target](*fx.map_arg(node.args, fake), **fx.map_arg(node.kwargs, fake))  # type: ignore[arg-type,misc]
+    result = _OUT_OF_PLACE[node.target](*fx.map_arg(node.args, fake), **fx.map_arg(node.kwargs, fake))
     return _same_layout(result, fake(node))
 
 
