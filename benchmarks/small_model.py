@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import turns
 
 BASELINE, BATCH, BATCHES_PER_STEP, SIZES = "plain PyTorch", 16, 100, (32, 64, 10)
-ROUND, WARM_UP = 2000, 20_000
+ROUND, WARM_UP = 2000, 40_000
 """Both are numbers of updates."""
 
 

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import StepLR
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tests.oracle import assert_match, micro_batches, plain_loop, sgd, small_cnn
+from treadle import Plan, Trainer
 from treadle.engine.compile import Compiler
 from treadle.engine.optim import TorchOptimizer, torch_internals
 
@@ -118,3 +119,27 @@ def test_without_a_private_name_the_optimizers_own_step_runs_and_matches_the_pla
 
     assert step.call_count == len(batches)
     assert_match(model, expected)
+
+
+@pytest.mark.parametrize("missing", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1},
+        {"momentum": 0.5, "nesterov": True, "maximize": True},
+    ],
+    ids=str,
+)
+def test_fused_sgd_(options, missing, monkeypatch):
+    monkeypatch.setattr("treadle.engine.loop.can_compile_for", lambda _: False)
+    if missing:
+        monkeypatch.setattr("treadle.engine.optim.torch_optimizer.fused_sgd_step", lambda *_: None)
+    model, expected, batches = small_cnn(), small_cnn(), micro_batches([4] * 6)
+    optimizer = optim.SGD(model.parameters(), 0.01, **options)
+    with mock.patch.object(optimizer, "step", wraps=optimizer.step) as step:
+        Trainer(model, F.cross_entropy, optimizer, Plan(4, precision="64.64", compile="on"), device="cpu").run(batches)
+    plain_loop(expected, optim.SGD(expected.parameters(), 0.01, **options), batches)
+    assert_match(model, expected)
+    assert step.call_count == (6 if missing else 2 if options else 1)
+    assert optimizer.param_groups[0]["fused"] is None

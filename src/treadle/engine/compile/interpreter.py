@@ -9,18 +9,38 @@ from treadle.engine.compile import torch_internals
 
 aten = torch.ops.aten
 
+# torch's Python functions take the same arguments as these operators, and are called in less than half the time.
+_BINDINGS = {
+    **{
+        getattr(aten, name).default: getattr(torch, name)
+        for name in ("t", "mm", "addmm", "bmm", "relu", "reshape", "permute", "mean", "clone")
+    },
+    **{getattr(aten, name).Tensor: getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    aten.sum.dim_IntList: torch.sum,
+    aten.transpose.int: torch.transpose,
+}
+
 
 def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
     graph = module.graph
     written = [node.args[0] for node in graph.nodes if torch_internals.is_mutating(node.target)]
-    storages = {node.meta["val"].untyped_storage() for node in written if isinstance(node, fx.Node)}
-    for node in list(graph.nodes):
-        if node.target is aten.detach.default and not any(user.op == "output" for user in node.users):
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
-        elif node.target is aten.view.default and node.meta["val"].untyped_storage() not in storages:
-            node.target = aten.reshape.default  # A real tensor may have other strides than the trace's fake one.
+    storages = {_storage(node) for node in written if isinstance(node, fx.Node)}
+    inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
+    for node in [
+        node for node in graph.nodes if node.target in (aten.detach.default, aten.t.default, aten.view.default)
+    ]:
+        storage, source = _storage(node), node.args[0]
+        if node.target is aten.view.default:
+            if storage not in storages:
+                node.target = aten.reshape.default  # A real tensor may have other strides than the trace's fake one.
+        elif storage not in inputs or not any(user.op == "output" for user in node.users):
+            if node.target is aten.detach.default:
+                node.replace_all_uses_with(source)
+            elif source.target is aten.t.default:
+                node.replace_all_uses_with(source.args[0])
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
+    for node in graph.nodes:
+        node.target = _BINDINGS.get(node.target, node.target)
     module.recompile()
     forward, (set_grad_enabled, is_autocast_enabled) = module.forward, torch_internals.grad_and_autocast_switches()
 
@@ -36,3 +56,8 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
             set_grad_enabled(enabled)
 
     return run
+
+
+def _storage(node: fx.Node) -> object:
+    value = node.meta["val"]
+    return value.untyped_storage() if value.layout == torch.strided else None

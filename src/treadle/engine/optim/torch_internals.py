@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,14 @@ def can_bypass_step(optimizer: torch.optim.Optimizer) -> bool:
         return not (global_hooks or hooks) and _probe()
     except AttributeError:
         return False
+
+
+def fused_sgd_step(group: dict[str, Any], weights: list[Tensor], buffers: list[Tensor]) -> Callable[..., None] | None:
+    """Return a function of the gradients that does what a fused `SGD.step` does after its first, without the Python."""
+    if not hasattr(torch, "_fused_sgd_"):
+        return None
+    options = {name: group[name] for name in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
+    return lambda gradients: torch._fused_sgd_(weights, gradients, buffers, **options, is_first_step=False)
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

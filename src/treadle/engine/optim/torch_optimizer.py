@@ -16,7 +16,7 @@ from treadle.engine.distributed import Group
 from treadle.engine.optim.base import Optimizer
 from treadle.engine.optim.rules import RULES, ParamGroup
 from treadle.engine.optim.schedulers import Schedulers
-from treadle.engine.optim.torch_internals import can_bypass_step
+from treadle.engine.optim.torch_internals import can_bypass_step, fused_sgd_step
 from treadle.errors import InputError, UnsupportedError
 
 
@@ -50,6 +50,7 @@ class TorchOptimizer(Optimizer):
         self._graphs = GraphCache(self._apply_rule, "the optimizer step", compiler)
         self._last_settings: object = None
         """The parameter groups' settings at the last step, or None if `repeat_step` cannot rerun that step's graph."""
+        self._fused_step: Callable[[list[Tensor]], None] | None = None
         self._groups: dict[int, ParamGroup] = {}
         self._bound: tuple[object, BoundFunction] | None = None
         self._table: tuple[list[list[float]], Tensor] | None = None
@@ -65,7 +66,7 @@ class TorchOptimizer(Optimizer):
         names = {id(weight): name for name, weight in weights.items()}
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._groups = {id(weight): group for group in groups for weight in group["params"]}
-        self._bound = self._table = None
+        self._bound = self._table = self._fused_step = None
         trained = [w for group in groups for w in group["params"] if w.requires_grad]
         for weight in trained:
             if id(weight) not in names:
@@ -100,7 +101,7 @@ class TorchOptimizer(Optimizer):
 
     def step(self, weights: Tensors, gradients: Tensors, unscale: float) -> None:
         gradients = {name: gradient for name, gradient in gradients.items() if id(weights[name]) in self._groups}
-        self._names, self._last_settings = list(gradients), None
+        self._names, self._last_settings, self._fused_step = list(gradients), None, None
         if (
             gradients
             and self._compiler.active
@@ -112,9 +113,11 @@ class TorchOptimizer(Optimizer):
             self._step_schedulers()
         else:
             self._set_grads(weights, gradients, unscale)
-            with self._fused():
+            with self._fused() as fused:
                 for optimizer in self._optimizers:
                     optimizer.step()
+            if fused and unscale == 1:
+                self._keep_fused_step([weights[name] for name in gradients])
             self._step_schedulers()
             self._clear_grads()
         self.last_gradients = weights, gradients, unscale
@@ -122,6 +125,9 @@ class TorchOptimizer(Optimizer):
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         if self._last_settings == self._settings() and self._bound and self._table and (graph := self._bound[1].graph):
             graph([*gradients.values(), self._table[1]])
+            self.last_gradients = weights, gradients, 1.0
+        elif self._fused_step and self._last_settings == self._settings():
+            self._fused_step([*gradients.values()])
             self.last_gradients = weights, gradients, 1.0
         else:
             self.step(weights, gradients, 1.0)
@@ -201,17 +207,25 @@ class TorchOptimizer(Optimizer):
         return len(optimizers) == 1 and type(optimizers[0]) in RULES and can_bypass_step(optimizers[0])
 
     @contextmanager
-    def _fused(self) -> Iterator[None]:
+    def _fused(self) -> Iterator[bool]:
         """In a traced run without Inductor, have torch's own optimizers use their fused CPU kernels."""
         wanted = self._compiler.active and self._has_rule()
         groups = [g for g in self._optimizers[0].param_groups if wanted and _can_fuse(g, self._optimizers[0].state)]
         try:
             for group in groups:
                 group["fused"] = True
-            yield
+            yield bool(groups)
         finally:
             for group in groups:
                 group["fused"] = None
+
+    def _keep_fused_step(self, weights: list[Tensor]) -> None:
+        """Let `repeat_step` call SGD's fused kernel itself, as `step` takes longer than a small model's whole pass."""
+        optimizer = self._optimizers[0]
+        group, *others = optimizer.param_groups
+        if type(optimizer) is torch.optim.SGD and not others and self._clip_norm is None and self.is_plain():
+            buffers = [optimizer.state[weight]["momentum_buffer"] for weight in weights] if group["momentum"] else []
+            self._fused_step, self._last_settings = fused_sgd_step(group, weights, buffers), self._settings()
 
     def _clear_grads(self) -> None:
         for optimizer in self._optimizers:
