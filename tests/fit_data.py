@@ -168,14 +168,19 @@ def read(batches):
     return [(x.clone(), y) for x, y in batches]
 
 
+def mean_by_samples(losses, batches):
+    return sum(loss * len(y) for loss, (_, y) in zip(losses, batches, strict=True)) / sum(len(y) for _, y in batches)
+
+
 def plain_epochs(net, optimizer, batches, epochs, validation=None, **options):
     """Yield each epoch's mean training loss, and its validation loss."""
     for _ in range(epochs):
-        losses, score = plain_loop(net.train(), optimizer, read(batches), **options), None
+        epoch = read(batches)
+        losses, score = plain_loop(net.train(), optimizer, epoch, **options), None
         if validation is not None:
             x, y = map(torch.cat, zip(*read(validation), strict=True))
             score = nn.functional.cross_entropy(net.eval()(x), y).item()
-        yield sum(losses) / len(losses), score
+        yield mean_by_samples(losses, epoch), score
 
 
 def untimed(history):

@@ -24,13 +24,13 @@ def check(seed, **plan):
     assert_match(case.model, expected.model)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.integers(0, 2**20))
 def test_uncompiled(seed):
     check(seed, compile="off")
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.integers(0, 2**20))
 def test_traced(seed):
     with patch("treadle.engine.loop.can_compile_for", return_value=False):

@@ -112,7 +112,7 @@ def test_the_callback_sees_the_executions_that_run_gives():
 
 
 def test_auto_compiling_plans_for_all_epochs():
-    with mock.patch("treadle.engine.compile.policy.should_compile", return_value=False) as asked:
+    with mock.patch("treadle.engine.compile.policy.repays", return_value=False) as asked:
         trainer(model(), plan={"compile": "auto"}).fit(data.loader(data.Plain()), 3)
     assert {call.args[2] for call in asked.call_args_list} == {33}
 
@@ -241,7 +241,8 @@ def test_every_logger_gets_the_lines_of_metrics_jsonl(tmp_path, monkeypatch):
     history = trainer(model()).fit(BATCHES, 2, directory=tmp_path, log_every=10, loggers=loggers)
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert lines[1::2] == history.epochs
-    assert [line["step_loss"] for line in lines[::2]] == pytest.approx([sum(losses[:10]) / 10, sum(losses[10:20]) / 10])
+    expected = [data.mean_by_samples(losses[n : n + 10], (BATCHES * 2)[n : n + 10]) for n in (0, 10)]
+    assert [line["step_loss"] for line in lines[::2]] == pytest.approx(expected)
     rows = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
     assert [{name: float(cell) for name, cell in row.items() if cell} for row in rows] == lines
     scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("grad_norm")

@@ -231,7 +231,7 @@ def test_misuse_raises_an_error_that_names_the_cause():
     with pytest.raises(ValueError, match="not a parameter of the model"):
         Trainer(model, F.cross_entropy, sgd(small_cnn()), plan).run(micro_batches([4]))
     with pytest.raises(DimensionError, match="samples along their first axis"):
-        trainer_for(nn.Sequential(nn.Linear(2, 3), nn.Flatten(0))).predict(torch.zeros(4, 2))
+        trainer_for(nn.Sequential(nn.Linear(2, 3), nn.Flatten(0))).predict(torch.zeros(8, 2))
     with pytest.raises(DimensionError, match="no data to evaluate"):
         trainer_for(model).evaluate([])
     with pytest.raises(TypeError, match=r"2 items of a batch's inputs .* leave any target out"):

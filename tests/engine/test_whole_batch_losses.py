@@ -86,6 +86,7 @@ LOSSES = {
     "labels from the model": lambda o, y: tokens(o, o.argmax(-1).masked_fill(o.amax(-1) < 0.4, -100)),
     "by hand": by_hand,
     "by hand, guarded": lambda o, y: treadle.batch_mean((o[..., 0] * (y >= 0)).sum(), (y >= 0).sum().clamp(min=1)),
+    "two on a line": lambda o, y: tokens(o, y) + tokens(o, o.argmax(-1).masked_fill(o.amax(-1) < 0.4, -100)),
     "in place": in_place,
     "a skipped term": skips_empty_batches,
     "two branches": two_branches,

@@ -25,7 +25,8 @@ int main(int, char** argv) {
   if (!library) return fprintf(stderr, "%s\n", dlerror());
   while (true) {
     // On x86-64 and AArch64, a float is passed apart from the integers, so this type fits every kernel.
-    const auto kernel = (bool (*)(Word, Word, Word, Word, Word, Word, Word, Word, float))dlsym(library, take(word()).data());
+    const auto kernel =
+        (bool (*)(Word, Word, Word, Word, Word, Word, Word, Word, float))dlsym(library, take(word()).data());
     std::vector<Bytes> buffers(word());
     for (Bytes& buffer : buffers) buffer = take(word());
     for (Word pointers = word(); pointers--;) {

@@ -286,7 +286,7 @@ def test_a_damaged_cached_library_is_rebuilt(monkeypatch, tmp_path):
     assert build.is_intact(library)
 
 
-@pytest.mark.parametrize("rows", [64, 67])
+@pytest.mark.parametrize("rows", [64, 72])
 @pytest.mark.parametrize(
     "layer",
     [

@@ -6,12 +6,14 @@ terms then come out as on the whole batch. A mean that the loss uses non-linearl
 but takes the whole batch's value. `pooling.py` decides which means are treated so.
 """
 
+import functools
+import itertools
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -177,7 +179,7 @@ class MeanInterceptor(TorchFunctionMode):
         frame: FrameType | None = sys._getframe()
         while frame and not (module := frame.f_globals.get("__name__", "")).startswith("treadle.engine.step"):
             if not module.startswith(("torch.", "treadle.")):
-                calls.append((frame.f_code.co_qualname, frame.f_lineno))
+                calls.append((frame.f_code.co_qualname, _position(frame.f_code, frame.f_lasti)))
             elif frame.f_code.co_qualname == "CheckpointFunction.forward":
                 prefix = IN_REENTRANT_CHECKPOINT
             frame = frame.f_back
@@ -200,6 +202,12 @@ class SafeDivide(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient / ctx.divisor, None, None
+
+
+@functools.lru_cache(1024)
+def _position(code: CodeType, offset: int) -> object:
+    """Return an instruction's lines and columns. Its offset may change once the interpreter specialises a call."""
+    return next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
 def _as_count(count: Tensor) -> Tensor:

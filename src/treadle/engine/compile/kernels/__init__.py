@@ -11,7 +11,7 @@ import torch
 
 from treadle.engine.compile.kernels import batch_norm, lstm, small_matmul, torch_internals
 from treadle.engine.compile.kernels.native import target_for
-from treadle.engine.compile.kernels.rewriting.passes import inline_composites, is_mostly_native, rewrite
+from treadle.engine.compile.kernels.rewriting import inline_composites, is_mostly_native, rewrite
 
 __all__ = ["decompositions", "inline_composites", "is_mostly_native", "rewrite", "target_for"]
 

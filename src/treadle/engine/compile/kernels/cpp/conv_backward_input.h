@@ -19,8 +19,8 @@ struct Phase {
   Index last(Index stride) const { return first + (taps - 1) * stride; }
 };
 
-inline void pack_reversed(const float* weights, Index filters, const Window& window, const Phase& ys,
-                          const Phase& xs, const Panels& panels, Index threads) {
+inline void pack_reversed(const float* weights, Index filters, const Window& window, const Phase& ys, const Phase& xs,
+                          const Panels& panels, Index threads) {
   const Index channels = panels.outputs, filter = window.height * window.width * channels, width = panels.width();
   parallel_for(panels.rows ? filters / PACK : 0, threads, [&](Index unit, Index) {
     for (Index row = 0; row < ys.taps; row++) {

@@ -174,7 +174,7 @@ class WeightGradient {
 
 // For small weights, tasks divide the pixels and each sums into its own copy. For large ones, they divide the filters.
 EXPORT bool conv2d_backward_weight(const Images& x, const Window& window, const Images& grad, float* result,
-                                       Index threads) {
+                                   Index threads) {
   return catch_bad_alloc([&] {
     constexpr Index COPIED_VALUES = 1 << 18, BLOCK = 4096;
     const WeightGradient gradient(x, window, grad, threads);

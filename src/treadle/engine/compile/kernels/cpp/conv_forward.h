@@ -21,7 +21,7 @@ inline void pack_forward(const float* weights, Index run, const Panels& panels, 
 }
 
 EXPORT bool conv2d(const Images& x, const Window& window, const float* weights, const float* bias, Index outputs,
-                       Value* result, double* sums, Index threads) {
+                   Value* result, double* sums, Index threads) {
   return catch_bad_alloc([&] {
     const Index run = window.width * x.channels;
     const Panels panels(outputs, window.height, run);

@@ -46,7 +46,8 @@ struct DepthwiseFilters {
         const float* weights = data[c / LANES] + used.begin * columns * LANES;
         Floats tile[MAX_TILE] = {};
         if (c * sizeof(Value) % LINE == 0)
-          for (Index p = MAX_TILE; p < std::min(2 * MAX_TILE, pixels.count - pixel); p++) epilogue.prefetch(out_offsets[p] + c);
+          for (Index p = MAX_TILE; p < std::min(2 * MAX_TILE, pixels.count - pixel); p++)
+            epilogue.prefetch(out_offsets[p] + c);
         for (Index row = used.begin; row < used.end; row++) {
           for (Index at = row * pitch + c, end = at + columns * channels; at < end; at += channels, weights += LANES) {
             const Floats weight = read<Floats>(weights);
@@ -55,8 +56,7 @@ struct DepthwiseFilters {
           }
         }
         Sums of_tile = epilogue.open(sums[c / LANES], tile[0], c);
-        UNROLLED for (int p = 0; p < MAX_TILE; p++)
-          if (p < valid) epilogue(tile[p], out_offsets[p] + c, c, of_tile);
+        UNROLLED for (int p = 0; p < MAX_TILE; p++) if (p < valid) epilogue(tile[p], out_offsets[p] + c, c, of_tile);
         close(of_tile, sums[c / LANES]);
       }
     }
@@ -108,7 +108,8 @@ EXPORT bool depthwise_backward_weight(const Images& x, const Window& window, con
       std::fill_n(partials[copy], channels * size, 0.f);
       for (Index index = bands.count() * copy / copies; index < bands.count() * (copy + 1) / copies; index++) {
         const Band band = bands[index];
-        for (Index y = 0; y < rows.input_rows(band.rows); y++) rows.copy(band.image, band, y, padded[thread] + y * pitch);
+        for (Index y = 0; y < rows.input_rows(band.rows); y++)
+          rows.copy(band.image, band, y, padded[thread] + y * pitch);
         for (Index y = 0; y < band.rows; y++) {
           const Range used = rows.valid_rows(band.row + y);
           const Value* gradients = grad.row(band.image, band.row + y);

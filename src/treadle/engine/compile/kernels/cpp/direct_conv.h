@@ -1,7 +1,8 @@
 // A direct convolution with packed weights, used by both the forward pass and the input's gradient.
 //
 // A band of the input is copied, with padding, to a buffer that fits the cache. A tile of pixels by a panel (up to four
-// vectors of output channels) is then summed in registers. In a channels-last image a row of the window is one contiguous "run".
+// vectors of output channels) is then summed in registers. In a channels-last image a row of the window is one
+// contiguous "run".
 #pragma once
 
 #include "epilogue.h"
@@ -80,7 +81,8 @@ __attribute__((noinline)) void conv_panel(const Value* band, Index pitch, const 
         prefetch_next(stream);
         // The hardware prefetcher misses a wide panel's scattered outputs. Prefetching all of them at once would stall.
         if (VECTORS > 1 && at % (4 * PACK) == 0 && next_prefetch < out_offsets + valid) {
-          UNROLLED for (int v = 0; v < VECTORS; v += LINE / sizeof(Values)) epilogue.prefetch(*next_prefetch + first + v * LANES);
+          UNROLLED for (int v = 0; v < VECTORS; v += LINE / sizeof(Values))
+              epilogue.prefetch(*next_prefetch + first + v * LANES);
           next_prefetch++;
         }
         UNROLLED for (int p = 0; p < PIXELS; p++) {
@@ -92,12 +94,11 @@ __attribute__((noinline)) void conv_panel(const Value* band, Index pitch, const 
 
     // The epilogue is too long to unroll for a whole tile, so the tile leaves the registers here.
     Floats results[VECTORS][PIXELS];
-    UNROLLED for (int p = 0; p < PIXELS; p++)
-      UNROLLED for (int v = 0; v < VECTORS; v++) results[v][p] = tile[p][v];
+    UNROLLED for (int p = 0; p < PIXELS; p++) UNROLLED for (int v = 0; v < VECTORS; v++) results[v][p] = tile[p][v];
     for (Index v = 0, channel = first; v < VECTORS; v++, channel += LANES) {
       Sums of_tile = epilogue.open(sums[channel / LANES], results[v][0], channel);
-      UNROLLED for (int p = 0; p < PIXELS; p++)
-        if (p < valid) epilogue(results[v][p], out_offsets[p] + channel, channel, of_tile);
+      UNROLLED for (int p = 0; p < PIXELS; p++) if (p < valid)
+          epilogue(results[v][p], out_offsets[p] + channel, channel, of_tile);
       close(of_tile, sums[channel / LANES]);
     }
   }
@@ -154,8 +155,8 @@ void direct_conv(const Images& images, const Window& window, const Filters& pane
           }
         }
       }
-      // In bfloat16, a run of odd length reads one extra value, times a zero weight, so an infinite input also gives NaN one pixel
-      // beyond its windows. An incomplete tile is filled up with the first pixel.
+      // In bfloat16, a run of odd length reads one extra value, times a zero weight, so an infinite input also gives
+      // NaN one pixel beyond its windows. An incomplete tile is filled up with the first pixel.
       padded[thread][band.images * height * pitch] = 0;
       std::fill_n(pixels.in_offsets + count, MAX_TILE, 0);
       if (index + 1 < bands.count()) rows.prefetch(bands[index + 1], prefetcher);

@@ -58,8 +58,8 @@ EXPORT bool channel_sums(const Images& x, const Value* other, const float* mean,
   });
 }
 
-EXPORT bool finish_gradient(const Images& grad, const Value* gate, const Value* offset, const GradientEpilogue& epilogue,
-                            double* totals, Index threads) {
+EXPORT bool finish_gradient(const Images& grad, const Value* gate, const Value* offset,
+                            const GradientEpilogue& epilogue, double* totals, Index threads) {
   return sum_over_pixels(grad, totals, threads, [=](Index image, Index at, Index end, Index channel, Sums& band) {
     const Index own = image * grad.channels + channel;
     const Floats factor = gate ? load(gate + own) : splat(1), term = gate ? load(offset + own) : Floats{};
@@ -88,9 +88,11 @@ EXPORT bool pixel_sums(const Images& x, const Value* other, float multiplier, Va
             write(of_row + c, read<Floats>(of_row + c) + (other ? values * load(other + at + c) : values));
           }
         }
-        for (Index c = 0; c < channels; c += LANES) write(total + c, read<Floats>(total + c) + read<Floats>(of_row + c));
+        for (Index c = 0; c < channels; c += LANES)
+          write(total + c, read<Floats>(total + c) + read<Floats>(of_row + c));
       }
-      for (Index c = 0; c < channels; c += LANES) store(result + image * channels + c, read<Floats>(total + c) * multiplier);
+      for (Index c = 0; c < channels; c += LANES)
+        store(result + image * channels + c, read<Floats>(total + c) * multiplier);
     });
   });
 }

@@ -1,6 +1,7 @@
 // Epilogues: the fused steps that finish and store a vector of results, and add it to the two sums for batch norm.
 //
-// For a few pixels of one vector of channels, a kernel calls `open`, then the epilogue for each pixel, and then `close`.
+// For a few pixels of one vector of channels, a kernel calls `open`, then the epilogue for each pixel, and then
+// `close`.
 #pragma once
 
 #include "images.h"
@@ -75,7 +76,8 @@ struct ForwardEpilogue {
   }
 };
 
-// The three optional steps listed in operators.py. `activation_input` holds the result's shape even if its data is null.
+// The three optional steps listed in operators.py. `activation_input` holds the result's shape even if its data is
+// null.
 struct GradientEpilogue {
   Value* result;
   const Value* residual_grad;

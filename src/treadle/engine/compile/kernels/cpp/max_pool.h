@@ -4,7 +4,7 @@
 #include "epilogue.h"
 
 EXPORT bool max_pool2d(const Images& x, const Window& window, float pad_value, Value* result, uint8_t* argmax,
-                           Index threads) {
+                       Index threads) {
   return catch_bad_alloc([&] {
     parallel_for(x.count * window.out_height, threads, [&, x, window](Index task, Index) {
       const Index image = task / window.out_height, top = task % window.out_height * window.stride - window.top;
@@ -46,7 +46,7 @@ struct CoveringWindows {
 };
 
 EXPORT bool max_pool2d_backward(const Images& grad, const Window& window, const uint8_t* argmax,
-                                    const GradientEpilogue& epilogue, double* totals, Index threads) {
+                                const GradientEpilogue& epilogue, double* totals, Index threads) {
   return catch_bad_alloc([&] {
     const Images input = epilogue.activation_input;  // Only its shape is read here.
     const Index channels = input.channels;
@@ -69,7 +69,8 @@ EXPORT bool max_pool2d_backward(const Images& grad, const Window& window, const 
                 total += chosen == int32_t(tap) ? load(grad.data + at) : Floats{};
               }
             }
-            epilogue(total, ((band.image * input.height + y) * input.width + x) * channels + c, c, sums[index][c / LANES]);
+            epilogue(total, ((band.image * input.height + y) * input.width + x) * channels + c, c,
+                     sums[index][c / LANES]);
           }
         }
       }

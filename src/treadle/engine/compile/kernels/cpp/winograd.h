@@ -91,7 +91,8 @@ void winograd_conv(const Images& x, const Window& window, const Filters3x3& filt
     transform_tiles<6, times_bt>(x, window.top, window.left, tiles, range, planes, first_row, next);
     if (range.end == tiles.count) clear_rows(planes, end, ceil_div(end, multiple) * multiple);
   };
-  const auto convolve = [&](Index index, Index panel, float* own_patches, float* own_weights, Index thread, Lookahead& next) {
+  const auto convolve = [&](Index index, Index panel, float* own_patches, float* own_weights, Index thread,
+                            Lookahead& next) {
     const Planes v(own_patches, block, inputs), u(own_weights, inputs, width), m(products[thread], block, width);
     const Range range = range_of(index);
     for (Index plane = 0; plane < PLANES; plane++) {
@@ -182,7 +183,8 @@ EXPORT bool winograd_backward_weight(const Images& x, const Window& window, cons
       return next;
     };
     // Sums over `depth` tiles, for the filters in `rows` and the inputs from `input` on.
-    const auto sum_tiles = [&](Index part, Index depth, Range rows, Range columns, const Planes& to, bool accumulate, Lookahead next) {
+    const auto sum_tiles = [&](Index part, Index depth, Range rows, Range columns, const Planes& to, bool accumulate,
+                               Lookahead next) {
       const Planes v(patches[part], block, inputs), z(gradients[part], block, outputs);
       for (Index plane = 0; plane < PLANES; plane++)
         for (Index c = columns.begin; c < columns.end; c += width) {
@@ -204,7 +206,7 @@ EXPORT bool winograd_backward_weight(const Images& x, const Window& window, cons
         for (Index tile = first; tile < end; tile += block) {
           const Range range{tile, std::min(end, tile + block)};
           const Lookahead next = transform(range, 0, thread, PLANES * inputs / width);
-          sum_tiles(thread, range.end - tile, {0, outputs}, {0, inputs}, Planes(partials[copy], rows, inputs), 
+          sum_tiles(thread, range.end - tile, {0, outputs}, {0, inputs}, Planes(partials[copy], rows, inputs),
                     tile > first, next);
         }
       });

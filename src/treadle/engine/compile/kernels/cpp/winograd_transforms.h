@@ -142,8 +142,8 @@ void transform_tiles(const Images images, Index top, Index left, const Tiles& ti
           UNROLLED for (int j = 0; j < SIDE; j++) values[j] = rounded(values[j]);
         }
         if (!inside) {
-          UNROLLED for (int j = 0; j < SIDE; j++)
-            if (uint64_t(y + i) >= uint64_t(images.height) || uint64_t(x + j) >= uint64_t(images.width)) values[j] = Floats{};
+          UNROLLED for (int j = 0; j < SIDE; j++) if (uint64_t(y + i) >= uint64_t(images.height) ||
+                                                      uint64_t(x + j) >= uint64_t(images.width)) values[j] = Floats{};
         }
       };
       next.step();

@@ -1,1 +1,5 @@
 """Edits a traced graph: replaces ATen operators with the native ones, and fuses their neighbours into them."""
+
+from treadle.engine.compile.kernels.rewriting.passes import inline_composites, is_mostly_native, rewrite
+
+__all__ = ["inline_composites", "is_mostly_native", "rewrite"]
