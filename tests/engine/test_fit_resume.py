@@ -55,7 +55,7 @@ def logged(folder):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_resumes_to_the_bit_from_anywhere(kind, tmp_path):
-    source = (SOURCES | WITH_WORKERS)[kind]
+    source, of_other_tests = (SOURCES | WITH_WORKERS)[kind], set(multiprocessing.active_children())
     whole, history, _ = attempt(tmp_path / "whole", source(), validation=source())
     # An epoch has 6 updates. The exceptions go back to the start, and to the end of an epoch.
     stops = [
@@ -70,7 +70,7 @@ def test_a_run_resumes_to_the_bit_from_anywhere(kind, tmp_path):
     for seed, (at, how) in enumerate(stops):
         attempt(tmp_path / "parts", source(), at, how, seed, validation=source())
     parts, resumed, _ = attempt(tmp_path / "parts", source(), seed=9, validation=source())
-    assert multiprocessing.active_children() == []
+    assert set(multiprocessing.active_children()) <= of_other_tests
     assert_match(parts, whole, 0)
     assert untimed(resumed) == untimed(history)
     assert logged(tmp_path / "parts") == logged(tmp_path / "whole")

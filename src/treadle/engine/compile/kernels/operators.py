@@ -124,8 +124,8 @@ def conv2d(
     result, sums = _empty_conv(x, weight, stride, padding)
     window = _window(weight.shape, stride, padding, result)
     target, name = algorithms.choose("", result, weight.shape, stride, x.shape[1], fused=scale is not None)
-    images = _images(x.shape, x, scale, shift, activation)
-    native.call(target, name, images, window, _channels_last(target, weight), bias, len(weight), result, sums)
+    weight, images = _channels_last(target, weight), _images(x.shape, x, scale, shift, activation)
+    native.call(target, name, images, window, weight, bias, len(weight), result, sums)
     return result, sums
 
 
