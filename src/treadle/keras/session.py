@@ -70,6 +70,7 @@ class Session:
         self._program.in_place = {True: alone and one_pass, False: alone}
         replayed = not one_pass and any(map(_may_assign, model._flatten_layers()))
         self.loop = _ReplayingLoop(self._program, self.objective, plan, plan.accumulation if replayed else 0)
+        self.loop.batch_axis.index = 0
         self._plain = PlainSteps(model, self.loop)
         self._assigns_weights = self._ran_plainly = False
         if previous is not None:

@@ -40,6 +40,11 @@ class BatchAxis:
     index: int | None = None
 
     def count(self, inputs: Any, target: Any, micro_batch: int, *, training: bool) -> int:
+        # The usual cases come first, and must be quick: a small model's whole update takes 60 microseconds.
+        length = inputs.shape[:1] if isinstance(inputs, Tensor) and not self.index else ()
+        agrees = self.index == 0 or (isinstance(target, Tensor) and target.shape[:1] == length)
+        if length and agrees and 0 < length[0] <= micro_batch:
+            return length[0]
         if self.index:
             return _first_with_axis(inputs, self.index).shape[self.index]
         samples = count_samples(inputs, target, micro_batch)

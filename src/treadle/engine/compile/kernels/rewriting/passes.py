@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _COMPOSITES = batch_norm.moment_sums, batch_norm.affine, batch_norm.gradient_sums, batch_norm.input_gradient
 _VECTOR_COMPOSITES = batch_norm.forward_vectors, batch_norm.backward_vectors
 _NATIVE_SHARE = 4
-_MIN_ELEMENTS_PER_NODE = 10_000
+_MIN_ELEMENTS_PER_NODE = 150_000
 """With less work than this, the overhead of calling each operator from Python matters, and Inductor removes that."""
 
 
