@@ -5,7 +5,7 @@ from torch import nn
 
 import treadle
 from tests.awkward import Case
-from tests.engine.test_ordinary_code import Median
+from tests.engine.test_batches_and_scores import Median
 from tests.engine.test_whole_batch_losses import LOSSES, cut, sequences, tagger
 from tests.oracle import assert_match, sgd
 from tests.scale.scenarios import scenario
