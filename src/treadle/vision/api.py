@@ -19,6 +19,7 @@ from treadle.vision.data.dataset import Item
 from treadle.vision.data.formats import folders
 from treadle.vision.data.loading import decode
 from treadle.vision.options.recipe import ALIASES
+from treadle.vision.options.values import join_columns
 from treadle.vision.run_files.directory import model_in, output_file
 
 if TYPE_CHECKING:
@@ -94,6 +95,8 @@ def train(
     started = time.time()
     named = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
     options = {ALIASES.get(key, key): value for key, value in named.items()}
+    if "label-column" in options:
+        options["label-column"] = join_columns(options["label-column"])
     if data is not None:
         if not isinstance(data, (str, os.PathLike)) or "dataset-path" in options:
             raise InputError("give the data once, as the path of a folder or a list of images")

@@ -14,14 +14,16 @@ from treadle.errors import DimensionError, InputError, join_or
 from treadle.vision.data import sources
 from treadle.vision.data.catalog import DATASETS, Shape
 from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.reading import Reading
 from treadle.vision.data.splits.identity import with_digests
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
-from treadle.vision.data.splits.sampling import Indices, assign_folds
+from treadle.vision.data.splits.sampling import Indices, assign_folds, strata
 from treadle.vision.data.splits.split import Split
 from treadle.vision.options import defaults
 from treadle.vision.options.config import Options
 from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
+from treadle.vision.options.values import split_columns
 
 FOLDS = 5
 _MAX_IMAGES_FOR_FOLDS = 2000
@@ -63,7 +65,7 @@ class Job:
         """Each training image's fold. Fold 0 validates fine-tuning, so it prefers images the backbone has not seen."""
         labels, digests = self.data.training.labels, self.data.training.digests
         rank = np.isin(digests, self.inherited.backbone).astype(int) - np.isin(digests, self.inherited.head)
-        return assign_folds(labels, digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
+        return assign_folds(strata(labels), digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
 
     @property
     def reported_set(self) -> str:
@@ -134,7 +136,7 @@ def make_job(
     `past` is the lineage of the starting weights, or the manifest of the run that is to be resumed.
     """
     data = data or find_data(Recipe.from_options(options))
-    if len(data.class_names) < 2:
+    if data.task == "single-label" and len(data.class_names) < 2:
         raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
     built_in, recipe = _complete_recipe(options, data.shape, fastest_precision, base, has_gpu)
     if isinstance(past, Manifest):
@@ -200,7 +202,10 @@ def find_data(recipe: Recipe, *, legacy_rules: bool = False) -> Dataset:
     if recipe.dataset_path is None and recipe.dataset is None:
         return with_digests(sources.built_in())
     path, name = recipe.dataset_path, recipe.dataset
-    return with_digests(sources.find(path, name, skip_unreadable=recipe.skip_unreadable, legacy_rules=legacy_rules))
+    reading = Reading(recipe.task, split_columns(recipe.label_column), recipe.path_column)
+    return with_digests(
+        sources.find(path, name, reading, skip_unreadable=recipe.skip_unreadable, legacy_rules=legacy_rules)
+    )
 
 
 def ignored_options(recipe: Recipe) -> list[str]:

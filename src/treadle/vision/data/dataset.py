@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,12 @@ DEFAULT_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
 """The default white level of 16-bit images. See `loading/white_level.py` for datasets that use fewer bits."""
 SETS = ("train", "validation", "test")
+
+TaskName = Literal["single-label", "multi-label", "regression"]
+TASKS: tuple[TaskName, ...] = get_args(TaskName)
+
+Labels = NDArray[Any]
+"""By task: int64 class indices [N], uint8 0/1 [N, labels], or float64 [N, targets] in the user's own units."""
 
 Digests = NDArray[np.uint64]
 """For each image, the XXH3 hash of its file, or of its pixels if it has no file."""
@@ -56,10 +62,12 @@ Item = NDArray[np.uint8] | str | ShardItem
 class ImageSet:
     items: NDArray[Any]
     """uint8 pixels of shape [N, height, width, channels], or an object array of N paths or `ShardItem`s."""
-    labels: NDArray[np.int64]
+    labels: Labels
     rows: NDArray[np.int64] | None = None
     """After `select`, each label's index in `items`. This avoids copying `items`, which may be memory-mapped."""
     known_digests: Digests | None = None
+    groups: NDArray[np.int64] | None = None
+    """A number for each image's patient, plant or video. The numbers are comparable between a dataset's sets."""
 
     @classmethod
     def from_items(cls, items: Sequence[str | ShardItem], labels: Sequence[int]) -> "ImageSet":
@@ -89,7 +97,8 @@ class ImageSet:
     def select(self, selection: NDArray[np.bool_] | NDArray[np.int64]) -> "ImageSet":
         rows = np.arange(len(self)) if self.rows is None else self.rows
         digests = None if self.known_digests is None else self.known_digests[selection]
-        return ImageSet(self.items, self.labels[selection], rows[selection], digests)
+        groups = None if self.groups is None else self.groups[selection]
+        return ImageSet(self.items, self.labels[selection], rows[selection], digests, groups)
 
 
 class UnlabelledTestSet(InputError):
@@ -108,6 +117,7 @@ class SkippedImage(NamedTuple):
 class Dataset:
     description: str
     class_names: tuple[str, ...]
+    """The names of the model's outputs: the classes, the labels or the target columns."""
     training: ImageSet
     validation: ImageSet | None
     notes: tuple[str, ...] = ()
@@ -121,6 +131,13 @@ class Dataset:
     root: Path | None = None
     """The folder that image paths are relative to in split.csv."""
     white_level: int = WHITE_16_BIT
+    task: TaskName = "single-label"
+
+    def label_text(self, label: Any) -> str:
+        """Write one image's label as text: its class, or its labels or numbers with semicolons between them."""
+        if self.task == "regression":
+            return ";".join(f"{value:.15g}" for value in label)
+        return ";".join(self.class_names[i] for i in (np.flatnonzero(label) if self.task == "multi-label" else [label]))
 
     def with_note(self, note: str) -> "Dataset":
         return replace(self, notes=(*self.notes, note))

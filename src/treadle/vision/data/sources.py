@@ -15,6 +15,7 @@ from treadle.vision.data.dataset import Dataset, ImageSet, ShardItem, SkippedIma
 from treadle.vision.data.formats import cifar, folders, idx, tfrecords, webdataset
 from treadle.vision.data.lists import csv_sets, folder_check
 from treadle.vision.data.loading import decode, white_level
+from treadle.vision.data.reading import Reading
 
 FORMATS = (idx, cifar, tfrecords, csv_sets, webdataset)
 """Reader modules, each with `recognises`, `load` and `peek_shape`. Any other folder is read as class folders."""
@@ -23,7 +24,14 @@ _MAX_HEADERS = 10_000
 """The most image headers checked per set before training. A larger set may hide a damaged file until it is loaded."""
 
 
-def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, legacy_rules: bool = False) -> Dataset:
+def find(
+    path: Path | None,
+    name: str | None,
+    reading: Reading | None = None,
+    *,
+    skip_unreadable: bool = False,
+    legacy_rules: bool = False,
+) -> Dataset:
     """Read the dataset at `path`, or the public dataset `name` of `DATASETS`, which is downloaded if necessary.
 
     `legacy_rules` reads as treadle did for run format 1, so that an old run gets the same images. Class folders keep
@@ -35,7 +43,7 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, 
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     path, reader = _detect_format(path)
     if reader is csv_sets:
-        data = csv_sets.load(path, legacy_rules=legacy_rules)
+        data = csv_sets.load(path, reading, legacy_rules=legacy_rules)
     elif reader is folder_check and legacy_rules:
         data, _ = folders.load(path, legacy_rules=True)
     else:
@@ -43,7 +51,7 @@ def find(path: Path | None, name: str | None, *, skip_unreadable: bool = False, 
     if path.is_dir() and reader in (csv_sets, folder_check):
         data = data.with_ignored(csv_sets.prediction_files(path), "a model's predictions are not labels")
     for other, info in DATASETS.items():
-        if name not in (None, other) and tuple(data.training.labels[:10]) == info.first_labels:
+        if name not in (None, other) and tuple(data.training.labels[:10].tolist()) == info.first_labels:
             raise InputError(f"{path} holds {other}, not {name}; change --dataset or --dataset-path")
     if name and data.class_names == tuple(map(str, range(len(DATASETS[name].class_names)))):
         data = replace(data, class_names=DATASETS[name].class_names)
@@ -158,9 +166,13 @@ def _drop_unreadable(data: Dataset) -> Dataset:
         errors = cache.memoize("unreadable 1", paths, lambda: _decode_errors(images))
         if len(errors) == len(images):
             raise InputError(f"none of the {set_name} images can be read; {errors[0][1]}")
-        skipped.extend(SkippedImage(images.name(i), data.class_names[images.labels[i]], why) for i, why in errors)
+        skipped.extend(SkippedImage(images.name(i), data.label_text(images.labels[i]), why) for i, why in errors)
         kept = images.select(~np.isin(np.arange(len(images)), [index for index, _ in errors]))
-        if set_name == "training" and len(emptied := np.setdiff1d(images.labels, kept.labels)):
+        if (
+            set_name == "training"
+            and kept.labels.ndim == 1
+            and len(emptied := np.setdiff1d(images.labels, kept.labels))
+        ):
             cause = next(error for index, error in errors if images.labels[index] == emptied[0])
             raise InputError(f"no training image of the class {data.class_names[emptied[0]]!r} can be read; {cause}")
         return kept

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES
 from treadle.errors import InputError, join_or, nearest_option
 from treadle.vision.data.catalog import DATASETS
+from treadle.vision.data.dataset import TASKS, TaskName
 from treadle.vision.options import values
 from treadle.vision.options.values import (
     AsList,
@@ -93,7 +94,7 @@ class Recipe(values.Options):
     model_name: values.ModelName | None = _option(
         COMMON, None, "Train a built-in network such as resnet18, a .keras or .onnx file, or module:function.", "NAME"
     )
-    freeze_backbone: bool = _option(COMMON, False, "Train only the last layer, which is faster.")
+    freeze_backbone: bool = _option(MODEL, False, "Train only the last layer, which is faster.")
     num_epochs: Count = _option(COMMON, 1, "The number of epochs to train for.")
     micro_batch_size: Count = _option(COMMON, 128, "The batch size of one replica, before gradient accumulation.")
     learning_rate: NonNegative | None = _option(COMMON, None, "The peak learning rate.", "X")
@@ -102,13 +103,20 @@ class Recipe(values.Options):
     )
     run_dir: FullPath | None = _option(COMMON, None, "The folder for the results. Default: a new one in runs/.", "DIR")
 
+    task: Annotated[TaskName, one_of(*TASKS, multilabel="multi-label")] | None = _option(
+        COMMON, None, f"{join_or(TASKS)}. Default: inferred, if the labels leave no doubt.", "NAME"
+    )
+    label_column: values.Columns | None = _option(
+        COMMON, None, "The list's column of labels, or several 0/1 or numeric columns.", "A[,B]"
+    )
+    path_column: values.Text | None = _option(DATA, None, "The list's column of image paths or ids.", "NAME")
     skip_unreadable: bool = _option(COMMON, False, "Check every image first, and skip any that cannot be read.")
     synthetic_data: Annotated[str, one_of("host", "device", ipu="device", on="host")] | None = _option(
         DATA, None, "Measure speed on one repeated image, fed from the host or kept on the device (or ipu).", "WHERE"
     )
     validation: bool = _option(DATA, True, "Validate after each logged epoch, and at the end of the run.")
     validation_split: Annotated[BelowOne, Field(gt=0)] | None = _option(
-        COMMON,
+        DATA,
         None,
         f"The fraction of images to hold out if there is no validation set. Default: {HELD_OUT_SHARE}.",
         "X",

@@ -1,5 +1,7 @@
 """The pydantic types of the recipe's options. They accept values as people type them in flags and YAML."""
 
+import csv
+import io
 import re
 from collections.abc import Mapping
 from datetime import timedelta
@@ -53,7 +55,7 @@ def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
             value = "on" if value else "off"
         word = str(value).strip().lower().replace("-", "_") if isinstance(value, (str, int, float)) else ""
         for choice in choices:
-            if choice.lower() == synonyms.get(word, word):
+            if choice.lower().replace("-", "_") == synonyms.get(word, word).replace("-", "_"):
                 return choice
         raise ValueError(f"use {join_or(choices)}")
 
@@ -87,6 +89,18 @@ def _as_list(value: object) -> object:
     """Return a list, splitting any strings at commas, spaces and brackets."""
     items = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
     return [word for item in items for word in (re.findall(r"[^\s,\[\]]+", item) if isinstance(item, str) else [item])]
+
+
+def join_columns(value: object) -> object:
+    """Write a list of column names as one row of CSV, which is how the flag takes them."""
+    if not isinstance(value, (list, tuple)):
+        return value
+    csv.writer(row := io.StringIO(), lineterminator="").writerow(value)
+    return row.getvalue()
+
+
+def split_columns(text: str | None) -> tuple[str, ...]:
+    return tuple(name.strip() for row in csv.reader((text or "").splitlines(), skipinitialspace=True) for name in row)
 
 
 def _mapping(value: object) -> Mapping[Any, Any]:
@@ -159,6 +173,7 @@ Duration = Annotated[
     float, Field(ge=1, le=1e9), BeforeValidator(_seconds), PlainSerializer(lambda seconds: f"{seconds:.15g}s")
 ]
 AsList = BeforeValidator(_as_list)
+Columns = Annotated[Text, BeforeValidator(join_columns)]
 _Scalar = bool | int | float | str | None
 Arguments = Annotated[dict[str, _Scalar | list[_Scalar]], BeforeValidator(_mapping)]
 

@@ -4,7 +4,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
@@ -14,6 +17,7 @@ from treadle.vision.data.formats import folders
 from treadle.vision.data.lists import csv_table, predictions, split_columns
 from treadle.vision.data.lists.csv_table import Table
 from treadle.vision.data.loading import decode
+from treadle.vision.data.reading import Reading
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 
@@ -44,12 +48,12 @@ def prediction_files(folder: Path) -> list[Path]:
     return [path for path in lists if not _has_dataset_name(path) and predictions.is_prediction_file(path)]
 
 
-def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
+def load(path: Path, reading: Reading | None = None, *, legacy_rules: bool = False) -> Dataset:
     """Read one list, or the lists in a folder. For `legacy_rules`, see `sources.find`."""
     (source, *others), validation_lists, test_lists = _find_lists(path) if path.is_dir() else ([path], [], [])
     if others:
         raise InputError(f"{path} holds both {source.name} and {others[0].name}; pass one of them as the dataset")
-    table = csv_table.read(source)
+    table = csv_table.read(source, reading=reading)
     columns = table.split_candidates
     if legacy_rules:
         columns = [column for column in columns if names.heading_key(column[0]) in split_columns.LEGACY_HEADINGS]
@@ -60,6 +64,11 @@ def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
     counts = Counter(table.labels[row] for row in training if table.labels[row])
     class_names, missing_markers = names.sort_classes(counts), () if legacy_rules else labels.missing_markers(counts)
 
+    reading = reading or Reading()
+    task = reading.task or ("multi-label" if len(reading.label_columns) > 1 else "single-label")
+    if task != "single-label":
+        class_names = reading.label_columns or (table.layout.header[table.layout.label_column],)
+
     def location(rows: _Rows) -> str:
         if len(rows) == len(row_sets):
             return source.name
@@ -69,6 +78,11 @@ def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
     def to_images(table: Table, rows: _Rows | None = None) -> ImageSet:
         rows = range(len(table.paths)) if rows is None else rows
         _check_rows(table, rows, missing_markers)
+        if task != "single-label":
+            cells = [csv_table.read(table.source, reading=replace(reading, label_columns=(x,))) for x in class_names]
+            values = np.array([[float(column.labels[row]) for column in cells] for row in rows])
+            items = np.array(table.image_paths(rows), object)
+            return ImageSet(items, values if task == "regression" else values.astype(np.uint8))
         class_index, indices = names.ClassIndex(class_names), dict[str, int]()
         for row in rows:
             if (label := table.labels[row]) not in indices:
@@ -76,7 +90,7 @@ def load(path: Path, *, legacy_rules: bool = False) -> Dataset:
         return ImageSet.from_items(table.image_paths(rows), [indices[table.labels[row]] for row in rows])
 
     places = {"train": location(training)}
-    data = Dataset(f"the list {source}", class_names, to_images(table, training), None, places=places)
+    data = Dataset(f"the list {source}", class_names, to_images(table, training), None, places=places, task=task)
     if pair := labels.near_duplicates(class_names):
         where = table.where(max(next(row for row in training if table.labels[row] == name) for name in pair))
         raise InputError(f"{where}: {pair[0]!r} and {pair[1]!r} may be one class; spell them alike, or rename one")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from treadle.errors import InputError, join_or
 from treadle.vision.data import names
 from treadle.vision.data.lists import split_columns
+from treadle.vision.data.reading import Reading
 
 SUFFIXES = (".csv", ".tsv")
 # Headings of the path and label columns, as `names.heading_key` normalizes them. Earlier ones are preferred.
@@ -66,6 +67,7 @@ class Table:
         """Return the rows' image paths, resolved from the list's folder."""
         paths = [self.paths[row].replace("\\", "/") for row in rows]
         paths = [os.path.expanduser(path) if path[:1] == "~" else path for path in paths]  # noqa: PTH111
+        paths = [path if os.path.splitext(path)[1] else f"{path}.jpg" for path in paths]  # noqa: PTH122
         stem = self.source.stem
         bases = [self.source.parent / name for name in ("", stem, f"{stem}_images", "images")]
         # If none of the first 20 images is in that folder, try a subfolder such as images/.
@@ -74,15 +76,17 @@ class Table:
         return [path if path[:1] == "/" else prefix + path for path in paths]
 
 
-def detect_layout(source: Path, errors: str = "strict") -> Layout | None:
+def detect_layout(source: Path, errors: str = "strict", reading: Reading | None = None) -> Layout | None:
     """Find the separator and the header. If a row with an image comes first, assume two columns: path and label."""
     earlier_lines: list[str] = []
+    paths = [names.heading_key(reading.path_column)] if reading and reading.path_column else PATHS
+    labels = [names.heading_key(reading.label_columns[0])] if reading and reading.label_columns else LABELS
     for number, line in enumerate(itertools.islice(_lines(source, errors), _TOP_LINES)):
         for separator in _SEPARATORS:
             cells = _cells(line[:10_000], separator)
             headings = list(map(names.heading_key, cells))
-            path = next((headings.index(word) for word in PATHS if word in headings), None)
-            label = next((headings.index(word) for word in LABELS if word in headings), None)
+            path = next((headings.index(word) for word in paths if word in headings), None)
+            label = next((headings.index(word) for word in labels if word in headings), None)
             if path is not None and label is not None:
                 return Layout(separator, number + 1, path, label, len(cells), tuple(cells))
             filled = [column for column, cell in enumerate(cells) if cell]
@@ -100,10 +104,10 @@ def detect_layout(source: Path, errors: str = "strict") -> Layout | None:
     return None
 
 
-def read(source: Path, limit: int | None = None, *, strict: bool = True) -> Table:
+def read(source: Path, limit: int | None = None, *, strict: bool = True, reading: Reading | None = None) -> Table:
     """Parse up to `limit` rows. `strict=False` tolerates invalid UTF-8, and rows with more cells than the header."""
     errors = "strict" if strict else "replace"
-    if (layout := detect_layout(source, errors)) is None:
+    if (layout := detect_layout(source, errors, reading)) is None:
         path, label = join_or(PATHS[:1] + PATHS[4:7]), join_or(LABELS[:1] + LABELS[2:])
         raise InputError(f"{source} needs a header with a column named {path}, and one named {label}")
     rows = itertools.islice(_rows(source, layout, errors), limit)

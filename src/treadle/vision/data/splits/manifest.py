@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from treadle import files
 from treadle.errors import InputError, escape_csv_formula
-from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet
+from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet, Labels
 from treadle.vision.data.splits.lineage import FIELDS, Lineage
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.data.splits.split import TRAIN, USES, Split
@@ -30,7 +30,7 @@ class DatasetChanged(InputError):
 
 class _SavedSet(NamedTuple):
     digests: Digests
-    labels: Indices
+    labels: Labels
     uses: NDArray[np.uint8]
 
 
@@ -88,7 +88,8 @@ class Manifest:
             images, digests = data.sets[name], sets[name].digests.copy()
             new = [*np.flatnonzero(~np.isin(images.digests, digests))]
             for row in np.flatnonzero(np.isin(digests, damaged) & ~np.isin(digests, images.digests)):
-                if (match := next((n for n in new if images.labels[n] == sets[name].labels[row]), None)) is not None:
+                alike = (n for n in new if np.array_equal(images.labels[n], sets[name].labels[row]))
+                if (match := next(alike, None)) is not None:
                     digests[row] = images.digests[match]
                     new.remove(match)
             sets[name] = sets[name]._replace(digests=digests)
@@ -123,12 +124,14 @@ def write_split_csv(path: Path, split: Split, folds: Indices | None) -> None:
 
 def _csv_rows(split: Split, folds: Indices | None) -> Iterator[tuple[str, str, str, str]]:
     data, next_folds = split.source, iter(() if folds is None else folds.tolist())
-    root, classes = f"{data.root}{os.sep}", [escape_csv_formula(name, "'") for name in data.class_names]
+    root = f"{data.root}{os.sep}"
     for name, images in data.sets.items():
         for image, label, use in zip(images.names(), images.labels.tolist(), split.uses[name].tolist(), strict=True):
             fold = next(next_folds, NO_FOLD) if use == TRAIN else NO_FOLD
             path = image.replace(root, "", 1) if images.is_encoded else f"{image} of {data.location(name)}"
-            yield escape_csv_formula(path, "./"), classes[label], USES[use], "" if fold == NO_FOLD else str(fold + 1)
+            text = data.label_text(label)
+            text = text if data.task == "regression" else escape_csv_formula(text, "'")
+            yield escape_csv_formula(path, "./"), text, USES[use], "" if fold == NO_FOLD else str(fold + 1)
     for skipped in data.skipped:
         path = skipped.name.replace(root, "", 1)
         yield escape_csv_formula(path, "./"), escape_csv_formula(skipped.label, "'"), "unreadable", ""
@@ -142,8 +145,9 @@ def _in_stored_order(images: ImageSet, stored: _SavedSet) -> ImageSet:
     if (gone := ~np.isin(stored.digests, images.digests)).any() or len(images) != len(stored.digests):
         raise DatasetChanged(f"{gone.sum():,} are gone" if gone.any() else "the number of duplicate images has changed")
     rows = np.empty(len(images), np.int64)
-    rows[np.lexsort((stored.labels, stored.digests))] = np.lexsort((images.labels, images.digests))
-    if (changed := (images.labels[rows] != stored.labels) | (images.digests[rows] != stored.digests)).any():
+    labels, stored_labels = images.labels.reshape(len(rows), -1), stored.labels.reshape(len(rows), -1)
+    rows[np.lexsort((*stored_labels.T, stored.digests))] = np.lexsort((*labels.T, images.digests))
+    if (changed := (labels[rows] != stored_labels).any(1) | (images.digests[rows] != stored.digests)).any():
         example = images.name(int(rows[changed.argmax()]))
         raise DatasetChanged(f"{changed.sum():,} have another label, such as {example}")
     return images.select(rows)

@@ -3,9 +3,37 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.vision.data.dataset import Labels
+
 Indices = NDArray[np.int64]
 NO_FOLD = -1
 """The fold number of an image that is in no validation fold, so that every fold's model trains on it."""
+_MIN_STRATUM = 10
+_MAX_BINS = 10
+
+
+def strata(labels: Labels) -> Indices:
+    """Return a small number for each image. Splits and folds take their share of the images of each number.
+
+    That is the class, or a quantile bin of the first numeric target. With several labels it is the image's rarest
+    label, subdivided by the combinations of labels that are common.
+    """
+    if labels.ndim == 1:
+        return labels
+    if not len(labels):
+        return np.empty(0, np.int64)
+    if labels.dtype.kind == "f":
+        bins = np.clip(len(labels) // _MIN_STRATUM, 1, _MAX_BINS)
+        edges = np.quantile(labels[:, 0], np.arange(1, bins) / bins, method="lower")
+        # A value that is an edge gets a bin of its own if it is common, as a grade from 0 to 4 is.
+        common = [edge for edge in np.unique(edges) if np.count_nonzero(labels[:, 0] == edge) >= _MIN_STRATUM]
+        keys = np.searchsorted(edges, labels[:, 0]) + np.searchsorted(common, labels[:, 0], "right")
+    else:
+        by_rarity = labels[:, np.argsort(labels.sum(0), kind="stable")]
+        rarest = np.where(by_rarity.any(1), by_rarity.argmax(1), labels.shape[1])
+        _, combination, counts = np.unique(np.packbits(labels, 1), axis=0, return_inverse=True, return_counts=True)
+        keys = rarest * (len(counts) + 1) + np.where(counts[combination] >= _MIN_STRATUM, combination + 1, 0)
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def uniform(digests: NDArray[np.uint64], seed: int, purpose: str) -> NDArray[np.float64]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet
-from treadle.vision.data.splits.sampling import balanced_order, uniform
+from treadle.vision.data.splits.sampling import balanced_order, strata, uniform
 
 USES = (
     *SETS,
@@ -56,7 +56,7 @@ class Split:
         Each image is assigned independently of the others, except that every class gets at least one training and one
         validation image if it can.
         """
-        labels, digests = self.source.training.labels, self.source.training.digests
+        labels, digests = strata(self.source.training.labels), self.source.training.digests
         uniforms, eligible = uniform(digests, seed, "split"), ~np.isin(digests, seen)
         held, order = eligible & ((uniforms < share) | np.isin(digests, kept)), np.argsort(uniforms)
 
@@ -76,7 +76,9 @@ class Split:
         count, uses = max(count, 2 * len(self.source.class_names)), {n: u.copy() for n, u in self.uses.items()}
         for name, images in self.source.sets.items():
             rows = np.flatnonzero(uses[name] == TRAIN)
-            uses[name][rows[balanced_order(images.labels[rows], images.digests[rows], seed)[count:]]] = _UNSAMPLED
+            uses[name][rows[balanced_order(strata(images.labels[rows]), images.digests[rows], seed)[count:]]] = (
+                _UNSAMPLED
+            )
             for use in (VALIDATION, TEST):
                 rows = np.flatnonzero(uses[name] == use)
                 order = np.argsort(uniform(images.digests[rows], seed, "sample"))
