@@ -54,3 +54,17 @@ def test_native_batch_norm_legit():
 def test_without_native_batch_norm_legit_the_public_operator_is_still_decomposed(monkeypatch):
     monkeypatch.setattr(torch.ops, "aten", SimpleNamespace(native_batch_norm=aten.native_batch_norm))
     assert torch_internals.batch_norm_overloads() == [aten.native_batch_norm.default]
+
+
+def test_unsafe_view():
+    x = torch.zeros(4)
+    assert [view(x, [2, 2]).data_ptr() for view in torch_internals.UNSAFE_VIEW] == [x.data_ptr()]
+
+
+def test_scaled_dot_product_flash_attention_for_cpu():
+    forward, backward = torch_internals.cpu_attention_overloads()
+    query, key, value = torch.randn(3, 1, 2, 5, 8)
+    torch.testing.assert_close(forward(query, key, value, scale=0.3)[1], (query @ key.mT * 0.3).logsumexp(-1))
+    shared = {"query", "key", "value", "dropout_p", "is_causal", "attn_mask", "scale"}
+    names = [{x.name for x in torch_internals.schema(op).arguments} for op in (forward, backward)]
+    assert names == [shared, shared | {"grad_out", "out", "logsumexp"}]

@@ -20,7 +20,8 @@ class Remote:
     def address(self, tensor):
         if tensor is None:
             return None
-        self._sizes[tensor.data_ptr()] = tensor.nbytes
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        self._sizes[tensor.data_ptr()] = span * tensor.itemsize
         return tensor.data_ptr()
 
     def call(self, target, name, *arguments):

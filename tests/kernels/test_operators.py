@@ -1,48 +1,15 @@
 """Each kernel and its gradients against float64 torch, on random shapes, for each instruction set that can run here."""
 
 import math
-import platform
 import random
-import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.remote import Remote
-from treadle.engine.compile.kernels import algorithms, build, native, operators
+from treadle.engine.compile.kernels import algorithms, operators
 
 ACTIVATIONS = [lambda x: x, F.relu, F.relu6, F.silu, F.hardswish]
-CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-RUNS = [
-    *(pytest.param((target, None), id=target.name) for target in native.targets()),
-    *(pytest.param((target, "asan"), id=f"{target.name}-asan", marks=pytest.mark.long) for target in native.targets()),
-    pytest.param((build.TARGETS[-1], "qemu"), id="neon-qemu", marks=pytest.mark.long),
-]
-
-
-@pytest.fixture(scope="module", params=RUNS)
-def target(request, tmp_path_factory):
-    """Sends every call to one library."""
-    (target, how), threads, remote = request.param, torch.get_num_threads(), None
-    if how == "asan":
-        remote = Remote(target, tmp_path_factory.mktemp("asan"), ["g++", "-fsanitize=address"])
-    elif how == "qemu":
-        if platform.machine() == "aarch64" or not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)):
-            pytest.skip(f"needs {CROSS_COMPILER} and {EMULATOR}")
-        launcher = [EMULATOR, "-L", "/usr/aarch64-linux-gnu"]
-        remote = Remote(target, tmp_path_factory.mktemp("qemu"), [CROSS_COMPILER], launcher)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            native, "target_for", lambda _, *counts: None if any(n % target.lanes for n in counts) else target
-        )
-        for name in ("call", "address") if remote else ():
-            patch.setattr(native, name, getattr(remote, name))
-        yield target
-    torch.set_num_threads(threads)
-    if remote:
-        remote.process.communicate()
-        assert remote.process.returncode == 0
 
 
 def per_channel(vector):

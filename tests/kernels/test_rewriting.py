@@ -17,13 +17,6 @@ from treadle.engine.compile.kernels import batch_norm, build, native
 CONV_AND_POOL = "conv2d", "conv2d_backward_input", "conv2d_backward_weight", "max_pool2d", "max_pool2d_backward"
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
-def dtype(request):
-    if not native.target_for(request.param):
-        pytest.skip("this CPU has no kernels for the dtype")
-    return request.param
-
-
 def images(*shape, dtype=torch.float32):
     values = torch.randn(shape).to(dtype)
     return values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
@@ -295,8 +288,8 @@ def test_a_damaged_cached_library_is_rebuilt(monkeypatch, tmp_path):
         lambda x, w, b: (x.t().contiguous().t() @ w.t().contiguous()) * b,
     ],
 )
-def test_a_linear_layer_as_a_convolution(layer, rows, monkeypatch):
+def test_a_linear_layer_and_its_gradients(layer, rows, monkeypatch):
     if not native.target_for(torch.float32):
         pytest.skip("this CPU has no kernels")
     monkeypatch.setattr("treadle.engine.hardware.is_amd", lambda: True)
-    assert check_rewrite(layer, images(rows, 80), images(96, 80), images(96))["matmul"] >= 1
+    assert check_rewrite(layer, images(rows, 80), images(96, 80), images(96))["linear"] >= 1

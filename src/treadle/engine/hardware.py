@@ -41,6 +41,10 @@ def has_avx512_bf16() -> bool:
     return _private_check(torch.cpu, "_is_avx512_bf16_supported")
 
 
+def has_avx512_vnni() -> bool:
+    return _private_check(torch.cpu, "_is_vnni_supported")
+
+
 def has_amx() -> bool:
     return _private_check(torch.cpu, "_is_amx_tile_supported")
 

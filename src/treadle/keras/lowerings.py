@@ -202,7 +202,13 @@ def _softmax_layer(layer: Any, x: Tensor, context: Context) -> Tensor:
 
 @_lowers(layers.ReLU, supports=lambda layer: not (layer.negative_slope or layer.threshold))
 def _relu(layer: Any, x: Tensor, context: Context) -> Tensor:
-    return F.relu(x) if layer.max_value is None else F.relu(x).clamp(max=layer.max_value)
+    return (
+        F.relu(x)
+        if layer.max_value is None
+        else F.relu6(x)
+        if layer.max_value == 6
+        else F.relu(x).clamp(max=layer.max_value)
+    )
 
 
 # Keras broadcasts inputs of different ranks differently from torch, so that case is left to Keras.

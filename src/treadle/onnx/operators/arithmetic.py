@@ -112,6 +112,8 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     if isinstance(min, Tensor) or isinstance(max, Tensor):
         low, high = (b if b is None or isinstance(b, Tensor) else x.new_full((), b) for b in (min, max))
         return x.clamp(low, high)
+    if (min, max) == (0, 6) and x.is_floating_point():
+        return torch.nn.functional.relu6(x)  # As the exporter's own ReLU6, it has no gradient at exactly 0 or 6.
     # torch refuses a bound that the type cannot hold, as with opset 6's defaults in float16.
     limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
     min, max = None if min is None or min < limits.min else min, None if max is None or max > limits.max else max

@@ -10,10 +10,20 @@ from typing import Any
 import torch
 
 from treadle.engine.compile.kernels import batch_norm, lstm, small_matmul, torch_internals
-from treadle.engine.compile.kernels.native import target_for
-from treadle.engine.compile.kernels.rewriting import inline_composites, is_mostly_native, rewrite
+from treadle.engine.compile.kernels.algorithms import linear_arithmetic
+from treadle.engine.compile.kernels.native import target_for, usable_targets
+from treadle.engine.compile.kernels.rewriting import inline_composites, is_mostly_native, is_never_written, rewrite
 
-__all__ = ["decompositions", "inline_composites", "is_mostly_native", "rewrite", "target_for"]
+__all__ = [
+    "decompositions",
+    "inline_composites",
+    "is_mostly_native",
+    "is_never_written",
+    "linear_arithmetic",
+    "rewrite",
+    "target_for",
+    "usable_targets",
+]
 
 aten = torch.ops.aten
 

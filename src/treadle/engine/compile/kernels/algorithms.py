@@ -1,4 +1,4 @@
-"""Chooses the kernel for a convolution. The choice follows from shapes alone, so that runs repeat to the bit."""
+"""Chooses the kernel for an operator. The choice follows from shapes and the CPU, so that runs repeat to the bit."""
 
 import math
 from collections.abc import Sequence
@@ -24,9 +24,8 @@ def choose(
         return both, f"depthwise{direction}"
     if both and window == [3, 3] and stride == 1 and winograd_wins(both, output.shape, inputs):
         return both, f"winograd{direction}"
-    return both if fused or direction == "_backward_input" else native.target_for(
-        output.dtype, outputs
-    ), f"conv2d{direction}"
+    target = both if fused or direction == "_backward_input" else native.target_for(output.dtype, outputs)
+    return target, f"conv2d{direction}"
 
 
 def winograd_wins(target: Target, output_shape: Sequence[int], inputs: int) -> bool:
@@ -38,12 +37,36 @@ def winograd_wins(target: Target, output_shape: Sequence[int], inputs: int) -> b
     return tiles >= 16 and 16 * tiles <= 2 * images * height * width
 
 
-def matmul_wins(left: Tensor, right: Tensor) -> bool:
-    """Return whether to run a matrix product as a 1x1 convolution. On AMD's CPUs, torch's MKL is much slower."""
-    if not (left.dtype == right.dtype == torch.float32 and left.is_cpu and min(*left.shape, right.shape[1]) >= 64):
-        return False
-    if left.is_contiguous():
-        suits, channels = right.is_contiguous() or right.t().is_contiguous(), right.shape
-    else:
-        suits, channels = left.t().is_contiguous() and right.is_contiguous(), (len(left), right.shape[1])  # type: ignore[assignment]
-    return suits and hardware.is_amd() and native.target_for(left.dtype, *channels) is not None
+def linear_arithmetic(x: Tensor, outputs: int, *, inference: bool, quantise: bool = False) -> torch.dtype | None:
+    """Return the dtype in which the native linear layer multiplies, or None if torch's matrix product is as fast.
+
+    In inference, weights are packed once and more is fused. `quantise` allows int16 in place of float32.
+    """
+    if not _is_large(x, outputs) or not (target := native.target_for(x.dtype, x.shape[1], outputs)):
+        return None
+    if quantise and torch.int16 in native.dtypes_of(target):
+        return torch.int16
+    return x.dtype if inference or _beats_blas(x) else None
+
+
+def weight_gradient_wins(left: Tensor, right: Tensor) -> bool:
+    paired = left.dtype == torch.float32 or len(right) % 2 == 0  # The bfloat16 kernel sums two rows at a time.
+    suits = _is_large(left, right.shape[1]) and paired and _beats_blas(left)
+    return suits and native.target_for(left.dtype, len(left), right.shape[1]) is not None
+
+
+def attention_wins(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The kernel needs a head for each thread, and a head's keys and values should fit the L2 cache."""
+    samples, heads, queries, channels = query.shape
+    same = key.shape == value.shape and (*key.shape[:2], key.shape[3]) == (samples, heads, channels)
+    sized = samples * heads >= torch.get_num_threads() and queries >= 16 and 0 < key.shape[2] * channels <= 1 << 17
+    return same and sized and query.is_cpu and native.target_for(query.dtype, channels) is not None
+
+
+def _is_large(left: Tensor, columns: int) -> bool:
+    return left.is_cpu and left.is_floating_point() and min(*left.shape, columns) >= 64
+
+
+def _beats_blas(x: Tensor) -> bool:
+    """In float32, torch's MKL is near the peak rate on Intel's CPUs, but far from it on AMD's."""
+    return x.dtype == torch.bfloat16 or hardware.is_amd()

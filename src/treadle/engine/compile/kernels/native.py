@@ -20,7 +20,7 @@ def _fields(ctype: type, names: str) -> tuple[tuple[str, type], ...]:
     return tuple((name, ctype) for name in names.split())
 
 
-# These three mirror the structs of the same names in cpp/images.h and cpp/epilogue.h.
+# These mirror the structs of the same names in cpp/.
 class Images(ctypes.Structure):
     _fields_ = _fields(c_void_p, "data scale shift") + _fields(c_int64, "count height width channels activation")
 
@@ -37,8 +37,27 @@ class GradientEpilogue(ctypes.Structure):
     )
 
 
+class Linear(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x norm_weight norm_bias weights bias scale residual result"),
+        *_fields(c_int64, "rows inputs outputs x_is_float int16 activation"),
+    )
+
+
+class Heads(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "sample_stride head_stride token_stride")
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (
+        *_fields(Heads, "query key value output"),
+        *_fields(c_void_p, "logsumexp"),
+        *_fields(c_int64, "samples heads queries keys channels"),
+    )
+
+
 @functools.cache
-def targets() -> list[build.Target]:
+def usable_targets() -> list[build.Target]:
     """Return the targets that this CPU can run, widest first. `ATEN_CPU_CAPABILITY` limits them as it does torch."""
     capability = torch.backends.cpu.get_cpu_capability()
     usable = {"neon", *{"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}.get(capability, [])}
@@ -50,11 +69,16 @@ def targets() -> list[build.Target]:
 @functools.cache
 def target_for(dtype: torch.dtype, *channels: int) -> build.Target | None:
     """Return the widest target that takes this dtype and these channel counts, and whose library can be loaded."""
-    for target in targets():
-        fits = dtype == (torch.bfloat16 if target.bf16 else torch.float32)
-        if fits and not any(count % target.lanes for count in channels) and _library(target):
+    for target in usable_targets():
+        if dtype in dtypes_of(target) and not any(count % target.lanes for count in channels) and _library(target):
             return target
     return None
+
+
+def dtypes_of(target: build.Target) -> list[torch.dtype]:
+    """Return the dtype of a library's images, and then int16 if its linear layers can multiply that."""
+    has_int16 = {"avx2": True, "avx512": hardware.has_avx512_vnni()}.get(target.instructions)
+    return [torch.bfloat16] if target.bf16 else [torch.float32, torch.int16] if has_int16 else [torch.float32]
 
 
 def address(tensor: Tensor | None) -> int | None:

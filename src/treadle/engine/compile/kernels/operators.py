@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 class Activation(enum.IntEnum):
     """Mirrors the enum in cpp/activations.h."""
 
-    IDENTITY, RELU, RELU6, SILU, HARD_SWISH = range(5)
+    IDENTITY, RELU, RELU6, SILU, HARD_SWISH, GELU, TANH_GELU = range(7)
 
 
 def _contiguous(x: Tensor | None) -> Any:
@@ -38,7 +38,7 @@ def _contiguous(x: Tensor | None) -> Any:
     return x.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.contiguous_format)
 
 
-def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+def empty_images(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Like `torch.empty`, but through NumPy: glibc does not reuse a freed block for torch's aligned allocations."""
     dtype, (_, channels, height, width) = dtype or like.dtype, shape
     strides = height * width * channels, 1, width * channels, channels
@@ -54,7 +54,7 @@ def _channels_last(target: Any, weight: Tensor) -> Tensor:
     """Like `_contiguous`, and several times as fast for a weight in torch's default layout."""
     if weight.is_contiguous(memory_format=torch.channels_last) or not weight.is_contiguous():
         return _contiguous(weight)
-    result = _empty(weight, weight.shape)
+    result = empty_images(weight, weight.shape)
     native.call(target, "transpose_each", weight, result, *weight.shape[:2], weight.shape[2:].numel())
     return result
 
@@ -64,7 +64,7 @@ def _zero_sums(like: Tensor, channels: int) -> Tensor:
 
 
 def _empty_with_sums(like: Tensor, shape: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty(like, shape), _zero_sums(like, shape[1])
+    return empty_images(like, shape), _zero_sums(like, shape[1])
 
 
 def _output_size(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int]) -> list[int]:
@@ -77,7 +77,7 @@ def _empty_conv(x: Tensor, weight: Tensor, stride: int, padding: Sequence[int], 
 
 def _empty_pool(x: Tensor, size: Sequence[int], stride: int, padding: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:2], *_output_size(x, size, stride, padding))
-    return _empty(x, shape), _empty(x, shape, torch.uint8)
+    return empty_images(x, shape), empty_images(x, shape, torch.uint8)
 
 
 def _images(
@@ -151,7 +151,7 @@ def conv2d_backward_input(
 
 
 def _empty_weight(x: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
-    weight, contiguous = _empty(x, shape, torch.float32), len(rest) > 6 and rest[6]
+    weight, contiguous = empty_images(x, shape, torch.float32), len(rest) > 6 and rest[6]
     return weight.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(4)]) if contiguous else weight
 
 
@@ -169,7 +169,7 @@ def conv2d_backward_weight(
 ) -> Tensor:
     """Return the float32 gradient, in channels_last unless `contiguous`."""
     x, grad, scale, shift = map(_contiguous, (x, grad_output, scale, shift))
-    result, window = _empty(x, weight_shape, torch.float32), _window(weight_shape, stride, padding, grad)
+    result, window = empty_images(x, weight_shape, torch.float32), _window(weight_shape, stride, padding, grad)
     target, name = algorithms.choose(
         "_backward_weight", grad, weight_shape, stride, x.shape[1], fused=scale is not None
     )
@@ -258,7 +258,7 @@ def channel_sums(x: Tensor, bn_input: Tensor | None = None, bn_mean: Tensor | No
     return sums
 
 
-@native_op(lambda x, *_: _empty(x, x.shape))
+@native_op(lambda x, *_: empty_images(x, x.shape))
 def scale_shift_add(
     x: Tensor,
     scale: Tensor,
@@ -269,7 +269,7 @@ def scale_shift_add(
 ) -> Tensor:
     """Return activation(x * scale + shift + other * other_scale)."""
     x, scale, shift, other, other_scale = map(_contiguous, (x, scale, shift, other, other_scale))
-    images, result = _images(x.shape, x, scale, shift, activation), _empty(x, x.shape)
+    images, result = _images(x.shape, x, scale, shift, activation), empty_images(x, x.shape)
     native.call(_target(x), "scale_shift_add", images, other, other_scale, result)
     return result
 
@@ -285,33 +285,15 @@ def pixel_sums(
     return result
 
 
-@native_op(lambda x, *_: _empty(x, x.shape))
+@native_op(lambda x, *_: empty_images(x, x.shape))
 def apply_gate(x: Tensor, scale: Tensor | None, shift: Tensor | None, activation: int, gate: Tensor) -> Tensor:
     """Return `x` times a `gate` of shape [N, C, 1, 1]."""
     x, scale, shift, gate = map(_contiguous, (x, scale, shift, gate))
     native.call(
-        _target(x), "apply_gate", _images(x.shape, x, scale, shift, activation), gate, result := _empty(x, x.shape)
+        _target(x),
+        "apply_gate",
+        _images(x.shape, x, scale, shift, activation),
+        gate,
+        result := empty_images(x, x.shape),
     )
     return result
-
-
-def _as_images(matrix: Tensor) -> Tensor:
-    """View a contiguous [pixels, channels] as one image."""
-    width = math.gcd(len(matrix), 16)
-    return matrix.view(1, -1, width, matrix.shape[1]).permute(0, 3, 1, 2)
-
-
-@native_op(lambda left, right, *_: left.new_empty(len(left), right.shape[1]))
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right + bias`. A linear layer's three products are those of a 1x1 convolution."""
-    window, outputs = (1, [0] * 4), right.shape[1]
-    if not left.is_contiguous() and left.t().is_contiguous():
-        shape = len(left), outputs, 1, 1
-        result = conv2d_backward_weight(_as_images(right.contiguous()), shape, _as_images(left.t()), *window)
-    elif right.is_contiguous():
-        images = _as_images(left.contiguous())
-        result = conv2d_backward_input(images, (1, outputs, *images.shape[2:]), right[:, :, None, None], *window)[0]
-    else:
-        result, bias = conv2d(_as_images(left.contiguous()), right.t()[:, :, None, None], *window, bias)[0], None
-    product = result.as_strided((len(left), outputs), (outputs, 1))
-    return product if bias is None else product.add_(bias)

@@ -3,23 +3,39 @@
 
 #include "simd.h"
 
-// Mirrors `Activation` in operators.py.
-enum Activation : Index { IDENTITY, RELU, RELU6, SILU, HARD_SWISH };
+// Mirrors `Activation` in operators.py. Linear layers take the last two, and the other kernels the rest.
+enum Activation : Index { IDENTITY, RELU, RELU6, SILU, HARD_SWISH, GELU, TANH_GELU };
 
 INLINE Floats at_least(Floats x, float low) { return splat(low) > x ? splat(low) : x; }
 INLINE Floats at_most(Floats x, float high) { return splat(high) < x ? splat(high) : x; }
 
-// exp(-x) is 2^n * exp(r), where n is whole and |r| <= ln(2) / 2. A Taylor series gives exp(r) to float32's precision.
-INLINE Floats sigmoid(Floats x) {
-  constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the lowest bits.
-  const Floats power = at_most(at_least(-x, -80.f), 80.f), shifted = power * 1.44269504f + ROUNDER;
-  const Floats n = shifted - ROUNDER, r = power - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats series = r * (1.f / 720) + 1.f / 120;
-  for (float coefficient : {1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;
+constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the lowest bits.
+
+// For |x| <= 80. exp(x) is 2^n * exp(r), where n is whole and |r| <= ln(2) / 2, and a Taylor series gives exp(r).
+INLINE Floats exponential(Floats x) {
+  const Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = splat(1.f / 24);  // Four terms suffice for bfloat16.
+  if (PACK == 1) series += (r * (1.f / 720) + 1.f / 120) * r;
+  UNROLLED for (float coefficient : {1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;
   typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-  const Floats result = 1.f / (1.f + series * (Floats)(((Bits)shifted + 127) << 23));
+  return series * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats result = 1.f / (1.f + exponential(at_most(at_least(-x, -80.f), 80.f)));
   return x < -80.f ? Floats{} : result;
 }
+
+// With erfc by formula 7.1.26 of Abramowitz and Stegun, whose absolute error is under 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats size = at_most((Floats)((Ints)x & 0x7fffffff), 8), t = 1.f / (1.f + size * (0.3275911f * 0.70710678f));
+  Floats series = t * 1.061405429f - 1.453152027f;
+  UNROLLED for (float coefficient : {1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + coefficient;
+  return at_least(x, 0) - series * t * (0.5f * size) * exponential(-0.5f * size * size);
+}
+
+INLINE Floats tanh_gelu(Floats x) { return x * sigmoid(x * (1.59576912f + 1.59576912f * 0.044715f * x * x)); }
 
 template <int N>
 INLINE void activate(Activation activation, Floats (&x)[N]) {

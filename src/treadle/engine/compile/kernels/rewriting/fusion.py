@@ -165,16 +165,8 @@ def _fuse_padding_backward(node: fx.Node) -> None:
         _replace_with_fused(node, call, axes, input_shape=list(fake(node).permute(axes).shape), padding=padding)
 
 
-def _same_shape_images(a: Any, b: Any) -> bool:
-    return is_images(a) and is_images(b, fake(a).dtype) and fake(a).shape == fake(b).shape
-
-
-def _is_residual_add(node: fx.Node) -> bool:
-    return node.target is aten.add.Tensor and _same_shape_images(*node.args[:2]) and arguments(node)["alpha"] == 1
-
-
 def _fuse_residual_grad(node: fx.Node) -> None:
-    for index in (1, 0) if _is_residual_add(node) else ():
+    for index in (1, 0) if nodes.is_residual_add(node) else ():
         call, axes = _fusable_gradient(node, index, *_EPILOGUE)
         if call:
             _replace_with_fused(node, call, axes, residual_grad=Permuted(node, axes).operand(1 - index).to_node())
@@ -182,12 +174,12 @@ def _fuse_residual_grad(node: fx.Node) -> None:
 
 
 def _fuse_activation_backward(node: fx.Node) -> None:
-    if not ((activation := _activation_of(node, _DERIVATIVES)) and _same_shape_images(*node.args[:2])):
+    if not ((activation := _activation_of(node, _DERIVATIVES)) and nodes.same_shape_images(*node.args[:2])):
         return
     call, axes = _fusable_gradient(node, 0, "activation_input", "bn_input")
     if not call:
         # The layout is that of whichever permutation is channels-last, as a Keras model's images are [N, H, W, C].
-        axes = next((order for order in (IDENTITY, (0, 3, 1, 2)) if _is_native_in(node, order)), ())
+        axes = next((order for order in (IDENTITY, (0, 3, 1, 2)) if nodes.is_native_in(node, order)), ())
         if not axes:
             return
         call = nodes.add_call(operators.finish_gradient, Permuted(node, axes).operand(0).to_node())
@@ -196,10 +188,6 @@ def _fuse_activation_backward(node: fx.Node) -> None:
         source = source.operand()  # Autograd keeps a ReLU's output, but its input has the same sign.
     x, scale, shift = _match_norm(source) or (source.to_node(), None, None)
     _replace_with_fused(node, call, axes, activation_input=x, scale=scale, shift=shift, activation=activation)
-
-
-def _is_native_in(node: fx.Node, axes: tuple[int, ...]) -> bool:
-    return nodes.is_channels_last(image := fake(node).permute(axes)) and nodes.is_native(image)
 
 
 def _fuse_gradient_sums(node: Any) -> None:
@@ -217,12 +205,12 @@ def _fuse_remaining_activation(node: fx.Node) -> None:
 
     def terms(axes: tuple[int, ...]) -> list[Permuted]:
         total = Permuted(node, axes).operand()
-        addends = [total.operand(0), total.operand(1)] if _is_residual_add(total.node) else [total]
+        addends = [total.operand(0), total.operand(1)] if nodes.is_residual_add(total.node) else [total]
         return sorted(addends, key=lambda term: term.node.target is not batch_norm.affine)
 
     axes = inverse(terms(IDENTITY)[0].axes)
     first, *rest = terms(axes)
-    if first.node.target is not batch_norm.affine or not _is_native_in(node, axes):
+    if first.node.target is not batch_norm.affine or not nodes.is_native_in(node, axes):
         return
     (x, scale, shift), other, other_scale = first.node.args, None, None
     for term in rest:

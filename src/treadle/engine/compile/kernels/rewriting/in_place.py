@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from treadle.engine.compile.kernels.rewriting.nodes import add_call, arguments, fake, is_images, replace
-from treadle.engine.compile.kernels.torch_internals import schema
+from treadle.engine.compile.kernels.torch_internals import UNSAFE_VIEW, schema
 
 aten = torch.ops.aten
 
@@ -55,6 +55,29 @@ def remove_writes(graph: fx.Graph) -> None:
             replace(node, source)
     for storage, last_write in last_writes.items():
         _isolate(graph, aliases[storage], last_write)
+
+
+def is_never_written(node: Any) -> bool:
+    """Return whether no operator writes to a tensor or to a view of it, so that it may be read at any later time."""
+    while _is_view(node):
+        node = node.args[0]
+    pending = [node]
+    while pending:
+        alias = pending.pop()
+        if any(alias in _written_by(user) for user in alias.users):
+            return False
+        pending += [user for user in alias.users if _is_view(user) and user.args[0] is alias]
+    return True
+
+
+def _is_view(node: fx.Node) -> bool:
+    signature = schema(node.target)
+    aliases = signature is not None and any(result.alias_info for result in signature.returns)
+    return (
+        bool(node.args)
+        and isinstance(node.args[0], fx.Node)
+        and (aliases or node.target in (operator.getitem, *UNSAFE_VIEW))
+    )
 
 
 def _isolate(graph: fx.Graph, aliases: list[fx.Node], last_write: fx.Node) -> None:

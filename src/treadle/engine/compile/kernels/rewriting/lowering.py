@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import algorithms, batch_norm, native, operators
+from treadle.engine.compile.kernels import batch_norm, native, operators
 from treadle.engine.compile.kernels.rewriting import nodes
 from treadle.engine.compile.kernels.rewriting.nodes import (
     add_call,
+    cast,
     fake,
     getitem,
     is_channels_last,
@@ -27,10 +28,6 @@ def _four_sides(padding: Sequence[int]) -> list[int]:
     return [padding[0], padding[0], padding[-1], padding[-1]]
 
 
-def _cast(node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
-    return node if fake(node).dtype == dtype else add_call(aten._to_copy.default, node, dtype=dtype)
-
-
 def _is_supported_conv(args: dict[str, Any]) -> bool:
     if not (is_images(args["input"]) and is_images(args["weight"], fake(args["input"]).dtype)):
         return False
@@ -43,7 +40,7 @@ def _is_supported_conv(args: dict[str, Any]) -> bool:
 def _convolution(node: fx.Node) -> None:
     args = nodes.arguments(node)
     if _is_supported_conv(args) and is_channels_last(fake(node)):
-        weight, bias = (args[name] and _cast(args[name]) for name in ("weight", "bias"))
+        weight, bias = (args[name] and cast(args[name]) for name in ("weight", "bias"))
         stride, padding = args["stride"][0], _four_sides(args["padding"])
         replace(node, getitem(add_call(operators.conv2d, args["input"], weight, stride, padding, bias), 0))
 
@@ -58,10 +55,10 @@ def _convolution_backward(node: fx.Node) -> None:
         # The bfloat16 kernel works on two images at a time.
         if is_channels_last(fake(old)) and (len(fake(x)) > 1 or fake(x).dtype == torch.float32):
             new = add_call(operators.conv2d_backward_weight, x, list(fake(weight).shape), grad, *window)
-            replace(old, _cast(new, fake(old).dtype))
+            replace(old, cast(new, fake(old).dtype))
     for old in results(node, 0) if needed[0] else ():
         if is_channels_last(fake(old)) and nodes.is_native(fake(x)):
-            new = add_call(operators.conv2d_backward_input, grad, list(fake(x).shape), _cast(weight), *window)
+            new = add_call(operators.conv2d_backward_input, grad, list(fake(x).shape), cast(weight), *window)
             replace(old, getitem(new, 0))
     for old in results(node, 2) if needed[2] else ():
         replace(old, add_call(aten.sum.dim_IntList, grad, [0, 2, 3]))
@@ -91,14 +88,6 @@ def _max_pool(node: fx.Node) -> None:
             replace(old, getitem(new, 0))
 
 
-def _matmul(node: Any) -> None:
-    *bias, left, right = node.args
-    plain = not node.kwargs and all(fake(each).shape == fake(right).shape[1:] for each in bias)
-    dense = all(fake(each).layout == torch.strided for each in node.args)
-    if plain and dense and algorithms.matmul_wins(fake(left), fake(right)):
-        replace(node, add_call(operators.matmul, left, right, *bias))
-
-
 def _call(operator: Any, node: Any) -> None:
     x = fake(node.args[0])
     if nodes.is_native(x) and all(fake(arg).dtype == x.dtype for arg in node.args if fake(arg).ndim == 4):
@@ -109,8 +98,6 @@ LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _max_pool,
-    aten.mm.default: _matmul,
-    aten.addmm.default: _matmul,
 }
 BATCH_NORM_LOWERINGS: dict[Any, Callable[[fx.Node], None]] = {
     **dict.fromkeys((batch_norm.moment_sums, batch_norm.gradient_sums), partial(_call, operators.channel_sums)),

@@ -62,6 +62,18 @@ def is_channels_last(x: Tensor) -> bool:
     return x.is_contiguous(memory_format=torch.channels_last)
 
 
+def is_native_in(node: fx.Node, axes: tuple[int, ...]) -> bool:
+    return is_channels_last(image := fake(node).permute(axes)) and is_native(image)
+
+
+def same_shape_images(a: Any, b: Any) -> bool:
+    return is_images(a) and is_images(b, fake(a).dtype) and fake(a).shape == fake(b).shape
+
+
+def is_residual_add(node: fx.Node) -> bool:
+    return node.target is aten.add.Tensor and same_shape_images(*node.args[:2]) and arguments(node)["alpha"] == 1
+
+
 def arguments(node: Any) -> dict[str, Any]:
     """Return all of a call's arguments by name, in the schema's order."""
     defaults = {argument.name: argument.default_value for argument in schema(node.target).arguments}
@@ -73,6 +85,10 @@ def add_call(target: Any, *operands: Any, **options: Any) -> fx.Node:
     node = operands[0].graph.call_function(target, operands, options)
     node.meta["val"] = target(*fx.map_arg(operands, fake), **options)
     return node
+
+
+def cast(node: fx.Node, dtype: torch.dtype = torch.float32) -> fx.Node:
+    return node if fake(node).dtype == dtype else add_call(aten._to_copy.default, node, dtype=dtype)
 
 
 def getitem(node: fx.Node, index: int) -> fx.Node:
@@ -93,3 +109,9 @@ def consumers(node: fx.Node) -> Iterator[fx.Node]:
 def replace(old: fx.Node, new: fx.Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def replace_if_alike(old: fx.Node, new: fx.Node) -> None:
+    """Replace a node unless the strides or the device differ, as later views may rely on those."""
+    if (fake(old).stride(), fake(old).device) == (fake(new).stride(), fake(new).device):
+        replace(old, new)

@@ -1,33 +1,44 @@
 """Runs the lowerings and fusions over a traced graph."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, native, operators, torch_internals
+from treadle.engine.compile.kernels import batch_norm, native, torch_internals
 from treadle.engine.compile.kernels.rewriting import in_place, nodes
+from treadle.engine.compile.kernels.rewriting.canonical import ACTIVATION_FORMS, NCHW_FORMS
 from treadle.engine.compile.kernels.rewriting.fusion import FUSIONS
 from treadle.engine.compile.kernels.rewriting.gates import GATE_FUSIONS
 from treadle.engine.compile.kernels.rewriting.lowering import BATCH_NORM_LOWERINGS, LOWERINGS
+from treadle.engine.compile.kernels.rewriting.transformer_blocks import (
+    ATTENTION_LOWERINGS,
+    LINEAR_FUSIONS,
+    lower_matmul,
+)
 from treadle.engine.core import tensors_in
 
 aten = torch.ops.aten
 
 _COMPOSITES = batch_norm.moment_sums, batch_norm.affine, batch_norm.gradient_sums, batch_norm.input_gradient
 _VECTOR_COMPOSITES = batch_norm.forward_vectors, batch_norm.backward_vectors
+_MATMULS = aten.mm.default, aten.addmm.default
 _NATIVE_SHARE = 4
 _MIN_ELEMENTS_PER_NODE = 150_000
 """With less work than this, the overhead of calling each operator from Python matters, and Inductor removes that."""
 
 
-def rewrite(module: fx.GraphModule) -> None:
-    """Put the C++ operators into a `make_fx` graph if this CPU suits them."""
+def rewrite(module: fx.GraphModule, *, inference: bool = False, quantise: bool = False) -> None:
+    """Put the C++ operators into a `make_fx` graph if this CPU suits them. See `algorithms.linear_arithmetic`."""
     graph = module.graph
-    if _has_work(graph) and torch_internals.schema(aten.convolution.default) and native.targets():
+    if _has_work(graph) and torch_internals.schema(aten.convolution.default) and native.usable_targets():
         in_place.remove_writes(graph)  # Before lowering, whose new fake tensors don't record aliasing.
-        for rules in (LOWERINGS.items(), FUSIONS, GATE_FUSIONS, BATCH_NORM_LOWERINGS.items()):
+        matmuls = dict.fromkeys(_MATMULS, partial(lower_matmul, inference=inference, quantise=quantise))
+        lowerings = (LOWERINGS | matmuls | ATTENTION_LOWERINGS).items()
+        fusions = FUSIONS, NCHW_FORMS, GATE_FUSIONS, LINEAR_FUSIONS
+        for rules in (ACTIVATION_FORMS, lowerings, *fusions, BATCH_NORM_LOWERINGS.items()):
             _apply(graph, rules)
             # native_batch_norm updates the running statistics, but its schema does not say so.
             graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
@@ -40,7 +51,10 @@ def is_mostly_native(graph: fx.Graph) -> bool:
     for node in graph.nodes:
         signature, values = torch_internals.schema(node.target), tensors_in(node.meta.get("val"))
         if signature and not any(result.alias_info for result in signature.returns):
-            is_native = getattr(operators, signature.name.removeprefix("treadle::"), None) is node.target
+            is_native = signature.name.startswith("treadle::") and node.target not in (
+                *_COMPOSITES,
+                *_VECTOR_COMPOSITES,
+            )
             elements[is_native] += sum(value.numel() for value in values)
     return elements[True] > max(_NATIVE_SHARE * elements[False], _MIN_ELEMENTS_PER_NODE * len(graph.nodes))
 
@@ -52,7 +66,7 @@ def inline_composites(module: fx.GraphModule) -> None:
 
 def _has_work(graph: fx.Graph) -> bool:
     has_fakes = all("val" in node.meta for node in graph.find_nodes(op="placeholder"))
-    targets = {*LOWERINGS, *_COMPOSITES}
+    targets = {*LOWERINGS, *_MATMULS, *ATTENTION_LOWERINGS, *_COMPOSITES}
     return has_fakes and any(node.target in targets and nodes.fake(node.args[0]).is_cpu for node in graph.nodes)
 
 
