@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -26,6 +27,7 @@ from treadle.engine.core import (
 from treadle.engine.data import BatchAxis, Infeed, Outfeed, ShardFilter, Transfer
 from treadle.engine.distributed import SINGLE_PROCESS, Mesh, select_device
 from treadle.engine.execution import UpdateRunner
+from treadle.engine.inference import InferenceRunner
 from treadle.engine.means import Report, with_densities
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
@@ -74,6 +76,7 @@ class Loop:
         # If one rank's pass cannot be compiled, its optimizer step still is, so that all ranks' weights round alike.
         optional = self.mesh.world.size > 1
         self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, guards, optional=optional)
+        self._inference = InferenceRunner(self._step, self.compiler, self._device)
         self._pipeline = None if self._needs_split else self._make_pipeline()
         program.place(self._device, self._dtypes.weights)
         self.mesh.world.broadcast([*program.weights().values(), *program.state().values()])
@@ -106,6 +109,7 @@ class Loop:
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
         infeed = Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
         self.compiler.wait_for_infeed = infeed.wait_until_full  # Trial passes wait too, also in inference.
+        self._inference.begin(operator.length_hint(batches) // self.mesh.replica_group.size)
         return infeed
 
     def updates_in(self, micro_batches: int) -> int:
@@ -204,7 +208,7 @@ class Loop:
             self._pipeline.infer(passes, accumulator, model, scored=scored)
         else:
             for work in passes:
-                result = with_retries(self._step.infer, accumulator.model(0), *work.batches, work.key, scored)
+                result = with_retries(self._inference.run, accumulator.model(0), *work.batches, work.key, scored)
                 accumulator.add(work, result)
         accumulator.gather(self.mesh)
         return accumulator
@@ -263,6 +267,7 @@ class Loop:
         splits = self.mesh.world.from_rank_zero(lambda: balanced_splits(self.survey(batch), self.plan.stage_count))
         log.info("the stages after the first start at %s", ", ".join(splits))
         self._step = ForwardBackward(self._program, self._objective, replace(self.plan, splits=splits))
+        self._inference = InferenceRunner(self._step, self.compiler, self._device)
         self._needs_split, self._pipeline = False, self._make_pipeline()
 
     def _make_pipeline(self) -> PipelineRunner | None:

@@ -343,7 +343,9 @@ def _complete_recipe(
     if recipe.sweep and recipe.target_accuracy is None:
         raise InputError("sweep needs --target-accuracy")
     if recipe.precision == "auto":
-        recipe = recipe.model_copy(update={"precision": fastest_precision()})
+        recipe = recipe.model_copy(
+            update={"precision": fastest_precision(), "int16_features": recipe.int16_features is not False}
+        )
     make_plan(recipe)
     return name, recipe
 

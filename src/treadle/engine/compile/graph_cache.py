@@ -90,7 +90,8 @@ class Compiler:
         return {description: vars(history) for description, history in self.histories.items()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.histories = {description: History(**fields) for description, fields in saved.items()}
+        self.histories.clear()  # Other compilers share this dict.
+        self.histories |= {description: History(**fields) for description, fields in saved.items()}
 
 
 class GraphCache:
@@ -102,6 +103,7 @@ class GraphCache:
     """
 
     supports_symbolic_sizes = True
+    inference = False
 
     def __init__(
         self,
@@ -191,7 +193,8 @@ class GraphCache:
                 return self._find_or_compile(arguments, before_tracing)
             entry = _Entry(values, signature, flatten_with_signature(graph.captured_tensors)[1], graph)
             self._entries = [entry, *self._entries[: _MAX_GRAPHS - 1]]
-            gc.collect()  # Inductor leaves large reference cycles, and the step is about to need the memory.
+            if self.compiler.inductor:  # It leaves large reference cycles, and the step is about to need the memory.
+                gc.collect()
         if graph.accepts and not graph.accepts(tensors_in(arguments)):
             raise _NotThisCall(" for sizes that take another path than those that it was traced with, such as 1")
         return graph, guard
@@ -249,7 +252,11 @@ class GraphCache:
         tensors = tensors_in(arguments)
         inputs_used = find_used_inputs(module.graph)[: len(tensors)]
         compiled = compile_graph(
-            module, tensors + captured_tensors, inductor=self.compiler.inductor, symbolic=bool(sizes)
+            module,
+            tensors + captured_tensors,
+            inductor=self.compiler.inductor,
+            symbolic=bool(sizes),
+            inference=self.inference,
         )
         cuda_graph = CudaGraphRunner(compiled, self._description) if self.compiler.cuda_graphs and not sizes else None
 
@@ -263,10 +270,32 @@ class GraphCache:
     def _trace(
         self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any], examples: Sequence[Example] = ()
     ) -> Trace:
-        log.info("compiling %s", self._description)
+        log.log(logging.DEBUG if self.inference else logging.INFO, "compiling %s", self._description)
         axes = {id(each.tensor): (each.symbolic, each.varying) for each in examples}
         with loading_inductor() if self.compiler.inductor else nullcontext():
             return trace(function, arguments, axes, inductor=self.compiler.inductor)
+
+
+class InferenceGraphCache(GraphCache):
+    """Interprets an inference pass for fixed shapes. A pass that cannot be traced is no cause for a warning."""
+
+    inference = True
+
+    def __init__(self, function: Callable[..., Any], description: str, training: Compiler, guards: StockGuards) -> None:
+        compiler = Compiler(enabled=True, inductor=False, updates=training.updates, histories=training.histories)
+        compiler.wait_for_infeed = lambda: training.wait_for_infeed()
+        super().__init__(function, description, compiler, guards)
+
+    def call_if_traced(self, *arguments: Any) -> Any:
+        """Return the graph's result, or None if there is no graph for these arguments."""
+        found = self._find(arguments) if self._may_compile else None
+        return found and found[0].run([], tensors_in(arguments))
+
+    def _examples(self, *_: Any) -> dict[int, Example]:
+        return {}
+
+    def _warn(self, reason: str) -> None:
+        log.debug("%s runs uncompiled%s", self._description, reason)
 
 
 class BoundFunction:

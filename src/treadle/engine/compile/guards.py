@@ -33,6 +33,10 @@ class Guard(NamedTuple):
     """Whether the function runs user code, which may read values that the engine changes, such as the update count."""
 
 
+def is_stock(guarded: Iterable[Guarded]) -> bool:
+    return not Snapshot(guarded).unknown
+
+
 class StockGuards:
     """Guards a function that reads only the objects that `guarded` returns, and is compiled only if they are stock."""
 

@@ -34,14 +34,19 @@ def can_compile_for(device: torch.device) -> bool:
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, inputs: Iterable[Tensor], *, inductor: bool, symbolic: bool = False
+    module: torch.fx.GraphModule,
+    inputs: Iterable[Tensor],
+    *,
+    inductor: bool,
+    symbolic: bool = False,
+    inference: bool = False,
 ) -> Compiled:
     """Put the native kernels into a graph, and compile the rest if `inductor` is allowed and has something to gain.
 
     If `symbolic`, the sizes are those of the graph's fake tensors, to whose shape guards Inductor adds its own.
     """
     if not symbolic:
-        rewrite(module)
+        rewrite(module, inference=inference)
     if not inductor or (not symbolic and is_mostly_native(module.graph)):
         return interpret(module)
     if symbolic:

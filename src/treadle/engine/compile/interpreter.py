@@ -48,7 +48,7 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
         enabled = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
-            if not is_autocast_enabled():
+            if not (tensors and is_autocast_enabled()):
                 return forward(*tensors)
             with torch.autocast(tensors[0].device.type, enabled=False):  # The graph already has its casts.
                 return forward(*tensors)
@@ -60,4 +60,4 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
 
 def _storage(node: fx.Node) -> object:
     value = node.meta["val"]
-    return value.untyped_storage() if value.layout == torch.strided else None
+    return value.untyped_storage() if isinstance(value, Tensor) and value.layout == torch.strided else None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.engine.compile.kernels import target_for
+from treadle.engine.compile.kernels import linear_arithmetic, target_for
 from treadle.engine.compile.shapes import SeenShapes
 from treadle.engine.core import TorchDispatchMode
 
@@ -27,6 +27,7 @@ aten = torch.ops.aten
 _TRACE_FIXED, _TRACE_PER_OPERATION = 0.3, 0.008
 _TRACE_SAVES_PER_PASS, _TRACE_SAVES_PER_OPERATION = 4e-4, 1e-5
 _KERNELS_SAVE_PER_MULTIPLY, _KERNELS_SAVE_PER_ELEMENT = 2e-12, 2e-9
+_MIN_LINEAR_SAVING, _MIN_INFERENCE_SAVING = 1e-4, 5e-3
 # Inductor saves the overhead of each operation and most trips to memory, but speeds up no matrix product.
 _COMPILE_FIXED, _COMPILE_PER_OPERATION = 8.0, 0.06
 _COMPILE_SAVES_PER_OPERATION = 1e-5
@@ -45,8 +46,9 @@ class OpCounter(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, *, inference: bool = False) -> None:
         super().__init__()
+        self._inference = inference
         self._operations = 0
         self._kernels_save = self._inductor_saves = 0.0
 
@@ -58,12 +60,21 @@ class OpCounter(TorchDispatchMode):
                 if isinstance(tensor, Tensor):
                     self._inductor_saves += tensor.numel() * _COMPILE_SAVES_PER_ELEMENT.get(tensor.device.type, 0)
         if func is aten.convolution.default and result.is_cpu and result.ndim == 4:
-            multiplies = 3 * args[1].shape[1:].numel()  # For each output element, with both gradients.
+            multiplies = args[1].shape[1:].numel() * (1 if self._inference else 3)  # Training adds two gradients.
             saved = result.numel() * (multiplies * _KERNELS_SAVE_PER_MULTIPLY + _KERNELS_SAVE_PER_ELEMENT)
             # A small layer is not worth the check, which may have to build the kernels.
             if saved > _TRACE_SAVES_PER_PASS and target_for(result.dtype, result.shape[1]):
                 self._kernels_save += saved
+        elif func in (aten.mm.default, aten.addmm.default) and result.is_cpu:
+            saved = result.numel() * len(args[-1]) * _KERNELS_SAVE_PER_MULTIPLY
+            if saved > _MIN_LINEAR_SAVING and linear_arithmetic(args[-2], result.shape[1], inference=self._inference):
+                self._kernels_save += saved
         return result
+
+    def passes_to_repay(self) -> int | None:
+        """For an inference pass. None if the kernels save too little of it."""
+        cost = _TRACE_FIXED + _TRACE_PER_OPERATION * self._operations
+        return math.ceil(cost / self._kernels_save) if self._kernels_save > _MIN_INFERENCE_SAVING else None
 
     def break_even(self, passes: int) -> BreakEven:
         """Each update has `passes` passes."""

@@ -59,12 +59,14 @@ def trace(
     axes: Mapping[int, tuple[list[int], list[int]]],
     *,
     inductor: bool,
+    frozen: bool = False,
 ) -> Trace:
     """Trace a function that returns a sequence of pytrees.
 
     Args:
         axes: By the `id` of a tensor: its axes that get symbolic sizes, and those of them that are known to vary.
         inductor: Whether Inductor may compile the graph.
+        frozen: Whether the function may capture weights, since it computes no gradients.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -93,7 +95,7 @@ def trace(
     if axes and all(map(torch_internals.is_specialized, sizes)):
         raise RuntimeError("it uses the sizes that vary as Python numbers")
     symbolic_sizes = SymbolicSizes({index: fakes[index] for index in symbolic}) if axes else None
-    return Trace(module, _lift_captured_tensors(module), results, symbolic_sizes)
+    return Trace(module, _lift_captured_tensors(module, frozen), results, symbolic_sizes)
 
 
 def infer_result(function: Callable[[], Any]) -> Any:
@@ -158,7 +160,7 @@ def empty_like_strided(tensor: Tensor) -> Tensor:
     return empty.requires_grad_(tensor.requires_grad)
 
 
-def _lift_captured_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
+def _lift_captured_tensors(module: torch.fx.GraphModule, frozen: bool) -> list[Tensor]:
     """Turn tensors from closures, globals and attributes, such as class weights, into inputs of the graph.
 
     As constants they would be copied into the compiled code, and a later change to them would be missed.
@@ -173,7 +175,7 @@ def _lift_captured_tensors(module: torch.fx.GraphModule) -> list[Tensor]:
         literal = any(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
         if literal or not isinstance(value, Tensor):
             continue
-        if value.requires_grad:
+        if value.requires_grad and not frozen:
             raise RuntimeError("it uses a weight through a reference kept outside the model")
         if id(value) not in inputs:
             with graph.inserting_after(last):

@@ -29,6 +29,8 @@ def collapse(tree: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
     return collapse(pytree.tree_map_only(Tensor, function, expand(tree)))
 
 

@@ -77,6 +77,17 @@ class MeanInterceptor(TorchFunctionMode):
         """Return a context for copying, joining or splitting micro-batches, which changes no sample's count."""
         return self._provenance.inheriting()
 
+    def describe(self, output: Any) -> list[tuple[bool, bool]] | None:
+        """Return what `add_output` needs to know of each tensor, or None if the model has a part in a mean."""
+        if self.means() or not all(tensor.ndim for tensor in tensors_in(output)):
+            return None
+        return [self._provenance.of(tensor)[1:] for tensor in tensors_in(output)]
+
+    def add_output(self, output: Any, description: Sequence[tuple[bool, bool]]) -> None:
+        """Take in the output of a model that ran under another interceptor."""
+        for index, (tensor, (first, some)) in enumerate(zip(tensors_in(output), description, strict=True)):
+            self._provenance.add_source(tensor, ("output", index), batch_first=first, some_rows=some)
+
     def is_summed_loss(self, value: Tensor) -> bool:
         return self._quotients.is_summed_loss(value)
 

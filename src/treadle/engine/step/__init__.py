@@ -10,4 +10,4 @@ from treadle.engine.step.torch_internals import (
     named_arguments,
     written_tensors,
 )
-from treadle.engine.step.user_code import pass_guards
+from treadle.engine.step.user_code import inference_guards, pass_guards

@@ -129,11 +129,27 @@ class ForwardBackward:
             gradients, _ = self.backward([loss * scale], None, frame, spec)
         return self.result(frame, group, named, gradients)
 
-    def infer(self, model: ModelTensors, batch: MicroBatch, key: Tensor, scored: bool) -> PassResult:
+    def infer(
+        self, model: ModelTensors, batch: MicroBatch, key: Tensor, scored: bool, known: Sequence[Any] = ()
+    ) -> PassResult:
+        """Run an inference pass. `known` is the result of `output`, if the model has run already."""
         frame = self.frame(model, key, None, [batch] if scored else ())
         with self.pass_context(frame), self.rng_context(frame):
-            output = self.forward(batch.inputs, frame, range(len(self.stages)))
+            output = known[0] if known else self.forward(batch.inputs, frame, range(len(self.stages)))
+            if known and frame.means:
+                frame.means.add_output(*known)
             return self.inferred(batch, output, frame, scored=scored)
+
+    def output(self, model: ModelTensors, group: Sequence[MicroBatch], key: Tensor, scored: bool) -> Sequence[Any]:
+        """Run only the model, for `infer`. Raise if that would need more from the forward pass than this returns."""
+        frame = self.frame(model, key, None, group if scored else ())
+        with self.pass_context(frame), self.rng_context(frame):
+            output = self.forward(group[0].inputs, frame, range(len(self.stages)))
+        description = frame.means.describe(output) if frame.means else []
+        affects_scores = description is None or frame.penalties or frame.layer_losses or frame.rng.used
+        if frame.messages or frame.new_metric_state or (scored and affects_scores):
+            raise RuntimeError("the model has side outputs, such as a loss of its own")
+        return output, description
 
     def frame(
         self, model: ModelTensors, key: Tensor, spec: PassSpec | None, scored: Sequence[MicroBatch] = ()
@@ -238,7 +254,7 @@ class ForwardBackward:
             flat = differentiate(outputs, grad_outputs, sources, frame.weights.values()) if sources and outputs else ()
         grads = iter(flat)
         gradients = {
-            name: _with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient)
+            name: _with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient).detach()
             for name, weight in weights.items()
             if (gradient := next(grads, None)) is not None
         }
@@ -256,10 +272,8 @@ class ForwardBackward:
         sizes = [batch.samples for batch in group]
         messages = [part for message in frame.messages for part in _by_replica(message, sizes)]
         named = named | self.named(frame, group, frame.requested)
-        result = PassResult(
-            gradients, frame.new_state, frame.new_metric_state, frame.moments, named, messages, self.counts(frame)
-        )
-        return pytree.tree_map_only(Tensor, Tensor.detach, result)
+        parts = frame.new_state, frame.new_metric_state, frame.moments, named, messages, self.counts(frame)
+        return PassResult(gradients, *map(_detached, parts))
 
     def inferred(self, batch: MicroBatch, output: Any, frame: Frame, *, scored: bool) -> PassResult:
         result: Any = self._score(0, batch, output, frame) if scored else output
@@ -294,6 +308,10 @@ def _with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
     if gradient.is_sparse or gradient.stride() == weight.stride():
         return gradient
     return torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
+
+
+def _detached(tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, Tensor.detach, tree) if tree else tree
 
 
 def _cloned(batch: MicroBatch) -> MicroBatch:

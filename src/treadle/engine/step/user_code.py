@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine import hardware
-from treadle.engine.compile import PassGuards, UserCode, infer_result
+from treadle.engine.compile import PassGuards, StockGuards, UserCode, infer_result
 from treadle.engine.core import MicroBatch, Score, make_key, pytree
 from treadle.engine.step.forward_backward import ForwardBackward, PassSpec
 from treadle.engine.step.norm_groups import split
@@ -21,6 +21,25 @@ from treadle.engine.step.norm_groups import split
 def pass_guards(step: ForwardBackward, device: torch.device) -> PassGuards:
     whole, scores_only = partial(_whole, step, device), partial(_scores_only, step, device)
     return PassGuards(step.program.guarded, step.objective.guarded, whole, scores_only)
+
+
+def inference_guards(step: ForwardBackward, device: torch.device, *, scored: bool) -> StockGuards:
+    """Guard the model alone, which may be any torch code, or a whole scored pass, which must be stock."""
+
+    def model(group: Sequence[MicroBatch]) -> UserCode | None:
+        compute, weights, _ = hardware.dtypes(step.plan.precision)
+        if (forward := step.program.module_call(group[0].inputs)) is None:
+            return None
+
+        def run() -> list[Tensor]:
+            with torch.no_grad():
+                return _through_graph(_autocast(forward, device, compute) if compute != weights else forward())
+
+        return run
+
+    if scored:
+        return StockGuards(lambda: [*step.program.guarded(), *step.objective.guarded()])
+    return PassGuards(step.program.guarded, list, model, model)
 
 
 def _whole(step: ForwardBackward, device: torch.device, group: Sequence[MicroBatch]) -> UserCode | None:

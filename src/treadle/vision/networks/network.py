@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from treadle.engine.compile import FrozenFunction, is_stock
 from treadle.engine.core import Frame, KeyedRNG, Program, Tensors, make_key, with_retries
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.networks.model_card import ModelCard
@@ -69,11 +70,18 @@ class Network(ABC):
         self.head = list(head)
         self.notes = notes
         """Lines for the user about how the model was adapted."""
+        self.frozen_functions: dict[object, FrozenFunction] = {}
+        """The traced forms of this network's methods, which all of a run's feature extractors share."""
         self._key = make_key(0)
 
     @property
     @abstractmethod
     def has_batch_norm(self) -> bool: ...
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether inference runs only library code, so that one trace of it stays right."""
+        return is_stock(self.program.guarded())
 
     @abstractmethod
     def features(self, pixels: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ ALIASES |= {"color-jitter": "colour-jitter"}
 OPTIMIZERS = {
     "sgd": ("momentum",),
     "adamw": ("beta_1", "beta_2", "epsilon"),
+    "muon": ("momentum", "beta_1", "beta_2", "epsilon"),
     "lars": ("momentum", "weight_decay", "eeta", "epsilon"),
     "rmsprop": ("momentum", "base_decay_exponent", "epsilon"),
 }
@@ -149,6 +150,9 @@ class Recipe(values.Options):
     )
     feature_cache_mib: NonNegativeInt = _option(
         DATA, 2048, "MiB of disk for cached backbone features. 0 turns the cache off."
+    )
+    int16_features: bool | None = _option(
+        DATA, None, "Let frozen layers multiply in int16 where float32 is slower. Default: if --precision is auto."
     )
     pipeline_num_parallel: Annotated[Count, Field(le=1024)] | None = _option(
         DATA, None, "The number of threads that decode images. Default: one for each core."

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine import hardware
+from treadle.engine.compile import FrozenFunction, usable_targets
 from treadle.engine.distributed import world_group
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests, ImageSet
@@ -33,6 +34,7 @@ Progress = Callable[[int, int], None]
 _PIXELS_IN_BATCH = {"cpu": 8 * 224 * 224, "cuda": 64 * 224 * 224}
 _MAX_BATCH_SIZE = {"cpu": 16, "cuda": 256}
 _SECONDS_BETWEEN_WRITES = 3
+_MIN_TRACED_WEIGHTS = 1_000_000
 
 
 class FeatureExtractor:
@@ -46,6 +48,13 @@ class FeatureExtractor:
         self._world = world_group()
         self._cache = FeatureCache(job.recipe.feature_cache_mib << 20)
         self._fingerprints: dict[Preprocessing, bytes] = {}
+        self._quantise = bool(job.recipe.int16_features)
+        # Tracing never depends on the number of images, since features from the cache must equal fresh ones.
+        self._traces = (
+            network.is_traceable and sum(x.numel() for x in network.tensors().values()) >= _MIN_TRACED_WEIGHTS
+        )
+        self._functions = network.frozen_functions
+        self._forget_weights()
 
     def features(
         self,
@@ -91,6 +100,7 @@ class FeatureExtractor:
                     unwritten, last_write = {}, time.monotonic()
                 progress(start + len(rows), len(missing))
         finally:
+            self._forget_weights()
             self._cache.write(unwritten)
         return features
 
@@ -100,20 +110,25 @@ class FeatureExtractor:
         missing = tokens.missing()
         # `progress` is a collective, so every rank must take the same number of steps.
         total = max(self._world.all_gather(len(missing)))
-        for start in range(0, total, size):
-            if len(rows := missing[start : start + size]):
-                self._cache_tokens(self._padded(reader, rows), rows, tokens)
-            progress(min(start + size, total), total)
+        try:
+            for start in range(0, total, size):
+                if len(rows := missing[start : start + size]):
+                    self._cache_tokens(self._padded(reader, rows), rows, tokens)
+                progress(min(start + size, total), total)
+        finally:
+            self._forget_weights()
 
     def features_from_tokens(self, preprocessing: Preprocessing, tokens: TokenCache) -> Tensor:
         """Return the features for cached tokens, with the model's current weights."""
-        count = len(tokens.images)
-        parts = np.array_split(np.arange(count), math.ceil(count / self.batch_size(preprocessing)))
-        return torch.cat([self.run(tokens.read(rows)) for rows in parts])
+        count, size = len(tokens.images), self.batch_size(preprocessing)
+        batches = (tokens.read(np.arange(start, start + size) % count) for start in range(0, count, size))
+        features = torch.cat([*map(self.run, batches)])
+        self._forget_weights()
+        return features[:count]
 
     def run(self, inputs: Tensor) -> Tensor:
-        with self._inference_context():
-            return self._network.features(inputs.to(self._device)).float().cpu()
+        """Return the features of a batch of `batch_size` images, or of their tokens."""
+        return self._run_frozen(self._network.features, inputs).float().cpu()
 
     def batch_size(self, preprocessing: Preprocessing) -> int:
         kind = "cpu" if self._device.type == "cpu" else "cuda"
@@ -127,10 +142,21 @@ class FeatureExtractor:
             inputs = self._cache_tokens(inputs, indices, tokens)
         return self.run(inputs)[: len(indices)]
 
+    def _run_frozen(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        with self._inference_context():
+            if not self._traces:
+                return function(inputs.to(self._device))
+            frozen = self._functions.setdefault(function, FrozenFunction(function, None, quantise=self._quantise))
+            transformer = getattr(self._network, "transformer", None)
+            return frozen(inputs.to(self._device), variant=transformer and transformer.cached_blocks)
+
+    def _forget_weights(self) -> None:
+        for function in self._functions.values():
+            function.forget_weights()
+
     def _cache_tokens(self, pixels: Tensor, indices: Indices, tokens: TokenCache) -> Tensor:
         assert isinstance(self._network, BackboneNetwork)
-        with self._inference_context():
-            computed = self._network.tokens(pixels)
+        computed = self._run_frozen(self._network.tokens, pixels)
         tokens.put(indices, computed[: len(indices)])
         return computed
 
@@ -142,8 +168,11 @@ class FeatureExtractor:
         """Return a cache key per image. Keys cover a noise image's features, so new code, kernels or devices miss."""
         if preprocessing not in self._fingerprints:
             size, threads = self.batch_size(preprocessing), torch.get_num_threads()
-            settings = preprocessing, self._backbone_checksum, self._precision, size, threads, PIL.__version__
-            noise_features = self.run(noise_images(preprocessing.shape, 1)).numpy().tobytes()
+            kernels = self._traces and (self._quantise, [target.file_name() for target in usable_targets()])
+            settings = preprocessing, self._backbone_checksum, self._precision, size, threads, kernels, PIL.__version__
+            with self._inference_context():
+                noise = self._network.features(noise_images(preprocessing.shape, 1).to(self._device))
+            noise_features = noise.float().cpu().numpy().tobytes()
             self._fingerprints[preprocessing] = hashlib.sha256(repr(settings).encode() + noise_features).digest()[:16]
         return [self._fingerprints[preprocessing] + digest.to_bytes(8) for digest in digests.tolist()]
 

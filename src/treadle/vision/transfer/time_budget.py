@@ -25,12 +25,12 @@ log = logging.getLogger("treadle")
 _SCALES = (1, 7 / 8, 3 / 4, 5 / 8, 1 / 2)
 _MIN_SIDE = 96
 _MIN_EPOCHS = 2
-_TRAINING_PASSES = 3.3
+_TRAINING_PASSES = 4
 """The cost of training on an image, as a multiple of a forward pass through the trainable layers."""
 _FIT_RATE = 4e7
 """Fitting the linear probe takes about one second for this many multiplications per update."""
-_FIXED_SECONDS = 3
-"""Overhead of a run: small fits, saving the model and writing the report."""
+_FIXED_SECONDS = 6
+"""Overhead of a run: tracing, small fits, saving the model and writing the report."""
 _EPOCH_SECONDS = 1
 """Overhead of an epoch: saving a checkpoint and the best model."""
 
@@ -46,12 +46,11 @@ class Speed:
     def measure(cls, job: Job, network: Network, card: ModelCard) -> "Speed":
         with DecodePool(job.recipe.pipeline_num_parallel) as decoders:
             extractor, start = FeatureExtractor(job, network, decoders), time.perf_counter()
-            batch_size = extractor.batch_size(card.preprocessing)
-            count = min(4, batch_size) if hardware.default_device().type == "cpu" else batch_size
+            count = extractor.batch_size(card.preprocessing)
             rows = np.arange(min(count, len(job.data.training)))
             ImageReader(job.data.training, card.preprocessing, decoders).read(rows)
             decode, times = (time.perf_counter() - start) / len(rows), []
-            for _ in range(2):  # The first call includes warm-up.
+            for _ in range(2):  # The first call includes tracing.
                 start = time.perf_counter()
                 extractor.run(noise_images(card.shape, count))
                 times.append(time.perf_counter() - start)

@@ -48,6 +48,10 @@ class BackboneNetwork(torch_model.TorchNetwork):
         self.set_linear_head(head or LinearHead(*map(torch.zeros_like, self.head)))
 
     @property
+    def is_traceable(self) -> bool:
+        return True  # transformers or timm built it from a configuration, and no user code can reach it.
+
+    @property
     def feature_widths(self) -> list[int]:
         width = self.module.get_submodule("head").in_features
         return sorted({width // (self.backbone.spec.pooled_blocks or 1), width})  # type: ignore[arg-type, operator]

@@ -10,6 +10,5 @@ optimizer: adamw
 learning-rate: 5.0e-5
 weight-decay: 0.05
 lr-warmup-params: {warmup_mode: shift}
-compile: "off"
 keep-checkpoints: 2
 clean-dir: true
