@@ -97,7 +97,8 @@ def test_other_images_are_scored_by_the_names_of_their_classes(root, capsys):
     other = printed(
         "evaluate", root / "run/model.keras", "--dataset-path", "new", "--format", "json", "--report", "r.html"
     )
-    assert json.loads(other)["by_class"][3] == own
+    row = json.loads(other)["by_class"][3]  # Its precision also depends on the other classes' images.
+    assert row | {"precision": own["precision"], "f1": own["f1"]} == own
     assert "Confusion matrix" in Path("r.html").read_text()
     Path("new/B").rename("new/zebra")
     assert treadle("evaluate", root / "run", "--dataset-path", "new") == 2

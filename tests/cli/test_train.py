@@ -98,7 +98,7 @@ def test_a_dry_run_shows_flags_over_config_over_the_built_in_recipe(tmp_path, ca
         ("--lr fast", "learning-rate='fast' is not valid"),
         ("--model-name vgg", "model-name='vgg' is not valid; use toy_model"),
         ("--optimizer lion", "optimizer='lion' is not valid"),
-        ("--optimizer-params {eeta:~1}", "has eeta, but sgd takes momentum"),
+        ("--optimizer-params {eeta:~1}", "has eeta, but muon takes momentum"),
         ("--lr-schedule stepped", "needs lr-schedule-params"),
         ("--norm-layer {name:~group_norm,num_groups:~5}", "does not divide the 16 channels of conv1_gn"),
         ("--available-memory-proportion 1 2 3", "has 3 values"),

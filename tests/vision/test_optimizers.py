@@ -120,3 +120,27 @@ def test_a_checkpoint_that_names_sgdw_loads_into_sgd_and_no_other_optimizer(tmp_
     torch.testing.assert_close(after.state_dict()["state"], before.state_dict()["state"], atol=0, rtol=0)
     with pytest.raises(ValueError, match="optimizer is SGDW, but this trainer's is LARS"):
         trainer("lars")[0].load(tmp_path / "old")
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (40, 6)])
+@pytest.mark.parametrize("outputs_last", [False, True])
+def test_muon_is_torchs_for_hidden_weights_and_adamw_for_the_rest(shape, outputs_last):
+    def stored(tensor):
+        return (tensor.movedim(0, -1) if outputs_last else tensor).clone()
+
+    ours = [stored(torch.zeros(shape)), torch.ones(3), torch.ones(2, 3)]
+    theirs = [torch.zeros(shape).flatten(1), torch.ones(3), torch.ones(2, 3)]
+    options = job(optimizer="muon", weight_decay=0.2, optimizer_params={"momentum": 0.8})
+    steps = [
+        optimizers.build(options, ours[:2], ours[2:], outputs_last=outputs_last),
+        torch.optim.Muon(theirs[:1], 1.0, 0.2, 0.8, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([{"params": theirs[1:2], "weight_decay": 0}, {"params": theirs[2:]}], 1.0, weight_decay=0.2),
+    ]
+    for _ in range(3):
+        for mine, other in zip(ours, theirs, strict=True):
+            other.grad = torch.randn_like(other)
+            mine.grad = stored(other.grad.view(shape)) if mine is ours[0] else other.grad.clone()
+        for optimizer in steps:
+            optimizer.step()
+    torch.testing.assert_close(ours[1:], theirs[1:])
+    assert (ours[0] - stored(theirs[0].view(shape))).norm() < 0.03 * theirs[0].norm()  # torch iterates in bfloat16.

@@ -11,6 +11,7 @@ from treadle.engine.optim.functional import (
     lars_update,
     momentum,
     moving_average,
+    orthogonalise,
     rms_normalize,
 )
 from treadle.engine.optim.loss_scale import LossScale

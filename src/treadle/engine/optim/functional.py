@@ -61,6 +61,17 @@ def lamb_trust_ratio(update: Tensor, weight: Tensor, max_weight_norm: Scalar) ->
     return torch.where((weight_norm == 0) | (update_norm == 0), 1, weight_norm / update_norm)
 
 
+def orthogonalise(matrix: Tensor, steps: int = 5) -> Tensor:
+    """Bring a matrix's singular values near 1, by Muon's quintic Newton-Schulz iteration (Jordan et al., 2024)."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalise(matrix.T, steps).T
+    x = matrix / torch.linalg.vector_norm(matrix).clamp(min=1e-7)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
 def clip_factor(norm: Tensor, limit: float) -> Tensor:
     """limit / max(norm, limit): the factor of global-norm clipping in Keras and PopART. torch's adds 1e-6 to `norm`."""
     return limit / norm.clamp(min=limit)

@@ -23,6 +23,7 @@ _GRAPHCORE_DATA: dict[str, config.Options] = {
 _OPTIMIZERS: dict[str, config.Options] = {
     "sgd": {"learning-rate": 0.01, "optimizer-params": {"momentum": 0.9}, "weight-decay": 0, "l2-regularization": 1e-4},
     "adamw": {"learning-rate": 1e-3, "weight-decay": 0.05, "l2-regularization": 0},
+    "muon": {"learning-rate": 0.01, "weight-decay": 0.1, "l2-regularization": 0},
     "lars": {"learning-rate": 2, "optimizer-params": {"momentum": 0.9}, "weight-decay": 5e-5, "l2-regularization": 0},
     "rmsprop": {"learning-rate": 1e-3, "weight-decay": 0, "l2-regularization": 1e-5},
 }

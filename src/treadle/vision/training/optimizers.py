@@ -15,6 +15,7 @@ from treadle.engine.optim import (
     decay_weight_,
     lars_update,
     momentum,
+    orthogonalise,
     rms_normalize,
     slot,
 )
@@ -91,11 +92,49 @@ class AdamW(RuleOptimizer):
         return Operands(slots, [*scalars, eps, decay_factor, group["l2"]], [])
 
 
-_BY_NAME = {"sgd": MomentumSGD, "lars": LARS, "rmsprop": RMSprop, "adamw": AdamW}
+class Muon(RuleOptimizer):
+    """`torch.optim.Muon` with "match_rms_adamw" for each hidden layer's weight, as a matrix with a row for each output.
+
+    The last layer, biases and norm layers' weights take `AdamW`'s step, at the same learning rate.
+    """
+
+    @staticmethod
+    def prepare(group: dict[str, Any], weight: Tensor, state: dict[str, Any]) -> Operands:
+        if weight.ndim < 2 or not group.get("hidden"):
+            return AdamW.prepare(group, weight, state)
+        scalars = [group["lr"], group.get("momentum", 0.9), 1 - group["lr"] * group["decay"], group["l2"]]
+        return Operands([slot(state, "velocity", weight)], scalars, [True, group["outputs_last"]])
+
+    @staticmethod
+    def apply(
+        weight: Tensor,
+        gradient: Tensor,
+        slots: list[Tensor],
+        scalars: Iterable[Any],
+        hidden: bool = False,
+        outputs_last: bool = False,
+    ) -> None:
+        if not hidden:
+            apply_adam(weight, gradient, slots, scalars)
+            return
+        [velocity], (lr, beta, decay_factor, l2), axis = slots, scalars, -1 if outputs_last else 0
+        gradient = add_l2(gradient, weight, l2)
+        update = momentum(velocity.copy_(momentum(velocity, gradient, beta)), gradient, beta).movedim(axis, 0)
+        matrix = orthogonalise(update.flatten(1))
+        step = (matrix * (0.2 * max(matrix.shape) ** 0.5 * lr)).reshape(update.shape).movedim(0, axis)
+        decay_weight_(weight, decay_factor).sub_(step)
 
 
-def build(job: Job, backbone: Sequence[Tensor], head: Sequence[Tensor]) -> torch.optim.Optimizer:
-    """Return the job's optimizer. A group's `lr` is a multiplier, because `LambdaLR` supplies the actual rate."""
+_BY_NAME = {"sgd": MomentumSGD, "lars": LARS, "rmsprop": RMSprop, "adamw": AdamW, "muon": Muon}
+
+
+def build(
+    job: Job, backbone: Sequence[Tensor], head: Sequence[Tensor], *, outputs_last: bool = False
+) -> torch.optim.Optimizer:
+    """Return the job's optimizer. A group's `lr` is a multiplier, because `LambdaLR` supplies the actual rate.
+
+    `outputs_last` says that a weight's last axis is its layer's outputs, as in Keras, and not its first.
+    """
     recipe = job.recipe
     settings = {"lr": 1.0, "decay": recipe.weight_decay, "l2": recipe.l2_regularization}
     settings |= recipe.optimizer_params.stated()
@@ -104,4 +143,6 @@ def build(job: Job, backbone: Sequence[Tensor], head: Sequence[Tensor]) -> torch
         if settings["gain"] > 1:
             raise InputError(f"base_decay_exponent={exponent:g} makes rho = 1 - batch * 2^exponent negative; lower it")
     groups: list[dict[str, Any]] = [{"params": list(backbone)}, {"params": list(head), "lr": recipe.head_lr_factor}]
+    if recipe.optimizer == "muon":
+        groups[0] |= {"hidden": True, "outputs_last": outputs_last}
     return _BY_NAME[recipe.optimizer](groups, settings)

@@ -21,7 +21,12 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     network.freeze(job.tune_depth)
     head = {id(weight) for weight in network.head}
     weights = [weight for weight in network.program.weights().values() if weight.requires_grad]
-    optimizer = optimizers.build(job, [w for w in weights if id(w) not in head], [w for w in weights if id(w) in head])
+    optimizer = optimizers.build(
+        job,
+        [w for w in weights if id(w) not in head],
+        [w for w in weights if id(w) in head],
+        outputs_last=network.suffix == ".keras",
+    )
     # The EMA must see every update, and is updated only when the trainer yields, so yield after each one.
     limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
     return Trainer(

@@ -2,13 +2,12 @@
 # Measured.
 dataset: fashion_mnist
 model-name: small_cnn
-num-epochs: 20
-micro-batch-size: 128
+num-epochs: 6
+micro-batch-size: 256
 flip: true
-shift: 1
 norm-layer: {name: custom_batch_norm, momentum: 0.9}
-optimizer-params: {momentum: 0.9}
-l2-regularization: 5.0e-4
+optimizer: muon
+learning-rate: 0.01
+weight-decay: 0.1
 label-smoothing: 0.1
-lr-schedule-params: {initial_learning_rate: 0.00078125}
-lr-warmup-params: {warmup_mode: shift}
+lr-warmup-params: {warmup_mode: shift, warmup_epochs: 0.25}

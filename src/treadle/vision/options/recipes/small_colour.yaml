@@ -1,13 +1,13 @@
 # Colour images of up to 64 pixels, such as CIFAR.
 # Not measured.
 model-name: cifar_resnet20
-num-epochs: 30
+num-epochs: 15
 micro-batch-size: 128
 flip: true
 shift: 4
 norm-layer: {name: custom_batch_norm, momentum: 0.9}
-optimizer-params: {momentum: 0.9}
-l2-regularization: 5.0e-4
+optimizer: muon
+learning-rate: 0.01
+weight-decay: 0.1
 label-smoothing: 0.1
-lr-schedule-params: {initial_learning_rate: 0.00078125}
-lr-warmup-params: {warmup_mode: shift}
+lr-warmup-params: {warmup_mode: shift, warmup_epochs: 0.25}
