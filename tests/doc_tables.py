@@ -26,6 +26,7 @@ def table(header, rows):
 
 def flag_table(group):
     set_by_recipes = {name for recipe in config.BUILT_IN for name in config.read(recipe)} - {"dataset"}
+    set_by_recipes.add("class-weights")
 
     def row(name):
         field = OPTIONS[name]

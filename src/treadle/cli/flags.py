@@ -98,6 +98,8 @@ def _add_model_commands(commands: Any) -> None:
     for parser in (evaluate, predict, export):
         parser.add_argument("run", metavar="RUN", help="A run directory, or a model file that treadle has written.")
     evaluate.add_argument("--dataset-path", metavar="PATH", help="Labelled images. Default: the run's held-out images.")
+    evaluate.add_argument("--label-column", metavar="A[,B]", help="The list's labels. Default: as in training.")
+    evaluate.add_argument("--path-column", metavar="NAME", help="The list's image paths. Default: as in training.")
     evaluate.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
     evaluate.add_argument("--split", type=str.lower, choices=SETS, help="The set to score. The model has seen train.")
     evaluate.add_argument("--report", metavar="FILE", help="Also write an HTML report to FILE.")

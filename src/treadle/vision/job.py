@@ -13,14 +13,14 @@ from treadle.engine.plan import PRECISIONS, Plan, divisors
 from treadle.errors import DimensionError, InputError, join_or
 from treadle.vision.data import sources
 from treadle.vision.data.catalog import DATASETS, Shape
-from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.dataset import Dataset, TaskName
 from treadle.vision.data.reading import Reading
 from treadle.vision.data.splits.identity import with_digests
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
 from treadle.vision.data.splits.sampling import Indices, assign_folds, strata
 from treadle.vision.data.splits.split import Split
-from treadle.vision.options import defaults
+from treadle.vision.options import defaults, tasks
 from treadle.vision.options.config import Options
 from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
 from treadle.vision.options.values import split_columns
@@ -76,6 +76,11 @@ class Job:
     def monitored_set(self) -> str:
         """The set that is scored after each epoch. If it is the test set, no model is selected on it."""
         return "test" if self.data.test and self.data.validation is None and not self.has_probe else "validation"
+
+    @property
+    def metric(self) -> str:
+        """The name of the score that picks the best model."""
+        return tasks.metric_name(self.recipe, self.data)
 
     @property
     def tune_depth(self) -> float:
@@ -138,7 +143,8 @@ def make_job(
     data = data or find_data(Recipe.from_options(options))
     if data.task == "single-label" and len(data.class_names) < 2:
         raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
-    built_in, recipe = _complete_recipe(options, data.shape, fastest_precision, base, has_gpu)
+    built_in, recipe = _complete_recipe(options, data.shape, fastest_precision, base, has_gpu, data.task)
+    tasks.check(recipe, data)
     if isinstance(past, Manifest):
         split, inherited = past.restore_split(data), past.inherited
     else:
@@ -185,7 +191,7 @@ def dry_run_recipe(
     shape = sources.peek_shape(recipe.dataset_path) if recipe.dataset_path and not recipe.synthetic_data else None
     default = "cifar10" if recipe.synthetic_data else "imagenet" if recipe.dataset_path else "fashion_mnist"
     shape = shape or DATASETS[recipe.dataset or default].shape
-    return _complete_recipe(options, shape, fastest_precision, base, has_gpu)
+    return _complete_recipe(options, shape, fastest_precision, base, has_gpu, recipe.task or "single-label")
 
 
 def find_data(recipe: Recipe, *, legacy_rules: bool = False) -> Dataset:
@@ -324,9 +330,14 @@ def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Sp
 
 
 def _complete_recipe(
-    options: Options, shape: Shape, fastest_precision: Callable[[], str], base: str | None, has_gpu: Callable[[], bool]
+    options: Options,
+    shape: Shape,
+    fastest_precision: Callable[[], str],
+    base: str | None,
+    has_gpu: Callable[[], bool],
+    task: TaskName,
 ) -> tuple[str, Recipe]:
-    name, recipe = defaults.complete(options, shape, base, has_gpu)
+    name, recipe = defaults.complete(options, shape, base, has_gpu, task)
     if recipe.folds and not _has_probe(recipe):
         raise InputError("folds cross-validates a linear probe, but this run has none; add --linear-probe or drop it")
     _check_optimizer(recipe)

@@ -29,6 +29,7 @@ _ADDED_IN_FORMAT_2 = (
     *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
     *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
     *("task", "label-column", "path-column"),
+    *("class-weights", "metric"),
 )
 # Options that Graphcore's application lacks. An abbreviated key in a Graphcore file matches them only as a last resort.
 _TREADLE_ONLY = {"model-args", "weights", "weight-averaging", "pipeline-stages", "validation-split"}
@@ -128,10 +129,10 @@ def _validated(content: Mapping[Any, Any], where: str, *, any_prefix: bool) -> O
     if (version := options.pop("format-version", 1)) not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{where} has format version {version}, and this treadle reads {FORMAT_VERSION}; upgrade it")
     defaults = Recipe().to_options()
-    # A format 1 config.yaml lacks the newer options. Use their defaults, or the built-in recipe would set them.
-    if version == 1 and options.keys() >= defaults.keys() - _ADDED_IN_FORMAT_2:
+    # An older run's config.yaml lacks the newer options. Use their defaults, or the built-in recipe would set them.
+    if options.keys() >= defaults.keys() - _ADDED_IN_FORMAT_2:
         options = dict.fromkeys(_ADDED_IN_FORMAT_2) | options
-        if options["validation-split"] == HELD_OUT_SHARE:  # Format 1 wrote this default even if it was not given.
+        if version == 1 and options["validation-split"] == HELD_OUT_SHARE:  # Format 1 wrote this default unasked.
             options["validation-split"] = None
     # An empty value resets an option to its default, which lets a recipe undo what it inherits.
     options = {key: defaults.get(key) if value is None else value for key, value in options.items()}

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import is_small
+from treadle.vision.data.dataset import TaskName, is_small
 from treadle.vision.data.splits.lineage import read_card
-from treadle.vision.options import config
+from treadle.vision.options import config, tasks
 from treadle.vision.options.recipe import AUGMENT, LR_SCHEDULES, OPTIMIZER, Recipe, in_group
 from treadle.vision.options.values import MODEL_FILES, MODEL_NAMES
 
@@ -30,7 +30,7 @@ _OPTIMIZERS: dict[str, config.Options] = {
 
 
 def complete(
-    options: Mapping[str, Any], shape: Shape, name: str | None, has_gpu: Callable[[], bool]
+    options: Mapping[str, Any], shape: Shape, name: str | None, has_gpu: Callable[[], bool], task: TaskName
 ) -> tuple[str, Recipe]:
     """Return the built-in recipe's name (`name`, if given), and that recipe with `options` merged over it."""
     user = Recipe.from_options(options)
@@ -41,7 +41,8 @@ def complete(
     if name == config.GRAPHCORE:
         base |= _GRAPHCORE_DATA.get(user.dataset or ("" if is_small(shape) else "imagenet"), {})
     else:
-        base = _adjust_recipe(base, user)
+        base = _adjust_recipe(base, user, task)
+    base = tasks.adjust_recipe(name, base, task)
     if name == "transfer_cnn" and is_small(shape):  # Small images are often letters or digits, so do not flip them.
         base |= {"flip": False, "crop-area": 1}
     if user.model_name:
@@ -96,7 +97,7 @@ def _choose_recipe(user: Recipe, shape: Shape) -> str:
     return "small_grey" if shape[2] == 1 else "small_colour"
 
 
-def _adjust_recipe(base: config.Options, user: Recipe) -> config.Options:
+def _adjust_recipe(base: config.Options, user: Recipe, task: TaskName) -> config.Options:
     """Adjust the built-in recipe `base` to fit the options that the user gave."""
     explicit = user.model_fields_set
     if user.synthetic_data:
@@ -104,8 +105,11 @@ def _adjust_recipe(base: config.Options, user: Recipe) -> config.Options:
     if user.global_batch_size is not None:
         replicas = user.num_replicas if "num_replicas" in explicit else base.get("num-replicas", 1)
         base["micro-batch-size"] = max(min(base["micro-batch-size"], user.global_batch_size // replicas), 1)
-    if "optimizer" in explicit and user.optimizer != base.get("optimizer", "sgd"):
-        base |= {"optimizer": user.optimizer, "optimizer-params": {}, **_OPTIMIZERS[user.optimizer]}
+    # The recipes' rates for SGD suit a softmax, whose curvature fades as it learns. They are unstable for regression.
+    needs_adamw = task == "regression" and "optimizer" not in base and not user.optimizer_params.stated()
+    optimizer = user.optimizer if "optimizer" in explicit else "adamw" if needs_adamw else None
+    if optimizer and optimizer != base.get("optimizer", "sgd"):
+        base |= {"optimizer": optimizer, "optimizer-params": {}, **_OPTIMIZERS[optimizer]}
     if base.get("linear-probe"):
         base |= _linear_probe_overrides(user)
     if user.freeze_backbone and "learning_rate" not in explicit:

@@ -42,6 +42,12 @@ LR_SCHEDULES = {
     "polynomial": ("initial_learning_rate", "epochs_to_total_decay", "end_learning_rate_ratio", "power"),
     "stepped": ("boundaries", "values"),
 }
+TASK_METRICS = {
+    "single-label": ("accuracy", "balanced-accuracy", "macro-f1"),
+    "multi-label": ("macro-f1", "micro-f1", "average-precision"),
+    "regression": ("mae", "rmse", "r2"),
+}
+_METRICS = (*dict.fromkeys(name for names in TASK_METRICS.values() for name in names),)
 _NORMS = "{name: custom_batch_norm or batch_norm, momentum: X} or {name: group_norm, num_groups or channels_per_group}"
 
 GROUPS = {
@@ -126,6 +132,12 @@ class Recipe(values.Options):
         DATA, None, "Score the linear probe by N-fold cross-validation. Default: 5, for up to 2,000 images."
     )
     max_images: Count | None = _option(DATA, None, "Train on a class-balanced sample of N, and validate on fewer.")
+    class_weights: values.ClassWeights = _option(
+        DATA, "none", "For unequal classes: auto, balanced, none, or loss weights such as 'hat=3,cap=2'.", "HOW"
+    )
+    metric: Annotated[str, one_of(*_METRICS)] | None = _option(
+        DATA, None, f"The score that picks the best model: {join_or(_METRICS)}.", "NAME"
+    )
     shuffle: bool = _option(DATA, True, "Shuffle the training images for each pass over them.")
     deterministic: bool = _option(GRAPHCORE, False, "Turn shuffling off. Runs are repeatable without this flag.")
     interpolation: Annotated[str, one_of("bilinear", "bicubic", "nearest", "lanczos")] | None = _option(

@@ -114,6 +114,28 @@ def _mapping(value: object) -> Mapping[Any, Any]:
     return value
 
 
+def _class_weights(value: object) -> object:
+    """Parse a method's name, a mapping, or `name=weight,name=weight`. Class names stay as typed, even `no` or `1.0`."""
+    if isinstance(value, str):
+        if (word := value.strip().lower()) in ("auto", "balanced", "none"):
+            return word
+        try:
+            pairs = (pair.rpartition("=") for pair in value.split(",") if pair.strip())
+            value = (
+                {k: v for k, _, v in pairs} if "=" in value and "{" not in value else yaml.load(value, yaml.BaseLoader)
+            )
+        except (yaml.YAMLError, RecursionError):
+            value = None
+    if not (isinstance(value, Mapping) and value):
+        raise ValueError("use auto, balanced, none, or weights by class name, such as 'hat=3,cap=2'")
+    if any(isinstance(name, (bool, float)) for name in value):
+        raise ValueError("put the class names in quotes")
+    weights = {str(name).strip(): float(str(weight)) for name, weight in value.items()}
+    if not all(1e-6 <= weight <= 1e6 for weight in weights.values()):
+        raise ValueError("use weights from 1e-6 to 1e6")
+    return weights
+
+
 def _model(value: str) -> str:
     """Check --model-name. File paths are made absolute, so that a run resumes and predicts from any folder."""
     if (name := value.strip().lower().replace("-", "_")) in MODEL_NAMES:
@@ -174,6 +196,7 @@ Duration = Annotated[
 ]
 AsList = BeforeValidator(_as_list)
 Columns = Annotated[Text, BeforeValidator(join_columns)]
+ClassWeights = Annotated[str | dict[str, float], BeforeValidator(_class_weights)]
 _Scalar = bool | int | float | str | None
 Arguments = Annotated[dict[str, _Scalar | list[_Scalar]], BeforeValidator(_mapping)]
 
