@@ -70,11 +70,12 @@ def main() -> None:
     for name in arguments.sets:
         with tempfile.TemporaryDirectory() as scratch:
             copy_dataset(name, folder := Path(scratch))
-            probe, text = timed_run(folder, "benchmarks.linear_probe", folder / "train", folder / "val")
+            probe, text = timed_run(folder, "benchmarks.linear_probe", folder)
+            probe_errors = json.loads(text)["errors"]
             total, first, errors = train_and_score(folder, "run")
-            totals = [totals[0] + errors, totals[1] + int(text)]
+            totals = [totals[0] + errors, totals[1] + probe_errors]
             print(f"{name}, {len([*folder.glob('val/*/*')])} validation images")
-            print(f"  probe        {int(text):4} errors  {probe:6.1f} s")
+            print(f"  probe        {probe_errors:4} errors  {probe:6.1f} s")
             print(f"  treadle      {errors:4} errors  {total:6.1f} s  {total / probe:.2f}x")
             print(f"  first model               {first:6.1f} s  {first / probe:.2f}x", flush=True)
             if arguments.time_limit:

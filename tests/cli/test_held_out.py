@@ -20,7 +20,7 @@ from tests.cli.commands import BRIEF, metrics, printed, summary, train, treadle,
 from tests.datasets import write_folders
 from tests.transfer.backbones import save_backbone, write_photos
 from treadle.vision.reporting.progress import Display
-from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.scoring.metrics import Metric
 from treadle.vision.training.epochs import EpochLoop
 from treadle.vision.transfer.phases import Phases
 
@@ -120,7 +120,7 @@ def test_no_edit_of_the_dataset_gets_a_trained_image_scored(has_probe, seed, mon
     spy(EpochLoop, "score", lambda _, inputs: check(image_ids(inputs.images)))
     spy(EpochLoop, "image_loaders", lambda _, images, __: trained.update(image_ids(images)))
     if has_probe:  # Each fold gets a new head, so only the backbone must not have seen an image.
-        monkeypatch.setattr(SingleLabel, "beats", lambda *_: True)
+        monkeypatch.setattr(Metric, "beats", lambda *_: True)
         spy(Phases, "_make_loaders", record_tuned)
         spy(Phases, "_score", lambda _, held: held and check_against_ancestors(image_ids(held.images)))
     model = ["--weights", save_backbone(Path("backbone").absolute())] if has_probe else BRIEF[:2]

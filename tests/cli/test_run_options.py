@@ -19,8 +19,8 @@ from tests.cli.commands import BRIEF, metrics, summary, train, weights
 from tests.datasets import write_folders
 from treadle.engine import checkpoint
 from treadle.vision.run_files.directory import RunDirectory
-from treadle.vision.scoring.scores import Scores
-from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.scoring.class_weights import UNWEIGHTED
+from treadle.vision.scoring.single_label import SingleLabel, SingleLabelScores
 
 RUN = RunDirectory(Path("run"))
 SMALL = [*BRIEF, "--dataset-path", "data", "--precision", "32.32", "--run-dir", "run"]
@@ -46,11 +46,11 @@ def test_the_best_checkpoint_and_the_newest_are_kept():
     accuracies, losses = [0.5, 0.9, 0.9, 0.9, 0.8, 0.7], [0.1, 0.4, 0.2, 0.3, 0.1, 0.1]
     scripted = zip(accuracies, losses, strict=True)
 
-    def scores(self, real=Scores.summary):
+    def scores(self, real=SingleLabelScores.summary):
         accuracy, loss = next(scripted, (0.7, 0.1))  # The summary asks for the last again.
         return real(self) | {"accuracy": accuracy, "loss": loss}
 
-    with mock.patch.object(Scores, "summary", scores):
+    with mock.patch.object(SingleLabelScores, "summary", scores):
         assert train(*SMALL, "--epochs", 6, "--keep-checkpoints", 2) == 0
     assert summary("run")["best_epoch"] == 3
     assert kept_checkpoints() == [12, 20, 24]
@@ -113,7 +113,7 @@ def test_the_loss_of_mixed_images_is_that_of_their_soft_targets():
     logits, own, partner, share = torch.randn(5, 3), torch.randint(3, (5,)), torch.randint(3, (5,)), torch.rand(5)
     soft = share[:, None] * torch.eye(3)[own] + (1 - share[:, None]) * torch.eye(3)[partner]
     expected = -((0.8 * soft + 0.2 / 3) * logits.log_softmax(1)).sum(1)
-    torch.testing.assert_close(SingleLabel("abc").loss(logits, (own, partner, share), 0.2), expected)
+    torch.testing.assert_close(SingleLabel("abc").loss(logits, (own, partner, share), 0.2, UNWEIGHTED), expected)
 
 
 def test_head_lr_factor_scales_only_the_heads_update():

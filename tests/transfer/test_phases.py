@@ -22,7 +22,7 @@ from tests.transfer.backbones import CLASSES, save_backbone, write_photos
 from treadle.vision.networks import loading
 from treadle.vision.networks.network import Network
 from treadle.vision.reporting.progress import Display
-from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.scoring.metrics import Metric
 from treadle.vision.training.history import History
 from treadle.vision.transfer import phases, time_budget
 from treadle.vision.transfer.feature_cache import FeatureCache
@@ -50,7 +50,7 @@ def assert_same_bits(first, second):
 @pytest.fixture
 def tuning_wins(monkeypatch):
     """Decides whether fine-tuning beats the probe."""
-    return lambda wins: monkeypatch.setattr(SingleLabel, "beats", lambda *_: wins)
+    return lambda wins: monkeypatch.setattr(Metric, "beats", lambda *_: wins)
 
 
 def test_a_small_dataset_is_cross_validated_and_fitted_on_all_images(backbone, photos):
@@ -96,7 +96,7 @@ def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(
     flags, backbone, hard_photos, tuning_wins, monkeypatch
 ):
     tuning_wins(True)
-    monkeypatch.setattr(SingleLabel, "sort_key", lambda _, record: (-abs(record["epoch"] - 2),))
+    monkeypatch.setattr(Metric, "sort_key", lambda _, record: (-abs(record["epoch"] - 2),))
     shutil.copytree(hard_photos, "data/train")
     write_photos(Path("data/val"), 10, signal=25, seed=1)
     assert train("data", "--weights", backbone, "--run-dir", "run", "--precision", "32.32", *TUNING, *flags) == 0
@@ -292,8 +292,8 @@ KILLER = """
 import os, signal, sys
 from treadle import files
 from treadle.cli.main import main
-from treadle.vision.scoring.task import SingleLabel
-SingleLabel.beats = lambda *_: True
+from treadle.vision.scoring.metrics import Metric
+Metric.beats = lambda *_: True
 real, left = files.fsync, [int(sys.argv[1])]
 def flush(path):
     left[0] -= 1

@@ -6,10 +6,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import minimize
+from scipy.special import huber
+from sklearn.linear_model import LogisticRegression
 
 from treadle.vision.data.splits.sampling import NO_FOLD, assign_folds, balanced_order
 from treadle.vision.networks.network import LinearHead
-from treadle.vision.scoring.task import SingleLabel
+from treadle.vision.scoring.class_weights import Balance
+from treadle.vision.scoring.metrics import METRICS
+from treadle.vision.scoring.multi_label import MultiLabel
+from treadle.vision.scoring.regression import HUBER_DELTA, Regression
+from treadle.vision.scoring.single_label import SingleLabel
 from treadle.vision.transfer import linear_probe as probing
 from treadle.vision.transfer.linear_probe import STRENGTHS, Hyperparameters, LinearProbe
 
@@ -57,6 +64,53 @@ def test_heads_reach_the_optimum_with_weights_a_prior_and_any_micro_batch(count,
     )
 
 
+def standardised(features, weights=None):
+    x = features.double().numpy()
+    centred = x - np.average(x, 0, weights)
+    variances = np.average(centred**2, 0, weights)
+    return centred / np.sqrt((variances + 0.01 * variances.mean()) * x.shape[1])
+
+
+def test_class_weights_give_scikit_learns_head():
+    features, labels = problem(90, 12)
+    weights = np.array([0.2, 0.3, 2.5])
+    probe = LinearProbe(SingleLabel("abc"), features, labels, np.ones(90), balance=Balance(tuple(weights)))
+    (head,), x = probe.fit(Hyperparameters(0, 12, 1e-2)), standardised(features, weights[labels])
+    oracle = LogisticRegression(C=1 / (1e-2 * 90), class_weight=dict(enumerate(weights)), tol=1e-8).fit(x, labels)
+    np.testing.assert_allclose(head(features).softmax(1), oracle.predict_proba(x), atol=2e-3)
+
+
+def test_offsets_of_the_log_frequencies_leave_the_head_no_preference():
+    labels, balance = np.array([0, 0, 0, 1] * 5), Balance(offsets=(np.log(3), 0))
+    probe = LinearProbe(SingleLabel("ab"), torch.ones(20, 4), labels, np.ones(20), balance=balance)
+    assert probe.fit(Hyperparameters(0, 4, 1e-4))[0](torch.ones(1, 4)).softmax(1)[0, 0] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("weights", [(), (1.0, 20.0)])
+def test_each_label_gets_its_own_logistic_regression(weights):
+    features, classes = problem(120, 12, 6, signal=2)
+    labels, x = np.stack([classes < 3, classes == 1], 1).astype(np.uint8), standardised(features)
+    probe = LinearProbe(MultiLabel("ab", np.full(2, 0.5)), features, labels, np.ones(120), balance=Balance(weights))
+    found = probe.fit(Hyperparameters(0, 12, 1e-2))[0](features).sigmoid()
+    for column, weight in enumerate(weights or (1, 1)):
+        oracle = LogisticRegression(C=1 / (1e-2 * 120), class_weight={1: weight}, tol=1e-8).fit(x, labels[:, column])
+        np.testing.assert_allclose(found[:, column], oracle.predict_proba(x)[:, 1], atol=5e-3)
+
+
+def test_a_regression_head_minimises_the_huber_loss():
+    features, classes = problem(100, 8, signal=3)
+    labels, x = (5000 + 100 * classes + np.arange(100) % 7)[:, None].astype(float), standardised(features)
+    task = Regression("a", (labels.mean(),), (labels.std(),))
+    (head,), target = (
+        LinearProbe(task, features, labels, np.ones(100)).fit(Hyperparameters(0, 8, 1e-3)),
+        task.encode(labels),
+    )
+    best = minimize(
+        lambda w: huber(HUBER_DELTA, x @ w[1:] + w[0] - target[:, 0]).mean() + 5e-4 * w[1:] @ w[1:], np.zeros(9)
+    ).x
+    np.testing.assert_allclose(head(features)[:, 0], x @ best[1:] + best[0], atol=0.01)
+
+
 def test_cross_validation_penalises_noise_most_and_leaves_out_features_that_add_nothing():
     folds, task = np.arange(150) % 5, SingleLabel("abc")
     noise, labels = problem(150, 40, signal=0)
@@ -98,4 +152,5 @@ def test_copies_share_a_fold_and_no_fold_takes_a_whole_class(contents, count, se
 )
 def test_a_small_accuracy_gain_beats_the_baseline_only_with_a_lower_loss(accuracy, loss, wins):
     baseline = {"validation_accuracy": 0.8, "validation_loss": 0.5, "validation_samples": 100}
-    assert SingleLabel("ab").beats({"validation_accuracy": accuracy, "validation_loss": loss}, baseline) == wins
+    baseline |= {"validation_accuracy_low": 0.711, "validation_accuracy_high": 0.867}
+    assert METRICS["accuracy"].beats({"validation_accuracy": accuracy, "validation_loss": loss}, baseline) == wins

@@ -1,10 +1,41 @@
+"""Every score against scikit-learn's, the losses against their formulas, and the choice of thresholds."""
+
+import json
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+import torch.nn.functional as F
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn import metrics as oracle
 
-from treadle.vision.scoring.scores import Scores, interval
+from treadle.vision.scoring import intervals, thresholds
+from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
+from treadle.vision.scoring.metrics import METRICS
+from treadle.vision.scoring.multi_label import MultiLabel
+from treadle.vision.scoring.regression import Regression
+from treadle.vision.scoring.single_label import SingleLabel
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def scored(task, outputs, labels):
+    outputs = torch.tensor(outputs, dtype=torch.float32)
+    scores = task.scores().add(outputs[:1], labels[:1]).add(outputs[1:], labels[1:])
+    json.dumps([scores.summary(), scores.by_class()], allow_nan=False)
+    return scores
+
+
+def assert_scores(found, expected):
+    np.testing.assert_allclose(*(np.array([x[key] for key in expected], float) for x in (found, expected)), atol=1e-6)
+
+
+def assert_rows(scores, true, predicted, **options):
+    columns = oracle.precision_recall_fscore_support(true, predicted, zero_division=np.nan, **options)
+    for row, *expected in zip(scores.by_class(), *columns, strict=True):
+        assert_scores(row, dict(zip(("precision", "recall", "f1", "samples"), expected, strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -13,28 +44,144 @@ from treadle.vision.scoring.scores import Scores, interval
 )
 def test_wilson_intervals_match_newcombes_published_values(right, count, expected):
     """Statistics in Medicine 17 (1998), 857 to 872, for the score method."""
-    assert interval(right, count) == pytest.approx(expected, abs=5e-5)
+    assert intervals.wilson(right, count) == pytest.approx(expected, abs=5e-5)
 
 
-@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=2, max_size=40))
-def test_per_class_scores_match_their_definitions(pairs):
-    labels, predictions = np.array(pairs).T
-    logits = torch.eye(5)[predictions]
-    scores, f1s = Scores(5).add(logits[:1], labels[:1]).add(logits[1:], labels[1:]), []
-    for number, row in enumerate(scores.by_class("abcde")):
-        found = [label == number for label, prediction in pairs if prediction == number]
-        wanted = [prediction == number for label, prediction in pairs if label == number]
-        precision, recall = (np.mean(hits) if hits else None for hits in (found, wanted))
-        f1 = 2 / (1 / precision + 1 / recall) if any(found) else 0 if found or wanted else None
-        assert [row[key] for key in ("samples", "precision", "recall", "f1")] == pytest.approx(
-            [len(wanted), precision, recall, f1]
-        )
-        f1s += [f1] * (f1 is not None)
-    assert scores.summary()["macro_f1"] == pytest.approx(np.mean(f1s))
-    assert scores.summary()["baseline_accuracy"] == max(map(list(labels).count, range(5))) / len(pairs)
+def test_the_intervals_of_averages_cover_the_truth_95_times_in_100():
+    generator, sizes, recalls = np.random.default_rng(0), np.array([10, 40, 200]), np.array([0.6, 0.8, 0.9])
+    f1, covered = np.mean(2 * recalls / (1 + recalls)), []
+    for correct in generator.binomial(sizes, recalls, (500, 3)):
+        ends = intervals.of_mean_recall(correct, sizes), intervals.of_macro_f1(correct, sizes - correct)
+        ends += (intervals.of_mean(generator.exponential(2, 200)),)
+        covered.append([low < truth < high for (low, high), truth in zip(ends, (recalls.mean(), f1, 2), strict=True)])
+    np.testing.assert_allclose(np.mean(covered, 0), 0.95, atol=0.03)
 
 
-@pytest.mark.parametrize(("classes", "expected"), [(6, None), (10, 0.5)])
-def test_top_5_is_only_for_many_classes(classes, expected):
-    logits = -torch.arange(classes).float().expand(2, -1)
-    assert Scores(classes).add(logits, np.array([4, 5])).summary().get("top5_accuracy") == expected
+@settings(max_examples=12)
+@given(generators, st.integers(2, 40))
+def test_single_label_scores_are_scikit_learns(generator, count):
+    labels, logits = generator.integers(0, 6, count), generator.normal(size=(count, 10)).astype(np.float32)
+    scores, predicted, classes = scored(SingleLabel("abcdefghij"), logits, labels), logits.argmax(1), [*range(10)]
+    constant = np.full(count, np.bincount(labels).argmax())
+    expected = {
+        "accuracy": oracle.accuracy_score(labels, predicted),
+        "baseline_accuracy": oracle.accuracy_score(labels, constant),
+        "balanced_accuracy": oracle.balanced_accuracy_score(labels, predicted),
+        "baseline_balanced_accuracy": oracle.balanced_accuracy_score(labels, constant),
+        "macro_f1": oracle.f1_score(labels, predicted, average="macro"),
+        "top5_accuracy": oracle.top_k_accuracy_score(labels, logits, k=5, labels=classes),
+        "loss": oracle.log_loss(labels, torch.tensor(logits).double().softmax(1), labels=classes),
+    }
+    assert_scores(scores.summary(), expected)
+    assert_rows(scores, labels, predicted, labels=classes)
+
+
+def test_top_5_is_only_for_many_classes():
+    assert "top5_accuracy" not in scored(SingleLabel("abcdef"), np.eye(6), np.arange(6)).summary()
+
+
+@settings(max_examples=12)
+@given(generators, st.integers(2, 30))
+def test_multi_label_scores_are_scikit_learns(generator, count):
+    labels = (generator.random((count, 3)) < [0.5, 0.2, 0.03]).astype(np.uint8)
+    labels[0, 0], logits = 1, generator.integers(-3, 3, (count, 3)) + labels  # Whole numbers, so that there are ties.
+    cuts, probabilities = np.array([0.5, 0.2, 0.9], np.float32), 1 / (1 + np.exp(-logits))
+    scores, predicted, used = scored(MultiLabel("abc", cuts), logits, labels), probabilities >= cuts, labels.any(0)
+    precisions = [*map(oracle.average_precision_score, labels.T[used], probabilities.T[used])]
+    expected = {
+        "macro_f1": oracle.f1_score(labels, predicted, average="macro", zero_division=np.nan),
+        "micro_f1": oracle.f1_score(labels, predicted, average="micro"),
+        "baseline_macro_f1": oracle.f1_score(labels, np.tile(used, (count, 1)), average="macro", zero_division=np.nan),
+        "average_precision": np.mean(precisions),
+        "baseline_average_precision": np.mean([oracle.average_precision_score(y, 0 * y) for y in labels.T[used]]),
+        "exact_match": oracle.accuracy_score(labels, predicted),
+        "loss": 3 * oracle.log_loss(labels.ravel(), probabilities.ravel(), labels=[0, 1]),
+    }
+    assert_scores(scores.summary(), expected)
+    assert_rows(scores, labels, predicted)
+    assert [row["average_precision"] for row in scores.by_class() if row["samples"]] == pytest.approx(precisions)
+
+
+def test_scores_without_any_label_are_undefined():
+    scores = scored(MultiLabel("ab", np.full(2, 0.5)), -np.ones((3, 2)), np.zeros((3, 2), np.uint8))
+    assert (scores.summary()["macro_f1"], scores.summary()["exact_match"], scores.warning()) == (None, 1, None)
+
+
+@settings(max_examples=12)
+@given(generators, st.integers(1, 30))
+def test_regression_scores_are_scikit_learns(generator, count):
+    labels = np.stack([generator.normal(100, 8, count), generator.random(count) < 0.1], 1)
+    outputs = generator.integers(-8, 8, (count, 2)) / 4
+    scores = scored(Regression("ab", (100, 0), (8, 1)), outputs, labels)
+    functions = {"mae": oracle.mean_absolute_error, "rmse": oracle.root_mean_squared_error, "r2": oracle.r2_score}
+    for prefix, predicted in {"": outputs * [8, 1] + [100, 0], "baseline_": 0 * labels + np.median(labels, 0)}.items():
+        assert_scores(scores.summary(), {prefix + key: f(labels, predicted) for key, f in functions.items()})
+        for row, *pair in zip(scores.by_class(), labels.T, predicted.T, strict=True):
+            assert_scores(row, {prefix + key: f(*pair) for key, f in functions.items()})
+
+
+def test_a_lower_error_is_better():
+    baseline = {"validation_mae": 2, "validation_mae_low": 1.8, "validation_mae_high": 2.2, "validation_loss": 1}
+    records = [{"validation_mae": mae, "validation_loss": 2} for mae in (1.8, 1.95, 2.5)]
+    assert [METRICS["mae"].beats(record, baseline) for record in records] == [True, False, False]
+    assert max(records, key=METRICS["mae"].sort_key) is records[0]
+
+
+def test_a_model_that_finds_a_rare_class_gets_no_warning_for_its_accuracy():
+    labels = np.repeat([0, 1], [180, 20])
+    finds, guesses = (np.eye(2)[predicted] for predicted in (labels | (np.arange(200) < 30), 0 * labels))
+    assert scored(SingleLabel("ab"), finds, labels).warning() is None
+    assert "always predicting 'a'" in scored(SingleLabel("ab"), guesses, labels).warning()
+
+
+def test_a_mixed_image_has_the_loss_of_its_mixed_targets():
+    outputs, first, second, share = torch.randn(5, 3), *torch.randint(2, (2, 5, 3), dtype=torch.uint8), torch.rand(5)
+    blend, labels = share[:, None] * first + (1 - share[:, None]) * second, MultiLabel("abc", np.full(3, 0.5))
+    expected = F.binary_cross_entropy(outputs.sigmoid(), 0.8 * blend + 0.1, reduction="none").sum(1)
+    torch.testing.assert_close(labels.loss(outputs, (first, second, share), 0.2, UNWEIGHTED), expected)
+    numbers = Regression("abc", (0,) * 3, (1,) * 3)
+    assert numbers.loss(blend, (first.float(), second.float(), share), 0, UNWEIGHTED).max() < 1e-12
+
+
+def test_class_weights_are_torchs():
+    outputs, weights, classes = torch.randn(6, 3), torch.tensor([0.5, 1, 4]), torch.arange(6) % 3
+    balance, labels = Balance(tuple(weights.tolist())), torch.randint(2, (6, 3))
+    expected = F.cross_entropy(outputs, classes, weights, reduction="none")
+    torch.testing.assert_close(SingleLabel("abc").loss(outputs, classes, 0, balance), expected)
+    expected = F.binary_cross_entropy_with_logits(outputs, labels.float(), pos_weight=weights, reduction="none").sum(1)
+    torch.testing.assert_close(MultiLabel("abc", np.full(3, 0.5)).loss(outputs, labels, 0, balance), expected)
+
+
+@given(generators, st.floats(-8, 8), st.floats(0.05, 3))
+def test_thresholds_separate_labels_that_can_be_separated(generator, centre, spread):
+    labels = generator.permutation(np.arange(30) < generator.integers(1, 29))[:, None].astype(np.uint8)
+    logits = torch.tensor(centre + spread * (2.0 * labels - 1) * generator.uniform(0.1, 1, (30, 1))).float()
+    np.testing.assert_array_equal(logits.sigmoid().numpy() >= thresholds.tune(logits, labels), labels)
+
+
+@pytest.mark.parametrize("miscalibration", [0, -2])
+def test_thresholds_raise_the_f1_of_new_images(miscalibration):
+    generator = np.random.default_rng(0)
+    logits = generator.normal(-3.5, 2, (3300, 30))
+    labels = (generator.logistic(size=logits.shape) < logits).astype(np.uint8)
+    logits = torch.tensor(logits + miscalibration).float()
+    tuned, half = (
+        oracle.f1_score(labels[300:], logits[300:].sigmoid().numpy() >= cuts, average="macro")
+        for cuts in (thresholds.tune(logits[:300], labels[:300]), 0.5)
+    )
+    best = oracle.f1_score(labels[300:], logits[300:].numpy() - miscalibration >= np.log(0.24 / 0.76), average="macro")
+    assert tuned > max(half + 0.05, best - 0.035)
+
+
+def test_a_label_with_no_images_or_no_signal_keeps_the_usual_threshold():
+    labels = np.stack([np.zeros(100), np.arange(100) % 10 == 9], 1).astype(np.uint8)
+    assert thresholds.tune(-torch.linspace(2, 3, 100).expand(2, -1).T, labels).tolist() == [0.5, 0.5]
+
+
+def test_weights_let_a_sample_stand_for_its_dataset():
+    logits, labels = (
+        torch.linspace(3, -3, 40)[:, None],
+        np.array([1] * 10 + [0, 0, 0] + [1] * 7 + [0] * 20, np.uint8)[:, None],
+    )
+    plain, weighted = (thresholds.tune(logits, labels, np.where(labels[:, 0], 1.0, each)) for each in (1, 50))
+    assert [np.count_nonzero(logits.sigmoid().numpy() >= cut) > 13 for cut in (weighted, plain)] == [False, True]

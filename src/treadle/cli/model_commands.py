@@ -21,19 +21,25 @@ def evaluate(arguments: argparse.Namespace) -> int:
 
     predictor = Predictor(model, trust=arguments.trust_code)
     found = evaluation.select_images(
-        predictor, arguments.dataset_path, arguments.split, skip_unreadable=arguments.skip_unreadable
+        predictor,
+        arguments.dataset_path,
+        arguments.split,
+        skip_unreadable=arguments.skip_unreadable,
+        label_column=arguments.label_column,
+        path_column=arguments.path_column,
     )
     result, scores = evaluation.score(predictor, found, report, str(model))
     if arguments.format == "table":
-        lines = format_scores(scores_in(result), "training" if found.split == "train" else found.split, predictor.task)
-        tables.print_scores([f"{model} on {found.data.description}", *found.data.notes, *lines], result["by_class"])
+        name, task = "training" if found.split == "train" else found.split, predictor.task
+        lines = format_scores(scores_in(result), name, task, task.default_metric)
+        tables.print_scores([f"{model} on {found.data.description}", *found.data.notes, *lines], scores)
         return 0
     for note in found.data.notes:
         _warn(note)
     if arguments.format == "json":
         print(json.dumps(result, indent=2))
     else:
-        tables.print_per_image_csv(found.images.names(), scores.per_image, predictor.card.class_names)
+        tables.print_per_image_csv(found.images.names(), scores)
     return 0
 
 
@@ -54,7 +60,7 @@ def predict(arguments: argparse.Namespace) -> int:
         _warn(error)
 
     predictor = Predictor(model, trust=arguments.trust_code)
-    tables.PREDICTIONS[arguments.format](predictor.predict(paths, on_unreadable), predictor.card.class_names, paths)
+    tables.PREDICTIONS[arguments.format](predictor.predict(paths, on_unreadable), predictor.task, paths)
     if skipped:
         _warn(f"unreadable images were skipped: {skipped:,}")
     return 0
@@ -71,7 +77,11 @@ def export(arguments: argparse.Namespace) -> int:
     predictor = Predictor(model, trust=arguments.trust_code, device=torch.device("cpu"))
     write(predictor, target)
     shape, classes = ", ".join(map(str, predictor.card.shape)), len(predictor.card.class_names)
-    print(f"{target}: images [batch, {shape}], float32 from 0 to 255 -> probabilities [batch, {classes}]")
+    print(
+        f"{target}: images [batch, {shape}], float32 from 0 to 255 -> {predictor.task.output_name} [batch, {classes}]"
+    )
+    if predictor.card.thresholds:
+        print("a label applies if its probability is at least its entry in the metadata's `thresholds`")
     return 0
 
 

@@ -3,66 +3,70 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
 from treadle.errors import escape_csv_formula, printable
+
+if TYPE_CHECKING:
+    from treadle.vision.scoring.scores import Cell, Scores
+    from treadle.vision.scoring.task import Task
 
 Predictions = Iterable[tuple[str, list[float]]]
 
 _MAX_COLUMN_WIDTH = 80
 
 
-def print_scores(lines: Sequence[str], classes: Sequence[Mapping[str, Any]]) -> None:
+def print_scores(lines: Sequence[str], scores: "Scores") -> None:
     print(*map(printable, lines), sep="\n", end="\n\n")
-    width = _column_width(["class", *(row["class"] for row in classes)])
-    print(_padded("class", width), " images  precision  recall     F1  most often mistaken for")
-    for row in classes:
-        precision, recall, f1 = (
-            "" if row[key] is None else format(row[key], spec)
-            for key, spec in {"precision": ".1%", "recall": ".1%", "f1": ".3f"}.items()
-        )
-        figures = f"{row['samples']:7,}  {precision:>9}  {recall:>6}  {f1:>5}"
-        print(f"{_padded(row['class'], width)} {figures}  {printable(row['mistaken_for'] or '')}".rstrip())
+    rows, columns = scores.by_class(), []
+    for column in scores.columns:
+        cells = [column.title, *map(column.text, rows)]
+        width = _column_width(cells)
+        columns.append([cell.rjust(width - 1) + " " if column.format else _padded(cell, width) for cell in cells])
+    for line in zip(*columns, strict=True):
+        print(" ".join(line).rstrip())
 
 
-def print_per_image_csv(paths: Iterable[str], answers: Sequence[Iterable[Any]], class_names: Sequence[str]) -> None:
-    """Print `evaluate --format csv`, with a row for each image. `answers` is a `scores.ImageResults`."""
-    writer, names = csv.writer(sys.stdout), [escape_csv_formula(name, "'") for name in class_names]
-    writer.writerow(["path", "label", "prediction", "probability", "loss"])
-    for path, label, prediction, probability, loss, _ in zip(paths, *answers, strict=True):
-        cells = escape_csv_formula(path, "./"), names[label], names[prediction]
-        writer.writerow([*cells, f"{probability:.7g}", f"{loss:.7g}"])
+def print_per_image_csv(paths: Iterable[str], scores: "Scores") -> None:
+    """Print `evaluate --format csv`, with a row for each image."""
+    header, rows = scores.table()
+    _write_csv(header, zip(paths, rows, strict=True))
 
 
-def _print_table(predictions: Predictions, class_names: Sequence[str], paths: Sequence[str]) -> None:
-    widths = _column_width(["path", *paths]), _column_width(["label", *class_names])
-    print(_padded("path", widths[0]), _padded("label", widths[1]), "probability")
+def _print_table(predictions: Predictions, task: "Task", paths: Sequence[str]) -> None:
+    columns = task.table_columns()
+    widths = [_column_width([heading, *cells]) for heading, cells in (("path", paths), *columns.items())]
+    print(" ".join(map(_padded, ["path", *columns], widths)).rstrip())
     for path, row in predictions:
-        print(_padded(path, widths[0]), _padded(_top_label(row, class_names), widths[1]), f"{max(row):11.1%}")
+        print(" ".join(map(_padded, [path, *task.table_row(row)], widths)).rstrip())
 
 
-def _print_csv(predictions: Predictions, class_names: Sequence[str], paths: Sequence[str]) -> None:
-    writer = csv.writer(sys.stdout)
-    writer.writerow(["path", "label", "probability", *(f"p({name})" for name in class_names)])
+def _print_csv(predictions: Predictions, task: "Task", paths: Sequence[str]) -> None:
+    _write_csv(task.csv_header(), ((path, task.csv_row(row)) for path, row in predictions))
+
+
+def _print_jsonl(predictions: Predictions, task: "Task", paths: Sequence[str]) -> None:
     for path, row in predictions:
-        cells = escape_csv_formula(path, "./"), escape_csv_formula(_top_label(row, class_names), "'")
-        writer.writerow([*cells, *(f"{probability:.7g}" for probability in (max(row), *row))])
-
-
-def _print_jsonl(predictions: Predictions, class_names: Sequence[str], paths: Sequence[str]) -> None:
-    for path, row in predictions:
-        probabilities = dict(zip(class_names, row, strict=True))
-        print(json.dumps({"path": path, "label": _top_label(row, class_names), "probabilities": probabilities}))
+        print(json.dumps({"path": path, **vars(task.prediction(row))}))
 
 
 PREDICTIONS = {"table": _print_table, "csv": _print_csv, "jsonl": _print_jsonl}
 
 
-def _top_label(row: list[float], class_names: Sequence[str]) -> str:
-    return class_names[row.index(max(row))]
+def _write_csv(header: Sequence[str], rows: Iterable[tuple[str, Sequence["Cell"]]]) -> None:
+    writer = csv.writer(sys.stdout)
+    writer.writerow(["path", *header])
+    for path, cells in rows:
+        writer.writerow([escape_csv_formula(path, "./"), *map(_csv_text, cells)])
+
+
+def _csv_text(cell: "Cell") -> str:
+    if isinstance(cell, str):
+        return escape_csv_formula(cell, "'")
+    return f"{cell:.7g}" if isinstance(cell, float) else str(cell)
 
 
 def _column_width(cells: Iterable[str]) -> int:

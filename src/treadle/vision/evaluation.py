@@ -2,12 +2,13 @@
 
 import os
 import shlex
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle import files
 from treadle.errors import InputError, join_or
@@ -16,9 +17,11 @@ from treadle.vision.data.dataset import SETS, Dataset, ImageSet
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.inference import Predictor
 from treadle.vision.job import find_data
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.options.recipe import Recipe
+from treadle.vision.options.values import join_columns, split_columns
 from treadle.vision.reporting.report import Page
-from treadle.vision.run_files.directory import RunDirectory
+from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
 from treadle.vision.scoring.scores import ScoredSet, Scores
 
 
@@ -30,12 +33,18 @@ class EvalSet:
     description: str
     left_out: int = 0
     """The number of images excluded because the model was trained on them."""
-    outputs: NDArray[np.float32] | None = None
-    """Out-of-fold logits of a cross-validated run. They are scored instead of its model, which has seen every image."""
+    folds: FoldOutputs | None = None
+    """A cross-validated run's outputs. They are scored instead of its model, which has seen every image."""
 
 
 def select_images(
-    predictor: Predictor, path: str | os.PathLike[str] | None, split: str | None, *, skip_unreadable: bool
+    predictor: Predictor,
+    path: str | os.PathLike[str] | None,
+    split: str | None,
+    *,
+    skip_unreadable: bool,
+    label_column: str | Sequence[str] | None = None,
+    path_column: str | None = None,
 ) -> EvalSet:
     """Select the images to score from the dataset at `path`, by default the dataset that the model was trained on."""
     if split not in (None, *SETS):
@@ -45,10 +54,11 @@ def select_images(
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
     data_path = path and files.absolute(os.fspath(path))
     options = {"dataset-path": str(data_path)} if path else run.saved_options()
-    recipe = Recipe.from_options(options | ({"skip-unreadable": True} if skip_unreadable else {}))
+    given = {"skip-unreadable": skip_unreadable, "label-column": label_column, "path-column": path_column}
+    recipe = Recipe.from_options(options | {name: value for name, value in given.items() if value})
     if not path and recipe.dataset_path and not recipe.dataset and not recipe.dataset_path.exists():
         raise InputError(f"the run's images are no longer in {recipe.dataset_path}; name them with --dataset-path")
-    data = find_data(recipe)
+    data = _find_for_model(recipe, predictor.card) if path else find_data(recipe)
     if recipe.synthetic_data is not None and data.validation:
         return EvalSet(data, data.validation, "validation", "synthetic data")
     if (lineage := provenance.model_lineage(model, predictor.card.model_dump(), data)) is None:
@@ -69,7 +79,7 @@ def select_images(
 
 def score(predictor: Predictor, eval_set: EvalSet, report: Path | None, title: str) -> tuple[dict[str, Any], Scores]:
     """Return the dict that `--format json` prints, and the scores. Write an HTML report if `report` is given."""
-    with predictor.scored(eval_set.data, eval_set.images, eval_set.outputs) as (scores, reader):
+    with predictor.scored(eval_set.data, eval_set.images, eval_set.folds) as (scores, reader):
         scored = ScoredSet(eval_set.split, eval_set.description, scores, reader)
         result = scored.record(predictor.task.score_names, "validation")
         result |= {"split": eval_set.split, "left_out": eval_set.left_out}
@@ -77,7 +87,28 @@ def score(predictor: Predictor, eval_set: EvalSet, report: Path | None, title: s
         result["skipped_images"] = len(eval_set.data.skipped)
         if report:
             Page(predictor.card, result, [scored]).write(report, title)
-    return result | {"by_class": scores.by_class(predictor.card.class_names)}, scores
+    return result | {"by_class": scores.by_class()}, scores
+
+
+def _find_for_model(recipe: Recipe, card: ModelCard) -> Dataset:
+    """Read a dataset for the model's task, by the columns that it was trained from, unless the recipe names others."""
+    plain = recipe.model_copy(update={"task": card.task})
+    label_column = card.label_column or (join_columns(card.class_names) if card.task == "regression" else None)
+    columns = {
+        "label_column": recipe.label_column or label_column,
+        "path_column": recipe.path_column or card.path_column,
+    }
+    like_training = plain.model_copy(update=columns)
+    try:
+        return find_data(like_training)
+    except InputError:
+        # The data may have another layout. Only names are safe to find unaided, since they must be the model's.
+        has_names = card.task != "regression" and len(split_columns(card.label_column)) <= 1
+        other = plain if has_names else like_training.model_copy(update={"path_column": recipe.path_column})
+        if other != like_training:
+            with suppress(InputError):
+                return find_data(other)
+        raise
 
 
 def _trained_on(data: Dataset, lineage: Lineage | None) -> EvalSet:
@@ -122,7 +153,7 @@ def _held_out(
 
 
 def _cross_validated(run: RunDirectory, data: Dataset, lineage: Lineage) -> EvalSet | None:
-    digests, outputs = run.read_fold_outputs()
+    digests = (folds := run.read_fold_outputs()).digests
     known = np.isin(data.training.digests, digests)
     if not known.any() or not np.isin(digests, lineage.seen).all():
         return None
@@ -132,4 +163,4 @@ def _cross_validated(run: RunDirectory, data: Dataset, lineage: Lineage) -> Eval
     if left_out := int(np.isin(data.training.digests[~known], lineage.seen).sum()):
         data = data.with_note(f"not scoring {left_out:,} images that every model of the run was trained on")
     description = f"{data.location('train')}, by cross-validation"
-    return EvalSet(data, images, "validation", description, left_out, outputs[rows])
+    return EvalSet(data, images, "validation", description, left_out, folds.select(rows))

@@ -1,4 +1,4 @@
-"""Exports a model to ONNX. The file is written only if ONNX Runtime reproduces the model's probabilities."""
+"""Exports a model to ONNX. The file is written only if ONNX Runtime reproduces the model's predictions."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from treadle.vision.networks.adapters.onnx_model import with_card
 from treadle.vision.networks.network import noise_images
 
 _TOLERANCE = 1e-3
+"""For a probability, or in standard deviations of a regression target."""
 _BATCH_SIZES = (3, 1)
 """Batch sizes to check the export with. Neither is the size used for tracing, so a hard-coded size is caught."""
 
@@ -41,7 +42,7 @@ def write(predictor: Predictor, path: Path) -> None:
             raise UnsupportedError(f"{fixed_batch_error}, or ONNX Runtime cannot run it: {error}") from None
         if actual.shape != expected.shape:
             raise fixed_batch_error
-        if not np.allclose(actual, expected, 0, _TOLERANCE):
+        if not np.allclose(actual, expected, 1e-6, _TOLERANCE * np.array(card.target_std or 1)):
             difference = np.abs(actual - expected).max()
             raise UnsupportedError(f"{name} is not exported, since ONNX Runtime's output is off by {difference:.2g}")
     files.write(files.File(model, external=False), path)

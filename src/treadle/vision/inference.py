@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engine import hardware
-from treadle.vision.data import names
 from treadle.vision.data.dataset import Dataset, ImageSet, Item
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.loader import evaluation_chunks
 from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.networks import loading
+from treadle.vision.run_files.directory import FoldOutputs
+from treadle.vision.scoring import label_matching
 from treadle.vision.scoring.scores import Scores
 
 _PIXELS_IN_BATCH = 16 * 224 * 224
@@ -38,7 +39,7 @@ class Predictor:
     def predict(
         self, items: Sequence[_Item], on_unreadable: Callable[[UnreadableImage], None] | None = None
     ) -> Iterator[tuple[_Item, list[float]]]:
-        """Yield each item with its probabilities. An unreadable image raises, unless `on_unreadable` handles it."""
+        """Yield each item with its activations. An unreadable image raises, unless `on_unreadable` handles it."""
         for item, row in self._map_batches(items, self.activations, on_unreadable):
             yield item, row.tolist()
 
@@ -74,23 +75,15 @@ class Predictor:
 
     @contextmanager
     def scored(
-        self, data: Dataset, images: ImageSet, outputs: NDArray[np.float32] | None = None
+        self, data: Dataset, images: ImageSet, folds: FoldOutputs | None = None
     ) -> Iterator[tuple[Scores, ImageReader]]:
-        """Score `images` with the model, or from `outputs` if given. Classes are matched to the model's by name."""
-        index_of = names.ClassIndex(self.card.class_names, "the model")
-        labels = np.zeros(len(data.class_names), np.int64)
-        # If the dataset's class names are all numbers and the model's are not, they are indices of the model's classes.
-        numbered = all(name.isascii() and name.isdigit() for name in data.class_names)
-        numbered = numbered and not any(map(str.isdigit, self.card.class_names))
-        for label in np.unique(images.labels):
-            name = data.class_names[label]
-            by_number = numbered and int(name) < len(self.card.class_names)
-            labels[label] = int(name) if by_number else index_of(name, data.description)
+        """Score `images` with the model, or from `folds` if given. Classes are matched to the model's by name."""
+        labels = label_matching.for_model(self.card.task, self.card.class_names, data, images.labels)
         with DecodePool() as decoders:
-            reader = ImageReader(replace(images, labels=labels[images.labels]), self.card.preprocessing, decoders)
-            scores = self.task.scores()
+            reader = ImageReader(replace(images, labels=labels), self.card.preprocessing, decoders)
+            scores = self.card.make_task(folds.thresholds if folds else None).scores()
             for chunk in evaluation_chunks(reader, self._batch_size):
-                stored = None if outputs is None else torch.tensor(outputs[chunk.indices])
+                stored = torch.tensor(folds.outputs[chunk.indices]) if folds else None
                 scores.add(torch.cat([*map(self._logits, chunk)]) if stored is None else stored, chunk.labels)
             yield scores, reader
 

@@ -26,9 +26,9 @@ from treadle.vision.job import Job
 from treadle.vision.networks import checkpoint_weights, loading
 from treadle.vision.networks.network import Network
 from treadle.vision.reporting import report
-from treadle.vision.reporting.summary import score_summary, training_summary
+from treadle.vision.reporting.summary import main_keys, score_summary, training_summary
 from treadle.vision.run_files import trackers
-from treadle.vision.run_files.directory import RunDirectory
+from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
 from treadle.vision.scoring.records import Record, scores_in
 from treadle.vision.scoring.scores import ScoredSet
 from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
@@ -138,6 +138,7 @@ class Run:
         if not loop.run(loaders, listener, lambda: self._save(lineage, directory.model(network.suffix, best=True))):
             return None
         with loop.ema.applied():
+            loop.update_thresholds()
             self._save_model(lineage)
             scored, name = [], job.monitored_set
             if loaders.validation:
@@ -190,15 +191,17 @@ class Run:
             if phases.held_out is folds:
                 scored[0] = replace(scored[1], name="validation")
         if job.cross_validates and (held := phases.held_out):
-            self._on_rank_zero(lambda: directory.write_fold_outputs(held.images.digests, held.outputs.numpy()))
+            stored = FoldOutputs(held.images.digests, held.outputs.numpy(), held.thresholds)
+            self._on_rank_zero(lambda: directory.write_fold_outputs(stored))
+        probe = {key: probe_scores and probe_scores[key] for key in main_keys(network.task, loop.metric)}
         extra = {
             "fine_tuned": phases.tuned,
             "folds": job.recipe.folds if folds else None,
-            "probe_validation_accuracy": probe_scores and probe_scores["validation_accuracy"],
+            **{f"probe_{key}": value for key, value in probe.items()},
             "time_to_train": seconds + loop.state.seconds,
         }
         if not phases.tuned:
-            extra |= {"best_validation_accuracy": extra["probe_validation_accuracy"], "best_epoch": probe_scores and 0}
+            extra |= {f"best_{key}": value for key, value in probe.items()} | {"best_epoch": probe_scores and 0}
         return self._finish(scored + self._score_test_set(), extra)
 
     def _reader(self, images: ImageSet) -> ImageReader:
@@ -209,11 +212,10 @@ class Run:
         return f"{place}, by {folds}-fold cross-validation" if all_folds else f"the first of {folds} folds of {place}"
 
     def _scored(self, name: str, place: str, held_out: HeldOut) -> ScoredSet:
-        scores = self.network.task.scores().add(held_out.outputs, held_out.images.labels)
-        return ScoredSet(name, place, scores, self._reader(held_out.images))
+        return ScoredSet(name, place, held_out.scores(self.network.card), self._reader(held_out.images))
 
     def _format_score(self, record: Record, place: str) -> str:
-        score = self.network.task.format_main_score(scores_in(record))
+        score = self._loop.metric.describe(scores_in(record))
         return f"{score} on {record['validation_samples']:,} images of {place}"
 
     def _score_test_set(self) -> list[ScoredSet]:
@@ -280,7 +282,7 @@ class Run:
         if job.recipe.validation and not scored:
             summary["warning"] = "no image could be held out, so the model has no score; add new images"
         summary["model_file"] = directory.model(network.suffix).name
-        page = report.Page(self.network.card, summary, scored, job.monitored_set)
+        page = report.Page(self.network.card, summary, scored, job.monitored_set, self._loop.metric)
         title = directory.path.name
         self._on_rank_zero(lambda: page.write(directory.report, title, directory.metrics.read(), job.recipe))
         if (folder := job.recipe.checkpoint_input_dir) and (images := self._images_unseen_by(folder)):
@@ -309,6 +311,7 @@ class Run:
             if not (unseen := images.select(~np.isin(images.digests, checkpoint_weights.load(path, self.network)))):
                 log.warning("%s is not scored, since it was trained on all the images of %s", path, place)
                 continue
+            self._loop.tune_thresholds()
             results[path.name] = self._loop.validate(self._reader(unseen))
             log.info("%s  %s", path, self._format_score(results[path.name], place))
         return results

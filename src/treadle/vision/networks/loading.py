@@ -18,12 +18,14 @@ from treadle.vision.data.splits.lineage import read_card
 from treadle.vision.job import Job
 from treadle.vision.networks import user_function
 from treadle.vision.networks.adapters import backbone_model, user_module
-from treadle.vision.networks.network import Network
+from treadle.vision.networks.network import Network, describe_head
 from treadle.vision.networks.pretrained import model_folder
 from treadle.vision.networks.pretrained.model_folder import CONFIG
 from treadle.vision.networks.pretrained.weights import Pretrained, read_weights
 from treadle.vision.options.values import MODEL_FILES, MODEL_NAMES, NO_WEIGHTS, on_hub
 from treadle.vision.run_files.directory import model_in
+
+_SMALL_WEIGHTS = 1e-3
 
 
 def build(job: Job) -> Network:
@@ -39,14 +41,33 @@ def build_pinned(job: Job) -> tuple[Network, str | None]:
         network, pinned = _from_file(job, source), None
         if job.recipe.pretrained_weights and name not in (None, network.card.model_name):
             raise InputError(f"{source} is a {network.card.model_name}, but model-name={name}; leave that out")
-        old_classes = read_card(source).get("class_names", ())
+        old_card = read_card(source)
+        old_classes = old_card.get("class_names", ()) if old_card.get("task", "single-label") == job.data.task else ()
     else:
         display_name = pinned or (job.recipe.pretrained_weights if job.start_copy else None)
         weights = read_weights(source, display_name) if source else None
         network = _from_weights(job, name, weights)
-        old_classes = weights.card.class_names if weights and weights.card else ()
+        old_classes = weights.card.names_for(job.data.task) if weights and weights.card else ()
     network.has_trained_head = not set(old_classes).isdisjoint(network.card.class_names)
+    if job.recipe.training and not network.has_trained_head:
+        _initialise_head(job, network)
     return network, pinned
+
+
+@torch.no_grad()
+def _initialise_head(job: Job, network: Network) -> None:
+    """Start a head for several labels at their frequencies, and one for regression at the targets' means.
+
+    Otherwise the first updates are spent on large errors that say nothing about the images.
+    """
+    if job.data.task == "regression" and any(weight.ndim > 1 for weight in network.head):
+        for weight in network.head:
+            weight.copy_(torch.randn(weight.shape) * _SMALL_WEIGHTS * (weight.ndim > 1))
+        kept, new = (describe_head(known, network.card) for known in (network.card.class_names, ()))
+        network.notes = [new if note == kept else note for note in network.notes]
+    elif job.data.task == "multi-label" and not network.pretrained and (head := network.linear_head()):
+        labels = job.data.training.labels
+        head.bias.copy_(torch.tensor((labels.sum(0) + 1) / (len(labels) + 2)).logit())
 
 
 def locate(job: Job) -> tuple[Path | None, str | None]:

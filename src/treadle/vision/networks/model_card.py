@@ -2,23 +2,33 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, SupportsFloat
 
-from pydantic import Field, ValidationError
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, ValidationError, model_validator
 
 from treadle.errors import DimensionError, InputError
 from treadle.vision.data.catalog import Shape
-from treadle.vision.data.dataset import WHITE_16_BIT
+from treadle.vision.data.dataset import WHITE_16_BIT, TaskName
 from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.job import Job
 from treadle.vision.networks.input_format import InputFormat
-from treadle.vision.options.values import Count, NonNegativeInt, Options, PositiveFraction
+from treadle.vision.options.values import Count, NonNegative, NonNegativeInt, Options, PositiveFraction
+from treadle.vision.scoring import thresholds
+from treadle.vision.scoring.multi_label import MultiLabel
+from treadle.vision.scoring.regression import Regression
+from treadle.vision.scoring.single_label import SingleLabel
+from treadle.vision.scoring.task import Task
 
 FORMAT_VERSION = 2
 
 # Keyed by the number of channels.
 _IMAGENET_MEAN_STD = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+_MAX_RESCALING = 3
+"""A target keeps an earlier run's mean and std, unless its values have moved or spread by this factor."""
 _Side = Annotated[Count, Field(le=4096)]
 
 
@@ -36,8 +46,17 @@ class ModelCard(Options):
     model_name: str
     model_args: dict[str, Any] = Field(default_factory=dict)
     backbone: BackboneSpec | None = None
-    task: Literal["single-label"] = "single-label"
+    task: TaskName = "single-label"
     class_names: tuple[str, ...]
+    """The names of the outputs: classes, labels or targets."""
+    thresholds: tuple[Annotated[NonNegative, Field(le=1)], ...] = ()
+    """With several labels, each is predicted if its probability is at least its threshold."""
+    target_mean: tuple[float, ...] = ()
+    target_std: tuple[Annotated[float, Field(gt=0)], ...] = ()
+    """In regression, a prediction is `output * target_std + target_mean`."""
+    label_column: str | None = None
+    path_column: str | None = None
+    """The run's `--label-column` and `--path-column`, which `evaluate` uses for other lists too."""
     input_shape: tuple[_Side, _Side, Literal[1, 3]]
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"]
     centre_crop: PositiveFraction
@@ -48,6 +67,17 @@ class ModelCard(Options):
     white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
     lineage: dict[str, str] | None = None
     """Digests of the images trained on or held out (`Lineage.to_dict()`). None if `format_version` is 1."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        for name, task in {
+            "thresholds": "multi-label",
+            "target_mean": "regression",
+            "target_std": "regression",
+        }.items():
+            if len(getattr(self, name)) != (count := len(self.class_names) * (self.task == task)):
+                raise ValueError(f"{name} needs {count} values")
+        return self
 
     @classmethod
     def for_job(cls, job: Job, model_name: str, input_format: InputFormat, stride: int = 1) -> "ModelCard":
@@ -67,7 +97,7 @@ class ModelCard(Options):
         fields = {
             "model_name": model_name,
             "model_args": recipe.model_args,
-            "class_names": job.data.class_names,
+            **_task_fields(job),
             "input_shape": (*size, channels),
             "interpolation": recipe.interpolation or input_format.interpolation or "bilinear",
             "centre_crop": recipe.centre_crop or input_format.centre_crop or 1,
@@ -92,6 +122,44 @@ class ModelCard(Options):
 
     def to_json(self) -> str:
         return json.dumps(self.model_dump(), indent=1)
+
+    def make_task(self, per_image: NDArray[np.float32] | None = None) -> Task:
+        """`per_image` has a row of thresholds for each image to be scored, in place of the model's own."""
+        if self.task == "multi-label":
+            return MultiLabel(
+                self.class_names, np.array(self.thresholds if per_image is None else per_image, np.float32)
+            )
+        if self.task == "regression":
+            return Regression(self.class_names, self.target_mean, self.target_std)
+        return SingleLabel(self.class_names)
+
+    def with_thresholds(self, values: Iterable[SupportsFloat]) -> "ModelCard":
+        return self.model_copy(update={"thresholds": tuple(map(float, values))})
+
+    def names_for(self, task: TaskName) -> tuple[str, ...]:
+        """Return the names of the head's outputs, or none if a model for `task` cannot reuse that head."""
+        return self.class_names if task == self.task else ()
+
+    def inheriting(self, old: "ModelCard", job: Job) -> "ModelCard":
+        """Return a copy with `old`'s thresholds and target scales, for the outputs that the two models share."""
+        fields = {name: [*getattr(self, name)] for name in ("thresholds", "target_mean", "target_std")}
+        old_indices = {name: index for index, name in enumerate(old.names_for(self.task))}
+        for index, before in enumerate(map(old_indices.get, self.class_names)):
+            if before is None:
+                continue
+            if self.task == "regression" and job.recipe.training:
+                spread = math.hypot(self.target_mean[index] - old.target_mean[before], self.target_std[index])
+                if not 1 / _MAX_RESCALING < spread / old.target_std[before] < _MAX_RESCALING:
+                    continue
+            for name, values in fields.items():
+                values[index : index + 1] = getattr(old, name)[before : before + 1]
+        return self.model_copy(update={name: tuple(values) for name, values in fields.items()})
+
+    @property
+    def outputs_text(self) -> str:
+        """The number of outputs in words, such as "10 classes" or "1 target"."""
+        count, noun = len(self.class_names), {"multi-label": "label", "regression": "target"}.get(self.task)
+        return f"{count:,} {noun + 's' * (count > 1) if noun else 'classes'}"
 
     @property
     def shape(self) -> Shape:
@@ -130,7 +198,7 @@ class ModelCard(Options):
         card = ModelCard.for_job(job, self.model_name, self.input_format, stride)
         if card._normalisation != self._normalisation:
             raise InputError(f"{path} normalises images itself; leave out pixel-mean, pixel-std and standardise-images")
-        return card.model_copy(update={"model_args": self.model_args, "backbone": self.backbone})
+        return card.model_copy(update={"model_args": self.model_args, "backbone": self.backbone}).inheriting(self, job)
 
     @classmethod
     def _validated(cls, fields: dict[str, Any], source: object) -> "ModelCard":
@@ -138,7 +206,23 @@ class ModelCard(Options):
             return cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(f"{source} has {first['loc'][0]}={first['input']!r}: {first['msg']}") from None
+            found = f"{first['loc'][0]}={first['input']!r}" if first["loc"] else "a damaged model card"
+            raise InputError(f"{source} has {found}: {first['msg']}") from None
+
+
+def _task_fields(job: Job) -> dict[str, Any]:
+    data, count = job.data, len(job.data.class_names)
+    fields: dict[str, Any] = {"task": data.task, "class_names": data.class_names}
+    fields |= job.recipe.model_dump(include={"label_column", "path_column"})
+    if data.task == "multi-label":
+        fields["thresholds"] = [thresholds.DEFAULT] * count
+    elif data.task == "regression" and not job.recipe.training:  # A model from elsewhere predicts in the data's units.
+        fields |= {"target_mean": [0] * count, "target_std": [1] * count}
+    elif data.task == "regression":
+        labels = data.training.labels
+        std = np.where((labels == labels[0]).all(0), 1, labels.std(0))
+        fields |= {"target_mean": labels.mean(0).tolist(), "target_std": std.tolist()}
+    return fields
 
 
 def _per_channel(flag: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:

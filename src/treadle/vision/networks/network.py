@@ -12,7 +12,7 @@ from treadle.engine.compile import FrozenFunction, is_stock
 from treadle.engine.core import Frame, KeyedRNG, Program, Tensors, make_key, with_retries
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.networks.model_card import ModelCard
-from treadle.vision.scoring.task import TASKS
+from treadle.vision.scoring.task import Task
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -50,7 +50,7 @@ class LinearHead(NamedTuple):
 
 
 class Network(ABC):
-    """A model with its model card. `program` maps NHWC pixels from 0 to 255 to logits."""
+    """A model with its model card. `program` maps NHWC pixels from 0 to 255 to logits, or to standardised targets."""
 
     suffix: str
     """The suffix of the file that `save` writes."""
@@ -62,7 +62,6 @@ class Network(ABC):
         self, card: ModelCard, program: Program, head: Sequence[Tensor], notes: Sequence[str] = (), *, pretrained: bool
     ) -> None:
         self.card = card
-        self.task = TASKS[card.task](card.class_names)
         self.pretrained = pretrained
         self.has_trained_head = False
         """Whether the model comes from an earlier run that shares some classes with this one."""
@@ -73,6 +72,10 @@ class Network(ABC):
         self.frozen_functions: dict[object, FrozenFunction] = {}
         """The traced forms of this network's methods, which all of a run's feature extractors share."""
         self._key = make_key(0)
+
+    @property
+    def task(self) -> Task:
+        return self.card.make_task()
 
     @property
     @abstractmethod
@@ -116,7 +119,7 @@ class Network(ABC):
 
     @abstractmethod
     def to_onnx(self) -> "ModelProto":
-        """Return a graph from `images` to `probabilities`, for any batch size. The weights must be float32."""
+        """Return a graph from `images` to the task's activation, for any batch size. The weights must be float32."""
 
     def save_with(self, lineage: Lineage, path: Path) -> None:
         self.card = self.card.model_copy(update={"lineage": lineage.to_dict()})
@@ -155,10 +158,10 @@ def frozen_layers(layers: Sequence[_Layer], depth: float) -> Sequence[_Layer]:
     return layers[: round(len(layers) * (1 - depth))]
 
 
-def describe_head(old_names: Sequence[str], names: Sequence[str]) -> str:
-    if not (known := len(set(old_names) & set(names))):
-        return f"new head for {len(names):,} classes"
-    return "keeping the existing head" + f" for {known:,} of the {len(names):,} classes" * (known < len(names))
+def describe_head(old_names: Sequence[str], card: ModelCard) -> str:
+    if not (known := len(set(old_names) & set(card.class_names))):
+        return f"new head for {card.outputs_text}"
+    return "keeping the existing head" + f" for {known:,} of the {card.outputs_text}" * (known < len(card.class_names))
 
 
 def noise_images(shape: Sequence[int], count: int = 2) -> Tensor:
@@ -167,4 +170,8 @@ def noise_images(shape: Sequence[int], count: int = 2) -> Tensor:
 
 
 def is_softmax(output: Tensor) -> bool:
-    return output.ndim == 2 and bool((output >= 0).all() and ((output.float().sum(1) - 1).abs() < 1e-2).all())
+    return (
+        output.ndim == 2
+        and output.shape[1] > 1
+        and bool((output >= 0).all() and ((output.float().sum(1) - 1).abs() < 1e-2).all())
+    )

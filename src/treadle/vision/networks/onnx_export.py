@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from treadle.errors import UnsupportedError
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import noise_images
-from treadle.vision.scoring.task import TASKS
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import GraphProto, ModelProto
 
 OPSET = 18
+LOGITS = "logits"
+"""The name of the head's output in every graph that treadle writes."""
 
 
-class _Probabilities(nn.Module):
-    def __init__(self, logits: Callable[[Tensor], Tensor], card: ModelCard) -> None:
+class _Wrapper(nn.Module):
+    def __init__(self, logits: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.logits = logits
-        self.activation = TASKS[card.task](card.class_names).activation
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.activation(self.logits(images))
+        return self.logits(images)
 
 
 @contextmanager
@@ -48,10 +48,10 @@ def to_onnx(logits: Callable[[Tensor], Tensor], card: ModelCard) -> "ModelProto"
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), _symbolic_len(logits):
             program = torch.onnx.export(
-                _Probabilities(logits, card).eval(),
+                _Wrapper(logits).eval(),
                 (noise_images(card.shape),),
                 input_names=["images"],
-                output_names=["probabilities"],
+                output_names=[LOGITS],
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 verbose=False,
@@ -65,4 +65,29 @@ def to_onnx(logits: Callable[[Tensor], Tensor], card: ModelCard) -> "ModelProto"
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # These hold stack traces, which would leak this installation's paths.
+    append_activation(model.graph, card, model.graph.output[0].type.tensor_type.shape.dim[0].dim_value or "batch")
     return model
+
+
+def append_activation(graph: "GraphProto", card: ModelCard, batch: int | str) -> None:
+    """Make the task's activation of `LOGITS` the graph's only output."""
+    from onnx import TensorProto, helper
+
+    output, count = card.make_task().output_name, len(card.class_names)
+    if card.task == "regression":
+        std, mean, scaled = (f"treadle.{name}" for name in ("target_std", "target_mean", "scaled"))
+        # Constant nodes, since a stored tensor could be taken for a weight.
+        for name, values in {std: card.target_std, mean: card.target_mean}.items():
+            graph.node.append(
+                helper.make_node(
+                    "Constant", [], [name], value=helper.make_tensor(name, TensorProto.FLOAT, [count], values)
+                )
+            )
+        nodes = [helper.make_node("Mul", [LOGITS, std], [scaled]), helper.make_node("Add", [scaled, mean], [output])]
+    elif card.task == "multi-label":
+        nodes = [helper.make_node("Sigmoid", [LOGITS], [output])]
+    else:
+        nodes = [helper.make_node("Softmax", [LOGITS], [output], axis=1)]
+    graph.node.extend(nodes)
+    del graph.output[:]
+    graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, [batch, count]))

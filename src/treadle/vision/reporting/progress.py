@@ -13,6 +13,7 @@ from treadle.errors import printable
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
 from treadle.vision.job import Job, ignored_options
 from treadle.vision.run_files.directory import RunDirectory
+from treadle.vision.scoring import metrics
 from treadle.vision.scoring.records import Record, scores_in
 
 if TYPE_CHECKING:
@@ -30,11 +31,11 @@ def print_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task:
         return
     if summary["warning"]:
         say(printable(f"warning: {summary['warning']}"))
-    shown = set()
+    shown, metric = set(), metrics.by_name(summary["metric"])
     for name in (summary["split"], "test", "cross_validation") if summary["split"] else ():
         if (scores := scores_in(summary, name)) and scores["images"] not in shown:
             shown.add(scores["images"])
-            for line in format_scores(scores, "linear probe" if name == "cross_validation" else name, task):
+            for line in format_scores(scores, "linear probe" if name == "cross_validation" else name, task, metric):
                 say(printable(line))
     if "target_accuracy" in summary:
         epoch = summary["epoch_to_target"]
@@ -46,27 +47,40 @@ def print_outcome(summary: dict[str, Any] | None, directory: RunDirectory, task:
     say(f"the model is in {directory.path / summary['model_file']}, and the report in {directory.report}")
 
 
-def format_scores(scores: Record, name: str, task: "Task") -> list[str]:
-    main = f"{name} {task.format_main_score(scores)} on {scores['samples']:,} images of {scores['images']}"
-    return [main, task.format_other_scores(scores)]
+def format_scores(scores: Record, name: str, task: "Task", metric: metrics.Metric) -> list[str]:
+    main = f"{name} {metric.describe(scores)} on {scores['samples']:,} images of {scores['images']}"
+    return [main, task.format_other_scores(scores, metric)]
 
 
 def _class_count_table(data: Dataset) -> list[str]:
     """Return a table of image counts by class. With many classes, only the smallest and the largest are shown."""
-    counts = {name: np.bincount(x.labels, minlength=len(data.class_names)) for name, x in data.sets.items()}
+    classes, is_single = len(data.class_names), data.task == "single-label"
+    counts = {
+        n: np.bincount(x.labels, minlength=classes) if is_single else x.labels.sum(0) for n, x in data.sets.items()
+    }
     shown: list[int] = [*range(len(data.class_names))]
     if len(shown) > _CLASSES_SHOWN:
         order = np.argsort(counts["train"], kind="stable").tolist()
         shown = order[: _CLASSES_SHOWN // 2] + order[-_CLASSES_SHOWN // 2 :]
-    rows = [([*counts], "class")]
+    rows = [([*counts], "class" if is_single else "label")]
     rows += [([f"{each[label]:,}" for each in counts.values()], data.class_names[label]) for label in shown]
     lines = [
         "".join(f"{cell:>{len(name) + 2}}" for cell, name in zip(cells, counts, strict=True)) + f"  {label}"
         for cells, label in rows
     ]
     if hidden := len(data.class_names) - len(shown):
-        lines.insert(1 + _CLASSES_SHOWN // 2, f"  ... {hidden:,} more classes; split.csv lists them all")
+        lines.insert(
+            1 + _CLASSES_SHOWN // 2, f"  ... {hidden:,} more{' classes' * is_single}; split.csv lists them all"
+        )
     return lines
+
+
+def _target_ranges(data: Dataset) -> list[str]:
+    quantiles = np.quantile(data.training.labels[:, :_CLASSES_SHOWN], [0, 1, 0.5], axis=0).T
+    return [
+        "  {}: from {} to {} in training, with a median of {}".format(name, *map(metrics.number, values))
+        for name, values in zip(data.class_names, quantiles, strict=False)
+    ]
 
 
 class Display(logging.Handler):
@@ -103,11 +117,12 @@ class Display(logging.Handler):
     def on_start(self, updates: int) -> None:
         job, data, plan = self._job, self._job.data, self._job.plan
         self._say(f"data    {data.description}")
-        lines = [f"{len(data.class_names):,} classes, {'x'.join(map(str, data.shape))}"]
+        task = "" if data.task == "single-label" else f"{data.task}, "
+        lines = [f"{task}{self._network.card.outputs_text}, {'x'.join(map(str, data.shape))}"]
         for part, images in data.sets.items():
             folds = f", in {job.recipe.folds} folds" if part == "train" and job.recipe.folds else ""
             lines.append(f"{part}: {len(images):,} images of {data.location(part)}{folds}")
-        lines += _class_count_table(data)
+        lines += _target_ranges(data) if data.task == "regression" else _class_count_table(data)
         if (level := data.white_level) != WHITE_16_BIT:
             lines.append(f"the 16-bit images use {level.bit_length()} bits, so {level:,} is read as white")
         for line in (*lines, *data.notes):
@@ -152,11 +167,14 @@ class Display(logging.Handler):
 
     def on_log(self, record: dict[str, Any]) -> None:
         updates = record["updates"]
-        parts = [self._epoch(updates), f"loss {record['loss']:.3f}", f"accuracy {record['training_accuracy']:.1%}"]
+        parts = [self._epoch(updates), f"loss {record['loss']:.3f}"]
+        for name in self._network.task.training_metrics:
+            parts.append(f"{metrics.METRICS[name].title} {metrics.METRICS[name].text(record[f'training_{name}'])}")
         if updates % self._job.updates_per_epoch:
             parts.insert(1, f"update {updates:,}/{self._job.updates:,}")
-        if "validation_accuracy" in record:
-            parts.append(f"{self._job.monitored_set} {record['validation_accuracy']:.1%}")
+        if (metric := metrics.by_name(self._job.metric)).validation_key in record:
+            title = "" if metric.key in self._network.task.training_metrics else f"{metric.title} "
+            parts.append(f"{self._job.monitored_set} {title}{metric.text(record[metric.validation_key])}")
         self._say("  ".join(parts if self._bar else [*parts, self._speed_text]))
 
     def _epoch(self, updates: int) -> str:

@@ -7,7 +7,8 @@ from treadle.engine.distributed import world_group
 from treadle.version import __version__
 from treadle.vision.job import Job
 from treadle.vision.networks.model_card import ModelCard
-from treadle.vision.scoring.records import Record, scores_in
+from treadle.vision.scoring.metrics import Metric
+from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import ScoredSet
 from treadle.vision.scoring.task import Task
 from treadle.vision.training.epochs import EpochLoop
@@ -21,8 +22,13 @@ def score_summary(scored: Sequence[ScoredSet], task: Task) -> Record:
         summary |= each.record(task.score_names, each.name)
     for first in scored[:1]:
         summary |= first.record(task.score_names, "validation") | {"split": first.name}
-        summary["warning"] = task.baseline_warning(scores_in(summary), first.reader.images.labels)
+        summary["warning"] = first.scores.warning()
     return summary
+
+
+def main_keys(task: Task, metric: Metric) -> list[str]:
+    """Return the scores to give for the best epoch and for the probe: the task's usual one, and `metric`."""
+    return [task.default_metric.validation_key, metric.validation_key]
 
 
 def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
@@ -35,7 +41,9 @@ def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
         "epochs": trainer.updates // job.updates_per_epoch,
         "global_batch_size": job.plan.global_batch,
         "images_per_second": rate or loop.state.latest.get("images_per_second"),
-        **loop.state.summary(job.recipe),
+        **loop.state.summary(job.recipe, main_keys(card.make_task(), loop.metric)),
+        "task": card.task,
+        "metric": job.metric,
         "model_name": card.model_name,
         "input_shape": card.shape,
         "device": hardware.default_device().type,
@@ -44,6 +52,7 @@ def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
         "compiled": trainer.compiled,
         "classes": len(job.data.class_names),
         "class_names": job.data.class_names,
+        **({"thresholds": dict(zip(card.class_names, card.thresholds, strict=True))} if card.thresholds else {}),
         "data_fingerprint": job.data.fingerprint(),
         "treadle_version": __version__,
     }

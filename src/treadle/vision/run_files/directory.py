@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -35,6 +35,19 @@ _MAY_CHANGE_ON_RESUME = {
     *in_group(LAYOUT),
     *in_group(HINTS),
 }
+
+
+class FoldOutputs(NamedTuple):
+    """The cross-validated images, with their out-of-fold outputs and, for several labels, their folds' thresholds."""
+
+    digests: Digests
+    outputs: NDArray[np.float32]
+    thresholds: NDArray[np.float32] | None = None
+
+    def select(self, rows: NDArray[np.int64]) -> "FoldOutputs":
+        return FoldOutputs(
+            self.digests[rows], self.outputs[rows], None if self.thresholds is None else self.thresholds[rows]
+        )
 
 
 def model_in(path: Path, *, best: bool = False) -> Path:
@@ -106,6 +119,8 @@ class RunDirectory:
         """Return the command for a new run that starts from this one's model, on the recipe's data."""
         data = [str(recipe.dataset_path)] if recipe.dataset_path else []
         data += ["--dataset", recipe.dataset] if recipe.dataset else []
+        for name in ("task", "label-column", "path-column"):
+            data += [f"--{name}={value}"] if (value := getattr(recipe, name.replace("-", "_"))) else []
         data += ["--synthetic-data", recipe.synthetic_data] if recipe.synthetic_data else []
         data += ["--skip-unreadable"] * recipe.skip_unreadable + ["--validation", "false"] * (not recipe.validation)
         return shlex.join(["treadle", "train", *data, "--weights", str(self.path.absolute()), *flags])
@@ -175,16 +190,16 @@ class RunDirectory:
         """Return the digests of unreadable images that stopped the run. A resume accepts replacements for them."""
         return np.fromfile(self._damaged, "<u8") if self._damaged.exists() else np.empty(0, np.uint64)
 
-    def write_fold_outputs(self, digests: Digests, outputs: NDArray[np.float32]) -> None:
-        files.write_bytes(self._fold_outputs, safetensors.numpy.save({"digests": digests, "outputs": outputs}))
+    def write_fold_outputs(self, folds: FoldOutputs) -> None:
+        arrays = {name: array for name, array in folds._asdict().items() if array is not None}
+        files.write_bytes(self._fold_outputs, safetensors.numpy.save(arrays))
 
-    def read_fold_outputs(self) -> tuple[Digests, NDArray[np.float32]]:
-        """Return the digests of the cross-validated images, and their out-of-fold logits."""
+    def read_fold_outputs(self) -> FoldOutputs:
         if not self._fold_outputs.exists():
-            return np.empty(0, np.uint64), np.empty(0, np.float32)
+            return FoldOutputs(np.empty(0, np.uint64), np.empty(0, np.float32))
         try:
             stored = safetensors.numpy.load_file(self._fold_outputs)
-            return stored["digests"], stored["outputs"]
+            return FoldOutputs(stored["digests"], stored["outputs"], stored.get("thresholds"))
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{self._fold_outputs} is damaged: {error}") from None
 

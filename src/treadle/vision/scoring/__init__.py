@@ -1,3 +1,14 @@
-"""The task (its loss, metrics and activation), and scores on labelled images."""
+"""The tasks (each with its loss, activation and scores), and the metrics that decide which model is better."""
 
-__all__ = ["records", "scores", "task"]
+__all__ = [
+    "class_weights",
+    "label_matching",
+    "metrics",
+    "multi_label",
+    "records",
+    "regression",
+    "scores",
+    "single_label",
+    "task",
+    "thresholds",
+]

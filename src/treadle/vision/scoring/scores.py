@@ -1,105 +1,85 @@
-"""Classification metrics on labelled images: accuracy with its interval, F1 and the confusion matrix."""
+"""`Scores`: a model's results on labelled images, overall, for each class or target, and for each image."""
 
-import math
-from collections import Counter
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.vision.data.dataset import Labels
 from treadle.vision.data.loading.loader import InputSource
+from treadle.vision.scoring.records import Record
 
 MISTAKES_KEPT = 48
-MIN_CLASSES_FOR_TOP_5 = 10
-"""With fewer classes, top-5 accuracy is close to 100% and says nothing."""
-_Z = 1.959963984540054
-"""The z-score of a two-sided 95% interval."""
+
+Cell = str | float | Decimal
+"""A cell of a CSV file: the user's text, a computed number, or one of the user's numbers with all its digits."""
 
 
-class ImageResults(NamedTuple):
-    """Arrays with one entry for each image."""
+class Column(NamedTuple):
+    """A column of the table of `Scores.by_class`."""
 
-    labels: NDArray[np.int64]
-    predictions: NDArray[np.int64]
-    probabilities: NDArray[np.float64]
-    """The probability of the predicted class."""
-    losses: NDArray[np.float64]
-    in_top_5: NDArray[np.bool_]
+    key: str
+    title: str
+    format: Callable[[Any], str] | None = None
+    """None for a column of text."""
+
+    def text(self, row: Record) -> str:
+        return "" if row[self.key] is None else (self.format or str)(row[self.key])
 
 
-class Scores:
-    """Accumulates batches of logits. Finish calling `add` before reading any result, since results are cached."""
+class Scores(ABC):
+    """Accumulates batches of outputs. Finish calling `add` before reading any result, since results are cached."""
 
-    def __init__(self, classes: int) -> None:
-        self._classes = classes
-        self._parts: list[list[NDArray[Any]]] = []
+    columns: Sequence[Column]
 
-    def add(self, logits: Tensor, targets: NDArray[np.int64]) -> Self:
-        labels, log_probs = torch.from_numpy(targets), logits.double().log_softmax(-1)
-        losses, (best, predicted) = -log_probs.gather(1, labels[:, None])[:, 0], log_probs.max(-1)
-        # A stable sort breaks ties towards the lower class index, so the top 5 always include the prediction.
-        top = log_probs.sort(dim=-1, descending=True, stable=True).indices[:, :5]
-        in_top_5 = (top == labels[:, None]).any(1)
-        self._parts.append([x.numpy() for x in (labels, predicted, best.exp(), losses, in_top_5)])
+    def __init__(self) -> None:
+        self._parts: list[Sequence[NDArray[Any]]] = []
+
+    def add(self, outputs: Tensor, labels: Labels) -> Self:
+        self._parts.append(self._per_image(outputs, labels))
         return self
 
     @cached_property
-    def per_image(self) -> ImageResults:
-        return ImageResults(*map(np.concatenate, zip(*self._parts, strict=True)))
+    def _arrays(self) -> list[NDArray[Any]]:
+        return [*map(np.concatenate, zip(*self._parts, strict=True))]
 
-    @cached_property
-    def confusion(self) -> Counter[tuple[int, int]]:
-        """The number of images for each (label, prediction)."""
-        return Counter(zip(self.per_image.labels.tolist(), self.per_image.predictions.tolist(), strict=True))
+    @abstractmethod
+    def _per_image(self, outputs: Tensor, labels: Labels) -> Sequence[NDArray[Any]]:
+        """Return what is kept of a batch, as arrays with an entry for each image."""
 
+    @abstractmethod
+    def summary(self) -> Record:
+        """Return the overall scores, with `loss` and `samples`."""
+
+    @abstractmethod
+    def by_class(self) -> list[Record]:
+        """Return a row for each class, label or target. A score that is undefined is None."""
+
+    @abstractmethod
+    def weakest_first(self) -> list[Record]:
+        """Return the rows of `by_class` that have scores, in the report's order."""
+
+    @abstractmethod
     def mistakes(self) -> list[int]:
-        """Return the indices of the misclassified images with the highest losses."""
-        wrong = np.flatnonzero(self.per_image.labels != self.per_image.predictions)
-        return wrong[np.argsort(-self.per_image.losses[wrong], kind="stable")[:MISTAKES_KEPT]].tolist()
+        """Return the indices of the worst predictions, the worst first."""
 
-    def summary(self) -> dict[str, Any]:
-        """Return the overall metrics. Macro F1 averages only the classes that have images or predictions."""
-        (samples, predicted, correct), count = self._counts(), len(self.per_image.labels)
-        low, high = interval(int(correct.sum()), count)
-        present, top_5 = samples + predicted > 0, {"top5_accuracy": float(self.per_image.in_top_5.mean())}
-        return {
-            "accuracy": int(correct.sum()) / count,
-            "accuracy_low": low,
-            "accuracy_high": high,
-            "baseline_accuracy": int(samples.max()) / count,
-            "macro_f1": float(np.mean(2 * correct[present] / (samples + predicted)[present])),
-            **(top_5 if self._classes >= MIN_CLASSES_FOR_TOP_5 else {}),
-            "loss": math.fsum(self.per_image.losses) / count,
-            "samples": count,
-        }
+    @abstractmethod
+    def describe(self, index: int) -> tuple[str, str]:
+        """Return an image's label and its prediction, for a caption."""
 
-    def by_class(self, class_names: Sequence[str]) -> list[dict[str, Any]]:
-        """Return a row for each class. A ratio with a zero denominator is None, and `accuracy` is the recall."""
-        ranked = sorted(self.confusion, key=self.confusion.__getitem__)
-        mistaken_for = {label: class_names[prediction] for label, prediction in ranked if prediction != label}
-        columns = zip(class_names, *(counts.tolist() for counts in self._counts()), strict=True)
-        return [
-            {
-                "class": name,
-                "samples": samples,
-                "precision": correct / predicted if predicted else None,
-                "recall": correct / samples if samples else None,
-                "f1": 2 * correct / (samples + predicted) if samples + predicted else None,
-                "accuracy": correct / samples if samples else None,
-                "mistaken_for": mistaken_for.get(label),
-            }
-            for label, (name, samples, predicted, correct) in enumerate(columns)
-        ]
+    @abstractmethod
+    def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
+        """Return the header of `evaluate --format csv`, and a row for each image. Neither has the path."""
 
-    def _counts(self) -> list[NDArray[np.int64]]:
-        """Return, for each class, the numbers of images, of predictions and of correct predictions."""
-        labels, predictions = self.per_image[:2]
-        return [np.bincount(x, minlength=self._classes) for x in (labels, predictions, labels[labels == predictions])]
+    @abstractmethod
+    def warning(self) -> str | None:
+        """Return a warning if the model does no better than a constant prediction."""
 
 
 @dataclass(frozen=True)
@@ -112,13 +92,26 @@ class ScoredSet:
     scores: Scores
     reader: InputSource
 
-    def record(self, names: tuple[str, ...], prefix: str) -> dict[str, Any]:
+    def record(self, names: tuple[str, ...], prefix: str) -> Record:
         values = dict.fromkeys(names) | self.scores.summary() | {"images": self.description}
         return {f"{prefix}_{key}": value for key, value in values.items()}
 
 
-def interval(correct: int, count: int) -> tuple[float, float]:
-    """Return the 95% Wilson score interval of a proportion."""
-    middle = (correct + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4) / (count + _Z**2)
-    return (middle - half if correct else 0.0), (middle + half if correct < count else 1.0)
+def worst(losses: NDArray[np.float64], wrong: NDArray[np.bool_]) -> list[int]:
+    """Return the indices of the wrong predictions that have the highest losses."""
+    rows = np.flatnonzero(wrong)
+    return rows[np.argsort(-losses[rows], kind="stable")[:MISTAKES_KEPT]].tolist()
+
+
+def retrieval_scores(samples: int, predicted: int, correct: int) -> Record:
+    """Return one class's or label's count, precision, recall and F1."""
+    return {
+        "samples": samples,
+        "precision": correct / predicted if predicted else None,
+        "recall": correct / samples if samples else None,
+        "f1": 2 * correct / (samples + predicted) if samples + predicted else None,
+    }
+
+
+def no_better_than(baseline: str) -> str:
+    return f"the model is no better than {baseline}; check the labels, or train on more images or for longer"

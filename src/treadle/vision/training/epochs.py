@@ -26,9 +26,11 @@ from treadle.vision.data.loading.augment_torch import DeviceAugmenter
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.loader import InputSource, TrainingBatches, evaluation_chunks, training_reader
 from treadle.vision.data.loading.reader import ImageReader
+from treadle.vision.data.splits.sampling import uniform
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
 from treadle.vision.run_files.directory import RunDirectory
+from treadle.vision.scoring import metrics, thresholds
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Scores
 from treadle.vision.training.history import History
@@ -36,6 +38,9 @@ from treadle.vision.training.lr_schedule import learning_rate
 from treadle.vision.training.trainer import build_trainer
 
 log = logging.getLogger("treadle")
+
+_THRESHOLD_IMAGES = 1000, 20_000
+"""Without a probe, thresholds are tuned on a tenth of the training images, within these limits."""
 
 
 class ProgressListener(Protocol):
@@ -67,6 +72,8 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
         self.last_scores: Scores | None = None
         self.best: Tensors = {}
         """The best epoch's weights. Kept only when fine-tuning from a linear probe, which restores them at the end."""
+        self.metric = metrics.by_name(job.metric)
+        self._thresholds_update: int | None = None
 
     def stop(self) -> None:
         super().stop()
@@ -80,6 +87,7 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
         distortion = PillowAugmentation(**recipe.model_dump(include=set(PillowAugmentation.__annotations__)))
         shuffle, cache_bytes = recipe.shuffle and not recipe.deterministic, recipe.cache_mib << 20
         on_device = DeviceAugmenter(hardware.default_device()) if recipe.augment_on_device else None
+        training = replace(training, labels=self._network.task.encode(training.labels))
 
         def batches(updates: range) -> Iterable[Any]:
             reader = training_reader(training, preprocessing, augmentation, self._decoders, cache_bytes)
@@ -128,6 +136,22 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
         if self.finished:
             self._check_weights()
         return self.finished
+
+    def tune_thresholds(self) -> None:
+        """Tune a multi-label model's thresholds for its current weights, on training images, which are never scored."""
+        if not (card := self._network.card).thresholds:
+            return
+        images, (least, most) = self._job.data.training, _THRESHOLD_IMAGES
+        order = np.argsort(uniform(images.digests, self._job.recipe.seed, "thresholds"), kind="stable")
+        images = images.select(np.sort(order[: min(max(len(images) // 10, least), most)]))
+        outputs = self.outputs(ImageReader(images, card.preprocessing, self._decoders))
+        self._network.card = card.with_thresholds(thresholds.tune(outputs, images.labels))
+
+    def update_thresholds(self) -> None:
+        """Tune the thresholds if training has changed the weights. A fine-tuned probe keeps the probe's thresholds."""
+        if self.trainer.updates not in (0, self._thresholds_update) and not self._job.has_probe:
+            self.tune_thresholds()
+            self._thresholds_update = self.trainer.updates
 
     def validate(self, inputs: InputSource) -> Record:
         self.last_scores = self.score(inputs)
@@ -184,8 +208,9 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
 
     def _score_epoch(self, record: Record) -> None:
         assert self._loaders.validation
+        self.update_thresholds()
         record |= self.validate(self._loaders.validation)
-        self.state.rank(record, self._network.task, selects_best=self._job.monitored_set != "test")
+        self.state.rank(record, self.metric, selects_best=self._job.monitored_set != "test")
         self.state.check_target(record, self._job.recipe.target_accuracy)
 
     def _keep_best(self) -> None:

@@ -1,13 +1,14 @@
 """What an image run keeps besides the engine's `LoopState`: its baseline, its lowest loss and its target."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
 from treadle.engine.fitting import LoopState
 from treadle.vision.options.recipe import Recipe
+from treadle.vision.scoring.metrics import Metric
 from treadle.vision.scoring.records import Record
-from treadle.vision.scoring.task import Task
 
 _SWEEP_WIDTH = 0.0008
 
@@ -25,22 +26,22 @@ class History(LoopState):
             fields["metric_sums"] = {"accuracy": fields.pop("accuracy_sum")}
         return cls(**fields)
 
-    def rank(self, record: Record, task: Task, *, selects_best: bool) -> None:
+    def rank(self, record: Record, metric: Metric, *, selects_best: bool) -> None:
         """Update `best`. A new lowest loss also resets `--patience`. For a test set, `best` is just the latest."""
         lower = self.least_loss is None or record["validation_loss"] < self.least_loss
         self.least_loss = record["validation_loss"] if lower else self.least_loss
-        eligible = not (selects_best and self.baseline) or task.beats(record, self.baseline)
+        eligible = not (selects_best and self.baseline) or metric.beats(record, self.baseline)
         self.compete(
-            record, task.sort_key if selects_best else itemgetter("updates"), eligible=eligible, improved=lower
+            record, metric.sort_key if selects_best else itemgetter("updates"), eligible=eligible, improved=lower
         )
 
     def check_target(self, record: Record, target: float | None) -> None:
         if not self.on_target and target is not None and record["validation_accuracy"] >= target:
             self.on_target = record
 
-    def summary(self, recipe: Recipe) -> Record:
+    def summary(self, recipe: Recipe, metric_keys: Sequence[str]) -> Record:
         summary = {
-            "best_validation_accuracy": self.best.get("validation_accuracy"),
+            **{f"best_{key}": self.best.get(key) for key in metric_keys},
             "best_epoch": self.best.get("epoch"),
             "time_to_train": self.seconds,
             "compile_seconds": self.compile_seconds,

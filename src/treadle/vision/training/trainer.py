@@ -10,6 +10,7 @@ from treadle.engine.pipelining import LayerCost
 from treadle.engine.trainer import Trainer
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
+from treadle.vision.scoring import class_weights
 from treadle.vision.training import optimizers
 from treadle.vision.training.lr_schedule import learning_rate
 
@@ -29,17 +30,19 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     )
     # The EMA must see every update, and is updated only when the trainer yields, so yield after each one.
     limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
+    task, balance = network.task, class_weights.for_training(job.recipe.class_weights, job.data)
     return Trainer(
         network.program,
-        partial(network.task.loss, smoothing=job.recipe.label_smoothing or 0.0),
+        partial(task.loss, smoothing=job.recipe.label_smoothing or 0.0, balance=balance),
         optimizer,
         replace(job.plan, updates_per_execution=job.execution_length(limit)),
         scheduler=LambdaLR(optimizer, lambda update: learning_rate(job, update)),
-        metrics=network.task.metrics,
+        metrics=task.training_metrics,
     )
 
 
 def survey(job: Job, network: Network) -> list[LayerCost]:
     size = job.plan.micro_batch
-    batch = torch.zeros(size, *network.card.shape, dtype=torch.uint8), torch.zeros(size, dtype=torch.int64)
+    targets = network.task.encode(job.data.training.labels[:1]).repeat(size, 0)
+    batch = torch.zeros(size, *network.card.shape, dtype=torch.uint8), torch.from_numpy(targets)
     return build_trainer(job, network).survey(batch)

@@ -19,9 +19,11 @@ from torch import Tensor, nn
 from treadle.engine.distributed import world_group
 from treadle.engine.plan import Plan
 from treadle.engine.trainer import Trainer
+from treadle.vision.data.dataset import Labels
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.networks.network import LinearHead
-from treadle.vision.scoring.task import Labels, Task
+from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
+from treadle.vision.scoring.task import Task
 
 STRENGTHS = tuple(np.geomspace(1e-2, 3e-6, 7).tolist())
 """The L2 penalties to try, for features whose variances sum to about 1."""
@@ -51,6 +53,7 @@ class LinearProbe:
         weights: A loss weight for each image, so that a class-balanced sample stands for the full dataset.
         prior: An earlier head. The L2 penalty pulls the weights towards it instead of towards zero.
         prior_is_independent: True if `prior` never trained on these images, so that cross-validation may use it.
+        balance: How the loss treats unequal classes.
     """
 
     def __init__(
@@ -62,12 +65,15 @@ class LinearProbe:
         prior: LinearHead | None = None,
         *,
         prior_is_independent: bool = False,
+        balance: Balance = UNWEIGHTED,
     ) -> None:
-        self._task = task
+        if balance.weights and labels.ndim == 1:  # As image weights they shape the axes too, so the steps stay large.
+            weights, balance = weights * np.array(balance.weights)[labels], balance._replace(weights=())
+        self._task, self._balance = task, balance
         self._prior = prior
         self._prior_is_independent = prior_is_independent
         self._features = features
-        self._labels = torch.from_numpy(labels)
+        self._labels = torch.from_numpy(task.encode(labels))
         self._weights = torch.from_numpy(weights / weights.sum()).float()
         self._axes = cache(lambda width: world_group().from_rank_zero(lambda: self._principal_axes(width)))
 
@@ -93,7 +99,8 @@ class LinearProbe:
 
     def _loss(self, head: LinearHead, mask: Mask) -> float:
         rows = torch.from_numpy(mask)
-        return float(self._task.losses(head(self._features[rows]), self._labels[rows]) @ self._weights[rows])
+        losses = self._task.losses(head(self._features[rows]), self._labels[rows], 0, self._balance)
+        return float(losses @ self._weights[rows])
 
     def _fit(self, width: int, problems: Sequence[tuple[Mask, float]]) -> Iterator[LinearHead]:
         axes, outputs, prior = self._axes(width), len(self._task.names), self._prior
@@ -106,7 +113,10 @@ class LinearProbe:
         variances = F.pad(axes.variances, (0, 1), value=1)[:, None]
         # Leaving images out can raise the curvature, so raise the bound for heads with under 80% of the weight.
         curvatures = self._task.curvature * variances * (0.8 / totals).clamp(min=1)
-        heads = _Heads((curvatures + penalties).rsqrt(), penalties, torch.tensor(uses_prior).float(), outputs)
+        curvatures = curvatures[..., None] * torch.tensor(self._balance.weights or [1]).clamp(min=1)
+        heads = _Heads(
+            (curvatures + penalties[..., None]).rsqrt(), penalties, torch.tensor(uses_prior).float(), outputs
+        )
         inputs = F.pad((self._features[:, :width] - axes.mean) @ axes.directions, (0, 1), value=1)
         offsets = prior(self._features) if prior else torch.zeros(len(inputs), 1)
         self._train(heads, (inputs, offsets), weights / totals)
@@ -129,7 +139,8 @@ class LinearProbe:
 
         def loss(output: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor]) -> Tensor:
             (outputs, penalty), (labels, weights) = output, target
-            losses = self._task.losses(outputs.flatten(0, 1), labels.repeat_interleave(outputs.shape[1], 0))
+            repeated = labels.repeat_interleave(outputs.shape[1], 0)
+            losses = self._task.losses(outputs.flatten(0, 1), repeated, 0, self._balance)
             return (losses.view_as(weights) * weights).sum(1) + penalty
 
         optimizer = torch.optim.SGD(heads.parameters(), lr=1, momentum=0.9, nesterov=True)
@@ -159,8 +170,8 @@ class _Heads(nn.Module):
 
     def __init__(self, preconditioner: Tensor, penalties: Tensor, uses_prior: Tensor, outputs: int) -> None:
         super().__init__()
-        self.scaled = nn.Parameter(torch.zeros(*preconditioner.shape, outputs))
-        self.register_buffer("preconditioner", preconditioner[..., None], persistent=False)
+        self.scaled = nn.Parameter(torch.zeros(*penalties.shape, outputs))
+        self.register_buffer("preconditioner", preconditioner, persistent=False)
         self.register_buffer("penalties", penalties[..., None], persistent=False)
         self.register_buffer("uses_prior", uses_prior[:, None], persistent=False)
 

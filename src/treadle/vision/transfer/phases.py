@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engine.distributed import world_group
@@ -18,11 +19,13 @@ from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Augmentation
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.splits.lineage import Lineage
-from treadle.vision.data.splits.sampling import NO_FOLD, Indices, balanced_order
+from treadle.vision.data.splits.sampling import NO_FOLD, Indices, balanced_order, strata
 from treadle.vision.job import Job
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import LinearHead, Network
+from treadle.vision.scoring import class_weights, metrics, thresholds
 from treadle.vision.scoring.records import Record
+from treadle.vision.scoring.scores import Scores
 from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
 from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import FeatureExtractor, Progress
@@ -50,6 +53,17 @@ class HeldOut:
 
     images: ImageSet
     outputs: Tensor
+    thresholds: NDArray[np.float32] | None = None
+    """In a multi-label cross-validation: each image's thresholds, which were tuned on the other folds."""
+
+    def select(self, mask: Mask) -> "HeldOut | None":
+        per_image = None if self.thresholds is None else self.thresholds[mask]
+        return (
+            HeldOut(self.images.select(mask), self.outputs[torch.from_numpy(mask)], per_image) if mask.any() else None
+        )
+
+    def scores(self, card: ModelCard) -> Scores:
+        return card.make_task(self.thresholds).scores().add(self.outputs, self.images.labels)
 
 
 def first_model_images(job: Job) -> int:
@@ -72,7 +86,8 @@ class Phases:
         self._job, self._network, self._cards, self._inherited = job, network, cards, job.inherited
         self._listener, self._save_model, self._stopping = listener, save_model, stopping
         self._task, self._extractor = network.task, FeatureExtractor(job, network, decoders)
-        self._strata = network.task.strata(job.data.training.labels)
+        self._strata = strata(job.data.training.labels)
+        self._balance = class_weights.for_training(job.recipe.class_weights, job.data)
         self._sample_order = balanced_order(self._strata, job.data.training.digests, job.recipe.seed)
         head = network.linear_head() if network.has_trained_head else None
         self._prior = LinearHead(*(x.detach().float().cpu().clone() for x in head)) if head else None
@@ -130,13 +145,13 @@ class Phases:
         probe, folds = self._make_probe(features, rows), job.folds[rows]
         self._hyperparameters = probe.choose(folds, network.feature_widths, _PROBE_BUDGET)
         scored = job.recipe.folds and job.recipe.validation
-        held = [folds == fold for fold in np.unique(folds[folds != NO_FOLD])] if scored else []
+        held = [folds == fold for fold in np.unique(folds[folds != NO_FOLD]) if scored or network.card.thresholds]
         self._probe_head, *others = probe.fit(self._hyperparameters, held)
         network.set_linear_head(self._probe_head)
+        if held:
+            self._cross_validate(features, held, others, scored=bool(scored))
         if save:
             self._save_model(self.lineage)
-        if held:
-            self._cross_validate(features, held, others)
         self.held_out = self._predict(validation, self._probe_head) if validation else self.cross_validation
         return self._score(self.held_out)
 
@@ -150,8 +165,11 @@ class Phases:
             if job.updates:
                 log.info("skipping fine-tuning, since %s", reason)
             return True
+        probe_card, cuts = network.card, np.array(network.card.thresholds, np.float32)
         if job.cross_validates and val_set:
             network.set_linear_head(self._first_fold_head)
+            cuts = cuts if val_set.thresholds is None else val_set.thresholds[0]
+        network.card = probe_card.with_thresholds(self._smoothed(cuts))
         before, loaders = network.snapshot(), self._make_loaders(loop, trained, val_set)
         # Count the images behind an inherited head as seen by the backbone, because gradients flow through that head.
         backbone_saw = np.setdiff1d(np.append(digests, self._inherited.head), digests[~trained])
@@ -167,26 +185,41 @@ class Phases:
         if not self.tuned:
             network.restore(before)
             network.set_linear_head(self._probe_head)
+            network.card = probe_card
             log.info("fine-tuning did not beat the linear probe; keeping the probe")
             return True
         network.restore(loop.best or loop.ema_snapshot())
         if val_set and loaders.validation:
-            self.held_out = replace(val_set, outputs=loop.outputs(loaders.validation))
+            per_image = None if val_set.thresholds is None else self._smoothed(val_set.thresholds)
+            self.held_out = HeldOut(val_set.images, loop.outputs(loaders.validation), per_image)
             log.info("fine-tuning beat the linear probe; keeping epoch %g", loop.state.best["epoch"])
         if job.cross_validates and val_set:
             self._refit_head()
+            network.card = probe_card
         self.lineage = lineage
         return True
+
+    def _smoothed(self, cuts: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Move the probe's thresholds as label smoothing moves the probabilities."""
+        smoothing = self._job.recipe.label_smoothing or 0
+        return (cuts * (1 - smoothing) + smoothing / 2).astype(np.float32)
 
     def _quick_probe(self, features: Tensor, rows: Indices) -> tuple[LinearProbe, Hyperparameters]:
         probe = self._make_probe(features, rows)
         return probe, probe.choose(self._job.folds[rows], self._network.feature_widths[:1], _FIRST_MODEL_BUDGET)
 
     def _make_probe(self, features: Tensor, rows: Indices) -> LinearProbe:
-        images, strata, seen = self._job.data.training.select(rows), self._strata[rows], self._inherited.seen
-        weights = np.bincount(self._strata)[strata] / np.bincount(strata)[strata]
+        images, weights, seen = self._job.data.training.select(rows), self._sample_weights(rows), self._inherited.seen
         unseen = len(seen) > 0 and not np.isin(images.digests, seen).any()
-        return LinearProbe(self._task, features, images.labels, weights, self._prior, prior_is_independent=unseen)
+        return LinearProbe(
+            self._task,
+            features,
+            images.labels,
+            weights,
+            self._prior,
+            prior_is_independent=unseen,
+            balance=self._balance,
+        )
 
     def _predict(self, images: ImageSet, head: LinearHead) -> HeldOut:
         outputs, preprocessing = [], self._network.card.preprocessing
@@ -197,26 +230,45 @@ class Phases:
             outputs.append(head(self._extractor.features(preprocessing, images.select(part), progress, tokens=tokens)))
         return HeldOut(images, torch.cat(outputs))
 
-    def _cross_validate(self, features: Tensor, held: list[Mask], heads: list[LinearHead]) -> None:
-        """Collect the out-of-fold logits, except for images that an earlier run fine-tuned the backbone on."""
+    def _cross_validate(self, features: Tensor, held: list[Mask], heads: list[LinearHead], *, scored: bool) -> None:
+        """Collect the out-of-fold logits, and tune any thresholds on them.
+
+        They are not scored for the images that an earlier run fine-tuned the backbone on.
+        """
         images = self._job.data.training.select(self._probe_rows)
         unseen = ~np.isin(images.digests, self._inherited.backbone)
         outputs = torch.zeros(len(features), len(self._task.names))
         for rows, head in zip(map(torch.from_numpy, held), heads, strict=True):
             outputs[rows] = head(features[rows])
+        in_folds, per_image = np.any(held, 0), None
+        if self._network.card.thresholds:
+            self._network.card = self._network.card.with_thresholds(self._tune_thresholds(outputs, in_folds))
+        if not scored:
+            return
+        if self._network.card.thresholds:
+            per_image = np.zeros(outputs.shape, np.float32)
+            for fold in held:
+                per_image[fold] = self._tune_thresholds(outputs, in_folds & ~fold)
         if not unseen.all():
             log.info("not scoring %d images that the starting weights were trained on", (~unseen).sum())
-        scored, first = (mask & unseen for mask in (np.any(held, 0), held[0]))
-        self.cross_validation, self._first_fold = (
-            HeldOut(images.select(mask), outputs[torch.from_numpy(mask)]) if mask.any() else None
-            for mask in (scored, first)
-        )
+        whole = HeldOut(images, outputs, per_image)
+        self.cross_validation, self._first_fold = whole.select(in_folds & unseen), whole.select(held[0] & unseen)
         self._first_fold_head = heads[0]
+
+    def _tune_thresholds(self, outputs: Tensor, mask: Mask) -> NDArray[np.float32]:
+        """`outputs` and `mask` have an entry for each image of the probe's sample."""
+        rows, weights = self._probe_rows[mask], self._sample_weights(self._probe_rows)[mask]
+        return thresholds.tune(outputs[torch.from_numpy(mask)], self._job.data.training.labels[rows], weights)
+
+    def _sample_weights(self, rows: Indices) -> NDArray[np.float64]:
+        """Return the number of training images that each image of a sample stands for."""
+        sampled = self._strata[rows]
+        return np.bincount(self._strata)[sampled] / np.bincount(sampled)[sampled]
 
     def _score(self, held_out: HeldOut | None) -> Record | None:
         if held_out is None:
             return None
-        scores = self._task.scores().add(held_out.outputs, held_out.images.labels)
+        scores = held_out.scores(self._network.card)
         return {f"validation_{name}": value for name, value in scores.summary().items()}
 
     def _reason_to_skip(self, baseline: Record | None, images: int) -> str | None:
@@ -229,7 +281,7 @@ class Phases:
         if recipe.patience and recipe.validation:
             if baseline is None or baseline["validation_samples"] < MIN_VALIDATION_IMAGES:
                 return "there are too few validation images to measure an improvement"
-            if self._task.is_perfect(baseline):
+            if metrics.by_name(self._job.metric).is_perfect(baseline):
                 return "the linear probe already gets every validation image right"
         return None
 
@@ -240,6 +292,7 @@ class Phases:
         for each in filter(None, (tokens, self._validation_tokens)):
             self._extractor.fill_token_cache(preprocessing, each, self._progress("frozen blocks"))
         source = tokens.select(trained)
+        source = replace(source, images=replace(source.images, labels=self._task.encode(source.images.labels)))
         shuffle = job.recipe.shuffle and not job.recipe.deterministic
         batches = TokenBatches(source, Augmentation(), job.plan, range(0), job.recipe.seed, shuffle)  # type: ignore[arg-type]
         validation_tokens = self._validation_tokens or (tokens.select(~trained) if val_set else None)

@@ -89,8 +89,10 @@ def from_weights(job: Job, weights: Pretrained) -> BackboneNetwork:
     if old_card := weights.card:
         backbone, old_head = _load_backbone_and_head(weights, old_card)
         card = old_card.for_next_run(job, Path(weights.name), backbone.stride)
-        note = describe_head(old_card.class_names, card.class_names)
-        return BackboneNetwork(backbone, card, old_head.for_classes(old_card.class_names, card.class_names), (note,))
+        known = old_card.names_for(card.task)
+        return BackboneNetwork(
+            backbone, card, old_head.for_classes(known, card.class_names), (describe_head(known, card),)
+        )
     path = Path(weights.name)
     folder = path.parent if path.suffix.lower() == ".safetensors" else path
     name = weights.name.partition("@")[0] if on_hub(weights.name) else folder.name

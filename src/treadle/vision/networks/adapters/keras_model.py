@@ -38,10 +38,13 @@ if TYPE_CHECKING:
 _FINAL_ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
 """The class names of the layers and operations that may follow the head."""
 _SCALING_LAYERS = keras.layers.Rescaling, keras.layers.Normalization
+_LARGE_WEIGHT = 100
 _TORCH_NORM = NormLayer(name="batch_norm", momentum=0.9)
 
 
 class KerasNetwork(Network):
+    """A single-label `model` ends in its softmax. Any other ends in its head, and `save` appends the activation."""
+
     suffix = ".keras"
 
     def __init__(self, model: keras.Model, card: ModelCard, notes: tuple[str, ...] = (), *, pretrained: bool) -> None:
@@ -49,7 +52,7 @@ class KerasNetwork(Network):
         self._last_layer = [layer for layer in model.layers if layer.weights][-1]
         last = [layer for layer in self._last_layer._flatten_layers() if layer._trainable_variables][-1:]
         head = [variable.value for layer in last for variable in layer.weights]
-        super().__init__(card, lower(model, logits=True), head, notes, pretrained=pretrained)
+        super().__init__(card, lower(model, logits=card.task == "single-label"), head, notes, pretrained=pretrained)
 
     @property
     def has_batch_norm(self) -> bool:
@@ -75,11 +78,11 @@ class KerasNetwork(Network):
         others = [layer for layer in self.model.layers if layer is not self._last_layer]
         for layer in frozen_layers([*_weighted_layers(others)], depth) if depth else others:
             layer.trainable = False
-        self.program = lower(self.model, logits=True)
+        self.program = lower(self.model, logits=self.card.task == "single-label")
 
     def save(self, path: Path) -> None:
         with files.atomic_write(path) as scratch:
-            _recast(self.model, "float32", self.card.shape).save(scratch)
+            _with_activation(_recast(self.model, "float32", self.card.shape), self.card).save(scratch)
             with zipfile.ZipFile(scratch, "a") as archive:
                 archive.writestr(CARD_MEMBER, self.card.to_json())
 
@@ -93,6 +96,8 @@ def built_in(job: Job, name: str) -> KerasNetwork:
     options: dict[str, Any] = {"norm_layer": job.recipe.norm_layer, "preprocessing": partial(_normalise, card)}
     with _job_dtype_policy(job):
         model = ModelFactory.create_model(name, card.shape, len(card.class_names), **options)
+        if card.task != "single-label":
+            model = _with_head(model, card, ())[0]
     return KerasNetwork(model, card, pretrained=False)
 
 
@@ -117,12 +122,12 @@ def from_file(job: Job, path: Path) -> KerasNetwork:
     model = _recast(model, PRECISIONS[job.plan.precision][1], card.shape)
     model.trainable = True
     with _job_dtype_policy(job):
-        model, note = _with_head(model, card, old_card.class_names)
+        model, note = _with_head(model, card, old_card.names_for(card.task))
     return _make_network(job, model, card, (note,), pretrained=True)
 
 
 def from_model(job: Job, model: keras.Model, name: str) -> KerasNetwork:
-    """Adapt a user's model: prepend normalisation, unless it has its own, and end it with a softmax head."""
+    """Adapt a user's model: prepend normalisation, unless it has its own, and end it with the task's head."""
     graph, recipe = functional_of(model), job.recipe
     if graph and (len(graph.inputs) != 1 or len(graph.outputs) != 1 or len(graph.inputs[0].shape) != 4):
         raise InputError(f"{name} needs one input of shape (batch, height, width, channels), and one output")
@@ -191,14 +196,33 @@ def _read(path: Path, *, trust: bool) -> tuple[keras.Model, ModelCard | None]:
         with zipfile.ZipFile(path) as archive:
             card = ModelCard.read(archive.read(CARD_MEMBER), path) if CARD_MEMBER in archive.namelist() else None
         try:
-            return keras.saving.load_model(path, compile=False, safe_mode=True), card
+            return _without_activation(keras.saving.load_model(path, compile=False, safe_mode=True), card), card
         except (TypeError, ValueError):
             if card is None or not user_function.is_function_name(card.model_name):
                 raise
         user_function.check_trusted(card, path, trust=trust)
         module = user_function.module_of(card.model_name)
         custom_objects = {name: value for name, value in vars(module).items() if callable(value)}
-        return keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False), card
+        model = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=False)
+        return _without_activation(model, card), card
+
+
+def _with_activation(model: keras.Model, card: ModelCard) -> keras.Model:
+    """Return a model that gives probabilities, or predictions in the data's units, to those who load it in Keras."""
+    if card.task == "single-label":
+        return model
+    options = {"dtype": "float32", "name": f"treadle_{card.make_task().output_name}"}
+    if card.task == "regression":
+        layer = keras.layers.Rescaling([*card.target_std], [*card.target_mean], **options)
+    else:
+        layer = keras.layers.Activation("sigmoid", **options)
+    return keras.Model(model.inputs[0], layer(model.outputs[0]), name=model.name)
+
+
+def _without_activation(model: keras.Model, card: ModelCard | None) -> keras.Model:
+    if card is None or card.task == "single-label":
+        return model
+    return keras.Model(model.inputs[0], producer_of(model.outputs[0])[1][0], name=model.name)
 
 
 def _normalise(card: ModelCard, images: keras.KerasTensor) -> keras.KerasTensor:
@@ -212,36 +236,55 @@ def _normalise(card: ModelCard, images: keras.KerasTensor) -> keras.KerasTensor:
 def _with_head(
     model: keras.Model, card: ModelCard, old_classes: tuple[str, ...] | None, inputs: tuple[Any, Any] | None = None
 ) -> tuple[keras.Model, str]:
-    """Return a model that ends in a softmax over the card's classes, and a note for the user about its head.
+    """Return a model that ends in a head for the card's outputs, and a note for the user about its head.
 
     Args:
         old_classes: The classes of the existing head. If they are unknown, a head of the right size is kept.
         inputs: (a new `Input`, its preprocessed form). If given, the model is called on the second tensor.
     """
-    names, classes = card.class_names, len(card.class_names)
+    names, classes, is_single = card.class_names, len(card.class_names), card.task == "single-label"
     model, old = _without_head(model)
     images, x = (inputs[0], model(inputs[1])) if inputs else (model.inputs[0], model.outputs[0])
 
     with torch.no_grad():
         probabilities = old is None and is_softmax(model(noise_images(card.shape), training=False))
     if old is None and x.shape[1:] == (classes,) and old_classes in (None, names):
+        if not is_single:
+            _check_unbounded(model, card)
+            return keras.Model(images, x, name=model.name), describe_head(names, card)
         x = keras.ops.log(keras.ops.maximum(x, 1e-30)) if probabilities else x
-        return keras.Model(images, keras.layers.Softmax()(x), name=model.name), describe_head(names, names)
+        return keras.Model(images, keras.layers.Softmax()(x), name=model.name), describe_head(names, card)
     if probabilities or len(x.shape) not in (2, 4):
-        raise InputError(f"{card.model_name} outputs {x.shape[1:]}, not {classes} classes, and has no Dense to replace")
+        raise InputError(
+            f"{card.model_name} outputs {x.shape[1:]}, not {card.outputs_text}, and has no Dense to replace"
+        )
     x = keras.layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x
     initializer = keras.initializers.RandomNormal(stddev=0.01)
     head_name = old.name if old else "predictions"
-    head = keras.layers.Dense(classes, "softmax", kernel_initializer=initializer, name=head_name)
+    head = keras.layers.Dense(classes, "softmax" if is_single else None, kernel_initializer=initializer, name=head_name)
     model = keras.Model(images, head(x), name=model.name)
     if old is None:
-        return model, describe_head((), names)
+        return model, describe_head((), card)
     old_head = LinearHead.of(old.weights[0].value.T, old.bias.value if old.use_bias else None)
-    old_head = old_head.to_two_logits() if (old.units, classes) == (1, 2) else old_head
-    old_classes = old_classes or (names if len(old_head.bias) == classes else ())
+    if old_classes is None:
+        old_head = old_head.to_two_logits() if is_single and (old.units, classes) == (1, 2) else old_head
+        old_classes = names if len(old_head.bias) == classes else ()
     if kept := old_head.for_classes(old_classes, names):
         LinearHead(head.weights[0].value.T, head.bias.value).assign(kept)
-    return model, describe_head(old_classes, names)
+    return model, describe_head(old_classes, card)
+
+
+@torch.no_grad()
+def _check_unbounded(model: keras.Model, card: ModelCard) -> None:
+    """Refuse a subclassed model that ends in an activation. Its outputs stay bounded as its last weights move."""
+    last, outputs = model.weights[-1].value, []
+    saved = last.clone()
+    for value in (-_LARGE_WEIGHT, _LARGE_WEIGHT):
+        last.fill_(value)
+        outputs.append(model(noise_images(card.shape), training=False))
+    last.copy_(saved)
+    if (both := torch.cat(outputs)).min() >= -1 or both.max() <= 1:
+        raise InputError(f"{card.model_name} ends in an activation, which {card.task} cannot use; remove it")
 
 
 def _without_head(model: keras.Model) -> tuple[keras.Model, keras.layers.Dense | None]:

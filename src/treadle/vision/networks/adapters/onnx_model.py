@@ -1,4 +1,4 @@
-"""Adapts ONNX classifiers. The graph is edited to map pixels to probabilities, and is trained on its logits."""
+"""Adapts ONNX classifiers. The graph is edited to map pixels to the task's activation, and is trained on its logits."""
 
 import itertools
 import json
@@ -21,9 +21,12 @@ from treadle.vision.job import Job
 from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import LinearHead, Network, describe_head, frozen_layers, is_softmax, noise_images
+from treadle.vision.networks.onnx_export import LOGITS, append_activation
 
-_IMAGES, _LOGITS, _PROBABILITIES = "images", "logits", "probabilities"
+_IMAGES, _OUTPUTS = "images", ("probabilities", "values")
 _ENDINGS = ("Softmax", "LogSoftmax", "Identity")
+_BOUNDED_ENDINGS = ("Relu", "Softplus", "Tanh", "Exp")
+"""Regression models may end in these. They are removed, since standardised targets are unbounded."""
 _RESHAPES = ("Flatten", "Cast", "Squeeze", "Reshape")
 _LAYER_OPS = ("Conv", "Gemm", "MatMul", "BatchNormalization")
 _Steps = list[tuple[str, list[str], dict[str, Any]]]
@@ -35,7 +38,7 @@ class OnnxNetwork(Network):
 
     def __init__(self, file: files.File, card: ModelCard, notes: Sequence[str] = ()) -> None:
         graph = self._graph = file.model.graph
-        logits = _strip_endings(graph)
+        logits = self._logits = _strip_endings(graph, graph.output[0].name if card.task == "single-label" else LOGITS)
         self._external = file.external
         self.module = treadle.onnx.load(file.model, outputs=logits)
         self.module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
@@ -57,7 +60,9 @@ class OnnxNetwork(Network):
 
     @cached_property
     def _backbone(self) -> torch.nn.Module:
-        if not (head := _head_nodes(self._graph, _strip_endings(self._graph, (*_ENDINGS, "Flatten", "Cast")))):
+        if not (
+            head := _head_nodes(self._graph, _strip_endings(self._graph, self._logits, (*_ENDINGS, "Flatten", "Cast")))
+        ):
             raise UnsupportedError(f"{self.card.model_name} does not end in a Gemm or MatMul, so it has no features")
         return treadle.onnx.load(self._current_model(), outputs=head[0].input[0]).eval()
 
@@ -98,7 +103,9 @@ class OnnxNetwork(Network):
 
 def with_card(model: ModelProto, card: ModelCard) -> ModelProto:
     metadata = {CARD_KEY: card.to_json(), "class_names": json.dumps(card.class_names)}
-    helper.set_model_props(model, {entry.key: entry.value for entry in model.metadata_props} | metadata)
+    metadata |= {"thresholds": json.dumps(card.thresholds)} if card.thresholds else {}
+    others = {entry.key: entry.value for entry in model.metadata_props if entry.key != "thresholds"}
+    helper.set_model_props(model, others | metadata)
     return model
 
 
@@ -139,7 +146,10 @@ def from_file(job: Job, path: Path) -> OnnxNetwork:
     batch = dims[0].dim_value or "batch"
     if old_card is None:
         _prepend_normalisation(graph, inputs[0], card, batch, channels_first=channels_first)
-    note = _adapt_head(file.model, card, batch, old_card.class_names if old_card else None)
+    elif old_card.task != "single-label":
+        graph.output[0].name = LOGITS
+        del graph.node[next(index for index, node in enumerate(graph.node) if LOGITS in node.output) + 1 :]
+    note = _adapt_head(file.model, card, batch, old_card.names_for(card.task) if old_card else None)
     network = OnnxNetwork(file, card, [*notes, note])
     # `notes` means that the model normalises its own input. Freeze the constants that it does so with.
     if notes and (constants := network.module.weights().keys() & _before_first_layer(graph)):
@@ -187,16 +197,17 @@ def _prepend_normalisation(
 
 
 def _adapt_head(model: ModelProto, card: ModelCard, batch: int | str, old_classes: tuple[str, ...] | None) -> str:
-    """Make the graph end in a softmax over the card's classes, and return a note for the user about its head.
+    """Make the graph end in the head and activation of the card's task, and return a note for the user about it.
 
     `old_classes` are those of the existing head. If they are unknown, a head of the right size is kept.
     """
     graph, classes = model.graph, len(card.class_names)
-    _free_name(graph, _PROBABILITIES, "own_probabilities")
-    _free_name(graph, _LOGITS, "own_logits")
-    logits = _strip_endings(graph, (*_ENDINGS, "Sigmoid"))
+    for name in (LOGITS, *_OUTPUTS):
+        _free_name(graph, name, f"own_{name}")
+    endings = (*_ENDINGS, "Sigmoid", *(_BOUNDED_ENDINGS if card.task == "regression" else ()))
+    logits = _strip_endings(graph, graph.output[0].name, endings)
     head = _head_nodes(graph, logits)
-    if not head and (inner := _strip_endings(graph, (*_ENDINGS, "Sigmoid", *_RESHAPES))):
+    if not head and (inner := _strip_endings(graph, logits, (*endings, *_RESHAPES))):
         head = _head_nodes(graph, inner)
         logits = inner if head else logits
     features = head[0].input[0] if head else logits
@@ -209,25 +220,24 @@ def _adapt_head(model: ModelProto, card: ModelCard, batch: int | str, old_classe
     nodes: _Steps = [("Cast", [], {"to": TensorProto.FLOAT}), ("Flatten", [], {})]
     if not kept:
         if is_softmax(feature_values):
-            raise DimensionError(f"{card.model_name} has no last Gemm or MatMul to replace for {classes} classes")
+            raise DimensionError(f"{card.model_name} has no last Gemm or MatMul to replace for {card.outputs_text}")
         if feature_values.ndim == 4:
             nodes.insert(1, ("GlobalAveragePool", [], {}))
         in_features = feature_values.shape[1] if feature_values.ndim == 4 else feature_values.shape[1:].numel()
         new_head = LinearHead((torch.randn(in_features, classes) * 0.01).T, torch.zeros(classes))
         if feature_values.ndim == 2 and (old := _head_weights(graph, head)):
-            known = card.class_names if (width, classes) == (1, 2) else old_classes or ()
-            new_head = (old.to_two_logits() if width == 1 else old).for_classes(known, card.class_names) or new_head
+            binary = old_classes is None and (width, classes, card.task) == (1, 2, "single-label")
+            known = card.class_names if binary else old_classes or ()
+            new_head = (old.to_two_logits() if binary else old).for_classes(known, card.class_names) or new_head
         kernel = _add_constant(graph, "head.weight", new_head.weight.T.numpy())
         nodes.append(("Gemm", [kernel, _add_constant(graph, "head.bias", new_head.bias.numpy())], {}))
     elif logit_values.ndim == 2:
         is_float32 = graph.output[0].type.tensor_type.elem_type == TensorProto.FLOAT
         nodes = [("Identity", [], {})] if is_float32 else nodes[:1]
-    graph.node.extend(_chain(graph, logits if kept else features, nodes, _LOGITS))
-    graph.node.append(helper.make_node("Softmax", [_LOGITS], [_PROBABILITIES], axis=1))
-    del graph.output[:]
-    graph.output.append(helper.make_tensor_value_info(_PROBABILITIES, TensorProto.FLOAT, [batch, classes]))
+    graph.node.extend(_chain(graph, logits if kept else features, nodes, LOGITS))
+    append_activation(graph, card, batch)
     _drop_unused(graph)
-    return describe_head(card.class_names if kept else known, card.class_names)
+    return describe_head(card.class_names if kept else known, card)
 
 
 def _head_weights(graph: onnx.GraphProto, head: Sequence[NodeProto]) -> LinearHead | None:
@@ -249,9 +259,9 @@ def _chain(graph: onnx.GraphProto, source: str, steps: _Steps, result: str) -> l
     ]
 
 
-def _strip_endings(graph: onnx.GraphProto, endings: Sequence[str] = _ENDINGS) -> str:
-    """Walk back from the graph's output past any operators in `endings`, and return the name of the tensor reached."""
-    producers, name = _producers(graph), graph.output[0].name
+def _strip_endings(graph: onnx.GraphProto, name: str, endings: Sequence[str] = _ENDINGS) -> str:
+    """Walk back from the tensor `name` past any operators in `endings`, and return the name of the tensor reached."""
+    producers = _producers(graph)
     while name in producers and producers[name].op_type in endings:
         name = producers[name].input[0]
     return name
@@ -285,8 +295,8 @@ def _add_constant(graph: onnx.GraphProto, name: str, value: np.ndarray) -> str:
 
 
 def _free_name(graph: onnx.GraphProto, name: str, new_name: str) -> str:
-    """Rename the tensor `name` if we need that name (images, logits, probabilities). Return its final name."""
-    if name not in (_IMAGES, _LOGITS, _PROBABILITIES):
+    """Rename the tensor `name` if we need that name for the input, the logits or the output. Return its final name."""
+    if name not in (_IMAGES, LOGITS, *_OUTPUTS):
         return name
     new_name = _unique_name(graph, new_name)
     for names in (side for node in graph.node for side in (node.input, node.output)):

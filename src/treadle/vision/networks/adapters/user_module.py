@@ -1,4 +1,4 @@
-"""Adapts a user's torch module with hooks, so that it takes pixels and returns one logit for each class."""
+"""Adapts a user's torch module with hooks, so that it takes pixels and returns logits, or standardised targets."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -39,7 +39,9 @@ def from_module(
                 return first_layer_input(layers, lambda: module(torch.full((2, channels, height, width), float(value))))
 
         input_format, notes = input_format.detect_normalisation(received)
-    return adapt(module, ModelCard.for_job(job, name, input_format), weights, notes, pretrained=pretrained)
+    card = ModelCard.for_job(job, name, input_format)
+    card = card.inheriting(weights.card, job) if weights and weights.card else card
+    return adapt(module, card, weights, notes, pretrained=pretrained)
 
 
 def rebuild(weights: Pretrained, path: Path, *, trust: bool) -> tuple[nn.Module, ModelCard]:
@@ -64,7 +66,7 @@ def adapt(
         torch_model.add_pixel_hook(module, card, contiguous=True)
     name, is_new, linear = _adapt_head(module, card)
     _support_batch_of_one(module, card)
-    note = describe_head((), card.class_names) if is_new else None
+    note = describe_head((), card) if is_new else None
     if weights is not None:
         note = _load_weights(module, weights, name, card)
     notes = [*notes, note] if note else notes
@@ -87,22 +89,26 @@ def _adapt_head(module: nn.Module, card: ModelCard) -> tuple[str, bool, bool]:
     old, classes, is_new = module.get_submodule(name), len(card.class_names), False
     same_size = raw is not None and raw.numel() == output.numel() and len(raw) == len(output)
     sigmoid = same_size and raw is not None and torch.allclose(raw.sigmoid().flatten(), output.flatten(), atol=1e-6)
+    # Bypass any final activation, such as a ReLU. Standardised targets and a label's logit can have either sign.
+    wants_raw = card.task != "single-label" and raw is not None and raw.shape == output.shape
     if (output.numel() // len(output) if sigmoid else output.shape[1:].numel()) != classes or output.ndim > 2:
         if not (name and same_size and isinstance(old, nn.Linear) and raw is not None and raw.ndim == 2):
-            cause = f"outputs {tuple(output.shape[1:])}, not {classes} classes, and has no Linear to replace"
+            cause = f"outputs {tuple(output.shape[1:])}, not {card.outputs_text}, and has no Linear to replace"
             raise DimensionError(f"{card.model_name} {cause}")
         new = nn.Linear(old.in_features, classes)
-        if not (is_new := (old.out_features, classes) != (1, 2)):
+        if not (is_new := (old.out_features, classes, card.task) != (1, 2, "single-label")):
             LinearHead(new.weight, new.bias).assign(LinearHead.of(old.weight, old.bias).to_two_logits())
         module.set_submodule(name, new)
-    if sigmoid or output.ndim == 1:
+    if sigmoid or output.ndim == 1 or wants_raw:
         _return_head_output(module, module.get_submodule(name))
     elif is_softmax(output):
+        if card.task != "single-label":
+            raise InputError(f"{card.model_name} ends in a softmax, which {card.task} cannot use; remove it")
         module.register_forward_hook(lambda _, __, output: output.clamp(min=1e-30).log())
     _, raw, output = _last_layer(module, card)
     if raw is None or raw.shape != output.shape:
         return name, is_new, False
-    return name, is_new, torch.allclose(raw.softmax(-1), output.softmax(-1), atol=1e-6)
+    return name, is_new, card.task != "single-label" or torch.allclose(raw.softmax(-1), output.softmax(-1), atol=1e-6)
 
 
 def _last_layer(module: nn.Module, card: ModelCard) -> tuple[str, Tensor | None, Tensor]:
@@ -150,14 +156,14 @@ def _load_weights(module: nn.Module, weights: Pretrained, head: str, card: Model
     """Load `weights`, mapping the head's rows to the card's classes. Return a note, unless the head matched exactly."""
     current, saved = module.state_dict(), dict(weights.tensors)
     head_keys = [key for key in current if key.rpartition(".")[0] == head]
-    old_classes = weights.card.class_names if weights.card else ()
+    old_classes = weights.card.names_for(card.task) if weights.card else ()
     fits = all(key in saved and saved[key].shape == current[key].shape for key in head_keys)
-    fits = fits and old_classes in ((), card.class_names)
+    fits = fits and (weights.card is None or old_classes == card.class_names)
     overrides, kernel, bias = {} if fits else {key: current[key] for key in head_keys}, f"{head}.weight", f"{head}.bias"
     is_dense = kernel in saved and bias in current and current[kernel].ndim == 2
     if overrides and is_dense and saved[kernel].shape[1:] == current[kernel].shape[1:]:
         old = LinearHead.of(saved[kernel], saved.get(bias))
-        binary = (len(old.bias), len(card.class_names)) == (1, 2)
+        binary = (len(old.bias), len(card.class_names), card.task) == (1, 2, "single-label") and not weights.card
         if rows := old.to_two_logits() if binary else old.for_classes(old_classes, card.class_names):
             overrides, fits = {kernel: rows.weight, bias: rows.bias}, binary
     try:
@@ -165,4 +171,4 @@ def _load_weights(module: nn.Module, weights: Pretrained, head: str, card: Model
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:300]
         raise InputError(f"{weights.name} does not fit {card.model_name}: {cause}") from None
-    return None if fits else describe_head(old_classes, card.class_names)
+    return None if fits else describe_head(old_classes, card)

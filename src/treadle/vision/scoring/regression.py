@@ -1,0 +1,174 @@
+"""The regression task: a Huber loss on standardised targets, scored by mean absolute error, RMSE and R²."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from treadle.vision.data.dataset import Labels
+from treadle.vision.scoring import intervals
+from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
+from treadle.vision.scoring.metrics import METRICS, decimals, number
+from treadle.vision.scoring.records import Record
+from treadle.vision.scoring.scores import Cell, Column, Scores, no_better_than, worst
+from treadle.vision.scoring.task import Task
+
+HUBER_DELTA = 0.3
+"""The error, in standard deviations of the target, above which the loss grows linearly."""
+_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class RegressionPrediction:
+    value: float | list[float]
+    """The predicted number, or a list of them if the model has several targets."""
+    values: dict[str, float]
+    """The same by target name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Task):
+    """Each image has a number for each target. The model's outputs are in standard deviations from the mean."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    curvature = 1.0
+    score_names = ("mae", "mae_low", "mae_high", "baseline_mae", "rmse", "baseline_rmse", "r2", "baseline_r2", "loss")
+    output_name = "values"
+
+    @property
+    def training_metrics(self) -> Mapping[str, Callable[[Tensor, Any], Tensor]]:
+        return {"mae": self._absolute_errors}
+
+    def encode(self, labels: Labels) -> NDArray[np.float64]:
+        return (labels - self.mean) / self.std
+
+    def loss(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
+        return self.losses(outputs, _blended(target))
+
+    def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0, balance: Balance = UNWEIGHTED) -> Tensor:
+        dtype = torch.promote_types(outputs.dtype, torch.float32)
+        return F.huber_loss(outputs.to(dtype), targets.to(dtype), reduction="none", delta=HUBER_DELTA).sum(-1)
+
+    def activation(self, outputs: Tensor) -> Tensor:
+        return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
+
+    def scores(self) -> "RegressionScores":
+        return RegressionScores(self)
+
+    def prediction(self, activated: Sequence[float]) -> RegressionPrediction:
+        value = activated[0] if len(activated) == 1 else [*activated]
+        return RegressionPrediction(value, dict(zip(self.names, activated, strict=True)))
+
+    def csv_header(self) -> list[str]:
+        return _for_each_target("prediction", self.names)
+
+    def csv_row(self, activated: Sequence[float]) -> list[Cell]:
+        return [*activated]
+
+    def table_columns(self) -> dict[str, Sequence[str]]:
+        return dict.fromkeys(self.names, (number(-1.23456e-5, _DIGITS),))
+
+    def table_row(self, activated: Sequence[float]) -> list[str]:
+        return [number(value, _DIGITS) for value in activated]
+
+    def format_baseline(self, scores: Record) -> str:
+        mae, rmse, r2 = (METRICS[key].text(scores[f"baseline_{key}"]) for key in ("mae", "rmse", "r2"))
+        return f"always predicting the median scores a mean absolute error of {mae}, RMSE {rmse} and R² {r2}"
+
+    def _absolute_errors(self, outputs: Tensor, target: Any) -> Tensor:
+        errors = (outputs - _blended(target)).abs()
+        return (errors * errors.new_tensor(self.std)).mean(-1)
+
+
+class RegressionScores(Scores):
+    """An overall score is the plain mean of the targets' scores."""
+
+    columns = (
+        Column("target", "target"),
+        Column("mae", "mean absolute error", number),
+        Column("rmse", "RMSE", number),
+        Column("r2", "R²", decimals),
+        Column("baseline_mae", "the median's error", number),
+        Column("baseline_rmse", "its RMSE", number),
+        Column("baseline_r2", "its R²", decimals),
+    )
+
+    def __init__(self, task: Regression) -> None:
+        super().__init__()
+        self._task = task
+
+    def _per_image(self, outputs: Tensor, labels: Labels) -> list[NDArray[Any]]:
+        losses = self._task.losses(outputs.double(), torch.from_numpy(self._task.encode(labels)))
+        return [labels, self._task.activation(outputs.float()).double().numpy(), losses.numpy()]
+
+    @property
+    def true(self) -> NDArray[np.float64]:
+        return self._arrays[0]
+
+    @property
+    def predicted(self) -> NDArray[np.float64]:
+        return self._arrays[1]
+
+    def summary(self) -> Record:
+        rows, count = self.by_class(), len(self.true)
+        columns = {column.key: [row[column.key] for row in rows] for column in self.columns[1:]}
+        means = {key: None if None in values else float(np.mean(values)) for key, values in columns.items()}
+        low, high = intervals.of_mean(np.abs(self.predicted - self.true).mean(1))
+        return means | {"mae_low": low, "mae_high": high, "loss": math.fsum(self._arrays[2]) / count, "samples": count}
+
+    def by_class(self) -> list[Record]:
+        return [
+            {"target": name, "samples": len(true), **_errors(true, predicted)}
+            | {f"baseline_{key}": value for key, value in _errors(true, np.median(true)).items()}
+            for name, true, predicted in zip(self._task.names, self.true.T, self.predicted.T, strict=True)
+        ]
+
+    def weakest_first(self) -> list[Record]:
+        return sorted(self.by_class(), key=lambda row: row["r2"] or 0)
+
+    def mistakes(self) -> list[int]:
+        return worst(self._arrays[2], (self.true != self.predicted).any(1))
+
+    def describe(self, index: int) -> tuple[str, str]:
+        pairs = zip(self._task.names, self.true[index], strict=True)
+        label = ", ".join(f"{name} {number(value, _DIGITS)}" for name, value in pairs)
+        return label, ", ".join(map(number, self.predicted[index]))
+
+    def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
+        header = [*_for_each_target("label", self._task.names), *self._task.csv_header(), "loss"]
+        return header, (
+            [*(Decimal(f"{value:.15g}") for value in true), *predicted, loss]
+            for true, predicted, loss in zip(*self._arrays, strict=True)
+        )
+
+    def warning(self) -> str | None:
+        for row in self.by_class():
+            if row["mae"] >= row["baseline_mae"] > 0 and row["r2"] <= 0:
+                baseline = f"always predicting the median of {row['target']!r}"
+                return no_better_than(f"{baseline}, whose mean absolute error is {number(row['baseline_mae'])}")
+        return None
+
+
+def _errors(true: NDArray[np.float64], predicted: Any) -> Record:
+    """R² needs two images. For a constant target it is 1 if the prediction is exact, and otherwise 0."""
+    squared, is_constant = float(np.mean((predicted - true) ** 2)), (true == true[0]).all()
+    r2 = None if len(true) < 2 else float(not squared) if is_constant else float(1 - squared / true.var())
+    return {"mae": float(np.abs(predicted - true).mean()), "rmse": math.sqrt(squared), "r2": r2}
+
+
+def _blended(target: Any) -> Tensor:
+    """Return the targets. Those of a mixup or CutMix image are the weighted mean of its two images' targets."""
+    return target if isinstance(target, Tensor) else torch.lerp(target[1], target[0], target[2][:, None])
+
+
+def _for_each_target(heading: str, names: Sequence[str]) -> list[str]:
+    return [heading] if len(names) == 1 else [f"{heading}({name})" for name in names]
