@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,9 @@ from treadle.vision.options.values import join_columns
 from treadle.vision.run_files.directory import model_in, output_file
 
 if TYPE_CHECKING:
-    from treadle.vision.scoring.task import Prediction
+    from treadle.vision.scoring.multi_label import MultiLabelPrediction
+    from treadle.vision.scoring.regression import RegressionPrediction
+    from treadle.vision.scoring.single_label import Prediction
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | Image.Image | NDArray[np.uint8]
@@ -43,11 +45,19 @@ class Model:
 
         self._predictor = Predictor(self._file, trust=trust_code)
         self.classes = self._predictor.card.class_names
+        """The names of the classes, the labels or the targets."""
+        self.task = self._predictor.card.task
+        self.thresholds = dict(zip(self.classes, self._predictor.card.thresholds, strict=False))
+        """For a multi-label model, the probability from which each label is predicted."""
 
     def __repr__(self) -> str:
-        return f"<treadle model {self._predictor.card.model_name}, {len(self.classes):,} classes, from {self.path}>"
+        return (
+            f"<treadle model {self._predictor.card.model_name}, {self._predictor.card.outputs_text}, from {self.path}>"
+        )
 
-    def predict(self, images: ImageLike | Iterable[ImageLike]) -> "list[Prediction]":
+    def predict(
+        self, images: ImageLike | Iterable[ImageLike]
+    ) -> "list[Prediction] | list[MultiLabelPrediction] | list[RegressionPrediction]":
         """Return a prediction for each image, in order."""
         items = _to_items(images, self._predictor.card.white_level)
         return [self._predictor.task.prediction(row) for _, row in self._predictor.predict(items)]
@@ -57,12 +67,25 @@ class Model:
         return self._predictor.embed(_to_items(images, self._predictor.card.white_level))
 
     def evaluate(
-        self, data: PathLike | None = None, *, split: str | None = None, skip_unreadable: bool = False
+        self,
+        data: PathLike | None = None,
+        *,
+        split: str | None = None,
+        skip_unreadable: bool = False,
+        label_column: str | Sequence[str] | None = None,
+        path_column: str | None = None,
     ) -> dict[str, Any]:
         """Return the scores of `treadle evaluate --format json` on `data`, by default the run's held-out images."""
         from treadle.vision import evaluation  # Loads torch.
 
-        eval_set = evaluation.select_images(self._predictor, data, split, skip_unreadable=skip_unreadable)
+        eval_set = evaluation.select_images(
+            self._predictor,
+            data,
+            split,
+            skip_unreadable=skip_unreadable,
+            label_column=label_column,
+            path_column=path_column,
+        )
         return evaluation.score(self._predictor, eval_set, None, str(self._file))[0]
 
     def export(self, path: PathLike) -> Path:
