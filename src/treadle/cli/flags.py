@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from treadle.cli.tables import PREDICTIONS
 from treadle.errors import InputError, join_or, nearest_option
 from treadle.version import __version__
 from treadle.vision.data.dataset import SETS
@@ -104,7 +103,7 @@ def _add_model_commands(commands: Any) -> None:
     evaluate.add_argument("--split", type=str.lower, choices=SETS, help="The set to score. The model has seen train.")
     evaluate.add_argument("--report", metavar="FILE", help="Also write an HTML report to FILE.")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Images, or folders to search for images.")
-    predict.add_argument("--format", type=str.lower, choices=list(PREDICTIONS), default="table")
+    predict.add_argument("--format", type=str.lower, choices=["table", "csv", "jsonl"], default="table")
     export.add_argument("--to", metavar="FILE", required=True, help="The .onnx file to write.")
     for parser in (evaluate, predict):
         parser.add_argument("--skip-unreadable", action="store_true", help="Skip images that cannot be read.")

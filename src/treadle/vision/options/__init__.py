@@ -1,3 +1,3 @@
 """The options of `treadle train`: their table, their value types, recipe files and the built-in recipes."""
 
-__all__ = ["config", "defaults", "recipe", "values"]
+__all__ = ["config", "defaults", "recipe", "tasks", "values"]

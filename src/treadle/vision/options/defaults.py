@@ -40,9 +40,9 @@ def complete(
     base = config.read(name)
     if name == config.GRAPHCORE:
         base |= _GRAPHCORE_DATA.get(user.dataset or ("" if is_small(shape) else "imagenet"), {})
-    else:
+    base = tasks.adjust_recipe(name, base, task, user)
+    if name != config.GRAPHCORE:
         base = _adjust_recipe(base, user, task)
-    base = tasks.adjust_recipe(name, base, task)
     if name == "transfer_cnn" and is_small(shape):  # Small images are often letters or digits, so do not flip them.
         base |= {"flip": False, "crop-area": 1}
     if user.model_name:

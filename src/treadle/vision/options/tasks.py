@@ -8,16 +8,25 @@ from treadle.vision.data.names import ClassIndex
 from treadle.vision.options import config
 from treadle.vision.options.recipe import TASK_METRICS, Recipe
 
+# Pretrained features describe an image's main subject, so these tasks gain more from fine-tuning. Most of the gain
+# comes as the rate decays, so the run does not stop early.
+_TRANSFER = {"num-epochs": 8, "patience": 8, "learning-rate": 2e-4}
+_MULTI_LABEL_SIZE = 280
+"""The default backbone's input side. One label among several often refers to a small part of the image."""
 _MIN_MULTI_LABEL_CROP = 0.8
 # These can change the right answer when it is a size, a count, a position or an angle.
 _NOT_FOR_REGRESSION = ("flip", "shift", "crop-area", "crop-cover", "mixup", "label-smoothing")
 
 
-def adjust_recipe(name: str, base: config.Options, task: TaskName) -> config.Options:
+def adjust_recipe(name: str, base: config.Options, task: TaskName, user: Recipe) -> config.Options:
     """Return the built-in recipe `base` as it suits the task. The recipes are written for single-label data."""
     base = base if name == config.GRAPHCORE else {"class-weights": "auto"} | base
     if task == "single-label":
         return base
+    if name in ("transfer", "transfer_gpu"):
+        base |= _TRANSFER
+        if task == "multi-label" and not (user.weights or user.model_name):
+            base["image-size"] = _MULTI_LABEL_SIZE
     if base.pop("centre-crop", None):  # What a label refers to may be anywhere in the image.
         base["resize-mode"] = "squash"
     if task == "regression":
