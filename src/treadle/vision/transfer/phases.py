@@ -30,7 +30,7 @@ from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
 from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import FeatureExtractor, Progress
 from treadle.vision.transfer.linear_probe import Hyperparameters, LinearProbe, Mask
-from treadle.vision.transfer.token_cache import TokenBatches, TokenCache, cacheable_transformer
+from treadle.vision.transfer.token_cache import PATCH_FRACTIONS, TokenBatches, TokenCache, cacheable_transformer
 
 log = logging.getLogger("treadle")
 
@@ -296,7 +296,8 @@ class Phases:
         shuffle = job.recipe.shuffle and not job.recipe.deterministic
         batches = TokenBatches(source, Augmentation(), job.plan, range(0), job.recipe.seed, shuffle)  # type: ignore[arg-type]
         validation_tokens = self._validation_tokens or (tokens.select(~trained) if val_set else None)
-        return Loaders(lambda updates: replace(batches, updates=updates), validation_tokens)
+        fraction = PATCH_FRACTIONS[job.data.task]
+        return Loaders(lambda updates: replace(batches, updates=updates, patch_fraction=fraction), validation_tokens)
 
     def _refit_head(self) -> None:
         """Refit the head on the fine-tuned features of all images, including the fold that was held out."""

@@ -18,7 +18,7 @@ from treadle.vision.networks.network import Network, noise_images
 from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import FeatureExtractor
 from treadle.vision.transfer.phases import PROBE_IMAGES, first_model_images
-from treadle.vision.transfer.token_cache import PATCH_FRACTION, cacheable_transformer
+from treadle.vision.transfer.token_cache import PATCH_FRACTIONS, cacheable_transformer
 
 log = logging.getLogger("treadle")
 
@@ -95,7 +95,7 @@ class Workload:
         forward = speed.pixel * resize_modes.area(self.card)
         if cacheable_transformer(self.job, self.network, self.card):
             inference = forward * max(self.depth, 1 / 3)
-            training = PATCH_FRACTION * (inference + (_TRAINING_PASSES - 1) * forward * self.depth)
+            training = PATCH_FRACTIONS[self.card.task] * (inference + (_TRAINING_PASSES - 1) * forward * self.depth)
         else:
             inference = forward + speed.decode
             training = inference + (_TRAINING_PASSES - 1) * forward * self.depth

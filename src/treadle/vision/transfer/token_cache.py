@@ -16,7 +16,7 @@ from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network
 from treadle.vision.networks.pretrained.backbones import VisionTransformer
 
-PATCH_FRACTION = 0.6
+PATCH_FRACTIONS = {"single-label": 0.6, "multi-label": 0.35, "regression": 0.6}
 """The fraction of an image's patches that an update sees. Dropping the rest saves time, and acts as augmentation."""
 MAX_BYTES = 2 << 30
 
@@ -60,12 +60,14 @@ class TokenCache:
 
 @dataclass(frozen=True)
 class TokenBatches(TrainingBatches):
+    patch_fraction: float = 1
+
     def _load_augmented(self, indices: Indices, uniforms: NDArray[np.float64]) -> Any:
         source: Any = self.reader
         tokens, prefix = source.read(indices), source.prefix_tokens
         patches = tokens.shape[1] - prefix
         orders = [np.random.default_rng(int(value * 2**53)).permutation(patches) for value in uniforms[:, 0]]
-        kept = [[*range(prefix), *prefix + order[: max(round(PATCH_FRACTION * patches), 1)]] for order in orders]
+        kept = [[*range(prefix), *prefix + order[: max(round(self.patch_fraction * patches), 1)]] for order in orders]
         return tokens[torch.arange(len(tokens))[:, None], torch.tensor(kept)]
 
 
