@@ -54,8 +54,9 @@ def test_predictions_match_plain_keras_in_every_format(root):
 
 def test_csv_cells_are_escaped_against_spreadsheet_formulas(capsys):
     from treadle.cli.tables import PREDICTIONS
+    from treadle.vision.scoring.single_label import SingleLabel
 
-    PREDICTIONS["csv"]([("=a.png", [0.9, 0.1]), ("@b.png", [0.1, 0.9])], ["=1+1", "-1"], [])
+    PREDICTIONS["csv"]([("=a.png", [0.9, 0.1]), ("@b.png", [0.1, 0.9])], SingleLabel(["=1+1", "-1"]), [])
     _, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
     assert [row[:2] for row in rows] == [["./=a.png", "'=1+1"], ["./@b.png", "-1"]]
 

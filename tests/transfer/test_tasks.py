@@ -46,8 +46,9 @@ class Data:
             Image.fromarray(pixels).save(path)
         self.labels = {
             "multi-label": (levels + generator.normal(0, 0.1, levels.shape) > [0.5, 0.6, 0.75]).astype(int),
-            "regression": levels * [9000, -0.002, 3] + [50_000, 0, 0],
+            "regression": levels * [9000, -0.002, 5] + [50_000, 0, 0],
         }
+        self.labels["regression"][:, 2] //= 1  # A grade
 
     def listed(self, task, path="list.csv", *, split=True, labels=None, order=(0, 1, 2)):
         labels = (self.labels[task] if labels is None else labels)[:, order]

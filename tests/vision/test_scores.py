@@ -14,7 +14,7 @@ from treadle.vision.scoring import intervals, thresholds
 from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
 from treadle.vision.scoring.metrics import METRICS
 from treadle.vision.scoring.multi_label import MultiLabel
-from treadle.vision.scoring.regression import Regression
+from treadle.vision.scoring.regression import Regression, find_grades
 from treadle.vision.scoring.single_label import SingleLabel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
@@ -118,6 +118,17 @@ def test_regression_scores_are_scikit_learns(generator, count):
         assert_scores(scores.summary(), {prefix + key: f(labels, predicted) for key, f in functions.items()})
         for row, *pair in zip(scores.by_class(), labels.T, predicted.T, strict=True):
             assert_scores(row, {prefix + key: f(*pair) for key, f in functions.items()})
+
+
+def test_predictions_of_a_grade_move_towards_whole_numbers_and_keep_their_order():
+    labels = np.array([[0, 0, 0, 30], [1, 1.5, 10, 31], [4, 4, 20, 32]])
+    assert find_grades(labels).tolist() == [True, False, False, False]
+    raw = torch.linspace(-2, 5, 200, dtype=torch.float64)
+    grade, other = Regression("ab", (0, 0), (1, 1), (True, False)).activation(raw.expand(2, -1).T).T
+    assert torch.equal(other, raw)
+    assert torch.equal(grade.round(), raw.round())
+    assert (grade.diff() > 0).all()
+    assert (grade - raw.round()).abs().mean() < 0.7 * (raw - raw.round()).abs().mean()
 
 
 def test_a_lower_error_is_better():

@@ -19,7 +19,7 @@ from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.options.values import Count, NonNegative, NonNegativeInt, Options, PositiveFraction
 from treadle.vision.scoring import thresholds
 from treadle.vision.scoring.multi_label import MultiLabel
-from treadle.vision.scoring.regression import Regression
+from treadle.vision.scoring.regression import Regression, find_grades
 from treadle.vision.scoring.single_label import SingleLabel
 from treadle.vision.scoring.task import Task
 
@@ -27,6 +27,10 @@ FORMAT_VERSION = 2
 
 # Keyed by the number of channels.
 _IMAGENET_MEAN_STD = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+_PER_OUTPUT = {"thresholds": "multi-label"} | dict.fromkeys(
+    ("target_mean", "target_std", "target_graded"), "regression"
+)
+"""The fields that have a value for each output, and the task that each belongs to."""
 _MAX_RESCALING = 3
 """A target keeps an earlier run's mean and std, unless its values have moved or spread by this factor."""
 _Side = Annotated[Count, Field(le=4096)]
@@ -54,6 +58,8 @@ class ModelCard(Options):
     target_mean: tuple[float, ...] = ()
     target_std: tuple[Annotated[float, Field(gt=0)], ...] = ()
     """In regression, a prediction is `output * target_std + target_mean`."""
+    target_graded: tuple[bool, ...] = ()
+    """Whether each target's predictions are then drawn towards whole numbers. See `Regression.activation`."""
     label_column: str | None = None
     path_column: str | None = None
     """The run's `--label-column` and `--path-column`, which `evaluate` uses for other lists too."""
@@ -70,11 +76,7 @@ class ModelCard(Options):
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
-        for name, task in {
-            "thresholds": "multi-label",
-            "target_mean": "regression",
-            "target_std": "regression",
-        }.items():
+        for name, task in _PER_OUTPUT.items():
             if len(getattr(self, name)) != (count := len(self.class_names) * (self.task == task)):
                 raise ValueError(f"{name} needs {count} values")
         return self
@@ -130,7 +132,7 @@ class ModelCard(Options):
                 self.class_names, np.array(self.thresholds if per_image is None else per_image, np.float32)
             )
         if self.task == "regression":
-            return Regression(self.class_names, self.target_mean, self.target_std)
+            return Regression(self.class_names, self.target_mean, self.target_std, self.target_graded)
         return SingleLabel(self.class_names)
 
     def with_thresholds(self, values: Iterable[SupportsFloat]) -> "ModelCard":
@@ -142,7 +144,9 @@ class ModelCard(Options):
 
     def inheriting(self, old: "ModelCard", job: Job) -> "ModelCard":
         """Return a copy with `old`'s thresholds and target scales, for the outputs that the two models share."""
-        fields = {name: [*getattr(self, name)] for name in ("thresholds", "target_mean", "target_std")}
+        fields = {name: [*getattr(self, name)] for name in _PER_OUTPUT}
+        if job.recipe.training:  # The new labels tell which targets are grades.
+            del fields["target_graded"]
         old_indices = {name: index for index, name in enumerate(old.names_for(self.task))}
         for index, before in enumerate(map(old_indices.get, self.class_names)):
             if before is None:
@@ -217,11 +221,12 @@ def _task_fields(job: Job) -> dict[str, Any]:
     if data.task == "multi-label":
         fields["thresholds"] = [thresholds.DEFAULT] * count
     elif data.task == "regression" and not job.recipe.training:  # A model from elsewhere predicts in the data's units.
-        fields |= {"target_mean": [0] * count, "target_std": [1] * count}
+        fields |= {"target_mean": [0] * count, "target_std": [1] * count, "target_graded": [False] * count}
     elif data.task == "regression":
         labels = data.training.labels
         std = np.where((labels == labels[0]).all(0), 1, labels.std(0))
         fields |= {"target_mean": labels.mean(0).tolist(), "target_std": std.tolist()}
+        fields["target_graded"] = find_grades(labels).tolist()
     return fields
 
 

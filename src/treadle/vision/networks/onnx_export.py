@@ -1,10 +1,11 @@
 """Turns torch code into an ONNX graph, with PyTorch's exporter."""
 
 import logging
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from treadle.errors import UnsupportedError
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import noise_images
+from treadle.vision.scoring.regression import Regression
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto
@@ -73,21 +75,24 @@ def append_activation(graph: "GraphProto", card: ModelCard, batch: int | str) ->
     """Make the task's activation of `LOGITS` the graph's only output."""
     from onnx import TensorProto, helper
 
-    output, count = card.make_task().output_name, len(card.class_names)
-    if card.task == "regression":
-        std, mean, scaled = (f"treadle.{name}" for name in ("target_std", "target_mean", "scaled"))
-        # Constant nodes, since a stored tensor could be taken for a weight.
-        for name, values in {std: card.target_std, mean: card.target_mean}.items():
-            graph.node.append(
-                helper.make_node(
-                    "Constant", [], [name], value=helper.make_tensor(name, TensorProto.FLOAT, [count], values)
-                )
-            )
-        nodes = [helper.make_node("Mul", [LOGITS, std], [scaled]), helper.make_node("Add", [scaled, mean], [output])]
+    task, count = card.make_task(), len(card.class_names)
+
+    def apply(operator: str, *inputs: str, **attributes: Any) -> str:
+        graph.node.append(helper.make_node(operator, inputs, [f"treadle.activation.{len(graph.node)}"], **attributes))
+        return graph.node[-1].output[0]
+
+    def constant(values: Sequence[float]) -> str:
+        return apply("Constant", value=helper.make_tensor("", TensorProto.FLOAT, [len(values)], values))
+
+    if isinstance(task, Regression):
+        values = apply("Add", apply("Mul", LOGITS, constant(task.std)), constant(task.mean))
+        if any(task.graded):
+            sine = apply("Sin", apply("Mul", values, constant([math.tau])))
+            apply("Sub", values, apply("Mul", sine, constant(task.pull)))
     elif card.task == "multi-label":
-        nodes = [helper.make_node("Sigmoid", [LOGITS], [output])]
+        apply("Sigmoid", LOGITS)
     else:
-        nodes = [helper.make_node("Softmax", [LOGITS], [output], axis=1)]
-    graph.node.extend(nodes)
+        apply("Softmax", LOGITS, axis=1)
+    graph.node[-1].output[0] = output = task.output_name
     del graph.output[:]
     graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, [batch, count]))

@@ -11,6 +11,7 @@ from treadle.engine.reporting import Logger, TensorBoard, WeightsAndBiases, is_i
 from treadle.errors import InputError
 from treadle.vision.job import Job
 from treadle.vision.options.recipe import Recipe
+from treadle.vision.scoring import metrics
 from treadle.vision.scoring.records import Record
 
 
@@ -40,14 +41,15 @@ class _MlPerf:
 
     def __init__(self, job: Job, folder: Path) -> None:
         self._file = (folder / "mlperf.log").open("a", encoding="utf-8")
+        self._score_key = metrics.by_name(job.metric).validation_key
         self._write("POINT_IN_TIME", "global_batch_size", job.plan.global_batch)
         self._write("POINT_IN_TIME", "train_samples", len(job.data.training))
         self._write("POINT_IN_TIME", "eval_samples", len(job.data.sets.get(job.monitored_set, ())))
         self._write("INTERVAL_START", "run_start", None)
 
     def on_log(self, record: Record) -> None:
-        if "validation_accuracy" in record:
-            self._write("POINT_IN_TIME", "eval_accuracy", record["validation_accuracy"], epoch_num=record["epoch"])
+        if self._score_key in record:
+            self._write("POINT_IN_TIME", "eval_accuracy", record[self._score_key], epoch_num=record["epoch"])
 
     def on_finish(self, summary: Record) -> None:
         self._write("INTERVAL_END", "run_stop", None, status="success" if summary.get("epoch_to_target") else "aborted")

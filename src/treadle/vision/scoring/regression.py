@@ -20,9 +20,10 @@ from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Cell, Column, Scores, no_better_than, worst
 from treadle.vision.scoring.task import Task
 
-HUBER_DELTA = 0.3
+HUBER_DELTA = 0.1
 """The error, in standard deviations of the target, above which the loss grows linearly."""
 _DIGITS = 6
+_MAX_GRADE = 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Regression(Task):
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    graded: tuple[bool, ...] = ()
+    """Whether each target is a grade: one of a few whole numbers."""
 
     curvature = 1.0
     score_names = ("mae", "mae_low", "mae_high", "baseline_mae", "rmse", "baseline_rmse", "r2", "baseline_r2", "loss")
@@ -59,7 +62,17 @@ class Regression(Task):
         return F.huber_loss(outputs.to(dtype), targets.to(dtype), reduction="none", delta=HUBER_DELTA).sum(-1)
 
     def activation(self, outputs: Tensor) -> Tensor:
-        return outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
+        """A grade's prediction is drawn towards the nearest whole number, by a smooth map that keeps the order.
+
+        The best prediction of a grade is a staircase in the image's features, which a linear head cannot give.
+        """
+        values = outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
+        return values - outputs.new_tensor(self.pull) * (math.tau * values).sin() if any(self.graded) else values
+
+    @property
+    def pull(self) -> list[float]:
+        """The amplitude of the sine in `activation`, for each target. It makes the map flat at whole numbers."""
+        return [graded / math.tau for graded in self.graded]
 
     def scores(self) -> "RegressionScores":
         return RegressionScores(self)
@@ -85,8 +98,8 @@ class Regression(Task):
         return f"always predicting the median scores a mean absolute error of {mae}, RMSE {rmse} and R² {r2}"
 
     def _absolute_errors(self, outputs: Tensor, target: Any) -> Tensor:
-        errors = (outputs - _blended(target)).abs()
-        return (errors * errors.new_tensor(self.std)).mean(-1)
+        true = (targets := _blended(target)) * targets.new_tensor(self.std) + targets.new_tensor(self.mean)
+        return (self.activation(outputs.to(true.dtype)) - true).abs().mean(-1)
 
 
 class RegressionScores(Scores):
@@ -156,6 +169,12 @@ class RegressionScores(Scores):
                 baseline = f"always predicting the median of {row['target']!r}"
                 return no_better_than(f"{baseline}, whose mean absolute error is {number(row['baseline_mae'])}")
         return None
+
+
+def find_grades(labels: Labels) -> NDArray[np.bool_]:
+    """Return whether each target has only small whole numbers, some of them neighbours."""
+    has_neighbours = [(np.diff(np.unique(column)) == 1).any() for column in labels.T]
+    return ((labels == labels.round()) & (np.abs(labels) <= _MAX_GRADE)).all(0) & np.array(has_neighbours)
 
 
 def _errors(true: NDArray[np.float64], predicted: Any) -> Record:

@@ -36,7 +36,7 @@ def _for_label(probabilities: NDArray[np.float32], positive: Labels, weights: ND
     If the probabilities are calibrated, the best threshold is half of the best F1. So that is the first choice, and
     otherwise the nearest cut whose F1 is within half a standard error of the best.
     """
-    if not positive.any():
+    if not positive.any() or np.isnan(probabilities).any():
         return DEFAULT
     levels, predicted, correct = ranking(probabilities, positive, weights)
     f1 = 2 * correct / (predicted + correct[-1])

@@ -31,6 +31,7 @@ from treadle.vision.networks.model_card import ModelCard, standardise_epsilon
 from treadle.vision.networks.network import LinearHead, Network, describe_head, frozen_layers, is_softmax, noise_images
 from treadle.vision.networks.pretrained.weights import Pretrained
 from treadle.vision.options.values import NO_WEIGHTS, NormLayer
+from treadle.vision.scoring.regression import Regression
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 _FINAL_ACTIVATIONS = ("Softmax", "LogSoftmax", "Sigmoid")
 """The class names of the layers and operations that may follow the head."""
 _SCALING_LAYERS = keras.layers.Rescaling, keras.layers.Normalization
+_ACTIVATION = "treadle_activation"
+"""The name of the first layer that `_with_activation` appends."""
 _LARGE_WEIGHT = 100
 _TORCH_NORM = NormLayer(name="batch_norm", momentum=0.9)
 
@@ -211,18 +214,20 @@ def _with_activation(model: keras.Model, card: ModelCard) -> keras.Model:
     """Return a model that gives probabilities, or predictions in the data's units, to those who load it in Keras."""
     if card.task == "single-label":
         return model
-    options = {"dtype": "float32", "name": f"treadle_{card.make_task().output_name}"}
-    if card.task == "regression":
-        layer = keras.layers.Rescaling([*card.target_std], [*card.target_mean], **options)
-    else:
-        layer = keras.layers.Activation("sigmoid", **options)
-    return keras.Model(model.inputs[0], layer(model.outputs[0]), name=model.name)
+    with _dtype_policy("float32"):
+        if isinstance(task := card.make_task(), Regression):
+            x = keras.layers.Rescaling([*task.std], [*task.mean], name=_ACTIVATION)(model.outputs[0])
+            if any(task.graded):
+                x = x - keras.layers.Rescaling(task.pull, name=f"{_ACTIVATION}_pull")(keras.ops.sin(x * math.tau))
+        else:
+            x = keras.layers.Activation("sigmoid", name=_ACTIVATION)(model.outputs[0])
+    return keras.Model(model.inputs[0], x, name=model.name)
 
 
 def _without_activation(model: keras.Model, card: ModelCard | None) -> keras.Model:
     if card is None or card.task == "single-label":
         return model
-    return keras.Model(model.inputs[0], producer_of(model.outputs[0])[1][0], name=model.name)
+    return keras.Model(model.inputs[0], model.get_layer(_ACTIVATION).input, name=model.name)
 
 
 def _normalise(card: ModelCard, images: keras.KerasTensor) -> keras.KerasTensor:
