@@ -11,6 +11,7 @@ from tests.datasets import encoded, write_tar
 from treadle.errors import InputError
 from treadle.vision.data import sources
 from treadle.vision.data.formats import folders
+from treadle.vision.data.reading import Reading
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -259,7 +260,9 @@ def test_segmentation_masks_are_left_out(image, mask, write, find):
     data = find()
     assert training_labels(data) == folder_labels(images)
     assert data.notes[0].endswith(" and 3 more: detected as a segmentation mask")
-    assert training_labels(find(legacy_rules=True)) == folder_labels(f"{images} {masks}")  # Format 1 kept the masks.
+    assert training_labels(find(reading=Reading(legacy=True))) == folder_labels(
+        f"{images} {masks}"
+    )  # Format 1 kept the masks.
 
 
 def test_a_few_drawings_that_are_named_like_masks_are_kept(write, find):
@@ -338,4 +341,4 @@ def test_unlabelled_test_rows_beside_validation_rows_are_left_out(write, find):
     write("0.png")
     write("labels.csv", "path,label,split\n0.png,cat,train\n0.png,cat,val\n0.png,,test")
     assert (data := find()).test is None
-    assert data.notes[0].endswith("line 4: the label is missing")
+    assert data.notes[0].endswith("it has no labels")

@@ -177,8 +177,8 @@ def test_an_unparsable_csv_is_an_error_only_without_class_folders(tmp_path):
     write_folders(tmp_path, {"a/cat": 1, "a/dog": 1, "b/train_images": 1, "b/test_images": 1})
     (tmp_path / "a/notes.csv").write_bytes(b"caf\xe9")
     assert sources.find(tmp_path / "a", None).class_names == ("cat", "dog")
-    (tmp_path / "b/train.csv").write_text("scan,diagnosis\n000.png,1\n")
-    with pytest.raises(InputError, match=r"train\.csv needs a header"):
+    (tmp_path / "b/train.csv").write_text("scan,diagnosis\nabc,1\n")
+    with pytest.raises(InputError, match=r"train\.csv has the columns scan, diagnosis"):
         sources.find(tmp_path / "b", None)
 
 
@@ -240,7 +240,7 @@ def test_a_tar_sample_with_no_label_no_image_or_a_link_is_refused(tmp_path):
     write_tar(shard, {"0.png": image, "0.json": b'{"label": null}'})
     with pytest.raises(InputError, match=r"0\.png has no label"):
         sources.find(shard, None)
-    write_tar(shard, {"0.png": image, "0.cls": b"0", "1.heic": b"", "1.cls": b"1"})
+    write_tar(shard, {"0.png": image, "0.cls": b"0", "1.dcm": b"", "1.cls": b"1"})
     with pytest.raises(InputError, match=r"1\.cls has no image"):
         sources.find(shard, None)
     with tarfile.open(shard, "a") as archive:

@@ -10,20 +10,20 @@ import numpy as np
 
 from treadle.engine.layout import layout_error, layouts
 from treadle.engine.plan import PRECISIONS, Plan, divisors
-from treadle.errors import DimensionError, InputError, join_or
+from treadle.errors import DimensionError, InputError, UnsupportedError, join_or
 from treadle.vision.data import sources
 from treadle.vision.data.catalog import DATASETS, Shape
-from treadle.vision.data.dataset import Dataset, TaskName
+from treadle.vision.data.dataset import Dataset, ImageSet, TaskName
 from treadle.vision.data.reading import Reading
+from treadle.vision.data.splits import grouped
 from treadle.vision.data.splits.identity import with_digests
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
-from treadle.vision.data.splits.sampling import Indices, assign_folds, strata
+from treadle.vision.data.splits.sampling import NO_FOLD, Indices, assign_folds, strata
 from treadle.vision.data.splits.split import Split
 from treadle.vision.options import defaults, tasks
 from treadle.vision.options.config import Options
 from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
-from treadle.vision.options.values import split_columns
 
 FOLDS = 5
 _MAX_IMAGES_FOR_FOLDS = 2000
@@ -63,9 +63,7 @@ class Job:
     @cached_property
     def folds(self) -> Indices:
         """Each training image's fold. Fold 0 validates fine-tuning, so it prefers images the backbone has not seen."""
-        labels, digests = self.data.training.labels, self.data.training.digests
-        rank = np.isin(digests, self.inherited.backbone).astype(int) - np.isin(digests, self.inherited.head)
-        return assign_folds(strata(labels), digests, self.recipe.folds or FOLDS, self.recipe.seed, rank)
+        return _assign_folds(self.data.training, self.recipe, self.inherited)
 
     @property
     def reported_set(self) -> str:
@@ -149,6 +147,7 @@ def make_job(
         split, inherited = past.restore_split(data), past.inherited
     else:
         split = Split.from_dataset(data).without_leaks((inherited := past or Lineage()).seen)
+        split = split.without_shared_groups(inherited.seen)
         if "folds" not in options and _should_cross_validate(recipe, split.data, inherited):
             recipe = recipe.model_copy(update={"folds": FOLDS})
         split = _with_validation_set(recipe, split, inherited)
@@ -165,7 +164,11 @@ def make_job(
 
     images = len(data.training)
     if recipe.folds and recipe.validation and data.validation is None:  # One fold is held out to validate on.
-        images -= math.ceil(images / recipe.folds)
+        if data.training.groups is None:
+            images -= math.ceil(images / recipe.folds)
+        else:
+            recipe, folds = _folds_for_groups(data, recipe, inherited, is_requested=bool(options.get("folds")))
+            images -= int((folds == 0).sum())
     if "micro-batch-size" not in options and recipe.global_batch_size is None:
         max_micro_batch = images // (recipe.num_replicas * (recipe.gradient_accumulation_count or 1))
         recipe = recipe.model_copy(update={"micro_batch_size": max(min(recipe.micro_batch_size, max_micro_batch), 1)})
@@ -188,13 +191,16 @@ def dry_run_recipe(
 ) -> tuple[str, Recipe]:
     """Return the built-in recipe's name and the completed recipe for `--dry-run`, which works without the dataset."""
     recipe = Recipe.from_options(options)
-    shape = sources.peek_shape(recipe.dataset_path) if recipe.dataset_path and not recipe.synthetic_data else None
+    path = None if recipe.synthetic_data else recipe.dataset_path
+    shape = sources.peek_shape(path, recipe.reading) if path else None
     default = "cifar10" if recipe.synthetic_data else "imagenet" if recipe.dataset_path else "fashion_mnist"
     shape = shape or DATASETS[recipe.dataset or default].shape
     return _complete_recipe(options, shape, fastest_precision, base, has_gpu, recipe.task or "single-label")
 
 
-def find_data(recipe: Recipe, *, legacy_rules: bool = False) -> Dataset:
+def find_data(recipe: Recipe, reading: Reading | None = None) -> Dataset:
+    """Read the recipe's dataset. `reading` replaces the recipe's own, for an earlier run or a trained model."""
+    reading = reading or recipe.reading
     if recipe.synthetic_data is not None:
         data = sources.synthetic(recipe.dataset or "cifar10")
         assert data.validation
@@ -204,13 +210,13 @@ def find_data(recipe: Recipe, *, legacy_rules: bool = False) -> Dataset:
             for number, images in enumerate((data.training, data.validation))
         )
         data = replace(data, training=training, validation=validation)
+        if reading.task not in (None, data.task):
+            raise UnsupportedError(f"synthetic data has classes, so it cannot be used for {reading.task}")
         return data.with_note(f"not reading {recipe.dataset_path}") if recipe.dataset_path else data
     if recipe.dataset_path is None and recipe.dataset is None:
-        return with_digests(sources.built_in())
-    path, name = recipe.dataset_path, recipe.dataset
-    reading = Reading(recipe.task, split_columns(recipe.label_column), recipe.path_column)
+        return with_digests(sources.built_in(reading))
     return with_digests(
-        sources.find(path, name, reading, skip_unreadable=recipe.skip_unreadable, legacy_rules=legacy_rules)
+        sources.find(recipe.dataset_path, recipe.dataset, reading, skip_unreadable=recipe.skip_unreadable)
     )
 
 
@@ -309,6 +315,34 @@ def _should_cross_validate(recipe: Recipe, data: Dataset, inherited: Lineage) ->
     return few and _has_probe(recipe) and recipe.validation and not split_is_fixed
 
 
+def _assign_folds(images: ImageSet, recipe: Recipe, inherited: Lineage) -> Indices:
+    rank = np.isin(images.digests, inherited.backbone).astype(int) - np.isin(images.digests, inherited.head)
+    if images.groups is not None:
+        return grouped.Units(images).folds(recipe.folds or FOLDS, recipe.seed, rank)
+    return assign_folds(strata(images.labels), images.digests, recipe.folds or FOLDS, recipe.seed, rank)
+
+
+def _folds_for_groups(
+    data: Dataset, recipe: Recipe, inherited: Lineage, *, is_requested: bool
+) -> tuple[Recipe, Indices]:
+    """Return the recipe, with fewer folds if there are too few groups for the default, and each image's fold."""
+    folds = _assign_folds(data.training, recipe, inherited)
+    if (count := len(np.unique(folds[folds != NO_FOLD]))) == recipe.folds:
+        return recipe, folds
+    if count < 2:
+        raise _too_few_groups(data)
+    if is_requested:
+        raise InputError(f"folds={recipe.folds}, but only {count} groups can be held out; use --folds {count}")
+    return _folds_for_groups(data, recipe.model_copy(update={"folds": count}), inherited, is_requested=False)
+
+
+def _too_few_groups(data: Dataset) -> InputError:
+    return InputError(
+        f"too few of the {len(data.group_names):,} groups can be held out, since training needs one of each class; "
+        "add groups, pass --validation false, or split by image with --group-column none and no --group-pattern"
+    )
+
+
 def _inherits_split(data: Dataset, inherited: Lineage) -> bool:
     return bool(np.isin(data.training.digests, inherited.held_out).any())
 
@@ -325,6 +359,8 @@ def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Sp
     fraction = recipe.validation_split or HELD_OUT_SHARE
     split = split.hold_out(fraction, recipe.seed, inherited.seen, inherited.held_out)
     if not (split.holds_out or data.test or len(inherited.seen)):
+        if data.training.groups is not None:
+            raise _too_few_groups(data)
         raise InputError("every class has only one distinct image, so none can be held out; pass --validation false")
     return split
 

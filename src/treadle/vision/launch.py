@@ -18,6 +18,7 @@ from treadle import files
 from treadle.engine.reporting import say
 from treadle.errors import InputError
 from treadle.vision import provenance, workers
+from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, make_job, plans_by_processes
 from treadle.vision.options import config
@@ -86,9 +87,8 @@ def train(request: Request) -> Outcome:
         return replace(job, start_copy=start if start and start.exists() else None)
 
     resumed = RunDirectory(run_dir) if resume and run_dir else None
-    with _explain_changed_images(resumed, recipe):
-        legacy_rules = resumed is not None and on_rank_zero(lambda: provenance.uses_legacy_rules(resumed))
-        data = find_data(recipe, legacy_rules=legacy_rules)
+    with _explain_data_errors(resumed, recipe):
+        data = find_data(recipe, on_rank_zero(lambda: provenance.reading_of(resumed, recipe)) if resumed else None)
         manifest: Manifest | None = query(lambda: provenance.manifest_to_resume(resumed, data)) if resumed else None
         past = manifest or query(lambda: provenance.starting_lineage(recipe, data))
         start = resumed.path / manifest.start if resumed and manifest and manifest.start else None
@@ -157,11 +157,13 @@ def _resolve(request: Request, *, restarted: bool, dry: bool) -> _Resolved:
 
 
 @contextmanager
-def _explain_changed_images(run: RunDirectory | None, recipe: Recipe) -> Iterator[None]:
+def _explain_data_errors(run: RunDirectory | None, recipe: Recipe) -> Iterator[None]:
     if run and recipe.dataset_path and not (recipe.dataset or recipe.synthetic_data or recipe.dataset_path.exists()):
         raise InputError(f"{recipe.dataset_path} does not exist; give the images' new location with --dataset-path")
     try:
         yield
+    except UnreadableImage as error:
+        raise InputError(f"{error}; " + ("restore it" if run else "--skip-unreadable leaves it out")) from None
     except DatasetChanged as error:
         assert run
         advice = "restore them"

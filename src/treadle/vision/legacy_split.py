@@ -23,7 +23,7 @@ def is_format_1(run: RunDirectory) -> bool:
 def split_of(run: RunDirectory, data: Dataset) -> Split | None:
     """Return the run's split of `data`, or None if `data` is not the run's images in the run's order."""
     recipe = Recipe.from_options(run.saved_options())
-    split = Split.from_dataset(replace(data, white_level=WHITE_16_BIT))
+    split = Split.from_dataset(replace(data, white_level=WHITE_16_BIT, to_srgb=False))
     if not recipe.validation:
         split = split.without_validation()
     elif not (data.validation or data.test):

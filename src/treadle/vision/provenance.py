@@ -11,12 +11,15 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.vision import legacy_split
 from treadle.vision.data.dataset import Dataset
+from treadle.vision.data.reading import NO_COLUMN, Reading
 from treadle.vision.data.splits.lineage import Lineage, read_card
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.data.splits.split import TRAIN, VALIDATION
 from treadle.vision.job import find_data
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.run_files.directory import RunDirectory
+
+_FORMAT_1 = Reading("single-label", legacy=True)
 
 
 def model_lineage(
@@ -47,7 +50,7 @@ def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ..
         return start_lineage
     if recipe.dataset_path is None or recipe.dataset_path.exists():
         with suppress(InputError):
-            run_data = find_data(recipe, legacy_rules=True)
+            run_data = find_data(recipe, _FORMAT_1)
     for candidate in filter(None, (run_data, data)):
         if split := legacy_split.split_of(run, candidate):
             return start_lineage.extended(backbone=split.digests(TRAIN), held_out=split.digests(VALIDATION))
@@ -73,8 +76,13 @@ def check_unchanged(start: Path, lineage: Lineage, run: RunDirectory) -> None:
         raise InputError(f"the starting weights changed as this run began; run `{run.resume_command}` to use them")
 
 
-def uses_legacy_rules(run: RunDirectory) -> bool:
-    return not Manifest.read(run.manifest_file).checks if run.manifest_file.exists() else legacy_split.is_format_1(run)
+def reading_of(run: RunDirectory, recipe: Recipe) -> Reading:
+    """Return how to read a run's data so that it gets the images and labels that it began with."""
+    if not run.manifest_file.exists():
+        return _FORMAT_1 if legacy_split.is_format_1(run) else recipe.reading
+    if not (manifest := Manifest.read(run.manifest_file)).checks:
+        return _FORMAT_1
+    return recipe.reading if manifest.task else Reading("single-label", group_column=NO_COLUMN)
 
 
 def manifest_to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:

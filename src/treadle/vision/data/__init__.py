@@ -1,3 +1,3 @@
 """Finds labelled images, and turns them into augmented uint8 micro-batches. Only `loading` imports torch."""
 
-__all__ = ["cache", "catalog", "dataset", "formats", "loading", "names", "reading", "sources", "splits"]
+__all__ = ["cache", "catalog", "dataset", "formats", "in_memory", "loading", "names", "reading", "sources", "splits"]

@@ -18,6 +18,8 @@ DEFAULT_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
 """The default white level of 16-bit images. See `loading/white_level.py` for datasets that use fewer bits."""
 SETS = ("train", "validation", "test")
+NO_GROUP = -1
+"""The group number of an image that is not known to belong with any other."""
 
 TaskName = Literal["single-label", "multi-label", "regression"]
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
@@ -39,7 +41,7 @@ def is_small(shape: Sequence[int]) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class ShardItem(ABC):
-    """The byte range of one encoded image in a TFRecord or tar shard. `str()` gives its name for messages."""
+    """The byte range of one encoded image in a shard, such as a tar file. `str()` gives its name for messages."""
 
     shard: str
     offset: int
@@ -132,6 +134,9 @@ class Dataset:
     """The folder that image paths are relative to in split.csv."""
     white_level: int = WHITE_16_BIT
     task: TaskName = "single-label"
+    group_names: Mapping[int, str] = field(default_factory=dict)
+    to_srgb: bool = True
+    """Whether embedded colour profiles are applied. False for a run that began before treadle did so."""
 
     def label_text(self, label: Any) -> str:
         """Write one image's label as text: its class, or its labels or numbers with semicolons between them."""
@@ -146,6 +151,9 @@ class Dataset:
         """Add a note that these files or folders are not used, if there are any."""
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
         return self.with_note(f"not using {paths[0]}{more}: {reason}") if paths else self
+
+    def with_sets(self, sets: Mapping[str, ImageSet]) -> "Dataset":
+        return replace(self, training=sets["train"], validation=sets.get("validation"), test=sets.get("test"))
 
     def with_validation(self, location: str, images: ImageSet) -> "Dataset":
         return replace(self, validation=images, places={**self.places, "validation": location})
@@ -173,8 +181,9 @@ class Dataset:
         return hashlib.sha256(ascii(self.class_names).encode() + self.training.labels.tobytes()).hexdigest()
 
     def fingerprint(self) -> str:
-        """Hash the class names, and every image's content, label, position and set."""
+        """Hash the class names, and every image's content, label, group, position and set."""
         digest = hashlib.sha256(ascii(self.class_names).encode())
         for name, images in self.sets.items():
             digest.update(name.encode() + images.digests.tobytes() + images.labels.tobytes())
+            digest.update(b"" if images.groups is None else images.groups.tobytes())
         return digest.hexdigest()

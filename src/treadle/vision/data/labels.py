@@ -9,6 +9,15 @@ _MISSING = re.compile(
 )
 
 
+def clean(label: str) -> str:
+    """Return a label in Unicode's composed form, and 3 for the 3.0 that a spreadsheet may have saved."""
+    return re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFC", label))
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(cell))
+
+
 def normalize(label: str) -> str:
     """Remove typing variations: letter case, character width, spaces, invisible characters and a final full stop."""
     text = unicodedata.normalize("NFKC", label).casefold()

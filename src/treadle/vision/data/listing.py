@@ -46,6 +46,14 @@ def walk(folder: Path, check_link: LinkCheck | None = None) -> Iterator[str]:
     return files(str(folder), [*map(real_path, folder.absolute().parents[:2]), real_path(folder)])
 
 
+def images_under(folder: Path) -> Iterator[str]:
+    """Yield the images at any depth, passing over the subfolders that cannot be read."""
+    yield from map(str, files_in(folder, names.is_image))
+    for child in subfolders(folder):
+        with suppress(PermissionError):
+            yield from filter(names.is_image, walk(child))
+
+
 def has_images(folder: Path) -> bool:
     with suppress(OSError):  # An unreadable folder counts as empty, because the run may not need it.
         return any(map(names.is_image, walk(folder)))

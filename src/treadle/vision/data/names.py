@@ -12,10 +12,13 @@ TRAINING = ("train", "training")
 VALIDATION = ("val", "valid", "validation", "dev")
 TEST = ("test", "testing")
 SETS = TRAINING + VALIDATION + TEST
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
-    *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm"),
+    *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", *HEIC_SUFFIXES),
 )
+LIST_FOLDERS = ("meta", "metadata", "annotations", "annotation", "labels", "lists", "splits", "csv")
+"""Folders that hold a dataset's lists, beside its images."""
 _SET_SUFFIX = re.compile(r"(?<=.)(dataset|set|data|images)$")
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
 
@@ -31,6 +34,18 @@ def is_image(name: str) -> bool:
 def words(name: str) -> list[str]:
     """Split a name into lower-case words, without suffixes such as "set": `seg_TrainSet` gives seg and train."""
     return [_SET_SUFFIX.sub("", word) for word in re.findall("[a-z]+", name.lower())]
+
+
+def set_word(name: str) -> str | None:
+    """Return the word of `SETS` that a name consists of: train for `Train_Images`, but nothing for `test_tube`."""
+    own = [word for word in words(name) if word not in ("set", "data", "dataset", "images", "image", "imgs", "img")]
+    return own[0] if len(own) == 1 and own[0] in SETS else None
+
+
+def set_of(name: str) -> str | None:
+    """Return train, validation or test if a name has a word for that set."""
+    own, kinds = words(name), {"train": TRAINING, "validation": VALIDATION, "test": TEST}
+    return next((kind for kind, choices in kinds.items() if any(word in own for word in choices)), None)
 
 
 def non_set_words(name: str) -> list[str]:

@@ -22,13 +22,14 @@ _GRAPHCORE_FILE = Path("configs.yml")
 
 # Pairs of options that set the same thing. Giving one discards the other from lower-priority sources.
 _ALTERNATIVES = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
+_ALTERNATIVES |= {"group-column": "group-pattern"}
 _ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
 # Overriding a key here discards the listed options from lower-priority sources, as they suited its old value.
 _DEPENDENT = {"optimizer": ("optimizer-params",), "model-name": ("model-args",), "time-limit": PLANNED}
 _ADDED_IN_FORMAT_2 = (
     *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
     *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
-    *("task", "label-column", "path-column"),
+    *("task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"),
     *("class-weights", "metric", "int16-features"),
 )
 # Options that Graphcore's application lacks. An abbreviated key in a Graphcore file matches them only as a last resort.

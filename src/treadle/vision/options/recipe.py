@@ -12,6 +12,7 @@ from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES
 from treadle.errors import InputError, join_or, nearest_option
 from treadle.vision.data.catalog import DATASETS
 from treadle.vision.data.dataset import TASKS, TaskName
+from treadle.vision.data.reading import NO_COLUMN, Reading
 from treadle.vision.options import values
 from treadle.vision.options.values import (
     AsList,
@@ -117,6 +118,16 @@ class Recipe(values.Options):
         COMMON, None, "The list's column of labels, or several 0/1 or numeric columns.", "A[,B]"
     )
     path_column: values.Text | None = _option(DATA, None, "The list's column of image paths or ids.", "NAME")
+    image_dir: FullPath | None = _option(DATA, None, "The folder of a list's images. Default: the list's.", "DIR")
+    group_column: values.Text | None = _option(
+        DATA,
+        None,
+        "Keep the images of one patient, plant or video together. Default: group or patient; or none.",
+        "NAME",
+    )
+    group_pattern: values.Pattern | None = _option(
+        DATA, None, r"Group by what a regular expression captures in each file's name, as in '^(\w+?)_'.", "REGEX"
+    )
     skip_unreadable: bool = _option(COMMON, False, "Check every image first, and skip any that cannot be read.")
     synthetic_data: Annotated[str, one_of("host", "device", ipu="device", on="host")] | None = _option(
         DATA, None, "Measure speed on one repeated image, fed from the host or kept on the device (or ipu).", "WHERE"
@@ -308,6 +319,13 @@ class Recipe(values.Options):
             name = ".".join(map(str, first["loc"][:2]))
             reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             raise InputError(f"{name}={reprlib.repr(first['input'])} is not valid; {reason}") from None
+
+    @property
+    def reading(self) -> Reading:
+        if self.group_pattern and (self.group_column or NO_COLUMN).lower() != NO_COLUMN:
+            raise InputError("group-column and group-pattern set the same thing; give one")
+        columns = values.split_columns(self.label_column), self.path_column, self.group_column
+        return Reading(self.task, *columns, self.group_pattern, self.image_dir)
 
     @property
     def pretrained_weights(self) -> str | None:

@@ -103,6 +103,14 @@ def split_columns(text: str | None) -> tuple[str, ...]:
     return tuple(name.strip() for row in csv.reader((text or "").splitlines(), skipinitialspace=True) for name in row)
 
 
+def _pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it must be a regular expression, but has an error: {error}") from None
+    return value
+
+
 def _mapping(value: object) -> Mapping[Any, Any]:
     if isinstance(value, str):
         try:
@@ -195,6 +203,7 @@ Duration = Annotated[
     float, Field(ge=1, le=1e9), BeforeValidator(_seconds), PlainSerializer(lambda seconds: f"{seconds:.15g}s")
 ]
 AsList = BeforeValidator(_as_list)
+Pattern = Annotated[Text, AfterValidator(_pattern)]
 Columns = Annotated[Text, BeforeValidator(join_columns)]
 ClassWeights = Annotated[str | dict[str, float], BeforeValidator(_class_weights)]
 _Scalar = bool | int | float | str | None

@@ -1,26 +1,39 @@
 """Reads class folders, laid out as `CLASS/`, `train/CLASS/` or `CLASS/train/`."""
 
 import os
+import unicodedata
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.vision.data import labels, listing, names
+from treadle.vision.data import archives, labels, listing, names
 from treadle.vision.data.dataset import Dataset, ImageSet, UnlabelledTestSet
 from treadle.vision.data.formats import masks, nesting
 from treadle.vision.data.listing import has_images, subfolders
 from treadle.vision.data.names import TEST, TRAINING, VALIDATION, casefold
+from treadle.vision.data.reading import Reading
 
 _ClassFolder = tuple[int, Path]
 """A class index, and a folder of that class's images."""
+_FILLERS = ("images", "image", "imgs", "img", "data", "unknown", "unlabeled", "unlabelled")
 
 
-def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]:
-    """Return the dataset, and the non-image files in its sets. For `legacy_rules`, see `sources.find`."""
+def load(root: Path, reading: Reading) -> tuple[Dataset, list[str]]:
+    """Return the dataset, and the non-image files in its sets."""
     training_root, validation_root, test_root = _find_sets(root)
-    class_names = _class_names(root, training_root, legacy_rules)
-    training = list(enumerate(training_root / name for name in class_names))
+    class_names = _class_names(root, training_root, legacy_rules := reading.legacy)
+    if (
+        training_root == root
+        and not (test_root or legacy_rules)
+        and (test_root := _loose_test(root, class_names, reading))
+    ):
+        class_names = names.sort_classes(name for name in class_names if name != test_root.name)
+    # macOS stores accents apart from their letters. Lists, and people at a keyboard, write them composed.
+    on_disk = {name if legacy_rules else unicodedata.normalize("NFC", name): name for name in class_names}
+    class_names = names.sort_classes(on_disk)
+    training = list(enumerate(training_root / on_disk[name] for name in class_names))
     validation: list[_ClassFolder] = []
     test: list[_ClassFolder] = []
     parents, notes, nested = [training_root], [], None
@@ -28,7 +41,7 @@ def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]
         if nested := next((folder for _, folder in training if _holds_sets(folder)), None):
             parents += [folder for _, folder in training]
             training, validation, test = _sets_in_classes(training, nested)
-    elif validation_root and _is_unlabelled(validation_root):
+    elif validation_root and _is_unlabelled(validation_root, class_names):
         notes.append(f"{validation_root} has no class folders, so it is not used")
     elif validation_root:
         validation = _classes_in(validation_root, class_names)
@@ -41,7 +54,7 @@ def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]
 
     def list_class(folder: Path) -> list[str]:
         if legacy_rules:
-            return list_images(folder, non_images)
+            return [x for x in list_images(folder, non_images) if not x.lower().endswith(names.HEIC_SUFFIXES)]
         paths = list_images(folder, non_images, partial(links.check, folder))
         mask_files.extend(sorted(found := masks.find_masks(paths, folder)))
         return [path for path in paths if path not in found] if found else paths
@@ -50,8 +63,9 @@ def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]
         return {folder: list_class(folder) for _, folder in classes}
 
     def read_test() -> ImageSet:
-        if test_root and _is_unlabelled(test_root):
-            raise UnlabelledTestSet("it has no class folders")
+        if test_root and _is_unlabelled(test_root, class_names):
+            advice = "; if it is a class, rename it" * (test_root.parent == training_root)
+            raise UnlabelledTestSet(f"it has no class folders{advice}")
         classes = _classes_in(test_root, class_names) if test_root else test
         nesting.refuse_linked_classes(training + classes)
         return _to_images(classes, list_classes(classes))
@@ -60,20 +74,20 @@ def load(root: Path, *, legacy_rules: bool = False) -> tuple[Dataset, list[str]]
         nesting.refuse_linked_classes(training + validation)
     files = list_classes(training)
     if empty := next((folder for folder, images in files.items() if not images), None):
-        raise InputError(f"{empty} has no images")
+        raise InputError(f"{empty} has no images{_what_instead(empty)}")
     if not (legacy_rules or nested):
         nesting.refuse_nested_copies(files)
         masks.refuse_mask_class(files)
 
-    location = "the class folders" if training_root == root else f"{training_root.name}/"
-    places = {"train": _location(None, training) if nested else location}
+    location = "the class folders" if training_root == root else _location(root, training_root, [])
+    places = {"train": _location(root, None, training) if nested else location}
     data = Dataset(f"class folders in {root}", class_names, _to_images(training, files), None, (*notes,), places=places)
     if images := _to_images(validation, list_classes(validation)):
-        data = data.with_validation(_location(validation_root, validation), images)
+        data = data.with_validation(_location(root, validation_root, validation), images)
     if test_root or any(has_images(folder) for _, folder in test):
-        data = data.with_test(_location(test_root, test), read_test, optional=validation_root is not None)
+        data = data.with_test(_location(root, test_root, test), read_test, optional=validation_root is not None)
 
-    known = {*parents, *used}
+    known = {*parents, *used, *(x for top in (training_root, validation_root, test_root) if top for x in top.parents)}
     children = (path for parent in dict.fromkeys([root, *parents]) for path in subfolders(parent))
     unused = [f"{path}/" for path in children if path not in known and has_images(path)]
     parents += [test_root] if test_root and data.test else []
@@ -110,7 +124,7 @@ def _class_names(root: Path, training_root: Path, legacy_rules: bool) -> tuple[s
     if not (class_names := names.sort_classes(folder.name for folder in class_folders(root))):
         raise InputError(
             f"{training_root} has no class folders, CSV list, shards, or IDX or CIFAR files; "
-            "put each class's images in a folder"
+            "put each class's images in a folder, or add a labels.csv"
         )
     if not legacy_rules and (pair := labels.near_duplicates(class_names, cased_letters=True)):
         raise InputError(
@@ -119,8 +133,27 @@ def _class_names(root: Path, training_root: Path, legacy_rules: bool) -> tuple[s
     return class_names
 
 
-def _location(folder: Path | None, classes: list[_ClassFolder]) -> str:
-    return f"{folder.name}/" if folder else ", ".join(dict.fromkeys(f"*/{path.name}/" for _, path in classes))
+def _what_instead(folder: Path) -> str:
+    """Say what a folder without images holds, if anything."""
+    if (file := min(islice(listing.walk(folder), 100), default=None)) is None:
+        return ""
+    if archives.is_archive(file):
+        return f", only archives such as {Path(file).name}; unpack them"
+    if file.lower().endswith((".parquet", ".csv", ".jsonl")):
+        return f", only files such as {Path(file).name}; if that is the dataset, pass it or its folder"
+    return f", only files such as {Path(file).name}, which is not a format that treadle reads"
+
+
+def _loose_test(root: Path, class_names: tuple[str, ...], reading: Reading) -> Path | None:
+    """Return a `test/` of images without labels that lies beside two or more classes."""
+    loose = (root / name for name in class_names if name.lower() in TEST and name not in reading.outputs)
+    return next((folder for folder in loose if len(class_names) > 2 and not subfolders(folder)), None)
+
+
+def _location(root: Path, folder: Path | None, classes: list[_ClassFolder]) -> str:
+    return (
+        f"{folder.relative_to(root)}/" if folder else ", ".join(dict.fromkeys(f"*/{path.name}/" for _, path in classes))
+    )
 
 
 def _find_sets(root: Path) -> tuple[Path, Path | None, Path | None]:
@@ -135,8 +168,24 @@ def _find_sets(root: Path) -> tuple[Path, Path | None, Path | None]:
         exact = training.name.lower() in TRAINING
         paired = any(exact or names.non_set_words(other.name) == names.non_set_words(training.name) for other in others)
         if paired or (subfolders(training) and (exact or others or len(folders) == 1)):
-            return training, *_validation_and_test(others)
+            validation, test = _validation_and_test(others)
+            return _unwrapped(training), validation and _unwrapped(validation), test and _unwrapped(test)
     return root, *_validation_and_test(_sets_among_classes(folders))
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Return the folder with a set's classes, which archives often nest: seg_train/seg_train/ or train/images/."""
+    while len(inner := subfolders(folder)) == 1 and _is_filler(inner[0]) and subfolders(inner[0]):
+        folder = inner[0]
+    return folder
+
+
+def _is_filler(folder: Path) -> bool:
+    """Whether a folder's name repeats its parent's or is generic, so that it is no class if it is the only folder."""
+    name, kind = folder.name.lower(), names.set_of(folder.name)
+    return name in (*_FILLERS, folder.parent.name.lower()) or (
+        kind is not None and kind == names.set_of(folder.parent.name)
+    )
 
 
 def _validation_and_test(folders: list[Path]) -> tuple[Path | None, Path | None]:
@@ -153,8 +202,10 @@ def _holds_sets(folder: Path) -> bool:
     return training != folder and bool(validation or test)
 
 
-def _is_unlabelled(folder: Path) -> bool:
-    return has_images(folder) and not subfolders(folder)
+def _is_unlabelled(folder: Path, class_names: tuple[str, ...]) -> bool:
+    """Whether a set's images lie loose in it, or in one folder such as `images/` or `unknown/`."""
+    inner, classes = subfolders(folder), set(map(casefold, class_names))
+    return has_images(folder) and all(_is_filler(child) and casefold(child.name) not in classes for child in inner)
 
 
 def _classes_in(folder: Path, class_names: tuple[str, ...]) -> list[_ClassFolder]:

@@ -34,11 +34,11 @@ def load(
     training, validation, test = shard_sets = find(path, is_shard)
     training_indexes, validation_indexes = _read_indexes(training, scan), _read_indexes(validation, scan)
     class_names, to_images = classes(training_indexes)
-    notes, places = tuple(_numbering_gaps(shard_sets)), {"train": _location(training, path)}
+    notes, places = tuple(_numbering_gaps(shard_sets)), {"train": location(training, path)}
     data = Dataset(f"{format_name} in {path}", class_names, to_images(training_indexes), None, notes, places=places)
     if validation:
-        data = data.with_validation(_location(validation, path), to_images(validation_indexes))
-    return data.with_test(_location(test, path), lambda: to_images(_read_indexes(test, scan))) if test else data
+        data = data.with_validation(location(validation, path), to_images(validation_indexes))
+    return data.with_test(location(test, path), lambda: to_images(_read_indexes(test, scan))) if test else data
 
 
 def find(path: Path, is_shard: Callable[[str], object]) -> list[list[Path]]:
@@ -53,7 +53,7 @@ def candidates(root: Path, name_filter: Callable[[str], object]) -> list[Path]:
     return [file for folder in (root, *set_folders) for file in listing.files_in(folder, name_filter)]
 
 
-def _location(paths: Sequence[Path], root: Path) -> str:
+def location(paths: Sequence[Path], root: Path) -> str:
     """Describe shards for the user with a pattern, such as `train-*.tar (12 shards)`."""
     texts = [str(path.relative_to(root)) if path != root else path.name for path in paths]
     if len(texts) == 1:
@@ -64,7 +64,7 @@ def _location(paths: Sequence[Path], root: Path) -> str:
 
 
 def _read_indexes(paths: Sequence[Path], scan: Callable[[Path], Index]) -> Indexes:
-    _check_complete(paths)
+    check_complete(paths)
 
     def index(path: Path) -> tuple[str, Index]:
         return str(path), cache.memoize(f"{scan.__module__} 2", [path], lambda: scan(path))
@@ -93,10 +93,10 @@ def _numbering_gaps(shard_sets: Iterable[Sequence[Path]]) -> list[str]:
     return notes
 
 
-def _check_complete(paths: Sequence[Path]) -> None:
+def check_complete(paths: Sequence[Path]) -> None:
     series: dict[tuple[Path, str, int], set[int]] = {}
     for path in paths:
-        if match := re.fullmatch(r"(.*?)(\d+)-of-(\d{1,7})\D*", path.name):
+        if match := re.fullmatch(r"(.*?)(\d+)-of-(\d{1,7})(\D*|-[0-9a-f]+\.parquet)", path.name):
             series.setdefault((path.parent, match[1], int(match[3])), set()).add(int(match[2]))
     for (folder, prefix, count), numbers in series.items():
         if len(numbers) < count:

@@ -1,10 +1,13 @@
 """Reads WebDataset shards: tar files in which the members of one sample share a name, up to its first dot."""
 
 import json
+import lzma
 import os
 import tarfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,6 +22,7 @@ from treadle.vision.data.loading import decode
 _LABEL_SUFFIXES = ("cls", "class", "label", "json", "txt")
 """The extensions of a sample's label file, in order of preference."""
 _MAX_LABEL_BYTES = 1 << 20
+_PEEK_MEMBERS = 200
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 
 
@@ -31,6 +35,26 @@ class _Member(ShardItem):
 
     def __str__(self) -> str:
         return f"{self.name} in {self.shard}"
+
+
+def has_samples(archive: Path) -> bool:
+    """Whether a tar file is a shard, with images beside their labels, and not just a packed folder."""
+    images, label_files, folders_seen = set[str](), set[str](), set[str]()
+    with suppress(tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError), tarfile.open(archive) as file:
+        for count, member in enumerate(file):
+            folder, _, name = member.name.lower().rpartition("/")
+            stem, _, kind = name.partition(".")
+            if stem and names.is_image(name):
+                images.add(f"{folder}/{stem}")
+                folders_seen.add(folder)
+            elif stem and kind in _LABEL_SUFFIXES:
+                label_files.add(f"{folder}/{stem}")
+            if (stem and kind == "cls") or (f"{folder}/{stem}" in images and f"{folder}/{stem}" in label_files):
+                return True
+            # A shard's labels may all follow its images, so look on while that is cheap and there is one folder.
+            if count > _PEEK_MEMBERS and (len(folders_seen) > 1 or not _is_shard(archive.name)):
+                break
+    return False
 
 
 def recognises(path: Path) -> bool:

@@ -1,3 +1,3 @@
-"""Reads CSV lists of images and labels, and checks class folders against such lists."""
+"""Makes a dataset from lists of images and labels, and checks class folders against such lists."""
 
-__all__ = ["csv_sets", "folder_check"]
+__all__ = ["columns", "discovery", "folder_check", "image_paths", "list_sets", "predictions", "targets"]

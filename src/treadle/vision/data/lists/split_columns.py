@@ -1,4 +1,4 @@
-"""Assigns CSV rows to sets, by a column of set names such as `split` or by boolean columns such as `is_valid`."""
+"""Assigns a list's rows to sets, by a column of set names such as `split` or by boolean columns such as `is_valid`."""
 
 import re
 from collections import Counter
@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from treadle.errors import InputError, join_or
 from treadle.vision.data import names
+from treadle.vision.data.lists.numbers import FLAGS
+from treadle.vision.data.tables.table import Cell
 
 # Column headings, as `names.heading_key` normalizes them. Earlier ones are preferred.
 LEGACY_HEADINGS = ("split", "set", "subset", "dataset")
@@ -13,10 +15,7 @@ _SPLIT_HEADINGS = (*LEGACY_HEADINGS, "partition")
 _AMBIGUOUS_HEADINGS = ("usage", "phase", "stage", "mode", "fold")
 """Headings that count only if most cells name a set, because `phase`, say, may be a biological phase."""
 _FLAG = re.compile(r"^(is|in|for|usefor)?(train|training|val|valid|validation|dev|test|testing)(image|img|set|data)?$")
-_BOOLEANS = {
-    **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n", ""), False),
-}
+_SAMPLE = 50
 _ALIASES = {"publictest": "val", "privatetest": "test"}
 _CANONICAL = {word: words[0] for words in ((*names.TRAINING, ""), names.VALIDATION, names.TEST) for word in words}
 
@@ -24,9 +23,19 @@ _Column = tuple[str, Sequence[str]]
 _Where = Callable[[int], str]
 
 
-def is_candidate(heading: str, first_cells: Sequence[str]) -> bool:
-    key = names.heading_key(heading)
+def is_candidate(heading: str, cells: Sequence[Cell]) -> bool:
+    key, first_cells = names.heading_key(heading), set(map(str, cells[:_SAMPLE]))
+    if key == "dataset" and not any(map(_set_word, map(str, set(cells)))):
+        return False  # It names the collection that each image came from.
     return key in _SPLIT_HEADINGS + _AMBIGUOUS_HEADINGS or any((_FLAG.fullmatch(key), *map(_set_word, first_cells)))
+
+
+def assigns_sets(heading: str, cells: Sequence[str]) -> bool:
+    if not is_candidate(heading, cells):
+        return False
+    return (
+        names.heading_key(heading) in _SPLIT_HEADINGS or _has_set_names((heading, cells)) or _is_flag((heading, cells))
+    )
 
 
 def row_sets(columns: Sequence[_Column], where: _Where) -> Sequence[str] | None:
@@ -40,7 +49,7 @@ def row_sets(columns: Sequence[_Column], where: _Where) -> Sequence[str] | None:
         for heading, cells in flags:
             flagged = _flag_set(heading)
             for row, (cell, word) in enumerate(zip(cells, parsed[0][1], strict=True)):
-                if _BOOLEANS[cell.lower()] and _CANONICAL[word] != flagged and "train" in (flagged, _CANONICAL[word]):
+                if FLAGS[cell.lower()] and _CANONICAL[word] != flagged and "train" in (flagged, _CANONICAL[word]):
                     raise _conflict(where(row), parsed[0][0], heading)
     for heading, others in parsed[1:]:
         for row, (word, other) in enumerate(zip(parsed[0][1], others, strict=True)):
@@ -86,7 +95,7 @@ def _is_flag(column: _Column) -> bool:
         return False
     if match[1]:
         return True
-    values = [_BOOLEANS.get(cell.lower()) for cell in column[1]]
+    values = [FLAGS.get(cell.lower()) for cell in column[1]]
     return None not in values and (2 * values.count(True) > len(values)) == (_CANONICAL[match[2]] == "train")
 
 
@@ -102,7 +111,7 @@ def _check_flags(flags: Sequence[_Column], where: _Where) -> None:
         )
     for heading, cells in flags:
         for cell in dict.fromkeys(cells):
-            if cell.lower() not in _BOOLEANS:
+            if cell.lower() not in FLAGS:
                 raise InputError(f"{where(cells.index(cell))}: {heading} is {cell!r}; use true or false, or 1 or 0")
 
 
@@ -112,7 +121,7 @@ def _parse_flags(flags: Sequence[_Column], where: _Where) -> list[str]:
     default = next((name for name in ("train", "test", "val") if name not in flag_sets.values()), None)
     rows, by_cells = list(zip(*(cells for _, cells in flags), strict=True)), {}
     for cells, count in Counter(rows).items():
-        true_flags = [heading for (heading, _), cell in zip(flags, cells, strict=True) if _BOOLEANS[cell.lower()]]
+        true_flags = [heading for (heading, _), cell in zip(flags, cells, strict=True) if FLAGS[cell.lower()]]
         if conflicts := [heading for heading in true_flags if flag_sets[heading] != flag_sets[true_flags[0]]]:
             raise _conflict(where(rows.index(cells)), true_flags[0], conflicts[0])
         if not (name := flag_sets[true_flags[0]] if true_flags else default):

@@ -16,13 +16,16 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import DEFAULT_SHAPE, WHITE_16_BIT, Box, Item, ShardItem, is_small
-from treadle.vision.data.loading import bit_depth
+from treadle.vision.data.loading import bit_depth, colour
 
 MAX_PIXELS = 250_000_000
 """The largest image accepted. It leaves room for the 200 million pixels of the largest phone cameras."""
 PEEK_IMAGES = 16
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _NEARLY_WHITE = 250
+_REDUCING_GAP = 3
+"""Shrinking by whole factors to this multiple of the final size barely changes the result, as in `Image.resize`."""
 # The transposition that undoes each EXIF orientation. `ImageOps.exif_transpose` fails on malformed tags.
 _TRANSPOSITIONS = {
     orientation: Image.Transpose[name]
@@ -62,6 +65,8 @@ class Preprocessing:
     padding: tuple[int, ...] = (0,)
     white_level: int = WHITE_16_BIT
     """The pixel value of a 16-bit image that maps to 255."""
+    to_srgb: bool = True
+    """Whether an embedded colour profile is applied."""
 
     def apply(self, item: Item) -> NDArray[np.uint8]:
         """Crop the central `centre_crop` fraction of the height and width, and fit it to `shape` by `resize_mode`.
@@ -78,7 +83,8 @@ class Preprocessing:
         return self.resize(image, _centred_box(image, width * scale, height * scale))
 
     def load(self, item: Item, min_side: int | None) -> tuple[Image.Image, Sequence[Box]]:
-        image, boxes = load(item, min_side, self.white_level)
+        needed = min_side or round(max(self.shape) / self.centre_crop)
+        image, boxes = load(item, min_side, self.white_level, to_srgb=self.to_srgb, needed=needed)
         mode = "L" if self.shape[2] == 1 else "RGB"
         return image if image.mode == mode else image.convert(mode), boxes
 
@@ -94,25 +100,37 @@ class Preprocessing:
         return pixels
 
 
-def load(item: Item, min_side: int | None, white_level: int = WHITE_16_BIT) -> tuple[Image.Image, Sequence[Box]]:
+def load(
+    item: Item,
+    min_side: int | None,
+    white_level: int = WHITE_16_BIT,
+    *,
+    to_srgb: bool = True,
+    needed: int | None = None,
+) -> tuple[Image.Image, Sequence[Box]]:
     """Return an upright 8-bit grey or RGB image, and its objects' bounding boxes.
 
     With `min_side`, a JPEG is decoded at 1/2, 1/4 or 1/8 size for speed, as long as both sides stay >= `min_side`.
+    `needed` is the side that the caller will resize to, which lets a colour conversion work on fewer pixels.
     """
     if isinstance(item, np.ndarray):
         return Image.fromarray(item[..., 0] if item.shape[2] == 1 else item), ()
     with opened(item) as (image, boxes):
         if min_side:
             image.draft(None, (min_side, min_side))
-        return to_display_image(image, white_level), boxes
+        return to_display_image(image, white_level, to_srgb=to_srgb, needed=needed), boxes
 
 
-def to_display_image(image: Image.Image, white_level: int = WHITE_16_BIT) -> Image.Image:
-    """Return an image as a viewer shows it: with EXIF orientation applied, without alpha, and as 8-bit grey or RGB."""
+def to_display_image(
+    image: Image.Image, white_level: int = WHITE_16_BIT, *, to_srgb: bool = True, needed: int | None = None
+) -> Image.Image:
+    """Return an image as a viewer shows it: upright, in sRGB, without alpha, and as 8-bit grey or RGB."""
     if white_level != WHITE_16_BIT:
         image = bit_depth.reopened(image)  # Loading would alter the caller's image, which may be used again.
     result = bit_depth.to_8_bit(image, white_level)
     result.load()
+    if to_srgb:
+        result = colour.to_srgb(result, image.info, needed and _REDUCING_GAP * needed)
     # Skip TIFFs: Pillow has oriented their pixels on decoding, though `image` may still have the tag.
     if image.format != "TIFF" and (transposition := exif_transposition(image)) is not None:
         result = result.transpose(transposition)
@@ -137,7 +155,7 @@ def aspect_ratio(item: Item) -> float:
     """Return width / height, after EXIF orientation."""
     if isinstance(item, np.ndarray):
         return item.shape[1] / item.shape[0]
-    image, _ = load(item, 64)
+    image, _ = load(item, 64, to_srgb=False)
     return image.width / image.height
 
 
@@ -155,7 +173,7 @@ def opened(item: str | ShardItem) -> Iterator[tuple[Image.Image, Sequence[Box]]]
     """Open an image without decoding it. Errors, including those in the `with` block, become `UnreadableImage`."""
     try:
         content, boxes = item.read() if isinstance(item, ShardItem) else (item, ())
-        with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS) as image:
+        with _open(content) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image, boxes
@@ -164,7 +182,22 @@ def opened(item: str | ShardItem) -> Iterator[tuple[Image.Image, Sequence[Box]]]
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise UnreadableImage(item, f"has more than the {MAX_PIXELS:,} pixels that an image may have") from None
     except (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, struct.error) as error:
-        raise UnreadableImage(item, f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        raise UnreadableImage(
+            item, f"cannot be read: {getattr(error, 'strerror', None) or str(error).strip()}"
+        ) from None
+
+
+def _open(content: str | bytes) -> Image.Image:
+    """Open a file by its content, whatever its name. libheif is loaded only when a file needs it."""
+    try:
+        return Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS)
+    except UnidentifiedImageError:
+        with io.BytesIO(content) if isinstance(content, bytes) else open(content, "rb") as file:  # noqa: PTH123
+            if (start := file.read(12))[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
+                raise
+            from pi_heif.as_plugin import HeifImageFile
+
+            return HeifImageFile(io.BytesIO(start + file.read()))
 
 
 def exif_transposition(image: Image.Image) -> Image.Transpose | None:

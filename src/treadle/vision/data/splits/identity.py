@@ -39,6 +39,8 @@ def with_digests(data: Dataset) -> Dataset:
 
 
 def _with_digests(images: ImageSet) -> ImageSet:
+    if images.known_digests is not None:
+        return images
     return replace(images, known_digests=_hash_files(images) if images.is_encoded else _hash_pixels(images))
 
 

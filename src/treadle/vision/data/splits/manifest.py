@@ -15,13 +15,16 @@ from safetensors import SafetensorError, safe_open
 
 from treadle import files
 from treadle.errors import InputError, escape_csv_formula
-from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet, Labels
+from treadle.vision.data.dataset import NO_GROUP, SETS, Dataset, Digests, ImageSet, Labels, TaskName
+from treadle.vision.data.splits.grouped import unit_keys
 from treadle.vision.data.splits.lineage import FIELDS, Lineage
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.data.splits.split import TRAIN, USES, Split
 
 FORMAT_VERSION = 2
 _METADATA_KEYS = ("options", "class_names", "white_level", "input_shape", "processes", "start", "checks")
+_LATER_KEYS = ("task", "to_srgb")
+"""Metadata that the first manifests lack."""
 
 
 class DatasetChanged(InputError):
@@ -32,6 +35,7 @@ class _SavedSet(NamedTuple):
     digests: Digests
     labels: Labels
     uses: NDArray[np.uint8]
+    groups: Indices | None = None
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,19 @@ class Manifest:
     """The path of the run's copy of its starting weights, relative to the run directory."""
     checks: bool = True
     """False if the run began in format 1, so that `sources.find` must read its data with the legacy rules."""
+    task: TaskName | None = None
+    """None if the run began when single-label was the only task, and groups were not read."""
+    to_srgb: bool = False
 
     @classmethod
     def from_split(cls, split: Split, inherited: Lineage, options: Mapping[str, Any]) -> "Manifest":
-        sets = {name: _SavedSet(x.digests, x.labels, split.uses[name]) for name, x in split.source.sets.items()}
+        data = split.source
+        sets = {name: _SavedSet(x.digests, x.labels, split.uses[name], x.groups) for name, x in data.sets.items()}
         if options.get("synthetic-data"):
             sets = {}
-        return cls(sets, inherited, options, [*split.source.class_names], split.source.white_level)
+        return cls(
+            sets, inherited, options, [*data.class_names], data.white_level, task=data.task, to_srgb=data.to_srgb
+        )
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -62,9 +72,11 @@ class Manifest:
                 metadata, names = json.loads(file.metadata()["run"]), file.keys()
                 if metadata["format_version"] <= FORMAT_VERSION:
                     stored = [name for name in SETS if f"{name}.uses" in names]
-                    sets = {n: _SavedSet(*(file.get_tensor(f"{n}.{key}") for key in _SavedSet._fields)) for n in stored}
+                    keys = {n: [key for key in _SavedSet._fields if f"{n}.{key}" in names] for n in stored}
+                    sets = {n: _SavedSet(**{key: file.get_tensor(f"{n}.{key}") for key in keys[n]}) for n in stored}
                     inherited = Lineage(*(file.get_tensor(f"inherited.{field}") for field in FIELDS))
-                    return cls(sets, inherited, **{key: metadata[key] for key in _METADATA_KEYS})
+                    later = [key for key in _LATER_KEYS if key in metadata]
+                    return cls(sets, inherited, **{key: metadata[key] for key in (*_METADATA_KEYS, *later)})
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
         raise InputError(f"{path} has format version {metadata['format_version']}; upgrade treadle")
@@ -72,8 +84,10 @@ class Manifest:
     def write(self, path: Path) -> None:
         arrays = {f"{name}.{key}": x for name, each in self.sets.items() for key, x in each._asdict().items()}
         arrays |= {f"inherited.{field}": getattr(self.inherited, field) for field in FIELDS}
-        metadata = {"format_version": FORMAT_VERSION} | {key: getattr(self, key) for key in _METADATA_KEYS}
-        contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+        metadata = {"format_version": FORMAT_VERSION} | {
+            key: getattr(self, key) for key in _METADATA_KEYS + _LATER_KEYS
+        }
+        contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items() if array is not None}
         files.write_bytes(path, safetensors.numpy.save(contiguous, {"run": json.dumps(metadata)}))
 
     @property
@@ -100,13 +114,16 @@ class Manifest:
         if not self.sets:  # Synthetic data
             split = Split.from_dataset(data)
             return split if self.options["validation"] else split.without_validation()
+        if data.task != (self.task or "single-label"):
+            raise DatasetChanged(f"their labels now make the task {data.task}")
         if list(data.class_names) != self.class_names:
-            raise DatasetChanged(f"the classes differ in {min(set(data.class_names) ^ set(self.class_names))!r}")
+            different = set(data.class_names) ^ set(self.class_names)
+            raise DatasetChanged(f"the classes differ in {repr(min(different)) if different else 'their order'}")
         if changed := [name for name in SETS if (name in data.sets) != (name in self.sets)]:
             raise DatasetChanged(f"the {changed[0]} set is {'new' if changed[0] in data.sets else 'gone'}")
         ordered = {name: _in_stored_order(data.sets[name], stored) for name, stored in self.sets.items()}
-        sets = {"training": ordered["train"], "validation": ordered.get("validation"), "test": ordered.get("test")}
-        source = replace(data, white_level=self.white_level, **sets)  # type: ignore[arg-type]
+        source = replace(data.with_sets(ordered), white_level=self.white_level, to_srgb=self.to_srgb)
+        source = _with_stored_groups(source, self.sets)
         split = Split(source, {name: stored.uses for name, stored in self.sets.items()})
         return split.without_leaks(self.inherited.seen)  # A repaired image may duplicate one in another set.
 
@@ -118,23 +135,46 @@ def write_split_csv(path: Path, split: Split, folds: Indices | None) -> None:
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow(["path", "label", "split", "fold"])
+        writer.writerow(["path", "label", "split", "fold", *["group"] * bool(split.source.group_names)])
         writer.writerows(_csv_rows(split, folds))
 
 
-def _csv_rows(split: Split, folds: Indices | None) -> Iterator[tuple[str, str, str, str]]:
+def _csv_rows(split: Split, folds: Indices | None) -> Iterator[list[str]]:
     data, next_folds = split.source, iter(() if folds is None else folds.tolist())
     root = f"{data.root}{os.sep}"
+
+    def row(path: str, label: str, use: str, fold: int = NO_FOLD, group: int = NO_GROUP) -> list[str]:
+        label = label if data.task == "regression" else escape_csv_formula(label, "'")
+        cells = [escape_csv_formula(path, "./"), label, use, "" if fold == NO_FOLD else str(fold + 1)]
+        return cells + [escape_csv_formula(data.group_names.get(group, ""), "'")] * bool(data.group_names)
+
     for name, images in data.sets.items():
-        for image, label, use in zip(images.names(), images.labels.tolist(), split.uses[name].tolist(), strict=True):
+        groups = [NO_GROUP] * len(images) if images.groups is None else images.groups.tolist()
+        for image, label, use, group in zip(
+            images.names(), images.labels, split.uses[name].tolist(), groups, strict=True
+        ):
             fold = next(next_folds, NO_FOLD) if use == TRAIN else NO_FOLD
             path = image.replace(root, "", 1) if images.is_encoded else f"{image} of {data.location(name)}"
-            text = data.label_text(label)
-            text = text if data.task == "regression" else escape_csv_formula(text, "'")
-            yield escape_csv_formula(path, "./"), text, USES[use], "" if fold == NO_FOLD else str(fold + 1)
+            yield row(path, data.label_text(label), USES[use], fold, group)
     for skipped in data.skipped:
-        path = skipped.name.replace(root, "", 1)
-        yield escape_csv_formula(path, "./"), escape_csv_formula(skipped.label, "'"), "unreadable", ""
+        yield row(skipped.name.replace(root, "", 1), skipped.label, "unreadable")
+
+
+def _with_stored_groups(data: Dataset, stored: Mapping[str, _SavedSet]) -> Dataset:
+    """Restore the run's group numbers, which its folds depend on. Groups may be renamed, but not changed."""
+    if (data.training.groups is None) != (stored["train"].groups is None):
+        raise DatasetChanged("their groups are gone" if data.training.groups is None else "they now have groups")
+    if data.training.groups is None:
+        return data
+    digests = np.concatenate([images.digests for images in data.sets.values()])
+    new = np.concatenate([images.groups for images in data.sets.values() if images.groups is not None])
+    old = np.concatenate([each.groups for each in stored.values() if each.groups is not None])
+    pairs = np.unique(np.stack([unit_keys(digests, old), unit_keys(digests, new)]), axis=1)
+    if any(len(np.unique(side)) < len(side) for side in pairs):
+        raise DatasetChanged("some are in other groups")
+    renamed = zip(old.tolist(), map(data.group_names.get, new.tolist()), strict=True)
+    sets = {name: replace(images, groups=stored[name].groups) for name, images in data.sets.items()}
+    return replace(data.with_sets(sets), group_names={number: name for number, name in renamed if name})
 
 
 def _in_stored_order(images: ImageSet, stored: _SavedSet) -> ImageSet:

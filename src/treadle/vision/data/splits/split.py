@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet
+from treadle.vision.data.splits import grouped
 from treadle.vision.data.splits.sampling import balanced_order, strata, uniform
 
 USES = (
@@ -17,15 +18,20 @@ USES = (
     "trained on by the starting weights",
     "not in the sample",
     "validation is off",
+    "same group as a training image",
+    "same group as a validation image",
 )
 """What a run does with an image. Manifests store indices into this tuple, so only append to it."""
-TRAIN, VALIDATION, TEST, _COPY_OF_TRAINING, _COPY_OF_VALIDATION, _SEEN, _UNSAMPLED, _UNUSED = range(len(USES))
+TRAIN, VALIDATION, TEST, _COPY_OF_TRAINING, _COPY_OF_VALIDATION, _SEEN, _UNSAMPLED, _UNUSED = range(8)
+_GROUP_OF_TRAINING, _GROUP_OF_VALIDATION = range(8, len(USES))
 _MIN_SCORED = 100
 _REASONS = {
     _COPY_OF_TRAINING: "they are copies of training images",
     _COPY_OF_VALIDATION: "they are copies of validation images",
     _SEEN: "the starting weights were trained on them",
     _UNSAMPLED: "the run uses only a sample of the dataset",
+    _GROUP_OF_TRAINING: "their groups also have training images",
+    _GROUP_OF_VALIDATION: "their groups also have validation images",
 }
 
 
@@ -47,6 +53,19 @@ class Split:
             split = split._reassign(use, _COPY_OF_TRAINING, self.digests(TRAIN))._reassign(use, _SEEN, seen)
         return split._reassign(TEST, _COPY_OF_VALIDATION, split.digests(VALIDATION))
 
+    def without_shared_groups(self, seen: Digests) -> "Split":
+        """Drop held-out images whose group has training images or any in `seen`, and likewise test for validation."""
+        uses = {name: each.copy() for name, each in self.uses.items()}
+
+        def drop(name: str, digests: Digests, use: int) -> None:
+            if images := self.source.sets.get(name):
+                uses[name][(uses[name] == SETS.index(name)) & grouped.related(self.source, images, digests)] = use
+
+        for name in ("validation", "test"):
+            drop(name, np.append(self.digests(TRAIN), seen), _GROUP_OF_TRAINING)
+        drop("test", Split(self.source, uses).digests(VALIDATION), _GROUP_OF_VALIDATION)
+        return Split(self.source, uses)
+
     def without_validation(self) -> "Split":
         return Split(self.source, {n: np.where(u == TRAIN, u, np.uint8(_UNUSED)) for n, u in self.uses.items()})
 
@@ -54,8 +73,12 @@ class Split:
         """Move to validation the training images in `kept`, and about `share` of the rest, but none in `seen`.
 
         Each image is assigned independently of the others, except that every class gets at least one training and one
-        validation image if it can.
+        validation image if it can. With groups, whole groups are chosen to come near `share` of each class.
         """
+        if (training := self.source.training).groups is not None:
+            unseen = ~np.isin(training.digests, seen) & ~grouped.related(self.source, training, seen)
+            held = grouped.Units(training).hold_out(share, seed, unseen, np.isin(training.digests, kept))
+            return self.with_validation_mask(held)
         labels, digests = strata(self.source.training.labels), self.source.training.digests
         uniforms, eligible = uniform(digests, seed, "split"), ~np.isin(digests, seen)
         held, order = eligible & ((uniforms < share) | np.isin(digests, kept)), np.argsort(uniforms)
