@@ -39,8 +39,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     train = commands.add_parser(
         "train",
         help="train a classifier",
-        description="Train an image classifier. DATA is a folder with a subfolder of images for each class, a CSV "
-        "list, or a folder of shards. Without it, treadle trains on a sample of Fashion-MNIST. No flag is required.",
+        description="Train an image model. DATA is a folder with a subfolder of images for each class, a list (CSV, "
+        "JSON or parquet), a folder of lists or shards, or an archive of those. Without it, treadle trains on a sample "
+        "of Fashion-MNIST. No flag is required.",
         usage="treadle train [DATA] [flags]",
         add_help=False,
     )
@@ -99,6 +100,7 @@ def _add_model_commands(commands: Any) -> None:
     evaluate.add_argument("--dataset-path", metavar="PATH", help="Labelled images. Default: the run's held-out images.")
     evaluate.add_argument("--label-column", metavar="A[,B]", help="The list's labels. Default: as in training.")
     evaluate.add_argument("--path-column", metavar="NAME", help="The list's image paths. Default: as in training.")
+    evaluate.add_argument("--image-dir", metavar="DIR", help="The folder of the list's images.")
     evaluate.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
     evaluate.add_argument("--split", type=str.lower, choices=SETS, help="The set to score. The model has seen train.")
     evaluate.add_argument("--report", metavar="FILE", help="Also write an HTML report to FILE.")

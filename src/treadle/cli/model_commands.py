@@ -20,14 +20,9 @@ def evaluate(arguments: argparse.Namespace) -> int:
     from treadle.vision.inference import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code)
-    found = evaluation.select_images(
-        predictor,
-        arguments.dataset_path,
-        arguments.split,
-        skip_unreadable=arguments.skip_unreadable,
-        label_column=arguments.label_column,
-        path_column=arguments.path_column,
-    )
+    names = "dataset-path", "image-dir", "label-column", "path-column", "skip-unreadable"
+    given = {name: getattr(arguments, name.replace("-", "_")) for name in names}
+    found = evaluation.select_images(predictor, given, arguments.split)
     result, scores = evaluation.score(predictor, found, report, str(model))
     if arguments.format == "table":
         name, task = "training" if found.split == "train" else found.split, predictor.task

@@ -4,7 +4,8 @@ import json
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +16,13 @@ from PIL import Image
 
 from treadle.errors import InputError, UnsupportedError
 from treadle.vision import launch
+from treadle.vision.data import in_memory
 from treadle.vision.data.dataset import Item
 from treadle.vision.data.formats import folders
 from treadle.vision.data.loading import decode
-from treadle.vision.options.recipe import ALIASES
+from treadle.vision.data.reading import Reading
+from treadle.vision.options.config import Options
+from treadle.vision.options.recipe import ALIASES, Recipe
 from treadle.vision.options.values import join_columns
 from treadle.vision.run_files.directory import model_in, output_file
 
@@ -59,33 +63,35 @@ class Model:
         self, images: ImageLike | Iterable[ImageLike]
     ) -> "list[Prediction] | list[MultiLabelPrediction] | list[RegressionPrediction]":
         """Return a prediction for each image, in order."""
-        items = _to_items(images, self._predictor.card.white_level)
+        items = _to_items(images, self._predictor.card.preprocessing)
         return [self._predictor.task.prediction(row) for _, row in self._predictor.predict(items)]
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> NDArray[np.float32]:
         """Return the backbone's features (the head's input), one row for each image."""
-        return self._predictor.embed(_to_items(images, self._predictor.card.white_level))
+        return self._predictor.embed(_to_items(images, self._predictor.card.preprocessing))
 
     def evaluate(
         self,
-        data: PathLike | None = None,
+        data: Any = None,
+        labels: Iterable[Any] | None = None,
         *,
         split: str | None = None,
         skip_unreadable: bool = False,
         label_column: str | Sequence[str] | None = None,
         path_column: str | None = None,
+        image_dir: PathLike | None = None,
     ) -> dict[str, Any]:
-        """Return the scores of `treadle evaluate --format json` on `data`, by default the run's held-out images."""
+        """Return the scores of `treadle evaluate --format json`, by default on the run's held-out images.
+
+        `data` and `labels` are as for `treadle.train`.
+        """
         from treadle.vision import evaluation  # Loads torch.
 
-        eval_set = evaluation.select_images(
-            self._predictor,
-            data,
-            split,
-            skip_unreadable=skip_unreadable,
-            label_column=label_column,
-            path_column=path_column,
-        )
+        given = {"label-column": label_column, "path-column": path_column, "image-dir": image_dir}
+        options: Options = {name: value for name, value in given.items() if value is not None}
+        reading = self._predictor.card.reading(Recipe.from_options(options).reading)
+        with _as_files(data, labels, None, options | {"skip-unreadable": skip_unreadable}, reading) as options:
+            eval_set = evaluation.select_images(self._predictor, options, split)
         return evaluation.score(self._predictor, eval_set, None, str(self._file))[0]
 
     def export(self, path: PathLike) -> Path:
@@ -102,14 +108,21 @@ def load(path: PathLike, *, best: bool = False, trust_code: bool = False) -> Mod
 
 
 def train(
-    data: PathLike | None = None,
+    data: Any = None,
+    labels: Iterable[Any] | None = None,
     *,
+    groups: Iterable[Any] | None = None,
     config: PathLike | None = None,
     config_path: PathLike | None = None,
     resume: PathLike | bool | None = None,
     **flags: Any,
 ) -> Model:
     """Do what `treadle train` does, with its flags as keywords, and return the model.
+
+    Args:
+        data: A path, a pandas frame, a Hugging Face dataset, a list of images, or a dict of those by set.
+        labels: For a list of images, each one's class, list of labels, number or numbers.
+        groups: For data in memory, each image's patient, plant or video.
 
     Raises:
         InputError: An option or the data cannot be used.
@@ -120,17 +133,14 @@ def train(
     options = {ALIASES.get(key, key): value for key, value in named.items()}
     if "label-column" in options:
         options["label-column"] = join_columns(options["label-column"])
-    if data is not None:
-        if not isinstance(data, (str, os.PathLike)) or "dataset-path" in options:
-            raise InputError("give the data once, as the path of a folder or a list of images")
-        options["dataset-path"] = os.fspath(data)
     for name in ("dry-run", "compile-only"):
         if options.pop(name, False):
             raise UnsupportedError(f"{name} produces no model to return; use it on the command line")
     paths = {"config": config, "config-path": config_path, "resume": resume or None}
     path_args: dict[str, Any] = {key: x if x is None or x is True else os.fspath(x) for key, x in paths.items()}
-    argv = ["train", *(arg for name, value in (options | path_args).items() for arg in _to_argv(name, value))]
-    status, directory = launch.train(launch.Request(options, *path_args.values(), argv, started))  # type: ignore[call-arg]
+    with _as_files(data, labels, groups, options, Recipe.from_options(options).reading) as options:
+        argv = ["train", *(arg for name, value in (options | path_args).items() for arg in _to_argv(name, value))]
+        status, directory = launch.train(launch.Request(options, *path_args.values(), argv, started))  # type: ignore[call-arg]
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if status == 128 + signal.SIGTERM:
@@ -138,6 +148,20 @@ def train(
     if status or directory is None:
         raise ChildProcessError(f"a training process exited with status {status}; see its error above")
     return Model(directory.path)
+
+
+@contextmanager
+def _as_files(data: Any, labels: Any, groups: Any, options: Options, reading: Reading) -> Iterator[Options]:
+    """Yield the options with the data's path among them. Data in memory is first written to the cache."""
+    if data is not None and "dataset-path" in options:
+        raise InputError("give the data once, without dataset_path=")
+    if data is None or isinstance(data, (str, os.PathLike)):
+        if labels is not None or groups is not None:
+            raise InputError("labels= and groups= are for a list of images; for a path, name its columns instead")
+        yield options if data is None else options | {"dataset-path": os.fspath(data)}
+        return
+    with in_memory.errors_by_row(listed := in_memory.to_list(data, labels, groups, reading)):
+        yield {name: value for name, value in options.items() if name != "image-dir"} | {"dataset-path": str(listed)}
 
 
 def _to_argv(name: str, value: Any) -> list[str]:
@@ -151,27 +175,21 @@ def _to_argv(name: str, value: Any) -> list[str]:
     return [f"--{name}={json.dumps(value) if isinstance(value, Mapping) else value}"]
 
 
-def _to_items(images: Any, white_level: int) -> list[Item]:
+def _to_items(images: Any, preprocessing: decode.Preprocessing) -> list[Item]:
     if isinstance(images, (str, os.PathLike)) and Path(images).expanduser().is_dir():
         return [*folders.list_images(Path(images).expanduser(), [])]
     single = isinstance(images, (str, os.PathLike, Image.Image)) or getattr(images, "ndim", 0) == 2
     single = single or (getattr(images, "ndim", 0) == 3 and images.shape[2] <= 4)
-    return [_to_item(image, white_level) for image in ([images] if single else images)]
+    return [_to_item(image, preprocessing) for image in ([images] if single else images)]
 
 
-def _to_item(image: Any, white_level: int) -> Item:
+def _to_item(image: Any, preprocessing: decode.Preprocessing) -> Item:
     if isinstance(image, (str, os.PathLike)):
         return str(Path(image).expanduser())
-    if not isinstance(image, Image.Image):
-        pixels = np.asarray(image)
-        is_image_shape = pixels.ndim in (2, 3) and pixels.shape[2:] in ((), (1,), (3,), (4,))
-        if pixels.dtype != np.uint8 or not is_image_shape or not pixels.size:
-            raise InputError(
-                "an image is a path, a PIL image, or a uint8 array of shape [height, width] or [height, width, "
-                f"channels]; this is a {type(image).__name__} of {pixels.dtype}, of shape {list(pixels.shape)}"
-            )
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    image = in_memory.to_image(image)
     try:
-        return np.atleast_3d(np.asarray(decode.to_display_image(image, white_level)))
+        return np.atleast_3d(
+            np.asarray(decode.to_display_image(image, preprocessing.white_level, to_srgb=preprocessing.to_srgb))
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"a PIL image cannot be read: {error}") from None

@@ -1,25 +1,21 @@
 """Finds the images that a trained model may be scored on, and scores it."""
 
-import os
 import shlex
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from treadle import files
 from treadle.errors import InputError, join_or
 from treadle.vision import provenance
 from treadle.vision.data.dataset import SETS, Dataset, ImageSet
+from treadle.vision.data.splits import grouped
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.inference import Predictor
 from treadle.vision.job import find_data
-from treadle.vision.networks.model_card import ModelCard
+from treadle.vision.options.config import Options
 from treadle.vision.options.recipe import Recipe
-from treadle.vision.options.values import join_columns, split_columns
 from treadle.vision.reporting.report import Page
 from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
 from treadle.vision.scoring.scores import ScoredSet, Scores
@@ -37,28 +33,20 @@ class EvalSet:
     """A cross-validated run's outputs. They are scored instead of its model, which has seen every image."""
 
 
-def select_images(
-    predictor: Predictor,
-    path: str | os.PathLike[str] | None,
-    split: str | None,
-    *,
-    skip_unreadable: bool,
-    label_column: str | Sequence[str] | None = None,
-    path_column: str | None = None,
-) -> EvalSet:
-    """Select the images to score from the dataset at `path`, by default the dataset that the model was trained on."""
+def select_images(predictor: Predictor, given: Options, split: str | None) -> EvalSet:
+    """Select the images to score. `given` has the user's data options. The default is the run's own dataset."""
+    given = {name: value for name, value in given.items() if value}
+    path, card = given.get("dataset-path"), predictor.card
     if split not in (None, *SETS):
         raise InputError(f"split={split!r} is not valid; use {join_or(SETS)}")
     run = RunDirectory((model := predictor.path).parent)
     if not (path or run.config_file.exists()):
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
-    data_path = path and files.absolute(os.fspath(path))
-    options = {"dataset-path": str(data_path)} if path else run.saved_options()
-    given = {"skip-unreadable": skip_unreadable, "label-column": label_column, "path-column": path_column}
-    recipe = Recipe.from_options(options | {name: value for name, value in given.items() if value})
+    recipe = Recipe.from_options(given if path else run.saved_options() | given)
     if not path and recipe.dataset_path and not recipe.dataset and not recipe.dataset_path.exists():
         raise InputError(f"the run's images are no longer in {recipe.dataset_path}; name them with --dataset-path")
-    data = _find_for_model(recipe, predictor.card) if path else find_data(recipe)
+    is_alike = not path and card.task != "single-label"  # An older run may have had classes that now raise doubt.
+    data = find_data(recipe, None if is_alike else card.reading(recipe.reading))
     if recipe.synthetic_data is not None and data.validation:
         return EvalSet(data, data.validation, "validation", "synthetic data")
     if (lineage := provenance.model_lineage(model, predictor.card.model_dump(), data)) is None:
@@ -66,8 +54,13 @@ def select_images(
     if split == "train":
         return _trained_on(data, lineage)
     if (eval_set := _held_out(run, data, lineage or Lineage(), split, is_run_data=not path)) is None:
-        argv = ["treadle", "evaluate", str(model.absolute()), *(["--dataset-path", str(data_path)] if path else [])]
-        argv += ["--skip-unreadable"] * skip_unreadable
+        argv = [
+            "treadle",
+            "evaluate",
+            str(model.absolute()),
+            *(["--dataset-path", str(recipe.dataset_path)] if path else []),
+        ]
+        argv += ["--skip-unreadable"] * ("skip-unreadable" in given)
         if run.config_file.exists() and not run.finished and run.saved_options().get("folds"):
             raise InputError(f"the run in {run.path} has not finished its cross-validation; run `{run.resume_command}`")
         raise InputError(
@@ -90,27 +83,6 @@ def score(predictor: Predictor, eval_set: EvalSet, report: Path | None, title: s
     return result | {"by_class": scores.by_class()}, scores
 
 
-def _find_for_model(recipe: Recipe, card: ModelCard) -> Dataset:
-    """Read a dataset for the model's task, by the columns that it was trained from, unless the recipe names others."""
-    plain = recipe.model_copy(update={"task": card.task})
-    label_column = card.label_column or (join_columns(card.class_names) if card.task == "regression" else None)
-    columns = {
-        "label_column": recipe.label_column or label_column,
-        "path_column": recipe.path_column or card.path_column,
-    }
-    like_training = plain.model_copy(update=columns)
-    try:
-        return find_data(like_training)
-    except InputError:
-        # The data may have another layout. Only names are safe to find unaided, since they must be the model's.
-        has_names = card.task != "regression" and len(split_columns(card.label_column)) <= 1
-        other = plain if has_names else like_training.model_copy(update={"path_column": recipe.path_column})
-        if other != like_training:
-            with suppress(InputError):
-                return find_data(other)
-        raise
-
-
 def _trained_on(data: Dataset, lineage: Lineage | None) -> EvalSet:
     images = data.training
     if lineage and len(lineage.seen):
@@ -129,9 +101,15 @@ def _held_out(
     images = data.sets.get(name, data.training)
     seen, description = np.isin(images.digests, lineage.seen), data.location(name if name in data.sets else "train")
     chosen = ~seen
+    if name in data.sets or not is_run_data:
+        others = [data.sets[x].digests for x in SETS[: SETS.index(name)] if x in data.sets and is_run_data]
+        chosen &= ~grouped.related(data, images, np.concatenate([lineage.seen, *others]))
+        if related := np.count_nonzero(~seen & ~chosen):
+            data = data.with_note(f"not scoring {related:,} images whose groups the run has used")
     if name == "test" and data.validation:
-        chosen &= ~np.isin(images.digests, data.validation.digests)
-        if copies := np.count_nonzero(~seen & ~chosen):
+        is_copy = chosen & np.isin(images.digests, data.validation.digests)
+        chosen &= ~is_copy
+        if copies := np.count_nonzero(is_copy):
             data = data.with_note(f"not scoring {copies:,} images that are copies of validation images")
     elif name not in data.sets:
         held_out = np.isin(images.digests, lineage.held_out)

@@ -14,9 +14,10 @@ from treadle.errors import DimensionError, InputError
 from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import WHITE_16_BIT, TaskName
 from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.reading import Reading
 from treadle.vision.job import Job
 from treadle.vision.networks.input_format import InputFormat
-from treadle.vision.options.values import Count, NonNegative, NonNegativeInt, Options, PositiveFraction
+from treadle.vision.options.values import Count, NonNegative, NonNegativeInt, Options, PositiveFraction, split_columns
 from treadle.vision.scoring import thresholds
 from treadle.vision.scoring.multi_label import MultiLabel
 from treadle.vision.scoring.regression import Regression, find_grades
@@ -62,7 +63,9 @@ class ModelCard(Options):
     """Whether each target's predictions are then drawn towards whole numbers. See `Regression.activation`."""
     label_column: str | None = None
     path_column: str | None = None
-    """The run's `--label-column` and `--path-column`, which `evaluate` uses for other lists too."""
+    group_column: str | None = None
+    group_pattern: str | None = None
+    """The run's flags of these four names, which `evaluate` uses for other data too."""
     input_shape: tuple[_Side, _Side, Literal[1, 3]]
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"]
     centre_crop: PositiveFraction
@@ -71,6 +74,8 @@ class ModelCard(Options):
     pixel_std: tuple[float, ...]
     standardise_images: bool
     white_level: Annotated[Count, Field(le=WHITE_16_BIT)] = WHITE_16_BIT
+    to_srgb: bool = False
+    """Whether embedded colour profiles are applied. A card without this field was trained without them."""
     lineage: dict[str, str] | None = None
     """Digests of the images trained on or held out (`Lineage.to_dict()`). None if `format_version` is 1."""
 
@@ -108,6 +113,7 @@ class ModelCard(Options):
             "pixel_std": std,
             "standardise_images": recipe.standardise_images or (input_format.standardise and not has_mean_or_std),
             "white_level": job.data.white_level,
+            "to_srgb": job.data.to_srgb,
         }
         return cls._validated(fields, model_name)
 
@@ -135,6 +141,11 @@ class ModelCard(Options):
             return Regression(self.class_names, self.target_mean, self.target_std, self.target_graded)
         return SingleLabel(self.class_names)
 
+    def reading(self, given: Reading) -> Reading:
+        """Return how to read data for scoring this model: as `given`, and otherwise as its own data was read."""
+        columns = split_columns(self.label_column), self.path_column, self.group_column, self.group_pattern
+        return given.for_model(Reading(self.task, *columns), self.class_names)
+
     def with_thresholds(self, values: Iterable[SupportsFloat]) -> "ModelCard":
         return self.model_copy(update={"thresholds": tuple(map(float, values))})
 
@@ -143,7 +154,7 @@ class ModelCard(Options):
         return self.class_names if task == self.task else ()
 
     def inheriting(self, old: "ModelCard", job: Job) -> "ModelCard":
-        """Return a copy with `old`'s thresholds and target scales, for the outputs that the two models share."""
+        """Return a copy with `old`'s `to_srgb`, and its thresholds and target scales for the outputs that both have."""
         fields = {name: [*getattr(self, name)] for name in _PER_OUTPUT}
         if job.recipe.training:  # The new labels tell which targets are grades.
             del fields["target_graded"]
@@ -157,7 +168,7 @@ class ModelCard(Options):
                     continue
             for name, values in fields.items():
                 values[index : index + 1] = getattr(old, name)[before : before + 1]
-        return self.model_copy(update={name: tuple(values) for name, values in fields.items()})
+        return self.model_copy(update={name: tuple(x) for name, x in fields.items()} | {"to_srgb": old.to_srgb})
 
     @property
     def outputs_text(self) -> str:
@@ -173,7 +184,7 @@ class ModelCard(Options):
     def preprocessing(self) -> Preprocessing:
         padding = tuple(min(max(round(255 * mean), 0), 255) for mean in self.pixel_mean)
         resizing = self.interpolation, self.centre_crop, self.resize_mode
-        return Preprocessing(self.shape, *resizing, padding, self.white_level)
+        return Preprocessing(self.shape, *resizing, padding, self.white_level, self.to_srgb)
 
     def resized(self, area: float, ratio: float, stride: int) -> "ModelCard":
         """Return a copy whose input has about `area` pixels and a width / height of `ratio`."""
@@ -217,7 +228,7 @@ class ModelCard(Options):
 def _task_fields(job: Job) -> dict[str, Any]:
     data, count = job.data, len(job.data.class_names)
     fields: dict[str, Any] = {"task": data.task, "class_names": data.class_names}
-    fields |= job.recipe.model_dump(include={"label_column", "path_column"})
+    fields |= job.recipe.model_dump(include={"label_column", "path_column", "group_column", "group_pattern"})
     if data.task == "multi-label":
         fields["thresholds"] = [thresholds.DEFAULT] * count
     elif data.task == "regression" and not job.recipe.training:  # A model from elsewhere predicts in the data's units.

@@ -29,7 +29,14 @@ from treadle.vision.run_files import checkpoint_link
 MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 # The options that may change on resume, because the weights do not depend on them.
 _MAY_CHANGE_ON_RESUME = {
-    *("dataset-path", "skip-unreadable", "cache-mib", "pipeline-num-parallel", "validation-micro-batch-size"),
+    *(
+        "dataset-path",
+        "image-dir",
+        "skip-unreadable",
+        "cache-mib",
+        "pipeline-num-parallel",
+        "validation-micro-batch-size",
+    ),
     *("logs-per-epoch", "ckpts-per-epoch", "first-ckpt-epoch", "keep-checkpoints", "checkpoint-input-dir", "clean-dir"),
     *("feature-cache-mib", "augment-on-device", "tensorboard", "wandb", "wandb-run-name", "wandb-tags"),
     *in_group(LAYOUT),
@@ -119,7 +126,7 @@ class RunDirectory:
         """Return the command for a new run that starts from this one's model, on the recipe's data."""
         data = [str(recipe.dataset_path)] if recipe.dataset_path else []
         data += ["--dataset", recipe.dataset] if recipe.dataset else []
-        for name in ("task", "label-column", "path-column"):
+        for name in ("task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"):
             data += [f"--{name}={value}"] if (value := getattr(recipe, name.replace("-", "_"))) else []
         data += ["--synthetic-data", recipe.synthetic_data] if recipe.synthetic_data else []
         data += ["--skip-unreadable"] * recipe.skip_unreadable + ["--validation", "false"] * (not recipe.validation)
