@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -196,6 +197,8 @@ class Phases:
         if job.cross_validates and val_set:
             self._refit_head()
             network.card = probe_card
+        elif self._tokens and loaders.validation and job.data.task != "single-label":
+            self._try_refit(partial(loop.outputs, loaders.validation), probe_card)
         self.lineage = lineage
         return True
 
@@ -308,6 +311,25 @@ class Phases:
             images = self._job.data.training.select(rows)
             features = self._extractor.features(preprocessing, images, self._progress("features"), cached=False)
         self._network.set_linear_head(self._make_probe(features, rows).fit(self._hyperparameters)[0])
+
+    def _try_refit(self, validation_outputs: Callable[[], Tensor], probe_card: ModelCard) -> None:
+        """Refit the head on whole images, and keep it if it validates better.
+
+        Training saw only some of each image's patches. That shifts the outputs, which matters little to a softmax,
+        but does to a threshold or a predicted number.
+        """
+        network, metric = self._network, metrics.by_name(self._job.metric)
+        weights, card, before = network.snapshot(), network.card, self._score(self.held_out)
+        assert self.held_out
+        self._refit_head()
+        network.card = probe_card
+        after = self._score(refitted := HeldOut(self.held_out.images, validation_outputs()))
+        if before and after and metric.sort_key(after) > metric.sort_key(before):
+            self.held_out = refitted
+            log.info("refitting the head on whole images improved the score")
+        else:
+            network.restore(weights)
+            network.card = card
 
     def _progress(self, name: str) -> Progress:
         def report(done: int, total: int) -> None:

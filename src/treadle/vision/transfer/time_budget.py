@@ -100,7 +100,7 @@ class Workload:
             inference = forward + speed.decode
             training = inference + (_TRAINING_PASSES - 1) * forward * self.depth
         validated = self.validation or self.images - self.tuning_images
-        refit = self.images * self.job.cross_validates
+        refit = self.images * (self.job.cross_validates or self.card.task != "single-label")
         per_epoch = images_in_epoch * training + validated * inference + _EPOCH_SECONDS
         return epochs * per_epoch + (validated + refit) * inference
 

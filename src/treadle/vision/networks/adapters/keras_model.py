@@ -282,7 +282,7 @@ def _with_head(
 @torch.no_grad()
 def _check_unbounded(model: keras.Model, card: ModelCard) -> None:
     """Refuse a subclassed model that ends in an activation. Its outputs stay bounded as its last weights move."""
-    last, outputs = model.weights[-1].value, []
+    last, outputs = model.trainable_weights[-1].value, []
     saved = last.clone()
     for value in (-_LARGE_WEIGHT, _LARGE_WEIGHT):
         last.fill_(value)
