@@ -7,6 +7,7 @@ import shutil
 import signal
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -29,7 +30,7 @@ from treadle.vision.scoring.metrics import Metric
 
 NAMES = {"multi-label": ["<red>", "=green", "blue"], "regression": ["grams", "tilt", "ripeness"]}
 TASKS = list(NAMES)
-MODELS = "tests.transfer.task_models"
+MODELS = task_models.__file__
 SCRATCH = ["--epochs", 3, "--batch-size", 8, "--optimizer", "adamw", "--lr", 0.03, "--image-size", 28]
 TRAINING, VALIDATION = 80, 40
 
@@ -108,10 +109,12 @@ def assert_export_matches(data, task):
         assert chosen == [row["labels"] for row in predictions("run", *data.paths[:5])]
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_fine_tuned_probe_is_scored_as_it_predicts(task, data, backbone, tuning_wins):
+@pytest.mark.parametrize(("task", "refit_wins"), [("multi-label", True), ("regression", False)])
+def test_a_fine_tuned_probe_is_scored_as_it_predicts(task, refit_wins, data, backbone, tuning_wins, monkeypatch):
+    monkeypatch.setattr(Metric, "sort_key", mock.Mock(side_effect=[refit_wins, 0.5]))
     assert train(*data.listed(task), "--weights", backbone, "--epochs", 1, "--run-dir", "run") == 0
     assert summary("run")["fine_tuned"]
+    assert (summary("run")["validation_loss"] != pytest.approx(metrics("run")[0]["validation_loss"])) == refit_wins
     assert_learned_and_honestly_scored(data, task)
     data.listed(task, "reordered.csv", order=(2, 0, 1))
     assert treadle.load("run").evaluate("reordered.csv")["by_class"] == treadle.load("run").evaluate()["by_class"]
@@ -136,7 +139,7 @@ def test_a_fine_tuned_probe_is_scored_as_it_predicts(task, data, backbone, tunin
     assert NAMES[task][2] in printed("predict", "run", *data.paths[:20])
 
 
-@pytest.mark.parametrize("probe", [True, False])
+@pytest.mark.parametrize("probe", [pytest.param(True, marks=pytest.mark.long), False])
 def test_validation_labels_have_no_say_in_the_thresholds(probe, data, backbone):
     flags = ["--weights", backbone, "--freeze-backbone"] if probe else ["--model", f"{MODELS}:torch_sigmoid", *SCRATCH]
     flipped = data.labels["multi-label"] ^ (np.arange(TRAINING + VALIDATION) >= TRAINING)[:, None]
@@ -147,7 +150,7 @@ def test_validation_labels_have_no_say_in_the_thresholds(probe, data, backbone):
     assert (summary("plain")["warning"], "every label" in summary("flipped")["warning"]) == (None, True)
 
 
-@pytest.mark.parametrize("flags", [["--freeze-backbone"], ["--epochs", 1]])
+@pytest.mark.parametrize("flags", [["--freeze-backbone"], pytest.param(["--epochs", 1], marks=pytest.mark.long)])
 def test_each_fold_is_scored_with_the_other_folds_thresholds(flags, data, backbone, tuning_wins):
     assert train(*data.listed("multi-label", split=False), "--weights", backbone, "--run-dir", "run", *flags) == 0
     stored, true = load_file("run/folds.safetensors"), data.labels["multi-label"]
@@ -217,6 +220,7 @@ def test_a_later_run_keeps_each_outputs_threshold_and_scale(task, model, data):
     assert treadle.load("run").thresholds.items() <= treadle.load("first").thresholds.items()
 
 
+@pytest.mark.long
 def test_a_target_in_other_units_is_standardised_anew(data, backbone):
     assert train(*data.listed("regression"), "--weights", backbone, "--freeze-backbone", "--run-dir", "first") == 0
     flags = data.listed("regression", labels=data.labels["regression"] / 1000, order=(0,))
@@ -287,7 +291,7 @@ def test_class_names_in_weights_stay_as_typed(text, expected):
     assert yaml.safe_load(printed("train", "--dry-run", "--class-weights", text))["class-weights"] == expected
 
 
-@pytest.mark.parametrize("probe", [True, False])
+@pytest.mark.parametrize("probe", [pytest.param(True, marks=pytest.mark.long), False])
 def test_a_rare_class_is_learned_by_default(probe, backbone):
     write_photos(Path("data/train"), 60, signal=25, classes=["green", "blue"])
     write_photos(Path("data/train"), 5, signal=25, classes=["red"])
