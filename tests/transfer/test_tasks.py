@@ -109,7 +109,9 @@ def assert_export_matches(data, task):
         assert chosen == [row["labels"] for row in predictions("run", *data.paths[:5])]
 
 
-@pytest.mark.parametrize(("task", "refit_wins"), [("multi-label", True), ("regression", False)])
+@pytest.mark.parametrize(
+    ("task", "refit_wins"), [pytest.param("multi-label", True, marks=pytest.mark.long), ("regression", False)]
+)
 def test_a_fine_tuned_probe_is_scored_as_it_predicts(task, refit_wins, data, backbone, tuning_wins, monkeypatch):
     monkeypatch.setattr(Metric, "sort_key", mock.Mock(side_effect=[refit_wins, 0.5]))
     assert train(*data.listed(task), "--weights", backbone, "--epochs", 1, "--run-dir", "run") == 0
@@ -211,7 +213,7 @@ def test_an_onnx_file_trains_and_exports_for_each_task_in_turn(task, data):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("model", ["toy_model", f"{MODELS}:torch_relu"])
+@pytest.mark.parametrize("model", [pytest.param("toy_model", marks=pytest.mark.long), f"{MODELS}:torch_relu"])
 def test_a_later_run_keeps_each_outputs_threshold_and_scale(task, model, data):
     assert train(*data.listed(task), "--model", model, *SCRATCH, "--epochs", 1, "--run-dir", "first") == 0
     later = data.listed(task, order=(2, 0))
@@ -291,7 +293,8 @@ def test_class_names_in_weights_stay_as_typed(text, expected):
     assert yaml.safe_load(printed("train", "--dry-run", "--class-weights", text))["class-weights"] == expected
 
 
-@pytest.mark.parametrize("probe", [pytest.param(True, marks=pytest.mark.long), False])
+@pytest.mark.long
+@pytest.mark.parametrize("probe", [True, False])
 def test_a_rare_class_is_learned_by_default(probe, backbone):
     write_photos(Path("data/train"), 60, signal=25, classes=["green", "blue"])
     write_photos(Path("data/train"), 5, signal=25, classes=["red"])
