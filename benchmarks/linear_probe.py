@@ -71,7 +71,7 @@ def scores(outputs: torch.Tensor, y: torch.Tensor, task: str) -> dict[str, float
     if task == "regression":
         return {"mae": float((outputs - y).abs().mean())}
     if task == "multi-label":
-        return {"macro_f1": float((2 * ((outputs > 0) * y).sum(0) / ((outputs > 0) + y).sum(0)).mean())}
+        return {"macro_f1": float((2 * ((outputs > 0) * y).sum(0) / ((outputs > 0) + y).sum(0)).nanmean())}
     right = (outputs.argmax(1) == y).float()
     recalls = [float(right[y == label].mean()) for label in y.unique()]
     return {"errors": int((1 - right).sum()), "balanced_accuracy": sum(recalls) / len(recalls)}

@@ -250,7 +250,7 @@ def test_a_stopped_run_resumes_to_the_same_file(task, probe, data, backbone, tun
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("probe", [True, False])
 def test_two_processes_give_the_model_of_one(task, probe, data, backbone):
-    flags = ["--weights", backbone, "--epochs", 2] if probe else ["--model", f"{MODELS}:keras_sigmoid", *SCRATCH]
+    flags = ["--weights", backbone, "--epochs", 2] if probe else ["--model", f"{MODELS}:torch_relu", *SCRATCH]
     for count in (1, 2):
         assert train(*data.listed(task), *flags, "--processes", count, "--run-dir", count) == 0
     assert_close(activations(task, "2", data.paths), activations(task, "1", data.paths), 0.02)
