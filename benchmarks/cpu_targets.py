@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import turns
@@ -60,6 +61,9 @@ def ours(name: str, work: Work, precision: str, mode: str) -> turns.Train:
 def pytorch(name: str, work: Work, precision: str, compiled: bool) -> turns.Train:
     import torch
 
+    # Inductor would reuse code that it generated for another vector width, and crash.
+    cache = Path(tempfile.gettempdir(), f"inductor-{torch.backends.cpu.get_cpu_capability()}")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
     model, (x, y) = parts(name, work)
     model = model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9, weight_decay=1e-4, fused=True)

@@ -214,3 +214,56 @@ def test_keras_evaluates_and_predicts_as_stock_keras_does(calls):
     assert model.evaluate(x, y, 4, verbose=0) == pytest.approx(scores, rel=1e-5)
     torch.testing.assert_close(model.predict(x, 4, verbose=0), outputs)
     assert calls["conv2d"] == 6
+
+
+class KeepsAPenalty(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+        self.register_buffer("penalty", torch.zeros(()))
+
+    def forward(self, x):
+        self.penalty.copy_(x.abs().mean())
+        return super().forward(x)
+
+
+class MaskedEncoder(nn.TransformerEncoder):
+    def __init__(self):
+        super().__init__(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 1)
+        self.head = nn.Linear(64, 64)
+
+    def forward(self, x):
+        tokens = x[:, None].repeat(1, 3, 1)
+        return self.head(super().forward(tokens, src_key_padding_mask=torch.arange(3) > (x[:, :1] > 0)).mean(1))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "make", [KeepsAPenalty, MaskedEncoder, lambda: nn.Sequential(nn.LeakyReLU(0.2, True), nn.Linear(64, 64))]
+)
+def test_inference_is_the_same_whether_or_not_it_may_be_traced(make):
+    model, x = make(), torch.randn(64, 64)
+
+    def loss(output, target):
+        return F.cross_entropy(output, target.sub_(1)) + getattr(model, "penalty", 0)
+
+    def results(mode):
+        trainer = Trainer(model, loss, None, Plan(64, compile=mode))
+        return trainer.predict(x.clone()), trainer.evaluate([(x.clone(), torch.arange(64) + 1)])
+
+    torch.testing.assert_close(results("on"), results("off"), atol=1e-5, rtol=1e-5)
+
+
+def test_a_resumed_trainer_predicts_the_same_bits(tmp_path, calls):
+    def trainer():
+        model = convolutional()
+        return Trainer(model, F.cross_entropy, torch.optim.SGD(model.parameters(), 0.1), Plan(4))
+
+    first, resumed, x = trainer(), trainer(), torch.randn(4, 3, 6, 6)
+    first.run([(x, torch.arange(4))] * 20)
+    first.save(tmp_path / "saved")
+    resumed.load(tmp_path / "saved")
+    for size in range(7, 12):
+        first.predict(torch.randn(4, 3, size, size))
+    calls.clear()
+    assert torch.equal(first.predict(x), resumed.predict(x))
+    assert calls["conv2d"] == 4

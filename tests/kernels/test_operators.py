@@ -178,3 +178,21 @@ def test_sums_are_bitwise_deterministic_on_several_threads(target, shape):
     first = sums()
     for _ in range(3):
         torch.testing.assert_close(sums(), first, rtol=0, atol=0)
+
+
+def test_batch_norms_vectors(target):
+    for seed in range(4):
+        case = Case(target, seed, [1, 3])
+        x, grad, count = case.x.double().requires_grad_(), torch.randn(case.x.shape).double(), case.x[:, 0].numel()
+        weight, bias = torch.randn(2, case.channels) if seed % 2 else (None, None)
+        normalised = F.batch_norm(x, None, None, training=True, eps=0.1)
+        expected = normalised if weight is None else normalised * per_channel(weight) + per_channel(bias)
+        sums = torch.stack([x, x * x]).sum((1, 3, 4)).detach()
+        mean, invstd, scale, shift, variance = operators.forward_vectors(sums, count, weight, bias, 0.1)
+        case.close(x * per_channel(scale) + per_channel(shift), expected)
+        case.close(variance, x.var((0, 2, 3)))
+        sums = torch.stack([grad, grad * (x - per_channel(mean))]).sum((1, 3, 4)).detach()
+        slope, shift, scale, *grads = operators.backward_vectors(sums, count, weight, mean, invstd)
+        actual = x * per_channel(slope) + per_channel(shift) + grad * per_channel(scale)
+        case.close(actual, torch.autograd.grad(expected, x, grad)[0])
+        case.close(torch.stack(grads), torch.stack([grad * normalised, grad]).sum((1, 3, 4)))

@@ -41,11 +41,12 @@ def check_rewrite(function, *inputs):
     """Check results and gradients against float64, and return the number of calls of each operator."""
     step, inputs = with_gradients(function), [x.clone().requires_grad_() for x in inputs]
     kernels.rewrite(module := trace(step, *inputs))
+    counts = Counter(str(node.target).split(".")[1] for node in module.graph.nodes if "." in str(node.target))
     exact = step(*(x.detach().double().requires_grad_() for x in inputs))
     for ours, plain, expected in zip(interpret(module)(inputs), step(*inputs), exact, strict=True):
         assert (ours.dtype, ours.shape) == (plain.dtype, plain.shape)
         assert (ours - expected).norm() <= 2 * (plain - expected).norm() + 1e-5 * expected.norm()
-    return Counter(str(node.target).split(".")[1] for node in module.graph.nodes if "." in str(node.target))
+    return counts
 
 
 def bn(x):
@@ -293,3 +294,43 @@ def test_a_linear_layer_and_its_gradients(layer, rows, monkeypatch):
         pytest.skip("this CPU has no kernels")
     monkeypatch.setattr("treadle.engine.hardware.is_amd", lambda: True)
     assert check_rewrite(layer, images(rows, 80), images(96, 80), images(96))["linear"] >= 1
+
+
+def through_unbind(x, w):
+    x = x.clone()
+    for channel in x.unbind(1):
+        channel.sub_(0.5).div_(0.25)
+    return F.conv2d(x, w)
+
+
+def through_a_chunk(x, w):
+    result = F.conv2d(x, w)
+    result.chunk(2, 1)[0].sigmoid_()
+    return result
+
+
+def behind_chunks(x, w):
+    result = F.conv2d(x, w)
+    first, second = result.chunk(2, 1)
+    result.relu_()
+    return torch.cat([second, first], 1)
+
+
+def reshaping_an_alias(x, w):
+    alias = w.detach()
+    alias.unsqueeze_(0)
+    return F.conv2d(x, w) + alias.sum()
+
+
+def with_rounded_weights(x, w):
+    return F.conv2d(x, w.bfloat16().float())
+
+
+@pytest.mark.parametrize(
+    "function", [through_unbind, through_a_chunk, behind_chunks, reshaping_an_alias, with_rounded_weights]
+)
+@torch.no_grad()
+def test_writes_through_views_and_a_models_own_casts_are_kept(function):
+    inputs = images(2, 16, 8, 8), images(16, 16, 3, 3)
+    kernels.rewrite(module := trace(function, *inputs))
+    torch.testing.assert_close(interpret(module)(inputs), function(*inputs), atol=5e-4, rtol=0)

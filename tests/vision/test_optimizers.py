@@ -144,3 +144,18 @@ def test_muon_is_torchs_for_hidden_weights_and_adamw_for_the_rest(shape, outputs
             optimizer.step()
     torch.testing.assert_close(ours[1:], theirs[1:])
     assert (ours[0] - stored(theirs[0].view(shape))).norm() < 0.03 * theirs[0].norm()  # torch iterates in bfloat16.
+
+
+@pytest.mark.long
+def test_muon_compiles():
+    def trained(mode):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+        optimizer = optimizers.build(job(optimizer="muon"), [*model[0].parameters()], [*model[2].parameters()])
+        trainer = Trainer(model.double(), torch.nn.MSELoss(), optimizer, Plan(16, precision="64.64", compile=mode))
+        trainer.run([(torch.randn(16, 6), torch.randn(16, 2)) for _ in range(3)])
+        return trainer.compiled, model.state_dict()
+
+    (compiled, ours), (_, plain) = trained("on"), trained("off")
+    assert compiled
+    torch.testing.assert_close(ours, plain, atol=1e-9, rtol=0)

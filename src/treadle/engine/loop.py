@@ -109,7 +109,8 @@ class Loop:
         ahead = ahead and not (type(batches) in (list, tuple) and self._device.type == "cpu")
         infeed = Infeed(batches, transfer, self.plan.prefetch * self.plan.replicas if ahead else 0, self.shard_filter)
         self.compiler.wait_for_infeed = infeed.wait_until_full  # Trial passes wait too, also in inference.
-        self._inference.begin(operator.length_hint(batches) // self.mesh.replica_group.size)
+        state, planned = self.train_state, operator.length_hint(batches) // self.mesh.replica_group.size
+        self._inference.begin(planned, training_is_traced=state.auto_traced or state.auto_compiled)
         return infeed
 
     def updates_in(self, micro_batches: int) -> int:

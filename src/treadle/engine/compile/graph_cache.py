@@ -182,7 +182,7 @@ class GraphCache:
         entries = [entry for entry in self._entries if entry.values == values]
         graph = next((entry.graph for entry in entries if entry.matches(signature)), None)
         if graph is None:
-            if len(entries) == MAX_SIGNATURES:
+            if len(entries) == MAX_SIGNATURES and not self.inference:
                 raise _NotThisCall(f" for any kind of input after the first {MAX_SIGNATURES}")
             if not self._worth_compiling(history, values, f"{guard.text}{constants}"):
                 return None

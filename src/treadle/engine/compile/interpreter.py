@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from treadle.engine.compile import torch_internals
+from treadle.engine.compile.kernels import call_directly
 
 aten = torch.ops.aten
 
@@ -19,6 +20,7 @@ _BINDINGS = {
     aten.sum.dim_IntList: torch.sum,
     aten.transpose.int: torch.transpose,
 }
+_ALIASING = aten.detach.default, aten.t.default, aten.view.default
 
 
 def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
@@ -26,19 +28,17 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
     written = [node.args[0] for node in graph.nodes if torch_internals.is_mutating(node.target)]
     storages = {_storage(node) for node in written if isinstance(node, fx.Node)}
     inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
-    for node in [
-        node for node in graph.nodes if node.target in (aten.detach.default, aten.t.default, aten.view.default)
-    ]:
-        storage, source = _storage(node), node.args[0]
+    for node in [node for node in graph.nodes if node.target in _ALIASING and _storage(node) not in storages]:
+        source = node.args[0]
         if node.target is aten.view.default:
-            if storage not in storages:
-                node.target = aten.reshape.default  # A real tensor may have other strides than the trace's fake one.
-        elif storage not in inputs or not any(user.op == "output" for user in node.users):
+            node.target = aten.reshape.default  # A real tensor may have other strides than the trace's fake one.
+        elif _storage(node) not in inputs or not any(user.op == "output" for user in node.users):
             if node.target is aten.detach.default:
                 node.replace_all_uses_with(source)
             elif source.target is aten.t.default:
                 node.replace_all_uses_with(source.args[0])
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
+    call_directly(graph)
     for node in graph.nodes:
         node.target = _BINDINGS.get(node.target, node.target)
     module.recompile()

@@ -239,7 +239,9 @@ def loading_inductor() -> Iterator[None]:
 
     # On import, torch sets this variable to its default, a temporary folder. So treat that value as unset.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("treadle") / "inductor")
+        # Inductor's keys leave out the instruction set, but its code is tiled for one vector width.
+        capability = torch.backends.cpu.get_cpu_capability().lower()
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(platformdirs.user_cache_path("treadle") / "inductor" / capability)
     from torch._inductor import codecache, cpu_vec_isa  # noqa: F401  # Imported here so that the thread imports nothing.
 
     with ThreadPoolExecutor(1, "treadle-probe") as thread:

@@ -47,6 +47,7 @@ class ModuleProgram(Program):
         if previous == self._structure:
             return False
         self._channels_last = ChannelsLast(self._modules.values())
+        self._may_nest = any(getattr(module, "use_nested_tensor", False) for module in self._modules.values())
         self._paths[:] = [path for path, _ in self._roots[""].named_modules() if path]
         return True
 
@@ -112,6 +113,10 @@ class ModuleProgram(Program):
             _write(self._weight_slots, frame.weights)
             _write(self._state_slots, {name: tensor.clone() for name, tensor in frame.state.items()})
             stack.enter_context(self._channels_last.around_pass(frame))
+            if self._may_nest and not frame.training and type(frame.rng.key) is not Tensor:
+                raise RuntimeError(
+                    "nn.TransformerEncoder may use nested tensors, which zero the padding, but not in a trace"
+                )
             self._add_hooks(frame, stack)
             yield
             frame.new_state = self.state()

@@ -1,6 +1,7 @@
 """Adapts `torch.optim` optimizers, with their schedulers and gradient clipping, to the engine's `Optimizer`."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from treadle.engine.optim.rules import RULES, ParamGroup
 from treadle.engine.optim.schedulers import Schedulers
 from treadle.engine.optim.torch_internals import can_bypass_step, fused_sgd_step
 from treadle.errors import InputError, UnsupportedError
+
+_MEMORY_BOUND_WEIGHTS = 200_000
 
 
 class TorchOptimizer(Optimizer):
@@ -107,6 +110,7 @@ class TorchOptimizer(Optimizer):
             and self._compiler.active
             and self._compiler.inductor
             and self._has_rule()
+            and not (unscale == 1 and self._fused_is_as_fast(gradients))
             and not any(g.is_sparse for g in gradients.values())
         ):
             self._step_compiled([weights[name] for name in gradients], list(gradients.values()), unscale)
@@ -206,9 +210,14 @@ class TorchOptimizer(Optimizer):
         optimizers = self._optimizers
         return len(optimizers) == 1 and type(optimizers[0]) in RULES and can_bypass_step(optimizers[0])
 
+    def _fused_is_as_fast(self, gradients: Tensors) -> bool:
+        """Return whether the step is bound by memory, so that Inductor cannot beat torch's own fused CPU kernel."""
+        plain = self._clip_norm is None and all(map(_may_fuse, self._optimizers[0].param_groups))
+        return plain and sum(x.numel() for x in gradients.values() if x.is_cpu) >= _MEMORY_BOUND_WEIGHTS
+
     @contextmanager
     def _fused(self) -> Iterator[bool]:
-        """In a traced run without Inductor, have torch's own optimizers use their fused CPU kernels."""
+        """In a traced run, have torch's own optimizers use their fused CPU kernels."""
         wanted = self._compiler.active and self._has_rule()
         groups = [g for g in self._optimizers[0].param_groups if wanted and _can_fuse(g, self._optimizers[0].state)]
         try:
@@ -250,13 +259,14 @@ class TorchOptimizer(Optimizer):
             slots, scalars, flags, can_reuse = prepare(self._groups[id(weight)], weight, state[weight])
             reusable &= can_reuse and not any(isinstance(scalar, Tensor) for scalar in scalars)
             rows.append([unscale, *map(float, scalars)])  # A learning rate may be a tensor that is changed in place.
-            operands.append((weight, slots, flags))
+            operands.append((weight, slots, flags, len(scalars)))
         # Rebind if the operands changed: a scheduler may replace a slot or end momentum, or a weight may go unused.
-        key = [(id(weight), *map(id, slots), *flags) for weight, slots, flags in operands]
+        key = [(id(weight), *map(id, slots), *flags) for weight, slots, flags, _ in operands]
         if self._bound is None or self._bound[0] != key:
             self._bound = key, self._graphs.bind(operands)
         if self._table is None or self._table[0] != rows:
-            table = torch.from_numpy(np.array(rows, np.float64)).to(weights[0].dtype)
+            padded = np.array([*itertools.zip_longest(*rows, fillvalue=0.0)], np.float64).T.copy()
+            table = torch.from_numpy(padded).to(weights[0].dtype)
             self._table = rows, table.to(weights[0].device, non_blocking=True)
         self._bound[1](gradients, self._table[1])
         self._last_settings = settings if reusable else None
@@ -265,12 +275,15 @@ class TorchOptimizer(Optimizer):
         return [[*group.values()] for group in self._optimizers[0].param_groups]
 
     def _apply_rule(
-        self, operands: Sequence[tuple[Tensor, list[Tensor], list[bool]]], gradients: Sequence[Tensor], table: Tensor
+        self,
+        operands: Sequence[tuple[Tensor, list[Tensor], list[bool], int]],
+        gradients: Sequence[Tensor],
+        table: Tensor,
     ) -> None:
         apply = RULES[type(self._optimizers[0])].apply
         clipped = self._clip({name: each * table[0, 0] for name, each in zip(self._names, gradients, strict=True)})
-        for index, ((weight, slots, flags), gradient) in enumerate(zip(operands, clipped.values(), strict=True)):
-            apply(weight.detach(), gradient, slots, table[index, 1:], *flags)
+        for index, ((weight, slots, flags, count), gradient) in enumerate(zip(operands, clipped.values(), strict=True)):
+            apply(weight.detach(), gradient, slots, table[index, 1 : 1 + count], *flags)
 
     def _norm(self, gradients: Tensors) -> Tensor:
         return self.global_norm({name: torch.linalg.vector_norm(stored_values(x)) for name, x in gradients.items()})
@@ -291,11 +304,15 @@ def _one_or_all(items: Sequence[Any]) -> Any:
     return list(items) if len(items) > 1 else next(iter(items), None)
 
 
+def _may_fuse(group: ParamGroup) -> bool:
+    return group.get("fused", False) is None and not (
+        group["foreach"] or group["differentiable"] or group.get("capturable")
+    )
+
+
 def _can_fuse(group: ParamGroup, state: Any) -> bool:
-    if group.get("fused", False) is not None or group["foreach"] or group["differentiable"] or group.get("capturable"):
-        return False
     stateless = group.get("momentum") == 0
-    return all(
+    return _may_fuse(group) and all(
         (stateless or state.get(weight))
         and weight.is_cpu
         and weight.is_floating_point()

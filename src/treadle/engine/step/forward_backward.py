@@ -33,6 +33,7 @@ from treadle.engine.core import (
     map_tensors,
     pytree,
     tensors_in,
+    version,
 )
 from treadle.engine.distributed import SyncBatchNormMode, SyncGroup
 from treadle.engine.means import Densities, MeanInterceptor, Report
@@ -118,7 +119,7 @@ class ForwardBackward:
         The arguments that change least often come first, for `GraphCache.bind`.
         """
         if group[0].densities is not None:
-            group = [_cloned(batch) for batch in group]  # The update may be run again, and a layer may work in place.
+            group = [cloned(batch) for batch in group]  # The update may be run again, and a layer may work in place.
         frame = self.frame(ModelTensors(weights, state, metric_state), key, spec, group)
         if sync_group is not None:
             frame.rng.part = sync_group.sample_offset, sum(batch.samples for batch in group)
@@ -144,9 +145,13 @@ class ForwardBackward:
         """Run only the model, for `infer`. Raise if that would need more from the forward pass than this returns."""
         frame = self.frame(model, key, None, group if scored else ())
         with self.pass_context(frame), self.rng_context(frame):
+            before = self._buffer_versions()
             output = self.forward(group[0].inputs, frame, range(len(self.stages)))
+            changed_buffers = self._buffer_versions() != before
         description = frame.means.describe(output) if frame.means else []
-        affects_scores = description is None or frame.penalties or frame.layer_losses or frame.rng.used
+        affects_scores = (
+            description is None or changed_buffers or frame.penalties or frame.layer_losses or frame.rng.used
+        )
         if frame.messages or frame.new_metric_state or (scored and affects_scores):
             raise RuntimeError("the model has side outputs, such as a loss of its own")
         return output, description
@@ -285,6 +290,9 @@ class ForwardBackward:
     def counts(self, frame: Frame) -> Sequence[Report]:
         return frame.means.reports() if frame.means and not self.objective.pooled_scores else ()
 
+    def _buffer_versions(self) -> list[tuple[int, int]]:
+        return [(id(tensor), version(tensor)) for tensor in self.program.state().values()]
+
     def _check_state(self, frame: Frame) -> None:
         statistics = RunningStats(frame.state, self.program.pooled_norms)
         statistics.add_group(frame.new_state, frame.moments)
@@ -314,7 +322,7 @@ def _detached(tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, Tensor.detach, tree) if tree else tree
 
 
-def _cloned(batch: MicroBatch) -> MicroBatch:
+def cloned(batch: MicroBatch) -> MicroBatch:
     inputs, target = map_tensors(Tensor.clone, (batch.inputs, batch.target))
     return batch._replace(inputs=inputs, target=target)
 

@@ -95,12 +95,13 @@ class AdamW(RuleOptimizer):
 class Muon(RuleOptimizer):
     """`torch.optim.Muon` with "match_rms_adamw" for each hidden layer's weight, as a matrix with a row for each output.
 
-    The last layer, biases and norm layers' weights take `AdamW`'s step, at the same learning rate.
+    The last layer takes `AdamW`'s step, at the same learning rate, and so does a weight with only one row or column.
     """
 
     @staticmethod
     def prepare(group: dict[str, Any], weight: Tensor, state: dict[str, Any]) -> Operands:
-        if weight.ndim < 2 or not group.get("hidden"):
+        rows = weight.shape[-1 if group["outputs_last"] else 0] if group.get("hidden") and weight.ndim else 1
+        if rows in (1, weight.numel()):
             return AdamW.prepare(group, weight, state)
         scalars = [group["lr"], group.get("momentum", 0.9), 1 - group["lr"] * group["decay"], group["l2"]]
         return Operands([slot(state, "velocity", weight)], scalars, [True, group["outputs_last"]])

@@ -146,7 +146,9 @@ class FeatureExtractor:
         with self._inference_context():
             if not self._traces:
                 return function(inputs.to(self._device))
-            frozen = self._functions.setdefault(function, FrozenFunction(function, None, quantise=self._quantise))
+            frozen = self._functions.setdefault(
+                (function, self._precision, self._quantise), FrozenFunction(function, None, quantise=self._quantise)
+            )
             transformer = getattr(self._network, "transformer", None)
             return frozen(inputs.to(self._device), variant=transformer and transformer.cached_blocks)
 

@@ -12,9 +12,16 @@ import torch
 from treadle.engine.compile.kernels import batch_norm, lstm, small_matmul, torch_internals
 from treadle.engine.compile.kernels.algorithms import linear_arithmetic
 from treadle.engine.compile.kernels.native import target_for, usable_targets
-from treadle.engine.compile.kernels.rewriting import inline_composites, is_mostly_native, is_never_written, rewrite
+from treadle.engine.compile.kernels.rewriting import (
+    call_directly,
+    inline_composites,
+    is_mostly_native,
+    is_never_written,
+    rewrite,
+)
 
 __all__ = [
+    "call_directly",
     "decompositions",
     "inline_composites",
     "is_mostly_native",

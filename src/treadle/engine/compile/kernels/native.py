@@ -26,7 +26,7 @@ class Images(ctypes.Structure):
 
 
 class Window(ctypes.Structure):
-    _fields_ = _fields(c_int64, "height width stride top left out_height out_width")
+    _fields_ = _fields(c_int64, "height width stride top left out_height out_width taps_last")
 
 
 class GradientEpilogue(ctypes.Structure):

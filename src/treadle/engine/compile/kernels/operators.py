@@ -50,11 +50,14 @@ def empty_images(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None =
     return flat.as_strided(shape, strides)
 
 
-def _channels_last(target: Any, weight: Tensor) -> Tensor:
-    """Like `_contiguous`, and several times as fast for a weight in torch's default layout."""
+def _filters(target: Any, kernel: str, weight: Tensor, window: native.Window) -> Tensor:
+    """Return the weight in a layout that the kernel reads, and note in `window` which that is."""
     if weight.is_contiguous(memory_format=torch.channels_last) or not weight.is_contiguous():
         return _contiguous(weight)
-    result = empty_images(weight, weight.shape)
+    if kernel == "conv2d" or (kernel == "conv2d_backward_input" and window.stride == 1):
+        window.taps_last = True
+        return weight
+    result = empty_images(weight, weight.shape)  # This is several times as fast as `_contiguous`.
     native.call(target, "transpose_each", weight, result, *weight.shape[:2], weight.shape[2:].numel())
     return result
 
@@ -124,7 +127,7 @@ def conv2d(
     result, sums = _empty_conv(x, weight, stride, padding)
     window = _window(weight.shape, stride, padding, result)
     target, name = algorithms.choose("", result, weight.shape, stride, x.shape[1], fused=scale is not None)
-    weight, images = _channels_last(target, weight), _images(x.shape, x, scale, shift, activation)
+    weight, images = _filters(target, name, weight, window), _images(x.shape, x, scale, shift, activation)
     native.call(target, name, images, window, weight, bias, len(weight), result, sums)
     return result, sums
 
@@ -146,7 +149,8 @@ def conv2d_backward_input(
 ) -> tuple[Tensor, Tensor]:
     steps = residual_grad, activation_input, scale, shift, activation, bn_input, bn_mean
     target, name = algorithms.choose("_backward_input", grad_output, weight.shape, stride, input_shape[1])
-    operands = _window(weight.shape, stride, padding, grad_output), _channels_last(target, weight)
+    window = _window(weight.shape, stride, padding, grad_output)
+    operands = window, _filters(target, name, weight, window)
     return _input_gradient(target, name, grad_output, input_shape, operands, *steps)
 
 
@@ -268,10 +272,48 @@ def scale_shift_add(
     activation: int = 0,
 ) -> Tensor:
     """Return activation(x * scale + shift + other * other_scale)."""
+    return _scale_shift_add(empty_images(x, x.shape), x, scale, shift, other, other_scale, activation)
+
+
+def scale_shift_add_to_other(x: Tensor, scale: Tensor, shift: Tensor, other: Tensor, *rest: Any) -> Tensor:
+    """`scale_shift_add` that overwrites a channels-last `other`, which saves a quarter of the memory traffic."""
+    return _scale_shift_add(other, x, scale, shift, other, *rest)
+
+
+def _scale_shift_add(
+    result: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    other: Tensor | None,
+    other_scale: Tensor | None = None,
+    activation: int = 0,
+) -> Tensor:
     x, scale, shift, other, other_scale = map(_contiguous, (x, scale, shift, other, other_scale))
-    images, result = _images(x.shape, x, scale, shift, activation), empty_images(x, x.shape)
-    native.call(_target(x), "scale_shift_add", images, other, other_scale, result)
+    native.call(
+        _target(x), "scale_shift_add", _images(x.shape, x, scale, shift, activation), other, other_scale, result
+    )
     return result
+
+
+def _vectors(name: str, sums: Tensor, count: int, weight: Tensor | None, *rest: Any) -> Sequence[Tensor]:
+    operands = [_contiguous(x) if isinstance(x, Tensor) else x for x in (weight, *rest)]
+    channels, sums = sums.shape[1], sums.contiguous()
+    result = sums.new_empty((5, channels), dtype=torch.float32)
+    native.call(native.target_for(torch.float32), name, sums, count, channels, result, *operands)
+    return result.unbind()
+
+
+def forward_vectors(
+    sums: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Sequence[Tensor]:
+    """`batch_norm.forward_vectors` in one call, for float32 vectors."""
+    return _vectors("forward_vectors", sums, count, weight, bias, float(eps))
+
+
+def backward_vectors(sums: Tensor, count: int, weight: Tensor | None, mean: Tensor, invstd: Tensor) -> Sequence[Tensor]:
+    """`batch_norm.backward_vectors` in one call, for float32 vectors."""
+    return _vectors("backward_vectors", sums, count, weight, mean, invstd)
 
 
 @native_op(lambda x, *_: x.new_empty(x.shape[:2]))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 _LIBRARY = torch.library.Library("treadle", "FRAGMENT")
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""The Python function of each native operator. Calling that saves two trips through the dispatcher."""
 
 
 def _define(name: str, function: Callable[..., Any], dispatch_key: str) -> None:
@@ -19,7 +21,9 @@ def native_op(meta: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     def register(function: Callable[..., Any]) -> Any:
         _define(function.__name__, function, "CPU")
         _LIBRARY.impl(function.__name__, meta, "Meta")
-        return getattr(torch.ops.treadle, function.__name__).default
+        operator = getattr(torch.ops.treadle, function.__name__).default
+        FUNCTIONS[operator] = function
+        return operator
 
     return register
 

@@ -84,8 +84,9 @@ EXPORT bool attention(const Attention& a, float scale, Index threads) {
           const auto [sum, logsumexp] = softmax_row(scores[row], a.keys, padded, weights[row]);
           factors[row] = 1 / sum, *a.logsumexps(task)[first + row] = logsumexp;
         }
-        cached_gemm(weights.words(), values,
-                    [=, &factors](Index row, Index column, Floats x) { store(output[row] + column, x * factors[row]); });
+        cached_gemm(weights.words(), values, [=, &factors](Index row, Index column, Floats x) {
+          store(output[row] + column, x * factors[row]);
+        });
       }
     });
   });
@@ -96,8 +97,8 @@ inline void transpose_to_values(const Rows<float>& from, const Rows<Value>& to) 
   for (Index row = 0; row < from.count; row += LANES) {
     for (Index column = 0; column < to.count; column += LANES) {
       Floats square[LANES];
-      UNROLLED for (Index i = 0; i < LANES; i++)
-          square[i] = row + i < from.count ? read<Floats>(from[row + i] + column) : Floats{};
+      UNROLLED for (Index i = 0; i < LANES; i++) square[i] =
+          row + i < from.count ? read<Floats>(from[row + i] + column) : Floats{};
       transpose(square);
       UNROLLED for (Index i = 0; i < LANES; i++) store(to[column + i] + row, square[i]);
     }

@@ -22,12 +22,14 @@ struct Phase {
 inline void pack_reversed(const float* weights, Index filters, const Window& window, const Phase& ys, const Phase& xs,
                           const Panels& panels, Index threads) {
   const Index channels = panels.outputs, filter = window.height * window.width * channels, width = panels.width();
-  parallel_for(panels.rows ? filters / PACK : 0, threads, [&](Index unit, Index) {
+  const FilterReader reader(weights, window, channels, PACK, threads);
+  parallel_for(panels.rows ? filters / PACK : 0, threads, [&](Index unit, Index thread) {
+    const float* own = reader(PACK * unit, thread);
     for (Index row = 0; row < ys.taps; row++) {
       for (Index column = 0; column < xs.taps; column++) {
         const Index y = ys.last(window.stride) - row * window.stride;
         const Index x = xs.last(window.stride) - column * window.stride;
-        const float* from = weights + PACK * unit * filter + (y * window.width + x) * channels;
+        const float* from = own + (y * window.width + x) * channels;
         const Index offset = (row * panels.units + column * filters / PACK + unit) * width;
         for (Index panel = 0; panel * width < channels; panel++) {
           for (Index c = 0; c < width; c += LANES, from += LANES) {

@@ -3,14 +3,14 @@
 
 #include "direct_conv.h"
 
-// `weights` is [output][row][run], and is transposed so that the output channels are innermost.
-inline void pack_forward(const float* weights, Index run, const Panels& panels, Index threads) {
-  parallel_for(panels.outputs / LANES, threads, [&](Index task, Index) {
+// Filters are read as [output][row][run], and transposed so that the output channels are innermost.
+inline void pack_forward(const FilterReader& filters, Index run, const Panels& panels, Index threads) {
+  parallel_for(panels.outputs / LANES, threads, [&](Index task, Index thread) {
+    const float* weights = filters(task * LANES, thread);
     for (Index row = 0; row < panels.rows; row++) {
       for (Index at = 0; at < run; at += PACK * LANES) {
         Units square[LANES];
-        for (int i = 0; i < LANES; i++)
-          square[i] = pack_first(weights + ((task * LANES + i) * panels.rows + row) * run + at, run - at);
+        for (int i = 0; i < LANES; i++) square[i] = pack_first(weights + (i * panels.rows + row) * run + at, run - at);
         transpose(square);
         Unit* to = panels.at(task * LANES, row, at / PACK);
         const Index valid = std::min(LANES, panels.units - at / PACK), width = panels.width();
@@ -25,7 +25,7 @@ EXPORT bool conv2d(const Images& x, const Window& window, const float* weights, 
   return catch_bad_alloc([&] {
     const Index run = window.width * x.channels;
     const Panels panels(outputs, window.height, run);
-    pack_forward(weights, run, panels, threads);
+    pack_forward({weights, window, x.channels, LANES, threads}, run, panels, threads);
     direct_conv(x, window, panels, {window.out_height, window.out_width, 1, 0, 0}, ForwardEpilogue{result, bias}, sums,
                 threads);
   });

@@ -26,6 +26,45 @@ struct Pixels {
   }
 };
 
+// Reads `count` filters at a time as [row][column][input]. Converting them here saves a copy of all the weights.
+class FilterReader {
+ public:
+  FilterReader(const float* weights, const Window& window, Index inputs, Index count, Index threads)
+      : weights_(weights),
+        inputs_(inputs),
+        taps_(window.height * window.width),
+        count_(count),
+        converts_(window.taps_last),
+        buffers_(threads, converts_ ? count * inputs * taps_ : 0) {}
+
+  const float* operator()(Index first, Index thread) const {
+    const Index inputs = inputs_, taps = taps_, size = inputs * taps;
+    const float* from = weights_ + first * size;
+    if (!converts_) return from;
+    for (float* to = buffers_[thread]; to < buffers_[thread] + count_ * size; to += size, from += size) {
+      Index c = 0;
+      for (; taps <= LANES && c + LANES <= inputs && (c + LANES - 1) * taps + LANES <= size; c += LANES) {
+        Floats square[LANES];
+        UNROLLED for (Index i = 0; i < LANES; i++) {
+          square[i] = read<Floats>(from + (c + i) * taps);
+          __builtin_prefetch(from + (c + i) * taps + 1024);
+        }
+        transpose(square);
+        UNROLLED for (Index tap = 0; tap < LANES; tap++) if (tap < taps) write(to + tap * inputs + c, square[tap]);
+      }
+      for (; c < inputs; c++)
+        for (Index tap = 0; tap < taps; tap++) to[tap * inputs + c] = from[c * taps + tap];
+    }
+    return buffers_[thread];
+  }
+
+ private:
+  const float* weights_;
+  Index inputs_, taps_, count_;
+  bool converts_;
+  Scratch<float> buffers_;
+};
+
 // Packed weights: [panel][row of the window][unit along that row][output channel in the panel].
 struct Panels {
   Index outputs, rows, units, vectors;

@@ -1,6 +1,8 @@
 // The steps of batch norm and of squeeze-and-excitation, for where there is no convolution to fuse them into.
 #pragma once
 
+#include <cmath>
+
 #include "epilogue.h"
 
 // activation(x * scale + shift + other * other_scale): a batch norm plus a residual, or a batch norm's input gradient.
@@ -20,6 +22,30 @@ EXPORT bool scale_shift_add(const Images& x, const Value* other, const float* ot
       }
     });
   });
+}
+
+// The functions of the same names in batch_norm.py. `sums` is [2][channels], and `to` is [5][channels].
+EXPORT bool forward_vectors(const double* sums, Index count, Index channels, float* to, const float* weight,
+                            const float* bias, float eps, Index) {
+  for (Index c = 0; c < channels; c++) {
+    const double mean = sums[c] / count, variance = std::max(sums[channels + c] / count - mean * mean, 0.);
+    const double invstd = 1 / std::sqrt(variance + eps), scale = weight ? invstd * weight[c] : invstd;
+    const double unbiased = variance * count / std::max<Index>(count - 1, 1);
+    const double values[] = {mean, invstd, scale, (bias ? bias[c] : 0) - mean * scale, unbiased};
+    for (Index i = 0; i < 5; i++) to[i * channels + c] = values[i];
+  }
+  return true;
+}
+
+EXPORT bool backward_vectors(const double* sums, Index count, Index channels, float* to, const float* weight,
+                             const float* mean, const float* invstd, Index) {
+  for (Index c = 0; c < channels; c++) {
+    const double grad_bias = sums[c], grad_weight = sums[channels + c] * invstd[c];
+    const double scale = weight ? invstd[c] * weight[c] : invstd[c], slope = -grad_weight * invstd[c] * scale / count;
+    const double values[] = {slope, -grad_bias * scale / count - mean[c] * slope, scale, grad_weight, grad_bias};
+    for (Index i = 0; i < 5; i++) to[i * channels + c] = values[i];
+  }
+  return true;
 }
 
 constexpr Index TILE_PIXELS = 4, AHEAD = 4 * TILE_PIXELS;  // The second is the prefetch distance.

@@ -47,7 +47,8 @@ struct PackedMatrix {
     const Index pitch = width(column);
     for (Index word = 0; word < depth; word += LANES) {
       Floats square[LANES];
-      for (Index i = 0; i < LANES; i++) square[i] = i < rows.count ? read_first(rows[i] + word, depth - word) : Floats{};
+      for (Index i = 0; i < LANES; i++)
+        square[i] = i < rows.count ? read_first(rows[i] + word, depth - word) : Floats{};
       transpose(square);
       Word* to = at(column) + word * pitch;
       for (Index i = 0, end = std::min(LANES, depth - word); i < end; i++) write(to + i * pitch, square[i]);
@@ -94,7 +95,8 @@ __attribute__((noinline)) void multiply_by_panel(const Rows<const Word> left, co
       prefetch_next(stream);
       UNROLLED for (int r = 0; r < GEMM_ROWS; r++) {
         const Floats factor = (Floats)(read<int32_t>(rows[r] + word) + Ints{});
-        UNROLLED for (int v = 0; v < VECTORS; v++) tile[r][v] = Arithmetic::add_products(tile[r][v], factor, columns[v]);
+        UNROLLED for (int v = 0; v < VECTORS; v++) tile[r][v] =
+            Arithmetic::add_products(tile[r][v], factor, columns[v]);
       }
     }
     Floats results[GEMM_ROWS][VECTORS];

@@ -25,6 +25,8 @@ struct Images {
 // The kernel's size and stride, the padding at the top and left, and the output's size.
 struct Window {
   Index height, width, stride, top, left, out_height, out_width;
+  Index
+      taps_last;  // Whether a direct convolution's weights are [output][input][row][column], as torch's are by default.
 };
 
 struct Range {

@@ -149,11 +149,14 @@ INLINE void transpose(Vector (&rows)[LANES]) {
 template <class Combine>
 INLINE float reduce_lanes(Floats values, Combine combine) {
   constexpr auto lanes = std::make_index_sequence<LANES>();
-  UNROLLED for (int done = 1; done < LANES; done *= 2) values = combine(zip<0>(values, values, lanes), zip<1>(values, values, lanes));
+  UNROLLED for (int done = 1; done < LANES; done *= 2) values =
+      combine(zip<0>(values, values, lanes), zip<1>(values, values, lanes));
   return values[0];
 }
 
-INLINE float sum_of_lanes(Floats values) { return reduce_lanes(values, [](Floats a, Floats b) { return a + b; }); }
+INLINE float sum_of_lanes(Floats values) {
+  return reduce_lanes(values, [](Floats a, Floats b) { return a + b; });
+}
 
 // Products are summed in a tile of registers: `tile_rows(vectors)` rows of `vectors` vectors each.
 constexpr int MAX_VECTORS = REGISTERS == 32 ? 4 : 3;

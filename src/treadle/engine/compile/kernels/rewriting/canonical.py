@@ -73,7 +73,8 @@ def _as_nchw(node: Any) -> Any:
     with source.graph.inserting_before(source):
         operands = [[x[axis] for axis in _TO_NCHW] if isinstance(x, list) else _as_nchw(x) for x in source.args]
         new = add_call(source.target, *operands, **source.kwargs)
-        source.replace_all_uses_with(Permuted(new, nodes.inverse(_TO_NCHW)).to_node())
+        if fake(restored := Permuted(new, nodes.inverse(_TO_NCHW)).to_node()).stride() == fake(source).stride():
+            source.replace_all_uses_with(restored)
     return new
 
 

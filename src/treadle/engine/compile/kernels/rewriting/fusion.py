@@ -110,13 +110,14 @@ def _fuse_input(node: fx.Node) -> None:
 
 
 def _drop_weight_casts(node: fx.Node) -> None:
-    _set_arguments(node, weight=_before_round_trip(arguments(node)["weight"]))
+    if is_images(node.args[0], torch.bfloat16):  # The kernel then rounds the weights itself.
+        _set_arguments(node, weight=_before_round_trip(arguments(node)["weight"]))
 
 
 def _drop_weight_gradient_casts(cast: Any) -> None:
     if is_images(cast, torch.float32) and nodes.is_channels_last(fake(cast)):
         gradient, half = _before_round_trip(cast), cast.args[0]
-        if gradient.target is operators.conv2d_backward_weight:
+        if gradient.target is operators.conv2d_backward_weight and is_images(gradient.args[0], torch.bfloat16):
             replace(cast, gradient)
             if not half.users:
                 half.graph.erase_node(half)

@@ -27,7 +27,7 @@ def _is_gate_for(gate: Any, images: fx.Node) -> bool:
 
 def _gated(node: Any) -> tuple[fx.Node, fx.Node] | None:
     """Return (images, gate) if the node multiplies images by a tensor of shape [N, C, 1, 1]."""
-    pairs = (node.args, node.args[::-1]) if node.target is aten.mul.Tensor and _is_native_images(node) else ()
+    pairs = (node.args, node.args[::-1]) if _is_native_images(node) and node.target is aten.mul.Tensor else ()
     return next(((x, gate) for x, gate in pairs if _is_native_images(x) and _is_gate_for(gate, x)), None)
 
 

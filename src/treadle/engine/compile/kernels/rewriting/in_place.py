@@ -84,7 +84,7 @@ def _isolate(graph: fx.Graph, aliases: list[fx.Node], last_write: fx.Node) -> No
     """Put copies around a written tensor, so that no fusion matches what computed it, or delays an earlier read."""
     for alias in aliases:
         for reader in [user for user in alias.users if user < last_write and user not in aliases]:
-            if alias not in _written_by(reader):
+            if alias not in _written_by(reader) and not (_is_view(reader) and reader.args[0] is alias):
                 with graph.inserting_before(reader):
                     reader.replace_input_with(alias, add_call(aten.clone.default, alias))
         if _owns_memory(alias):

@@ -1,5 +1,6 @@
 """Runs the lowerings and fusions over a traced graph."""
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from treadle.engine.compile.kernels import batch_norm, native, torch_internals
+from treadle.engine.compile.kernels import batch_norm, native, operators, torch_internals
+from treadle.engine.compile.kernels.registry import FUNCTIONS
 from treadle.engine.compile.kernels.rewriting import in_place, nodes
 from treadle.engine.compile.kernels.rewriting.canonical import ACTIVATION_FORMS, NCHW_FORMS
 from treadle.engine.compile.kernels.rewriting.fusion import FUSIONS
@@ -23,10 +25,13 @@ from treadle.engine.core import tensors_in
 aten = torch.ops.aten
 
 _COMPOSITES = batch_norm.moment_sums, batch_norm.affine, batch_norm.gradient_sums, batch_norm.input_gradient
-_VECTOR_COMPOSITES = batch_norm.forward_vectors, batch_norm.backward_vectors
+_NATIVE_VECTORS = {
+    batch_norm.forward_vectors: operators.forward_vectors,
+    batch_norm.backward_vectors: operators.backward_vectors,
+}
 _MATMULS = aten.mm.default, aten.addmm.default
 _NATIVE_SHARE = 4
-_MIN_ELEMENTS_PER_NODE = 150_000
+_MIN_ELEMENTS_PER_NODE = 50_000
 """With less work than this, the overhead of calling each operator from Python matters, and Inductor removes that."""
 
 
@@ -51,17 +56,38 @@ def is_mostly_native(graph: fx.Graph) -> bool:
     for node in graph.nodes:
         signature, values = torch_internals.schema(node.target), tensors_in(node.meta.get("val"))
         if signature and not any(result.alias_info for result in signature.returns):
-            is_native = signature.name.startswith("treadle::") and node.target not in (
-                *_COMPOSITES,
-                *_VECTOR_COMPOSITES,
-            )
+            is_native = node.target in FUNCTIONS
             elements[is_native] += sum(value.numel() for value in values)
     return elements[True] > max(_NATIVE_SHARE * elements[False], _MIN_ELEMENTS_PER_NODE * len(graph.nodes))
 
 
 def inline_composites(module: fx.GraphModule) -> None:
-    _apply(module.graph, [(target, _inline) for target in (*_COMPOSITES, *_VECTOR_COMPOSITES)])
+    _apply(module.graph, [(target, _inline) for target in (*_COMPOSITES, *_NATIVE_VECTORS)])
     module.recompile()
+
+
+def call_directly(graph: fx.Graph) -> None:
+    """For a graph that will be interpreted, replace the operators with plain functions, which may reuse a buffer."""
+    native_nodes = {node for node in graph.nodes if node.target in FUNCTIONS}
+    for node in graph.nodes:
+        if node.target is operators.scale_shift_add and _may_overwrite(
+            nodes.arguments(node)["other"], node, native_nodes
+        ):
+            node.target = operators.scale_shift_add_to_other
+        elif node.target in _NATIVE_VECTORS and native.target_for(torch.float32):
+            sums, *vectors = map(nodes.fake, node.all_input_nodes)
+            if sums.is_cpu and all(vector.dtype == torch.float32 for vector in vectors):
+                node.target = _NATIVE_VECTORS[node.target]
+        else:
+            node.target = FUNCTIONS.get(node.target, node.target)
+
+
+def _may_overwrite(image: Any, reader: fx.Node, native_nodes: set[fx.Node]) -> bool:
+    """Return whether an image is a native operator's result that only native operators read, `reader` last."""
+    is_result = image is not None and image.target is operator.getitem and image.args[0] in native_nodes
+    if not (is_result and len(nodes.results(*image.args)) == 1 and nodes.is_channels_last(nodes.fake(image))):
+        return False
+    return all(user in native_nodes and user <= reader for user in image.users)
 
 
 def _has_work(graph: fx.Graph) -> bool:

@@ -64,7 +64,8 @@ def _drop_gradient_casts(node: Any) -> None:
     while source.target is aten.t.default:
         transposes, source = transposes + 1, source.args[0]
     is_rounded = source.target is aten._to_copy.default and source.args[0].target is transformer.linear_backward_weight
-    if is_rounded and fake(node).dtype == torch.float32 and len(source.users) == 1 and is_never_written(source):
+    in_bfloat16 = is_rounded and fake(source.args[0].args[0]).dtype == fake(source).dtype == torch.bfloat16
+    if in_bfloat16 and fake(node).dtype == torch.float32 and len(source.users) == 1 and is_never_written(source):
         gradient = add_call(aten.t.default, source.args[0]) if transposes % 2 else source.args[0]
         replace_if_alike(node, gradient)
 
