@@ -85,7 +85,7 @@ def pytorch(name: str, work: Work, precision: str, compiled: bool) -> turns.Trai
 
 
 def cold_start(name: str, precision: str, rounds: int) -> None:
-    """Time whole processes, each with an empty cache."""
+    """Time whole processes, each with an empty cache: treadle with `compile` at "auto" and "off", and eager PyTorch."""
 
     def seconds(contender: str) -> float:
         with tempfile.TemporaryDirectory() as cache:
@@ -95,14 +95,13 @@ def cold_start(name: str, precision: str, rounds: int) -> None:
             subprocess.run(command, env=environment, check=True)
             return time.perf_counter() - start
 
-    times = [{who: seconds(who) for who in ("treadle", "eager")[:: 1 if n % 2 else -1]} for n in range(rounds)]
-    ratios = sorted(each["eager"] / each["treadle"] for each in times)
-    print(
-        f"{COLD_STARTS[name].updates:,} updates of {name} in a fresh process: "
-        f"{statistics.median(each['treadle'] for each in times):.1f} s, "
-        f"ratio to eager {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
-        flush=True,
-    )
+    contenders = "auto", "off", "eager"
+    times = [{who: seconds(who) for who in contenders[:: 1 if n % 2 else -1]} for n in range(rounds)]
+    median = statistics.median(each["auto"] for each in times)
+    print(f"{COLD_STARTS[name].updates:,} updates of {name} in a fresh process take {median:.1f} s")
+    for baseline, title in (("eager", "eager PyTorch"), ("off", "compile='off'")):
+        ratios = sorted(each[baseline] / each["auto"] for each in times)
+        print(f"  ratio to {title}: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True)
 
 
 def main() -> None:
@@ -114,7 +113,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.only:
         contender, name = arguments.only
-        build = partial(ours, mode="auto") if contender == "treadle" else partial(pytorch, compiled=False)
+        build = partial(pytorch, compiled=False) if contender == "eager" else partial(ours, mode=contender)
         build(name, COLD_STARTS[name], arguments.precision)(COLD_STARTS[name].updates)
         return
     for name in arguments.steps:

@@ -144,8 +144,8 @@ def test_inductor_lowerings():
 def test_standalone_compile_and_compiled_fx_graph():
     x = torch.tensor([1.0, 2.0])
     with of_compile.quiet(), of_compile.stopping_compile_workers():
-        with of_compile.loading_inductor():
-            module = torch.fx.symbolic_trace(lambda x: [aten.neg.default(x)])
+        of_compile.load_inductor()
+        module = torch.fx.symbolic_trace(lambda x: [aten.neg.default(x)])
         compiled = of_compile.standalone_compile(module, [x], {})
     with of_compile.recording_inductor_calls() as calls:
         compiled(x)

@@ -146,7 +146,7 @@ def test_a_frozen_function_that_reads_values_runs_as_it_is(calls):
     assert not calls
 
 
-@pytest.mark.parametrize(("planned", "traced"), [(2, 0), (100, 2)])
+@pytest.mark.parametrize(("planned", "traced"), [(1, 0), (100, 2)])
 @torch.no_grad()
 def test_a_frozen_function_is_traced_only_if_its_calls_repay_that(planned, traced, calls):
     frozen = FrozenFunction(nn.Linear(64, 64), planned)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from treadle.engine import hardware
+from treadle.engine.compile import FrozenFunction
 from treadle.vision.data.dataset import Dataset, ImageSet, Item
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.loading.decode_pool import DecodePool
@@ -40,11 +41,12 @@ class Predictor:
         self, items: Sequence[_Item], on_unreadable: Callable[[UnreadableImage], None] | None = None
     ) -> Iterator[tuple[_Item, list[float]]]:
         """Yield each item with its activations. An unreadable image raises, unless `on_unreadable` handles it."""
-        for item, row in self._map_batches(items, self.activations, on_unreadable):
+        logits = self._for_images(self.network.logits, len(items))
+        for item, row in self._map_batches(items, lambda x: self.task.activation(logits(x)), on_unreadable):
             yield item, row.tolist()
 
     def embed(self, items: Sequence[Item]) -> NDArray[np.float32]:
-        rows = [row for _, row in self._map_batches(items, partial(self._run, self.network.features), None)]
+        rows = [row for _, row in self._map_batches(items, self._for_images(self.network.features, len(items)), None)]
         return torch.stack(rows).numpy() if rows else np.empty((0, 0), np.float32)
 
     def _map_batches(
@@ -82,9 +84,10 @@ class Predictor:
         with DecodePool() as decoders:
             reader = ImageReader(replace(images, labels=labels), self.card.preprocessing, decoders)
             scores = self.card.make_task(folds.thresholds if folds else None).scores()
+            logits = self._for_images(self.network.logits, len(images))
             for chunk in evaluation_chunks(reader, self._batch_size):
                 stored = torch.tensor(folds.outputs[chunk.indices]) if folds else None
-                scores.add(torch.cat([*map(self._logits, chunk)]) if stored is None else stored, chunk.labels)
+                scores.add(torch.cat([*map(logits, chunk)]) if stored is None else stored, chunk.labels)
             yield scores, reader
 
     @contextmanager
@@ -98,10 +101,14 @@ class Predictor:
             self.network.program.place(device, torch.float32)
 
     def activations(self, pixels: NDArray[np.generic]) -> Tensor:
-        return self.task.activation(self._logits(pixels))
+        return self.task.activation(self._run(self.network.logits, pixels))
 
-    def _logits(self, pixels: NDArray[np.generic]) -> Tensor:
-        return self._run(self.network.logits, pixels)
+    def _for_images(self, function: Callable[[Tensor], Tensor], count: int) -> Callable[[NDArray[np.generic]], Tensor]:
+        """Return `function` for batches of pixels, as a graph with treadle's kernels if `count` images repay that."""
+        batches = count // self._batch_size
+        return partial(
+            self._run, FrozenFunction(function, batches) if batches > 1 and self.network.is_traceable else function
+        )
 
     def _run(self, function: Callable[[Tensor], Tensor], pixels: NDArray[np.generic]) -> Tensor:
         # Disable TF32, which would round a GPU's convolutions to 10 bits of mantissa.

@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from treadle.engine.compile.inductor import compile_graph
 from treadle.engine.compile.policy import History
 from treadle.engine.compile.shapes import Example, examples_for
 from treadle.engine.compile.stock import PLAIN, PLAIN_TENSORS
-from treadle.engine.compile.torch_internals import known_cause, loading_inductor, pytree, quiet
+from treadle.engine.compile.torch_internals import known_cause, pytree, quiet
 from treadle.engine.compile.tracing import (
     Trace,
     find_used_inputs,
@@ -272,8 +271,7 @@ class GraphCache:
     ) -> Trace:
         log.log(logging.DEBUG if self.inference else logging.INFO, "compiling %s", self._description)
         axes = {id(each.tensor): (each.symbolic, each.varying) for each in examples}
-        with loading_inductor() if self.compiler.inductor else nullcontext():
-            return trace(function, arguments, axes, inductor=self.compiler.inductor)
+        return trace(function, arguments, axes, inductor=self.compiler.inductor)
 
 
 class InferenceGraphCache(GraphCache):

@@ -49,6 +49,7 @@ def compile_graph(
         rewrite(module, inference=inference)
     if not inductor or (not symbolic and is_mostly_native(module.graph)):
         return interpret(module)
+    torch_internals.load_inductor()
     if symbolic:
         examples = [node.meta["val"].detach() for node in module.graph.find_nodes(op="placeholder")]
     else:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.engine import hardware
 from treadle.engine.compile.kernels import linear_arithmetic, target_for
 from treadle.engine.compile.shapes import SeenShapes
 from treadle.engine.core import TorchDispatchMode
@@ -66,7 +67,8 @@ class OpCounter(TorchDispatchMode):
             if saved > _TRACE_SAVES_PER_PASS and target_for(result.dtype, result.shape[1]):
                 self._kernels_save += saved
         elif func in (aten.mm.default, aten.addmm.default) and result.is_cpu:
-            saved = result.numel() * len(args[-1]) * _KERNELS_SAVE_PER_MULTIPLY
+            slow_blas = result.dtype == torch.float32 and hardware.is_amd()
+            saved = result.numel() * len(args[-1]) * _KERNELS_SAVE_PER_MULTIPLY * (3 if slow_blas else 1)
             if saved > _MIN_LINEAR_SAVING and linear_arithmetic(args[-2], result.shape[1], inference=self._inference):
                 self._kernels_save += saved
         return result

@@ -232,9 +232,8 @@ def quiet() -> Iterator[None]:
         logger.disabled = disabled
 
 
-@contextmanager
-def loading_inductor() -> Iterator[None]:
-    """Import Inductor with a persistent cache, and run its slow probe of the CPU's ISA on a thread during the block."""
+def load_inductor() -> None:
+    """Import Inductor with a persistent cache, and meanwhile run its slow probe of the CPU's ISA on a thread."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # On import, torch sets this variable to its default, a temporary folder. So treat that value as unset.
@@ -246,7 +245,6 @@ def loading_inductor() -> Iterator[None]:
 
     with ThreadPoolExecutor(1, "treadle-probe") as thread:
         thread.submit(cpu_vec_isa.pick_vec_isa)  # Any error is raised again when Inductor needs the answer.
-        yield
         from torch._inductor import compile_fx  # noqa: F401
 
 
