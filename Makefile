@@ -57,6 +57,7 @@ benchmark: install
 	@test -d "$(PHOTOS)" || { echo "usage: make benchmark PHOTOS=folder-of-jpegs" >&2; exit 2; }
 	$(if $(SETS),$(BIN)/python -m benchmarks.default_run $(SETS) --time-limit 60s)
 	$(BIN)/python -m benchmarks.cpu_targets
+	$(BIN)/python -m benchmarks.features $(SETS)
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.epoch
 	$(BIN)/python -m benchmarks.loader "$(PHOTOS)"
