@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.native import InvertedResidual
+from benchmarks.native import BasicBlock, InvertedResidual
 from treadle import Plan, Trainer
-from treadle.engine.compile import kernels
+from treadle.engine.compile import kernels, policy
 from treadle.engine.compile.interpreter import interpret
 from treadle.engine.compile.kernels import batch_norm, build, native
 
@@ -334,3 +334,16 @@ def test_writes_through_views_and_a_models_own_casts_are_kept(function):
     inputs = images(2, 16, 8, 8), images(16, 16, 3, 3)
     kernels.rewrite(module := trace(function, *inputs))
     torch.testing.assert_close(interpret(module)(inputs), function(*inputs), atol=5e-4, rtol=0)
+
+
+def test_auto_does_not_count_on_inductor_for_work_that_the_kernels_fuse(monkeypatch):
+    def break_even():
+        with policy.OpCounter() as counter:
+            BasicBlock(32, 32)(images(16, 32, 32, 32)).sum().backward()
+        return counter.break_even(1)
+
+    if not native.target_for(torch.float32):
+        pytest.skip("this CPU has no kernels")
+    with_kernels = break_even()
+    monkeypatch.setattr(policy, "target_for", lambda *_: None)
+    assert with_kernels.inductor > 3 * break_even().inductor

@@ -84,7 +84,8 @@ class OpCounter(TorchDispatchMode):
         trace_saves = _TRACE_SAVES_PER_PASS * passes + _TRACE_SAVES_PER_OPERATION * operations + self._kernels_save
         trace = (_TRACE_FIXED + _TRACE_PER_OPERATION * operations / passes) / trace_saves
         cost = _COMPILE_FIXED + _COMPILE_PER_OPERATION * operations / passes
-        inductor = cost / (self._inductor_saves + _COMPILE_SAVES_PER_OPERATION * operations)
+        unfused = max(self._inductor_saves - self._kernels_save, 0)  # The kernels already fuse their neighbours.
+        inductor = cost / (unfused + _COMPILE_SAVES_PER_OPERATION * operations)
         return BreakEven(math.ceil(min(trace, inductor)), math.ceil(inductor))
 
 
