@@ -201,6 +201,25 @@ def test_a_write_reaches_exactly_the_reads_after_it(function):
     torch.testing.assert_close(module(*inputs), function(*inputs), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("function", "operators"),
+    [
+        (lambda x: (torch.ones_like(x) * (x.mean() + 0)).expand([]).sin(), 1),
+        (lambda x: ((x + 0).add_(1) * x).sin(), 4),
+        (lambda x: (torch.ones_like(x).add_(1) * x).sin(), 4),
+        (lambda x: (torch.ones_like(x, dtype=torch.float64) * x).sin(), 3),
+        (lambda x: (x.new_ones(3) * x).mean().sin(), 4),
+        (lambda x: x + 0, 1),
+    ],
+)
+def test_the_interpreter_skips_only_scalar_steps_that_change_nothing(function, operators):
+    x = torch.tensor(0.5)
+    [result] = interpret(module := trace(lambda x: [function(x)], x))([x])
+    torch.testing.assert_close(result, function(torch.tensor(0.5)), rtol=0, atol=0)
+    assert result is not x
+    assert sum(node.op == "call_function" for node in module.graph.nodes) == operators
+
+
 def test_a_batch_norm_whose_output_is_unused_still_updates_its_running_statistics():
     def function(x, w, mean, variance):
         y = F.conv2d(x, w)

@@ -1,6 +1,7 @@
 """Runs a traced graph operator by operator. That needs no compiler and no wait, and keeps the native kernels."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -21,6 +22,7 @@ _BINDINGS = {
     aten.transpose.int: torch.transpose,
 }
 _ALIASING = aten.detach.default, aten.t.default, aten.view.default
+_NEUTRAL_OPERANDS = {aten.add.Tensor: (0,), aten.div.Scalar: (1,), aten.expand.default: ([],), aten.mean.default: ()}
 
 
 def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
@@ -28,6 +30,7 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
     written = [node.args[0] for node in graph.nodes if torch_internals.is_mutating(node.target)]
     storages = {_storage(node) for node in written if isinstance(node, fx.Node)}
     inputs = {_storage(node) for node in graph.find_nodes(op="placeholder")}
+    outputs = {_storage(node) for node in graph.output_node().all_input_nodes}
     for node in [node for node in graph.nodes if node.target in _ALIASING and _storage(node) not in storages]:
         source = node.args[0]
         if node.target is aten.view.default:
@@ -37,6 +40,10 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
                 node.replace_all_uses_with(source)
             elif source.target is aten.t.default:
                 node.replace_all_uses_with(source.args[0])
+    for node in graph.nodes:
+        same = _same_scalar(node)
+        if same and storages.isdisjoint(map(_storage, (node, *node.all_input_nodes))) and _storage(node) not in outputs:
+            node.replace_all_uses_with(same)
     graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is aten.native_batch_norm.default)
     call_directly(graph)
     for node in graph.nodes:
@@ -56,6 +63,24 @@ def interpret(module: fx.GraphModule) -> Callable[[Sequence[Tensor]], Sequence[T
             set_grad_enabled(enabled)
 
     return run
+
+
+def _same_scalar(node: Any) -> fx.Node | None:
+    """Return an earlier scalar that equals `node`. Scaling a loss and its gradient leaves many such steps."""
+    if node.target is aten.mul.Tensor and getattr(node.args[0], "target", None) is aten.ones_like.default:
+        source = node.args[1]
+    elif node.args and _NEUTRAL_OPERANDS.get(node.target) == node.args[1:]:
+        source = node.args[0]
+    else:
+        return None
+    if not isinstance(source, fx.Node) or not isinstance(before := source.meta["val"], Tensor):
+        return None
+    after = node.meta["val"]
+    return (
+        source
+        if before.ndim == after.ndim == 0 and (before.dtype, before.device) == (after.dtype, after.device)
+        else None
+    )
 
 
 def _storage(node: fx.Node) -> object:
