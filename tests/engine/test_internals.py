@@ -52,6 +52,10 @@ def test_is_avx512_bf16_supported_is_amx_tile_supported_and_is_mkldnn_fp16_suppo
     assert isinstance(torch.ops.mkldnn._is_mkldnn_fp16_supported(), bool)
 
 
+def test_init_amx():
+    assert torch.cpu._init_amx() == hardware.enable_amx()
+
+
 def test_a_torch_that_cannot_report_bfloat16_trains_in_float32(monkeypatch):
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
     monkeypatch.delattr(torch.cpu, "_is_amx_tile_supported")

@@ -49,6 +49,11 @@ def has_amx() -> bool:
     return _private_check(torch.cpu, "_is_amx_tile_supported")
 
 
+def enable_amx() -> bool:
+    """Ask the operating system to let this process use AMX's registers, and return whether it may."""
+    return has_amx() and _private_check(torch.cpu, "_init_amx")
+
+
 @functools.cache
 def is_amd() -> bool:
     if sys.platform != "linux":

@@ -32,6 +32,8 @@ def winograd_wins(target: Target, output_shape: Sequence[int], inputs: int) -> b
     """Transforming the weights needs enough 4x4 tiles to pay off, and tiles that overhang the image are wasted."""
     images, outputs, height, width = output_shape
     tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
+    if target.amx:
+        return False
     if target.bf16:  # The direct kernel is twice as fast as in float32, but Winograd's arithmetic stays float32.
         return tiles >= 512 and min(inputs, outputs) >= 64
     return tiles >= 16 and 16 * tiles <= 2 * images * height * width

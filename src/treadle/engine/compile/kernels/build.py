@@ -19,6 +19,7 @@ PREBUILT = Path(__file__).with_name("lib")
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-Wno-psabi"]
 _FLAGS += ["-fno-strict-aliasing", "-ffp-contract=fast"]
 _AVX512 = ("-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_BF16 = (*_AVX512, "-mavx512bf16", "-DTREADLE_BF16")
 
 
 class Target(NamedTuple):
@@ -30,7 +31,11 @@ class Target(NamedTuple):
 
     @property
     def bf16(self) -> bool:
-        return self.instructions == "avx512_bf16"
+        return self.instructions.endswith("_bf16")
+
+    @property
+    def amx(self) -> bool:
+        return self.instructions == "amx_bf16"
 
     @property
     def name(self) -> str:
@@ -43,8 +48,9 @@ class Target(NamedTuple):
 
 
 TARGETS = [
-    Target("x86_64", "avx512_bf16", 16, (*_AVX512, "-mavx512bf16", "-DTREADLE_BF16")),
-    Target("x86_64", "avx512_bf16", 8, (*_AVX512, "-mavx512bf16", "-DTREADLE_BF16")),
+    Target("x86_64", "amx_bf16", 16, (*_BF16, "-DTREADLE_AMX")),
+    Target("x86_64", "avx512_bf16", 16, _BF16),
+    Target("x86_64", "avx512_bf16", 8, _BF16),
     Target("x86_64", "avx512", 16, _AVX512),
     Target("x86_64", "avx2", 8, ("-mavx2", "-mfma")),
     Target("aarch64", "neon", 4, ()),

@@ -61,8 +61,8 @@ def usable_targets() -> list[build.Target]:
     """Return the targets that this CPU can run, widest first. `ATEN_CPU_CAPABILITY` limits them as it does torch."""
     capability = torch.backends.cpu.get_cpu_capability()
     usable = {"neon", *{"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}.get(capability, [])}
-    if "avx512" in usable and hardware.has_avx512_bf16() and not hardware.has_amx():  # With AMX, oneDNN is far faster.
-        usable.add("avx512_bf16")
+    if "avx512" in usable and hardware.has_avx512_bf16():
+        usable |= {"avx512_bf16", "amx_bf16"} if hardware.enable_amx() else {"avx512_bf16"}
     return [target for target in build.targets_for_this_machine() if target.instructions in usable]
 
 

@@ -29,6 +29,9 @@ struct Attention {
   Index padded_keys() const { return ceil_div(keys, LANES) * LANES; }
 };
 
+// The depth of a product that sums over tokens. On tiles, it includes their zero padding, for `tile_depth`'s sake.
+inline Index words_for(Index tokens) { return AMX ? ceil_div(tokens, LANES) * LANES / PACK : ceil_div(tokens, PACK); }
+
 // exp(x) for x <= 0. Negligible results are zero, so that no product with one is a slow denormal number.
 INLINE Floats probability(Floats x) { return x < -40.f ? Floats{} : exponential(x); }
 
@@ -61,14 +64,14 @@ inline Rows<Value> gathered(const Rows<Value>& rows, Index channels, Value* to) 
 
 EXPORT bool attention(const Attention& a, float scale, Index threads) {
   return catch_bad_alloc([&] {
-    constexpr Index BLOCK = 4 * GEMM_ROWS;
+    constexpr Index BLOCK = AMX ? GEMM_ROWS : 4 * GEMM_ROWS;
     const Index padded = a.padded_keys(), channels = a.channels;
     const Scratch<Word> packed(2 * threads, padded * channels / PACK);
     const Scratch<float> all_scores(threads, BLOCK * padded);
     const Scratch<Value> all_weights(threads, BLOCK * padded), copies(threads, std::max(a.keys, a.queries) * channels);
     parallel_for(a.samples * a.heads, threads, [&](Index task, Index thread) {
       const PackedMatrix keys{packed[2 * thread], padded, channels / PACK};
-      const PackedMatrix values{packed[2 * thread + 1], channels, ceil_div(a.keys, PACK)};
+      const PackedMatrix values{packed[2 * thread + 1], channels, words_for(a.keys)};
       keys.set_transposed(gathered(a.rows(a.key, task, a.keys), channels, copies[thread]).words());
       values.set(gathered(a.rows(a.value, task, a.keys), channels, copies[thread]));
       const Rows<Value> queries = gathered(a.rows(a.query, task, a.queries), channels, copies[thread]);
@@ -125,7 +128,7 @@ EXPORT bool attention_backward(const Attention& a, const Attention& grad, float 
       };
       const PackedMatrix keys_t{packed[3 * thread], padded, channels / PACK};
       const PackedMatrix values_t{packed[3 * thread + 1], padded, channels / PACK};
-      const PackedMatrix keys{packed[3 * thread + 2], channels, ceil_div(a.keys, PACK)};
+      const PackedMatrix keys{packed[3 * thread + 2], channels, words_for(a.keys)};
       const Rows<Value> key_rows = gather(a.key, 0, a.keys, 0);
       keys_t.set_transposed(key_rows.words()), keys.set(key_rows);
       values_t.set_transposed(gather(a.value, 0, a.keys, 0).words());
@@ -138,7 +141,7 @@ EXPORT bool attention_backward(const Attention& a, const Attention& grad, float 
         const Rows<float> scores{all_scores[thread], padded, count};
         // Adds transpose(scores) @ right to the total of the keys' or the values' gradient.
         const auto accumulate = [&](const Rows<Value>& right, float* total) {
-          const PackedMatrix matrix{packed_block[thread], channels, ceil_div(count, PACK)};
+          const PackedMatrix matrix{packed_block[thread], channels, words_for(count)};
           matrix.set(right);
           transpose_to_values(scores, {all_rounded[thread], BLOCK, padded});
           cached_gemm(Rows<Value>{all_rounded[thread], BLOCK, a.keys}.words(), matrix,

@@ -4,12 +4,18 @@
 // with the same pixel of the next image: PACK images (a "stack") become one image of units, whatever the window.
 #pragma once
 
+#include "amx.h"
 #include "images.h"
 
 constexpr Index TILE_FILTERS = std::min<Index>(LANES, tile_rows(3));
 
 __attribute__((noinline)) inline void add_first(Floats values, Index lanes, float* to, bool overwrite) {
   for (Index lane = 0; lane < lanes; lane++) to[lane] = values[lane] + (overwrite ? 0 : to[lane]);
+}
+
+INLINE void add_vector(Floats values, Index lanes, float* to, bool overwrite) {
+  if (lanes >= LANES) write(to, overwrite ? values : values + read<Floats>(to));
+  else add_first(values, lanes, to, overwrite);
 }
 
 // Sums one tile of the gradient over pixels: some filters by VECTORS vectors of a kernel row. `grad` is [pixel][LANES].
@@ -34,12 +40,8 @@ __attribute__((noinline)) void weight_tile(const Unit* band, const Index* starts
     }
   }
   UNROLLED for (int v = 0; v < VECTORS; v++) {
-    const Index lanes = valid - v * LANES;
-    UNROLLED for (int f = 0; f < TILE_FILTERS; f++) {
-      float* to = result + f * filter_size + v * LANES;
-      if (lanes >= LANES) write(to, overwrite ? tile[f][v] : tile[f][v] + read<Floats>(to));
-      else add_first(tile[f][v], lanes, to, overwrite);
-    }
+    UNROLLED for (int f = 0; f < TILE_FILTERS; f++)
+        add_vector(tile[f][v], valid - v * LANES, result + f * filter_size + v * LANES, overwrite);
   }
 }
 
@@ -70,8 +72,8 @@ class WeightGradient {
         bands_(ceil_div(x.count, PACK), window.out_height, window.out_width,
                std::clamp<Index>(BAND_UNITS / (x.channels + grad.channels), 200, 512)),
         max_pixels_(bands_.max_images() * bands_.max_rows() * window.out_width),
-        padded_(threads, bands_.max_images() * rows_.input_rows(bands_.max_rows()) * pitch_ + LANES),
-        packed_(threads, (max_pixels_ + 1) * grad.channels),
+        padded_(threads, bands_.max_images() * rows_.input_rows(bands_.max_rows()) * pitch_ + overhang()),
+        packed_(threads, AMX ? 2 * MAX_TILES * LANES * LANES : (max_pixels_ + 1) * grad.channels),
         buffers_(PACK * threads, rows_.width() * x.channels),
         starts_(threads, max_pixels_) {}
 
@@ -81,10 +83,19 @@ class WeightGradient {
   // Adds one band's contribution to filters `begin` to `end` of the result, or with `overwrite` stores it there.
   void add(Index index, Index begin, Index end, float* result, bool overwrite, Index thread) const {
     const Band band = bands_[index];
-    const Index count = band.images * band.rows * window_.out_width, run = window_.width * channels_;
     pack_input(band, thread);
-    pack_grad(band, begin, end, thread);
     Prefetcher prefetcher = prefetcher_for(index + 1, end - begin == grad_.channels);
+    if (AMX) add_on_tiles(band, begin, end, result, overwrite, prefetcher, thread);
+    else add_on_vectors(band, begin, end, result, overwrite, prefetcher, thread);
+  }
+
+ private:
+  static constexpr Index BAND_UNITS = 1 << 17, MAX_TILES = 32;
+
+  void add_on_vectors(const Band& band, Index begin, Index end, float* result, bool overwrite, Prefetcher& prefetcher,
+                      Index thread) const {
+    const Index count = band.images * band.rows * window_.out_width, run = window_.width * channels_;
+    pack_grad(band, begin, end, thread);
     prefetcher.spread_over(window_.height * ceil_div(run, 3 * LANES) * (end - begin) / TILE_FILTERS * count);
     constexpr std::array kernels{weight_tile<1>, weight_tile<2>, weight_tile<3>};
     for (Index row = 0; row < window_.height; row++) {
@@ -105,14 +116,76 @@ class WeightGradient {
     }
   }
 
- private:
-  static constexpr Index BAND_UNITS = 1 << 17;
+  // The left matrix is the gradient, as [filter][pixel], and the right one is the input, as [pixel][run].
+  void add_on_tiles(const Band& band, Index begin, Index end, float* result, bool overwrite, Prefetcher& prefetcher,
+                    Index thread) const {
+    const Index count = band.images * band.rows * window_.out_width, run = window_.width * channels_;
+    const Index step = rows_.stride() * spacing_, size = filter_size();
+    const Index products = ceil_div(end - begin, 2 * LANES) * window_.height * ceil_div(run, 2 * LANES);
+    prefetcher.spread_over(products * ceil_div(count, LANES) * TileProduct::PREFETCHES);
+    const Units *upper = (Units*)packed_[thread], *lower = upper + MAX_TILES * LANES;
+    TileProduct product(LANES);
+    TileProduct::Result sums;
+    PixelTile tiles[MAX_TILES];
+    for (Index pixel = 0; pixel < count; overwrite = false) {
+      Index used = 0;
+      for (; used < MAX_TILES && pixel < count; pixel = tiles[used++].end)
+        tiles[used] = {starts_[thread], pixel, count, step};
+      for (Index f = begin; f < end; f += 2 * LANES) {
+        const Index filters = std::min(2 * LANES, end - f);
+        for (Index t = 0; t < used; t++)
+          transpose_grad(band, tiles[t], f, filters, (Units*)packed_[thread] + t * LANES);
+        for (Index row = 0; row < window_.height; row++) {
+          for (Index at = 0; at < run; at += 2 * LANES) {
+            float* to = result + f * size + row * run + at;
+            Prefetcher::Stream stream = prefetcher.take(used * TileProduct::PREFETCHES);
+            product.start(filters > LANES, run - at > LANES);
+            for (Index t = 0, next = 0; t < used; t++) {
+              product.add(upper + t * LANES, lower + t * LANES, LINE,
+                          padded_[thread] + tiles[t].start + row * pitch_ + at, step * sizeof(Unit), stream);
+              for (; next * used < (t + 1) * filters; next++)
+                for (Index v : {0, 1}) __builtin_prefetch(to + next * size + v * LANES, 1, 2);
+            }
+            product.finish(sums);
+            for (Index filter = 0; filter < filters; filter++, to += size)
+              for (Index v = 0; v < 2 && at + v * LANES < run; v++)
+                add_vector(sums[filter / LANES][filter % LANES][v], run - at - v * LANES, to + v * LANES, overwrite);
+          }
+        }
+      }
+    }
+  }
+
+  // Writes a tile of [filter][row of `tile`] for each vector of filters, with zeros for the rows that are no pixel.
+  void transpose_grad(const Band& band, const PixelTile& tile, Index first, Index filters, Units* to) const {
+    const Index area = band.rows * window_.out_width, channels = grad_.channels;
+    Units squares[2][LANES];
+    if (tile.size() < LANES) std::fill_n(squares[0], LANES, Units{}), std::fill_n(squares[1], LANES, Units{});
+    for (Index p = 0, stack = tile.first / area, pixel = tile.first % area; p < tile.size(); stack++, pixel = 0) {
+      const Value* rows[PACK];
+      for (Index part = 0, image = PACK * (band.image + stack); part < PACK; part++, image++)
+        rows[part] = image < grad_.count ? grad_.row(image, band.row) + first : nullptr;
+      for (; p < tile.size() && pixel < area; p++, pixel++) {
+        for (const Value* row : rows) __builtin_prefetch(row + (pixel + LANES) * channels);
+        for (Index v = 0; v * LANES < filters; v++)
+          squares[v][tile.rows[p]] = interleave_at(rows, pixel * channels + v * LANES);
+      }
+    }
+    for (Index v = 0; v * LANES < filters; v++, to += MAX_TILES * LANES) {
+      Units square[LANES];
+      UNROLLED for (Index i = 0; i < LANES; i++) square[i] = squares[v][i];
+      transpose(square);
+      UNROLLED for (Index i = 0; i < LANES; i++) to[i] = square[i];
+    }
+  }
+
+  // The units that may be read beyond a band's input.
+  Index overhang() const { return LANES + (AMX ? LANES * rows_.stride() * spacing_ : 0); }
 
   Unit* packed(Index f, Index thread) const { return packed_[thread] + f / LANES * (max_pixels_ + 1) * LANES; }
 
   void pack_input(const Band& band, Index thread) const {
     const Index height = rows_.input_rows(band.rows), width = rows_.width(), stride = rows_.stride();
-    Index* starts = starts_[thread];
     for (Index stack = 0; stack < band.images; stack++) {
       for (Index y = 0; y < height; y++) {
         const Value* rows[PACK];
@@ -125,10 +198,15 @@ class WeightGradient {
       }
     }
     const Index out_width = window_.out_width, step = stride * spacing_;
-    for (Index y = 0; y < band.rows; y++)
-      for (Index stack = 0; stack < band.images; stack++)
+    for (Index y = 0; y < band.rows; y++) {
+      for (Index stack = 0; stack < band.images; stack++) {
+        Index* starts = starts_[thread] + (AMX ? stack * band.rows + y : y * band.images + stack) * out_width;
         for (Index x = 0, start = (stack * height + y * stride) * pitch_; x < out_width; x++)
-          *starts++ = start + x * step;
+          starts[x] = start + x * step;
+      }
+    }
+    // A tile's last rows may lie there. They are multiplied by zero, so they must be finite.
+    if (AMX) std::fill_n(padded_[thread] + band.images * height * pitch_, overhang(), 0);
   }
 
   void pack_grad(const Band& band, Index begin, Index end, Index thread) const {

@@ -10,6 +10,8 @@ struct DepthwiseFilters {
   Index outputs, rows, columns;
   Scratch<float> data;
 
+  static constexpr bool ON_TILES = false;
+
   // Tap (row, column) of a channel is at weights[channel * size + row * row_step + column * column_step].
   DepthwiseFilters(const float* weights, Index channels, Index size, Index rows, Index columns, Index row_step,
                    Index column_step)

@@ -5,6 +5,7 @@
 // contiguous "run".
 #pragma once
 
+#include "amx.h"
 #include "epilogue.h"
 
 constexpr Index MAX_TILE = 8, BAND_BYTES = 1 << 17;
@@ -18,7 +19,7 @@ struct OutputGrid {
 struct Pixels {
   Index *in_offsets, *out_offsets;
   Range* valid_rows;
-  Index count;
+  Index count, in_step;  // The second is the distance between the inputs of two neighbours.
 
   // Returns the rows of the window, of `rows` in all, that are not padding for some pixel of a tile.
   Range rows_of(Index pixel, Index tile, Index rows) const {
@@ -70,16 +71,21 @@ struct Panels {
   Index outputs, rows, units, vectors;
   Scratch<Unit> data;
 
+  static constexpr bool ON_TILES = AMX;
+
   Panels(Index outputs, Index rows, Index run)
       : outputs(outputs),
         rows(rows),
         units(ceil_div(run, PACK)),
-        vectors(tile_vectors(outputs)),
+        vectors(AMX ? 2 - outputs / LANES % 2 : tile_vectors(outputs)),
         data(count(), rows * units * width()) {}
 
   Index width() const { return vectors * LANES; }
   Index count() const { return outputs / width(); }
-  Index steps(Index pixels) const { return count() * ceil_div(pixels, tile_rows(vectors)) * rows * units; }
+  Index steps(Index pixels) const {
+    if (AMX) return count() * ceil_div(pixels, 2 * LANES) * rows * units / tile_depth(units) * TileProduct::PREFETCHES;
+    return count() * ceil_div(pixels, tile_rows(vectors)) * rows * units;
+  }
 
   // A band should fit the L2 cache, yet be large enough to amortise loading the weights.
   Index band_pixels(Index inputs, Index) const {
@@ -143,12 +149,58 @@ __attribute__((noinline)) void conv_panel(const Value* band, Index pitch, const 
   }
 }
 
+template <int VECTORS, class Epilogue>
+__attribute__((noinline)) void conv_panel_on_tiles(const Value* band, Index pitch, const Pixels pixels,
+                                                   const Panels& panels, Index panel, Prefetcher& prefetcher,
+                                                   Sums* sums, const Epilogue epilogue) {
+  const Index first = panel * VECTORS * LANES, units = panels.units, depth = tile_depth(units);
+  TileProduct product(depth);
+  TileProduct::Result results;
+  for (Index pixel = 0; pixel < pixels.count;) {
+    const PixelTile upper(pixels.in_offsets, pixel, pixels.count, pixels.in_step);
+    const PixelTile lower(pixels.in_offsets, upper.end, pixels.count, pixels.in_step);
+    pixel = lower.end;
+    Prefetcher::Stream stream = prefetcher.take(panels.rows * units / depth * TileProduct::PREFETCHES);
+    const Unit* weights = panels.data[panel];
+    product.start(lower.size(), VECTORS == 2);
+    for (Index row = 0; row < panels.rows; row++)
+      for (Index at = row * pitch, end = at + PACK * units; at < end;
+           at += PACK * depth, weights += depth * VECTORS * LANES)
+        product.add(band + upper.start + at, band + lower.start + at, pixels.in_step * sizeof(Value), weights,
+                    VECTORS * LINE, stream);
+    product.finish(results);
+
+    for (Index half = 0; half < (lower.size() ? 2 : 1); half++) {
+      const PixelTile& tile = half ? lower : upper;
+      Sums of_tile[VECTORS];
+      UNROLLED for (Index v = 0; v < VECTORS; v++) of_tile[v] =
+          epilogue.open(sums[first / LANES + v], results[half][0][v], first + v * LANES);
+      for (Index p = tile.first; p < tile.end; p++) {
+        // The hardware prefetcher misses a panel's scattered outputs. After its last pixel come the next panel's first.
+        const Index ahead = p + 2 * LANES;
+        epilogue.prefetch(first + (ahead < pixels.count
+                                       ? pixels.out_offsets[ahead]
+                                       : pixels.out_offsets[std::min(ahead - pixels.count, p)] + VECTORS * LANES));
+        const Index at = pixels.out_offsets[p] + first;
+        const Floats* values = results[half][tile.rows[p - tile.first]];
+        UNROLLED for (Index v = 0; v < VECTORS; v++) epilogue(values[v], at + v * LANES, first + v * LANES, of_tile[v]);
+      }
+      UNROLLED for (Index v = 0; v < VECTORS; v++) close(of_tile[v], sums[first / LANES + v]);
+    }
+  }
+}
+
 template <class Epilogue>
 void Panels::run(const Value* band, Index pitch, const Pixels& pixels, Index panel, Prefetcher& prefetcher, Sums* sums,
                  const Epilogue& epilogue) const {
-  constexpr std::array kernels{conv_panel<1, Epilogue>, conv_panel<2, Epilogue>, conv_panel<3, Epilogue>,
-                               conv_panel<MAX_VECTORS, Epilogue>};
-  kernels[vectors - 1](band, pitch, pixels, *this, panel, prefetcher, sums, epilogue);
+  if constexpr (AMX) {
+    constexpr std::array kernels{conv_panel_on_tiles<1, Epilogue>, conv_panel_on_tiles<2, Epilogue>};
+    kernels[vectors - 1](band, pitch, pixels, *this, panel, prefetcher, sums, epilogue);
+  } else {
+    constexpr std::array kernels{conv_panel<1, Epilogue>, conv_panel<2, Epilogue>, conv_panel<3, Epilogue>,
+                                 conv_panel<MAX_VECTORS, Epilogue>};
+    kernels[vectors - 1](band, pitch, pixels, *this, panel, prefetcher, sums, epilogue);
+  }
 }
 
 // Convolves `images`, passes each vector of results to `epilogue`, and adds the epilogue's two sums to `totals`.
@@ -158,9 +210,10 @@ void direct_conv(const Images& images, const Window& window, const Filters& pane
   const PaddedRows rows(images, window);
   const Index target = panels.band_pixels(images.channels, window.out_width);
   const Bands bands(images.count, window.out_height, window.out_width, target);
-  const Index pitch = rows.width() * images.channels;
+  const Index pitch = rows.width() * images.channels, step = rows.stride() * images.channels;
   const Index max_pixels = bands.max_images() * bands.max_rows() * window.out_width + MAX_TILE;
-  const Scratch<Value> padded(threads, bands.max_images() * rows.input_rows(bands.max_rows()) * pitch + 1);
+  const Index overhang = 1 + (Filters::ON_TILES ? LANES * step : 0);
+  const Scratch<Value> padded(threads, bands.max_images() * rows.input_rows(bands.max_rows()) * pitch + overhang);
   const Scratch<Index> in_offsets(threads, max_pixels), out_offsets(threads, max_pixels);
   const Scratch<Range> valid_rows(threads, max_pixels);
   const ChannelSums sums(bands.count(), panels.outputs);
@@ -174,19 +227,21 @@ void direct_conv(const Images& images, const Window& window, const Filters& pane
     const Index index = task / panels.count();
     const Band band = bands[index];
     const Index count = band.images * band.rows * window.out_width, height = rows.input_rows(band.rows);
-    const Pixels pixels{in_offsets[thread], out_offsets[thread], valid_rows[thread], count};
+    const Pixels pixels{in_offsets[thread], out_offsets[thread], valid_rows[thread], count, step};
     Prefetcher& prefetcher = state[thread].prefetcher;
     if (state[thread].band != index) {
       state[thread] = {index, {}};
       for (Index image = 0; image < band.images; image++)
         for (Index y = 0; y < height && panels.rows; y++)
           rows.copy(band.image + image, band, y, padded[thread] + (image * height + y) * pitch);
-      // Pixels are ordered by row before image, so that whole tiles can skip the top or bottom padding.
-      for (Index y = 0, pixel = 0; y < band.rows; y++) {
+      // Pixels are ordered by row before image, so that whole tiles can skip the top or bottom padding. AMX's tiles
+      // need them in the order of their memory.
+      for (Index y = 0; y < band.rows; y++) {
         const Range valid = rows.valid_rows(band.row + y);
         for (Index image = 0; image < band.images; image++) {
           const Index row = (band.image + image) * grid.height + (band.row + y) * grid.step + grid.row;
-          const Index start = (image * height + y * rows.stride()) * pitch, step = rows.stride() * images.channels;
+          const Index start = (image * height + y * rows.stride()) * pitch;
+          Index pixel = (Filters::ON_TILES ? image * band.rows + y : y * band.images + image) * window.out_width;
           for (Index x = 0; x < window.out_width; x++, pixel++) {
             pixels.valid_rows[pixel] = valid;
             pixels.in_offsets[pixel] = start + x * step;

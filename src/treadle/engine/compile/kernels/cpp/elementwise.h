@@ -146,10 +146,22 @@ EXPORT bool transpose_each(const float* from, float* to, Index count, Index rows
     if (from == to && std::min(rows, columns) == 1) return;
     const Scratch<float> copies(threads, size + LANES);
     parallel_for(count, threads, [&](Index matrix, Index thread) {
-      float *source = copies[thread], *target = to + matrix * size;
-      std::copy_n(from + matrix * size, size, source);
-      for (Index column = 0; column < columns; column++)
-        UNROLLED for (Index row = 0; row < rows; row++) target[column * rows + row] = source[row * columns + column];
+      const float* source = from + matrix * size;
+      // A partial vector spills over the start of later columns, so those are written after it.
+      for (Index column = 0; column < columns; column += LANES) {
+        for (Index row = (rows - 1) / LANES * LANES; row >= 0; row -= LANES) {
+          Floats square[LANES];
+          UNROLLED for (Index i = 0; i < LANES; i++) {
+            const Index at = std::min(row + i, rows - 1) * columns + column;
+            square[i] = read_first(source + at, size - at);
+            __builtin_prefetch(source + at + size);
+          }
+          transpose(square);
+          UNROLLED for (Index i = 0; i < LANES; i++) if (column + i < columns)
+              write(copies[thread] + (column + i) * rows + row, square[i]);
+        }
+      }
+      std::copy_n(copies[thread], size, to + matrix * size);
     });
   });
 }

@@ -4,11 +4,11 @@
 #pragma once
 
 #include "activations.h"
-#include "parallel.h"
+#include "amx.h"
 
 using Word = float;  // Only ever copied, unless it holds a float32.
 
-constexpr int PANEL_VECTORS = REGISTERS == 32 ? 4 : 2, GEMM_ROWS = 6;
+constexpr int PANEL_VECTORS = REGISTERS == 32 && !AMX ? 4 : 2, GEMM_ROWS = AMX ? 2 * LANES : 6;
 constexpr Index PANEL = PANEL_VECTORS * LANES;
 
 // Multiplies `Value`s, and sums in float32.
@@ -41,6 +41,7 @@ struct PackedMatrix {
 
   Index width(Index column) const { return std::min(PANEL, columns - column / PANEL * PANEL); }
   Word* at(Index column) const { return data + column / PANEL * PANEL * depth + column % PANEL; }
+  Word* after(Index column) const { return at(column + PANEL < columns ? column + PANEL : 0); }
 
   // Fills LANES columns, each from one of `rows`. Columns beyond the last row are zero.
   void set_columns(Index column, const Rows<const Word>& rows) const {
@@ -106,18 +107,56 @@ __attribute__((noinline)) void multiply_by_panel(const Rows<const Word> left, co
   }
 }
 
-// With `cold`, each panel prefetches the next, for a right matrix that does not stay in the cache.
 template <class Arithmetic, class Finish>
-void gemm(const Rows<const Word>& left, const PackedMatrix& right, bool cold, const Finish& finish) {
+void gemm_on_vectors(const Rows<const Word>& left, const PackedMatrix& right, bool cold, const Finish& finish) {
   constexpr int THREE = std::min(3, PANEL_VECTORS);
   constexpr std::array kernels{multiply_by_panel<Arithmetic, 1, Finish>, multiply_by_panel<Arithmetic, 2, Finish>,
                                multiply_by_panel<Arithmetic, THREE, Finish>,
                                multiply_by_panel<Arithmetic, PANEL_VECTORS, Finish>};
   const Index step = cold ? std::min(ceil_div(PANEL * sizeof(Word), ceil_div(left.count, GEMM_ROWS)), LINE) : 0;
   for (Index column = 0; column < right.columns; column += PANEL) {
-    const Prefetcher::Stream next{(const char*)right.at(column + PANEL < right.columns ? column + PANEL : 0), step};
+    const Prefetcher::Stream next{(const char*)right.after(column), step};
     kernels[right.width(column) / LANES - 1](left, right.at(column), right.depth, column, next, finish);
   }
+}
+
+template <class Finish>
+__attribute__((noinline)) void gemm_on_tiles(const Rows<const Word> left, const PackedMatrix right, bool cold,
+                                             const Finish finish) {
+  const Index depth = tile_depth(right.depth), height = std::min(LANES, left.count);
+  const Index prefetches = ceil_div(left.count, GEMM_ROWS) * TileProduct::PREFETCHES;
+  const Index step = cold ? std::min(ceil_div(depth * PANEL * sizeof(Word), prefetches), LINE) : 0;
+  TileProduct product(depth, height);
+  TileProduct::Result results;
+  for (Index column = 0; column < right.columns; column += PANEL) {
+    const Index width = right.width(column);
+    const Word* panel = right.at(column);
+    Prefetcher::Stream next{(const char*)right.after(column), step};
+    for (Index row = 0; row < left.count; row += GEMM_ROWS) {
+      // A tile that would pass the last row starts earlier, and computes some rows again.
+      const Index starts[] = {std::min(row, left.count - height), std::min(row + LANES, left.count - height)};
+      product.start(row + LANES<left.count, width> LANES);
+      for (Index word = 0; word < right.depth; word += depth)
+        product.add(left[starts[0]] + word, left[starts[1]] + word, left.pitch * sizeof(Word), panel + word * width,
+                    width * sizeof(Word), next);
+      product.finish(results);
+      for (Index r = row; r < std::min(row + GEMM_ROWS, left.count); r++) {
+        const Index half = r >= row + LANES, ahead = r + GEMM_ROWS;
+        if (ahead < left.count) finish.prefetch(ahead, column, PANEL);
+        else finish.prefetch(ahead - left.count, column + PANEL, PANEL);
+        const Floats* values = results[half][r - starts[half]];
+        finish(r, column, values[0]);
+        if (width > LANES) finish(r, column + LANES, values[1]);
+      }
+    }
+  }
+}
+
+// With `cold`, each panel prefetches the next, for a right matrix that does not stay in the cache.
+template <class Arithmetic, class Finish>
+void gemm(const Rows<const Word>& left, const PackedMatrix& right, bool cold, const Finish& finish) {
+  if constexpr (AMX) gemm_on_tiles(left, right, cold, finish);
+  else gemm_on_vectors<Arithmetic>(left, right, cold, finish);
 }
 
 // A product whose operands and result all stay in the cache.

@@ -117,7 +117,7 @@ EXPORT bool linear(const Linear& layer, float eps, Index threads) {
     constexpr Index BLOCK_WORDS = 1 << 15;  // A block of rows stays in the L2 cache, beside two panels.
     const PackedMatrix weights{layer.weights, layer.outputs, layer.inputs / (layer.int16 ? 2 : PACK)};
     const Index tiles = ceil_div(layer.rows, GEMM_ROWS), inputs = layer.inputs;
-    const Index most = std::clamp<Index>(BLOCK_WORDS / weights.depth / GEMM_ROWS, 8, 24);
+    const Index most = AMX ? 8 : std::clamp<Index>(BLOCK_WORDS / weights.depth / GEMM_ROWS, 8, 24);
     const Index blocks = std::min(tiles, ceil_div(tiles, most * threads) * threads);
     const Index pitch = weights.depth + LINE / 4;  // A power of two would cause cache conflicts.
     const Scratch<Word> staged(threads, most * GEMM_ROWS * pitch);

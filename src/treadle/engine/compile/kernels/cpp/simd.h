@@ -1,6 +1,7 @@
 // Vectors of LANES floats, in the compiler's generic vector types, so that one source serves every instruction set.
 //
-// The build defines TREADLE_LANES, and TREADLE_BF16 if images are stored as bfloat16 and not as float32.
+// The build defines TREADLE_LANES, TREADLE_BF16 if images are stored as bfloat16 and not as float32, and TREADLE_AMX
+// if matrices are multiplied as in amx.h.
 #pragma once
 
 #include <algorithm>
@@ -26,6 +27,11 @@ constexpr Index LANES = TREADLE_LANES, LINE = 64;  // Floats in a vector, and by
 constexpr int REGISTERS = 32;
 #else
 constexpr int REGISTERS = 16;
+#endif
+#ifdef TREADLE_AMX
+constexpr bool AMX = true;
+#else
+constexpr bool AMX = false;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
