@@ -70,16 +70,22 @@ def test_a_transformer_blocks_gradients(dtype, monkeypatch):
         with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
             query, key, value = F.linear(x, first, bias).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4) / 8
             mixed = F.scaled_dot_product_attention(query, key, value.contiguous()).transpose(1, 2).flatten(2)
-            return x + F.gelu(F.linear(mixed, second))
+            return x + F.gelu(F.linear(mixed, second, bias[:64]))
 
     monkeypatch.setattr("treadle.engine.hardware.is_amd", lambda: True)
     counts = check_rewrite(block, *map(torch.randn, [(4, 20, 64), (192, 64), (64, 64), (192,)]))
-    assert [counts[name] for name in ("linear", "linear_backward_weight", "attention", "attention_backward")] == [
-        4,
-        2,
-        1,
-        1,
-    ]
+    expected = {"linear": 4, "linear_backward_weight": 2, "attention": 1, "attention_backward": 1, "gelu_backward": 1}
+    assert {name: counts[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelus_gradient_also_sums_the_biass(form, dtype):
+    def layer(x, weight, bias):
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            return F.gelu(F.linear(x, weight, bias), approximate=form)
+
+    counts = check_rewrite(layer, *map(torch.randn, [(4, 40, 16), (64, 16), (64,)]))
+    assert (counts["gelu_backward"], counts["sum"]) == (1, 1)  # The one sum is the loss.
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.eye(20).flip(0) * 3}])

@@ -81,6 +81,21 @@ def test_gelu_is_right_over_its_whole_range(target, activation):
     torch.testing.assert_close(actual.double(), GELUS[activation](x.double()), atol=5e-7, rtol=TOLERANCES[dtype] / 4)
 
 
+@pytest.mark.parametrize("activation", [Activation.GELU, Activation.TANH_GELU])
+def test_gelu_alone_and_its_gradient(target, activation):
+    for seed in range(6):
+        choose, dtype = seeded(seed), native.dtypes_of(target)[0]
+        x, grad_output = (torch.randn(2, choose.randint(1, 100), choose.randint(1, 5) * target.lanes) * 4).to(dtype)
+        x[0, :4] = torch.tensor([0, 1e-20, 1e4, -1e4])
+        expected = GELUS[activation](exact := x.double().requires_grad_())
+        torch.testing.assert_close(
+            transformer.gelu(x, activation).double(), expected.detach(), atol=5e-7, rtol=TOLERANCES[dtype] / 4
+        )
+        gradient, sums = transformer.gelu_backward(grad_output, x, activation)
+        close(gradient, torch.autograd.grad(expected, exact, grad_output.double())[0], dtype)
+        close(sums, gradient.double().sum(0), torch.float32)
+
+
 def test_attention_and_its_gradients(target):
     for seed in range(24):
         choose, dtype = seeded(seed), native.dtypes_of(target)[0]

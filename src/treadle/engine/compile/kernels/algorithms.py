@@ -65,6 +65,12 @@ def attention_wins(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return same and sized and query.is_cpu and native.target_for(query.dtype, channels) is not None
 
 
+def gelu_wins(x: Tensor) -> bool:
+    """For a tensor whose last axis has the channels."""
+    large = x.is_cpu and x.ndim > 1 and x.numel() >= 1 << 13
+    return large and x.is_contiguous() and native.target_for(x.dtype, x.shape[-1]) is not None
+
+
 def _is_large(left: Tensor, columns: int) -> bool:
     return left.is_cpu and left.is_floating_point() and min(*left.shape, columns) >= 64
 

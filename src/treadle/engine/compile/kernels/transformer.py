@@ -1,4 +1,4 @@
-"""Linear layers and attention in C++, in float32 or bfloat16. Sizes along channels must suit `native.target_for`."""
+"""Linear layers, GELU and attention in C++, in float32 or bfloat16. Channel counts must suit `native.target_for`."""
 
 import math
 from collections.abc import Sequence
@@ -72,12 +72,37 @@ def linear(
 @native_op(lambda grad_output, x: x.new_empty(grad_output.shape[1], x.shape[1], dtype=torch.float32))
 def linear_backward_weight(grad_output: Tensor, x: Tensor) -> Tensor:
     """Return `grad_output.T @ x` in float32, as the gradient of a 1x1 convolution's weights."""
+    if x.shape[1] > 2 * grad_output.shape[1]:  # The kernel keeps a band of `x` in the cache, so that should be narrow.
+        return linear_backward_weight(x, grad_output).t().contiguous()
     width, shape = math.gcd(len(x), 16), (grad_output.shape[1], x.shape[1])
     count = 1 if len(x) % (2 * width) else 2  # The bfloat16 kernel works on two images at a time.
     if x.dtype == torch.bfloat16 and count == 1 and width > 1:
         count, width = 2, width // 2
     x, grad = (t.contiguous().view(count, -1, width, t.shape[1]).permute(0, 3, 1, 2) for t in (x, grad_output))
     return operators.conv2d_backward_weight(x, (*shape, 1, 1), grad, 1, [0] * 4).as_strided(shape, (shape[1], 1))
+
+
+def _empty_like_matrix(x: Tensor, *_: Any) -> Tensor:
+    return _matrix(x, len(x), x.shape[1], x.dtype)
+
+
+@native_op(_empty_like_matrix)
+def gelu(x: Tensor, activation: int) -> Tensor:
+    result = _empty_like_matrix(x)
+    native.call(native.target_for(x.dtype, x.shape[1]), "gelu_forward", x.contiguous(), *x.shape, activation, result)
+    return result
+
+
+def _empty_gelu_backward(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty_like_matrix(x), x.new_zeros(x.shape[1], dtype=torch.float32)
+
+
+@native_op(_empty_gelu_backward)
+def gelu_backward(grad_output: Tensor, x: Tensor, activation: int) -> tuple[Tensor, Tensor]:
+    """Return the gradient of the matrix `x`, and the float32 sums of its columns."""
+    target, outputs = native.target_for(x.dtype, x.shape[1]), _empty_gelu_backward(x)
+    native.call(target, "gelu_backward", grad_output.contiguous(), x.contiguous(), *x.shape, activation, *outputs)
+    return outputs
 
 
 def _adjacent_channels(x: Tensor) -> Tensor:

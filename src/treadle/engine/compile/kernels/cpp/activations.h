@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-// Mirrors `Activation` in operators.py. Linear layers take the last two, and the other kernels the rest.
+// Mirrors `Activation` in operators.py. linear.h takes the last two, and the other kernels the rest.
 enum Activation : Index { IDENTITY, RELU, RELU6, SILU, HARD_SWISH, GELU, TANH_GELU };
 
 INLINE Floats at_least(Floats x, float low) { return splat(low) > x ? splat(low) : x; }
@@ -27,15 +27,39 @@ INLINE Floats sigmoid(Floats x) {
   return x < -80.f ? Floats{} : result;
 }
 
-// With erfc by formula 7.1.26 of Abramowitz and Stegun, whose absolute error is under 1.5e-7.
-INLINE Floats gelu(Floats x) {
-  const Floats size = at_most((Floats)((Ints)x & 0x7fffffff), 8), t = 1.f / (1.f + size * (0.3275911f * 0.70710678f));
-  Floats series = t * 1.061405429f - 1.453152027f;
-  UNROLLED for (float coefficient : {1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + coefficient;
-  return at_least(x, 0) - series * t * (0.5f * size) * exponential(-0.5f * size * size);
+// The normal distribution at `size`, which is |x| up to 8: its upper tail, and exp(-size^2 / 2).
+struct Normal {
+  Floats size, tail, bell;
+
+  // With erfc by formula 7.1.26 of Abramowitz and Stegun, whose absolute error is under 1.5e-7.
+  INLINE explicit Normal(Floats x)
+      : size(at_most((Floats)((Ints)x & 0x7fffffff), 8)), bell(exponential(-0.5f * size * size)) {
+    const Floats t = 1.f / (1.f + size * (0.3275911f * 0.70710678f));
+    Floats series = t * (1.061405429f / 2) - 1.453152027f / 2;
+    UNROLLED for (float coefficient : {1.421413741f, -0.284496736f, 0.254829592f}) series =
+        series * t + coefficient / 2;
+    tail = series * t * bell;
+  }
+};
+
+constexpr float TANH_LINEAR = 1.59576912f, TANH_CUBIC = 0.044715f * TANH_LINEAR;
+
+// For GELU and TANH_GELU.
+INLINE Floats gelu(Activation form, Floats x) {
+  if (form == TANH_GELU) return x * sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x));
+  const Normal normal(x);
+  return at_least(x, 0) - normal.tail * normal.size;
 }
 
-INLINE Floats tanh_gelu(Floats x) { return x * sigmoid(x * (1.59576912f + 1.59576912f * 0.044715f * x * x)); }
+INLINE Floats gelu_derivative(Activation form, Floats x) {
+  if (form == TANH_GELU) {
+    const Floats s = sigmoid(x * (TANH_LINEAR + TANH_CUBIC * x * x));
+    return s + x * s * (1.f - s) * (TANH_LINEAR + 3 * TANH_CUBIC * x * x);
+  }
+  const Normal normal(x);
+  const Floats below = normal.tail - normal.size * normal.bell * 0.39894228f;  // The derivative at -|x|.
+  return x < 0.f ? below : 1.f - below;
+}
 
 template <int N>
 INLINE void activate(Activation activation, Floats (&x)[N]) {

@@ -105,7 +105,7 @@ struct LinearEpilogue {
     const Index at = (first_row + row) * layer.outputs + column;
     if (row_steps) values *= row_steps[row] * read<Floats>(column_steps + column);
     if (layer.bias) values += read<Floats>(layer.bias + column);
-    if (layer.activation) values = layer.activation == GELU ? gelu(values) : tanh_gelu(values);
+    if (layer.activation) values = gelu(layer.activation, values);
     if (layer.scale) values *= read<Floats>(layer.scale + column);
     if (layer.residual) write((float*)layer.result + at, values + read<Floats>(layer.residual + at));
     else store((Value*)layer.result + at, values);
@@ -142,5 +142,43 @@ EXPORT bool linear(const Linear& layer, float eps, Index threads) {
 #endif
       gemm<ValueArithmetic>(rows.words(), weights, true, LinearEpilogue{layer, first, nullptr, nullptr});
     });
+  });
+}
+
+// In training, a GELU is a step of its own, since its gradient needs its input.
+constexpr Index GELU_ROWS = 32, GELU_AHEAD = 1024;  // Rows in a task, and the prefetch distance.
+
+EXPORT bool gelu_forward(const Value* x, Index rows, Index columns, Activation form, Value* result, Index threads) {
+  return catch_bad_alloc([&] {
+    parallel_for(ceil_div(rows, GELU_ROWS), threads, [=](Index task, Index) {
+      const Index end = std::min((task + 1) * GELU_ROWS, rows) * columns;
+      for (Index at = task * GELU_ROWS * columns; at < end; at += LANES) {
+        __builtin_prefetch(x + at + GELU_AHEAD), __builtin_prefetch(result + at + GELU_AHEAD, 1);
+        store(result + at, gelu(form, load(x + at)));
+      }
+    });
+  });
+}
+
+// Also sums each column of the result, which is the gradient of the bias before the GELU.
+EXPORT bool gelu_backward(const Value* grad, const Value* x, Index rows, Index columns, Activation form, Value* result,
+                          float* sums, Index threads) {
+  return catch_bad_alloc([&] {
+    const Index tasks = ceil_div(rows, GELU_ROWS);
+    const Scratch<float> partials(tasks, columns);
+    parallel_for(tasks, threads, [=, &partials](Index task, Index) {
+      float* own = partials[task];
+      std::fill_n(own, columns, 0.f);
+      for (Index row = task * GELU_ROWS; row < std::min((task + 1) * GELU_ROWS, rows); row++) {
+        for (Index c = 0, at = row * columns; c < columns; c += LANES, at += LANES) {
+          for (const Value* data : {grad, x, (const Value*)result}) __builtin_prefetch(data + at + GELU_AHEAD);
+          const Floats values = store(result + at, load(grad + at) * gelu_derivative(form, load(x + at)));
+          write(own + c, read<Floats>(own + c) + values);
+        }
+      }
+    });
+    for (Index task = 0; task < tasks; task++)
+      for (Index c = 0; c < columns; c += LANES)
+        write(sums + c, read<Floats>(sums + c) + read<Floats>(partials[task] + c));
   });
 }

@@ -31,6 +31,8 @@ _NATIVE_VECTORS = {
 }
 _MATMULS = aten.mm.default, aten.addmm.default
 _NATIVE_SHARE = 4
+_MULTIPLIES_PER_ELEMENT = 64
+"""BLAS does about this many in the time that an elementwise operator takes for one element."""
 _MIN_ELEMENTS_PER_NODE = 50_000
 """With less work than this, the overhead of calling each operator from Python matters, and Inductor removes that."""
 
@@ -51,11 +53,13 @@ def rewrite(module: fx.GraphModule, *, inference: bool = False, quantise: bool =
 
 
 def is_mostly_native(graph: fx.Graph) -> bool:
-    """Return whether so little elementwise work is left outside the native operators that Inductor cannot gain."""
+    """Return whether so little elementwise work is left outside the kernels and BLAS that Inductor cannot gain."""
     elements = {True: 0, False: 0}
     for node in graph.nodes:
         signature, values = torch_internals.schema(node.target), tensors_in(node.meta.get("val"))
-        if signature and not any(result.alias_info for result in signature.returns):
+        if node.target in _MATMULS and values[0].is_cpu and values[0].dtype == torch.float32:
+            elements[True] += values[0].numel() * len(nodes.fake(node.args[-1])) // _MULTIPLIES_PER_ELEMENT
+        elif signature and not any(result.alias_info for result in signature.returns):
             is_native = node.target in FUNCTIONS
             elements[is_native] += sum(value.numel() for value in values)
     return elements[True] > max(_NATIVE_SHARE * elements[False], _MIN_ELEMENTS_PER_NODE * len(graph.nodes))

@@ -152,6 +152,30 @@ def _fuse_gelu(node: fx.Node) -> None:
         _replace_with_fused(node, call, activation=int(_GELUS[arguments(node)["approximate"]]))
 
 
+def _as_matrix(node: Any) -> fx.Node:
+    return add_call(aten.reshape.default, node, [-1, fake(node).shape[-1]])
+
+
+def _lower_gelu(node: Any) -> None:
+    """For a GELU that no linear layer has taken, or its gradient."""
+    x = fake(node.args[-1])
+    alike = all(fake(each).shape == x.shape and fake(each).dtype == x.dtype for each in (node, *node.args))
+    if alike and algorithms.gelu_wins(x) and fake(node).is_contiguous():
+        operands = *map(_as_matrix, node.args), int(_GELUS[arguments(node)["approximate"]])
+        forward = node.target is aten.gelu.default
+        call = add_call(transformer.gelu if forward else transformer.gelu_backward, *operands)
+        replace(node, add_call(aten.view.default, call if forward else getitem(call, 0), list(x.shape)))
+
+
+def _fuse_bias_gradient(node: Any) -> None:
+    source, x = _before_reshapes(node.args[0]), fake(node.args[0])
+    if not (source and source.target is operator.getitem and source.args[0].target is transformer.gelu_backward):
+        return
+    if x.shape == fake(source).shape and x.ndim == 2 and node.args[1] == [0] and is_never_written(node):
+        sums = cast(getitem(source.args[0], 1), fake(node).dtype)
+        replace(node, add_call(aten.clone.default, add_call(aten.view.default, sums, list(fake(node).shape))))
+
+
 def _fuse_residual(node: Any) -> None:
     """Fuse `linear * scale + residual`, or the same without a layer scale, if the sum is in float32."""
     total = fake(node)
@@ -177,4 +201,7 @@ LINEAR_FUSIONS: list[tuple[Any, Callable[[fx.Node], None]]] = [
     (transformer.linear, _fuse_norm),
     (aten.gelu.default, _fuse_gelu),
     (aten.add.Tensor, _fuse_residual),
+    (aten.gelu.default, _lower_gelu),
+    (aten.gelu_backward.default, _lower_gelu),
+    (aten.sum.dim_IntList, _fuse_bias_gradient),
 ]
