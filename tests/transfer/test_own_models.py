@@ -1,5 +1,7 @@
 """Users' own torch, Keras and ONNX models get the input that they expect, and keep their outputs when adapted."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import keras
@@ -173,3 +175,16 @@ def test_adding_a_class_keeps_the_heads_rows_for_the_others(kind, data):
     extended = treadle.train(data, weights="run", linear_probe=False, **NO_UPDATES | {"run_dir": "next"})
     after = predicted(extended)[:, ::2]
     np.testing.assert_allclose(after / after.sum(1, keepdims=True), before, atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_function_that_is_the_first_to_import_keras_gets_the_same_weights_each_time():
+    Path("net.py").write_text("def make():\n    import keras\n    return keras.layers.Dense(3)\n")
+    script = """
+from unittest import mock
+from treadle.vision.networks import loading
+job = mock.Mock(**{"recipe.model_args": {}, "data.class_names": "ab"})
+first, second = (loading._call_seeded(job, "net.py:make", 1).kernel_initializer((4,)).tolist() for _ in range(2))
+assert first == second
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

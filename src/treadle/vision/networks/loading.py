@@ -1,5 +1,6 @@
 """Picks the adapter for a job's options or a model file. Keras and ONNX are imported only if they are needed."""
 
+import importlib
 import random
 import re
 import shutil
@@ -182,7 +183,9 @@ def _from_user_function(job: Job, name: str, weights: Pretrained | None) -> Netw
 
 
 def _call_seeded(job: Job, name: str, seed: int) -> object:
-    """Seed all RNGs, then call the user's function. Keras, which the function may import, draws from `random`."""
+    """Seed all RNGs, then call the user's function. Keras's initializers take their seeds from `random`."""
+    # The function may be the first to import Keras, and so this module, which draws from `random` as it loads.
+    importlib.import_module("rich.style")
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
