@@ -38,6 +38,13 @@ def test_every_way_to_write_several_labels_gives_the_same_flags(header, write, e
     assert data.training.labels.tolist() == FLAGS + extra
 
 
+@pytest.mark.parametrize("task", [None, "multi-label"])
+@pytest.mark.parametrize("stray", ["miner, rust", "miner;rust"])
+def test_one_cell_with_another_separator_does_not_change_how_the_rest_are_read(stray, task, read_cells):
+    data = read_cells("tags", [*(joined(flags, " ") for flags in FLAGS), f'"{stray}"'], task=task)
+    assert (data.class_names, data.training.labels.tolist()) == (NAMES, [*FLAGS, [1, 0, 1]])
+
+
 @pytest.mark.parametrize(
     "cells",
     [
@@ -49,6 +56,9 @@ def test_every_way_to_write_several_labels_gives_the_same_flags(header, write, e
         ["T-shirt/top", "Shirt", "fish & chips"],
         [str(n) for n in range(30)],
         ["3", "17", "250"] * 2,
+        ["-1", "0", "1"],
+        ["?", "!", "a"],
+        ["20 km/h", "30 km/h", "stop"],
     ],
 )
 def test_ordinary_class_names_stay_classes(cells, read_cells):
@@ -60,6 +70,7 @@ def test_ordinary_class_names_stay_classes(cells, read_cells):
     ("header", "cells", "task", "expected"),
     [
         ("label", ["miner", "rust", "miner rust"], "multi-label", [[1, 0], [0, 1], [1, 1]]),
+        ("label", ["16 0", "7", "0"], "multi-label", [[1, 0, 1], [0, 1, 0], [1, 0, 0]]),
         ("label", ["a;b", "c"], "multi-label", [[1, 1, 0], [0, 0, 1]]),
         ("label", ["0", "0.3333333333333333", "1"] * 2, "regression", [[0], [1 / 3], [1]] * 2),
         ("age", [str(20 + n % 12) for n in range(24)], "regression", [[20 + n % 12] for n in range(24)]),
@@ -115,6 +126,13 @@ def test_a_row_for_each_label_is_merged_on_request(tmp_path):
     assert [data.group_names[group] for group in data.training.groups] == ["x", "y", "z"]
 
 
+def test_a_row_that_starts_with_a_hash_sign_is_not_taken_for_a_comment(tmp_path):
+    for name in "xy":
+        put(tmp_path / f"{name}.png", picture(ord(name)))
+    put(tmp_path / "labels.csv", "label,id\n# by colour, roughly\n#f00,x\n#end,\nblue,y\n")
+    assert read(tmp_path).class_names == ("#f00", "blue")
+
+
 def test_class_folders_give_numbers_or_several_labels(tmp_path):
     for path, seed in {
         "ages/5/0": 0,
@@ -147,6 +165,12 @@ def test_a_models_columns_apply_only_where_a_list_has_them(read_cells):
         ("a;b", ["1;0", "0;"], {}, "line 3: b is empty; use 0 or 1"),
         ("a;b", ["1;0", "0;2"], {"label_columns": ("a", "b")}, "line 3: b is '2'; .* --task regression"),
         ("a;b", ["1;-1", "0;0"], {"label_columns": ("a", "b")}, "line 2: b is '-1'"),
+        ("a;b", ["1;-1", "0;1"], {"label_columns": ("a", "b")}, "line 2: b is '-1'"),
+        *(("label", ["cat", "dog", x], {}, "line 4: the label .* stands for a missing value") for x in ("?", "-1")),
+        *(
+            ("label", [x.format(n) for n in range(12)], {}, "once its unit is removed")
+            for x in ("{}.5 kg", "{}%", "${}")
+        ),
         ("a;b", ["1;0", "1;1"], {"task": "single-label"}, "line 3 has 2 labels"),
         ("a;b;c", ["1;0;3", "1;1;4"], {}, "as in --label-column a,b$"),
         ("label", ["a|b", "a|B", "b"], {"task": "multi-label"}, "line 3: 'B' and 'b' may be one class"),

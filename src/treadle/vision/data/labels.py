@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 _MISSING = re.compile(
     r"n/?a|-?nan|null|<na>|#na|#n/a n/a|-?1\.#(ind|qnan)|na_(character|integer|real)_|(?-i:None|NaT|\\N)", re.I
 )
+_UNLABELLED = {"?", "-1"}
 
 
 def clean(label: str) -> str:
@@ -43,4 +44,8 @@ def missing_markers(counts: Mapping[str, int]) -> set[str]:
         # Keep "None" as a class if it looks like one: beside capitalized labels (Mild, Severe), and not the rarest.
         if all(label[0].isupper() for label in others) and counts.get("None", 0) >= min(counts[x] for x in others):
             markers.discard("None")
+        # Among words, these mark the images that have no label yet. Among digits or characters, they are classes.
+        words = set(others) - _UNLABELLED
+        if words and all(len(label) > 1 and not re.match(r"[-+]?\d", label) for label in words):
+            markers |= _UNLABELLED & counts.keys()
     return markers

@@ -15,6 +15,7 @@ from treadle.vision.data import listing, names
 
 _SAMPLE = 20
 _IMAGE_WORDS = {"image", "images", "img", "imgs"}
+_NUMBER = re.compile(r"0*(\d+)(\.0+)?")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 """Label Studio puts this before the name of an uploaded file."""
 
@@ -93,6 +94,8 @@ class _Tree:
                 losers.update(_folder(other) for other in candidates if other != best)
         # A file's absence must not let its namesake in masks/ or test/ stand in for it, nor one that another row lists.
         rivals, owners = {self._prefix + folder for folder in losers - winners}, dict[str, str]()
+        if not rivals and len(files := [*filter(None, found)]) == len(set(map(os.path.normpath, files))):
+            return found
         for row in sorted(range(len(found)), key=lambda row: (not known[row], not _same_name(listed[row], found[row]))):
             if file := found[row]:
                 owner = owners.setdefault(os.path.normpath(file), key := names.casefold(os.path.normpath(listed[row])))
@@ -154,11 +157,12 @@ def _to_path(cell: str) -> str:
 
 def _key(path: str, depth: int, lenient: bool) -> str:
     """Return a path's last components, without the extension and whatever else differs between copies of a name."""
-    *folders, stem = [part for part in names.casefold(_without_suffix(path)).split("/") if part != "."][-depth:] or [""]
+    parts = names.casefold(_without_suffix(path)).split("/")
+    *folders, stem = ([part for part in parts if part != "."] if "." in parts else parts)[-depth:] or [""]
     if lenient:
         stem = re.sub(r"[^-\w.]", "", _UPLOAD_PREFIX.sub("", stem).replace(" ", "_"))
     # A spreadsheet turns the id 007 into 7 or 7.0.
-    return "/".join([*folders, number[1] if (number := re.fullmatch(r"0*(\d+)(\.0+)?", stem)) else stem])
+    return "/".join([*folders, number[1] if (number := _NUMBER.fullmatch(stem)) else stem])
 
 
 def _same_name(path: str, file: str | None) -> bool:

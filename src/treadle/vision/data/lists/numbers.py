@@ -30,11 +30,9 @@ def are_flags(cells: Iterable[Cell]) -> bool:
     return distinct - {""} == {"1", "-1"} or all(isinstance(x, str) and _flag(x) is not None for x in distinct)
 
 
-def parse_flags(cells: Sequence[str], heading: str, where: _Where, *, blank: bool) -> NDArray[np.uint8]:
-    """Return a column of 0 and 1. `blank`: an empty cell means 0. -1 means 0 too, in a column that has no other 0."""
-    values = {cell: _flag(cell) if cell or blank else None for cell in dict.fromkeys(cells)}
-    if "-1" in values and False not in values.values():
-        values["-1"] = False
+def parse_flags(cells: Sequence[str], heading: str, where: _Where, *, zero: str | None) -> NDArray[np.uint8]:
+    """Return a column of 0 and 1. `zero` is what else means 0: an empty cell or -1."""
+    values = {cell: False if cell == zero else _flag(cell) if cell else None for cell in dict.fromkeys(cells)}
     for cell in (cell for cell, value in values.items() if value is None):
         advice = "use 0 or 1" + ", or add --task regression to predict numbers" * is_number(cell)
         raise InputError(f"{where(cells.index(cell))}: {heading} is {repr(cell) if cell else 'empty'}; {advice}")

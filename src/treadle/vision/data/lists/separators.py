@@ -38,6 +38,8 @@ def find(cells: Collection[str], *, plural: bool = False) -> Evidence | None:
     `miner` and `rust` is some, but so is `water bottle` beside `water` and `bottle`, so it takes several to be certain.
     """
     for separator in filter("".join(cells).__contains__, _STRONG + _WEAK):
+        if separator in _STRONG and (usual := _outnumbering(separator, cells)):
+            return usual
         parts = {cell: _split(cell, separator) for cell in sorted(cells)}
         compounds = {cell: own for cell, own in parts.items() if len(own) > 1}
         uses = Counter(part for own in parts.values() for part in set(own))
@@ -66,7 +68,7 @@ def choose(cells: Collection[str], known: Collection[str]) -> str:
     if not (unknown := [cell for cell in cells if cell not in known]):
         return ""
     if strong := next((separator for separator in _STRONG if any(separator in cell for cell in unknown)), None):
-        return strong
+        return usual.separator if (usual := _outnumbering(strong, cells)) else strong
     if evidence := find({*cells, *known}):
         return evidence.separator
     words = Counter(word for cell in {*cells, *known} for word in set(cell.split()))
@@ -83,9 +85,17 @@ def split_all(cells: Collection[Cell], separator: str, known: Collection[str]) -
 
     def split_again(name: str) -> tuple[str, ...]:
         attempts = (_split(name, other) for other in _STRONG if separator and name not in known)
-        return next((own for own in attempts if len(own) > 1 and found.issuperset(own)), (name,))
+        return next((own for own in attempts if own not in ((), (name,)) and found.issuperset(own)), (name,))
 
     return {cell: tuple(x for name in own for x in split_again(name)) for cell, own in parts.items()}
+
+
+def _outnumbering(separator: str, cells: Collection[str]) -> Evidence | None:
+    """Return another separator that is certain and in more cells. One stray comma must not change how all are read."""
+    others = [cell for cell in cells if separator not in cell]
+    usual = find(others)
+    is_usual = usual and usual.certain and sum(usual.separator in cell for cell in others) > len(cells) - len(others)
+    return usual if is_usual else None
 
 
 def _split(cell: str, separator: str) -> tuple[str, ...]:

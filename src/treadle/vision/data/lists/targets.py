@@ -19,6 +19,8 @@ from treadle.vision.data.tables.table import LABELS, Cell, Table
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 _CLASS_HEADING = re.compile(r".*(label|class|categor|species).*|.*id")
+_NUMBER_LIST = re.compile(r"\d+( +\d+)+")
+_WITH_UNIT = re.compile(r"[-+]?[$€£]?\s?\d[\d.,]*\s?[^\d.,]{0,8}")
 _FEW_VALUES = 10
 """Up to this many distinct numbers may well be classes."""
 _MANY_VALUES = 100
@@ -73,11 +75,19 @@ def infer(training: Table, others: Sequence[Table], reading: Reading) -> Targets
         return _regression(as_columns(training) if several else training)
     if task == "multi-label" and numbers.are_flags(distinct) and not {"0", "1"} <= set(reading.outputs):
         return _flags(training, reading)
+    if task is None and several and _may_be_vectors(cells):
+        raise InputError(
+            f"{training.where(cells.index(several))}: {heading} has {len(several)} whole numbers, like every row; add "
+            "--task regression to predict them, or --task multi-label if they number the image's labels"
+        )
     if task != "single-label" and any(isinstance(cell, tuple) and len(cell) != 1 for cell in (*distinct, *cells)):
         return _name_lists(training, "", reading)
     texts = {labels.clean("".join(cell)) for cell in distinct}
     if task == "multi-label":
-        return _name_lists(training, separators.choose(texts, reading.outputs), reading)
+        separator = separators.choose(texts, reading.outputs)
+        phrase = None if separator else min((x for x in texts if " " in x and x not in reading.outputs), default=None)
+        note = f"{phrase!r} counts as one label; if it is several, put ; between them" if phrase else ""
+        return _name_lists(training, separator, reading)._replace(note=note)
     return _classes(training, reading) if task else _from_one_column(training, texts, reading)
 
 
@@ -138,12 +148,25 @@ def _from_one_column(table: Table, distinct: Collection[str], reading: Reading) 
         return _name_lists(table, evidence.separator, reading)._replace(note=note)
     if evidence:
         raise doubt(evidence.example, "may be several labels or one", "multi-label", "split it")
+    lists = [cell for cell in counts if _NUMBER_LIST.fullmatch(cell)]
+    if lists and counts.keys() <= {*lists, *numeric}:
+        raise doubt(lists[0], "may be several labels or one", "multi-label", "split it")
+    amounts = [cell for cell in counts if _WITH_UNIT.fullmatch(cell)]
+    if len(amounts) > max(_FEW_VALUES, 0.9 * len(counts)) and len({re.sub(r"[-+\d.,\s]", "", x) for x in amounts}) == 1:
+        raise doubt(amounts[0], "may be an amount or a class", "regression", "predict it, once its unit is removed")
     if mostly_unique and len(counts) > _FEW_VALUES and key not in LABELS and table.has_header:
         raise InputError(
             f"{table.source}: most images have a {heading} of their own, so it does not look like a class; "
             "choose another column with --label-column, or add --task single-label"
         )
     return _classes(table, reading)
+
+
+def _may_be_vectors(cells: Sequence[Cell]) -> bool:
+    """Whether all cells are equally long lists of whole numbers, such as coordinates."""
+    if not all(isinstance(cell, tuple) and len(cell) == len(cells[0]) for cell in cells):
+        return False
+    return numbers.whole_numbers({item for cell in cells for item in cell}) is not None
 
 
 def _may_be_amounts(counts: Mapping[str, int], heading: str) -> bool:
@@ -195,12 +218,13 @@ def _flags(training: Table, reading: Reading) -> Targets:
         raise InputError(
             f"{training.source} has two columns named {Counter(headings).most_common(1)[0][0]}; rename one"
         )
-    # An empty cell means 0 only in a list that never writes 0, as when people tick boxes with an x.
+    # An empty cell, or else -1, means 0 only in a list that never writes 0. Beside zeros they mean "not known".
     written = {cell for column in training.columns for cell in set(column) if cell}
-    blank = all(numbers.FLAGS.get(str(cell).lower(), cell != "-1") for cell in written)
+    has_zeros = not all(numbers.FLAGS.get(str(cell).lower(), True) for cell in written)
+    zero = None if has_zeros else "-1" if "-1" in written else ""
 
     def encode(table: Table, paths: Sequence[str]) -> Labels:
-        parse = partial(numbers.parse_flags, where=table.where, blank=blank)
+        parse = partial(numbers.parse_flags, where=table.where, zero=zero)
         parsed = {heading: parse(table.text(index), heading) for index, heading in enumerate(headings)}
         return np.stack([parsed[name] for name in order], 1)
 

@@ -181,12 +181,20 @@ def _rows(source: Path, layout: _Layout, *, strict: bool) -> Iterator[tuple[int,
                 if layout.width == 2 and len(cells) > 2:
                     last = len(cells) - 1 if names.is_image(cells[-1]) else 1
                     cells = [" ".join(cells[:last]), " ".join(cells[last:])]
-            if any(cells) and cells != header and (cells[0][:1] != "#" or _has_image(cells)):
+            if any(cells) and cells != header and not _is_comment(cells, layout):
                 yield line, cells + [""] * (layout.width - len(cells))
             line = layout.skip_lines + reader.line_num + 1
     except csv.Error as error:
         if strict:
             raise InputError(f"{source}, line {line}: {error}; is a quote left open?") from None
+
+
+def _is_comment(cells: Sequence[str], layout: _Layout) -> bool:
+    """Below a header, a row that only starts with a cell such as `#12` or `#N/A` is data."""
+    if cells[0][:1] != "#" or _has_image(cells):
+        return False
+    is_full = layout.header and layout.separator != _SPACE and len(cells) == layout.width and any(cells[1:])
+    return not (is_full and len(cells[0].split()) == 1 and cells[0].strip("#"))
 
 
 def _holds_rows(cell: str, layout: _Layout) -> bool:
