@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from treadle.engine import hardware
 from treadle.engine.distributed import world_group
+from treadle.vision.data import cache
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.job import Job
 from treadle.vision.networks import loading
@@ -16,7 +18,7 @@ from treadle.vision.networks.network import Network
 from treadle.vision.options import config, defaults
 from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.training.epochs import EpochLoop
-from treadle.vision.transfer import time_budget
+from treadle.vision.transfer import time_budget, token_cache
 
 MakeJob = Callable[[config.Options, str | None], Job]
 # If a new recipe or the time budget changes one of these options, the model must be rebuilt.
@@ -41,6 +43,10 @@ def finalize_job(
     best_recipe = base or defaults.for_model(job.recipe, job.recipe_name, job.data.shape, **traits)
     if best_recipe != job.recipe_name:
         job, network = rebuilt_if_needed(make_job(options, best_recipe))
+    if "token-cache-mib" not in options and _disk_is_unsuitable(job, network):
+        # The choice changes the weights, so it is saved with the options, and a resume keeps it.
+        options = options | {"token-cache-mib": token_cache.MAX_MIB_IN_MEMORY}
+        job = make_job(options, job.recipe_name)
     if job.recipe.time_limit and not options.keys() >= set(config.PLANNED) and job.recipe.training:
         seconds, user_set = started + job.recipe.time_limit - time.time(), frozenset(options)
         if job.has_probe:
@@ -50,6 +56,18 @@ def finalize_job(
         options = options | planned | {"patience": job.recipe.patience}
         job, network = rebuilt_if_needed(make_job(options, job.recipe_name))
     return job, network
+
+
+def _disk_is_unsuitable(job: Job, network: Network) -> bool:
+    """Whether the job would keep tokens on a disk that has no room, or that is slower than recomputing on a GPU."""
+    if not (size := token_cache.disk_bytes(job, network, network.card)):
+        return False
+    if hardware.default_device().type == "cuda":
+        return True
+    if is_full := not token_cache.has_room(size):
+        note = f"fine-tuning is slower, since {cache.folder()} has no room for {size >> 20:,} MiB of tokens"
+        network.notes = [*network.notes, note]
+    return is_full
 
 
 def _epochs_for_time_limit(job: Job, seconds: float, user_set: frozenset[str]) -> dict[str, Any]:

@@ -174,6 +174,9 @@ class Recipe(values.Options):
     feature_cache_mib: NonNegativeInt = _option(
         DATA, 2048, "MiB of disk for cached backbone features. 0 turns the cache off."
     )
+    token_cache_mib: NonNegativeInt = _option(
+        DATA, 2048, "MiB for the output of a transformer's frozen blocks. Above 2,048 it is kept on disk."
+    )
     int16_features: bool | None = _option(
         DATA, None, "Let frozen layers multiply in int16 where float32 is slower. Default: if --precision is auto."
     )

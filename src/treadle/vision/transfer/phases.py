@@ -31,7 +31,13 @@ from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
 from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import FeatureExtractor, Progress
 from treadle.vision.transfer.linear_probe import Hyperparameters, LinearProbe, Mask
-from treadle.vision.transfer.token_cache import PATCH_FRACTIONS, TokenBatches, TokenCache, cacheable_transformer
+from treadle.vision.transfer.token_cache import (
+    PATCH_FRACTIONS,
+    TokenBatches,
+    TokenCache,
+    cacheable_transformer,
+    disk_bytes,
+)
 
 log = logging.getLogger("treadle")
 
@@ -138,8 +144,9 @@ class Phases:
         training, validation = job.data.training, job.data.validation
         self._probe_rows = rows = np.sort(self._sample_order[:PROBE_IMAGES])
         if job.updates and (transformer := cacheable_transformer(job, network, network.card)):
-            self._tokens = TokenCache.empty(training, transformer.prefix_tokens)
-            self._validation_tokens = TokenCache.empty(validation, transformer.prefix_tokens) if validation else None
+            on_disk = disk_bytes(job, network, network.card) > 0
+            empty = partial(TokenCache.empty, prefix=transformer.prefix_tokens, on_disk=on_disk)
+            self._tokens, self._validation_tokens = empty(training), empty(validation) if validation else None
         self.lineage = self._inherited.extended(head=training.digests[rows])
         sample, tokens = training.select(rows), self._tokens and self._tokens.select(rows)
         features = self._extractor.features(preprocessing, sample, self._progress("features"), tokens=tokens)

@@ -1,5 +1,10 @@
-"""Caches the output of a vision transformer's frozen blocks in memory, so that fine-tuning runs only the others."""
+"""Caches the output of a vision transformer's frozen blocks, so that fine-tuning runs only the others."""
 
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.engine.distributed import world_group
+from treadle.vision.data import cache
 from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.loader import TrainingBatches
 from treadle.vision.data.splits.sampling import Indices
@@ -18,13 +25,50 @@ from treadle.vision.networks.pretrained.backbones import VisionTransformer
 
 PATCH_FRACTIONS = {"single-label": 0.6, "multi-label": 0.35, "regression": 0.6}
 """The fraction of an image's patches that an update sees. Dropping the rest saves time, and acts as augmentation."""
-MAX_BYTES = 2 << 30
+MAX_MIB_IN_MEMORY = 2048
+"""A larger cache is kept on disk."""
 
 
-@dataclass
-class _Store:
-    filled: NDArray[np.bool_]
-    values: Tensor | None = None
+class _MemoryStore:
+    def __init__(self, count: int) -> None:
+        self.filled = np.zeros(count, bool)
+        self._values: Tensor | None = None
+
+    def write(self, rows: Indices, tokens: Tensor) -> None:
+        if self._values is None:
+            self._values = torch.empty(len(self.filled), *tokens.shape[1:], dtype=tokens.dtype)
+        self._values[rows] = tokens
+
+    def read(self, rows: Indices) -> Tensor:
+        assert self._values is not None
+        return self._values[rows]
+
+
+class _DiskStore:
+    """A file without a name, which the system frees however the run ends. If mapped, a full disk would be a SIGBUS."""
+
+    def __init__(self, count: int) -> None:
+        self.filled = np.zeros(count, bool)
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        self._file = tempfile.TemporaryFile(dir=cache.folder())  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def write(self, rows: Indices, tokens: Tensor) -> None:
+        self._shape, self._dtype = tokens.shape[1:], tokens.dtype
+        for row, content in zip(rows.tolist(), _as_bytes(tokens.contiguous()), strict=True):
+            self._file.seek(row * len(content))
+            self._file.write(content.data)
+        self._file.flush()
+
+    def read(self, rows: Indices) -> Tensor:
+        tokens = torch.empty(len(rows), *self._shape, dtype=self._dtype)
+        for row, content in zip(rows.tolist(), _as_bytes(tokens), strict=True):
+            os.preadv(self._file.fileno(), [content.data], row * len(content))
+        return tokens
+
+
+def _as_bytes(tokens: Tensor) -> NDArray[np.uint8]:
+    return tokens.flatten(1).view(torch.uint8).numpy()
 
 
 @dataclass(frozen=True)
@@ -33,12 +77,12 @@ class TokenCache:
 
     images: ImageSet
     prefix_tokens: int
-    _store: _Store
+    _store: _MemoryStore | _DiskStore
     _rows: Indices
 
     @classmethod
-    def empty(cls, images: ImageSet, prefix: int) -> "TokenCache":
-        return cls(images, prefix, _Store(np.zeros(len(images), bool)), np.arange(len(images)))
+    def empty(cls, images: ImageSet, prefix: int, *, on_disk: bool) -> "TokenCache":
+        return cls(images, prefix, (_DiskStore if on_disk else _MemoryStore)(len(images)), np.arange(len(images)))
 
     def select(self, chosen: Any) -> "TokenCache":
         """Return a view of some images, which shares this cache's storage."""
@@ -48,14 +92,11 @@ class TokenCache:
         return np.flatnonzero(~self._store.filled[self._rows])
 
     def put(self, indices: Indices, tokens: Tensor) -> None:
-        store = self._store
-        if store.values is None:
-            store.values = torch.empty(len(store.filled), *tokens.shape[1:], dtype=tokens.dtype)
-        store.values[self._rows[indices]], store.filled[self._rows[indices]] = tokens.cpu(), True
+        self._store.write(self._rows[indices], tokens.cpu())
+        self._store.filled[self._rows[indices]] = True
 
     def read(self, indices: Indices) -> Any:
-        assert self._store.values is not None
-        return self._store.values[self._rows[indices]]
+        return self._store.read(self._rows[indices])
 
 
 @dataclass(frozen=True)
@@ -76,6 +117,25 @@ def cacheable_transformer(job: Job, network: Network, card: ModelCard) -> Vision
     transformer: VisionTransformer | None = getattr(network, "transformer", None)
     if transformer is None or job.recipe.augments or job.tune_depth == 1 or job.plan.stage_count > 1:
         return None
+    return transformer if _size(job, transformer, card) <= job.recipe.token_cache_mib << 20 else None
+
+
+def disk_bytes(job: Job, network: Network, card: ModelCard) -> int:
+    """Return the disk space that each process needs for its tokens."""
+    size = _size(job, transformer, card) if (transformer := cacheable_transformer(job, network, card)) else 0
+    return size if job.has_probe and job.updates and size > MAX_MIB_IN_MEMORY << 20 else 0
+
+
+def has_room(size: int) -> bool:
+    """Whether `size` bytes for each process take at most half of the cache's free space, on every host."""
+    free = 0
+    with suppress(OSError):
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(cache.folder()).free * os.access(cache.folder(), os.W_OK)
+    return not world_group().any(2 * size * int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > free)
+
+
+def _size(job: Job, transformer: VisionTransformer, card: ModelCard) -> int:
     count = card.shape[0] * card.shape[1] // transformer.stride**2 + transformer.prefix_tokens
     images = len(job.data.training) + len(job.data.validation or ())
-    return transformer if 4 * images * count * transformer.model.config.hidden_size <= MAX_BYTES else None
+    return 4 * images * count * transformer.model.config.hidden_size

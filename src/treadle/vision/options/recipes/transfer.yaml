@@ -10,5 +10,6 @@ optimizer: adamw
 learning-rate: 5.0e-5
 weight-decay: 0.05
 lr-warmup-params: {warmup_mode: shift}
+token-cache-mib: 65536
 keep-checkpoints: 2
 clean-dir: true
