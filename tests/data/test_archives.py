@@ -1,7 +1,10 @@
 """An archive is unpacked once, inside its own folder, within its limit, and wholly or not at all."""
 
+import fcntl
 import io
+import os
 import tarfile
+import time
 import zipfile
 
 import pytest
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 from tests.data.layouts import picture, read
 from tests.datasets import write_tar
 from treadle.errors import InputError
-from treadle.vision.data import archives
+from treadle.vision.data import archives, copies
 
 PETS = {"cat/0.png": picture(0), "dog/1.png": picture(1)}
 
@@ -42,6 +45,23 @@ def test_an_archive_is_unpacked_again_only_when_it_changes(name, tmp_path):
     assert (archives.unpacked(path) / "mark").exists()
     assert files_in(archives.unpacked(write(path, {"a\\b.png": b"new"}))) == {"a/b.png": b"new"}
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_old_copies_are_deleted_unless_a_process_may_be_using_them(is_busy, tmp_path, own_cache, monkeypatch):
+    idle, recent, replaced = (archives.unpacked(write(tmp_path / f"{name}.zip", PETS)) for name in "abc")
+    (arrays := copies.folder(copies.IN_MEMORY) / "arrays").mkdir()
+    for copy, days in ((idle, 31), (arrays, 31), (recent, 29), (replaced, 31)):
+        os.utime(copy, (time.time() - days * 86_400,) * 2)
+    monkeypatch.setattr(copies, "_in_use", set())  # As in a new process
+    with (own_cache / ".copies.lock").open() as other_process:
+        if is_busy:
+            fcntl.flock(other_process, fcntl.LOCK_SH)
+        read(replaced)
+        assert (idle.exists(), arrays.exists(), recent.exists(), replaced.exists()) == (is_busy, is_busy, True, True)
+        copies._in_use.clear()
+        archives.unpacked(write(tmp_path / "c.zip", {"new.png": b"new"}))
+    assert (recent.exists(), replaced.exists()) == (True, is_busy)
 
 
 @kinds

@@ -107,6 +107,33 @@ def test_a_column_of_0_and_1_named_group_is_an_attribute(read_cells):
     assert (data.class_names, data.training.groups) == (("face", "group"), None)
 
 
+def test_a_column_named_group_that_names_sets_gives_the_sets(read_cells):
+    data = read_cells("label,group", ["a,train", "b,train", "a,test"])
+    assert (len(data.training), len(data.test), data.training.groups) == (2, 1, None)
+
+
+def test_new_images_of_the_starting_weights_groups_are_never_held_out(read_cells):
+    def lineage(field, count):
+        earlier = read_cells("label,group", [f"{n % 2},P{n}" for n in range(count)])
+        other_images = replace(earlier.training, known_digests=earlier.training.digests + 1)
+        found = Lineage().extended(**{field: other_images.digests}).with_groups(replace(earlier, training=other_images))
+        return Lineage.from_dict(found.to_dict(), None)
+
+    def held_out(rows, past, **options):
+        data = read_cells("label,group,split", rows)
+        job = make_job(
+            {"dataset-path": "data", "model-name": "toy_model", **options}, lambda: "32.32", data=data, past=past
+        )
+        assert "such as 'p0', are named like ones that the model trained on" in " ".join(job.data.notes)
+        images = job.data.validation or job.data.training.select(job.folds == 0)
+        return {data.group_names[group] for group in images.groups}
+
+    rows = [f"{n % 2},p{n}," for n in range(10)]
+    assert held_out(rows, lineage("head", 8), **{"validation-split": 0.9}) == {"p8", "p9"}
+    assert held_out(rows, lineage("backbone", 8), **{"linear-probe": True}) == {"p8", "p9"}
+    assert held_out([*rows[:6], *(row + "val" for row in rows[6:])], lineage("backbone", 8)) == {"p8", "p9"}
+
+
 def test_few_groups_give_fewer_folds_or_a_refusal(read_cells):
     data = read_cells("label,plant", [f"{n % 2},{n // 4}" for n in range(12)], group_column="plant")
     job = job_for(data, **{"linear-probe": True})

@@ -93,7 +93,7 @@ def test_labels_of_every_kind(labels, task, names, expected):
 
 
 def test_new_labels_share_the_stored_images():
-    first, second = (in_memory.to_list(PIXELS, labels, None, Reading()) for labels in ("aabb", "abab"))
+    first, second = (in_memory.to_list(PIXELS, labels, None, Reading()) for labels in ([*"aabb"], [*"abab"]))
     assert first != second
     assert list(first.parent.parent.iterdir()) == [second.parent]
 
@@ -102,6 +102,9 @@ def test_new_labels_share_the_stored_images():
     ("data", "labels", "message"),
     [
         (PIXELS, [0, 1], "4 images, but 2 labels"),
+        (PIXELS, "kind", "to name a column, use label_column="),
+        (PIXELS, pd.Series([0, 1, None, 0], dtype="Int64"), "row 3: the label is missing"),
+        (PIXELS, np.arange(8).reshape(4, 2), "add --task regression .* --task multi-label"),
         (PIXELS, None, "pass labels="),
         (PIXELS / 255, [0, 1, 0, 1], "row 1: an image is a path, a PIL image, or a uint8 array"),
         ([], [], "no images"),

@@ -13,6 +13,8 @@ import treadle
 from tests.cli.commands import BRIEF, printed, summary, train, weights
 from tests.data.layouts import picture, put, put_csv
 from tests.data.test_phone_photos import BLOCKS, SWAPPED
+from treadle.errors import InputError
+from treadle.vision.data import copies
 
 STORED = Path(__file__).parents[1] / "stored"
 OPTIONS = {"model": "toy_model", "epochs": 1, "batch_size": 4}
@@ -50,6 +52,13 @@ def test_groups_hold_through_a_run_its_resume_and_a_later_evaluation(tmp_path):
     scores = json.loads(printed("evaluate", run, "--dataset-path", listed, "--format", "json"))
     assert scores["validation_samples"] == summary(run)["validation_samples"] + 2
 
+    model, only_new = treadle.load(run), [tmp_path / "data" / path for path, _, _ in rows[40:]]
+    assert model.evaluate(only_new, [*"abab"], groups=["new", "new", trained, trained])["validation_samples"] == 2
+    with pytest.raises(InputError, match=f"such as '{trained}'.* add --group-column none"):
+        model.evaluate(only_new, [*"abab"], groups=[trained] * 4)
+    assert model.evaluate(only_new, [*"abab"], groups=[trained] * 4, group_column="none")["validation_samples"] == 4
+    assert not any(copies.folder(copies.IN_MEMORY).iterdir())
+
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_a_model_trains_and_is_scored_on_data_in_memory(processes, tmp_path, monkeypatch):
@@ -63,6 +72,12 @@ def test_a_model_trains_and_is_scored_on_data_in_memory(processes, tmp_path, mon
     assert model.evaluate()["validation_samples"] == 2
     errors = [abs(answer.value - n) for n, answer in enumerate(model.predict(images[20:]))]
     assert model.evaluate(images[20:], range(6))["validation_mae"] == pytest.approx(np.mean(errors), rel=1e-5)
+
+
+def test_groups_that_are_passed_count_even_if_they_are_0_and_1(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (8, 28, 28, 3), np.uint8)
+    treadle.train(images, [*"ab"] * 4, groups=np.arange(8) // 4, run_dir=tmp_path / "run", **OPTIONS)
+    assert len({(row["group"], row["split"]) for row in split_rows(tmp_path / "run")}) == 2
 
 
 def test_only_a_model_that_was_trained_with_colour_profiles_applies_them(tmp_path):

@@ -27,6 +27,7 @@ from treadle.vision.networks import loading
 from treadle.vision.reporting.progress import Display
 from treadle.vision.scoring import thresholds
 from treadle.vision.scoring.metrics import Metric
+from treadle.vision.transfer import token_cache
 
 NAMES = {"multi-label": ["<red>", "=green", "blue"], "regression": ["grams", "tilt", "ripeness"]}
 TASKS = list(NAMES)
@@ -220,6 +221,35 @@ def test_a_later_run_keeps_each_outputs_threshold_and_scale(task, model, data):
     assert train(*later, "--weights", "first", "--training", "false", "--run-dir", "run") == 0
     assert_close(activations(task, "run", data.paths[:5]), activations(task, "first", data.paths[:5])[:, [2, 0]])
     assert treadle.load("run").thresholds.items() <= treadle.load("first").thresholds.items()
+
+
+@pytest.mark.long
+def test_a_later_cross_validation_scores_no_group_that_the_backbone_trained_on(data, backbone, tuning_wins):
+    def fit(rows, **options):
+        paths, labels, groups = data.paths[rows], data.labels["multi-label"][rows], np.arange(120)[rows] % 60
+        return treadle.train(paths, labels, groups=groups, epochs=1, precision="32.32", **options)
+
+    first = fit(slice(40), weights=backbone, run_dir="first")
+    with Path("first/split.csv").open() as file:
+        tuned_on = sum(row["fold"] != "1" for row in csv.DictReader(file))
+    fit(slice(60, None), weights="first", tune_depth=0, run_dir="run")
+    assert summary("run")["validation_samples"] == 60 - tuned_on
+    assert "head_groups" in loading.load(Path("first/model.safetensors")).card.lineage
+    assert loading.load(first.export("shipped.onnx")).card.lineage.keys() == {"backbone", "head", "held_out"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["32.32", "bf16.32"])
+def test_tokens_on_disk_give_the_same_model_and_need_room(precision, data, backbone, tuning_wins, monkeypatch):
+    flags = [*data.listed("multi-label"), "--weights", backbone, "--epochs", 1, "--precision", precision]
+    assert train(*flags, "--run-dir", "memory") == 0
+    monkeypatch.setattr(token_cache, "MAX_MIB_IN_MEMORY", 0)
+    monkeypatch.setattr(token_cache, "_MemoryStore", None)
+    assert train(*flags, "--run-dir", "disk") == 0
+    assert Path("disk/model.safetensors").read_bytes() == Path("memory/model.safetensors").read_bytes()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
+    assert "has no room" in printed("train", *flags, "--run-dir", "full")
+    assert yaml.safe_load(Path("full/config.yaml").read_text())["token-cache-mib"] == 0
 
 
 @pytest.mark.long

@@ -100,6 +100,8 @@ def _add_model_commands(commands: Any) -> None:
     evaluate.add_argument("--dataset-path", metavar="PATH", help="Labelled images. Default: the run's held-out images.")
     evaluate.add_argument("--label-column", metavar="A[,B]", help="The list's labels. Default: as in training.")
     evaluate.add_argument("--path-column", metavar="NAME", help="The list's image paths. Default: as in training.")
+    evaluate.add_argument("--group-column", metavar="NAME", help="The list's groups, or none. Default: as in training.")
+    evaluate.add_argument("--group-pattern", metavar="REGEX", help="Groups by file name. Default: as in training.")
     evaluate.add_argument("--image-dir", metavar="DIR", help="The folder of the list's images.")
     evaluate.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
     evaluate.add_argument("--split", type=str.lower, choices=SETS, help="The set to score. The model has seen train.")

@@ -20,7 +20,15 @@ def evaluate(arguments: argparse.Namespace) -> int:
     from treadle.vision.inference import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code)
-    names = "dataset-path", "image-dir", "label-column", "path-column", "skip-unreadable"
+    names = (
+        "dataset-path",
+        "image-dir",
+        "label-column",
+        "path-column",
+        "group-column",
+        "group-pattern",
+        "skip-unreadable",
+    )
     given = {name: getattr(arguments, name.replace("-", "_")) for name in names}
     found = evaluation.select_images(predictor, given, arguments.split)
     result, scores = evaluation.score(predictor, found, report, str(model))

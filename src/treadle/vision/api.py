@@ -5,9 +5,10 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from PIL import Image
 
 from treadle.errors import InputError, UnsupportedError
 from treadle.vision import launch
-from treadle.vision.data import in_memory
+from treadle.vision.data import copies, in_memory
 from treadle.vision.data.dataset import Item
 from treadle.vision.data.formats import folders
 from treadle.vision.data.loading import decode
@@ -75,24 +76,29 @@ class Model:
         data: Any = None,
         labels: Iterable[Any] | None = None,
         *,
+        groups: Iterable[Any] | None = None,
         split: str | None = None,
         skip_unreadable: bool = False,
         label_column: str | Sequence[str] | None = None,
         path_column: str | None = None,
+        group_column: str | None = None,
+        group_pattern: str | None = None,
         image_dir: PathLike | None = None,
     ) -> dict[str, Any]:
         """Return the scores of `treadle evaluate --format json`, by default on the run's held-out images.
 
-        `data` and `labels` are as for `treadle.train`.
+        `data`, `labels` and `groups` are as for `treadle.train`.
         """
         from treadle.vision import evaluation  # Loads torch.
 
         given = {"label-column": label_column, "path-column": path_column, "image-dir": image_dir}
+        given |= {"group-column": group_column, "group-pattern": group_pattern}
         options: Options = {name: value for name, value in given.items() if value is not None}
         reading = self._predictor.card.reading(Recipe.from_options(options).reading)
-        with _as_files(data, labels, None, options | {"skip-unreadable": skip_unreadable}, reading) as options:
+        options["skip-unreadable"] = skip_unreadable
+        with _as_files(data, labels, groups, options, reading, keep=False) as options:
             eval_set = evaluation.select_images(self._predictor, options, split)
-        return evaluation.score(self._predictor, eval_set, None, str(self._file))[0]
+            return evaluation.score(self._predictor, eval_set, None, str(self._file))[0]
 
     def export(self, path: PathLike) -> Path:
         """Write an ONNX file."""
@@ -151,8 +157,10 @@ def train(
 
 
 @contextmanager
-def _as_files(data: Any, labels: Any, groups: Any, options: Options, reading: Reading) -> Iterator[Options]:
-    """Yield the options with the data's path among them. Data in memory is first written to the cache."""
+def _as_files(
+    data: Any, labels: Any, groups: Any, options: Options, reading: Reading, *, keep: bool = True
+) -> Iterator[Options]:
+    """Yield the options with the data's path among them. Data in memory goes to the cache, and with `keep` stays."""
     if data is not None and "dataset-path" in options:
         raise InputError("give the data once, without dataset_path=")
     if data is None or isinstance(data, (str, os.PathLike)):
@@ -160,7 +168,14 @@ def _as_files(data: Any, labels: Any, groups: Any, options: Options, reading: Re
             raise InputError("labels= and groups= are for a list of images; for a path, name its columns instead")
         yield options if data is None else options | {"dataset-path": os.fspath(data)}
         return
-    with in_memory.errors_by_row(listed := in_memory.to_list(data, labels, groups, reading)):
+    if groups is not None and options.get("group-pattern"):
+        raise InputError("groups= and group_pattern= set the same thing; give one")
+    with ExitStack() as stack:
+        scratch = None if keep else Path(stack.enter_context(TemporaryDirectory(dir=copies.folder(copies.IN_MEMORY))))
+        listed = in_memory.to_list(data, labels, groups, reading, scratch)
+        stack.enter_context(in_memory.errors_by_row(listed))
+        if groups is not None:  # Named, so that groups 0 and 1 count too.
+            options = {"group-column": in_memory.GROUP_HEADING} | options
         yield {name: value for name, value in options.items() if name != "image-dir"} | {"dataset-path": str(listed)}
 
 

@@ -14,7 +14,7 @@ from treadle.vision.data.splits import grouped
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.inference import Predictor
 from treadle.vision.job import find_data
-from treadle.vision.options.config import Options
+from treadle.vision.options.config import Options, merge
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting.report import Page
 from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
@@ -42,7 +42,7 @@ def select_images(predictor: Predictor, given: Options, split: str | None) -> Ev
     run = RunDirectory((model := predictor.path).parent)
     if not (path or run.config_file.exists()):
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
-    recipe = Recipe.from_options(given if path else run.saved_options() | given)
+    recipe = Recipe.from_options(given if path else merge(run.saved_options(), given))
     if not path and recipe.dataset_path and not recipe.dataset and not recipe.dataset_path.exists():
         raise InputError(f"the run's images are no longer in {recipe.dataset_path}; name them with --dataset-path")
     is_alike = not path and card.task != "single-label"  # An older run may have had classes that now raise doubt.
@@ -53,7 +53,14 @@ def select_images(predictor: Predictor, given: Options, split: str | None) -> Ev
         data = data.with_note("the model does not record its training images, so the score may include some of them")
     if split == "train":
         return _trained_on(data, lineage)
-    if (eval_set := _held_out(run, data, lineage or Lineage(), split, is_run_data=not path)) is None:
+    lineage = lineage or Lineage()
+    if data.group_names and len(lineage.seen) and not (len(lineage.backbone_groups) or len(lineage.head_groups)):
+        data = data.with_note("the model records no groups, so it knows only those that have its training images here")
+    if note := grouped.known_by_name(data, lineage):
+        data = data.with_note(note := f"{note}; if they are other groups, add --group-column none")
+    if (eval_set := _held_out(run, data, lineage.with_groups(data), split, is_run_data=not path)) is None:
+        if note:
+            raise InputError(f"there is no image to score in {data.description}: {note}")
         argv = [
             "treadle",
             "evaluate",
@@ -100,12 +107,12 @@ def _held_out(
         raise InputError(f"there is no test set in {data.description}")
     images = data.sets.get(name, data.training)
     seen, description = np.isin(images.digests, lineage.seen), data.location(name if name in data.sets else "train")
-    chosen = ~seen
-    if name in data.sets or not is_run_data:
-        others = [data.sets[x].digests for x in SETS[: SETS.index(name)] if x in data.sets and is_run_data]
-        chosen &= ~grouped.related(data, images, np.concatenate([lineage.seen, *others]))
-        if related := np.count_nonzero(~seen & ~chosen):
-            data = data.with_note(f"not scoring {related:,} images whose groups the run has used")
+    chosen = ~lineage.covers(images)
+    if name in data.sets and is_run_data:
+        others = [data.sets[x].digests for x in SETS[: SETS.index(name)] if x in data.sets]
+        chosen &= ~grouped.related(data, images, np.concatenate(others))
+    if related := np.count_nonzero(~seen & ~chosen):
+        data = data.with_note(f"not scoring {related:,} images whose groups the run has used")
     if name == "test" and data.validation:
         is_copy = chosen & np.isin(images.digests, data.validation.digests)
         chosen &= ~is_copy
@@ -117,8 +124,8 @@ def _held_out(
         if prefers_folds and (eval_set := _cross_validated(run, data, lineage)):
             return eval_set
         if held_out.any() and (is_run_data or split):
-            chosen = held_out
-            if new := np.count_nonzero(~seen & ~held_out):
+            new, chosen = np.count_nonzero(chosen & ~held_out), chosen & held_out
+            if new:
                 data = data.with_note(f"not scoring {new:,} images added since the run; --dataset-path includes them")
         elif split and data.test and not chosen.any():
             raise InputError(f"there is no validation set in {data.description}, only a test set; use --split test")

@@ -146,13 +146,15 @@ def make_job(
     if isinstance(past, Manifest):
         split, inherited = past.restore_split(data), past.inherited
     else:
-        split = Split.from_dataset(data).without_leaks((inherited := past or Lineage()).seen)
-        split = split.without_shared_groups(inherited.seen)
+        inherited = (past or Lineage()).with_groups(data)
+        split = Split.from_dataset(data).without_leaks(inherited.seen).without_shared_groups(inherited)
         if "folds" not in options and _should_cross_validate(recipe, split.data, inherited):
             recipe = recipe.model_copy(update={"folds": FOLDS})
         split = _with_validation_set(recipe, split, inherited)
         split = split.subsample(recipe.max_images, recipe.seed) if recipe.max_images else split
     data = split.data
+    if recipe.validation and (note := grouped.known_by_name(split.source, inherited)):
+        data = data.with_note(f"{note}; if they are other groups, give them other names")
     if recipe.validation and not (data.validation or data.test or recipe.folds):
         data = data.with_note("no images are held out, since the starting weights were trained on all candidates")
     elif recipe.validation_split and data.validation and not split.holds_out:
@@ -316,7 +318,7 @@ def _should_cross_validate(recipe: Recipe, data: Dataset, inherited: Lineage) ->
 
 
 def _assign_folds(images: ImageSet, recipe: Recipe, inherited: Lineage) -> Indices:
-    rank = np.isin(images.digests, inherited.backbone).astype(int) - np.isin(images.digests, inherited.head)
+    rank = np.where(inherited.in_backbone(images), 1, -inherited.in_head(images).astype(int))
     if images.groups is not None:
         return grouped.Units(images).folds(recipe.folds or FOLDS, recipe.seed, rank)
     return assign_folds(strata(images.labels), images.digests, recipe.folds or FOLDS, recipe.seed, rank)
@@ -357,7 +359,8 @@ def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Sp
     if data.validation or recipe.folds or not wanted:
         return split
     fraction = recipe.validation_split or HELD_OUT_SHARE
-    split = split.hold_out(fraction, recipe.seed, inherited.seen, inherited.held_out)
+    seen = split.source.training.digests[inherited.covers(split.source.training)]
+    split = split.hold_out(fraction, recipe.seed, seen, inherited.held_out)
     if not (split.holds_out or data.test or len(inherited.seen)):
         if data.training.groups is not None:
             raise _too_few_groups(data)

@@ -12,7 +12,7 @@ from treadle.errors import InputError
 from treadle.vision import legacy_split
 from treadle.vision.data.dataset import Dataset
 from treadle.vision.data.reading import NO_COLUMN, Reading
-from treadle.vision.data.splits.lineage import Lineage, read_card
+from treadle.vision.data.splits.lineage import IMAGE_FIELDS, Lineage, read_card
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.data.splits.split import TRAIN, VALIDATION
 from treadle.vision.job import find_data
@@ -40,8 +40,7 @@ def model_lineage(
 def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ...] = ()) -> Lineage | None:
     """Return a lineage that covers every image that any model or checkpoint of the run may have trained on."""
     if run.manifest_file.exists():
-        manifest = Manifest.read(run.manifest_file)
-        return manifest.inherited.extended(backbone=manifest.seen)
+        return Manifest.read(run.manifest_file).lineage
     if not legacy_split.is_format_1(run) or run.path in visited:
         return None
     recipe, run_data = Recipe.from_options(run.saved_options()), None
@@ -72,7 +71,8 @@ def starting_lineage(recipe: Recipe, data: Dataset) -> Lineage:
 
 def check_unchanged(start: Path, lineage: Lineage, run: RunDirectory) -> None:
     """Raise if the starting weights changed since `lineage` was read, as they do if their own run is still training."""
-    if (stored := read_card(start).get("lineage")) and stored != lineage.to_dict():
+    stored, expected = read_card(start).get("lineage"), lineage.to_dict()
+    if stored and any(stored.get(name) != expected[name] for name in IMAGE_FIELDS):
         raise InputError(f"the starting weights changed as this run began; run `{run.resume_command}` to use them")
 
 

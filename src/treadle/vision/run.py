@@ -133,7 +133,9 @@ class Run:
             loop.resume()
         listener.on_start(loop.trainer.updates)
         trained = np.append(job.data.training.digests, job.inherited.head)
-        lineage = job.inherited.extended(backbone=trained) if job.updates else job.inherited
+        lineage = job.inherited
+        if job.updates:
+            lineage = lineage.extended(backbone=trained, backbone_groups=lineage.head_groups)
         self._begin_epochs(loaders, stack)
         if not loop.run(loaders, listener, lambda: self._save(lineage, directory.model(network.suffix, best=True))):
             return None
@@ -249,7 +251,8 @@ class Run:
 
     def _save(self, lineage: Lineage, path: Path) -> None:
         held = np.append(self.job.split.digests(VALIDATION), self.job.split.digests(TEST))
-        self._on_rank_zero(lambda: self.network.save_with(lineage.extended(held_out=held), path))
+        lineage = lineage.extended(held_out=held).with_groups(self.job.split.source)
+        self._on_rank_zero(lambda: self.network.save_with(lineage, path))
 
     @contextmanager
     def _errors_with_advice(self) -> Iterator[None]:
@@ -300,7 +303,7 @@ class Run:
         lineage = self._on_rank_zero(lambda: provenance.run_lineage(run, job.split.source) if run else None)
         if images is None or lineage is None:
             return images
-        if (seen := np.isin(images.digests, lineage.seen)).all():
+        if (seen := lineage.with_groups(job.split.source).covers(images)).all():
             raise InputError(f"the checkpoints in {folder} were trained on all the images to score them on")
         return images.select(~seen)
 
@@ -308,7 +311,8 @@ class Run:
         results = {}
         place = self.job.data.location("validation" if self.job.data.validation else "test")
         for path in self._on_rank_zero(lambda: checkpoint_weights.find(folder)):
-            if not (unseen := images.select(~np.isin(images.digests, checkpoint_weights.load(path, self.network)))):
+            lineage = Lineage(checkpoint_weights.load(path, self.network)).with_groups(self.job.split.source)
+            if not (unseen := images.select(~lineage.covers(images))):
                 log.warning("%s is not scored, since it was trained on all the images of %s", path, place)
                 continue
             self._loop.tune_thresholds()

@@ -1,3 +1,15 @@
 """Finds labelled images, and turns them into augmented uint8 micro-batches. Only `loading` imports torch."""
 
-__all__ = ["cache", "catalog", "dataset", "formats", "in_memory", "loading", "names", "reading", "sources", "splits"]
+__all__ = [
+    "cache",
+    "catalog",
+    "copies",
+    "dataset",
+    "formats",
+    "in_memory",
+    "loading",
+    "names",
+    "reading",
+    "sources",
+    "splits",
+]

@@ -20,7 +20,7 @@ from xxhash import xxh3_64
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision.data import cache, listing, names
+from treadle.vision.data import cache, copies, listing, names
 
 SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar")
 MAX_RATIO = 100
@@ -84,10 +84,10 @@ def unpacked(archive: Path) -> Path:
 def cached(source: Path, fill: Callable[[Path], None], variant: str = "") -> Path:
     """Return a folder in the cache that `fill` has filled from `source`. It is reused until that file changes."""
     status = source.stat()
-    stamp = f"{source.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {variant}"
-    folder = cache.folder() / "unpacked" / f"{source.name[:40]}-{xxh3_64(os.fsencode(stamp)).hexdigest()}"
+    prefix = f"{source.name[:40]}-{xxh3_64(os.fsencode(f'{source.absolute()} {variant}')).hexdigest()}-"
+    version = xxh3_64(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()).hexdigest()[:8]
+    copies.use(folder := copies.folder(copies.UNPACKED) / (prefix + version), replaces=prefix)
     if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
         partial_folder = folder.with_name(files.PARTIAL_PREFIX + folder.name)
         with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
             if not folder.is_dir():  # Another process may have filled it meanwhile.

@@ -18,7 +18,7 @@ from xxhash import xxh3_64
 
 from treadle import files
 from treadle.errors import InputError
-from treadle.vision.data import cache, names
+from treadle.vision.data import copies, names
 from treadle.vision.data.lists import columns, image_paths
 from treadle.vision.data.loading import decode
 from treadle.vision.data.reading import Reading
@@ -27,22 +27,23 @@ from treadle.vision.data.tables.table import PATHS, from_records
 
 TITLE = Path("the data")
 """What messages call the list."""
+GROUP_HEADING = "group"
 _Record = dict[str, Any]
 _ROWS_PER_BATCH = 64
 
 
-def to_list(data: Any, labels: Any, groups: Any, reading: Reading) -> Path:
-    """Return the path of a list that has `data`'s rows. The same images are stored only once."""
+def to_list(data: Any, labels: Any, groups: Any, reading: Reading, parent: Path | None = None) -> Path:
+    """Return the path of a list that has `data`'s rows, by default in the cache. The same images are stored once."""
     is_split = isinstance(data, Mapping) and bool(data) and all(names.set_of(str(name)) for name in data)
     if is_split and not (labels is None and groups is None):
         raise InputError("with several sets, give each as a frame, a dataset or a pair (images, labels)")
-    (parent := cache.folder() / "in-memory").mkdir(parents=True, exist_ok=True)
+    parent = parent or copies.folder(copies.IN_MEMORY)
     with tempfile.TemporaryDirectory(dir=parent, prefix=files.PARTIAL_PREFIX) as temporary:
         store, lines = _Store(Path(temporary, "data")), []
         for name, each in data.items() if is_split else [("", data)]:
             records = store.records(_records(each, labels, groups), str(name), reading)
             lines += [json.dumps(record | ({"split": str(name)} if name else {}), default=str) for record in records]
-        folder = parent / store.digest.hexdigest()
+        copies.use(folder := parent / store.digest.hexdigest())
         try:
             store.folder.rename(folder)
         except OSError:
@@ -143,10 +144,14 @@ def _records(data: Any, labels: Any, groups: Any) -> Iterator[_Record]:
         raise InputError(f"the data is a path, a frame, a Hugging Face dataset or a list of images, not {data!r:.60}")
     rows = _table_rows(data) or (_row(item, is_labelled=labels is not None) for item in data)
     extra = {}
+    for name, each in {"labels": labels, "groups": groups}.items():
+        if isinstance(each, str) or not (each is None or isinstance(each, Iterable)):
+            keyword = f"{name[:-1]}_column="
+            raise InputError(f"{name}= takes a value for each image, not {each!r:.60}; to name a column, use {keyword}")
     if labels is not None:
         extra["labels"] = list(_table_rows(labels) or ({"label": label} for label in labels))
     if groups is not None:
-        extra["groups"] = [{"group": group} for group in groups]
+        extra["groups"] = [{GROUP_HEADING: group} for group in groups]
     count = 0
     for count, row in enumerate(rows, 1):
         yield row | {key: value for each in extra.values() for x in each[count - 1 : count] for key, value in x.items()}
@@ -232,6 +237,8 @@ def _own_file(image: Image.Image) -> str | None:
 
 def _plain(value: Any) -> Any:
     """Return a value as JSON can hold it."""
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+        return None
     if isinstance(value, np.floating):
         value = float(str(value))  # A float32's shortest digits, and not 0.10000000149.
     elif hasattr(value, "tolist") and not (isinstance(value, np.ndarray) and value.ndim):

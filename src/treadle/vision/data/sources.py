@@ -12,7 +12,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from treadle.errors import InputError
-from treadle.vision.data import archives, cache, download, groups, listing, names
+from treadle.vision.data import archives, cache, copies, download, groups, listing, names
 from treadle.vision.data.catalog import DATASETS, Shape
 from treadle.vision.data.dataset import Dataset, ImageSet, ShardItem, SkippedImage
 from treadle.vision.data.formats import cifar, folders, idx, tfrecords, webdataset
@@ -41,6 +41,8 @@ def find(
 ) -> Dataset:
     """Read the dataset at `path`, or the public dataset `name` of `DATASETS`, which is downloaded if necessary."""
     reading, path = reading or Reading(), _locate(path, name) if name else path
+    for each in filter(None, (path, reading.image_dir)):
+        copies.use(each)
     if path is None or not path.exists():
         raise InputError(f"{path} does not exist" if path else f"dataset={name} needs its files; add --dataset-path")
     if reading.image_dir and not reading.image_dir.is_dir():

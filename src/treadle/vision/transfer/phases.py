@@ -19,7 +19,7 @@ from treadle.engine.distributed import world_group
 from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Augmentation
 from treadle.vision.data.loading.decode_pool import DecodePool
-from treadle.vision.data.splits.lineage import Lineage
+from treadle.vision.data.splits.lineage import Lineage, group_hashes
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices, balanced_order, strata
 from treadle.vision.job import Job
 from treadle.vision.networks.model_card import ModelCard
@@ -181,7 +181,10 @@ class Phases:
         before, loaders = network.snapshot(), self._make_loaders(loop, trained, val_set)
         # Count the images behind an inherited head as seen by the backbone, because gradients flow through that head.
         backbone_saw = np.setdiff1d(np.append(digests, self._inherited.head), digests[~trained])
-        lineage = self._inherited.extended(head=digests, backbone=backbone_saw if job.tune_depth else backbone_saw[:0])
+        groups_saw = np.setdiff1d(self._inherited.head_groups, group_hashes(job.data.training.select(~trained)))
+        lineage = self._inherited.extended(head=digests)
+        if job.tune_depth:
+            lineage = lineage.extended(backbone=backbone_saw, backbone_groups=groups_saw)
         loop.state.baseline, diverged = baseline or {}, False
         try:
             if not train(loaders, lambda: self._save_model(lineage)):
@@ -220,7 +223,7 @@ class Phases:
 
     def _make_probe(self, features: Tensor, rows: Indices) -> LinearProbe:
         images, weights, seen = self._job.data.training.select(rows), self._sample_weights(rows), self._inherited.seen
-        unseen = len(seen) > 0 and not np.isin(images.digests, seen).any()
+        unseen = len(seen) > 0 and not self._inherited.covers(images).any()
         return LinearProbe(
             self._task,
             features,
@@ -243,10 +246,10 @@ class Phases:
     def _cross_validate(self, features: Tensor, held: list[Mask], heads: list[LinearHead], *, scored: bool) -> None:
         """Collect the out-of-fold logits, and tune any thresholds on them.
 
-        They are not scored for the images that an earlier run fine-tuned the backbone on.
+        They are not scored for the images and groups that an earlier run fine-tuned the backbone on.
         """
         images = self._job.data.training.select(self._probe_rows)
-        unseen = ~np.isin(images.digests, self._inherited.backbone)
+        unseen = ~self._inherited.in_backbone(images)
         outputs = torch.zeros(len(features), len(self._task.names))
         for rows, head in zip(map(torch.from_numpy, held), heads, strict=True):
             outputs[rows] = head(features[rows])
@@ -260,7 +263,8 @@ class Phases:
             for fold in held:
                 per_image[fold] = self._tune_thresholds(outputs, in_folds & ~fold)
         if not unseen.all():
-            log.info("not scoring %d images that the starting weights were trained on", (~unseen).sum())
+            also = ", or that share a group with those" * (images.groups is not None)
+            log.info("not scoring %d images that the starting weights were trained on%s", (~unseen).sum(), also)
         whole = HeldOut(images, outputs, per_image)
         self.cross_validation, self._first_fold = whole.select(in_folds & unseen), whole.select(held[0] & unseen)
         self._first_fold_head = heads[0]

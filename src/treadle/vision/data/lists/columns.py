@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from treadle.errors import InputError, did_you_mean
 from treadle.vision.data import names
+from treadle.vision.data.dataset import SETS
 from treadle.vision.data.lists import numbers, split_columns
 from treadle.vision.data.reading import NO_COLUMN, Reading
 from treadle.vision.data.tables.table import LABELS, PATHS, Cell, Table
@@ -113,15 +114,25 @@ def group_column(table: Table, reading: Reading, taken: Sequence[int]) -> int | 
 
 
 def _group_columns(table: Table) -> list[int]:
-    """Return the columns that are headed like groups. One of 0 and 1 is an attribute, as in "a group of people"."""
-    return [i for i, key in enumerate(table.keys) if key in _GROUPS and not numbers.are_flags(table.columns[i])]
+    """Return the columns that are headed like groups. One of 0 and 1 is an attribute, as in "a group of people".
+
+    One whose cells are train and test gives the sets.
+    """
+    headed = (i for i, key in enumerate(table.keys) if key in _GROUPS and not numbers.are_flags(table.columns[i]))
+    return [i for i in headed if not _names_sets(table, i)]
+
+
+def _names_sets(table: Table, column: int) -> bool:
+    is_few = len(set(table.columns[column]) - {""}) <= len(SETS)  # train_01, train_02 and so on are groups.
+    return is_few and split_columns.assigns_sets(table.header[column], table.text(column))
 
 
 def group_hint(table: Table, chosen: Columns) -> str | None:
     """Return a note if a column looks as if it had groups, but is not used."""
     for column, key in enumerate(table.keys):
         is_free = chosen.group is None and column not in (chosen.path, *chosen.labels)
-        if is_free and _MAYBE_GROUP.fullmatch(key) and len(set(table.columns[column])) < len(table):
+        may_group = _MAYBE_GROUP.fullmatch(key) or (key in _GROUPS and not _names_sets(table, column))
+        if is_free and may_group and 1 < len(set(table.columns[column])) < len(table):
             flag = f"--group-column {shlex.quote(table.header[column])}"
             return f"if images of one {table.header[column]} look alike, add {flag}, or the score will be too high"
     return None

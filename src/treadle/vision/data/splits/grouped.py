@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import NO_GROUP, Dataset, Digests, ImageSet
+from treadle.vision.data.splits.lineage import Lineage, group_hashes
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices, strata, uniform
 
 Mask = NDArray[np.bool_]
@@ -18,6 +19,20 @@ def related(data: Dataset, images: ImageSet, digests: Digests) -> Mask:
         return np.zeros(len(images), bool)
     found = [each.groups[np.isin(each.digests, digests)] for each in data.sets.values() if each.groups is not None]
     return np.isin(images.groups, np.concatenate(found)) & (images.groups != NO_GROUP)
+
+
+def known_by_name(data: Dataset, lineage: Lineage) -> str | None:
+    """Describe the groups of `data` that only their names tie to `lineage`. Two datasets may both have a patient 1."""
+    named: set[int] = set()
+    for images in (each for each in data.sets.values() if each.groups is not None):
+        by_name = lineage.covers(images) & ~related(data, images, lineage.seen)
+        named.update(group_hashes(images.select(by_name)).tolist())
+    if not named:
+        return None
+    example = min(data.group_names.get(number, "") for number in named)
+    return (
+        f"{len(named):,} groups, such as {example!r}, are named like ones that the model trained on, so are not scored"
+    )
 
 
 def unit_keys(digests: Digests, groups: Indices) -> NDArray[np.uint64]:

@@ -17,7 +17,7 @@ from treadle import files
 from treadle.errors import InputError, escape_csv_formula
 from treadle.vision.data.dataset import NO_GROUP, SETS, Dataset, Digests, ImageSet, Labels, TaskName
 from treadle.vision.data.splits.grouped import unit_keys
-from treadle.vision.data.splits.lineage import FIELDS, Lineage
+from treadle.vision.data.splits.lineage import FIELDS, IMAGE_FIELDS, Lineage
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.data.splits.split import TRAIN, USES, Split
 
@@ -74,7 +74,8 @@ class Manifest:
                     stored = [name for name in SETS if f"{name}.uses" in names]
                     keys = {n: [key for key in _SavedSet._fields if f"{n}.{key}" in names] for n in stored}
                     sets = {n: _SavedSet(**{key: file.get_tensor(f"{n}.{key}") for key in keys[n]}) for n in stored}
-                    inherited = Lineage(*(file.get_tensor(f"inherited.{field}") for field in FIELDS))
+                    fields = [field for field in FIELDS if field in IMAGE_FIELDS or f"inherited.{field}" in names]
+                    inherited = Lineage(**{field: file.get_tensor(f"inherited.{field}") for field in fields})
                     later = [key for key in _LATER_KEYS if key in metadata]
                     return cls(sets, inherited, **{key: metadata[key] for key in (*_METADATA_KEYS, *later)})
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -91,9 +92,14 @@ class Manifest:
         files.write_bytes(path, safetensors.numpy.save(contiguous, {"run": json.dumps(metadata)}))
 
     @property
-    def seen(self) -> Digests:
-        """The digests of every image that any of the run's weights may have been trained on."""
-        return np.concatenate([self.inherited.seen, *(x.digests[x.uses == TRAIN] for x in self.sets.values())])
+    def lineage(self) -> Lineage:
+        """Every image and group that any of the run's weights may have been trained on."""
+        images, groups = [self.inherited.head], [self.inherited.head_groups]
+        for each in self.sets.values():
+            images.append(each.digests[each.uses == TRAIN])
+            if each.groups is not None:
+                groups.append(each.groups[(each.uses == TRAIN) & (each.groups != NO_GROUP)].astype(np.uint64))
+        return self.inherited.extended(backbone=np.concatenate(images), backbone_groups=np.concatenate(groups))
 
     def with_repairs(self, data: Dataset, damaged: Digests) -> "Manifest":
         """Accept replacements for `damaged` images, pairing each removed one with a new image of the same label."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import SETS, Dataset, Digests, ImageSet
 from treadle.vision.data.splits import grouped
+from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.sampling import balanced_order, strata, uniform
 
 USES = (
@@ -20,10 +21,11 @@ USES = (
     "validation is off",
     "same group as a training image",
     "same group as a validation image",
+    "same group as a training image of the starting weights",
 )
 """What a run does with an image. Manifests store indices into this tuple, so only append to it."""
 TRAIN, VALIDATION, TEST, _COPY_OF_TRAINING, _COPY_OF_VALIDATION, _SEEN, _UNSAMPLED, _UNUSED = range(8)
-_GROUP_OF_TRAINING, _GROUP_OF_VALIDATION = range(8, len(USES))
+_GROUP_OF_TRAINING, _GROUP_OF_VALIDATION, _GROUP_SEEN = range(8, len(USES))
 _MIN_SCORED = 100
 _REASONS = {
     _COPY_OF_TRAINING: "they are copies of training images",
@@ -32,6 +34,7 @@ _REASONS = {
     _UNSAMPLED: "the run uses only a sample of the dataset",
     _GROUP_OF_TRAINING: "their groups also have training images",
     _GROUP_OF_VALIDATION: "their groups also have validation images",
+    _GROUP_SEEN: "the starting weights were trained on their groups",
 }
 
 
@@ -53,8 +56,8 @@ class Split:
             split = split._reassign(use, _COPY_OF_TRAINING, self.digests(TRAIN))._reassign(use, _SEEN, seen)
         return split._reassign(TEST, _COPY_OF_VALIDATION, split.digests(VALIDATION))
 
-    def without_shared_groups(self, seen: Digests) -> "Split":
-        """Drop held-out images whose group has training images or any in `seen`, and likewise test for validation."""
+    def without_shared_groups(self, inherited: Lineage) -> "Split":
+        """Drop held-out images whose group is in training or `inherited`, and likewise test for validation."""
         uses = {name: each.copy() for name, each in self.uses.items()}
 
         def drop(name: str, digests: Digests, use: int) -> None:
@@ -62,7 +65,9 @@ class Split:
                 uses[name][(uses[name] == SETS.index(name)) & grouped.related(self.source, images, digests)] = use
 
         for name in ("validation", "test"):
-            drop(name, np.append(self.digests(TRAIN), seen), _GROUP_OF_TRAINING)
+            drop(name, self.digests(TRAIN), _GROUP_OF_TRAINING)
+            if images := self.source.sets.get(name):
+                uses[name][(uses[name] == SETS.index(name)) & inherited.covers(images)] = _GROUP_SEEN
         drop("test", Split(self.source, uses).digests(VALIDATION), _GROUP_OF_VALIDATION)
         return Split(self.source, uses)
 
