@@ -168,7 +168,9 @@ def test_each_fold_is_scored_with_the_other_folds_thresholds(flags, data, backbo
     chosen = 1 / (1 + np.exp(-stored["outputs"])) >= stored["thresholds"]
     expected = f1_score(true if frozen else true[folds == "1"], chosen, average="macro")
     assert summary("run")["validation_macro_f1"] == pytest.approx(expected)
-    assert treadle.load("run").evaluate()["validation_macro_f1"] == pytest.approx(expected)
+    assert (scores := treadle.load("run").evaluate())["validation_macro_f1"] == pytest.approx(expected)
+    assert {row["class"]: row["threshold"] for row in scores["by_class"]} == summary("run")["thresholds"]
+    assert "tuned on the other folds" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -134,9 +134,7 @@ class ModelCard(Options):
     def make_task(self, per_image: NDArray[np.float32] | None = None) -> Task:
         """`per_image` has a row of thresholds for each image to be scored, in place of the model's own."""
         if self.task == "multi-label":
-            return MultiLabel(
-                self.class_names, np.array(self.thresholds if per_image is None else per_image, np.float32)
-            )
+            return MultiLabel(self.class_names, np.array(self.thresholds, np.float32), per_image)
         if self.task == "regression":
             return Regression(self.class_names, self.target_mean, self.target_std, self.target_graded)
         return SingleLabel(self.class_names)

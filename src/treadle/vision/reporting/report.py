@@ -18,6 +18,7 @@ from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting import charts
 from treadle.vision.scoring.metrics import Metric
+from treadle.vision.scoring.multi_label import MultiLabelScores
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.regression import RegressionScores
 from treadle.vision.scoring.scores import ScoredSet
@@ -66,6 +67,7 @@ class Page:
             "description": scored.description,
             "scores": scores,
             "metrics": self.card.make_task().shown_metrics(scores, metric),
+            "by_fold": isinstance(scored.scores, MultiLabelScores) and scored.scores.by_fold,
             "columns": scored.scores.columns,
             "rows": scored.scores.weakest_first(),
         }

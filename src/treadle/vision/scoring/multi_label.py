@@ -38,7 +38,9 @@ class MultiLabel(Task):
     """An image has any number of labels. Its loss is the binary cross-entropy, summed over the labels."""
 
     thresholds: NDArray[np.float32]
-    """One for each label. To score a cross-validation there is a row for each image, tuned without that image."""
+    """The model's own, one for each label."""
+    fold_thresholds: NDArray[np.float32] | None = None
+    """To score a cross-validation: a row for each image, tuned without that image's fold."""
 
     curvature = 0.25
     score_names = (
@@ -99,9 +101,13 @@ class MultiLabelScores(Scores):
         losses = self._task.losses(outputs.double(), torch.tensor(labels))
         return [labels > 0, self._task.activation(outputs.float()).numpy(), losses.numpy()]
 
+    @property
+    def by_fold(self) -> bool:
+        return self._task.fold_thresholds is not None
+
     @cached_property
     def _predicted(self) -> NDArray[np.bool_]:
-        return self._arrays[1] >= self._task.thresholds
+        return self._arrays[1] >= (self._task.fold_thresholds if self.by_fold else self._task.thresholds)
 
     @cached_property
     def _average_precisions(self) -> list[float | None]:
@@ -128,10 +134,9 @@ class MultiLabelScores(Scores):
         }
 
     def by_class(self) -> list[Record]:
-        """A row's `threshold` is None for a cross-validation, where each fold has its own."""
+        """A row's `threshold` is the model's, also in a cross-validation, where each fold is scored with its own."""
         rows = map(retrieval_scores, *(counts.tolist() for counts in self._counts()))
-        names, stored = self._task.names, self._task.thresholds
-        thresholds = stored.tolist() if stored.ndim == 1 else [None] * len(names)
+        names, thresholds = self._task.names, self._task.thresholds.tolist()
         return [
             {"class": name, **row, "average_precision": precision, "threshold": threshold}
             for name, row, precision, threshold in zip(names, rows, self._average_precisions, thresholds, strict=True)
