@@ -65,11 +65,12 @@ def test_an_unknown_keyword_gets_a_suggestion(photos):
 
 
 def test_an_interrupt_saves_and_raises(backbone, photos, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch:
         patch.setattr(Display, "on_progress", lambda *_: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             treadle.train(photos, weights=backbone, run_dir="run", epochs=2)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert treadle.train(resume="run").classes == CLASSES
 
 
