@@ -1,8 +1,9 @@
 """The baseline for default_run and tasks, a plain PyTorch linear probe: python -m benchmarks.linear_probe DATA
 
 Frozen DINOv2-small on the central 87.5% of each image at 224 pixels, its class token and mean patch token concatenated,
-and a logistic or ridge regression with C = 1, fitted by L-BFGS. It prints its validation scores as JSON. DATA is a
-folder with train/ and val/ in it, or a list with the columns id and split, beside images/ID.jpg.
+and a logistic regression with C = 1, fitted by L-BFGS, or a ridge regression whose strength is cross-validated. It
+prints its validation scores as JSON. DATA is a folder with train/ and val/ in it, or a list with the columns id and
+split, beside images/ID.jpg.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from transformers import AutoModel
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 BATCH = 8
-LOSSES = {"single-label": F.cross_entropy, "multi-label": F.binary_cross_entropy_with_logits, "regression": F.mse_loss}
+LOSSES = {"single-label": F.cross_entropy, "multi-label": F.binary_cross_entropy_with_logits}
 
 
 def centre(path: Path) -> np.ndarray:
@@ -67,6 +68,14 @@ def fit(x: torch.Tensor, y: torch.Tensor, criterion: Callable[..., torch.Tensor]
     return head.requires_grad_(False)
 
 
+def fit_ridge(x: torch.Tensor, y: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """At a fixed strength of 1, it would be worse than guessing the median."""
+    from sklearn.linear_model import RidgeCV
+
+    ridge = RidgeCV(np.logspace(0, 5, 11)).fit(x.double().numpy(), y.numpy())
+    return lambda x: torch.from_numpy(ridge.predict(x.numpy())).view(len(x), -1)
+
+
 def scores(outputs: torch.Tensor, y: torch.Tensor, task: str) -> dict[str, float]:
     if task == "regression":
         return {"mae": float((outputs - y).abs().mean())}
@@ -80,13 +89,14 @@ def scores(outputs: torch.Tensor, y: torch.Tensor, task: str) -> dict[str, float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--task", choices=list(LOSSES), default="single-label")
+    parser.add_argument("--task", choices=[*LOSSES, "regression"], default="single-label")
     parser.add_argument("--label-column", default="", metavar="A[,B]")
     arguments, model = parser.parse_args(), AutoModel.from_pretrained("facebook/dinov2-small")
     training, validation = (
         read(arguments.data, split, arguments.label_column.split(",")) for split in ("train", "val")
     )
-    head = fit(features(model, training[0]).clone(), training[1], LOSSES[arguments.task])
+    x, y = features(model, training[0]).clone(), training[1]
+    head = fit_ridge(x, y) if arguments.task == "regression" else fit(x, y, LOSSES[arguments.task])
     print(json.dumps(scores(head(features(model, validation[0]).clone()), validation[1], arguments.task)))
 
 
