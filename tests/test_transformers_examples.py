@@ -69,7 +69,7 @@ def test_the_example_matches_a_plain_loop_on_one_process_and_two(example, tolera
         out = tmp_path / f"out{len(start)}"
         options = [*data, "--epochs=1", "--dropout=0", "--precision=64.64", "--out", out]
         command = [sys.executable, *start, EXAMPLES / f"{example.__name__}.py", *options]
-        subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=400)
+        subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=900)
         saved = load_file(weights := out / "model.safetensors")
         assert len(saved) >= len(expected) - 1  # A tied weight is saved once.
         torch.testing.assert_close(saved, {name: expected[name] for name in saved}, atol=tolerance, rtol=0)

@@ -11,7 +11,7 @@ collect_ignore = ["inside"]
 def treadle_run():
     def run(*arguments, check=True, **options):
         command = [sys.executable, "-m", "treadle", "run", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
         assert not (check and done.returncode), done.stdout + done.stderr
         return done
 

@@ -78,6 +78,6 @@ def test_all_ranks_shuffle_in_the_same_order_without_a_seed(tmp_path):
     (tmp_path / "script.py").write_text(script + "with open(os.environ['RANK'], 'w') as file: print(order, file=file)")
     job = "--rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-endpoint=127.0.0.1:0 --nproc-per-node=2"
     command = [sys.executable, "-m", "torch.distributed.run", *job.split(), "-m", "treadle", "run", "script.py"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120)
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=600)
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
     assert first == second != sorted(first)

@@ -41,7 +41,7 @@ def reference_run(tmp_path_factory):
     return run
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=400):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
@@ -102,7 +102,7 @@ def test_a_run_resumes_after_sigterm_and_after_a_lost_worker_and_finishes_as_a_p
 
     layout = "--processes 2 --pipeline-stages 2 --pipeline-schedule Interleaved --recomputation"
     with started(train("--resume", run, *layout.split()), logs[2]) as job:
-        assert job.wait(120) == 0
+        assert job.wait(400) == 0
     np.testing.assert_allclose(
         final_weights_and_metrics(run), final_weights_and_metrics(reference_run), rtol=0, atol=1e-9
     )

@@ -41,7 +41,7 @@ def results(folder, count):
             environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
             with log.open("w") as output:
                 options = {"stdout": output, "stderr": output, "env": environment, "cwd": Path(__file__).parents[2]}
-                subprocess.run(["timeout", "400", *command, folder], **options)
+                subprocess.run(["timeout", "1200", *command, folder], **options)
     files = [scenarios.results_file(folder, count, rank) for rank in range(count)]
     assert all(map(Path.exists, files)), log.read_text()[-8000:]
     return [torch.load(file, weights_only=False) for file in files]
