@@ -2,6 +2,8 @@
 //
 // A request is the kernel's name, the buffers, the pointers inside them, and the arguments. The reply is the buffers.
 #include <dlfcn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <cstdio>
@@ -21,6 +23,9 @@ Bytes take(Word size) {
 Word word() { return *(Word*)take(sizeof(Word)).data(); }
 
 int main(int, char** argv) {
+#ifdef __x86_64__
+  syscall(SYS_arch_prctl, 0x1023, 18);  // ARCH_REQ_XCOMP_PERM for AMX's tiles, as `hardware.enable_amx` asks.
+#endif
   void* library = dlopen(argv[1], RTLD_NOW);
   if (!library) return fprintf(stderr, "%s\n", dlerror());
   while (true) {
