@@ -20,6 +20,7 @@ from treadle.engine import checkpoint
 EPOCH = 150
 FLAGS = ["--model-name=toy_model_bn", "--precision=64.64", "--compile=off", "--batch-size=8", "--epochs=3"]
 FLAGS += [f"--weight-updates-per-epoch={EPOCH}", "--validation-micro-batch-size=300"]
+FLAGS += ["--optimizer=sgd", "--learning-rate=0.0125"]  # Over 450 updates, Muon magnifies rounding to about 1e-9.
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 pytestmark = [
     pytest.mark.long,
