@@ -366,3 +366,9 @@ def test_auto_does_not_count_on_inductor_for_work_that_the_kernels_fuse(monkeypa
     with_kernels = break_even()
     monkeypatch.setattr(policy, "target_for", lambda *_: None)
     assert with_kernels.inductor > 3 * break_even().inductor
+
+
+@pytest.mark.parametrize(("inputs", "left_out"), [(2048, True), (16, False)])
+def test_a_pass_that_is_nearly_all_matrix_products_is_left_out_of_inductor(inputs, left_out):
+    module = trace(lambda x, w: (x @ w).tanh(), torch.empty(512, inputs), torch.empty(inputs, 512))
+    assert kernels.is_mostly_native(module.graph) == left_out
