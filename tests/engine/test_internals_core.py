@@ -30,3 +30,13 @@ def test_are_functorch_transforms_active():
     seen = []
     torch.vmap(lambda x: seen.append(torch_internals.in_function_transform()) or x)(torch.ones(1))
     assert [*seen, torch_internals.in_function_transform()] == [True, False]
+
+
+def test_disable_current_modes_and_disable_torch_function():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *_):
+            raise AssertionError("the mode is active")
+
+    with torch.inference_mode(), KeyedRNG(make_key(0)), Refusing(), torch_internals.outside_modes():
+        modes, is_inference = torch_internals.active_dispatch_modes(), torch.ones(1).is_inference()
+    assert (modes, is_inference) == ([], False)

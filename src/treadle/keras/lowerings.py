@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from keras import activations, layers
 from torch import Tensor
 
+from treadle.engine.core import constant
 from treadle.engine.distributed import batch_norm_with_moments
 from treadle.keras.context import POOLED, UNBIASED, Context
 
@@ -179,8 +180,8 @@ def _global_average_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
 
 @_lowers(layers.Rescaling, supports=lambda layer: keras.config.image_data_format() == "channels_last")
 def _rescaling(layer: Any, x: Tensor, context: Context) -> Tensor:
-    scale, offset = (torch.tensor(v, dtype=context.dtype, device=x.device) for v in (layer.scale, layer.offset))
-    return x * scale + offset
+    like = x.new_empty((), dtype=context.dtype)
+    return x * constant(layer.scale, like) + constant(layer.offset, like)
 
 
 @_lowers(layers.ZeroPadding2D, supports=lambda layer: True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -28,6 +28,13 @@ def version(tensor: Tensor) -> int:
 def active_dispatch_modes() -> list[Any]:
     """Return this thread's dispatch modes, innermost last. Autograd's threads inherit those of the caller."""
     return _get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Suspend tracing and every other mode, to make a real tensor that later passes can use."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        yield
 
 
 def in_function_transform() -> bool:

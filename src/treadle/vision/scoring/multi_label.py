@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.engine.core import constant
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
 from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
@@ -53,7 +54,7 @@ class MultiLabel(Task):
         soft = targets.to(outputs.dtype) * (1 - smoothing) + smoothing / 2
         losses = F.binary_cross_entropy_with_logits(outputs, soft, reduction="none")
         if balance.weights:
-            losses = losses * torch.where(targets > 0, losses.new_tensor(balance.weights), 1)
+            losses = losses * torch.where(targets > 0, constant(balance.weights, losses), 1)
         return losses.sum(-1)
 
     def activation(self, outputs: Tensor) -> Tensor:

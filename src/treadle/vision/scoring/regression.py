@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.engine.core import constant
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
 from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
@@ -66,8 +67,8 @@ class Regression(Task):
 
         The best prediction of a grade is a staircase in the image's features, which a linear head cannot give.
         """
-        values = outputs * outputs.new_tensor(self.std) + outputs.new_tensor(self.mean)
-        return values - outputs.new_tensor(self.pull) * (math.tau * values).sin() if any(self.graded) else values
+        values = outputs * constant(self.std, outputs) + constant(self.mean, outputs)
+        return values - constant(self.pull, outputs) * (math.tau * values).sin() if any(self.graded) else values
 
     @property
     def pull(self) -> list[float]:
@@ -98,7 +99,7 @@ class Regression(Task):
         return f"always predicting the median scores a mean absolute error of {mae}, RMSE {rmse} and R² {r2}"
 
     def _absolute_errors(self, outputs: Tensor, target: Any) -> Tensor:
-        true = (targets := _blended(target)) * targets.new_tensor(self.std) + targets.new_tensor(self.mean)
+        true = (targets := _blended(target)) * constant(self.std, targets) + constant(self.mean, targets)
         return (self.activation(outputs.to(true.dtype)) - true).abs().mean(-1)
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from treadle.engine.core import constant
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
 from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
@@ -53,7 +54,7 @@ class SingleLabel(Task):
 
     def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0, balance: Balance = UNWEIGHTED) -> Tensor:
         losses = F.cross_entropy(_adjusted(outputs, balance), targets, reduction="none", label_smoothing=smoothing)
-        return losses * losses.new_tensor(balance.weights)[targets] if balance.weights else losses
+        return losses * constant(balance.weights, losses)[targets] if balance.weights else losses
 
     def activation(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)
@@ -189,7 +190,7 @@ class SingleLabelScores(Scores):
 
 
 def _adjusted(logits: Tensor, balance: Balance) -> Tensor:
-    return logits + logits.new_tensor(balance.offsets) if balance.offsets else logits
+    return logits + constant(balance.offsets, logits) if balance.offsets else logits
 
 
 def _correct(logits: Tensor, target: Any) -> Tensor:

@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
 from treadle import files
-from treadle.engine.core import Tensors
+from treadle.engine.core import Tensors, constant
 from treadle.engine.nn import program_for
 from treadle.errors import InputError
 from treadle.vision.data.splits.lineage import CARD_KEY
@@ -121,7 +121,7 @@ def normalise(card: ModelCard, module: nn.Module, images: Tensor) -> Tensor:
     if card.standardise_images:
         x = F.layer_norm(x / 255, x.shape[1:], eps=standardise_epsilon(math.prod(x.shape[1:])))
     else:
-        x = x * x.new_tensor(card.scale) + x.new_tensor(card.offset)
+        x = x * constant(card.scale, x) + constant(card.offset, x)
     return x.permute(0, 3, 1, 2)
 
 
