@@ -6,7 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import PIL
@@ -89,7 +89,7 @@ class FeatureExtractor:
                 if self._world.any(stop_early(int(missing[start]))):
                     return features[: missing[start]]
                 rows = missing[start : start + step]
-                local = np.array_split(rows, self._world.size)[self._world.rank]
+                local = self._own_part(rows)
                 features[rows] = torch.cat(self._world.all_gather(self._batch_features(reader, local, tokens)))
                 if not features[rows].isfinite().all():
                     raise InputError(f"{self._network.card.model_name} gives NaN or infinity in {self._precision_name}")
@@ -105,26 +105,25 @@ class FeatureExtractor:
         return features
 
     def fill_token_cache(self, preprocessing: Preprocessing, tokens: TokenCache, progress: Progress) -> None:
-        """Compute the tokens that are not cached yet. Every process needs all of them."""
+        """Divide the tokens that no process has among the processes, then give every process all of them."""
         reader, size = ImageReader(tokens.images, preprocessing, self._decoders), self.batch_size(preprocessing)
-        missing = tokens.missing()
-        # `progress` is a collective, so every rank must take the same number of steps.
-        total = max(self._world.all_gather(len(missing)))
+        missing, step = reduce(np.intersect1d, self._world.all_gather(tokens.missing())), size * self._world.size
         try:
-            for start in range(0, total, size):
-                if len(rows := missing[start : start + size]):
+            for start in range(0, len(missing), step):
+                if len(rows := self._own_part(missing[start : start + step])):
                     self._cache_tokens(self._padded(reader, rows), rows, tokens)
-                progress(min(start + size, total), total)
+                progress(min(start + step, len(missing)), len(missing))
         finally:
             self._forget_weights()
+        tokens.exchange(self._world, size)
 
     def features_from_tokens(self, preprocessing: Preprocessing, tokens: TokenCache) -> Tensor:
         """Return the features for cached tokens, with the model's current weights."""
-        count, size = len(tokens.images), self.batch_size(preprocessing)
-        batches = (tokens.read(np.arange(start, start + size) % count) for start in range(0, count, size))
-        features = torch.cat([*map(self.run, batches)])
+        rows, size = self._own_part(np.arange(len(tokens.images))), self.batch_size(preprocessing)
+        batches = (rows[start : start + size] for start in range(0, len(rows), size))
+        own = [self.run(tokens.read(np.resize(batch, size)))[: len(batch)] for batch in batches]
         self._forget_weights()
-        return features[:count]
+        return torch.cat([batch for batches in self._world.all_gather(own) for batch in batches])
 
     def run(self, inputs: Tensor) -> Tensor:
         """Return the features of a batch of `batch_size` images, or of their tokens."""
@@ -133,6 +132,9 @@ class FeatureExtractor:
     def batch_size(self, preprocessing: Preprocessing) -> int:
         kind = "cpu" if self._device.type == "cpu" else "cuda"
         return min(max(round(_PIXELS_IN_BATCH[kind] / math.prod(preprocessing.shape[:2])), 1), _MAX_BATCH_SIZE[kind])
+
+    def _own_part(self, rows: Indices) -> Indices:
+        return np.array_split(rows, self._world.size)[self._world.rank]
 
     def _batch_features(self, reader: ImageReader, indices: Indices, tokens: TokenCache | None) -> Tensor:
         if not len(indices):

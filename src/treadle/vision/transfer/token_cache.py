@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treadle.engine.distributed import world_group
+from treadle.engine.distributed import Group, world_group
 from treadle.vision.data import cache
 from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.loader import TrainingBatches
@@ -97,6 +97,18 @@ class TokenCache:
 
     def read(self, indices: Indices) -> Any:
         return self._store.read(self._rows[indices])
+
+    def exchange(self, group: Group, batch_size: int) -> None:
+        """Give every process the tokens that any has. The lowest rank that has an image's tokens sends them."""
+        filled = np.stack(group.all_gather(self._store.filled[self._rows]))
+        wanted, senders = filled.any(0) & ~filled.all(0), filled.argmax(0)
+        by_rank = [np.flatnonzero(wanted & (senders == rank)) for rank in range(group.size)]
+        for start in range(0, max(map(len, by_rank)), batch_size):
+            parts = [indices[start : start + batch_size] for indices in by_rank]
+            received = group.all_gather(self.read(own) if len(own := parts[group.rank]) else None)
+            for rank, (indices, tokens) in enumerate(zip(parts, received, strict=True)):
+                if tokens is not None and rank != group.rank:
+                    self.put(indices, tokens)
 
 
 @dataclass(frozen=True)
