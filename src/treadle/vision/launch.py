@@ -72,9 +72,9 @@ def train(request: Request) -> Outcome:
     if (world_size := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
         workers.exit_with_parent()
         _check_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-        from treadle.engine.distributed import world_group
+        from treadle.engine.distributed import was_restarted, world_group
 
-        on_rank_zero, restarted = world_group().from_rank_zero, world_group().any(restarted)
+        on_rank_zero, restarted = world_group().from_rank_zero, was_restarted()
     options, base, run_dir, resume = on_rank_zero(lambda: _resolve(request, restarted=restarted, dry=False))
     recipe, importing = Recipe.from_options(options), _gc_paused if request.owns_process else nullcontext
 

@@ -6,6 +6,7 @@ from treadle.engine.distributed.collectives import (
     Group,
     detect_lost_worker,
     select_device,
+    was_restarted,
     world_group,
     write_on_rank_zero,
 )

@@ -21,6 +21,7 @@ from torch.distributed.rendezvous import rendezvous
 from treadle.engine import hardware
 from treadle.engine.core import copy_into, pytree
 from treadle.engine.distributed.buckets import FlatBuffer, TensorSpec, make_buckets
+from treadle.engine.distributed.restarts import agree_on_attempt
 from treadle.errors import InputError, UnsupportedError
 
 TIMEOUT = timedelta(minutes=10)
@@ -28,6 +29,7 @@ TIMEOUT = timedelta(minutes=10)
 
 _GLOO_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 _GLOO_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_RESTARTED = "treadle/restarted"
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
 _GROUPS: list["Group"] = []  # An operator cannot take a Group as an argument, so it takes an index into this list.
@@ -174,6 +176,12 @@ def world_group() -> Group:
     return _world(dist.group.WORLD) if dist.is_initialized() else SINGLE_PROCESS
 
 
+def was_restarted() -> bool:
+    """Return whether torchrun has restarted the job, after a failure on any host or a change of membership."""
+    counted = world_group().any(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0)
+    return counted or (dist.is_initialized() and dist.group.WORLD.get_group_store().check([_RESTARTED]))  # type: ignore[union-attr]
+
+
 def select_device(device: torch.device | str | None) -> torch.device:
     """Return this process's device. With several processes, also make a GPU current, since collectives use that one."""
     chosen = hardware.default_device() if device is None else torch.device(device)
@@ -225,10 +233,11 @@ def _init_process_group() -> None:
             raise InputError(f"this host has {processes} processes but {gpus} GPUs; start at most one process per GPU")
         torch.cuda.set_device(device)
     store, rank, size = next(rendezvous("env://", timeout=TIMEOUT))
-    # Use a new key prefix after each restart, because torchrun's store still holds the dead processes' addresses.
-    attempt = (store.add("treadle/joined", 1) - 1) // size
-    store = dist.PrefixStore(f"treadle/{attempt}", store)  # type: ignore[attr-defined]
+    starts = agree_on_attempt(store, size, TIMEOUT)
+    store = dist.PrefixStore(f"treadle/attempt/{starts}", store)  # type: ignore[attr-defined]
     dist.init_process_group(_backend(), store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    if starts > size:
+        dist.group.WORLD.get_group_store().set(_RESTARTED, "")  # type: ignore[union-attr]
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
