@@ -27,17 +27,17 @@ PUBLIC_NAMES = {
         ClipNormSettings CommGroup CommGroupType ConstSGD DataFlow DataType DeviceConnectionType DeviceInfo
         DeviceManager DeviceSelectionCriterion DeviceType ExchangeStrategy ExecutionPhaseIOSchedule
         ExecutionPhaseSchedule ExecutionPhaseSettings InferenceSession InitType InputSettings InputShapeInfo
-        MeanReductionStrategy MergeVarUpdateType Optimizer OptimizerValue OutOfMemoryException Patterns PatternsLevel
-        PyStepIO PyStepIOCallback PyWeightsIO RecomputationType RecomputeType ReductionType ReplicatedStreamMode
-        ReplicatedTensorSharding SGD SGDAccumulatorAndMomentum ScatterReduction SessionOptions SubgraphCopyingStrategy
-        SyncPattern SyntheticDataMode TensorInfo TensorLocation TensorLocationSettings TensorStorage TileSet
-        TrainingSession VariableRetrievalMode VariableSettings VirtualGraphMode WeightDecayMode defaultAiOnnxOpset
-        getLogger packageHash popart_exception popart_internal_exception popart_runtime_error
-        poplar_application_runtime_error poplar_exception poplar_runtime_error poplibs_exception reservedAccl1Prefix
-        reservedAccl2Prefix reservedAccl3Prefix reservedAcclPrefix reservedAccumPrefix
-        reservedDefaultScaledLearningRate0Prefix reservedDefaultWeightDecayScaleFactor0Prefix reservedGradientPrefix
-        reservedLossScalingPrefix reservedRestoredPrefix reservedStepPrefix reservedUpdatedVarPrefix versionNumber
-        versionString
+        Instrumentation MeanReductionStrategy MergeVarUpdateType Optimizer OptimizerValue OutOfMemoryException
+        Patterns PatternsLevel PyStepIO PyStepIOCallback PyWeightsIO RecomputationType RecomputeType ReductionType
+        ReplicatedCollectivesSettings ReplicatedStreamMode ReplicatedTensorSharding SGD SGDAccumulatorAndMomentum
+        ScatterReduction SessionOptions SubgraphCopyingStrategy SyncPattern SyntheticDataMode TensorInfo
+        TensorLocation TensorLocationSettings TensorStorage TileSet TrainingSession VariableRetrievalMode
+        VariableSettings VirtualGraphMode WeightDecayMode defaultAiOnnxOpset getLogger packageHash popart_exception
+        popart_internal_exception popart_runtime_error poplar_application_runtime_error poplar_exception
+        poplar_runtime_error poplibs_exception reservedAccl1Prefix reservedAccl2Prefix reservedAccl3Prefix
+        reservedAcclPrefix reservedAccumPrefix reservedDefaultScaledLearningRate0Prefix
+        reservedDefaultWeightDecayScaleFactor0Prefix reservedGradientPrefix reservedLossScalingPrefix
+        reservedRestoredPrefix reservedStepPrefix reservedUpdatedVarPrefix versionNumber versionString
     """,
 }
 SCRIPT = """

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from popart import prefixes
 from popart.errors import popart_exception
+from popart.host_weights import check_same_spec
 from popart.session_parts import SessionParts
 from popart.tensor_info import TensorInfo
 from popart.update import SessionOptimizer
@@ -21,6 +22,8 @@ class DeviceTensors:
 
     def __init__(self, parts: SessionParts) -> None:
         self._ids, self._model, self._program = parts.ids, parts.model, parts.program
+        self.not_transferred: set[str] = set()
+        """The accumulators and optimizer state that a saved model may have, but this session keeps off the host."""
 
     def info(self, id: str) -> TensorInfo:
         prefix, name = self._ids.parse(id)
@@ -33,7 +36,7 @@ class DeviceTensors:
         return self._program.tensors
 
     def upload(self, tensors: Tensors) -> None:
-        self._program.upload({name: tensors[name] for name in self._model.initializers})
+        self._program.upload({name: tensors[name] for name in self._model.initializers.keys() - self.not_transferred})
 
 
 class TrainingDeviceTensors(DeviceTensors):
@@ -41,7 +44,17 @@ class TrainingDeviceTensors(DeviceTensors):
 
     def __init__(self, parts: SessionParts, optimizer: SessionOptimizer) -> None:
         super().__init__(parts)
-        self._optimizer, self._accumulates = optimizer, parts.counts.accumulation > 1
+        self._optimizer, state, options = optimizer, optimizer.state(), parts.options
+        no_sums, no_state = options.disableGradAccumulationTensorStreams, options.disableOptimizerStateTensorStreams
+        # SGD's Combined tensor (`ACCL`) is both the accumulator and the state, so only both options keep it back.
+        self.not_transferred |= {id for id in state if no_state and (no_sums or not id.startswith(prefixes.ACCL))}
+        for id in self.not_transferred & self._model.initializers.keys():
+            check_same_spec(id, state[id], self._model.initializers[id].to(state[id].dtype))
+            state[id].copy_(self._model.initializers[id])
+        for name in self._model.weights:
+            self.not_transferred.add(prefixes.ACCL + prefixes.ACCUMULATOR + name)
+            if no_sums or parts.counts.accumulation == 1 or prefixes.ACCL + name in state:
+                self.not_transferred.add(prefixes.ACCUMULATOR + name)
         if any(self._ids.parse(anchor).prefix == prefixes.ACCUMULATOR for anchor in parts.flow.anchors()):
             optimizer.gradients = {}
 
@@ -50,7 +63,7 @@ class TrainingDeviceTensors(DeviceTensors):
         if not prefix:
             return super().info(id)
         if prefix != prefixes.GRADIENT:
-            tensor = self._read(id, self.tensors())
+            tensor = self._read(id, self._program.tensors | self._optimizer.state())
             return TensorInfo(tensor.dtype, tensor.shape)
         info = self._model.info(self._ids.require(name, repr(id)))
         if name not in self._model.differentiable or not info.torch.is_floating_point:
@@ -59,14 +72,16 @@ class TrainingDeviceTensors(DeviceTensors):
 
     def tensors(self) -> Tensors:
         """Add the optimizer's state and, as in PopART, the gradient accumulators, which are zero between updates."""
-        weights = self._program.weights() if self._accumulates else {}
+        weights = self._program.weights()
         zeros = {prefixes.ACCUMULATOR + name: x.new_zeros(()).expand(x.shape) for name, x in weights.items()}
-        return self._program.tensors | zeros | self._optimizer.state()
+        tensors = self._program.tensors | zeros | self._optimizer.state()
+        return {id: tensor for id, tensor in tensors.items() if id not in self.not_transferred}
 
     def upload(self, tensors: Tensors) -> None:
         super().upload(tensors)
         for name, tensor in self._optimizer.state().items():
-            tensor.copy_(tensors[name])
+            if name not in self.not_transferred:
+                tensor.copy_(tensors[name])
 
     def snapshot(self, ids: Iterable[str]) -> Tensors:
         """Return copies of weights, accumulators or optimizer state, as of the last update."""

@@ -28,6 +28,7 @@ ExchangeStrategy = _enum("ExchangeStrategy", "JustInTime OverlapInnerLoop Overla
 ExecutionPhaseIOSchedule = _enum("ExecutionPhaseIOSchedule", "Preload OnDemand")
 ExecutionPhaseSchedule = _enum("ExecutionPhaseSchedule", "Interleaving Batch BatchClusteredIO")
 InitType = _enum("InitType", "NoInit Zero")
+Instrumentation = _enum("Instrumentation", "Outer Inner")
 MeanReductionStrategy = _enum("MeanReductionStrategy", "Running Post")
 MergeVarUpdateType = _enum("MergeVarUpdateType", "Off All AutoLoose AutoTight")
 PatternsLevel = _enum("PatternsLevel", "NoPatterns Minimal Default All")

@@ -36,6 +36,9 @@ _BINARY = ("Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXnor", "BitwiseXor", "Fmo
 SIGNATURES = {
     **{name.lower(): _Signature(name) for name in _UNARY},
     **{name.lower(): _Signature(name, (2, 2)) for name in _BINARY},
+    "batchnormalization": _Signature(
+        "BatchNormalization", (5, 5), {"num_outputs": REQUIRED, "epsilon": 1e-5, "momentum": 0.9}
+    ),
     "bucketize": _Signature("Bucketize", (2, 2), {"right": False}),
     "call": _Signature("Call", (0, 2**31), {"num_outputs": REQUIRED, "callee": REQUIRED}),
     "ctcloss": _Signature("Ctc", (4, 4), _MEAN | {"blank": 0, "outDataType": "UNDEFINED", "zeroInfinity": False}),
@@ -67,7 +70,7 @@ SIGNATURES = {
     "slice": _Signature("Slice", (1, 1), {"ends": REQUIRED, "starts": REQUIRED, "axes": None}),
     "subsample": _Signature("Subsample", (1, 1), {"strides": REQUIRED}),
 }
-_FLOAT = ("epsilon", "increment", "lambda", "modulus", "ratio", "scale", "scale0", "scale1")
+_FLOAT = ("epsilon", "increment", "lambda", "modulus", "momentum", "ratio", "scale", "scale0", "scale1")
 _INTS = ("axes", "dimensions", "ends", "shape", "sizes", "starts", *_WINDOWS)
 _KINDS = dict.fromkeys(_FLOAT, AttributeProto.FLOAT) | dict.fromkeys(_INTS, AttributeProto.INTS)
 
@@ -104,11 +107,13 @@ class AiGraphcore:
             bound["title"] = bound["title"] or inputs[0]
         if method == "ctcloss" and bound["outDataType"] == "UNDEFINED":
             del bound["outDataType"]
+        if method == "batchnormalization" and not 1 <= count <= 5:
+            raise popart_exception(f"BatchNormalization cannot have {count} outputs; use 1 to infer, or 5 to train")
         if method == "subsample" and min(bound["strides"], default=1) < 1:
             raise popart_exception(f"Subsample needs positive strides, not {bound['strides']}")
         attributes = {key: _attribute_value(method, key, value) for key, value in bound.items() if value is not None}
         outputs = self._builder._add_node(signature.op_type, inputs, count, attributes, name, DOMAIN, _KINDS)
-        return outputs if method in ("call", "multiconv") or count > 1 else outputs[0]
+        return outputs if method in ("batchnormalization", "call", "multiconv") or count > 1 else outputs[0]
 
 
 def _attribute_value(method: str, key: str, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Collection
 
 import torch
 from onnx import ModelProto, helper
@@ -21,14 +22,14 @@ class HostWeights:
 
     _downloaded: Tensors
 
-    def __init__(self, model: Model, on_device: Tensors, *, constant: bool) -> None:
-        self._proto = model.proto
+    def __init__(self, model: Model, on_device: Tensors, not_transferred: Collection[str], *, constant: bool) -> None:
+        self._proto, self._not_transferred = model.proto, not_transferred
         self.download({name: x for name, x in on_device.items() if name not in model.initializers})
-        self.tensors = self._downloaded | model.initializers
+        self.tensors = self._downloaded | {id: x for id, x in model.initializers.items() if id not in not_transferred}
         self._constant, self.uploaded = constant, False
         # A saved model's initializers include optimizer state. Check only the shapes, because the dtype may differ.
         for name in on_device.keys() & model.initializers.keys():
-            _check_same_spec(name, on_device[name], model.initializers[name].to(on_device[name].dtype))
+            check_same_spec(name, on_device[name], model.initializers[name].to(on_device[name].dtype))
         self._downloaded = dict(self.tensors)
 
     def download(self, on_device: Tensors) -> None:
@@ -52,8 +53,8 @@ class HostWeights:
             if tensor.name in self.tensors:
                 with as_popart_errors():
                     new[tensor.name] = StoredTensor(tensor.name, tensor).read()
-                _check_same_spec(tensor.name, self.tensors[tensor.name], new[tensor.name])
-            elif not ignore_unknown:
+                check_same_spec(tensor.name, self.tensors[tensor.name], new[tensor.name])
+            elif not ignore_unknown and tensor.name not in self._not_transferred:
                 hint = did_you_mean(tensor.name, self.tensors)
                 raise popart_exception(f"resetHostWeights: the session has no weight {tensor.name!r}{hint}")
         self.tensors |= new
@@ -63,6 +64,10 @@ class HostWeights:
         """Adopt the last download as the host's weights, and save the model with them."""
         self.tensors = dict(self._downloaded)
         model, rest = copy.deepcopy(self._proto), dict(self.tensors)
+        # Drop what the session was loaded with and has not downloaded, because it no longer goes with the weights.
+        for entries in model.graph.initializer, model.graph.input:
+            for index in reversed([i for i, entry in enumerate(entries) if entry.name in self._not_transferred]):
+                del entries[index]
         for tensor in model.graph.initializer:
             StoredTensor(tensor.name, tensor).write(rest.pop(tensor.name))
         for name, values in rest.items():
@@ -86,7 +91,7 @@ class HostWeights:
             raise popart_exception(f"{method} needs constantWeights to be off in an inference session")
 
 
-def _check_same_spec(name: str, current: torch.Tensor, loaded: torch.Tensor) -> None:
+def check_same_spec(name: str, current: torch.Tensor, loaded: torch.Tensor) -> None:
     if (current.dtype, current.shape) != (loaded.dtype, loaded.shape):
         expected, found = (TensorInfo(x.dtype, x.shape) for x in (current, loaded))
         raise popart_exception(f"{name!r} is {expected} in the session, but {found} in the model")

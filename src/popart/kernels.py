@@ -1,5 +1,6 @@
 """The operators of the domain ai.graphcore."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.onnx.operators import arithmetic, convolution, indexing, layout, windows
+from treadle.onnx.operators import arithmetic, convolution, indexing, layout, normalization, windows
 from treadle.onnx.registry import CALLS, operator
 
 DOMAIN = "ai.graphcore"
@@ -136,21 +137,64 @@ def nll_loss(
     x: Tensor, labels: Tensor, *, reduction: _Reduction, ignoreIndex: int | None = None, inputIsLogProbability: int = 0
 ) -> Tensor:
     """Negative log likelihood. An out-of-range label picks the value 0 instead of raising, and gives no gradient."""
+    picked = x.where(_one_hot(labels, x), 0).sum(-1)
+    return _reduced_by_label(
+        -picked if inputIsLogProbability else _negative_log(picked), labels, reduction, ignoreIndex
+    )
+
+
+@graphcore("SoftmaxNll")
+def nll_loss_of_softmax(
+    p: Tensor,
+    labels: Tensor,
+    logits: Tensor,
+    *,
+    reduction: _Reduction,
+    ignoreIndex: int | None = None,
+    axis: int,
+    flattens: bool,
+    anchored: bool,
+) -> Tensor:
+    """`nll_loss` of `p = softmax(logits)`, which gives the logits the gradient p - onehot however small p is.
+
+    `axis` is the softmax's, and `flattens` says that it also spans the later axes. `anchored` says that the gradient of
+    `p` is wanted. It is otherwise left out, because it can overflow float16.
+    """
+    axis = range(p.ndim)[axis]
+    if not (math.prod(p.shape[axis:-1]) == 1 if flattens else axis == p.ndim - 1):  # Not a softmax over the classes.
+        return nll_loss(p, labels, reduction=reduction, ignoreIndex=ignoreIndex)
+    one_hot = _one_hot(labels, p)
+    picked = (p if anchored else p.detach()).where(one_hot, 0).sum(-1)
+    gradient = p.detach() - one_hot.to(p.dtype)
+    if anchored:  # The gradient of `p` goes on to the logits, so add only the share that its floor cuts off.
+        gradient = gradient * (1 - picked.detach() / _floors(p)[1]).clamp(min=0).unsqueeze(-1)
+    zeros = (logits - logits.detach()).nan_to_num(0)  # A masked logit is -inf.
+    return _reduced_by_label(_negative_log(picked) + (zeros * gradient).sum(-1), labels, reduction, ignoreIndex)
+
+
+def _one_hot(labels: Tensor, x: Tensor) -> Tensor:
+    """Return a mask of `x`. Gathering is avoided, because its gradient is a scatter, which the compiler cannot fuse."""
     if labels.shape != x.shape[:-1] or labels.is_floating_point():
         raise ValueError(f"the labels must be integers of shape {list(x.shape[:-1])}")
-    labels = labels.long()
-    # Mask and sum instead of gathering, because a gather's gradient is a scatter, which the compiler cannot fuse.
-    picked = x.where(torch.arange(x.shape[-1], device=x.device) == labels.unsqueeze(-1), 0).sum(-1)
-    if inputIsLogProbability:
-        losses = -picked
-    else:
-        # The value is -log(max(p, value_floor)), and the gradient is -1 / max(p, gradient_floor).
-        value_floor, gradient_floor = (6.104e-5, 6.104e-5) if x.dtype == torch.float16 else (1e-7, 1e-10)
-        detached = picked.detach()
-        losses = (detached - picked) / detached.clamp(min=gradient_floor) - detached.clamp(min=value_floor).log()
-    if ignoreIndex is None:
+    return torch.arange(x.shape[-1], device=x.device) == labels.long().unsqueeze(-1)
+
+
+def _floors(p: Tensor) -> tuple[float, float]:
+    """Return the least probability that the loss uses for its value, and for its gradient."""
+    return (6.104e-5, 6.104e-5) if p.dtype == torch.float16 else (1e-7, 1e-10)
+
+
+def _negative_log(p: Tensor) -> Tensor:
+    """Return -log(max(p, value_floor)), with the gradient -1 / max(p, gradient_floor)."""
+    (value_floor, gradient_floor), detached = _floors(p), p.detach()
+    value = -detached.clamp(min=value_floor).log()
+    return value + (detached - p) / detached.clamp(min=gradient_floor) if p.requires_grad else value
+
+
+def _reduced_by_label(losses: Tensor, labels: Tensor, reduction: _Reduction, ignored: int | None) -> Tensor:
+    if ignored is None:
         return _reduced(losses, reduction)
-    kept = labels != ignoreIndex
+    kept = labels.long() != ignored
     return _reduced(losses.where(kept, 0), reduction, kept.sum().clamp(min=1))
 
 
@@ -172,6 +216,28 @@ def ctc_loss(
     integers = (targets.long(), lengths.long(), target_lengths.long())
     loss = F.ctc_loss(_at_least_float32(x), *integers, blank, reduction.lower(), bool(zeroInfinity))
     return loss.to(outDataType or x.dtype)
+
+
+@graphcore("BatchNormalization")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training: bool | None,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    """ONNX's operator, except that the running variance follows the batch's unbiased variance, as in PyTorch."""
+    y, new_mean, new_variance, used_mean, used_variance = normalization.batch_norm(
+        x, scale, shift, mean, variance, epsilon=epsilon, momentum=momentum, training=training, outputs=outputs
+    )
+    if training and (count := math.prod([len(x), *x.shape[2:]])) > 1:
+        new_variance = new_variance + used_variance * ((1 - momentum) / (count - 1))
+    return y, new_mean, new_variance, used_mean, used_variance
 
 
 @graphcore("GroupNormalization")

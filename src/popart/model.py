@@ -1,6 +1,6 @@
 """A session's model: the part of the graph that it runs, and each tensor's shape, type and role."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,11 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from popart.errors import as_popart_errors, popart_exception
 from popart.interpreter import ShapeInference, placeholder
 from popart.kernels import DOMAIN
+from popart.options import Patterns
+from popart.prefixes import GRADIENT
+from popart.rewrites import crop_transposed_convolutions_at_the_end, softmax_grad_direct
 from popart.subgraph_weights import hoist_initializers
+from popart.tensor_ids import ParsedId
 from popart.tensor_info import InputShapeInfo, TensorInfo
 from treadle.onnx import files, registry
 from treadle.onnx.graph import Graph, Node, walk_protos
@@ -52,17 +56,27 @@ def parse_model(model: ModelProto, outputs: Sequence[str] | None = None) -> tupl
         for attr in hidden:
             attr.name = attr.name[2:]
     check_supported(graph)
+    crop_transposed_convolutions_at_the_end(graph)
     return graph, stored
 
 
 class Model:
     def __init__(
-        self, proto: ModelProto, wanted: Sequence[str], loss: str | None, shapes: InputShapeInfo, *, strided: bool
+        self,
+        proto: ModelProto,
+        anchored: Sequence[ParsedId],
+        loss: str | None,
+        shapes: InputShapeInfo,
+        patterns: Patterns,
+        *,
+        strided: bool,
     ) -> None:
-        """Keep only the nodes needed for the `wanted` tensors, the loss, printing and batch norm statistics."""
+        """Keep only the nodes needed for the `anchored` tensors, the loss, printing and batch norm statistics."""
         self.proto, self.loss = proto, loss
         effects = [node.output[0] for node in proto.graph.node if _has_side_effects(node)]
-        self.graph, self.stored = parse_model(proto, [*wanted, *filter(None, [loss]), *effects])
+        self.graph, self.stored = parse_model(proto, [*(x.name for x in anchored), *filter(None, [loss]), *effects])
+        if loss and patterns.SoftMaxGradDirect:
+            self.graph = softmax_grad_direct(self.graph, {x.name for x in anchored if x.prefix == GRADIENT})
         for node in self.graph.walk():
             if (node.domain, node.op_type) == (DOMAIN, "GroupNormalization"):
                 node.attributes["strided"] = int(strided)
@@ -76,7 +90,11 @@ class Model:
 
         floats = [name for name, tensor in self.initializers.items() if tensor.is_floating_point()]
         self.statistics = find_statistics(self.graph, floats, lambda node: len(node.outputs) > 1)[0] if loss else []
-        self.differentiable: Collection[str] = tensors_with_gradient(self.graph, loss) if loss else ()
+        self.differentiable = tensors_with_gradient(self.graph, loss) if loss else set()
+        # Each output of a batch norm has a gradient if one has. It is zero for those that the loss does not use.
+        for node in self.graph.nodes:
+            if node.op_type == "BatchNormalization" and not self.differentiable.isdisjoint(node.outputs):
+                self.differentiable.update(filter(None, node.outputs))
         self.weights = [name for name in floats if name in self.differentiable and name not in self.statistics]
         self._infos: dict[str, TensorInfo] = {}
         self._infer_shapes(self.graph, self.constants)

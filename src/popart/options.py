@@ -85,6 +85,13 @@ AutomaticLossScalingSettings = _record(
     thresholdUpperCountProportion=1e-7,
     updatePeriod=1,
 )
+ReplicatedCollectivesSettings = _record(
+    "ReplicatedCollectivesSettings",
+    prepareScheduleForMergingCollectives=False,
+    mergeAllReduceCollectives=False,
+    mergeReduceScatterCollectives=False,
+    mergeAllGatherCollectives=False,
+)
 
 BEHAVIOUR: dict[str, Any] = {
     "enableReplicatedGraphs": False,
@@ -103,9 +110,11 @@ BEHAVIOUR: dict[str, Any] = {
     "virtualGraphMode": enums.VirtualGraphMode.Off,
     "enablePrefetchDatastreams": True,
     "enableDistributedReplicatedGraphs": False,
+    "disableGradAccumulationTensorStreams": False,
+    "disableOptimizerStateTensorStreams": False,
     "compile": "auto",
 }
-_OFF = """aliasZeroCopy decomposeGradSum disableGradAccumulationTensorStreams dotOpNames enableEngineCaching
+_OFF = """aliasZeroCopy decomposeGradSum dotOpNames enableEngineCaching
 enableEfficientOverlapIOTopoCons enableExplicitMainLoops enableInplaceAmbiguityChecking enableLoadAndOffloadRNGState
 enableNonStableSoftmax enableSerializedMatmuls enableStableNorm ensureFp32LossScaleTensor explicitRecomputation
 exportPoplarComputationGraph exportPoplarVertexGraph groupHostSync instrumentWithHardwareCycleCounter opxAliasChecking
@@ -135,6 +144,7 @@ HINTS: dict[str, Any] = {
     "executionPhaseSettings": ExecutionPhaseSettings(),
     "finalDotOp": 10_000,
     "firstDotOp": 0,
+    "hardwareInstrumentations": {enums.Instrumentation.Outer},
     "kahnTieBreaker": "greedy",
     "logDir": "",
     "looseThresholdAtPeak": 8000,
@@ -145,6 +155,7 @@ HINTS: dict[str, Any] = {
     "outlineSequenceBreakCost": 10_000.0,
     "outlineThreshold": 1.0,
     "partialsTypeMatMuls": "",
+    "replicatedCollectivesSettings": ReplicatedCollectivesSettings(),
     "subgraphCopyingStrategy": enums.SubgraphCopyingStrategy.OnEnterAndExit,
     "swapLimitScheduler": 1_000_000_000,
     "timeLimitScheduler": 1e9,
@@ -177,20 +188,20 @@ class InputSettings:
 
 
 class Patterns:
-    """PopART's graph rewrites, which change no result. Any pattern name is accepted and stored, with no effect."""
+    """PopART's graph rewrites. Any name is accepted, in any case. Only SoftMaxGradDirect changes a result."""
 
     def __init__(self, level: Any = enums.PatternsLevel.Default, *, patterns: Any = None) -> None:
         level = level if patterns is None else patterns
         listed = not isinstance(level, enums.PatternsLevel)
         vars(self)["_default"] = not listed and level >= enums.PatternsLevel.Default
-        vars(self)["_chosen"] = dict.fromkeys(level, True) if listed else {}
+        vars(self)["_chosen"] = dict.fromkeys(map(str.lower, level), True) if listed else {}
 
     def enablePattern(self, name: str, enable: bool) -> "Patterns":
-        vars(self)["_chosen"][name] = bool(enable)
+        vars(self)["_chosen"][name.lower()] = bool(enable)
         return self
 
     def isPatternEnabled(self, name: str) -> bool:
-        return vars(self)["_chosen"].get(name, vars(self)["_default"])
+        return vars(self)["_chosen"].get(name.lower(), vars(self)["_default"])
 
     def enableRuntimeAsserts(self, enable: bool) -> "Patterns":
         return self

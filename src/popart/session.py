@@ -1,7 +1,9 @@
 """`InferenceSession` and `TrainingSession`. They validate the user's arguments, and run the engine's `Loop`."""
 
 import os
+import struct
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -37,7 +39,7 @@ class Session(ABC):
         self._options, self._loop, self._on_device = parts.options, parts.loop, on_device
         self._anchors = Anchors(flow, {name: on_device.info(name) for name in flow.anchors()}, counts)
         self._sources = {anchor: output_name(parsed) for anchor, parsed in parts.per_pass.items()}
-        self._host = HostWeights(model, on_device.tensors(), constant=constant)
+        self._host = HostWeights(model, on_device.tensors(), on_device.not_transferred, constant=constant)
         self._feeds = InputFeeds(model, counts, parts.device)
         self._synthetic = self._options.syntheticDataMode != SyntheticDataMode.Off
         self._batch = self._feeds.synthetic(self._options.syntheticDataMode) if self._synthetic else []
@@ -77,10 +79,24 @@ class Session(ABC):
 
     def setRandomSeed(self, seedValue: int) -> None:
         self._require_prepared("setRandomSeed")
-        self._loop.train_state.seed, self._loop.train_state.micro_steps = int(seedValue), 0
+        self._loop.train_state.seed, self._loop.train_state.micro_steps = int(seedValue) % 2**64, 0
 
     def getRandomSeed(self) -> int:
         return self._loop.train_state.seed
+
+    def getRNGState(self) -> list[int]:
+        """Return the seed and the count of micro-steps, which decide all random numbers, as four 32-bit words."""
+        self._require_prepared("getRNGState")
+        state = self._loop.train_state
+        return list(struct.unpack("<4I", struct.pack("<2Q", state.seed, state.micro_steps)))
+
+    def setRNGState(self, rngValue: Sequence[int]) -> None:
+        self._require_prepared("setRNGState")
+        try:
+            packed = struct.pack("<4I", *rngValue)
+        except struct.error as error:
+            raise popart_runtime_error(f"setRNGState takes the 4 words that getRNGState returns: {error}") from None
+        self._loop.train_state.seed, self._loop.train_state.micro_steps = struct.unpack("<2Q", packed)
 
     def weightsFromHost(self) -> None:
         """Under torchrun, every process uploads rank 0's weights."""
@@ -128,11 +144,10 @@ class InferenceSession(Session):
         userOptions: SessionOptions | None = None,
         name: str = "inference",
     ) -> None:
-        require("patterns", patterns, Patterns, optional=True)
         if isinstance(dataFlow, DataFlow) and not dataFlow.nAnchors():
             raise popart_exception("an inference session needs at least one anchor")
         with as_popart_errors():
-            parts = SessionParts(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, userOptions)
+            parts = SessionParts(fnModel, dataFlow, None, deviceInfo, inputShapeInfo, patterns, userOptions)
             super().__init__(parts, DeviceTensors(parts), constant=parts.options.constantWeights)
 
     def _execute(self, infeed: Infeed, collector: AnchorCollector) -> None:
@@ -158,9 +173,8 @@ class TrainingSession(Session):
         userOptions: SessionOptions | None = None,
         name: str = "training",
     ) -> None:
-        require("patterns", patterns, Patterns, optional=True)
         with as_popart_errors():
-            parts = SessionParts(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, userOptions)
+            parts = SessionParts(fnModel, dataFlow, loss or "", deviceInfo, inputShapeInfo, patterns, userOptions)
             options, counts = parts.options, parts.counts
             require("optimizer", optimizer, Optimizer)
             for id in sorted(optimizer.values["learningRate"].specific.keys() - parts.model.initializers.keys()):

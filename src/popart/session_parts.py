@@ -13,7 +13,7 @@ from popart.devices import DeviceInfo
 from popart.enums import DeviceType, ReductionType, VirtualGraphMode
 from popart.errors import popart_exception, require
 from popart.model import Model, read_model
-from popart.options import SessionOptions
+from popart.options import Patterns, SessionOptions
 from popart.program import SessionProgram
 from popart.tensor_ids import TensorIds
 from popart.tensor_info import InputShapeInfo
@@ -35,12 +35,14 @@ class SessionParts:
         loss: str | None,
         device: DeviceInfo,
         shapes: InputShapeInfo | None,
+        patterns: Patterns | None,
         options: SessionOptions | None,
     ) -> None:
         if not isinstance(device, DeviceInfo):
             raise popart_exception(f"deviceInfo must come from a DeviceManager, but is {device!r}")
         require("dataFlow", flow, DataFlow)
         require("inputShapeInfo", shapes, InputShapeInfo, optional=True)
+        require("patterns", patterns, Patterns, optional=True)
         require("userOptions", options, SessionOptions, optional=True)
         self.flow = flow
         self.options = options = copy.copy(options or SessionOptions())
@@ -49,7 +51,8 @@ class SessionParts:
         if loss is not None:
             self.ids.require(loss, f"the loss {loss!r}")
         wanted, strided = self.ids.to_compute(flow.anchors()), options.groupNormStridedChannelGrouping
-        self.model = model = Model(proto, wanted, loss, shapes or InputShapeInfo(), strided=strided)
+        shapes, patterns = shapes or InputShapeInfo(), patterns or Patterns()
+        self.model = model = Model(proto, wanted, loss, shapes, patterns, strided=strided)
         self.per_pass = self.ids.per_pass(flow.anchors(), [*model.weights, *model.statistics])
         self.program = SessionProgram(model, self.per_pass.values(), pipelined=options.enablePipelining)
 

@@ -44,10 +44,12 @@ class TensorIds:
             raise popart_exception(f"{what} is not a tensor of the model{did_you_mean(str(name), self._names)}")
         return name
 
-    def to_compute(self, anchors: Iterable[str]) -> list[str]:
-        """Return the graph's tensors whose values or gradients are among the anchors."""
-        wanted = [anchor for anchor in anchors if self.parse(anchor).prefix in ("", prefixes.GRADIENT)]
-        return [self.require(self.parse(anchor).name, f"the anchor {anchor!r}") for anchor in wanted]
+    def to_compute(self, anchors: Iterable[str]) -> list[ParsedId]:
+        """Return the anchors that are values or gradients of the graph's tensors."""
+        wanted = {anchor: x for anchor in anchors if (x := self.parse(anchor)).prefix in ("", prefixes.GRADIENT)}
+        for anchor, parsed in wanted.items():
+            self.require(parsed.name, f"the anchor {anchor!r}")
+        return list(wanted.values())
 
     def per_pass(self, anchors: Iterable[str], variables: Iterable[str]) -> dict[str, ParsedId]:
         """Return the anchors read per micro-batch: gradients, and graph tensors other than the trained `variables`."""

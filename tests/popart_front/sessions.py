@@ -10,15 +10,15 @@ def options(replicas=1, accumulation=1, **others):
     return popart.SessionOptions(replicatedGraphCount=replicas, accumulationFactor=accumulation, **flags, **others)
 
 
-def session_for(model, anchors, loss=None, optimizer=None, batches=1, ipus=1, **settings):
+def session_for(model, anchors, loss=None, optimizer=None, batches=1, ipus=1, patterns=None, **settings):
     """Return a session that is ready to run. `model` is a builder, bytes or a path, and `anchors` a list or a dict."""
     source = model.getModelProto() if isinstance(model, popart.Builder) else model
     flow, device = popart.DataFlow(batches, anchors), popart.DeviceManager().acquireAvailableDevice(ipus)
     if loss is None:
-        session = popart.InferenceSession(source, flow, device, userOptions=options(**settings))
+        session = popart.InferenceSession(source, flow, device, None, patterns, options(**settings))
     else:
         optimizer = optimizer or popart.ConstSGD(0.1)
-        session = popart.TrainingSession(source, flow, loss, optimizer, device, userOptions=options(**settings))
+        session = popart.TrainingSession(source, flow, loss, optimizer, device, None, patterns, options(**settings))
     session.prepareDevice()
     session.weightsFromHost()
     return session

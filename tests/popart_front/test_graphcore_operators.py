@@ -137,7 +137,7 @@ def test_float16_stays_float16():
 
 
 def test_every_operator_is_tested():
-    others = {"bucketize", "call", "ctcloss", "detach", "init", "multiconv", "shapeddropout"}
+    others = {"batchnormalization", "bucketize", "call", "ctcloss", "detach", "init", "multiconv", "shapeddropout"}
     assert {case[0] for case in CASES} | BITWISE.keys() | others == SIGNATURES.keys()
 
 

@@ -26,6 +26,8 @@ def test_options_have_fixed_fields_and_share_no_defaults():
 def test_hints_change_nothing():
     (builder, loss), inputs = logarithm(), {"x": np.array([2, 3], np.float32)}
     flipped = {name: not value for name, value in HINTS.items() if isinstance(value, bool)}
+    flipped["hardwareInstrumentations"] = {popart.Instrumentation.Outer, popart.Instrumentation.Inner}
+    flipped["replicatedCollectivesSettings"] = popart.ReplicatedCollectivesSettings(mergeAllReduceCollectives=True)
     np.testing.assert_equal(*(run(session_for(builder, ["w"], loss, **hints), inputs) for hints in ({}, flipped)))
 
 

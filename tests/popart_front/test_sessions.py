@@ -46,11 +46,12 @@ def test_replicas_and_accumulation_match_a_plain_loop(accumulation, replicas, re
 
 @pytest.mark.parametrize("outputs", [1, 5])
 @pytest.mark.parametrize("training", [False, True])
-def test_a_batch_norm_uses_the_batch_if_it_has_five_outputs(outputs, training):
+@pytest.mark.parametrize(("opset", "ddof"), [("aiOnnx", 0), ("aiGraphcore", 1)])
+def test_a_batch_norm_uses_the_batch_if_it_has_five_outputs(outputs, training, opset, ddof):
     builder, xs = popart.Builder(), normal(3, 2, 4, 2, 5) + 3
     x = builder.addInputTensor("FLOAT", [4, 2, 5])
     names = [builder.addInitializedInputTensor(np.full(2, value, np.float32)) for value in (2, 0.5, 1, 4)]
-    y = builder.aiOnnx.batchnormalization([x, *names], outputs, momentum=0.75)[0]
+    y = getattr(builder, opset).batchnormalization([x, *names], outputs, momentum=0.75)[0]
     loss = builder.aiGraphcore.l1loss([y], 0.0) if training else None
     session = session_for(builder, [y, names[2]], loss, batches=3, replicas=2)
     anchors, mean, variance = run(session, {x: xs}), np.full(2, 1.0), np.full(2, 4.0)
@@ -60,9 +61,48 @@ def test_a_batch_norm_uses_the_batch_if_it_has_five_outputs(outputs, training):
         expected = (micro_batches - centre) / np.sqrt(spread + 1e-5) * 2 + 0.5
         np.testing.assert_allclose(anchors[y][batch], expected, atol=1e-5)
         if training and outputs == 5:
-            mean, variance = 0.75 * mean + means.mean(0).ravel() / 4, 0.75 * variance + variances.mean(0).ravel() / 4
+            mean = 0.75 * mean + means.mean(0).ravel() / 4
+            variance = 0.75 * variance + micro_batches.var((1, 3), ddof=ddof).mean(0) / 4
         np.testing.assert_allclose(anchors[names[2]][batch], [mean, mean], atol=1e-5)
     np.testing.assert_allclose(weights_of(session, *names[2:]), [mean, variance], atol=1e-5)
+
+
+@pytest.mark.parametrize("opset", ["aiOnnx", "aiGraphcore"])
+@pytest.mark.parametrize("shape", [(4, 2, 3), (0, 2, 3), (0, 0, 0)])
+def test_each_output_of_a_batch_norm_has_a_gradient(opset, shape):
+    builder, xs = popart.Builder(), normal(*shape)
+    x = builder.addInputTensor("FLOAT", shape)
+    names = [builder.addInitializedInputTensor(np.ones(shape[1], np.float32)) for _ in range(4)]
+    y, *statistics = getattr(builder, opset).batchnormalization([x, *names], 5)
+    loss = builder.aiGraphcore.l1loss([y], 0.5, popart.ReductionType.Sum)
+    found = run(session_for(builder, [y, *("Gradient___" + name for name in (x, y, *statistics))], loss), {x: xs})
+    np.testing.assert_array_equal(found["Gradient___" + y], np.sign(found[y]) / 2, strict=True)
+    for name in statistics:
+        assert found["Gradient___" + name].tolist() == [0] * shape[1]
+    if xs.size:
+        leaf = torch.tensor(xs, requires_grad=True)
+        (nn.functional.batch_norm(leaf, None, None, training=True) + 1).abs().sum().div(2).backward()
+        np.testing.assert_allclose(found["Gradient___" + x], leaf.grad, atol=1e-5)
+
+
+def test_the_rng_state_repeats_dropout_and_stochastic_rounding_in_any_session():
+    builder, start = popart.Builder(), np.ones(200, np.float16)
+    (y,) = builder.aiOnnx.dropout([builder.addInitializedInputTensor(start, "w")], 1)
+    loss, sgd = builder.aiGraphcore.identityloss([y], popart.ReductionType.Sum), popart.ConstSGD(1e-4)
+    first, second = (session_for(builder, [y, "w"], loss, sgd, 2, enableStochasticRounding=True) for _ in range(2))
+    first.setRandomSeed(2**64 - 1)
+    earlier, state = run(first, {}), first.getRNGState()
+    assert all(0 <= word < 2**32 for word in state)
+    first.weightsFromHost()
+    expected = run(first, {})
+    assert (expected["w"] != earlier["w"]).any()
+    for session in first, second:
+        session.weightsFromHost()
+        session.setRNGState(np.array(state, np.uint32))
+        np.testing.assert_equal(run(session, {}), expected)
+    for wrong in [*state, 0], [-1, *state[1:]]:
+        with pytest.raises(popart.popart_exception, match="setRNGState takes the 4 words that getRNGState returns"):
+            first.setRNGState(wrong)
 
 
 def test_dropout_differs_by_micro_batch_and_one_seed_repeats_it():

@@ -107,7 +107,7 @@ def test_a_saved_model_resumes_exactly(optimizer, state, accumulation, dtype, tm
     first.modelToHost(path)
     onnx.checker.check_model(path, full_check=True)
     saved = {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
-    assert set(saved) == {"w", *state, *(["Accum___w"] if accumulation > 1 else [])}
+    assert set(saved) == {"w", *state, *(["Accum___w"] if accumulation > 1 and state != ["Accl___w"] else [])}
     np.testing.assert_equal([saved[name] for name in state], weights_of(first, *state))
 
     resumed, reset = made(path), made(builder)
@@ -120,6 +120,60 @@ def test_a_saved_model_resumes_exactly(optimizer, state, accumulation, dtype, tm
     first.modelToHost(path)
     resumed.modelToHost(again := tmp_path / "again.onnx")
     assert onnx.load(again) == onnx.load(path)
+
+
+MOMENTUM = {"defaultMomentum": (0.9, True)}
+SEPARATE = popart.SGD(MOMENTUM, accumulatorAndMomentum=popart.SGDAccumulatorAndMomentum.Separate)
+
+
+def initializers(session, path):
+    session.modelToHost(path)
+    onnx.checker.check_model(path, full_check=True)
+    return {tensor.name for tensor in onnx.load(path).graph.initializer}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "no_sums", "no_state", "saved"),
+    [
+        (SEPARATE, False, False, {"Accum___w", "Accl1___w"}),
+        (SEPARATE, True, False, {"Accl1___w"}),
+        (SEPARATE, False, True, {"Accum___w"}),
+        (popart.Adam({}), True, True, set()),
+        (popart.SGD(MOMENTUM), True, False, {"Accl___w"}),
+        (popart.SGD(MOMENTUM), False, True, {"Accl___w"}),
+        (popart.SGD(MOMENTUM), True, True, set()),
+    ],
+)
+def test_disabled_streams_keep_tensors_out_of_a_saved_model(optimizer, no_sums, no_state, saved, tmp_path):
+    (builder, _, loss), inputs, path = product(), {"x": np.stack([X, X])}, tmp_path / "whole.onnx"
+    run(whole := session_for(builder, ["w"], loss, optimizer, accumulation=2), inputs)
+    whole.modelToHost(path)
+    disabled = {"disableGradAccumulationTensorStreams": no_sums, "disableOptimizerStateTensorStreams": no_state}
+    session = session_for(path, ["w"], loss, optimizer, accumulation=2, **disabled)
+    np.testing.assert_equal(run(session, inputs), run(whole, inputs))
+    assert initializers(session, tmp_path / "model.onnx") == {"w", *saved}
+    session.weightsFromHost()
+    np.testing.assert_equal(run(session, inputs), run(whole, inputs))
+    session.resetHostWeights(path)
+
+
+@pytest.mark.parametrize("name", ["Accum___w", "Accl___Accum___w"])
+def test_a_model_with_a_separate_accumulator_resumes_under_combined_momentum(name, tmp_path):
+    (builder, _, loss), inputs, path = product(), {"x": np.stack([X, X])}, tmp_path / "model.onnx"
+
+    def made(model):
+        return session_for(model, ["w"], loss, popart.SGD(MOMENTUM), accumulation=2)
+
+    run(first := made(builder), inputs)
+    first.modelToHost(path)
+    model = onnx.load(path)
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros(3, np.float32), name))
+    resumed, reset, expected = made(model.SerializeToString()), made(builder), run(first, inputs)
+    reset.resetHostWeights(model.SerializeToString())
+    reset.weightsFromHost()
+    for session in resumed, reset:
+        np.testing.assert_equal(run(session, inputs), expected)
+        assert initializers(session, path) == {"w", "Accl___w"}
 
 
 def test_float16_values_packed_in_pairs_are_read():

@@ -33,6 +33,8 @@ def batch_norm(
     Before opset 14, more than one output means training mode. Opset 6's `is_test` is ignored, because most
     exporters left it at its default.
     """
+    if not x.numel():
+        return x, *(vector.detach() for vector in (mean, variance, mean, variance))
     rows = x if spatial and x.ndim > 1 else x.reshape(len(x), -1)
     dtype = torch.promote_types(x.dtype, torch.float32)
     scale, shift, *old = (vector.reshape(-1).to(dtype) for vector in (scale, shift, mean.detach(), variance.detach()))
