@@ -1,5 +1,6 @@
 """Reads YAML recipe files, and merges options from flags, files and built-in recipes."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from treadle.errors import InputError, did_you_mean, join_or
 from treadle.vision.options.recipe import ALIASES, FORMAT_VERSION, HELD_OUT_SHARE, OPTIONS, Recipe
 from treadle.vision.options.values import Loader
 
+log = logging.getLogger("treadle")
+
 Options = dict[str, Any]
 
 MAX_BYTES = 1 << 18
@@ -19,6 +22,8 @@ GRAPHCORE = "graphcore"
 PLANNED = ("image-size", "resize-mode", "max-images", "tune-depth", "num-epochs", "weight-updates-per-epoch")
 """The options that `--time-limit` chooses, apart from any that the user gives."""
 _GRAPHCORE_FILE = Path("configs.yml")
+# Of its three optimizers, Graphcore's application gives `weight-decay` to sgd only.
+_INSTEAD_OF_WEIGHT_DECAY = {"rmsprop": "l2-regularization", "lars": "weight_decay in optimizer-params"}
 
 # Pairs of options that set the same thing. Giving one discards the other from lower-priority sources.
 _ALTERNATIVES = {"gradient-accumulation-count": "global-batch-size", "pipeline-splits": "pipeline-stages"}
@@ -48,9 +53,23 @@ def gather(name: str | None, config_path: str | None, flags: Mapping[str, Any]) 
     else:
         base, options = None, read(name) if name else {}
     options = merge(options, flags)
+    if config_path is not None:
+        options = _without_unused_weight_decay(options)
     if base == GRAPHCORE and not options.get("dataset-path"):
         options = {"dataset": "cifar10"} | options
     return options, base
+
+
+def _without_unused_weight_decay(options: Options) -> Options:
+    """Drop `weight-decay` where Graphcore's application ignores it. A resumed run then keeps the value that it has."""
+    if not options.keys() >= {"optimizer", "weight-decay"}:
+        return options
+    optimizer, decay = _parsed_value(options, "optimizer"), _parsed_value(options, "weight-decay")
+    if not decay or optimizer not in _INSTEAD_OF_WEIGHT_DECAY:
+        return options
+    advice = _INSTEAD_OF_WEIGHT_DECAY[optimizer]
+    log.warning("weight-decay has no effect on %s in a recipe of Graphcore's application; use %s", optimizer, advice)
+    return {key: value for key, value in options.items() if key != "weight-decay"}
 
 
 def read(name_or_file: str | Path) -> Options:
