@@ -290,10 +290,10 @@ class Run:
         self._on_rank_zero(lambda: page.write(directory.report, title, directory.metrics.read(), job.recipe))
         if (folder := job.recipe.checkpoint_input_dir) and (images := self._images_unseen_by(folder)):
             summary["checkpoints"] = self._validate_checkpoints(folder, images)
-        for logger in self._loop.loggers:
-            logger.on_finish(summary)
         self._on_rank_zero(lambda: directory.write_summary(summary))
         self._on_rank_zero(lambda: directory.clean(job))
+        for logger in self._loop.loggers:
+            logger.on_finish(summary)
         return summary
 
     def _images_unseen_by(self, folder: Path) -> ImageSet | None:

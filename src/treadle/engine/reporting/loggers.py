@@ -104,7 +104,10 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """The account, the project and the mode come from wandb's own settings."""
+    """The account, the project and the mode come from wandb's own settings.
+
+    A run that is closed before `on_finish` has diverged, failed or been stopped, and W&B shows it as failed.
+    """
 
     def __init__(
         self, folder: Path, config: Mapping[str, Any], name: str | None = None, tags: Sequence[str] | None = None
@@ -125,15 +128,20 @@ class WeightsAndBiases:
             )
         except wandb.Error as error:
             raise InputError(f"Weights & Biases cannot start: {error}") from None
+        self._run.define_metric("*", step_metric="updates")
+        self._exit_code = 1
 
     def on_log(self, record: Record) -> None:
-        self._run.log(record, step=record["updates"])
+        # With `step=`, wandb holds a record back until the next step, or with `commit=True` drops a second record of
+        # the same step. `fit` writes two when a logged update also ends an epoch.
+        self._run.log(record, commit=True)
 
     def on_finish(self, summary: Record) -> None:
         self._run.summary.update(summary)
+        self._exit_code = 0
 
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=self._exit_code)
 
 
 def _finite(value: Any) -> Any:
