@@ -20,7 +20,8 @@ from tests.datasets import write_folders
 from treadle.engine import checkpoint
 from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.scoring.class_weights import UNWEIGHTED
-from treadle.vision.scoring.single_label import SingleLabel, SingleLabelScores
+from treadle.vision.scoring.single_label import SingleLabelScores
+from treadle.vision.training.losses import CrossEntropy
 
 RUN = RunDirectory(Path("run"))
 SMALL = [*BRIEF, "--dataset-path", "data", "--precision", "32.32", "--run-dir", "run"]
@@ -113,7 +114,7 @@ def test_the_loss_of_mixed_images_is_that_of_their_soft_targets():
     logits, own, partner, share = torch.randn(5, 3), torch.randint(3, (5,)), torch.randint(3, (5,)), torch.rand(5)
     soft = share[:, None] * torch.eye(3)[own] + (1 - share[:, None]) * torch.eye(3)[partner]
     expected = -((0.8 * soft + 0.2 / 3) * logits.log_softmax(1)).sum(1)
-    torch.testing.assert_close(SingleLabel("abc").loss(logits, (own, partner, share), 0.2, UNWEIGHTED), expected)
+    torch.testing.assert_close(CrossEntropy().of_batch(logits, (own, partner, share), 0.2, UNWEIGHTED), expected)
 
 
 def test_head_lr_factor_scales_only_the_heads_update():

@@ -160,7 +160,7 @@ def test_each_fold_is_scored_with_the_other_folds_thresholds(flags, data, backbo
     folds = np.array([row["fold"] for row in csv.DictReader(io.StringIO(Path("run/split.csv").read_text()))])
     if frozen := "--freeze-backbone" in flags:
         for fold in "12345":
-            expected = thresholds.tune(torch.tensor(stored["outputs"][folds != fold]), true[folds != fold])
+            expected = thresholds.tune(stored["outputs"][folds != fold], true[folds != fold])
             np.testing.assert_allclose(stored["thresholds"][folds == fold] - expected, 0, atol=1e-6)
     else:
         assert metrics("run")[0]["validation_macro_f1"] == summary("run")["validation_macro_f1"]

@@ -15,8 +15,8 @@ from treadle.vision.data.formats import idx
 from treadle.vision.data.loading.augment import UNIFORMS_PER_IMAGE, Augmentation
 from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.data.loading.decode_pool import DecodePool
-from treadle.vision.data.loading.loader import SequentialBatches, TrainingBatches, training_reader
-from treadle.vision.data.loading.reader import ImageReader
+from treadle.vision.data.loading.loader import TrainingBatches, training_reader
+from treadle.vision.data.loading.reader import ImageReader, SequentialBatches
 
 
 @pytest.fixture(scope="module")

@@ -16,13 +16,14 @@ from treadle.vision.scoring.metrics import METRICS
 from treadle.vision.scoring.multi_label import MultiLabel
 from treadle.vision.scoring.regression import Regression, find_grades
 from treadle.vision.scoring.single_label import SingleLabel
+from treadle.vision.training import losses
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 
 def scored(task, outputs, labels):
-    outputs = torch.tensor(outputs, dtype=torch.float32)
+    outputs = np.array(outputs, np.float32)
     scores = task.scores().add(outputs[:1], labels[:1]).add(outputs[1:], labels[1:])
     json.dumps([scores.summary(), scores.by_class()], allow_nan=False)
     return scores
@@ -124,7 +125,7 @@ def test_predictions_of_a_grade_move_towards_whole_numbers_and_keep_their_order(
     labels = np.array([[0, 0, 0, 30], [1, 1.5, 10, 31], [4, 4, 20, 32]])
     assert find_grades(labels).tolist() == [True, False, False, False]
     raw = torch.linspace(-2, 5, 200, dtype=torch.float64)
-    grade, other = Regression("ab", (0, 0), (1, 1), (True, False)).activation(raw.expand(2, -1).T).T
+    grade, other = torch.tensor(Regression("ab", (0, 0), (1, 1), (True, False)).activation(np.c_[raw, raw]).T)
     assert torch.equal(other, raw)
     assert torch.equal(grade.round(), raw.round())
     assert (grade.diff() > 0).all()
@@ -149,25 +150,50 @@ def test_a_mixed_image_has_the_loss_of_its_mixed_targets():
     outputs, first, second, share = torch.randn(5, 3), *torch.randint(2, (2, 5, 3), dtype=torch.uint8), torch.rand(5)
     blend, labels = share[:, None] * first + (1 - share[:, None]) * second, MultiLabel("abc", np.full(3, 0.5))
     expected = F.binary_cross_entropy(outputs.sigmoid(), 0.8 * blend + 0.1, reduction="none").sum(1)
-    torch.testing.assert_close(labels.loss(outputs, (first, second, share), 0.2, UNWEIGHTED), expected)
-    numbers = Regression("abc", (0,) * 3, (1,) * 3)
-    assert numbers.loss(blend, (first.float(), second.float(), share), 0, UNWEIGHTED).max() < 1e-12
+    torch.testing.assert_close(
+        losses.for_task(labels).of_batch(outputs, (first, second, share), 0.2, UNWEIGHTED), expected
+    )
+    numbers = losses.Huber(Regression("abc", (0,) * 3, (1,) * 3))
+    assert numbers.of_batch(blend, (first.float(), second.float(), share), 0, UNWEIGHTED).max() < 1e-12
+
+
+TASKS = SingleLabel("abc"), MultiLabel("abc", np.full(3, 0.5)), Regression("abc", (2, 0, 9), (1, 2, 3), (1, 0, 1))
+
+
+@pytest.mark.parametrize("task", TASKS, ids=type)
+def test_the_scores_in_numpy_are_the_training_loss_and_metrics_in_torch(task):
+    generator, loss = np.random.default_rng(0), losses.for_task(task)
+    labels = generator.integers(0, 2, 50 if isinstance(task, SingleLabel) else (50, 3))
+    outputs = task.encode(labels + generator.normal(0, 0.3, (50, 3))) if labels.ndim > 1 else generator.random((50, 3))
+    pair = torch.tensor(outputs), torch.tensor(task.encode(labels))
+    expected = {"loss": loss.of_batch(*pair, 0, UNWEIGHTED)} | {key: f(*pair) for key, f in loss.metrics.items()}
+    assert (*loss.metrics,) == task.training_metrics
+    assert_scores(scored(task, outputs, labels).summary(), {key: x.double().mean() for key, x in expected.items()})
+
+
+@pytest.mark.parametrize("task", TASKS, ids=type)
+@given(generators, st.sampled_from([0.1, 3, 200]))
+def test_the_inverse_activation_is_finite_and_gives_the_same_predictions(task, generator, spread):
+    activated = task.activation(generator.normal(0, spread, (20, 3)).astype(np.float32))
+    outputs = task.inverse_activation(activated)
+    assert np.isfinite(outputs).all()
+    np.testing.assert_allclose(task.activation(outputs), activated, rtol=2e-7, atol=1e-7)
 
 
 def test_class_weights_are_torchs():
     outputs, weights, classes = torch.randn(6, 3), torch.tensor([0.5, 1, 4]), torch.arange(6) % 3
     balance, labels = Balance(tuple(weights.tolist())), torch.randint(2, (6, 3))
     expected = F.cross_entropy(outputs, classes, weights, reduction="none")
-    torch.testing.assert_close(SingleLabel("abc").loss(outputs, classes, 0, balance), expected)
+    torch.testing.assert_close(losses.CrossEntropy().of_batch(outputs, classes, 0, balance), expected)
     expected = F.binary_cross_entropy_with_logits(outputs, labels.float(), pos_weight=weights, reduction="none").sum(1)
-    torch.testing.assert_close(MultiLabel("abc", np.full(3, 0.5)).loss(outputs, labels, 0, balance), expected)
+    torch.testing.assert_close(losses.BinaryCrossEntropy().of_batch(outputs, labels, 0, balance), expected)
 
 
 @given(generators, st.floats(-8, 8), st.floats(0.05, 3))
 def test_thresholds_separate_labels_that_can_be_separated(generator, centre, spread):
     labels = generator.permutation(np.arange(30) < generator.integers(1, 29))[:, None].astype(np.uint8)
     logits = torch.tensor(centre + spread * (2.0 * labels - 1) * generator.uniform(0.1, 1, (30, 1))).float()
-    np.testing.assert_array_equal(logits.sigmoid().numpy() >= thresholds.tune(logits, labels), labels)
+    np.testing.assert_array_equal(logits.sigmoid().numpy() >= thresholds.tune(logits.numpy(), labels), labels)
 
 
 @pytest.mark.parametrize("miscalibration", [0, -2])
@@ -178,7 +204,7 @@ def test_thresholds_raise_the_f1_of_new_images(miscalibration):
     logits = torch.tensor(logits + miscalibration).float()
     tuned, half = (
         oracle.f1_score(labels[300:], logits[300:].sigmoid().numpy() >= cuts, average="macro")
-        for cuts in (thresholds.tune(logits[:300], labels[:300]), 0.5)
+        for cuts in (thresholds.tune(logits[:300].numpy(), labels[:300]), 0.5)
     )
     best = oracle.f1_score(labels[300:], logits[300:].numpy() - miscalibration >= np.log(0.24 / 0.76), average="macro")
     assert tuned > max(half + 0.05, best - 0.035)
@@ -186,7 +212,7 @@ def test_thresholds_raise_the_f1_of_new_images(miscalibration):
 
 def test_a_label_with_no_images_or_no_signal_keeps_the_usual_threshold():
     labels = np.stack([np.zeros(100), np.arange(100) % 10 == 9], 1).astype(np.uint8)
-    assert thresholds.tune(-torch.linspace(2, 3, 100).expand(2, -1).T, labels).tolist() == [0.5, 0.5]
+    assert thresholds.tune(-torch.linspace(2, 3, 100).expand(2, -1).T.numpy(), labels).tolist() == [0.5, 0.5]
 
 
 def test_weights_let_a_sample_stand_for_its_dataset():
@@ -194,5 +220,5 @@ def test_weights_let_a_sample_stand_for_its_dataset():
         torch.linspace(3, -3, 40)[:, None],
         np.array([1] * 10 + [0, 0, 0] + [1] * 7 + [0] * 20, np.uint8)[:, None],
     )
-    plain, weighted = (thresholds.tune(logits, labels, np.where(labels[:, 0], 1.0, each)) for each in (1, 50))
+    plain, weighted = (thresholds.tune(logits.numpy(), labels, np.where(labels[:, 0], 1.0, each)) for each in (1, 50))
     assert [np.count_nonzero(logits.sigmoid().numpy() >= cut) > 13 for cut in (weighted, plain)] == [False, True]

@@ -1,4 +1,4 @@
-"""`treadle evaluate`, `predict` and `export`, which use a trained model."""
+"""`treadle evaluate` and `predict`, which use a trained model."""
 
 import argparse
 import json
@@ -14,10 +14,10 @@ from treadle.vision.scoring.records import scores_in
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
-    model = _model_file(arguments)
+    model = model_file(arguments)
     report = output_file(arguments.report, ".html", model) if arguments.report else None
     from treadle.vision import evaluation
-    from treadle.vision.inference import Predictor
+    from treadle.vision.inference.predictor import Predictor
 
     predictor = Predictor(model, trust=arguments.trust_code)
     names = (
@@ -47,11 +47,11 @@ def evaluate(arguments: argparse.Namespace) -> int:
 
 
 def predict(arguments: argparse.Namespace) -> int:
-    model, others = _model_file(arguments), list[str]()
+    model, others = model_file(arguments), list[str]()
     paths = [path for name in arguments.paths for path in _image_paths(name, others)]
     if others:
         _warn(f"skipping files without an image extension: {len(others):,}, such as {others[0]}")
-    from treadle.vision.inference import Predictor
+    from treadle.vision.inference.predictor import Predictor
 
     skipped = 0
 
@@ -69,26 +69,7 @@ def predict(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def export(arguments: argparse.Namespace) -> int:
-    model = _model_file(arguments)
-    target = output_file(arguments.to, ".onnx", model)
-    import torch
-
-    from treadle.vision.export import write
-    from treadle.vision.inference import Predictor
-
-    predictor = Predictor(model, trust=arguments.trust_code, device=torch.device("cpu"))
-    write(predictor, target)
-    shape, classes = ", ".join(map(str, predictor.card.shape)), len(predictor.card.class_names)
-    print(
-        f"{target}: images [batch, {shape}], float32 from 0 to 255 -> {predictor.task.output_name} [batch, {classes}]"
-    )
-    if predictor.card.thresholds:
-        print("a label applies if its probability is at least its entry in the metadata's `thresholds`")
-    return 0
-
-
-def _model_file(arguments: argparse.Namespace) -> Path:
+def model_file(arguments: argparse.Namespace) -> Path:
     return model_in(Path(arguments.run).expanduser(), best=arguments.best)
 
 

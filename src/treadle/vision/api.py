@@ -46,7 +46,7 @@ class Model:
         self.path = Path(path).expanduser().absolute()
         """The run directory, or the model's file."""
         self._file = model_in(self.path, best=best)
-        from treadle.vision.inference import Predictor
+        from treadle.vision.inference.predictor import Predictor
 
         self._predictor = Predictor(self._file, trust=trust_code)
         self.classes = self._predictor.card.class_names
@@ -89,7 +89,7 @@ class Model:
 
         `data`, `labels` and `groups` are as for `treadle.train`.
         """
-        from treadle.vision import evaluation  # Loads torch.
+        from treadle.vision import evaluation
 
         given = {"label-column": label_column, "path-column": path_column, "image-dir": image_dir}
         given |= {"group-column": group_column, "group-pattern": group_pattern}
@@ -102,7 +102,7 @@ class Model:
 
     def export(self, path: PathLike) -> Path:
         """Write an ONNX file."""
-        from treadle.vision import export  # Loads ONNX.
+        from treadle.vision import export  # Loads torch and ONNX.
 
         export.write(self._predictor, target := output_file(path, ".onnx", self._file))
         return target

@@ -12,7 +12,7 @@ from treadle.vision import provenance
 from treadle.vision.data.dataset import SETS, Dataset, ImageSet
 from treadle.vision.data.splits import grouped
 from treadle.vision.data.splits.lineage import Lineage
-from treadle.vision.inference import Predictor
+from treadle.vision.inference.predictor import Predictor
 from treadle.vision.job import find_data
 from treadle.vision.options.config import Options, merge
 from treadle.vision.options.recipe import Recipe

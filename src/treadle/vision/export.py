@@ -9,7 +9,7 @@ from treadle.errors import UnsupportedError
 from treadle.onnx import files
 from treadle.vision import provenance
 from treadle.vision.data.splits.lineage import IMAGE_FIELDS
-from treadle.vision.inference import Predictor
+from treadle.vision.inference.predictor import Predictor
 from treadle.vision.networks.adapters.onnx_model import with_card
 from treadle.vision.networks.network import noise_images
 
@@ -20,17 +20,18 @@ _BATCH_SIZES = (3, 1)
 
 
 def write(predictor: Predictor, path: Path) -> None:
-    network, card = predictor.network, predictor.card
+    backend, card = predictor.torch_backend, predictor.card
+    network = backend.network
     if card.lineage is None and (lineage := provenance.model_lineage(predictor.path, card.model_dump(), None)):
-        predictor.card = network.card = card.model_copy(update={"lineage": lineage.to_dict()})
+        network.card = card.model_copy(update={"lineage": lineage.to_dict()})
     # A patient's number is easily guessed from its hash, so a file to ship has no groups.
     stored = network.card.lineage
     shipped = network.card.model_copy(
         update={"lineage": stored and {k: stored[k] for k in stored if k in IMAGE_FIELDS}}
     )
     name, batches = network.card.model_name, [noise_images(network.card.shape, size).numpy() for size in _BATCH_SIZES]
-    with predictor.on_cpu():
-        outputs = [predictor.activations(images).numpy() for images in batches]
+    with backend.on_cpu():
+        outputs = [backend.runner()(images).activated for images in batches]
         model = with_card(network.to_onnx(), shipped)
     fixed_batch_error = UnsupportedError(f"{name} cannot be exported, since its batch size is hard-coded")
     if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value:

@@ -51,7 +51,7 @@ def reproduces_logged_loss(run: RunDirectory, data: Dataset) -> bool | None:
     The labels' fingerprint is not enough: renaming a file leaves it unchanged, but changes which images are held out.
     """
     from treadle.engine import hardware
-    from treadle.vision.inference import Predictor
+    from treadle.vision.inference.predictor import Predictor
 
     if (recorded := _model_and_logged_loss(run)) is None or (images := data.validation or data.test) is None:
         return None

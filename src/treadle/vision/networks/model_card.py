@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import WHITE_16_BIT, TaskName
 from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.data.reading import Reading
-from treadle.vision.job import Job
 from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.options.values import Count, NonNegative, NonNegativeInt, Options, PositiveFraction, split_columns
 from treadle.vision.scoring import thresholds
@@ -23,6 +22,9 @@ from treadle.vision.scoring.multi_label import MultiLabel
 from treadle.vision.scoring.regression import Regression, find_grades
 from treadle.vision.scoring.single_label import SingleLabel
 from treadle.vision.scoring.task import Task
+
+if TYPE_CHECKING:  # Slow to import, and `predict` does not need it.
+    from treadle.vision.job import Job
 
 FORMAT_VERSION = 2
 
@@ -87,7 +89,7 @@ class ModelCard(Options):
         return self
 
     @classmethod
-    def for_job(cls, job: Job, model_name: str, input_format: InputFormat, stride: int = 1) -> "ModelCard":
+    def for_job(cls, job: "Job", model_name: str, input_format: InputFormat, stride: int = 1) -> "ModelCard":
         """Build a job's card. Each setting comes from the recipe, or else `input_format`, or else the data."""
         recipe, channels = job.recipe, input_format.channels or job.data.shape[2]
         size = input_format.size if input_format.size and not recipe.image_size else job.data.shape[:2]
@@ -151,7 +153,7 @@ class ModelCard(Options):
         """Return the names of the head's outputs, or none if a model for `task` cannot reuse that head."""
         return self.class_names if task == self.task else ()
 
-    def inheriting(self, old: "ModelCard", job: Job) -> "ModelCard":
+    def inheriting(self, old: "ModelCard", job: "Job") -> "ModelCard":
         """Return a copy with `old`'s `to_srgb`, and its thresholds and target scales for the outputs that both have."""
         fields = {name: [*getattr(self, name)] for name in _PER_OUTPUT}
         if job.recipe.training:  # The new labels tell which targets are grades.
@@ -206,7 +208,7 @@ class ModelCard(Options):
     def offset(self) -> list[float]:
         return [-mean / std for mean, std in zip(self.pixel_mean, self.pixel_std, strict=True)]
 
-    def for_next_run(self, job: Job, path: Path, stride: int = 1) -> "ModelCard":
+    def for_next_run(self, job: "Job", path: Path, stride: int = 1) -> "ModelCard":
         """Return the card for training this model further. Refuse a new normalisation, as the old one is built in."""
         card = ModelCard.for_job(job, self.model_name, self.input_format, stride)
         if card._normalisation != self._normalisation:
@@ -223,7 +225,7 @@ class ModelCard(Options):
             raise InputError(f"{source} has {found}: {first['msg']}") from None
 
 
-def _task_fields(job: Job) -> dict[str, Any]:
+def _task_fields(job: "Job") -> dict[str, Any]:
     data, count = job.data, len(job.data.class_names)
     fields: dict[str, Any] = {"task": data.task, "class_names": data.class_names}
     fields |= job.recipe.model_dump(include={"label_column", "path_column", "group_column", "group_pattern"})

@@ -24,9 +24,8 @@ from treadle.vision.data.splits.manifest import Manifest, write_split_csv
 from treadle.vision.job import Job
 from treadle.vision.options import config
 from treadle.vision.options.recipe import HINTS, LAYOUT, Recipe, in_group
-from treadle.vision.run_files import checkpoint_link
+from treadle.vision.run_files import checkpoint_link, model_files
 
-MODEL_SUFFIXES = (".keras", ".onnx", ".safetensors")
 # The options that may change on resume, because the weights do not depend on them.
 _MAY_CHANGE_ON_RESUME = {
     *(
@@ -93,7 +92,7 @@ def output_file(name: str | os.PathLike[str], suffix: str, model: Path) -> Path:
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config_file = path / "config.yaml"
+        self.config_file = path / model_files.CONFIG_NAME
         self.manifest_file = path / "manifest.safetensors"
         self.summary_file = path / "summary.json"
         self.report = path / "report.html"
@@ -113,10 +112,10 @@ class RunDirectory:
         return cls(next(path for path in paths if not path.exists()))
 
     def model(self, suffix: str, *, best: bool = False) -> Path:
-        return self.path / f"{'best' if best else 'model'}{suffix}"
+        return model_files.model_path(self.path, suffix, best=best)
 
     def existing_model(self, *, best: bool = False) -> Path | None:
-        return next((path for suffix in MODEL_SUFFIXES if (path := self.model(suffix, best=best)).is_file()), None)
+        return model_files.existing_model(self.path, best=best)
 
     @property
     def resume_command(self) -> str:

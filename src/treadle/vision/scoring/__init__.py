@@ -1,4 +1,4 @@
-"""The tasks (each with its loss, activation and scores), and the metrics that decide which model is better."""
+"""The tasks (each with its activation and scores), and the metrics that decide which model is better."""
 
 __all__ = [
     "class_weights",

@@ -8,23 +8,20 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
-from treadle.engine.core import constant
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
-from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
 from treadle.vision.scoring.metrics import METRICS, decimals, percent
 from treadle.vision.scoring.records import Record
-from treadle.vision.scoring.scores import Cell, Column, Scores, no_better_than, retrieval_scores, worst
+from treadle.vision.scoring.scores import Cell, Column, Floats, Scores, no_better_than, retrieval_scores, worst
 from treadle.vision.scoring.task import Task
-from treadle.vision.scoring.thresholds import ranking
+from treadle.vision.scoring.thresholds import ranking, sigmoid
 
 SEPARATOR = ";"
 _NO_LABELS = "(none)"
+_RESOLUTION = 2.0**-25
+"""ONNX Runtime's sigmoid returns 0 or 1 for a probability that is about this close to them."""
 
 
 @dataclass(frozen=True)
@@ -43,22 +40,17 @@ class MultiLabel(Task):
     fold_thresholds: NDArray[np.float32] | None = None
     """To score a cross-validation: a row for each image, tuned without that image's fold."""
 
-    curvature = 0.25
     score_names = (
         *("macro_f1", "macro_f1_low", "macro_f1_high", "baseline_macro_f1", "micro_f1"),
         *("average_precision", "baseline_average_precision", "exact_match", "loss"),
     )
 
-    def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0, balance: Balance = UNWEIGHTED) -> Tensor:
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-        soft = targets.to(outputs.dtype) * (1 - smoothing) + smoothing / 2
-        losses = F.binary_cross_entropy_with_logits(outputs, soft, reduction="none")
-        if balance.weights:
-            losses = losses * torch.where(targets > 0, constant(balance.weights, losses), 1)
-        return losses.sum(-1)
+    def activation(self, outputs: Floats) -> Floats:
+        return sigmoid(outputs)
 
-    def activation(self, outputs: Tensor) -> Tensor:
-        return outputs.sigmoid()
+    def inverse_activation(self, activated: Floats) -> Floats:
+        probabilities = np.where(activated <= 0, _RESOLUTION, activated.astype(np.float64)).clip(max=1 - _RESOLUTION)
+        return np.log(probabilities) - np.log1p(-probabilities)
 
     def scores(self) -> "MultiLabelScores":
         return MultiLabelScores(self)
@@ -98,9 +90,9 @@ class MultiLabelScores(Scores):
         super().__init__()
         self._task = task
 
-    def _per_image(self, outputs: Tensor, labels: Labels) -> list[NDArray[Any]]:
-        losses = self._task.losses(outputs.double(), torch.tensor(labels))
-        return [labels > 0, self._task.activation(outputs.float()).numpy(), losses.numpy()]
+    def _per_image(self, outputs: Floats, labels: Labels) -> list[NDArray[Any]]:
+        losses = np.logaddexp(0, np.where(labels > 0, -outputs, outputs)).sum(1)
+        return [labels > 0, self._task.activation(outputs).astype(np.float32), losses]
 
     @property
     def by_fold(self) -> bool:

@@ -1,24 +1,19 @@
 """The regression task: a Huber loss on standardised targets, scored by mean absolute error, RMSE and R²."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
-from treadle.engine.core import constant
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
-from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
 from treadle.vision.scoring.metrics import METRICS, decimals, number
 from treadle.vision.scoring.records import Record
-from treadle.vision.scoring.scores import Cell, Column, Scores, no_better_than, worst
+from treadle.vision.scoring.scores import Cell, Column, Floats, Scores, no_better_than, worst
 from treadle.vision.scoring.task import Task
 
 HUBER_DELTA = 0.1
@@ -44,31 +39,30 @@ class Regression(Task):
     graded: tuple[bool, ...] = ()
     """Whether each target is a grade: one of a few whole numbers."""
 
-    curvature = 1.0
     score_names = ("mae", "mae_low", "mae_high", "baseline_mae", "rmse", "baseline_rmse", "r2", "baseline_r2", "loss")
     output_name = "values"
-
-    @property
-    def training_metrics(self) -> Mapping[str, Callable[[Tensor, Any], Tensor]]:
-        return {"mae": self._absolute_errors}
+    training_metrics = ("mae",)
 
     def encode(self, labels: Labels) -> NDArray[np.float64]:
         return (labels - self.mean) / self.std
 
-    def loss(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
-        return self.losses(outputs, _blended(target))
-
-    def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0, balance: Balance = UNWEIGHTED) -> Tensor:
-        dtype = torch.promote_types(outputs.dtype, torch.float32)
-        return F.huber_loss(outputs.to(dtype), targets.to(dtype), reduction="none", delta=HUBER_DELTA).sum(-1)
-
-    def activation(self, outputs: Tensor) -> Tensor:
+    @np.errstate(invalid="ignore")
+    def activation(self, outputs: Floats) -> Floats:
         """A grade's prediction is drawn towards the nearest whole number, by a smooth map that keeps the order.
 
         The best prediction of a grade is a staircase in the image's features, which a linear head cannot give.
         """
-        values = outputs * constant(self.std, outputs) + constant(self.mean, outputs)
-        return values - constant(self.pull, outputs) * (math.tau * values).sin() if any(self.graded) else values
+        return self._pulled(outputs.astype(np.float64) * self.std + self.mean).astype(outputs.dtype)
+
+    def inverse_activation(self, activated: Floats) -> Floats:
+        values = activated.astype(np.float64)
+        if any(self.graded):  # Bisect: the map rises, and moves a value by at most `pull`.
+            for step in np.outer(0.5 ** np.arange(1, 40), self.pull):
+                values += step * np.sign(activated - self._pulled(values))
+        return self.encode(values)
+
+    def _pulled(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return values - np.sin(math.tau * values) * self.pull if any(self.graded) else values
 
     @property
     def pull(self) -> list[float]:
@@ -98,10 +92,6 @@ class Regression(Task):
         mae, rmse, r2 = (METRICS[key].text(scores[f"baseline_{key}"]) for key in ("mae", "rmse", "r2"))
         return f"always predicting the median scores a mean absolute error of {mae}, RMSE {rmse} and R² {r2}"
 
-    def _absolute_errors(self, outputs: Tensor, target: Any) -> Tensor:
-        true = (targets := _blended(target)) * constant(self.std, targets) + constant(self.mean, targets)
-        return (self.activation(outputs.to(true.dtype)) - true).abs().mean(-1)
-
 
 class RegressionScores(Scores):
     """An overall score is the plain mean of the targets' scores."""
@@ -120,9 +110,11 @@ class RegressionScores(Scores):
         super().__init__()
         self._task = task
 
-    def _per_image(self, outputs: Tensor, labels: Labels) -> list[NDArray[Any]]:
-        losses = self._task.losses(outputs.double(), torch.from_numpy(self._task.encode(labels)))
-        return [labels, self._task.activation(outputs.float()).double().numpy(), losses.numpy()]
+    def _per_image(self, outputs: Floats, labels: Labels) -> list[NDArray[Any]]:
+        errors = np.abs(outputs - self._task.encode(labels))
+        losses = np.where(errors < HUBER_DELTA, errors**2 / 2, HUBER_DELTA * (errors - HUBER_DELTA / 2)).sum(1)
+        # Rounded to float32, so that these are the numbers that `predict` gives.
+        return [labels, self._task.activation(outputs).astype(np.float32).astype(np.float64), losses]
 
     @property
     def true(self) -> NDArray[np.float64]:
@@ -183,11 +175,6 @@ def _errors(true: NDArray[np.float64], predicted: Any) -> Record:
     squared, is_constant = float(np.mean((predicted - true) ** 2)), (true == true[0]).all()
     r2 = None if len(true) < 2 else float(not squared) if is_constant else float(1 - squared / true.var())
     return {"mae": float(np.abs(predicted - true).mean()), "rmse": math.sqrt(squared), "r2": r2}
-
-
-def _blended(target: Any) -> Tensor:
-    """Return the targets. Those of a mixup or CutMix image are the weighted mean of its two images' targets."""
-    return target if isinstance(target, Tensor) else torch.lerp(target[1], target[0], target[2][:, None])
 
 
 def _for_each_target(heading: str, names: Sequence[str]) -> list[str]:

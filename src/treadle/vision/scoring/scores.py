@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from treadle.vision.data.dataset import Labels
-from treadle.vision.data.loading.loader import InputSource
+from treadle.vision.data.loading.reader import InputSource
 from treadle.vision.scoring.records import Record
 
 MISTAKES_KEPT = 48
 
+Floats = NDArray[np.floating[Any]]
 Cell = str | float | Decimal
 """A cell of a CSV file: the user's text, a computed number, or one of the user's numbers with all its digits."""
 
@@ -41,8 +41,9 @@ class Scores(ABC):
     def __init__(self) -> None:
         self._parts: list[Sequence[NDArray[Any]]] = []
 
-    def add(self, outputs: Tensor, labels: Labels) -> Self:
-        self._parts.append(self._per_image(outputs, labels))
+    def add(self, outputs: Floats, labels: Labels) -> Self:
+        with np.errstate(all="ignore"):  # A diverged model's outputs give a loss of NaN, which the caller reports.
+            self._parts.append(self._per_image(outputs.astype(np.float64), labels))
         return self
 
     @cached_property
@@ -50,8 +51,8 @@ class Scores(ABC):
         return [*map(np.concatenate, zip(*self._parts, strict=True))]
 
     @abstractmethod
-    def _per_image(self, outputs: Tensor, labels: Labels) -> Sequence[NDArray[Any]]:
-        """Return what is kept of a batch, as arrays with an entry for each image."""
+    def _per_image(self, outputs: Floats, labels: Labels) -> Sequence[NDArray[Any]]:
+        """Return what is kept of a batch of float64 outputs, as arrays with an entry for each image."""
 
     @abstractmethod
     def summary(self) -> Record:

@@ -2,24 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
 
-from treadle.engine.core import constant
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
-from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
 from treadle.vision.scoring.metrics import decimals, percent
 from treadle.vision.scoring.records import Record
-from treadle.vision.scoring.scores import Cell, Column, Scores, no_better_than, retrieval_scores, worst
+from treadle.vision.scoring.scores import Cell, Column, Floats, Scores, no_better_than, retrieval_scores, worst
 from treadle.vision.scoring.task import Task
 
 MIN_CLASSES_FOR_TOP_5 = 10
@@ -36,28 +31,18 @@ class Prediction:
 class SingleLabel(Task):
     """Each image has one class. Its label is the class's number."""
 
-    curvature = 0.5
     score_names = (
         *("accuracy", "accuracy_low", "accuracy_high", "baseline_accuracy"),
         *("balanced_accuracy", "balanced_accuracy_low", "balanced_accuracy_high", "baseline_balanced_accuracy"),
         *("macro_f1", "macro_f1_low", "macro_f1_high", "top5_accuracy", "loss"),
     )
+    training_metrics = ("accuracy",)
 
-    @property
-    def training_metrics(self) -> Mapping[str, Callable[[Tensor, Any], Tensor]]:
-        return {"accuracy": _correct}
+    def activation(self, outputs: Floats) -> Floats:
+        return np.exp(log_softmax(outputs)).astype(outputs.dtype)
 
-    def loss(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
-        if isinstance(target, Tensor) and not balance.weights:  # The fused mean, which stored runs were trained with.
-            return F.cross_entropy(_adjusted(outputs, balance), target, label_smoothing=smoothing)
-        return super().loss(outputs, target, smoothing, balance)
-
-    def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0, balance: Balance = UNWEIGHTED) -> Tensor:
-        losses = F.cross_entropy(_adjusted(outputs, balance), targets, reduction="none", label_smoothing=smoothing)
-        return losses * constant(balance.weights, losses)[targets] if balance.weights else losses
-
-    def activation(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(-1)
+    def inverse_activation(self, activated: Floats) -> Floats:
+        return np.log(activated.astype(np.float64).clip(min=np.finfo(np.float32).smallest_subnormal))
 
     def scores(self) -> "SingleLabelScores":
         return SingleLabelScores(self.names)
@@ -109,12 +94,12 @@ class SingleLabelScores(Scores):
         super().__init__()
         self._names = names
 
-    def _per_image(self, outputs: Tensor, labels: Labels) -> list[NDArray[Any]]:
-        targets, log_probs = torch.from_numpy(labels), outputs.double().log_softmax(-1)
-        losses, (best, predicted) = -log_probs.gather(1, targets[:, None])[:, 0], log_probs.max(-1)
+    def _per_image(self, outputs: Floats, labels: Labels) -> list[NDArray[Any]]:
+        log_probs = log_softmax(outputs)
         # A stable sort breaks ties towards the lower class index, so the top 5 always include the prediction.
-        top = log_probs.sort(dim=-1, descending=True, stable=True).indices[:, :5]
-        return [x.numpy() for x in (targets, predicted, best.exp(), losses, (top == targets[:, None]).any(1))]
+        top = np.argsort(-log_probs, axis=1, kind="stable")[:, :5]
+        losses = -log_probs[np.arange(len(labels)), labels]
+        return [labels, log_probs.argmax(1), np.exp(log_probs.max(1)), losses, (top == labels[:, None]).any(1)]
 
     @cached_property
     def _results(self) -> _ImageResults:
@@ -189,10 +174,7 @@ class SingleLabelScores(Scores):
         ]
 
 
-def _adjusted(logits: Tensor, balance: Balance) -> Tensor:
-    return logits + constant(balance.offsets, logits) if balance.offsets else logits
-
-
-def _correct(logits: Tensor, target: Any) -> Tensor:
-    """Return whether each prediction is right. A mixup or CutMix image counts as the class with the larger weight."""
-    return logits.argmax(-1) == (target if isinstance(target, Tensor) else target[0].where(target[2] >= 0.5, target[1]))
+@np.errstate(invalid="ignore")
+def log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

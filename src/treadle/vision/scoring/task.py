@@ -1,31 +1,32 @@
 """`Task`: what a model's outputs mean. It keeps the epoch loop, the linear probe and the commands task-agnostic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
-from torch import Tensor
 
 from treadle.vision.data.dataset import Labels
-from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
 from treadle.vision.scoring.metrics import METRICS, Metric
 from treadle.vision.scoring.records import Record
-from treadle.vision.scoring.scores import Cell, Scores
+from treadle.vision.scoring.scores import Cell, Floats, Scores
 
 
 @dataclass(frozen=True, eq=False)
 class Task(ABC):
-    """The data has *labels*, which `encode` turns into the *targets* of the loss. The model gives *outputs*."""
+    """The data has *labels*, which `encode` turns into the *targets* of the loss. The model gives *outputs*.
+
+    Everything here is NumPy, so that an ONNX file runs without torch. The torch losses are in `training/losses.py`.
+    """
 
     names: Sequence[str]
     """A name for each of the model's outputs."""
 
-    curvature: ClassVar[float]
-    """An upper bound on the loss's second derivative in the outputs. It sets the linear probe's step size."""
     score_names: ClassVar[tuple[str, ...]]
     """The keys of `Scores.summary`, without `samples`. The first is the task's usual main score."""
+    training_metrics: ClassVar[tuple[str, ...]] = ()
+    """The scores that are logged of each micro-batch besides the loss."""
     output_name: ClassVar[str] = "probabilities"
     """The name of an exported model's output."""
 
@@ -33,28 +34,16 @@ class Task(ABC):
     def default_metric(self) -> Metric:
         return METRICS[self.score_names[0]]
 
-    @property
-    def training_metrics(self) -> Mapping[str, Callable[[Tensor, Any], Tensor]]:
-        """What is logged of each micro-batch besides the loss."""
-        return {}
-
     def encode(self, labels: Labels) -> NDArray[Any]:
         return labels
 
-    def loss(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
-        """Return a micro-batch's training loss. With mixup or CutMix, `target` is (targets, other targets, weight)."""
-        if isinstance(target, Tensor):
-            return self.losses(outputs, target, smoothing, balance)
-        first, second = (self.losses(outputs, each, smoothing, balance) for each in target[:2])
-        return target[2] * first + (1 - target[2]) * second
+    @abstractmethod
+    def activation(self, outputs: Floats) -> Floats:
+        """Map outputs to what `predict` and an exported model return, in the same dtype."""
 
     @abstractmethod
-    def losses(self, outputs: Tensor, targets: Tensor, smoothing: float = 0, balance: Balance = UNWEIGHTED) -> Tensor:
-        """Return a loss for each image."""
-
-    @abstractmethod
-    def activation(self, outputs: Tensor) -> Tensor:
-        """Map outputs to what `predict` and an exported model return."""
+    def inverse_activation(self, activated: Floats) -> Floats:
+        """Return finite float64 outputs whose activation is `activated`, to score a file that returns only that."""
 
     @abstractmethod
     def scores(self) -> Scores:

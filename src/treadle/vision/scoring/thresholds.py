@@ -4,19 +4,24 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from treadle.vision.data.dataset import Labels
+from treadle.vision.scoring.scores import Floats
 
 DEFAULT = 0.5
 
 
-def tune(logits: Tensor, labels: Labels, weights: NDArray[np.float64] | None = None) -> NDArray[np.float32]:
+@np.errstate(invalid="ignore")
+def sigmoid(logits: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64))).astype(logits.dtype)
+
+
+def tune(logits: Floats, labels: Labels, weights: NDArray[np.float64] | None = None) -> NDArray[np.float32]:
     """Return a threshold for each column. An image that takes part must not be scored with the result.
 
     `weights` lets a balanced sample stand for the dataset that it was drawn from.
     """
-    columns = zip(logits.sigmoid().numpy().T, labels.T, strict=True)
+    columns = zip(sigmoid(logits).T, labels.T, strict=True)
     return np.array([_for_label(*column, weights) for column in columns], np.float32)
 
 

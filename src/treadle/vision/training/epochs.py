@@ -24,8 +24,8 @@ from treadle.vision.data.loading.augment import Augmentation
 from treadle.vision.data.loading.augment_pillow import PillowAugmentation
 from treadle.vision.data.loading.augment_torch import DeviceAugmenter
 from treadle.vision.data.loading.decode_pool import DecodePool
-from treadle.vision.data.loading.loader import InputSource, TrainingBatches, evaluation_chunks, training_reader
-from treadle.vision.data.loading.reader import ImageReader
+from treadle.vision.data.loading.loader import TrainingBatches, training_reader
+from treadle.vision.data.loading.reader import ImageReader, InputSource, evaluation_chunks
 from treadle.vision.data.splits.sampling import uniform
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
@@ -145,7 +145,7 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
         order = np.argsort(uniform(images.digests, self._job.recipe.seed, "thresholds"), kind="stable")
         images = images.select(np.sort(order[: min(max(len(images) // 10, least), most)]))
         outputs = self.outputs(ImageReader(images, card.preprocessing, self._decoders))
-        self._network.card = card.with_thresholds(thresholds.tune(outputs, images.labels))
+        self._network.card = card.with_thresholds(thresholds.tune(outputs.numpy(), images.labels))
 
     def update_thresholds(self) -> None:
         """Tune the thresholds if training has changed the weights. A fine-tuned probe keeps the probe's thresholds."""
@@ -162,7 +162,7 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
     def score(self, inputs: InputSource) -> Scores:
         scores = self._network.task.scores()
         for chunk in evaluation_chunks(inputs, *self._validation_batch):
-            scores.add(self.trainer.predict(chunk), chunk.labels)
+            scores.add(self.trainer.predict(chunk).double().numpy(), chunk.labels)
         return scores
 
     def outputs(self, inputs: InputSource) -> Tensor:

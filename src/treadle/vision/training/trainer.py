@@ -11,7 +11,7 @@ from treadle.engine.trainer import Trainer
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
 from treadle.vision.scoring import class_weights
-from treadle.vision.training import optimizers
+from treadle.vision.training import losses, optimizers
 from treadle.vision.training.lr_schedule import learning_rate
 
 # The most updates in one `Execution`, which bounds its buffered losses. The epoch loop's timer usually ends it sooner.
@@ -30,14 +30,14 @@ def build_trainer(job: Job, network: Network) -> Trainer:
     )
     # The EMA must see every update, and is updated only when the trainer yields, so yield after each one.
     limit = 1 if job.recipe.weight_averaging else _MAX_EXECUTION
-    task, balance = network.task, class_weights.for_training(job.recipe.class_weights, job.data)
+    loss, balance = losses.for_task(network.task), class_weights.for_training(job.recipe.class_weights, job.data)
     return Trainer(
         network.program,
-        partial(task.loss, smoothing=job.recipe.label_smoothing or 0.0, balance=balance),
+        partial(loss.of_batch, smoothing=job.recipe.label_smoothing or 0.0, balance=balance),
         optimizer,
         replace(job.plan, updates_per_execution=job.execution_length(limit)),
         scheduler=LambdaLR(optimizer, lambda update: learning_rate(job, update)),
-        metrics=task.training_metrics,
+        metrics=loss.metrics,
     )
 
 

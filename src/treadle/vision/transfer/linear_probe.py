@@ -24,6 +24,7 @@ from treadle.vision.data.splits.sampling import NO_FOLD, Indices
 from treadle.vision.networks.network import LinearHead
 from treadle.vision.scoring.class_weights import UNWEIGHTED, Balance
 from treadle.vision.scoring.task import Task
+from treadle.vision.training.losses import for_task
 
 STRENGTHS = tuple(np.geomspace(1e-2, 3e-6, 7).tolist())
 """The L2 penalties to try, for features whose variances sum to about 1."""
@@ -69,7 +70,7 @@ class LinearProbe:
     ) -> None:
         if balance.weights and labels.ndim == 1:  # As image weights they shape the axes too, so the steps stay large.
             weights, balance = weights * np.array(balance.weights)[labels], balance._replace(weights=())
-        self._task, self._balance = task, balance
+        self._task, self._task_loss, self._balance = task, for_task(task), balance
         self._prior = prior
         self._prior_is_independent = prior_is_independent
         self._features = features
@@ -99,7 +100,7 @@ class LinearProbe:
 
     def _loss(self, head: LinearHead, mask: Mask) -> float:
         rows = torch.from_numpy(mask)
-        losses = self._task.losses(head(self._features[rows]), self._labels[rows], 0, self._balance)
+        losses = self._task_loss.per_image(head(self._features[rows]), self._labels[rows], 0, self._balance)
         return float(losses @ self._weights[rows])
 
     def _fit(self, width: int, problems: Sequence[tuple[Mask, float]]) -> Iterator[LinearHead]:
@@ -112,7 +113,7 @@ class LinearProbe:
         penalties = strengths * F.pad(torch.ones_like(axes.variances), (0, 1))[:, None]
         variances = F.pad(axes.variances, (0, 1), value=1)[:, None]
         # Leaving images out can raise the curvature, so raise the bound for heads with under 80% of the weight.
-        curvatures = self._task.curvature * variances * (0.8 / totals).clamp(min=1)
+        curvatures = self._task_loss.curvature * variances * (0.8 / totals).clamp(min=1)
         curvatures = curvatures[..., None] * torch.tensor(self._balance.weights or [1]).clamp(min=1)
         heads = _Heads(
             (curvatures + penalties[..., None]).rsqrt(), penalties, torch.tensor(uses_prior).float(), outputs
@@ -140,7 +141,7 @@ class LinearProbe:
         def loss(output: tuple[Tensor, Tensor], target: tuple[Tensor, Tensor]) -> Tensor:
             (outputs, penalty), (labels, weights) = output, target
             repeated = labels.repeat_interleave(outputs.shape[1], 0)
-            losses = self._task.losses(outputs.flatten(0, 1), repeated, 0, self._balance)
+            losses = self._task_loss.per_image(outputs.flatten(0, 1), repeated, 0, self._balance)
             return (losses.view_as(weights) * weights).sum(1) + penalty
 
         optimizer = torch.optim.SGD(heads.parameters(), lr=1, momentum=0.9, nesterov=True)

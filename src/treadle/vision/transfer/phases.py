@@ -70,7 +70,7 @@ class HeldOut:
         )
 
     def scores(self, card: ModelCard) -> Scores:
-        return card.make_task(self.thresholds).scores().add(self.outputs, self.images.labels)
+        return card.make_task(self.thresholds).scores().add(self.outputs.numpy(), self.images.labels)
 
 
 def first_model_images(job: Job) -> int:
@@ -272,7 +272,7 @@ class Phases:
     def _tune_thresholds(self, outputs: Tensor, mask: Mask) -> NDArray[np.float32]:
         """`outputs` and `mask` have an entry for each image of the probe's sample."""
         rows, weights = self._probe_rows[mask], self._sample_weights(self._probe_rows)[mask]
-        return thresholds.tune(outputs[torch.from_numpy(mask)], self._job.data.training.labels[rows], weights)
+        return thresholds.tune(outputs.numpy()[mask], self._job.data.training.labels[rows], weights)
 
     def _sample_weights(self, rows: Indices) -> NDArray[np.float64]:
         """Return the number of training images that each image of a sample stands for."""

@@ -1,6 +1,7 @@
 """Random resized crops: a box of random area and aspect ratio, resized to the model's input shape."""
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,15 +12,21 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 
-from treadle.vision.data.dataset import Box, Item
+from treadle.vision.data.dataset import Box, ImageSet, Item
 from treadle.vision.data.loading import jpeg
+from treadle.vision.data.loading.augment import Indices, Pixels
 from treadle.vision.data.loading.decode import Preprocessing
+from treadle.vision.data.loading.decode_pool import DecodePool
 
 _MAX_ASPECT = 4 / 3
 _MAX_ATTEMPTS = 100
 _WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)
 # For these modes torch has a SIMD version of Pillow's antialiasing filter, which is five times as fast.
 _VECTORISED = ("bilinear", "bicubic")
+_ENTRY_BYTES = 512
+"""Python's overhead for one cached image, on top of its pixels."""
+_SLAB_BYTES = 32 << 20
+"""The cache grows by this much, so NumPy uses huge pages. Faults on small pages would add a third to decoding time."""
 
 
 class DecodedImage(NamedTuple):
@@ -77,6 +84,53 @@ class RandomCrop:
                 return left, top, right, bottom
             uniforms = np.random.default_rng([attempt, *(int(u * 2**32) for u in uniforms[:4])]).random(4).tolist()
         return 0, 0, width, height
+
+
+class CropReader:
+    """Reads random crops. Each decoded image is cached uncropped, until `cache_bytes` is full.
+
+    Nothing is evicted: every image is read once per epoch, so no eviction policy would raise the hit rate.
+    """
+
+    def __init__(self, images: ImageSet, crop: RandomCrop, pool: DecodePool, cache_bytes: int = 0) -> None:
+        self.images = images
+        self._crop = crop
+        self.pool = pool
+        self._cache: dict[int, DecodedImage] = {}
+        self._bytes_left = cache_bytes if images.is_encoded else 0
+        self._slab = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
+
+    def crops(self, indices: Indices, uniforms: NDArray[np.float64], flip: NDArray[np.bool_]) -> Pixels:
+        pixels = np.empty((len(indices), *self._crop.preprocessing.shape), np.uint8)
+        requests = list(zip(indices.tolist(), uniforms.tolist(), flip.tolist(), strict=True))
+
+        def read(i: int) -> None:
+            index, row, flipped = requests[i]
+            pixels[i] = self._crop.crop(self._cache.get(index) or self._decode(index), row, flip=flipped)
+
+        self.pool.for_each(read, len(indices))
+        return pixels
+
+    def _decode(self, index: int) -> DecodedImage:
+        decoded = self._crop.decode(self.images.take(index))
+        buffer = self._reserve(decoded.pixels.size)
+        if buffer is None:
+            return decoded
+        buffer[:] = decoded.pixels.ravel()
+        cached = self._cache[index] = decoded._replace(pixels=buffer.reshape(decoded.pixels.shape))
+        return cached
+
+    def _reserve(self, size: int) -> Pixels | None:
+        """Allocate `size` bytes of the cache, or return None if they do not fit."""
+        with self._lock:
+            if size + _ENTRY_BYTES > self._bytes_left:
+                return None
+            if size > len(self._slab):
+                self._slab = np.empty(min(max(_SLAB_BYTES, size), self._bytes_left), np.uint8)
+            self._bytes_left -= size + _ENTRY_BYTES
+            buffer, self._slab = self._slab[:size], self._slab[size:]
+            return buffer
 
 
 def _random_span(length: float, side: int, uniform: float) -> tuple[int, int]:

@@ -2,12 +2,11 @@
 
 import ctypes
 import os
+import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-
-import torch
 
 
 class DecodePool(ThreadPoolExecutor):
@@ -46,6 +45,8 @@ def _disable_openmp() -> None:
 
     `torch.set_num_threads` would also affect every thread that starts later. `omp_set_num_threads` is per thread.
     """
+    if (torch := sys.modules.get("torch")) is None:  # An ONNX file is run without it.
+        return
     torch.get_num_threads()  # A thread's first torch call resets its thread count, so trigger that first.
     with suppress(OSError, AttributeError):  # Raised if this build of torch has no OpenMP.
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

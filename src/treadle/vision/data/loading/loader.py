@@ -1,4 +1,4 @@
-"""Builds micro-batches of uint8 images: shuffled and augmented for training, and sequential for evaluation.
+"""Builds shuffled and augmented micro-batches of uint8 images for training.
 
 An update's images and augmentation depend only on the seed and the update number. So a run resumes at any update
 without replaying earlier ones, and the micro-batch size does not change the update.
@@ -6,7 +6,7 @@ without replaying earlier ones, and the micro-batch size does not change the upd
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +18,12 @@ from treadle.vision.data.loading import augment, augment_pillow
 from treadle.vision.data.loading.augment import Augmentation, Indices, MixedTarget, MixParams, Pixels
 from treadle.vision.data.loading.augment_pillow import PillowAugmentation
 from treadle.vision.data.loading.augment_torch import DeviceAugmenter
-from treadle.vision.data.loading.crops import RandomCrop
+from treadle.vision.data.loading.crops import CropReader, RandomCrop
 from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.data.loading.decode_pool import DecodePool
-from treadle.vision.data.loading.reader import CropReader, ImageReader
+from treadle.vision.data.loading.reader import ImageReader
 
 Batch = tuple[Pixels | Tensor, Indices | MixedTarget]
-_BATCHES_PER_CHUNK = 16
 
 
 def training_reader(
@@ -34,42 +33,6 @@ def training_reader(
         return ImageReader(images, preprocessing, pool, cache_bytes)
     crop = RandomCrop(preprocessing, augmentation.crop_area, augmentation.crop_cover)
     return CropReader(images, crop, pool, cache_bytes)
-
-
-class InputSource(Protocol):
-    """A source of unaugmented model inputs for a set of images, such as an `ImageReader` or a cache of tokens."""
-
-    @property
-    def images(self) -> ImageSet: ...
-    def read(self, indices: Indices) -> Any: ...
-
-
-@dataclass(frozen=True)
-class SequentialBatches:
-    """Unaugmented batches of a range of images, in order. The last batch may be short."""
-
-    reader: InputSource
-    indices: range
-    size: int
-
-    @property
-    def labels(self) -> Indices:
-        return self.reader.images.labels[self.indices.start : self.indices.stop]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.own_share(lambda _: True)
-
-    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Pixels | None]:
-        for number, start in enumerate(self.indices[:: self.size]):
-            end = min(start + self.size, self.indices.stop)
-            yield self.reader.read(np.arange(start, end)) if reads(number) else None
-
-
-def evaluation_chunks(inputs: InputSource, size: int, replicas: int = 1) -> Iterator[SequentialBatches]:
-    """Split a set into chunks of a few batches per replica, so that its outputs are never all in memory at once."""
-    count, stride = len(inputs.images), size * replicas * _BATCHES_PER_CHUNK
-    for start in range(0, count, stride):
-        yield SequentialBatches(inputs, range(start, min(start + stride, count)), size)
 
 
 @dataclass(frozen=True)

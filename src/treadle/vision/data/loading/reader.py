@@ -1,21 +1,18 @@
-"""Reads batches of preprocessed images by index, with an in-memory cache of decoded images."""
+"""Reads batches of preprocessed images by index or in order, with an in-memory cache of decoded images."""
 
 import math
-import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.augment import Indices, Pixels
-from treadle.vision.data.loading.crops import DecodedImage, RandomCrop
 from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.data.loading.decode_pool import DecodePool
 
-_ENTRY_BYTES = 512
-"""Python's overhead for one cached image, on top of its pixels."""
-_SLAB_BYTES = 32 << 20
-"""The cache grows by this much, so NumPy uses huge pages. Faults on small pages would add a third to decoding time."""
+_BATCHES_PER_CHUNK = 16
 
 
 class ImageReader:
@@ -46,48 +43,37 @@ class ImageReader:
         return pixels
 
 
-class CropReader:
-    """Reads random crops. Each decoded image is cached uncropped, until `cache_bytes` is full.
+class InputSource(Protocol):
+    """A source of unaugmented model inputs for a set of images, such as an `ImageReader` or a cache of tokens."""
 
-    Nothing is evicted: every image is read once per epoch, so no eviction policy would raise the hit rate.
-    """
+    @property
+    def images(self) -> ImageSet: ...
+    def read(self, indices: Indices) -> Any: ...
 
-    def __init__(self, images: ImageSet, crop: RandomCrop, pool: DecodePool, cache_bytes: int = 0) -> None:
-        self.images = images
-        self._crop = crop
-        self.pool = pool
-        self._cache: dict[int, DecodedImage] = {}
-        self._bytes_left = cache_bytes if images.is_encoded else 0
-        self._slab = np.empty(0, np.uint8)
-        self._lock = threading.Lock()
 
-    def crops(self, indices: Indices, uniforms: NDArray[np.float64], flip: NDArray[np.bool_]) -> Pixels:
-        pixels = np.empty((len(indices), *self._crop.preprocessing.shape), np.uint8)
-        requests = list(zip(indices.tolist(), uniforms.tolist(), flip.tolist(), strict=True))
+@dataclass(frozen=True)
+class SequentialBatches:
+    """Unaugmented batches of a range of images, in order. The last batch may be short."""
 
-        def read(i: int) -> None:
-            index, row, flipped = requests[i]
-            pixels[i] = self._crop.crop(self._cache.get(index) or self._decode(index), row, flip=flipped)
+    reader: InputSource
+    indices: range
+    size: int
 
-        self.pool.for_each(read, len(indices))
-        return pixels
+    @property
+    def labels(self) -> Indices:
+        return self.reader.images.labels[self.indices.start : self.indices.stop]
 
-    def _decode(self, index: int) -> DecodedImage:
-        decoded = self._crop.decode(self.images.take(index))
-        buffer = self._reserve(decoded.pixels.size)
-        if buffer is None:
-            return decoded
-        buffer[:] = decoded.pixels.ravel()
-        cached = self._cache[index] = decoded._replace(pixels=buffer.reshape(decoded.pixels.shape))
-        return cached
+    def __iter__(self) -> Iterator[Any]:
+        return self.own_share(lambda _: True)
 
-    def _reserve(self, size: int) -> Pixels | None:
-        """Allocate `size` bytes of the cache, or return None if they do not fit."""
-        with self._lock:
-            if size + _ENTRY_BYTES > self._bytes_left:
-                return None
-            if size > len(self._slab):
-                self._slab = np.empty(min(max(_SLAB_BYTES, size), self._bytes_left), np.uint8)
-            self._bytes_left -= size + _ENTRY_BYTES
-            buffer, self._slab = self._slab[:size], self._slab[size:]
-            return buffer
+    def own_share(self, reads: Callable[[int], bool]) -> Iterator[Pixels | None]:
+        for number, start in enumerate(self.indices[:: self.size]):
+            end = min(start + self.size, self.indices.stop)
+            yield self.reader.read(np.arange(start, end)) if reads(number) else None
+
+
+def evaluation_chunks(inputs: InputSource, size: int, replicas: int = 1) -> Iterator[SequentialBatches]:
+    """Split a set into chunks of a few batches per replica, so that its outputs are never all in memory at once."""
+    count, stride = len(inputs.images), size * replicas * _BATCHES_PER_CHUNK
+    for start in range(0, count, stride):
+        yield SequentialBatches(inputs, range(start, min(start + stride, count)), size)

@@ -26,9 +26,10 @@ from treadle.vision.job import Job
 from treadle.vision.models.factory import ModelFactory, configure_batch_norm
 from treadle.vision.networks import onnx_export, user_function
 from treadle.vision.networks.adapters import resnet_weights
-from treadle.vision.networks.input_format import InputFormat, first_layer_input
+from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.networks.model_card import ModelCard, standardise_epsilon
 from treadle.vision.networks.network import LinearHead, Network, describe_head, frozen_layers, is_softmax, noise_images
+from treadle.vision.networks.normalisation import detect_normalisation, first_layer_input
 from treadle.vision.networks.pretrained.weights import Pretrained
 from treadle.vision.options.values import NO_WEIGHTS, NormLayer
 from treadle.vision.scoring.regression import Regression
@@ -147,8 +148,8 @@ def from_model(job: Job, model: keras.Model, name: str) -> KerasNetwork:
         keras.saving.serialize_keras_object(model)  # Refuse an unsaveable model before training it.
         if not (scalers or recipe.sets_normalisation):
             ones, layers = torch.ones(2, *card.shape), [*_weighted_layers(model.layers)]
-            input_format, notes = input_format.detect_normalisation(
-                lambda value: first_layer_input(layers, lambda: model(ones * value, training=False))
+            input_format, notes = detect_normalisation(
+                input_format, lambda value: first_layer_input(layers, lambda: model(ones * value, training=False))
             )
             card = ModelCard.for_job(job, name, input_format)
         trained = recipe.weights != NO_WEIGHTS and (recipe.freeze_backbone or _is_trained(model))

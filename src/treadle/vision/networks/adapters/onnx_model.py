@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from treadle.vision.job import Job
 from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import LinearHead, Network, describe_head, frozen_layers, is_softmax, noise_images
+from treadle.vision.networks.normalisation import detect_normalisation
 from treadle.vision.networks.onnx_export import LOGITS, append_activation
 
 _IMAGES, _OUTPUTS = "images", ("probabilities", "values")
@@ -29,6 +31,8 @@ _BOUNDED_ENDINGS = ("Relu", "Softplus", "Tanh", "Exp")
 """Regression models may end in these. They are removed, since standardised targets are unbounded."""
 _RESHAPES = ("Flatten", "Cast", "Squeeze", "Reshape")
 _LAYER_OPS = ("Conv", "Gemm", "MatMul", "BatchNormalization")
+_QUANTISED = re.compile(r"[qQ]uantize|QLinear|QGemm|Integer|NBits")
+"""Matches the operators that ONNX Runtime's quantisers write."""
 _Steps = list[tuple[str, list[str], dict[str, Any]]]
 """A chain of operators, each as (op_type, its inputs after the first, attributes)."""
 
@@ -38,7 +42,7 @@ class OnnxNetwork(Network):
 
     def __init__(self, file: files.File, card: ModelCard, notes: Sequence[str] = ()) -> None:
         graph = self._graph = file.model.graph
-        logits = self._logits = _strip_endings(graph, graph.output[0].name if card.task == "single-label" else LOGITS)
+        logits = self._logits = _strip_endings(graph, LOGITS if LOGITS in _producers(graph) else graph.output[0].name)
         self._external = file.external
         self.module = treadle.onnx.load(file.model, outputs=logits)
         self.module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
@@ -110,16 +114,36 @@ def with_card(model: ModelProto, card: ModelCard) -> ModelProto:
 
 
 def load(path: Path) -> OnnxNetwork:
-    file = files.read(path)
+    file = _read_float(path)
     if (card := _read_card(file.model, path)) is None:
         raise InputError(f"{path} was not written by treadle, so its classes are unknown")
+    if LOGITS in _producers(graph := file.model.graph):  # Drop what an export has added after the head.
+        _end_at_logits(graph)
+        append_activation(graph, card, graph.input[0].type.tensor_type.shape.dim[0].dim_value or "batch")
+        _drop_unused(graph)
     return OnnxNetwork(file, card)
+
+
+def _read_float(path: Path) -> files.File:
+    file = files.read(path)
+    if any(_QUANTISED.search(node.op_type) for node in file.model.graph.node):
+        raise UnsupportedError(
+            f"{path} is quantised, so it can only predict and be scored; "
+            "to train, embed or export, use the run or the float file that it was made from"
+        )
+    return file
+
+
+def _end_at_logits(graph: onnx.GraphProto) -> None:
+    graph.output[0].name = LOGITS
+    del graph.output[1:]
+    del graph.node[next(index for index, node in enumerate(graph.node) if LOGITS in node.output) + 1 :]
 
 
 def from_file(job: Job, path: Path) -> OnnxNetwork:
     if job.recipe.norm_layer or job.recipe.standardise_images:
         raise InputError(f"norm-layer and standardise-images do not apply to an ONNX file such as {path}")
-    file = files.read(path)
+    file = _read_float(path)
     graph, old_card = file.model.graph, _read_card(file.model, path)
     # Old files list initializers as inputs too. We drop those entries, which needs IR version 4 or later.
     initializers = {tensor.name for tensor in graph.initializer}
@@ -139,16 +163,15 @@ def from_file(job: Job, path: Path) -> OnnxNetwork:
         if not job.recipe.sets_normalisation and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT:
             ones = torch.ones(dims[0].dim_value or 2, *card.shape)
             ones = ones.permute(0, 3, 1, 2) if channels_first else ones
-            input_format, notes = input_format.detect_normalisation(lambda x: _first_layer_input(file.model, ones * x))
+            input_format, notes = detect_normalisation(input_format, lambda x: _first_layer_input(file.model, ones * x))
             card = ModelCard.for_job(job, str(path), input_format)
     if height and width and (height, width) != card.shape[:2]:
         raise DimensionError(f"{path} takes images of {height}x{width} only; leave out --image-size")
     batch = dims[0].dim_value or "batch"
     if old_card is None:
         _prepend_normalisation(graph, inputs[0], card, batch, channels_first=channels_first)
-    elif old_card.task != "single-label":
-        graph.output[0].name = LOGITS
-        del graph.node[next(index for index, node in enumerate(graph.node) if LOGITS in node.output) + 1 :]
+    elif LOGITS in _producers(graph):
+        _end_at_logits(graph)
     note = _adapt_head(file.model, card, batch, old_card.names_for(card.task) if old_card else None)
     network = OnnxNetwork(file, card, [*notes, note])
     # `notes` means that the model normalises its own input. Freeze the constants that it does so with.

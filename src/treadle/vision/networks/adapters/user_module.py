@@ -13,9 +13,10 @@ from treadle.vision.job import Job
 from treadle.vision.networks import user_function
 from treadle.vision.networks.adapters import torch_model
 from treadle.vision.networks.adapters.torch_model import TorchNetwork, try_forward, weighted_layers
-from treadle.vision.networks.input_format import InputFormat, first_layer_input
+from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import LinearHead, describe_head, is_softmax, noise_images
+from treadle.vision.networks.normalisation import detect_normalisation, first_layer_input
 from treadle.vision.networks.pretrained.weights import Pretrained
 
 
@@ -38,7 +39,7 @@ def from_module(
             with torch_model.eval_no_grad(module):
                 return first_layer_input(layers, lambda: module(torch.full((2, channels, height, width), float(value))))
 
-        input_format, notes = input_format.detect_normalisation(received)
+        input_format, notes = detect_normalisation(input_format, received)
     card = ModelCard.for_job(job, name, input_format)
     card = card.inheriting(weights.card, job) if weights and weights.card else card
     return adapt(module, card, weights, notes, pretrained=pretrained)
