@@ -1,4 +1,7 @@
-"""`treadle evaluate` and `predict`, which use a trained model."""
+"""`treadle evaluate` and `predict`, which use a trained model.
+
+Imports are made where they are needed, so that `predict` on an exported file starts nearly as fast as ONNX Runtime.
+"""
 
 import argparse
 import json
@@ -7,18 +10,17 @@ from pathlib import Path
 
 from treadle.cli import tables
 from treadle.errors import InputError, printable
-from treadle.vision.data.formats import folders
-from treadle.vision.reporting.progress import format_scores
-from treadle.vision.run_files.directory import model_in, output_file
-from treadle.vision.scoring.records import scores_in
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
-    model = model_file(arguments)
-    report = output_file(arguments.report, ".html", model) if arguments.report else None
     from treadle.vision import evaluation
     from treadle.vision.inference.predictor import Predictor
+    from treadle.vision.reporting.progress import format_scores
+    from treadle.vision.run_files.directory import output_file
+    from treadle.vision.scoring.records import scores_in
 
+    model = model_file(arguments)
+    report = output_file(arguments.report, ".html", model) if arguments.report else None
     predictor = Predictor(model, trust=arguments.trust_code)
     names = (
         "dataset-path",
@@ -70,7 +72,11 @@ def predict(arguments: argparse.Namespace) -> int:
 
 
 def model_file(arguments: argparse.Namespace) -> Path:
-    return model_in(Path(arguments.run).expanduser(), best=arguments.best)
+    if (path := Path(arguments.run).expanduser()).is_file() and not arguments.best:
+        return path
+    from treadle.vision.run_files.directory import model_in
+
+    return model_in(path, best=arguments.best)
 
 
 def _image_paths(name: str, others: list[str]) -> list[str]:
@@ -79,6 +85,8 @@ def _image_paths(name: str, others: list[str]) -> list[str]:
         raise InputError(f"{name} does not exist")
     if not path.is_dir():
         return [str(path) if name.startswith("~") else name]
+    from treadle.vision.data.formats import folders
+
     if not (images := folders.list_images(path, others)):
         raise InputError(f"{name} has no images")
     return images

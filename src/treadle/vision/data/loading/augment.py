@@ -55,7 +55,7 @@ class Augmentation:
             pixels[mask] = flipped
         return pixels
 
-    def sample_mixes(self, generator: np.random.Generator, count: int) -> NDArray[np.float64]:
+    def sample_mixes(self, generator: "np.random.Generator", count: int) -> NDArray[np.float64]:
         """Return a row for each image: 1 for CutMix or 0 for mixup, its own weight, and the CutMix box's centre."""
         is_cutmix = generator.random(count) < (0.5 if self.mixup and self.cutmix else bool(self.cutmix))
         alpha = np.where(is_cutmix, self.cutmix, self.mixup)
