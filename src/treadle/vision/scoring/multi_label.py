@@ -99,7 +99,7 @@ class MultiLabelScores(Scores):
         return self._task.fold_thresholds is not None
 
     @cached_property
-    def _predicted(self) -> NDArray[np.bool_]:
+    def predicted(self) -> NDArray[np.bool_]:
         return self._arrays[1] >= (self._task.fold_thresholds if self.by_fold else self._task.thresholds)
 
     @cached_property
@@ -121,7 +121,7 @@ class MultiLabelScores(Scores):
             "micro_f1": float(2 * correct.sum() / (2 * correct + errors).sum()) if present.any() else None,
             "average_precision": float(np.mean(precisions)) if precisions else None,
             "baseline_average_precision": float(shares.mean()) if precisions else None,
-            "exact_match": float((labels == self._predicted).all(1).mean()),
+            "exact_match": float((labels == self.predicted).all(1).mean()),
             "loss": math.fsum(losses) / len(labels),
             "samples": len(labels),
         }
@@ -139,18 +139,18 @@ class MultiLabelScores(Scores):
         return sorted((row for row in self.by_class() if row["f1"] is not None), key=lambda row: row["f1"])
 
     def mistakes(self) -> list[int]:
-        return worst(self._arrays[2], (self._arrays[0] != self._predicted).any(1))
+        return worst(self._arrays[2], (self._arrays[0] != self.predicted).any(1))
 
     def describe(self, index: int) -> tuple[str, str]:
         names, (labels, probabilities, _) = self._task.names, self._arrays
-        predicted = _with_probabilities(names, probabilities[index].tolist(), self._predicted[index])
+        predicted = _with_probabilities(names, probabilities[index].tolist(), self.predicted[index])
         return ", ".join(compress(names, labels[index])) or _NO_LABELS, predicted
 
     def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
         names = self._task.names
         rows = (
             [*(SEPARATOR.join(compress(names, x)) for x in (labels, predicted)), loss, *probabilities.tolist()]
-            for labels, probabilities, loss, predicted in zip(*self._arrays, self._predicted, strict=True)
+            for labels, probabilities, loss, predicted in zip(*self._arrays, self.predicted, strict=True)
         )
         return ["label", "prediction", "loss", *(f"p({name})" for name in names)], rows
 
@@ -163,7 +163,7 @@ class MultiLabelScores(Scores):
 
     def _counts(self) -> list[NDArray[np.int64]]:
         """Return, for each label, the numbers of images, of predictions and of correct predictions."""
-        return [x.sum(0) for x in (self._arrays[0], self._predicted, self._arrays[0] & self._predicted)]
+        return [x.sum(0) for x in (self._arrays[0], self.predicted, self._arrays[0] & self.predicted)]
 
 
 def _average_precision(probabilities: NDArray[np.float32], positive: NDArray[np.bool_]) -> float | None:

@@ -116,14 +116,6 @@ class RegressionScores(Scores):
         # Rounded to float32, so that these are the numbers that `predict` gives.
         return [labels, self._task.activation(outputs).astype(np.float32).astype(np.float64), losses]
 
-    @property
-    def true(self) -> NDArray[np.float64]:
-        return self._arrays[0]
-
-    @property
-    def predicted(self) -> NDArray[np.float64]:
-        return self._arrays[1]
-
     def summary(self) -> Record:
         rows, count = self.by_class(), len(self.true)
         columns = {column.key: [row[column.key] for row in rows] for column in self.columns[1:]}

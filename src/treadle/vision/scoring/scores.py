@@ -50,6 +50,16 @@ class Scores(ABC):
     def _arrays(self) -> list[NDArray[Any]]:
         return [*map(np.concatenate, zip(*self._parts, strict=True))]
 
+    @property
+    def true(self) -> NDArray[Any]:
+        """Each image's class number, row of booleans or row of targets."""
+        return self._arrays[0]
+
+    @property
+    def predicted(self) -> NDArray[Any]:
+        """Each image's prediction, in the form of `true`."""
+        return self._arrays[1]
+
     @abstractmethod
     def _per_image(self, outputs: Floats, labels: Labels) -> Sequence[NDArray[Any]]:
         """Return what is kept of a batch of float64 outputs, as arrays with an entry for each image."""
