@@ -17,6 +17,22 @@ import tensorflow as tf, custom_exceptions, model.mine, optimizers.l2_regularize
 print(json.dumps([__name__, sys.argv, sys.path[0], tf.__version__, custom_exceptions.OWNER, model.mine.OWNER]))
 sys.exit(7)
 """
+REPLICATED = """
+import json, os, tensorflow as tf
+from tensorflow.python import ipu
+config = ipu.config.IPUConfig()
+config.auto_select_ipus = 2
+config.configure_ipu_system()
+weight, optimizer, queue = tf.Variable(0.0), tf.optimizers.SGD(1), ipu.ipu_outfeed_queue.IPUOutfeedQueue()
+def loop():
+    for number in numbers:
+        optimizer.apply_gradients([(tf.cast(number, tf.float32), weight)])
+        queue.enqueue(number)
+numbers = tf.data.Dataset.range(50).shuffle(50)
+ipu.ipu_strategy.IPUStrategy().run(loop)
+with open(os.environ["RANK"], "w") as file:
+    json.dump({"dealt": queue.dequeue().tolist(), "weight": float(weight)}, file)
+"""
 
 
 def test_the_inside_tests_pass_under_treadle_run(treadle_run):
@@ -73,11 +89,13 @@ assert not any(map(importlib.util.find_spec, ["ipu_tensorflow_addons", "custom_e
 
 
 @pytest.mark.long
-def test_all_ranks_shuffle_in_the_same_order_without_a_seed(tmp_path):
-    script = "import os, tensorflow as tf\norder = [int(n) for n in tf.data.Dataset.range(50).shuffle(50)]\n"
-    (tmp_path / "script.py").write_text(script + "with open(os.environ['RANK'], 'w') as file: print(order, file=file)")
+def test_all_ranks_run_every_replica_of_a_custom_loop_on_one_unseeded_shuffle(tmp_path):
+    (tmp_path / "script.py").write_text(REPLICATED)
     job = "--rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-endpoint=127.0.0.1:0 --nproc-per-node=2"
     command = [sys.executable, "-m", "torch.distributed.run", *job.split(), "-m", "treadle", "run", "script.py"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=600)
     first, second = (json.loads((tmp_path / rank).read_text()) for rank in "01")
-    assert first == second != sorted(first)
+    assert first == second
+    order = [number for pair in first["dealt"] for number in pair]
+    assert sorted(order) == list(range(50)) != order
+    assert first["weight"] == -sum(range(50))

@@ -1,4 +1,4 @@
-"""One test for each private part of torch that `compat/tape.py` relies on."""
+"""One test for each private part of torch that `compat/torch_internals.py` relies on."""
 
 import torch
 
@@ -23,3 +23,10 @@ def test_tensor_base_is_the_parameter_behind_a_view():
     assert weight.T[0]._base is weight
     assert weight._base is None
     assert (weight * 2)._base is None
+
+
+def test_tensor_version_rises_with_an_assignment_of_the_same_value():
+    weight = torch.zeros(1)
+    before = weight._version
+    weight.copy_(torch.zeros(1))
+    assert weight._version > before

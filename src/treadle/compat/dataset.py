@@ -17,10 +17,10 @@ from torch import Tensor
 from treadle.compat import seeds
 from treadle.compat.dtypes import TensorSpec
 from treadle.compat.names import export, missing_message, provide
+from treadle.compat.replicas.lockstep import current_replica
 from treadle.compat.tensors import convert, convert_to_spec
 from treadle.errors import DimensionError, InputError
 from treadle.ipu.pipeline_stage import IN_SCOPE
-from treadle.ipu.replication import require_one_replica
 
 AUTOTUNE = provide(-1, "tf.data.AUTOTUNE", "tf.data.experimental.AUTOTUNE")
 INFINITE = provide(-1, "tf.data.INFINITE_CARDINALITY", "tf.data.experimental.INFINITE_CARDINALITY")
@@ -54,22 +54,36 @@ class _DatasetMeta(type):
 class DatasetIterator(Iterator[Any]):
     """Runs the input pipeline on the CPU, and moves each element to Keras's device."""
 
-    def __init__(self, elements: Iterator[Any], *, is_infeed: bool) -> None:
-        self._elements = elements
+    def __init__(self, dataset: "Dataset", *, is_infeed: bool) -> None:
+        self._elements = dataset._iterate()
+        self._source = dataset if current_replica() else self
+        """What the replicas must agree on. An iterator that each makes for itself stands for replica 0's."""
         self.is_infeed = is_infeed
         """An infeed gives each replica its own element. Any other iterator is read on the host, once for all."""
 
     def __next__(self) -> Any:
-        if self.is_infeed:
-            require_one_replica("an infeed cannot give each its own batch")
-        with keras.device("cpu"), seeds.graph_mode(), torch.no_grad():
-            element = next(self._elements)
-        return _map_tensors(convert, element)
+        if replica := current_replica():
+            element = replica.collective("a dataset's next element", None, self._deal, id(self._source))
+        else:
+            element = self._read()
+        if element is _END:
+            raise StopIteration
+        return element
 
     def get_next(self) -> Any:
         if (element := next(self, _END)) is _END:
             raise OutOfRangeError("the dataset has no more elements")
         return element
+
+    def _deal(self, replicas: list[None]) -> list[Any]:
+        """Return an element for each replica. The data ends for all as soon as it does not go round."""
+        elements = [self._read() for _ in replicas] if self.is_infeed else [self._read()] * len(replicas)
+        return [_END] * len(replicas) if elements[-1] is _END else elements
+
+    def _read(self) -> Any:
+        with keras.device("cpu"), seeds.graph_mode(), torch.no_grad():
+            element = next(self._elements, _END)
+        return element if element is _END else _map_tensors(convert, element)
 
 
 @export("tf.data.Dataset")
@@ -90,7 +104,7 @@ class Dataset(metaclass=_DatasetMeta):
         raise AttributeError(missing_message("tensorflow.data.Dataset", name, vars(Dataset)))
 
     def __iter__(self) -> DatasetIterator:
-        return DatasetIterator(self._iterate(), is_infeed=IN_SCOPE.get())
+        return DatasetIterator(self, is_infeed=IN_SCOPE.get())
 
     def __len__(self) -> int:
         if not math.isfinite(self._size):
@@ -264,7 +278,7 @@ class Dataset(metaclass=_DatasetMeta):
     @functools.cached_property
     def element_spec(self) -> Any:
         """The shapes and dtypes of the first element. Finding them runs the pipeline for that one element."""
-        first = DatasetIterator(self._iterate(), is_infeed=False).get_next()
+        first = DatasetIterator(self, is_infeed=False).get_next()
         return _map_tensors(lambda tensor: TensorSpec(tensor.shape, tensor.dtype), first)
 
     def _iterate(self) -> Iterator[Any]:

@@ -15,6 +15,7 @@ _API_MODULES = (
     *("ops.arrays", "ops.image", "ops.maths", "ops.nn", "ops.random"),
     *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.module_paths"),
     *("keras2.formulas", "keras2.optimizers", "keras2.saving", "keras2.shapes"),
+    *("replicas.collectives", "replicas.optimizers", "replicas.strategy"),
 )
 _APPLICATION_MODULES = {
     **dict.fromkeys(("model", "optimizers", "utilities"), None),

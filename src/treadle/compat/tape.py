@@ -1,7 +1,4 @@
-"""`tf.GradientTape`, implemented with autograd, which is disabled outside a tape.
-
-All of compat's uses of private torch API are here: `_get_sequence_nr`, `Node._sequence_nr` and `Tensor._base`.
-"""
+"""`tf.GradientTape`, implemented with autograd, which is disabled outside a tape."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from treadle.compat.names import export
 from treadle.compat.tensors import convert
+from treadle.compat.torch_internals import base_of, next_sequence_nr, sequence_nr
 from treadle.errors import InputError, UnsupportedError
 
 _OPEN_TAPES: ContextVar[tuple["GradientTape", ...]] = ContextVar("open tapes", default=())
@@ -44,7 +42,7 @@ class GradientTape:
         for tape in (*others, self) if others else ():
             tape._retain_graph = True
         if self._first_sequence_nr is None:
-            self._first_sequence_nr = torch._C._autograd._get_sequence_nr()
+            self._first_sequence_nr = next_sequence_nr()
         self._exit.callback(_OPEN_TAPES.reset, _OPEN_TAPES.set((*others, self)))
         self._exit.enter_context(torch.enable_grad())
         if self._retain_graph:
@@ -101,7 +99,7 @@ class GradientTape:
                     "the target depends on its sources through a tensor that an earlier tape recorded; "
                     "pass that tensor through tf.stop_gradient"
                 )
-            earlier = earlier or node._sequence_nr() < (self._first_sequence_nr or 0)
+            earlier = earlier or sequence_nr(node) < (self._first_sequence_nr or 0)
             stack += [(parent, earlier) for parent, _ in node.next_functions]
 
 
@@ -132,5 +130,4 @@ def _as_tensor(source: Any) -> Tensor:
 
 def _pack_saved_tensor(tensor: Tensor) -> Tensor:
     """Copy a weight that autograd saves, because an optimizer may update it in place between two `gradient` calls."""
-    owner = tensor if tensor._base is None else tensor._base
-    return tensor.detach().clone() if isinstance(owner, torch.nn.Parameter) else tensor.detach()
+    return tensor.detach().clone() if isinstance(base_of(tensor), torch.nn.Parameter) else tensor.detach()

@@ -79,34 +79,6 @@ def test_a_custom_loop_with_infeed_and_outfeed_queues_matches_numpy_sgd(strategy
     np.testing.assert_allclose(model.weights[0].numpy(), weights, rtol=1e-5)
 
 
-def test_strategy_run_refuses_what_would_differ_between_replicas():
-    strategy, model, host = ipu.ipu_strategy.IPUStrategy(), linear(), iter(data(4))
-    with strategy.scope():
-        infeed = iter(data(4))
-
-    def step():
-        keras.optimizers.SGD(1).minimize(lambda: tf.reduce_sum(model(X)), model.trainable_variables)
-
-    refused = {
-        "optimizer": step,
-        "an infeed": lambda: next(infeed),
-        "infeed cannot": ipu_infeed_queue.IPUInfeedQueue(data(4)).get_next,
-        "outfeed": lambda: ipu_outfeed_queue.IPUOutfeedQueue().enqueue(1.0),
-    }
-    before = model.get_weights()
-    select_ipus(2)
-    try:
-        assert strategy.run(lambda: model(next(host)[0])).shape == (4, 1)
-        for what, function in refused.items():
-            with pytest.raises(NotImplementedError, match=f"auto_select_ipus=2.*{what}"):
-                strategy.run(function)
-        np.testing.assert_equal(model.get_weights(), before)
-    finally:
-        ipu.config.IPUConfig().configure_ipu_system()
-    for function in refused.values():
-        strategy.run(function)
-
-
 def test_a_sequential_model_takes_its_stages_before_it_is_built(strategy):
     select_ipus(2)
     model = keras.Sequential(

@@ -13,6 +13,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
 from treadle.compat.ops.nn import KERAS_ACTIVATIONS, SAVED_AS
+from treadle.compat.replicas.collectives import norm_group_size
 from treadle.engine.distributed import active_sync_mode
 from treadle.errors import DimensionError
 from treadle.keras.context import UNBIASED
@@ -104,6 +105,7 @@ def _call_batch_norm(call: Function, self: Any, inputs: Any, training: Any = Non
         return call(self, inputs, training, mask)
     decayed = self.moving_variance.value * self.momentum
     outputs, count = call(self, inputs, training, mask), inputs.numel() // inputs.shape[self.axis]
+    count *= norm_group_size(self)
     if sync_mode := active_sync_mode():
         count = sync_mode.all_reduce(torch.tensor(float(count), device=inputs.device))
     self.moving_variance.assign(decayed + (self.moving_variance.value - decayed) * bessel_correction(count))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import PORTING, export
+from treadle.compat.replicas.gradients import aggregated, sum_over_replicas
 from treadle.compat.tape import GradientTape, differentiate
 from treadle.compat.tensors import convert
 from treadle.errors import InputError, UnsupportedError
@@ -83,6 +84,11 @@ def get_gradients(self: Any, loss: Any, params: Any) -> list[Any]:
 
 @_method_of(BaseOptimizer)
 def minimize(self: Any, loss: Any, var_list: Any, grad_loss: Any = None, name: Any = None, tape: Any = None) -> Any:
+    return self.apply_gradients(self._gradients_of(loss, var_list, grad_loss, tape))
+
+
+@_method_of(BaseOptimizer)
+def _gradients_of(self: Any, loss: Any, var_list: Any, grad_loss: Any, tape: Any) -> Iterable[Any]:
     if tape is None and not callable(loss):
         raise InputError("minimize needs a loss that is a function, or the tape that recorded it")
     scaling = isinstance(self, LossScaleOptimizer)
@@ -91,15 +97,22 @@ def minimize(self: Any, loss: Any, var_list: Any, grad_loss: Any = None, name: A
         target = self.get_scaled_loss(loss) if scaling else loss
     variables = keras.tree.flatten(var_list() if callable(var_list) else var_list)
     gradients = tape.gradient(target, variables, grad_loss)
-    return self.apply_gradients(
-        zip(self.get_unscaled_gradients(gradients) if scaling else gradients, variables, strict=True)
-    )
+    return zip(self.get_unscaled_gradients(gradients) if scaling else gradients, variables, strict=True)
 
 
 @monkeypatch(BaseOptimizer, "apply_gradients")
-def _apply_gradients(apply: Function, self: Any, grads_and_vars: Iterable[Any], name: Any = None) -> Any:
+def _apply_gradients(
+    apply: Function,
+    self: Any,
+    grads_and_vars: Iterable[Any],
+    name: Any = None,
+    experimental_aggregate_gradients: bool = True,
+) -> Any:
     pairs = [(None if gradient is None else convert(gradient), variable) for gradient, variable in grads_and_vars]
-    with torch.no_grad():
+    if experimental_aggregate_gradients:
+        totals = sum_over_replicas([gradient for gradient, _ in pairs])
+        pairs = [(total, variable) for total, (_, variable) in zip(totals, pairs, strict=True)]
+    with torch.no_grad(), aggregated():
         if isinstance(self, LossScaleOptimizer):
             # Keras 2 callers pass unscaled gradients. Scale them again, because Keras 3's `apply` will unscale them.
             pairs = [(None if g is None else _at_least_float32(g) * self.loss_scale, variable) for g, variable in pairs]
