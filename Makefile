@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo test test-long test-timm soak lint reference benchmark gpu
+.PHONY: install demo test test-long test-timm test-lowest soak lint reference benchmark gpu
 
 install: .venv/installed
 
@@ -26,6 +26,14 @@ test-timm:
 	.venv-timm/bin/python -m pip install --editable '.[dev,timm]'
 	.venv-timm/bin/python -c "import timm"
 	.venv-timm/bin/python -m pytest tests/transfer/test_timm.py
+
+# The lowest version that pyproject.toml states of each dependency. Many have no wheels for a Python after 3.11.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -m pip install uv
+	.venv-lowest/bin/uv pip install --python .venv-lowest --resolution lowest-direct --reinstall-package treadle \
+		'.[tensorboard,timm,wandb]'
+	.venv-lowest/bin/python -m tests.lowest_versions
 
 soak: install
 	$(BIN)/python -m tests.soak
