@@ -115,6 +115,7 @@ def test_the_report_is_self_contained_with_the_confusion_matrix_and_sorted_mista
     np.add.at(confusion, (labels, output.argmax(1)), 1)
     assert [int(count or 0) for count in re.findall(r'<td style=".*?">(\d*)<', page)] == confusion.ravel().tolist()
     wrong = sorted(np.flatnonzero(output.argmax(1) != labels), key=lambda n: output[n, labels[n]])
+    page = page.partition("Problems in the data")[0]
     assert [html.unescape(name) for name in re.findall('alt="(.*?)"', page)] == [str(paths[n]) for n in wrong]
 
 

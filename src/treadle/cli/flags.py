@@ -10,6 +10,11 @@ from treadle.vision.data.dataset import SETS
 from treadle.vision.options import recipe
 from treadle.vision.options.config import BUILT_IN
 
+_AUDIT_OPTIONS = (
+    *("dataset-path", "dataset", "task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"),
+    *("skip-unreadable", "weights", "image-size", "resize-mode", "precision", "feature-cache-mib", "seed"),
+)
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -46,6 +51,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         add_help=False,
     )
     train.add_argument("data", metavar="DATA", nargs="?")
+    _add_audit_command(commands)
     _add_model_commands(commands)
     summary = commands.add_parser(
         "summary",
@@ -69,7 +75,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
-            advice = "; to name a folder of images, use --dataset-path" * (arguments.command not in ("export", "train"))
+            advice = "; to name a folder of images, use --dataset-path" * (arguments.command in ("evaluate", "summary"))
             parser.error(f"unexpected argument {word!r}{advice}")
         flags = commands.choices.get(arguments.command, parser)._option_string_actions
         parser.error(f"there is no flag {word}{nearest_option(word, flags)}")
@@ -84,6 +90,27 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error(f"--dataset takes a name; for the path {name}, use --dataset-path")
     arguments.words = argv
     return arguments
+
+
+def _add_audit_command(commands: Any) -> None:
+    audit = commands.add_parser(
+        "audit",
+        help="find wrong labels, copies, outliers and broken files",
+        description="List the likely wrong labels, copies, outliers, and blank or unreadable images in DATA, which is "
+        "read as `treadle train` reads it and is never changed. To act on them, save --format csv, edit its column "
+        "action (auto, relabel, drop or keep), and pass that file to `treadle train --corrections`.",
+        usage="treadle audit DATA [flags]",
+    )
+    audit.add_argument("data", metavar="DATA", nargs="?")
+    audit.add_argument("--format", type=str.lower, choices=["table", "csv", "jsonl"], default="table")
+    audit.add_argument("--report", metavar="FILE", help="Also write an HTML page with the pictures to FILE.")
+    texts = {"weights": "The pretrained model that describes the images. Default: that of `treadle train`."}
+    texts |= {"seed": "Seeds the folds.", "skip-unreadable": argparse.SUPPRESS}  # An audit always lists them.
+    for name in _AUDIT_OPTIONS:
+        settings = {"metavar": recipe.help_metadata(name)["metavar"]}
+        settings |= {"nargs": "?", "const": "true"} if name == "skip-unreadable" else {}
+        text = texts.get(name, recipe.OPTIONS[name].description)
+        audit.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, help=text, **settings)
 
 
 def _add_model_commands(commands: Any) -> None:

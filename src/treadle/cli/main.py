@@ -8,12 +8,13 @@ import sys
 import time
 from pathlib import Path
 
-from treadle.cli import export, flags, model_commands, summary, train
+from treadle.cli import audit, export, flags, model_commands, summary, train
 from treadle.errors import InputError, printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _COMMANDS = {
     "train": train.run,
+    "audit": audit.run,
     "evaluate": model_commands.evaluate,
     "predict": model_commands.predict,
     "export": export.run,

@@ -49,6 +49,7 @@ def select_images(predictor: Predictor, given: Options, split: str | None) -> Ev
     data = find_data(recipe, None if is_alike else card.reading(recipe.reading))
     if recipe.synthetic_data is not None and data.validation:
         return EvalSet(data, data.validation, "validation", "synthetic data")
+    data = provenance.as_corrected(run, data)
     if (lineage := provenance.model_lineage(model, predictor.card.model_dump(), data)) is None:
         data = data.with_note("the model does not record its training images, so the score may include some of them")
     if split == "train":

@@ -14,8 +14,10 @@ from treadle.errors import DimensionError, InputError, UnsupportedError, join_or
 from treadle.vision.data import sources
 from treadle.vision.data.catalog import DATASETS, Shape
 from treadle.vision.data.dataset import Dataset, ImageSet, TaskName
+from treadle.vision.data.lists import corrections
 from treadle.vision.data.reading import Reading
-from treadle.vision.data.splits import grouped
+from treadle.vision.data.similarity import near_copies
+from treadle.vision.data.splits import conflicts, grouped
 from treadle.vision.data.splits.identity import with_digests
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
@@ -147,12 +149,15 @@ def make_job(
         split, inherited = past.restore_split(data), past.inherited
     else:
         inherited = (past or Lineage()).with_groups(data)
-        split = Split.from_dataset(data).without_leaks(inherited.seen).without_shared_groups(inherited)
+        split = corrections.applied(recipe.corrections, data) if recipe.corrections else Split.from_dataset(data)
+        split = split.without_leaks(inherited.seen).without_shared_groups(inherited)
         if "folds" not in options and _should_cross_validate(recipe, split.data, inherited):
             recipe = recipe.model_copy(update={"folds": FOLDS})
         split = _with_validation_set(recipe, split, inherited)
         split = split.subsample(recipe.max_images, recipe.seed) if recipe.max_images else split
-    data = split.data
+    data = corrections.checked(split)
+    if recipe.synthetic_data is None and (note := conflicts.describe(split)):
+        data = data.with_note(note)
     if recipe.validation and (note := grouped.known_by_name(split.source, inherited)):
         data = data.with_note(f"{note}; if they are other groups, give them other names")
     if recipe.validation and not (data.validation or data.test or recipe.folds):
@@ -166,8 +171,10 @@ def make_job(
 
     images = len(data.training)
     if recipe.folds and recipe.validation and data.validation is None:  # One fold is held out to validate on.
-        if data.training.groups is None:
+        if data.training.groups is None and (data.training.copy_keys == data.training.digests).all():
             images -= math.ceil(images / recipe.folds)
+        elif data.training.groups is None:
+            images -= int((_assign_folds(data.training, recipe, inherited) == 0).sum())
         else:
             recipe, folds = _folds_for_groups(data, recipe, inherited, is_requested=bool(options.get("folds")))
             images -= int((folds == 0).sum())
@@ -321,7 +328,7 @@ def _assign_folds(images: ImageSet, recipe: Recipe, inherited: Lineage) -> Indic
     rank = np.where(inherited.in_backbone(images), 1, -inherited.in_head(images).astype(int))
     if images.groups is not None:
         return grouped.Units(images).folds(recipe.folds or FOLDS, recipe.seed, rank)
-    return assign_folds(strata(images.labels), images.digests, recipe.folds or FOLDS, recipe.seed, rank)
+    return assign_folds(strata(images.labels), images.copy_keys, recipe.folds or FOLDS, recipe.seed, rank)
 
 
 def _folds_for_groups(
@@ -356,7 +363,10 @@ def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Sp
     data, selects_model = split.data, recipe.tune_depth > 0 if _has_probe(recipe) else recipe.patience
     # A test set is enough, unless the run must pick its best epoch or the user asks for a validation split.
     wanted = data.test is None or selects_model or recipe.validation_split or _inherits_split(data, inherited)
-    if data.validation or recipe.folds or not wanted:
+    if not recipe.folds and (data.validation or not wanted):
+        return split
+    split = _with_near_copies(split)
+    if recipe.folds:
         return split
     fraction = recipe.validation_split or HELD_OUT_SHARE
     seen = split.source.training.digests[inherited.covers(split.source.training)]
@@ -366,6 +376,15 @@ def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Sp
             raise _too_few_groups(data)
         raise InputError("every class has only one distinct image, so none can be held out; pass --validation false")
     return split
+
+
+def _with_near_copies(split: Split) -> Split:
+    """Find the near copies among the training images, which are about to be split."""
+    source = replace(split.source, training=near_copies.with_keys(split.source, split.source.training))
+    keys = source.training.copy_keys
+    if (copies := np.isin(keys, keys[keys != source.training.digests])).any():
+        source = source.with_note(f"{copies.sum():,} images have near copies, which stay on their side of every split")
+    return replace(split, source=source)
 
 
 def _complete_recipe(

@@ -18,6 +18,7 @@ from treadle import files
 from treadle.engine.reporting import say
 from treadle.errors import InputError
 from treadle.vision import provenance, workers
+from treadle.vision.data.lists import corrections
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, make_job, plans_by_processes
@@ -153,6 +154,8 @@ def _resolve(request: Request, *, restarted: bool, dry: bool) -> _Resolved:
         raise InputError("with torchrun's restarts, give --run-dir, so that a restarted job finds its checkpoints")
     if run_dir and not dry:
         RunDirectory(run_dir).check_unused()
+    if recipe.corrections and corrections.drops_unreadable(recipe.corrections):
+        options = {"skip-unreadable": True} | options
     return _Resolved(options, base, run_dir, False)
 
 

@@ -85,6 +85,11 @@ def reading_of(run: RunDirectory, recipe: Recipe) -> Reading:
     return recipe.reading if manifest.task else Reading("single-label", group_column=NO_COLUMN)
 
 
+def as_corrected(run: RunDirectory, data: Dataset) -> Dataset:
+    """Return `data` with the corrections that the user accepted for the run, if it had any."""
+    return Manifest.read(run.manifest_file).corrected(data) if run.manifest_file.exists() else data
+
+
 def manifest_to_resume(run: RunDirectory, data: Dataset) -> Manifest | None:
     """Return the run's manifest, or None if the run was stopped before it wrote one."""
     if run.manifest_file.exists():

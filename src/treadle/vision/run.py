@@ -15,6 +15,7 @@ from treadle.engine.distributed import world_group
 from treadle.engine.fitting import Diverged
 from treadle.errors import InputError
 from treadle.vision import provenance
+from treadle.vision.audit import in_run
 from treadle.vision.data.dataset import ImageSet
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.loading.decode_pool import DecodePool
@@ -204,7 +205,8 @@ class Run:
         }
         if not phases.tuned:
             extra |= {f"best_{key}": value for key, value in probe.items()} | {"best_epoch": probe_scores and 0}
-        return self._finish(scored + self._score_test_set(), extra)
+        judged = [(x.images, x.outputs) for x in (phases.out_of_fold, phases.held_out) if x]
+        return self._finish(scored + self._score_test_set(), extra, judged)
 
     def _reader(self, images: ImageSet) -> ImageReader:
         return ImageReader(images, self.network.card.preprocessing, self._decoders)
@@ -277,7 +279,7 @@ class Run:
             intact = f"{newest} is intact; " if newest else ""
             raise OSError(f"the disk is full ({error.strerror}); {intact}{advice}") from None
 
-    def _finish(self, scored: Sequence[ScoredSet], extra: Record) -> Record:
+    def _finish(self, scored: Sequence[ScoredSet], extra: Record, judged: in_run.Judged = ()) -> Record:
         job, directory, network = self.job, self._directory, self.network
         scored = sorted(scored, key=lambda each: each.name != job.reported_set)
         summary = score_summary(scored, network.task) | training_summary(job, self._loop, network.card) | extra
@@ -286,6 +288,7 @@ class Run:
             summary["warning"] = "no image could be held out, so the model has no score; add new images"
         summary["model_file"] = directory.model(network.suffix).name
         page = report.Page(self.network.card, summary, scored, job.monitored_set, self._loop.metric)
+        page = replace(page, audit=self._on_rank_zero(lambda: in_run.section(job, network.task, judged)))
         title = directory.path.name
         self._on_rank_zero(lambda: page.write(directory.report, title, directory.metrics.read(), job.recipe))
         if (folder := job.recipe.checkpoint_input_dir) and (images := self._images_unseen_by(folder)):

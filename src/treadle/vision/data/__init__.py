@@ -7,9 +7,11 @@ __all__ = [
     "dataset",
     "formats",
     "in_memory",
+    "lists",
     "loading",
     "names",
     "reading",
+    "similarity",
     "sources",
     "splits",
 ]

@@ -39,6 +39,11 @@ def is_small(shape: Sequence[int]) -> bool:
     return max(shape[:2]) <= 64
 
 
+def differ(labels: Labels, others: Labels) -> NDArray[np.bool_]:
+    """Return which images have another label in `others`."""
+    return np.asarray(labels != others).any(tuple(range(1, labels.ndim)))
+
+
 @dataclass(frozen=True, slots=True)
 class ShardItem(ABC):
     """The byte range of one encoded image in a shard, such as a tar file. `str()` gives its name for messages."""
@@ -60,6 +65,17 @@ Item = NDArray[np.uint8] | str | ShardItem
 """One image: a pixel array, a file path, or a byte range in a shard."""
 
 
+class LabelVersions(NamedTuple):
+    """The labels of a set that has corrections."""
+
+    read: Labels
+    """As the dataset has them."""
+    accepted: Labels
+    """With the changes that the user has accepted. Images are scored against these."""
+    suggested: Labels
+    """With the unreviewed suggestions too. Models train on these."""
+
+
 @dataclass(frozen=True)
 class ImageSet:
     items: NDArray[Any]
@@ -70,6 +86,8 @@ class ImageSet:
     known_digests: Digests | None = None
     groups: NDArray[np.int64] | None = None
     """A number for each image's patient, plant or video. The numbers are comparable between a dataset's sets."""
+    known_copy_keys: Digests | None = None
+    versions: LabelVersions | None = None
 
     @classmethod
     def from_items(cls, items: Sequence[str | ShardItem], labels: Sequence[int]) -> "ImageSet":
@@ -87,6 +105,17 @@ class ImageSet:
         assert self.known_digests is not None, "call splits.identity.with_digests() first"
         return self.known_digests
 
+    @property
+    def copy_keys(self) -> Digests:
+        """A digest that each image shares with its copies, and with its near copies if they have been looked for."""
+        return self.digests if self.known_copy_keys is None else self.known_copy_keys
+
+    def for_training(self) -> "ImageSet":
+        return replace(self, labels=self.versions.suggested) if self.versions else self
+
+    def for_scoring(self) -> "ImageSet":
+        return replace(self, labels=self.versions.accepted) if self.versions else self
+
     def take(self, indices: Any) -> Any:
         return self.items[indices if self.rows is None else self.rows[indices]]
 
@@ -100,7 +129,9 @@ class ImageSet:
         rows = np.arange(len(self)) if self.rows is None else self.rows
         digests = None if self.known_digests is None else self.known_digests[selection]
         groups = None if self.groups is None else self.groups[selection]
-        return ImageSet(self.items, self.labels[selection], rows[selection], digests, groups)
+        keys = None if self.known_copy_keys is None else self.known_copy_keys[selection]
+        versions = self.versions and LabelVersions(*(labels[selection] for labels in self.versions))
+        return ImageSet(self.items, self.labels[selection], rows[selection], digests, groups, keys, versions)
 
 
 class UnlabelledTestSet(InputError):
@@ -144,6 +175,16 @@ class Dataset:
             return ";".join(f"{value:.15g}" for value in label)
         return ";".join(self.class_names[i] for i in (np.flatnonzero(label) if self.task == "multi-label" else [label]))
 
+    def relative_name(self, name: str) -> str:
+        return name.replace(f"{self.root}{os.sep}", "", 1)
+
+    def paths(self, set_name: str) -> Iterator[str]:
+        """Name a set's images as split.csv does: by their paths from `root`, or else by their positions."""
+        images = self.sets[set_name]
+        if images.is_encoded:
+            return map(self.relative_name, images.names())
+        return (f"{name} of {self.location(set_name)}" for name in images.names())
+
     def with_note(self, note: str) -> "Dataset":
         return replace(self, notes=(*self.notes, note))
 
@@ -186,4 +227,5 @@ class Dataset:
         for name, images in self.sets.items():
             digest.update(name.encode() + images.digests.tobytes() + images.labels.tobytes())
             digest.update(b"" if images.groups is None else images.groups.tobytes())
+            digest.update(images.copy_keys[images.copy_keys != images.digests].tobytes())
         return digest.hexdigest()

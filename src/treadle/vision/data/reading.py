@@ -23,6 +23,8 @@ class Reading:
     """The outputs of the model that is to be scored, which help to tell names from separators and classes from sets."""
     optional: frozenset[str] = frozenset()
     """The flags among those above, such as `path-column`, that apply only if the data has what they name."""
+    lenient: bool = False
+    """Accept data that can be audited but not trained on: no labels, or a class or set without a readable image."""
     legacy: bool = False
     """Read as treadle did for run format 1, so that an old run gets the same images.
 

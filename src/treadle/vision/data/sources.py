@@ -58,7 +58,7 @@ def find(
     if name and data.class_names == tuple(map(str, range(len(DATASETS[name].class_names)))):
         data = replace(data, class_names=DATASETS[name].class_names)
     if skip_unreadable:
-        data = _drop_unreadable(data)
+        data = _drop_unreadable(data, reading)
     data = _inspect_headers(data)
     return _with_groups(data if source.is_list else _without_list(data, reading), reading)
 
@@ -149,7 +149,7 @@ def _detect(path: Path, reading: Reading) -> _Source:
         raise InputError(
             f"{path} is not a folder, a CSV, JSON or parquet list, a shard, or a zip or tar archive{advice}"
         )
-    if (inner := _wrapped(path, reading)) or len(folders.class_folders(path)) < 2:
+    if (inner := _wrapped(path, reading)) or len(classes := folders.class_folders(path)) < 2:
         if lists := discovery.faulty(path, any_name=inner is None):
             return from_lists(lists)
         if inner:
@@ -160,6 +160,8 @@ def _detect(path: Path, reading: Reading) -> _Source:
             raise InputError(f"{path} is in Arrow's format; in Python, pass datasets.load_from_disk() to treadle.train")
         if sheets := listing.files_in(path, lambda name: name.lower().endswith(_SPREADSHEETS)):
             raise InputError(f"{sheets[0]} is a spreadsheet; if it has the labels, save it as CSV UTF-8")
+        if reading.lenient and not classes and listing.has_images(path):
+            return _Source(partial(folders.load_unlabelled, path), lambda: None)
     load = noted(partial(folder_check.load, path, reading))
     return _Source(load, lambda: decode.peek_shape(folders.training_images(path)))
 
@@ -234,7 +236,7 @@ def _inspect_headers(data: Dataset) -> Dataset:
     return replace(data, white_level=white_level.white_level(items_16_bit))
 
 
-def _drop_unreadable(data: Dataset) -> Dataset:
+def _drop_unreadable(data: Dataset, reading: Reading) -> Dataset:
     """Drop the images that fail to decode. The run is then the same as if those files did not exist."""
     skipped: list[SkippedImage] = []
 
@@ -246,12 +248,13 @@ def _drop_unreadable(data: Dataset) -> Dataset:
         # The result has positions, so it holds only for the same images in the same order.
         order = xxh3_64(os.fsencode("\n".join(images.names()))).hexdigest()
         errors = cache.memoize(f"unreadable 2 {order}", paths, lambda: _decode_errors(images))
-        if len(errors) == len(images):
+        if len(errors) == len(images) and not (reading.lenient and set_name != "training"):
             raise InputError(f"none of the {set_name} images can be read; {errors[0][1]}")
         skipped.extend(SkippedImage(images.name(i), data.label_text(images.labels[i]), why) for i, why in errors)
         kept = images.select(~np.isin(np.arange(len(images)), [index for index, _ in errors]))
         if (
             set_name == "training"
+            and not reading.lenient
             and kept.labels.ndim == 1
             and len(emptied := np.setdiff1d(images.labels, kept.labels))
         ):
@@ -260,10 +263,10 @@ def _drop_unreadable(data: Dataset) -> Dataset:
         return kept
 
     data = replace(data, training=readable(data.training, "training"))
-    data = replace(data, validation=data.validation and readable(data.validation, "validation"))
+    data = replace(data, validation=(data.validation and readable(data.validation, "validation")) or None)
     if (test := data.test) is not None:
         data = data.with_test(data.places["test"], lambda: readable(test, "test"))
-    data = replace(data, skipped=tuple(skipped))
+    data = replace(data, test=data.test or None, skipped=tuple(skipped))
     return data.with_note(f"skipping unreadable images ({len(skipped):,}): {skipped[0].cause}") if skipped else data
 
 

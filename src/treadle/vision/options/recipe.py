@@ -129,6 +129,9 @@ class Recipe(values.Options):
         DATA, None, r"Group by what a regular expression captures in each file's name, as in '^(\w+?)_'.", "REGEX"
     )
     skip_unreadable: bool = _option(COMMON, False, "Check every image first, and skip any that cannot be read.")
+    corrections: FullPath | None = _option(
+        DATA, None, "Relabel and drop images as this CSV from `treadle audit` says. No file is changed.", "FILE"
+    )
     synthetic_data: Annotated[str, one_of("host", "device", ipu="device", on="host")] | None = _option(
         DATA, None, "Measure speed on one repeated image, fed from the host or kept on the device (or ipu).", "WHERE"
     )

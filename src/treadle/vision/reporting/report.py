@@ -40,13 +40,15 @@ class Page:
     """The set that the validation curves were measured on."""
     metric: Metric | None = None
     """The score that picked the best model, if it may differ from the task's usual one."""
+    audit: dict[str, Any] | None = None
+    """The leading findings, for findings.html."""
 
     def write(self, path: Path, title: str, records: Sequence[Record] = (), recipe: Recipe | None = None) -> None:
         loader = jinja2.PackageLoader("treadle.vision.reporting", ".")
         environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
         environment.filters["upper_first"] = lambda text: text[:1].upper() + text[1:]
         metric = self.metric or self.card.make_task().default_metric
-        content: dict[str, Any] = {"monitored": self.monitored, "metric": metric}
+        content: dict[str, Any] = {"monitored": self.monitored, "metric": metric, "audit": self.audit}
         content["charts"] = charts.curves(records, metric)
         distinct = {each.description: each for each in reversed(self.scored)}
         content["sets"] = [self._section(each, metric) for each in self.scored if distinct[each.description] is each]

@@ -127,6 +127,7 @@ class RunDirectory:
         data += ["--dataset", recipe.dataset] if recipe.dataset else []
         for name in ("task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"):
             data += [f"--{name}={value}"] if (value := getattr(recipe, name.replace("-", "_"))) else []
+        data += [f"--corrections={self._corrections(recipe.corrections).absolute()}"] if recipe.corrections else []
         data += ["--synthetic-data", recipe.synthetic_data] if recipe.synthetic_data else []
         data += ["--skip-unreadable"] * recipe.skip_unreadable + ["--validation", "false"] * (not recipe.validation)
         return shlex.join(["treadle", "train", *data, "--weights", str(self.path.absolute()), *flags])
@@ -186,7 +187,12 @@ class RunDirectory:
             files.write_text(self.path / "skipped.txt", "".join(f"{image.cause}\n" for image in job.data.skipped))
         if job.recipe.synthetic_data is None:
             write_split_csv(self.path / "split.csv", job.split, job.folds if job.recipe.folds else None)
+        if job.recipe.corrections and not self.manifest_file.exists():
+            files.write_bytes(self._corrections(job.recipe.corrections), job.recipe.corrections.read_bytes())
         manifest.write(self.manifest_file)
+
+    def _corrections(self, original: Path) -> Path:
+        return self.path / f"corrections{original.suffix}"
 
     def record_damaged(self, digests: Digests) -> None:
         with self._damaged.open("ab") as file:

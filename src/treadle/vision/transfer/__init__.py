@@ -1,3 +1,3 @@
 """Transfer learning from a pretrained backbone: feature extraction, a linear probe, then fine-tuning."""
 
-__all__ = ["phases", "resize_modes", "time_budget", "token_cache"]
+__all__ = ["features", "linear_probe", "phases", "resize_modes", "time_budget", "token_cache"]

@@ -48,6 +48,8 @@ _FIRST_MODEL_IMAGES = 1000
 _FIRST_MODEL_SECONDS = 40
 _FIRST_MODEL_BUDGET, _PROBE_BUDGET = 1e8, 1e10  # Multiplications per update, for `LinearProbe.choose`.
 _CHUNK = 4096
+_MAX_AUDITED_OUTPUTS = 200_000
+"""Up to this many images times classes, the folds' heads are cheap enough to fit just for the report's findings."""
 
 
 class Stopped(BaseException):
@@ -106,6 +108,8 @@ class Phases:
         """The validation images, with their logits from the linear probe or, if it won, from the fine-tuned model."""
         self.cross_validation: HeldOut | None = None
         """The linear probe's out-of-fold logits."""
+        self.out_of_fold: HeldOut | None = None
+        """The same, also in a run that is scored on a validation set."""
         self.tuned = False
 
     def fit_first_model(self, *, save: bool) -> None:
@@ -153,7 +157,8 @@ class Phases:
         probe, folds = self._make_probe(features, rows), job.folds[rows]
         self._hyperparameters = probe.choose(folds, network.feature_widths, _PROBE_BUDGET)
         scored = job.recipe.folds and job.recipe.validation
-        held = [folds == fold for fold in np.unique(folds[folds != NO_FOLD]) if scored or network.card.thresholds]
+        wanted = scored or network.card.thresholds or len(rows) * len(self._task.names) <= _MAX_AUDITED_OUTPUTS
+        held = [folds == fold for fold in np.unique(folds[folds != NO_FOLD]) if wanted]
         self._probe_head, *others = probe.fit(self._hyperparameters, held)
         network.set_linear_head(self._probe_head)
         if held:
@@ -248,12 +253,13 @@ class Phases:
 
         They are not scored for the images and groups that an earlier run fine-tuned the backbone on.
         """
-        images = self._job.data.training.select(self._probe_rows)
+        images = self._job.data.training.select(self._probe_rows).for_scoring()
         unseen = ~self._inherited.in_backbone(images)
         outputs = torch.zeros(len(features), len(self._task.names))
         for rows, head in zip(map(torch.from_numpy, held), heads, strict=True):
             outputs[rows] = head(features[rows])
         in_folds, per_image = np.any(held, 0), None
+        self.out_of_fold = HeldOut(images, outputs).select(in_folds & unseen)
         if self._network.card.thresholds:
             self._network.card = self._network.card.with_thresholds(self._tune_thresholds(outputs, in_folds))
         if not scored:
@@ -309,7 +315,8 @@ class Phases:
         source = replace(source, images=replace(source.images, labels=self._task.encode(source.images.labels)))
         shuffle = job.recipe.shuffle and not job.recipe.deterministic
         batches = TokenBatches(source, Augmentation(), job.plan, range(0), job.recipe.seed, shuffle)  # type: ignore[arg-type]
-        validation_tokens = self._validation_tokens or (tokens.select(~trained) if val_set else None)
+        fold_tokens = replace(tokens, images=tokens.images.for_scoring()).select(~trained) if val_set else None
+        validation_tokens = self._validation_tokens or fold_tokens
         fraction = PATCH_FRACTIONS[job.data.task]
         return Loaders(lambda updates: replace(batches, updates=updates, patch_fraction=fraction), validation_tokens)
 

@@ -100,6 +100,13 @@ def load(root: Path, reading: Reading) -> tuple[Dataset, list[str]]:
     return data, [*non_images, *(path for path in loose if not names.is_image(path))]
 
 
+def load_unlabelled(root: Path) -> Dataset:
+    """Return a folder's loose images as one class without a name."""
+    paths = list_images(root, [])
+    images = ImageSet.from_items(paths, [0] * len(paths))
+    return Dataset(f"images without labels in {root}", ("",), images, None, places={"train": "the folder"})
+
+
 def class_folders(root: Path) -> list[Path]:
     training_root, _, _ = _find_sets(root)
     folders = subfolders(training_root)

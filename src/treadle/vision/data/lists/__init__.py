@@ -1,3 +1,3 @@
 """Makes a dataset from lists of images and labels, and checks class folders against such lists."""
 
-__all__ = ["columns", "discovery", "folder_check", "image_paths", "list_sets", "predictions", "targets"]
+__all__ = ["columns", "corrections", "discovery", "folder_check", "image_paths", "list_sets", "predictions", "targets"]

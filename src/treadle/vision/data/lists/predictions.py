@@ -33,12 +33,14 @@ def is_prediction_file(source: Path) -> bool:
 
 
 def has_outputs(source: Path) -> bool:
-    """Whether `source` has the columns of `treadle predict` or `evaluate`, for any task."""
+    """Whether `source` has the columns of `treadle predict`, `evaluate` or `audit`, for any task."""
     if not source.name.lower().endswith(_SUFFIXES):
         return False
     with suppress(InputError, OSError):
         table = readers.read([source], Reading(), 1, strict=False)
         keys = table.keys
+        if {"problem", "action", "suggestion"} <= {*keys}:
+            return True
         if "probabilities" in keys or ("probability" in keys and "prediction" in keys):
             return True
         if keys[:1] == ["path"] and len(keys) > 1:

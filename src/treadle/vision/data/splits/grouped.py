@@ -60,7 +60,7 @@ class Units:
 
     def __init__(self, images: ImageSet) -> None:
         assert images.groups is not None
-        self._keys, self._unit_of = np.unique(unit_keys(images.digests, images.groups), return_inverse=True)
+        self._keys, self._unit_of = np.unique(unit_keys(images.copy_keys, images.groups), return_inverse=True)
         labels, stratum_of = images.labels, strata(images.labels)
         self._sizes, self._totals = np.bincount(self._unit_of), np.bincount(stratum_of).tolist()
         self._counts = self._tally(self._unit_of, stratum_of)

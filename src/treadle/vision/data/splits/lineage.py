@@ -49,7 +49,7 @@ class Lineage:
         return np.concatenate([self.backbone, self.head])
 
     def in_backbone(self, images: ImageSet) -> NDArray[np.bool_]:
-        """Return which images the whole model was trained on, themselves or through another of their group."""
+        """Return which images the whole model was trained on, themselves or through a near copy or their group."""
         return _among(images, self.backbone, self.backbone_groups)
 
     def in_head(self, images: ImageSet) -> NDArray[np.bool_]:
@@ -95,6 +95,8 @@ def group_hashes(images: ImageSet) -> Digests:
 
 def _among(images: ImageSet, digests: Digests, groups: Digests) -> NDArray[np.bool_]:
     found = np.isin(images.digests, digests)
+    if images.known_copy_keys is not None:
+        found = np.isin(images.copy_keys, images.copy_keys[found])
     return found if images.groups is None else found | np.isin(images.groups.astype(np.uint64), groups)
 
 

@@ -2,7 +2,7 @@
 
 import csv
 import json
-import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +15,21 @@ from safetensors import SafetensorError, safe_open
 
 from treadle import files
 from treadle.errors import InputError, escape_csv_formula
-from treadle.vision.data.dataset import NO_GROUP, SETS, Dataset, Digests, ImageSet, Labels, TaskName
+from treadle.vision.data.dataset import (
+    NO_GROUP,
+    SETS,
+    Dataset,
+    Digests,
+    ImageSet,
+    Labels,
+    LabelVersions,
+    TaskName,
+    differ,
+)
 from treadle.vision.data.splits.grouped import unit_keys
 from treadle.vision.data.splits.lineage import FIELDS, IMAGE_FIELDS, Lineage
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices
-from treadle.vision.data.splits.split import TRAIN, USES, Split
+from treadle.vision.data.splits.split import DROPPED, TRAIN, USES, Split
 
 FORMAT_VERSION = 2
 _METADATA_KEYS = ("options", "class_names", "white_level", "input_shape", "processes", "start", "checks")
@@ -36,6 +46,22 @@ class _SavedSet(NamedTuple):
     labels: Labels
     uses: NDArray[np.uint8]
     groups: Indices | None = None
+    copy_keys: Digests | None = None
+    accepted_labels: Labels | None = None
+    suggested_labels: Labels | None = None
+
+    @classmethod
+    def of(cls, images: ImageSet, uses: NDArray[np.uint8]) -> "_SavedSet":
+        read, accepted, suggested = images.versions or (images.labels, None, None)
+        return cls(images.digests, read, uses, images.groups, images.known_copy_keys, accepted, suggested)
+
+    def applied_to(self, images: ImageSet) -> ImageSet:
+        """Give the run's near copies and corrections to `images`, which are in the stored order."""
+        images = replace(images, known_copy_keys=self.copy_keys)
+        if self.accepted_labels is None or self.suggested_labels is None:
+            return images
+        versions = LabelVersions(self.labels, self.accepted_labels, self.suggested_labels)
+        return replace(images, versions=versions).for_scoring()
 
 
 @dataclass(frozen=True)
@@ -58,7 +84,7 @@ class Manifest:
     @classmethod
     def from_split(cls, split: Split, inherited: Lineage, options: Mapping[str, Any]) -> "Manifest":
         data = split.source
-        sets = {name: _SavedSet(x.digests, x.labels, split.uses[name], x.groups) for name, x in data.sets.items()}
+        sets = {name: _SavedSet.of(images, split.uses[name]) for name, images in data.sets.items()}
         if options.get("synthetic-data"):
             sets = {}
         return cls(
@@ -112,7 +138,9 @@ class Manifest:
                 if (match := next(alike, None)) is not None:
                     digests[row] = images.digests[match]
                     new.remove(match)
-            sets[name] = sets[name]._replace(digests=digests)
+            keys = sets[name].copy_keys
+            keys = None if keys is None else np.where(digests == sets[name].digests, keys, digests)
+            sets[name] = sets[name]._replace(digests=digests, copy_keys=keys)
         return replace(self, sets=sets)
 
     def restore_split(self, data: Dataset) -> Split:
@@ -127,11 +155,37 @@ class Manifest:
             raise DatasetChanged(f"the classes differ in {repr(min(different)) if different else 'their order'}")
         if changed := [name for name in SETS if (name in data.sets) != (name in self.sets)]:
             raise DatasetChanged(f"the {changed[0]} set is {'new' if changed[0] in data.sets else 'gone'}")
-        ordered = {name: _in_stored_order(data.sets[name], stored) for name, stored in self.sets.items()}
+        ordered = {name: x.applied_to(_in_stored_order(data.sets[name], x)) for name, x in self.sets.items()}
         source = replace(data.with_sets(ordered), white_level=self.white_level, to_srgb=self.to_srgb)
         source = _with_stored_groups(source, self.sets)
         split = Split(source, {name: stored.uses for name, stored in self.sets.items()})
         return split.without_leaks(self.inherited.seen)  # A repaired image may duplicate one in another set.
+
+    def corrected(self, data: Dataset) -> Dataset:
+        """Make the changes that the user accepted for the run to those of its images that `data` has too."""
+        if list(data.class_names) != self.class_names or data.task != self.task:
+            return data
+        sets, changed, dropped = data.sets, 0, 0
+        for name, stored in self.sets.items():
+            if stored.accepted_labels is None or name not in sets:
+                continue
+            images, is_dropped = sets[name], stored.uses == DROPPED
+            labels, kept = images.labels.copy(), np.ones(len(images), bool)
+            edited = is_dropped | differ(stored.labels, stored.accepted_labels)
+            # Each stored row edits one image, since identical files may have had different corrections.
+            pending = defaultdict[tuple[int, bytes], list[int]](list)
+            for row in np.flatnonzero(edited).tolist():
+                pending[stored.digests[row], stored.labels[row].tobytes()].append(row)
+            for own in np.flatnonzero(np.isin(images.digests, stored.digests[edited])):
+                if rows := pending[images.digests[own], images.labels[own].tobytes()]:
+                    row = rows.pop()
+                    labels[own], kept[own] = stored.accepted_labels[row], not is_dropped[row]
+            changed, dropped = changed + differ(labels, images.labels)[kept].sum(), dropped + (~kept).sum()
+            sets[name] = replace(images, labels=labels).select(kept)
+        if not (changed or dropped) or not sets["train"]:
+            return data
+        note = f"as in the run, its corrections change {changed:,} labels and drop {dropped:,} images"
+        return data.with_sets({name: images for name, images in sets.items() if images}).with_note(note)
 
 
 def write_split_csv(path: Path, split: Split, folds: Indices | None) -> None:
@@ -141,29 +195,31 @@ def write_split_csv(path: Path, split: Split, folds: Indices | None) -> None:
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow(["path", "label", "split", "fold", *["group"] * bool(split.source.group_names)])
+        extra = ["group"] * bool(split.source.group_names) + ["original_label"] * bool(split.source.training.versions)
+        writer.writerow(["path", "label", "split", "fold", *extra])
         writer.writerows(_csv_rows(split, folds))
 
 
 def _csv_rows(split: Split, folds: Indices | None) -> Iterator[list[str]]:
     data, next_folds = split.source, iter(() if folds is None else folds.tolist())
-    root = f"{data.root}{os.sep}"
 
-    def row(path: str, label: str, use: str, fold: int = NO_FOLD, group: int = NO_GROUP) -> list[str]:
-        label = label if data.task == "regression" else escape_csv_formula(label, "'")
+    def row(path: str, label: str, use: str, fold: int = NO_FOLD, group: int = NO_GROUP, read: str = "") -> list[str]:
+        label, read = (text if data.task == "regression" else escape_csv_formula(text, "'") for text in (label, read))
         cells = [escape_csv_formula(path, "./"), label, use, "" if fold == NO_FOLD else str(fold + 1)]
-        return cells + [escape_csv_formula(data.group_names.get(group, ""), "'")] * bool(data.group_names)
+        cells += [escape_csv_formula(data.group_names.get(group, ""), "'")] * bool(data.group_names)
+        return cells + [read] * bool(data.training.versions)
 
     for name, images in data.sets.items():
         groups = [NO_GROUP] * len(images) if images.groups is None else images.groups.tolist()
-        for image, label, use, group in zip(
-            images.names(), images.labels, split.uses[name].tolist(), groups, strict=True
+        suggested, versions = images.for_training().labels, images.versions
+        for index, (path, use, group) in enumerate(
+            zip(data.paths(name), split.uses[name].tolist(), groups, strict=True)
         ):
             fold = next(next_folds, NO_FOLD) if use == TRAIN else NO_FOLD
-            path = image.replace(root, "", 1) if images.is_encoded else f"{image} of {data.location(name)}"
-            yield row(path, data.label_text(label), USES[use], fold, group)
+            label = data.label_text((suggested if use == TRAIN else images.labels)[index])
+            yield row(path, label, USES[use], fold, group, data.label_text(versions.read[index]) if versions else "")
     for skipped in data.skipped:
-        yield row(skipped.name.replace(root, "", 1), skipped.label, "unreadable")
+        yield row(data.relative_name(skipped.name), skipped.label, "unreadable", read=skipped.label)
 
 
 def _with_stored_groups(data: Dataset, stored: Mapping[str, _SavedSet]) -> Dataset:

@@ -22,10 +22,11 @@ USES = (
     "same group as a training image",
     "same group as a validation image",
     "same group as a training image of the starting weights",
+    "dropped by the corrections",
 )
 """What a run does with an image. Manifests store indices into this tuple, so only append to it."""
 TRAIN, VALIDATION, TEST, _COPY_OF_TRAINING, _COPY_OF_VALIDATION, _SEEN, _UNSAMPLED, _UNUSED = range(8)
-_GROUP_OF_TRAINING, _GROUP_OF_VALIDATION, _GROUP_SEEN = range(8, len(USES))
+_GROUP_OF_TRAINING, _GROUP_OF_VALIDATION, _GROUP_SEEN, DROPPED = range(8, len(USES))
 _MIN_SCORED = 100
 _REASONS = {
     _COPY_OF_TRAINING: "they are copies of training images",
@@ -41,7 +42,7 @@ _REASONS = {
 @dataclass(frozen=True)
 class Split:
     source: Dataset
-    """The dataset as its reader returned it."""
+    """The dataset as its reader returned it, with any corrections that the user has accepted."""
     uses: Mapping[str, NDArray[np.uint8]]
     """For each set of `source`, each image's index into `USES`."""
 
@@ -72,7 +73,8 @@ class Split:
         return Split(self.source, uses)
 
     def without_validation(self) -> "Split":
-        return Split(self.source, {n: np.where(u == TRAIN, u, np.uint8(_UNUSED)) for n, u in self.uses.items()})
+        uses = {n: np.where(np.isin(u, (TRAIN, DROPPED)), u, np.uint8(_UNUSED)) for n, u in self.uses.items()}
+        return Split(self.source, uses)
 
     def hold_out(self, share: float, seed: int, seen: Digests, kept: Digests) -> "Split":
         """Move to validation the training images in `kept`, and about `share` of the rest, but none in `seen`.
@@ -80,24 +82,28 @@ class Split:
         Each image is assigned independently of the others, except that every class gets at least one training and one
         validation image if it can. With groups, whole groups are chosen to come near `share` of each class.
         """
-        if (training := self.source.training).groups is not None:
+        if (training := self.source.training.select(self.uses["train"] == TRAIN)).groups is not None:
             unseen = ~np.isin(training.digests, seen) & ~grouped.related(self.source, training, seen)
             held = grouped.Units(training).hold_out(share, seed, unseen, np.isin(training.digests, kept))
             return self.with_validation_mask(held)
-        labels, digests = strata(self.source.training.labels), self.source.training.digests
-        uniforms, eligible = uniform(digests, seed, "split"), ~np.isin(digests, seen)
-        held, order = eligible & ((uniforms < share) | np.isin(digests, kept)), np.argsort(uniforms)
+        labels, keys = strata(training.labels), training.copy_keys
+        is_seen, is_kept = (np.isin(keys, keys[np.isin(training.digests, digests)]) for digests in (seen, kept))
+        uniforms, eligible = uniform(keys, seed, "split"), ~is_seen
+        held, order = eligible & ((uniforms < share) | is_kept), np.argsort(uniforms)
 
         def first_per_absent_class(rows: NDArray[np.int64], present: NDArray[np.bool_]) -> NDArray[np.bool_]:
             rows = rows[~np.isin(labels[rows], labels[present])]
-            return np.isin(digests, digests[rows[np.unique(labels[rows], return_index=True)[1]]])
+            return np.isin(keys, keys[rows[np.unique(labels[rows], return_index=True)[1]]])
 
         held |= first_per_absent_class(order[eligible[order]], held)
         held &= ~first_per_absent_class(order[::-1], ~held)
         return self.with_validation_mask(held)
 
     def with_validation_mask(self, held: NDArray[np.bool_]) -> "Split":
-        return Split(self.source, {**self.uses, "train": np.where(held, VALIDATION, TRAIN).astype(np.uint8)})
+        """`held` has an entry for each image that is in training so far."""
+        uses = self.uses["train"].copy()
+        uses[np.flatnonzero(uses == TRAIN)[held]] = VALIDATION
+        return Split(self.source, {**self.uses, "train": uses})
 
     def subsample(self, count: int, seed: int) -> "Split":
         """Keep `count` class-balanced training images, and `count // 4` (at least `_MIN_SCORED`) of each other set."""
@@ -134,7 +140,7 @@ class Split:
         training = self._subset("train", TRAIN)
         assert training
         validation = self._subset("train" if self.holds_out else "validation", VALIDATION)
-        data = replace(source, training=training, validation=validation, test=self._subset("test", TEST))
+        data = replace(source, training=training.for_training(), validation=validation, test=self._subset("test", TEST))
         return replace(data, notes=(*source.notes, *notes), places=places)
 
     def _subset(self, name: str, use: int) -> ImageSet | None:
