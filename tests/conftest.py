@@ -35,6 +35,12 @@ def warned(caplog):
 
 
 @pytest.fixture
+def uncalibrated(monkeypatch):
+    """Keeps a run's temperature at 1, so that its probabilities and loss can be compared with those during training."""
+    monkeypatch.setattr("treadle.vision.scoring.calibration.MIN_IMAGES", float("inf"))
+
+
+@pytest.fixture
 def own_cache(tmp_path_factory, monkeypatch):
     """Keeps downloads, indexes and trusted functions out of the user's cache."""
     folder = tmp_path_factory.mktemp("cache")

@@ -45,18 +45,21 @@ def test_predictions_match_plain_keras_in_every_format(root):
     assert [row["label"] for row in rows] == [CLASSES[n] for n in expected.argmax(1)]
     np.testing.assert_allclose([[row["probabilities"][name] for name in CLASSES] for row in rows], expected, atol=1e-6)
     _, *cells = csv.reader(io.StringIO(printed("predict", *argv, "--format", "csv")))
-    np.testing.assert_allclose(np.array(cells)[:, 3:].astype(float), expected, atol=1e-6)
+    np.testing.assert_allclose(np.array(cells)[:, 3:-2].astype(float), expected, atol=1e-6)
     table = printed("predict", *argv)
-    assert [line.split()[-1] for line in table.splitlines()[1:]] == [f"{p:.1%}" for p in expected.max(1)]
+    assert [line.removesuffix("unfamiliar").split()[-1] for line in table.splitlines()[1:]] == [
+        f"{p:.1%}" for p in expected.max(1)
+    ]
     assert "\x1b" not in table
     np.testing.assert_allclose(probabilities(*argv, "--best"), keras_predictions(root, "best.keras")[2], atol=1e-6)
 
 
-def test_csv_cells_are_escaped_against_spreadsheet_formulas(capsys):
-    from treadle.cli.tables import PREDICTIONS
-    from treadle.vision.scoring.single_label import SingleLabel
+def test_csv_cells_are_escaped_against_spreadsheet_formulas(root, capsys):
+    from treadle.cli.prediction_formats import Printer, Row
+    from treadle.vision.inference.predictor import Answer, Predictor
 
-    PREDICTIONS["csv"]([("=a.png", [0.9, 0.1]), ("@b.png", [0.1, 0.9])], SingleLabel(["=1+1", "-1"]), [])
+    card = Predictor(root / "run/model.keras", trust=False).card.model_copy(update={"class_names": ("=1+1", "-1")})
+    Printer(card).print("csv", [Row("=a.png", Answer([0.9, 0.1])), Row("@b.png", Answer([0.1, 0.9]))], [])
     _, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
     assert [row[:2] for row in rows] == [["./=a.png", "'=1+1"], ["./@b.png", "-1"]]
 
@@ -116,7 +119,9 @@ def test_the_report_is_self_contained_with_the_confusion_matrix_and_sorted_mista
     assert [int(count or 0) for count in re.findall(r'<td style=".*?">(\d*)<', page)] == confusion.ravel().tolist()
     wrong = sorted(np.flatnonzero(output.argmax(1) != labels), key=lambda n: output[n, labels[n]])
     page = page.partition("Problems in the data")[0]
-    assert [html.unescape(name) for name in re.findall('alt="(.*?)"', page)] == [str(paths[n]) for n in wrong]
+    assert [html.unescape(name) for name in re.findall('<figure title="(.*?png)"', page)] == [
+        str(paths[n]) for n in wrong
+    ]
 
 
 def test_an_unreadable_image_stops_prediction_or_is_counted(root, capsys):

@@ -92,6 +92,7 @@ def test_the_probe_is_kept_if_fine_tuning_diverges(backbone, hard_photos):
 
 
 @pytest.mark.parametrize("flags", [[], ["--flip", "--rotate", 10, "--colour-jitter", 0.1, "--vertical-flip"]])
+@pytest.mark.usefixtures("uncalibrated")
 def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(
     flags, backbone, hard_photos, tuning_wins, monkeypatch
 ):
@@ -110,6 +111,7 @@ def test_the_model_is_the_best_epoch_and_only_the_last_blocks_train(
     assert sum(sizes) < 1.5 * max(sizes)
 
 
+@pytest.mark.usefixtures("uncalibrated")
 def test_a_fine_tuned_model_is_scored_on_the_held_out_fold(backbone, hard_photos, tuning_wins):
     tuning_wins(True)
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", *TUNING) == 0
@@ -239,6 +241,7 @@ def test_with_many_images_the_first_model_is_of_a_balanced_sample(backbone, monk
     assert [row["label"] for row in predictions("run", "data/blue", "data/green")] == ["blue"] * 5 + ["green"] * 5
 
 
+@pytest.mark.usefixtures("uncalibrated")
 def test_adding_a_class_keeps_the_heads_weights_for_the_others(backbone, hard_photos):
     assert train(hard_photos, "--weights", backbone, "--run-dir", "first", "--freeze-backbone") == 0
     write_photos(Path("more"), 2, signal=25, classes=CLASSES, seed=2)

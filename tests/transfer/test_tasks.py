@@ -17,6 +17,7 @@ import torch
 import yaml
 from PIL import Image
 from safetensors.numpy import load_file
+from scipy.special import expit, logit
 from sklearn.metrics import f1_score, mean_absolute_error, r2_score
 
 import treadle
@@ -101,7 +102,10 @@ def assert_export_matches(data, task):
     assert ("-> values" in printed("export", "run", "--to", "shipped.onnx")) == (task == "regression")
     session, expected = onnxruntime.InferenceSession("shipped.onnx"), activations(task, "run", data.paths[:5])
     shape = loading.load(Path("shipped.onnx")).card.preprocessing
-    (found,) = session.run(None, {"images": np.float32([*map(shape.apply, data.paths[:5])])})
+    (found,) = session.run(
+        ["values" if task == "regression" else "probabilities"],
+        {"images": np.float32([*map(shape.apply, data.paths[:5])])},
+    )
     assert_close(found, expected)
     assert_close(activations(task, "shipped.onnx", data.paths[:5]), expected)
     if task == "multi-label":
@@ -113,6 +117,7 @@ def assert_export_matches(data, task):
 @pytest.mark.parametrize(
     ("task", "refit_wins"), [pytest.param("multi-label", True, marks=pytest.mark.long), ("regression", False)]
 )
+@pytest.mark.usefixtures("uncalibrated")
 def test_a_fine_tuned_probe_is_scored_as_it_predicts(task, refit_wins, data, backbone, tuning_wins, monkeypatch):
     monkeypatch.setattr(Metric, "sort_key", mock.Mock(side_effect=[refit_wins, 0.5]))
     assert train(*data.listed(task), "--weights", backbone, "--epochs", 1, "--run-dir", "run") == 0
@@ -134,7 +139,7 @@ def test_a_fine_tuned_probe_is_scored_as_it_predicts(task, refit_wins, data, bac
         assert mean_absolute_error(numbers[:, :3], numbers[:, 3:]) == pytest.approx(
             summary("run")["validation_mae"], 1e-3
         )
-        assert_close(np.array([row[1:] for row in guessed], float), numbers[:, 3:])
+        assert_close(np.array([row[1:4] for row in guessed], float), numbers[:, 3:])
     else:
         assert [row[2] for row in rows] == [row[1] for row in guessed]
         assert {row[1][:2] for row in rows if "green" in row[1]} == {"<r", "'="}
@@ -148,7 +153,10 @@ def test_validation_labels_have_no_say_in_the_thresholds(probe, data, backbone):
     flipped = data.labels["multi-label"] ^ (np.arange(TRAINING + VALIDATION) >= TRAINING)[:, None]
     for run, labels in {"plain": None, "flipped": flipped}.items():
         assert train(*data.listed("multi-label", labels=labels), *flags, "--run-dir", run) == 0
-    assert treadle.load("plain").thresholds == treadle.load("flipped").thresholds == summary("plain")["thresholds"]
+    # They do set the temperature, which moves the thresholds along with the probabilities.
+    plain, other = (loading.load(Path(run, "model.safetensors")).card.uncalibrated() for run in ("plain", "flipped"))
+    assert plain.thresholds == pytest.approx(other.thresholds, abs=1e-5)
+    assert treadle.load("plain").thresholds == summary("plain")["thresholds"]
     assert len({*summary("plain")["thresholds"].values()} - {0.5}) == 3
     assert (summary("plain")["warning"], "every label" in summary("flipped")["warning"]) == (None, True)
 
@@ -158,14 +166,17 @@ def test_each_fold_is_scored_with_the_other_folds_thresholds(flags, data, backbo
     assert train(*data.listed("multi-label", split=False), "--weights", backbone, "--run-dir", "run", *flags) == 0
     stored, true = load_file("run/folds.safetensors"), data.labels["multi-label"]
     folds = np.array([row["fold"] for row in csv.DictReader(io.StringIO(Path("run/split.csv").read_text()))])
+    temperature = loading.load(Path("run/model.safetensors")).card.temperature
     if frozen := "--freeze-backbone" in flags:
         for fold in "12345":
-            expected = thresholds.tune(stored["outputs"][folds != fold], true[folds != fold])
+            expected = expit(
+                logit(thresholds.tune(stored["outputs"][folds != fold], true[folds != fold])) / temperature
+            )
             np.testing.assert_allclose(stored["thresholds"][folds == fold] - expected, 0, atol=1e-6)
     else:
         assert metrics("run")[0]["validation_macro_f1"] == summary("run")["validation_macro_f1"]
     assert (stored["thresholds"] != [*treadle.load("run").thresholds.values()]).any(1).all()
-    chosen = 1 / (1 + np.exp(-stored["outputs"])) >= stored["thresholds"]
+    chosen = expit(stored["outputs"] / temperature) >= stored["thresholds"]
     expected = f1_score(true if frozen else true[folds == "1"], chosen, average="macro")
     assert summary("run")["validation_macro_f1"] == pytest.approx(expected)
     assert (scores := treadle.load("run").evaluate())["validation_macro_f1"] == pytest.approx(expected)
@@ -195,6 +206,7 @@ def test_a_users_model_learns_from_random_weights(task, model, flags, data):
 @pytest.mark.long
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("model", ["backbone", "small_cnn", f"{MODELS}:torch_relu"])
+@pytest.mark.usefixtures("uncalibrated")
 def test_onnx_runtime_gives_the_predictions(task, model, data, backbone):
     flags = ["--weights", backbone] if model == "backbone" else ["--model", model, "--image-size", 28]
     assert train(*data.listed(task), *flags, "--epochs", 2, "--batch-size", 8, "--run-dir", "run") == 0
@@ -222,7 +234,8 @@ def test_a_later_run_keeps_each_outputs_threshold_and_scale(task, model, data):
     later = data.listed(task, order=(2, 0))
     assert train(*later, "--weights", "first", "--training", "false", "--run-dir", "run") == 0
     assert_close(activations(task, "run", data.paths[:5]), activations(task, "first", data.paths[:5])[:, [2, 0]])
-    assert treadle.load("run").thresholds.items() <= treadle.load("first").thresholds.items()
+    kept = treadle.load("run").thresholds
+    assert kept == pytest.approx({name: treadle.load("first").thresholds[name] for name in kept})
 
 
 @pytest.mark.long

@@ -135,6 +135,11 @@ def _add_model_commands(commands: Any) -> None:
     evaluate.add_argument("--report", metavar="FILE", help="Also write an HTML report to FILE.")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Images, or folders to search for images.")
     predict.add_argument("--format", type=str.lower, choices=["table", "csv", "jsonl"], default="table")
+    predict.add_argument("--top-k", metavar="K", type=int, help="Show the K likeliest classes.")
+    predict.add_argument("--threshold", metavar="P", type=float, help="Mark answers less likely than P as unsure.")
+    text = "With uncertainty, the images most worth labelling come first."
+    predict.add_argument("--order", type=str.lower, choices=["given", "uncertainty"], default="given", help=text)
+    predict.add_argument("--heat-maps", metavar="DIR", help="Write pictures of where the model looked into DIR.")
     export.add_argument("--to", metavar="FILE", required=True, help="The .onnx file to write.")
     for parser in (evaluate, predict):
         parser.add_argument("--skip-unreadable", action="store_true", help="Skip images that cannot be read.")

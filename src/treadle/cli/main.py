@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from treadle.cli import audit, export, flags, model_commands, summary, train
+from treadle.cli import audit, export, flags, model_commands, predict, summary, train
 from treadle.errors import InputError, printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -16,7 +16,7 @@ _COMMANDS = {
     "train": train.run,
     "audit": audit.run,
     "evaluate": model_commands.evaluate,
-    "predict": model_commands.predict,
+    "predict": predict.run,
     "export": export.run,
     "summary": summary.run,
 }

@@ -1,7 +1,6 @@
-"""Prints predictions and scores. File and class names are escaped against terminal codes and CSV formulas."""
+"""Prints tables and CSV. File and class names are escaped against terminal codes and CSV formulas."""
 
 import csv
-import json
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -12,9 +11,6 @@ from treadle.errors import escape_csv_formula, printable
 
 if TYPE_CHECKING:
     from treadle.vision.scoring.scores import Cell, Scores
-    from treadle.vision.scoring.task import Task
-
-Predictions = Iterable[tuple[str, list[float]]]
 
 _MAX_COLUMN_WIDTH = 80
 
@@ -24,8 +20,8 @@ def print_scores(lines: Sequence[str], scores: "Scores") -> None:
     rows, columns = scores.by_class(), []
     for column in scores.columns:
         cells = [column.title, *map(column.text, rows)]
-        width = _column_width(cells)
-        columns.append([cell.rjust(width - 1) + " " if column.format else _padded(cell, width) for cell in cells])
+        width = column_width(cells)
+        columns.append([cell.rjust(width - 1) + " " if column.format else padded(cell, width) for cell in cells])
     for line in zip(*columns, strict=True):
         print(" ".join(line).rstrip())
 
@@ -33,30 +29,10 @@ def print_scores(lines: Sequence[str], scores: "Scores") -> None:
 def print_per_image_csv(paths: Iterable[str], scores: "Scores") -> None:
     """Print `evaluate --format csv`, with a row for each image."""
     header, rows = scores.table()
-    _write_csv(header, zip(paths, rows, strict=True))
+    write_csv(header, zip(paths, rows, strict=True))
 
 
-def _print_table(predictions: Predictions, task: "Task", paths: Sequence[str]) -> None:
-    columns = task.table_columns()
-    widths = [_column_width([heading, *cells]) for heading, cells in (("path", paths), *columns.items())]
-    print(" ".join(map(_padded, ["path", *columns], widths)).rstrip())
-    for path, row in predictions:
-        print(" ".join(map(_padded, [path, *task.table_row(row)], widths)).rstrip())
-
-
-def _print_csv(predictions: Predictions, task: "Task", paths: Sequence[str]) -> None:
-    _write_csv(task.csv_header(), ((path, task.csv_row(row)) for path, row in predictions))
-
-
-def _print_jsonl(predictions: Predictions, task: "Task", paths: Sequence[str]) -> None:
-    for path, row in predictions:
-        print(json.dumps({"path": path, **vars(task.prediction(row))}))
-
-
-PREDICTIONS = {"table": _print_table, "csv": _print_csv, "jsonl": _print_jsonl}
-
-
-def _write_csv(header: Sequence[str], rows: Iterable[tuple[str, Sequence["Cell"]]]) -> None:
+def write_csv(header: Sequence[str], rows: Iterable[tuple[str, Sequence["Cell"]]]) -> None:
     writer = csv.writer(sys.stdout)
     writer.writerow(["path", *header])
     for path, cells in rows:
@@ -69,10 +45,10 @@ def _csv_text(cell: "Cell") -> str:
     return f"{cell:.7g}" if isinstance(cell, float) else str(cell)
 
 
-def _column_width(cells: Iterable[str]) -> int:
+def column_width(cells: Iterable[str]) -> int:
     return min(max(cell_len(printable(cell)) for cell in cells), _MAX_COLUMN_WIDTH) + 1
 
 
-def _padded(cell: str, width: int) -> str:
+def padded(cell: str, width: int) -> str:
     cell = printable(cell)
     return cell + " " * (width - cell_len(cell))

@@ -65,7 +65,12 @@ class Model:
     ) -> "list[Prediction] | list[MultiLabelPrediction] | list[RegressionPrediction]":
         """Return a prediction for each image, in order."""
         items = _to_items(images, self._predictor.card.preprocessing)
-        return [self._predictor.task.prediction(row) for _, row in self._predictor.predict(items)]
+        predictions: Any = [answer.prediction(self._predictor.task) for _, answer in self._predictor.predict(items)]
+        return predictions
+
+    def heat_maps(self, images: ImageLike | Iterable[ImageLike]) -> list[Image.Image]:
+        """Return each image as the model sees it, coloured where the evidence for its prediction lies."""
+        return [*self._predictor.heat_maps(_to_items(images, self._predictor.card.preprocessing))]
 
     def embed(self, images: ImageLike | Iterable[ImageLike]) -> NDArray[np.float32]:
         """Return the backbone's features (the head's input), one row for each image."""

@@ -87,7 +87,7 @@ def score(predictor: Predictor, eval_set: EvalSet, report: Path | None, title: s
         result |= scored.record(predictor.task.score_names, "test") if eval_set.split == "test" else {}
         result["skipped_images"] = len(eval_set.data.skipped)
         if report:
-            Page(predictor.card, result, [scored]).write(report, title)
+            Page(predictor.card, result, [scored], heat_maps=predictor.backend.heat_maps).write(report, title)
     return result | {"by_class": scores.by_class()}, scores
 
 

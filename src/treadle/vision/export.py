@@ -10,6 +10,7 @@ from treadle.onnx import files
 from treadle.vision import provenance
 from treadle.vision.data.splits.lineage import IMAGE_FIELDS
 from treadle.vision.inference.predictor import Predictor
+from treadle.vision.networks import onnx_familiarity
 from treadle.vision.networks.adapters.onnx_model import with_card
 from treadle.vision.networks.network import noise_images
 
@@ -33,6 +34,8 @@ def write(predictor: Predictor, path: Path) -> None:
     with backend.on_cpu():
         outputs = [backend.runner()(images).activated for images in batches]
         model = with_card(network.to_onnx(), shipped)
+    if card.familiarity:
+        onnx_familiarity.append(model.graph, card.familiarity)
     fixed_batch_error = UnsupportedError(f"{name} cannot be exported, since its batch size is hard-coded")
     if model.graph.input[0].type.tensor_type.shape.dim[0].dim_value:
         raise fixed_batch_error

@@ -17,6 +17,7 @@ from treadle.vision.networks import loading
 from treadle.vision.networks.network import Network
 from treadle.vision.options import config, defaults
 from treadle.vision.run_files.directory import RunDirectory
+from treadle.vision.training import calibrate
 from treadle.vision.training.epochs import EpochLoop
 from treadle.vision.transfer import time_budget, token_cache
 
@@ -87,6 +88,8 @@ def _epochs_for_time_limit(job: Job, seconds: float, user_set: frozenset[str]) -
     epoch_overhead = per_update * len(job.data.sets.get(job.monitored_set, ())) / job.plan.global_batch / 2.5 + 0.5
     if job.data.test and job.monitored_set != "test":
         seconds -= per_update * len(job.data.test) / job.plan.global_batch / 2.5
+    calibrated_on = min(len(job.data.training), calibrate.MAX_TRAINING_IMAGES) + 2 * len(job.data.validation or ())
+    seconds -= min(per_update * calibrated_on / job.plan.global_batch / 2.5, seconds / 4)
     epochs = job.recipe.num_epochs
     if "num-epochs" not in user_set:
         affordable = int(seconds / (per_update * job.updates_per_epoch + epoch_overhead))

@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from treadle import files
+from treadle.engine import hardware
 from treadle.engine.distributed import world_group
 from treadle.engine.fitting import Diverged
 from treadle.errors import InputError
@@ -24,7 +27,7 @@ from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
 from treadle.vision.data.splits.split import TEST, VALIDATION
 from treadle.vision.job import Job
-from treadle.vision.networks import checkpoint_weights, loading
+from treadle.vision.networks import checkpoint_weights, heat_maps, loading
 from treadle.vision.networks.network import Network
 from treadle.vision.reporting import report
 from treadle.vision.reporting.summary import main_keys, score_summary, training_summary
@@ -32,6 +35,7 @@ from treadle.vision.run_files import trackers
 from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
 from treadle.vision.scoring.records import Record, scores_in
 from treadle.vision.scoring.scores import ScoredSet
+from treadle.vision.training import calibrate
 from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
 from treadle.vision.transfer import resize_modes, time_budget
 from treadle.vision.transfer.phases import HeldOut, Phases, Stopped
@@ -142,15 +146,33 @@ class Run:
             return None
         with loop.ema.applied():
             loop.update_thresholds()
+            calibrates = job.updates and job.recipe.synthetic_data is None
+            if calibrates:
+                network.card = self._on_rank_zero(lambda: calibrate.from_images(job, network, self._decoders))
             self._save_model(lineage)
+            if calibrates:
+                self._on_rank_zero(self._calibrate_best_model)
             scored, name = [], job.monitored_set
             if loaders.validation:
-                if loop.last_scores is None:  # The run has not trained, or has resumed at its end.
+                # There are no scores yet if the run has not trained, or has resumed at its end.
+                if loop.last_scores is None or network.card.temperature != 1:
                     loop.validate(loaders.validation)
                 assert loop.last_scores
                 scored.append(ScoredSet(name, job.data.location(name), loop.last_scores, loaders.validation))
             scored += self._score_test_set() if name != "test" else []
-        return self._finish(scored, {})
+            return self._finish(scored, {})
+
+    def _calibrate_best_model(self) -> None:
+        """The best epoch's model was saved during training, when calibrating each one would have cost too much."""
+        if not (path := self._directory.model(self.network.suffix, best=True)).exists():
+            return
+        if self._loop.state.best.get("updates") == self._loop.trainer.updates:
+            self.network.save(path)
+            return
+        best = loading.load(path, trust=True)
+        best.program.place(hardware.default_device(), torch.float32)
+        best.card = calibrate.from_images(self.job, best, self._decoders)
+        best.save(path)
 
     def _train_with_probe(self, listener: ProgressListener, stack: ExitStack, resume: bool) -> Record | None:
         job, loop, network, directory = self.job, self._loop, self.network, self._directory
@@ -186,8 +208,8 @@ class Run:
             return None
         if not tuning_started:
             self._begin_epochs(None, stack)
-        if tuning_started or has_checkpoint:
-            self._save_model(phases.lineage)
+        phases.calibrate()
+        self._save_model(phases.lineage)
         scored = [self._scored("validation", description, phases.held_out)] if phases.held_out else []
         if folds := phases.cross_validation:
             scored.append(self._scored("cross_validation", self._describe_folds(all_folds=True), folds))
@@ -289,7 +311,7 @@ class Run:
         summary["model_file"] = directory.model(network.suffix).name
         page = report.Page(self.network.card, summary, scored, job.monitored_set, self._loop.metric)
         page = replace(page, audit=self._on_rank_zero(lambda: in_run.section(job, network.task, judged)))
-        title = directory.path.name
+        page, title = replace(page, heat_maps=partial(heat_maps.compute, network)), directory.path.name
         self._on_rank_zero(lambda: page.write(directory.report, title, directory.metrics.read(), job.recipe))
         if (folder := job.recipe.checkpoint_input_dir) and (images := self._images_unseen_by(folder)):
             summary["checkpoints"] = self._validate_checkpoints(folder, images)
@@ -311,7 +333,7 @@ class Run:
         return images.select(~seen)
 
     def _validate_checkpoints(self, folder: Path, images: ImageSet) -> dict[str, Record]:
-        results = {}
+        results, self.network.card = {}, self.network.card.uncalibrated()
         place = self.job.data.location("validation" if self.job.data.validation else "test")
         for path in self._on_rank_zero(lambda: checkpoint_weights.find(folder)):
             lineage = Lineage(checkpoint_weights.load(path, self.network)).with_groups(self.job.split.source)

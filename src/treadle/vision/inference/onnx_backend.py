@@ -1,5 +1,6 @@
 """Runs an exported file, float or quantised, in ONNX Runtime on the CPU. It imports neither torch nor `onnx`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from treadle.errors import InputError
 from treadle.vision.data.splits.lineage import CARD_KEY
 from treadle.vision.inference.backend import Results, Runner
+from treadle.vision.networks import familiarity
 from treadle.vision.networks.model_card import ModelCard
 
 _FATAL = 4
@@ -40,6 +42,9 @@ class OnnxBackend:
     def runner(self, batches: int = 1) -> Runner:
         return self._results
 
+    def heat_maps(self, pixels: NDArray[np.uint8], outputs: Sequence[int] | None = None) -> None:
+        """ONNX Runtime computes no gradients."""
+
     def run(self, pixels: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Return all of the file's outputs, by name and in order."""
         try:
@@ -49,5 +54,5 @@ class OnnxBackend:
         return dict(zip((output.name for output in self._session.get_outputs()), outputs, strict=True))
 
     def _results(self, pixels: NDArray[Any]) -> Results:
-        activated = next(iter(self.run(pixels).values()))
-        return Results(self._task.inverse_activation(activated), activated)
+        activated = next(iter((outputs := self.run(pixels)).values()))
+        return Results(self._task.inverse_activation(activated), activated, outputs.get(familiarity.OUTPUT))

@@ -4,20 +4,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
+from treadle.errors import UnsupportedError
 from treadle.vision.data.dataset import Dataset, ImageSet, Item
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.reader import ImageReader, evaluation_chunks
 from treadle.vision.inference.backend import Backend
+from treadle.vision.networks.overlay import overlay
 from treadle.vision.run_files.model_files import is_runs_model
 from treadle.vision.scoring import label_matching
 from treadle.vision.scoring.scores import Scores
+from treadle.vision.scoring.task import BasePrediction, Task
 
 if TYPE_CHECKING:
     from treadle.vision.inference.torch_backend import TorchBackend
@@ -26,6 +31,18 @@ if TYPE_CHECKING:
 _PIXELS_IN_BATCH = 16 * 224 * 224
 _Item = TypeVar("_Item", bound=Item)
 _Row = TypeVar("_Row")
+
+
+class Answer(NamedTuple):
+    activated: list[float]
+    unfamiliarity: float | None = None
+
+    @property
+    def unfamiliar(self) -> bool | None:
+        return None if self.unfamiliarity is None else not self.unfamiliarity <= 1
+
+    def prediction(self, task: Task) -> BasePrediction:
+        return replace(task.prediction(self.activated), unfamiliar=self.unfamiliar, unfamiliarity=self.unfamiliarity)
 
 
 class Predictor:
@@ -37,17 +54,34 @@ class Predictor:
 
     @cached_property
     def torch_backend(self) -> "TorchBackend":
-        """The model in torch. An exported file is loaded there only to embed images or to be exported again."""
+        """The model in torch. An exported file is loaded there only for features, heat maps or another export."""
         from treadle.vision.inference.torch_backend import TorchBackend
 
         return TorchBackend(self.path, trust=self._trust)
 
     def predict(
         self, items: Sequence[_Item], on_unreadable: Callable[[UnreadableImage], None] | None = None
-    ) -> Iterator[tuple[_Item, list[float]]]:
-        """Yield each item with its activations. An unreadable image raises, unless `on_unreadable` handles it."""
+    ) -> Iterator[tuple[_Item, Answer]]:
+        """Yield each item with its answer. An unreadable image raises, unless `on_unreadable` handles it."""
         run = self.backend.runner(len(items) // self.batch_size)
-        return self._map_batches(items, lambda pixels: run(pixels).activated.tolist(), on_unreadable)
+
+        def answers(pixels: NDArray[np.uint8]) -> Iterator[Answer]:
+            _, activated, scores = run(pixels)
+            return map(Answer, activated.tolist(), repeat(None) if scores is None else scores.tolist())
+
+        return self._map_batches(items, answers, on_unreadable)
+
+    def heat_maps(self, items: Sequence[Item]) -> Iterator[Image.Image]:
+        """Yield each image as the model sees it, coloured where the evidence for its prediction lies."""
+
+        def pictures(pixels: NDArray[np.uint8]) -> Iterator[Image.Image]:
+            if (maps := self.torch_backend.heat_maps(pixels)) is None:
+                raise UnsupportedError(
+                    f"{self.card.model_name} has no heat maps; they need a convolution and gradients"
+                )
+            return map(overlay, pixels, maps)
+
+        return (picture for _, picture in self._map_batches(items, pictures, None))
 
     def embed(self, items: Sequence[Item]) -> NDArray[np.float32]:
         embed = self.torch_backend.embedder(len(items) // self.batch_size)

@@ -1,6 +1,6 @@
 """Runs any float model file in float32, with torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor
 from treadle.engine import hardware
 from treadle.engine.compile import FrozenFunction
 from treadle.vision.inference.backend import Results, Runner
-from treadle.vision.networks import loading
+from treadle.vision.networks import heat_maps, loading
 
 _Function = Callable[[Tensor], Tensor]
 _OnPixels = Callable[[NDArray[Any]], NDArray[np.float32]]
@@ -27,11 +27,21 @@ class TorchBackend:
         self._place(hardware.default_device())
 
     def runner(self, batches: int = 1) -> Runner:
-        logits, task = self._on_pixels(self.network.logits, batches), self.network.task
-        return lambda pixels: Results(outputs := logits(pixels), task.activation(outputs))
+        network, task, count = self.network, self.network.task, len(self.card.class_names)
+        gaussian = self.card.familiarity.gaussian() if self.card.familiarity else None
+        compute = self._on_pixels(network.logits_and_features if gaussian else network.logits, batches)
+
+        def run(pixels: NDArray[Any]) -> Results:
+            logits, features = np.split(compute(pixels), [count], 1)
+            return Results(logits, task.activation(logits), gaussian.squared_distances(features) if gaussian else None)
+
+        return run
 
     def embedder(self, batches: int = 1) -> _OnPixels:
         return self._on_pixels(self.network.features, batches)
+
+    def heat_maps(self, pixels: NDArray[np.uint8], outputs: Sequence[int] | None = None) -> NDArray[np.float32] | None:
+        return heat_maps.compute(self.network, pixels, outputs)
 
     @contextmanager
     def on_cpu(self) -> Iterator[None]:

@@ -15,9 +15,10 @@ from treadle.vision.data.catalog import Shape
 from treadle.vision.data.dataset import WHITE_16_BIT, TaskName
 from treadle.vision.data.loading.decode import Preprocessing
 from treadle.vision.data.reading import Reading
+from treadle.vision.networks.familiarity import Familiarity
 from treadle.vision.networks.input_format import InputFormat
 from treadle.vision.options.values import Count, NonNegative, NonNegativeInt, Options, PositiveFraction, split_columns
-from treadle.vision.scoring import thresholds
+from treadle.vision.scoring import calibration, thresholds
 from treadle.vision.scoring.multi_label import MultiLabel
 from treadle.vision.scoring.regression import Regression, find_grades
 from treadle.vision.scoring.single_label import SingleLabel
@@ -58,6 +59,8 @@ class ModelCard(Options):
     """The names of the outputs: classes, labels or targets."""
     thresholds: tuple[Annotated[NonNegative, Field(le=1)], ...] = ()
     """With several labels, each is predicted if its probability is at least its threshold."""
+    temperature: Annotated[float, Field(gt=0)] = 1
+    """The logits are divided by this before the softmax or sigmoid. The thresholds apply after that."""
     target_mean: tuple[float, ...] = ()
     target_std: tuple[Annotated[float, Field(gt=0)], ...] = ()
     """In regression, a prediction is `output * target_std + target_mean`."""
@@ -80,6 +83,8 @@ class ModelCard(Options):
     """Whether embedded colour profiles are applied. A card without this field was trained without them."""
     lineage: dict[str, str] | None = None
     """Digests of the images trained on or held out (`Lineage.to_dict()`). None if `format_version` is 1."""
+    familiarity: Familiarity | None = None
+    """Where the training images' features lie. None until a run has finished, or if the head is not linear."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -136,10 +141,11 @@ class ModelCard(Options):
     def make_task(self, per_image: NDArray[np.float32] | None = None) -> Task:
         """`per_image` has a row of thresholds for each image to be scored, in place of the model's own."""
         if self.task == "multi-label":
-            return MultiLabel(self.class_names, np.array(self.thresholds, np.float32), per_image)
+            cuts = np.array(self.thresholds, np.float32)
+            return MultiLabel(self.class_names, cuts, per_image, temperature=self.temperature)
         if self.task == "regression":
             return Regression(self.class_names, self.target_mean, self.target_std, self.target_graded)
-        return SingleLabel(self.class_names)
+        return SingleLabel(self.class_names, temperature=self.temperature)
 
     def reading(self, given: Reading) -> Reading:
         """Return how to read data for scoring this model: as `given`, and otherwise as its own data was read."""
@@ -149,12 +155,27 @@ class ModelCard(Options):
     def with_thresholds(self, values: Iterable[SupportsFloat]) -> "ModelCard":
         return self.model_copy(update={"thresholds": tuple(map(float, values))})
 
+    def calibrated(self, temperature: float, familiarity: Familiarity | None) -> "ModelCard":
+        """Return a copy with these two fields, and thresholds that still choose the same labels."""
+        card = self.model_copy(update={"temperature": temperature, "familiarity": familiarity})
+        if temperature == self.temperature:
+            return card
+        cuts = np.array(self.thresholds, np.float32)
+        return card.with_thresholds(calibration.tempered(cuts, temperature / self.temperature))
+
+    def uncalibrated(self) -> "ModelCard":
+        return self.calibrated(1, None)
+
     def names_for(self, task: TaskName) -> tuple[str, ...]:
         """Return the names of the head's outputs, or none if a model for `task` cannot reuse that head."""
         return self.class_names if task == self.task else ()
 
     def inheriting(self, old: "ModelCard", job: "Job") -> "ModelCard":
-        """Return a copy with `old`'s `to_srgb`, and its thresholds and target scales for the outputs that both have."""
+        """Return a copy with `old`'s `to_srgb`, and its thresholds and target scales for the outputs that both have.
+
+        The calibration is kept only by a run that does not train.
+        """
+        old, calibrated = old.uncalibrated(), old
         fields = {name: [*getattr(self, name)] for name in _PER_OUTPUT}
         if job.recipe.training:  # The new labels tell which targets are grades.
             del fields["target_graded"]
@@ -168,7 +189,11 @@ class ModelCard(Options):
                     continue
             for name, values in fields.items():
                 values[index : index + 1] = getattr(old, name)[before : before + 1]
-        return self.model_copy(update={name: tuple(x) for name, x in fields.items()} | {"to_srgb": old.to_srgb})
+        card = self.model_copy(update={name: tuple(x) for name, x in fields.items()} | {"to_srgb": old.to_srgb})
+        if job.recipe.training or old_indices.keys().isdisjoint(self.class_names):
+            return card
+        familiarity = calibrated.familiarity if old.preprocessing == card.preprocessing else None
+        return card.calibrated(calibrated.temperature, familiarity)
 
     @property
     def outputs_text(self) -> str:

@@ -91,6 +91,17 @@ class Network(ABC):
         """Return what the head receives, in inference mode."""
 
     @property
+    def has_features(self) -> bool:
+        """Whether the head is linear, so that `logits_and_features` works."""
+        return self.linear_head() is not None
+
+    def logits_and_features(self, pixels: Tensor) -> Tensor:
+        """Return both from one pass, side by side."""
+        features, head = self.features(pixels), self.linear_head()
+        assert head
+        return torch.cat([head(features.to(head.weight.dtype)), features], 1)
+
+    @property
     def feature_widths(self) -> list[int]:
         """The numbers of leading features that a linear probe may use. It tries `features[:, :width]` for each."""
         linear = self.linear_head()

@@ -84,15 +84,16 @@ def append_activation(graph: "GraphProto", card: ModelCard, batch: int | str) ->
     def constant(values: Sequence[float]) -> str:
         return apply("Constant", value=helper.make_tensor("", TensorProto.FLOAT, [len(values)], values))
 
+    logits = LOGITS if card.temperature == 1 else apply("Div", LOGITS, constant([card.temperature]))
     if isinstance(task, Regression):
         values = apply("Add", apply("Mul", LOGITS, constant(task.std)), constant(task.mean))
         if any(task.graded):
             sine = apply("Sin", apply("Mul", values, constant([math.tau])))
             apply("Sub", values, apply("Mul", sine, constant(task.pull)))
     elif card.task == "multi-label":
-        apply("Sigmoid", LOGITS)
+        apply("Sigmoid", logits)
     else:
-        apply("Softmax", LOGITS, axis=1)
+        apply("Softmax", logits, axis=1)
     graph.node[-1].output[0] = output = task.output_name
     del graph.output[:]
     graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, [batch, count]))

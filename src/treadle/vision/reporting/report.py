@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,10 +11,12 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from treadle import files
 from treadle.vision.networks.model_card import ModelCard
+from treadle.vision.networks.overlay import overlay, to_image
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting import charts
 from treadle.vision.scoring.metrics import Metric
@@ -42,6 +44,8 @@ class Page:
     """The score that picked the best model, if it may differ from the task's usual one."""
     audit: dict[str, Any] | None = None
     """The leading findings, for findings.html."""
+    heat_maps: Callable[[NDArray[np.uint8], Sequence[int]], NDArray[np.float32] | None] | None = None
+    """Takes images, and the output to explain for each."""
 
     def write(self, path: Path, title: str, records: Sequence[Record] = (), recipe: Recipe | None = None) -> None:
         loader = jinja2.PackageLoader("treadle.vision.reporting", ".")
@@ -58,7 +62,8 @@ class Page:
             elif isinstance(first.scores, RegressionScores):
                 targets = zip(self.card.class_names, first.scores.true.T, first.scores.predicted.T, strict=True)
                 content["plots"] = [charts.scatter(*target) for target in islice(targets, _MAX_PLOTS)]
-            content["mistakes"] = [self._mistake(image, first) for image in first.scores.mistakes()]
+            content["mistakes"] = self._mistakes(first)
+            content["reliability"] = first.scores.reliability()
         content |= {"title": title, "card": self.card, "summary": self.summary, "recipe": recipe and recipe.to_yaml()}
         files.write_text(path, environment.get_template("report.html").render(content))
 
@@ -88,15 +93,24 @@ class Page:
         ]
         return {"names": [names[label] for label in shown], "rows": rows}
 
-    def _mistake(self, index: int, scored: ScoredSet) -> dict[str, Any]:
-        pixels, (label, predicted) = scored.reader.read(np.array([index]))[0], scored.scores.describe(index)
-        image, encoded = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
-        kind = "jpeg" if max(image.size) > _THUMBNAIL else "png"
-        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        image.save(encoded, kind)
-        return {
-            "source": f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}",
-            "name": scored.reader.images.name(index),
-            "label": label,
-            "predicted": predicted,
-        }
+    def _mistakes(self, scored: ScoredSet) -> list[dict[str, Any]]:
+        if not (indices := scored.scores.mistakes()):
+            return []
+        pixels = scored.reader.read(np.array(indices))
+        maps = self.heat_maps(pixels, [*map(scored.scores.worst_output, indices)]) if self.heat_maps else None
+        return [
+            {
+                "source": _data_url(to_image(pixels[row])),
+                "heat_map": None if maps is None else _data_url(overlay(pixels[row], maps[row])),
+                "name": scored.reader.images.name(index),
+                **dict(zip(("label", "predicted"), scored.scores.describe(index), strict=True)),
+            }
+            for row, index in enumerate(indices)
+        ]
+
+
+def _data_url(image: Image.Image) -> str:
+    kind, encoded = "jpeg" if max(image.size) > _THUMBNAIL else "png", io.BytesIO()
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.save(encoded, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -1,6 +1,7 @@
 """The tasks (each with its activation and scores), and the metrics that decide which model is better."""
 
 __all__ = [
+    "calibration",
     "class_weights",
     "label_matching",
     "metrics",

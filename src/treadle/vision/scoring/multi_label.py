@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
+from treadle.vision.scoring.calibration import Reliability, sigmoid
 from treadle.vision.scoring.metrics import METRICS, decimals, percent
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Cell, Column, Floats, Scores, no_better_than, retrieval_scores, worst
-from treadle.vision.scoring.task import Task
-from treadle.vision.scoring.thresholds import ranking, sigmoid
+from treadle.vision.scoring.task import BasePrediction, Task
+from treadle.vision.scoring.thresholds import ranking
 
 SEPARATOR = ";"
 _NO_LABELS = "(none)"
@@ -25,7 +26,7 @@ _RESOLUTION = 2.0**-25
 
 
 @dataclass(frozen=True)
-class MultiLabelPrediction:
+class MultiLabelPrediction(BasePrediction):
     labels: list[str]
     """The labels whose probability is at least their threshold, in the model's order."""
     probabilities: dict[str, float]
@@ -46,11 +47,11 @@ class MultiLabel(Task):
     )
 
     def activation(self, outputs: Floats) -> Floats:
-        return sigmoid(outputs)
+        return sigmoid(outputs / self.temperature)
 
     def inverse_activation(self, activated: Floats) -> Floats:
         probabilities = np.where(activated <= 0, _RESOLUTION, activated.astype(np.float64)).clip(max=1 - _RESOLUTION)
-        return np.log(probabilities) - np.log1p(-probabilities)
+        return self.temperature * (np.log(probabilities) - np.log1p(-probabilities))
 
     def scores(self) -> "MultiLabelScores":
         return MultiLabelScores(self)
@@ -58,6 +59,13 @@ class MultiLabel(Task):
     def prediction(self, activated: Sequence[float]) -> MultiLabelPrediction:
         labels = [*compress(self.names, np.array(activated) >= self.thresholds)]
         return MultiLabelPrediction(labels, dict(zip(self.names, activated, strict=True)))
+
+    def confidence(self, activated: Floats) -> Floats:
+        """The labels are taken to be independent."""
+        return _all_right(activated, activated >= self.thresholds)
+
+    def margin(self, activated: Floats) -> Floats:
+        return np.abs(activated - self.thresholds).min(1)
 
     def csv_header(self) -> list[str]:
         return ["labels", *(f"p({name})" for name in self.names)]
@@ -91,7 +99,7 @@ class MultiLabelScores(Scores):
         self._task = task
 
     def _per_image(self, outputs: Floats, labels: Labels) -> list[NDArray[Any]]:
-        losses = np.logaddexp(0, np.where(labels > 0, -outputs, outputs)).sum(1)
+        losses = np.logaddexp(0, np.where(labels > 0, -outputs, outputs) / self._task.temperature).sum(1)
         return [labels > 0, self._task.activation(outputs).astype(np.float32), losses]
 
     @property
@@ -146,6 +154,14 @@ class MultiLabelScores(Scores):
         predicted = _with_probabilities(names, probabilities[index].tolist(), self.predicted[index])
         return ", ".join(compress(names, labels[index])) or _NO_LABELS, predicted
 
+    def worst_output(self, index: int) -> int:
+        labels, probabilities = (array[index] for array in self._arrays[:2])
+        return int(np.where(labels != self.predicted[index], np.abs(labels - probabilities), -1).argmax())
+
+    def reliability(self) -> Reliability:
+        (labels, probabilities, _), predicted = self._arrays, self.predicted
+        return Reliability(probabilities, labels, _all_right(probabilities, predicted), (labels == predicted).all(1))
+
     def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
         names = self._task.names
         rows = (
@@ -164,6 +180,10 @@ class MultiLabelScores(Scores):
     def _counts(self) -> list[NDArray[np.int64]]:
         """Return, for each label, the numbers of images, of predictions and of correct predictions."""
         return [x.sum(0) for x in (self._arrays[0], self.predicted, self._arrays[0] & self.predicted)]
+
+
+def _all_right(probabilities: Floats, predicted: NDArray[np.bool_]) -> Floats:
+    return np.where(predicted, probabilities, 1 - probabilities).prod(-1, np.float64)
 
 
 def _average_precision(probabilities: NDArray[np.float32], positive: NDArray[np.bool_]) -> float | None:

@@ -14,7 +14,7 @@ from treadle.vision.scoring import intervals
 from treadle.vision.scoring.metrics import METRICS, decimals, number
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Cell, Column, Floats, Scores, no_better_than, worst
-from treadle.vision.scoring.task import Task
+from treadle.vision.scoring.task import BasePrediction, Task
 
 HUBER_DELTA = 0.1
 """The error, in standard deviations of the target, above which the loss grows linearly."""
@@ -23,7 +23,7 @@ _MAX_GRADE = 20
 
 
 @dataclass(frozen=True)
-class RegressionPrediction:
+class RegressionPrediction(BasePrediction):
     value: float | list[float]
     """The predicted number, or a list of them if the model has several targets."""
     values: dict[str, float]
@@ -140,6 +140,9 @@ class RegressionScores(Scores):
         pairs = zip(self._task.names, self.true[index], strict=True)
         label = ", ".join(f"{name} {number(value, _DIGITS)}" for name, value in pairs)
         return label, ", ".join(map(number, self.predicted[index]))
+
+    def worst_output(self, index: int) -> int:
+        return int((np.abs(self.true[index] - self.predicted[index]) / self._task.std).argmax())
 
     def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
         header = [*_for_each_target("label", self._task.names), *self._task.csv_header(), "loss"]

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Labels
 from treadle.vision.data.loading.reader import InputSource
+from treadle.vision.scoring.calibration import Reliability
+from treadle.vision.scoring.records import Floats as Floats
 from treadle.vision.scoring.records import Record
 
 MISTAKES_KEPT = 48
 
-Floats = NDArray[np.floating[Any]]
 Cell = str | float | Decimal
 """A cell of a CSV file: the user's text, a computed number, or one of the user's numbers with all its digits."""
 
@@ -85,6 +86,14 @@ class Scores(ABC):
         """Return an image's label and its prediction, for a caption."""
 
     @abstractmethod
+    def worst_output(self, index: int) -> int:
+        """Return the class, label or target that an image's heat map should explain."""
+
+    def reliability(self) -> Reliability | None:
+        """Return the probabilities with their outcomes, or None if the task has no probabilities."""
+        return None
+
+    @abstractmethod
     def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
         """Return the header of `evaluate --format csv`, and a row for each image. Neither has the path."""
 
@@ -105,6 +114,7 @@ class ScoredSet:
 
     def record(self, names: tuple[str, ...], prefix: str) -> Record:
         values = dict.fromkeys(names) | self.scores.summary() | {"images": self.description}
+        values |= reliability.record() if (reliability := self.scores.reliability()) else {}
         return {f"{prefix}_{key}": value for key, value in values.items()}
 
 

@@ -12,17 +12,18 @@ from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring import intervals
+from treadle.vision.scoring.calibration import Reliability
 from treadle.vision.scoring.metrics import decimals, percent
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Cell, Column, Floats, Scores, no_better_than, retrieval_scores, worst
-from treadle.vision.scoring.task import Task
+from treadle.vision.scoring.task import BasePrediction, Task
 
 MIN_CLASSES_FOR_TOP_5 = 10
 """With fewer classes, top-5 accuracy is close to 100% and says nothing."""
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Prediction(BasePrediction):
     label: str
     probabilities: dict[str, float]
     """The probability of each class name, in the model's order."""
@@ -39,16 +40,22 @@ class SingleLabel(Task):
     training_metrics = ("accuracy",)
 
     def activation(self, outputs: Floats) -> Floats:
-        return np.exp(log_softmax(outputs)).astype(outputs.dtype)
+        return np.exp(log_softmax(outputs / self.temperature)).astype(outputs.dtype)
 
     def inverse_activation(self, activated: Floats) -> Floats:
-        return np.log(activated.astype(np.float64).clip(min=np.finfo(np.float32).smallest_subnormal))
+        return self.temperature * np.log(activated.astype(np.float64).clip(min=np.finfo(np.float32).smallest_subnormal))
 
     def scores(self) -> "SingleLabelScores":
-        return SingleLabelScores(self.names)
+        return SingleLabelScores(self.names, self.temperature)
 
     def prediction(self, activated: Sequence[float]) -> Prediction:
         return Prediction(self._top(activated), dict(zip(self.names, activated, strict=True)))
+
+    def confidence(self, activated: Floats) -> Floats:
+        return activated.max(-1)
+
+    def margin(self, activated: Floats) -> Floats:
+        return np.ptp(np.sort(activated)[:, -2:], axis=1)
 
     def csv_header(self) -> list[str]:
         return ["label", "probability", *(f"p({name})" for name in self.names)]
@@ -90,12 +97,12 @@ class SingleLabelScores(Scores):
         Column("mistaken_for", "most often mistaken for"),
     )
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], temperature: float = 1) -> None:
         super().__init__()
-        self._names = names
+        self._names, self._temperature = names, temperature
 
     def _per_image(self, outputs: Floats, labels: Labels) -> list[NDArray[Any]]:
-        log_probs = log_softmax(outputs)
+        log_probs = log_softmax(outputs / self._temperature)
         # A stable sort breaks ties towards the lower class index, so the top 5 always include the prediction.
         top = np.argsort(-log_probs, axis=1, kind="stable")[:, :5]
         losses = -log_probs[np.arange(len(labels)), labels]
@@ -151,6 +158,13 @@ class SingleLabelScores(Scores):
     def describe(self, index: int) -> tuple[str, str]:
         label, prediction, probability = (array[index] for array in self._arrays[:3])
         return self._names[label], f"{self._names[prediction]} ({probability:.1%})"
+
+    def worst_output(self, index: int) -> int:
+        return int(self._results.predictions[index])
+
+    def reliability(self) -> Reliability:
+        answers = self._results.probabilities, self._results.labels == self._results.predictions
+        return Reliability(*answers, *answers)
 
     def table(self) -> tuple[list[str], Iterator[list[Cell]]]:
         results = zip(*self._arrays[:4], strict=True)

@@ -2,15 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Labels
 from treadle.vision.scoring.metrics import METRICS, Metric
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Cell, Floats, Scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class BasePrediction:
+    unfamiliar: bool | None = None
+    """Whether the image is unlike those that the model was trained on. None if the model cannot tell."""
+    unfamiliarity: float | None = None
+    """The score behind `unfamiliar`, which is true above 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +31,8 @@ class Task(ABC):
 
     names: Sequence[str]
     """A name for each of the model's outputs."""
+    temperature: float = field(default=1, kw_only=True)
+    """Logits are divided by this, which calibrates their probabilities."""
 
     score_names: ClassVar[tuple[str, ...]]
     """The keys of `Scores.summary`, without `samples`. The first is the task's usual main score."""
@@ -50,8 +61,16 @@ class Task(ABC):
         """Return an empty `Scores` accumulator."""
 
     @abstractmethod
-    def prediction(self, activated: Sequence[float]) -> Any:
-        """Return a dataclass. It is the Python API's result, and its fields are those of `predict --format jsonl`."""
+    def prediction(self, activated: Sequence[float]) -> BasePrediction:
+        """Return the Python API's result. Its fields are those of `predict --format jsonl`."""
+
+    def confidence(self, activated: Floats) -> Floats:
+        """Return, for each row, the probability that the whole prediction is right."""
+        raise NotImplementedError
+
+    def margin(self, activated: Floats) -> Floats:
+        """Return, for each row, how far the prediction is from changing. It is 0 for all if that has no meaning."""
+        return np.zeros(len(activated))
 
     @abstractmethod
     def csv_header(self) -> list[str]:

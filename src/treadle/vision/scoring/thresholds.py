@@ -6,14 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.vision.data.dataset import Labels
+from treadle.vision.scoring.calibration import sigmoid
 from treadle.vision.scoring.scores import Floats
 
 DEFAULT = 0.5
-
-
-@np.errstate(invalid="ignore")
-def sigmoid(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64))).astype(logits.dtype)
 
 
 def tune(logits: Floats, labels: Labels, weights: NDArray[np.float64] | None = None) -> NDArray[np.float32]:

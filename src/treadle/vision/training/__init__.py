@@ -1,3 +1,3 @@
 """The engine's epoch loop on images, with its losses, optimizers, learning-rate schedule and metric history."""
 
-__all__ = ["epochs", "losses", "trainer"]
+__all__ = ["calibrate", "epochs", "losses", "trainer"]

@@ -22,11 +22,13 @@ from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.splits.lineage import Lineage, group_hashes
 from treadle.vision.data.splits.sampling import NO_FOLD, Indices, balanced_order, strata
 from treadle.vision.job import Job
+from treadle.vision.networks.familiarity import Familiarity
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import LinearHead, Network
-from treadle.vision.scoring import class_weights, metrics, thresholds
+from treadle.vision.scoring import calibration, class_weights, metrics, thresholds
 from treadle.vision.scoring.records import Record
 from treadle.vision.scoring.scores import Scores
+from treadle.vision.training import calibrate
 from treadle.vision.training.epochs import EpochLoop, Loaders, ProgressListener
 from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import FeatureExtractor, Progress
@@ -71,6 +73,14 @@ class HeldOut:
             HeldOut(self.images.select(mask), self.outputs[torch.from_numpy(mask)], per_image) if mask.any() else None
         )
 
+    def tempered(self, own: float, model: float) -> "HeldOut":
+        """Return outputs whose probabilities, under the temperature `model`, are what these have under `own`."""
+        per_image = None if self.thresholds is None else calibration.tempered(self.thresholds, own)
+        return HeldOut(self.images, self.outputs * (model / own), per_image)
+
+    def temperature(self, card: ModelCard) -> float:
+        return calibrate.temperature(card, self.outputs.numpy(), self.images.labels)
+
     def scores(self, card: ModelCard) -> Scores:
         return card.make_task(self.thresholds).scores().add(self.outputs.numpy(), self.images.labels)
 
@@ -103,6 +113,11 @@ class Phases:
         self._tokens: TokenCache | None = None
         self._validation_tokens: TokenCache | None = None
         self._first_fold: HeldOut | None = None
+        self._refitted_fold: HeldOut | None = None
+        """The first fold's logits from a head like the refitted one, which has itself seen every image."""
+        self._sample_features: Tensor | None = None
+        """The features that the familiarity is fitted on, while the backbone is still the one that gave them."""
+        self._validation_features: Tensor | None = None
         self.lineage = job.inherited
         self.held_out: HeldOut | None = None
         """The validation images, with their logits from the linear probe or, if it won, from the fine-tuned model."""
@@ -155,6 +170,7 @@ class Phases:
         sample, tokens = training.select(rows), self._tokens and self._tokens.select(rows)
         features = self._extractor.features(preprocessing, sample, self._progress("features"), tokens=tokens)
         probe, folds = self._make_probe(features, rows), job.folds[rows]
+        self._keep_sample(features)
         self._hyperparameters = probe.choose(folds, network.feature_widths, _PROBE_BUDGET)
         scored = job.recipe.folds and job.recipe.validation
         wanted = scored or network.card.thresholds or len(rows) * len(self._task.names) <= _MAX_AUDITED_OUTPUTS
@@ -205,17 +221,53 @@ class Phases:
             log.info("fine-tuning did not beat the linear probe; keeping the probe")
             return True
         network.restore(loop.best or loop.ema_snapshot())
+        self._sample_features = self._validation_features = None
         if val_set and loaders.validation:
             per_image = None if val_set.thresholds is None else self._smoothed(val_set.thresholds)
             self.held_out = HeldOut(val_set.images, loop.outputs(loaders.validation), per_image)
             log.info("fine-tuning beat the linear probe; keeping epoch %g", loop.state.best["epoch"])
         if job.cross_validates and val_set:
-            self._refit_head()
+            self._refit_head(val_set)
             network.card = probe_card
         elif self._tokens and loaders.validation and job.data.task != "single-label":
             self._try_refit(partial(loop.outputs, loaders.validation), probe_card)
         self.lineage = lineage
         return True
+
+    def calibrate(self) -> None:
+        """Give the finished model its temperature and familiarity, and scale the held-out logits to suit."""
+        card, held_out = self._network.card, self.held_out
+        sources = self._refitted_fold or held_out, None if self.tuned else self.out_of_fold
+        source = next((each for each in sources if each and len(each.images) >= calibration.MIN_IMAGES), None)
+        temperature, familiarity = source.temperature(card) if source else 1, self._fit_familiarity()
+        if folds := self.cross_validation:
+            self.cross_validation = folds.tempered(folds.temperature(card) if self.tuned else temperature, temperature)
+        if held_out and held_out is not folds:
+            self.held_out = held_out.tempered(
+                held_out.temperature(card) if self._refitted_fold else temperature, temperature
+            )
+        elif held_out:
+            self.held_out = self.cross_validation
+        self._network.card = card.calibrated(temperature, familiarity)
+
+    def _fit_familiarity(self) -> Familiarity | None:
+        job, rows, width = self._job, calibrate.training_rows(self._job), self._network.feature_widths[0]
+        if (features := self._sample_features) is None:
+            features = self._tuned_features(job.data.training, self._tokens, rows)
+        held_out = self._validation_features
+        if held_out is None and (images := job.data.validation):
+            held_out = self._tuned_features(images, self._validation_tokens, calibrate.validation_rows(job, images))
+        training, new = features[:, :width].numpy(), None if held_out is None else held_out[:, :width].numpy()
+        return world_group().from_rank_zero(lambda: Familiarity.fit(training, job.folds[rows], new))
+
+    def _keep_sample(self, probe_features: Tensor) -> None:
+        self._sample_features = probe_features[np.searchsorted(self._probe_rows, calibrate.training_rows(self._job))]
+
+    def _tuned_features(self, images: ImageSet, tokens: TokenCache | None, rows: Indices) -> Tensor:
+        preprocessing = self._network.card.preprocessing
+        if tokens:
+            return self._extractor.features_from_tokens(preprocessing, tokens.select(rows))
+        return self._extractor.features(preprocessing, images.select(rows), self._progress("features"), cached=False)
 
     def _smoothed(self, cuts: NDArray[np.float32]) -> NDArray[np.float32]:
         """Move the probe's thresholds as label smoothing moves the probabilities."""
@@ -240,12 +292,16 @@ class Phases:
         )
 
     def _predict(self, images: ImageSet, head: LinearHead) -> HeldOut:
-        outputs, preprocessing = [], self._network.card.preprocessing
+        outputs, kept, preprocessing = [], [], self._network.card.preprocessing
+        sample = calibrate.validation_rows(self._job, images)
         for start in range(0, len(images), _CHUNK):
             part = np.arange(start, min(start + _CHUNK, len(images)))
             tokens = self._validation_tokens and self._validation_tokens.select(part)
             progress = self._progress("validation")
-            outputs.append(head(self._extractor.features(preprocessing, images.select(part), progress, tokens=tokens)))
+            features = self._extractor.features(preprocessing, images.select(part), progress, tokens=tokens)
+            outputs.append(head(features))
+            kept.append(features[torch.from_numpy(np.isin(part, sample))])
+        self._validation_features = torch.cat(kept)
         return HeldOut(images, torch.cat(outputs))
 
     def _cross_validate(self, features: Tensor, held: list[Mask], heads: list[LinearHead], *, scored: bool) -> None:
@@ -320,15 +376,17 @@ class Phases:
         fraction = PATCH_FRACTIONS[job.data.task]
         return Loaders(lambda updates: replace(batches, updates=updates, patch_fraction=fraction), validation_tokens)
 
-    def _refit_head(self) -> None:
-        """Refit the head on the fine-tuned features of all images, including the fold that was held out."""
-        preprocessing, rows = self._network.card.preprocessing, self._probe_rows
-        if self._tokens:
-            features = self._extractor.features_from_tokens(preprocessing, self._tokens.select(rows))
-        else:
-            images = self._job.data.training.select(rows)
-            features = self._extractor.features(preprocessing, images, self._progress("features"), cached=False)
-        self._network.set_linear_head(self._make_probe(features, rows).fit(self._hyperparameters)[0])
+    def _refit_head(self, fold: HeldOut | None = None) -> None:
+        """Refit the head on the fine-tuned features of all images, including the `fold` that was held out."""
+        training, rows = self._job.data.training, self._probe_rows
+        self._keep_sample(features := self._tuned_features(training, self._tokens, rows))
+        masks = [np.isin(training.digests[rows], fold.images.digests)] if fold else []
+        head, *others = self._make_probe(features, rows).fit(self._hyperparameters, masks)
+        self._network.set_linear_head(head)
+        for mask, other in zip(masks, others, strict=True):
+            self._refitted_fold = HeldOut(
+                training.select(rows[mask]).for_scoring(), other(features[torch.from_numpy(mask)])
+            )
 
     def _try_refit(self, validation_outputs: Callable[[], Tensor], probe_card: ModelCard) -> None:
         """Refit the head on whole images, and keep it if it validates better.

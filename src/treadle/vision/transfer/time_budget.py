@@ -15,6 +15,8 @@ from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.job import FOLDS, Job
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network, noise_images
+from treadle.vision.scoring.scores import MISTAKES_KEPT
+from treadle.vision.training import calibrate
 from treadle.vision.transfer import resize_modes
 from treadle.vision.transfer.features import FeatureExtractor
 from treadle.vision.transfer.phases import PROBE_IMAGES, first_model_images
@@ -27,6 +29,8 @@ _MIN_SIDE = 96
 _MIN_EPOCHS = 2
 _TRAINING_PASSES = 4
 """The cost of training on an image, as a multiple of a forward pass through the trainable layers."""
+_MISTAKE_RATE, _HEAT_MAP_PASSES = 0.1, 2
+"""The report's heat maps run in float32, without treadle's kernels."""
 _FIT_RATE = 4e7
 """Fitting the linear probe takes about one second for this many multiplications per update."""
 _FIXED_SECONDS = 6
@@ -89,7 +93,8 @@ class Workload:
         work = sample * min(sample, self.network.feature_widths[-1]) * len(self.card.class_names)
         fit = min(work * 35, max(1e10, work * 7)) / _FIT_RATE / 4
         scored = self.validation + self._sampled(len(self.job.data.test or ()))
-        return first_model + (sample + scored) * (speed.decode + speed.pixel * area) + fit + _FIXED_SECONDS
+        heat_maps = min((scored or sample) * _MISTAKE_RATE, MISTAKES_KEPT) * _HEAT_MAP_PASSES
+        return first_model + (sample + scored + heat_maps) * (speed.decode + speed.pixel * area) + fit + _FIXED_SECONDS
 
     def tuning_seconds(self, speed: Speed, epochs: int, images_in_epoch: int) -> float:
         forward = speed.pixel * resize_modes.area(self.card)
@@ -100,9 +105,11 @@ class Workload:
             inference = forward + speed.decode
             training = inference + (_TRAINING_PASSES - 1) * forward * self.depth
         validated = self.validation or self.images - self.tuning_images
-        refit = self.images * (self.job.cross_validates or self.card.task != "single-label")
+        refits = self.job.cross_validates or self.card.task != "single-label"
+        last_pass = self.images if refits else min(self.images, calibrate.MAX_TRAINING_IMAGES)
+        last_pass += min(self.validation, calibrate.MAX_VALIDATION_IMAGES)
         per_epoch = images_in_epoch * training + validated * inference + _EPOCH_SECONDS
-        return epochs * per_epoch + (validated + refit) * inference
+        return epochs * per_epoch + (validated + last_pass) * inference
 
 
 def log_estimate(job: Job, network: Network, cards: list[ModelCard]) -> None:

@@ -47,7 +47,10 @@ def has_outputs(source: Path) -> bool:
             is_regression = keys[1].startswith("prediction") or (
                 keys[-1] == "loss" and keys[-2].startswith("prediction")
             )
-            return keys[1:3] == ["label", "probability"] or table.header[-1].startswith("p(") or is_regression
+            has_probabilities = (
+                any(name.startswith("p(") for name in table.header[2:]) or "probability_1" in table.header
+            )
+            return keys[1:3] == ["label", "probability"] or has_probabilities or is_regression
     return False
 
 

@@ -212,8 +212,8 @@ def _read(path: Path, *, trust: bool) -> tuple[keras.Model, ModelCard | None]:
 
 
 def _with_activation(model: keras.Model, card: ModelCard) -> keras.Model:
-    """Return a model that gives probabilities, or predictions in the data's units, to those who load it in Keras."""
-    if card.task == "single-label":
+    """Return a model that gives calibrated probabilities, or values in the data's units, when loaded in Keras."""
+    if _ends_in_own_softmax(card):
         return model
     with _dtype_policy("float32"):
         if isinstance(task := card.make_task(), Regression):
@@ -221,12 +221,18 @@ def _with_activation(model: keras.Model, card: ModelCard) -> keras.Model:
             if any(task.graded):
                 x = x - keras.layers.Rescaling(task.pull, name=f"{_ACTIVATION}_pull")(keras.ops.sin(x * math.tau))
         else:
-            x = keras.layers.Activation("sigmoid", name=_ACTIVATION)(model.outputs[0])
+            is_single, x = card.task == "single-label", keras.layers.Identity(name=_ACTIVATION)(model.outputs[0])
+            x = keras.ops.divide(keras.ops.log(x) if is_single else x, card.temperature)
+            x = keras.layers.Activation("softmax" if is_single else "sigmoid", name=f"{_ACTIVATION}_output")(x)
     return keras.Model(model.inputs[0], x, name=model.name)
 
 
+def _ends_in_own_softmax(card: ModelCard) -> bool:
+    return card.task == "single-label" and card.temperature == 1
+
+
 def _without_activation(model: keras.Model, card: ModelCard | None) -> keras.Model:
-    if card is None or card.task == "single-label":
+    if card is None or _ends_in_own_softmax(card):
         return model
     return keras.Model(model.inputs[0], model.get_layer(_ACTIVATION).input, name=model.name)
 

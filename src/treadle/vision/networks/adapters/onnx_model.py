@@ -59,16 +59,26 @@ class OnnxNetwork(Network):
     def has_batch_norm(self) -> bool:
         return bool(self.module.statistics())
 
+    @property
+    def has_features(self) -> bool:
+        return bool(self._head_nodes)
+
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self._backbone.to(pixels.device)(pixels.float()).flatten(1)
+        return self.logits_and_features(pixels)[:, len(self.card.class_names) :]
+
+    def logits_and_features(self, pixels: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x.flatten(1) for x in self._with_features.to(pixels.device)(pixels.float())], 1)
 
     @cached_property
-    def _backbone(self) -> torch.nn.Module:
-        if not (
-            head := _head_nodes(self._graph, _strip_endings(self._graph, self._logits, (*_ENDINGS, "Flatten", "Cast")))
-        ):
+    def _head_nodes(self) -> list[NodeProto]:
+        return _head_nodes(self._graph, _strip_endings(self._graph, self._logits, (*_ENDINGS, "Flatten", "Cast")))
+
+    @cached_property
+    def _with_features(self) -> torch.nn.Module:
+        """A copy of the model, so use it only once training has ended."""
+        if not self._head_nodes:
             raise UnsupportedError(f"{self.card.model_name} does not end in a Gemm or MatMul, so it has no features")
-        return treadle.onnx.load(self._current_model(), outputs=head[0].input[0]).eval()
+        return treadle.onnx.load(self._current_model(), outputs=[self._logits, self._head_nodes[0].input[0]]).eval()
 
     def freeze(self, depth: float) -> None:
         backbone = (self.module.weights() | self.module.statistics()).keys() - set(self._head_names)
@@ -102,6 +112,8 @@ class OnnxNetwork(Network):
 
     def _current_model(self) -> ModelProto:
         file = self.module._loaded.file_with(self.module.weights() | self.module.statistics(), inference=True)
+        if LOGITS in _producers(file.model.graph):
+            _replace_activation(file.model.graph, self.card)
         return with_card(file.model, self.card)
 
 
@@ -117,10 +129,8 @@ def load(path: Path) -> OnnxNetwork:
     file = _read_float(path)
     if (card := _read_card(file.model, path)) is None:
         raise InputError(f"{path} was not written by treadle, so its classes are unknown")
-    if LOGITS in _producers(graph := file.model.graph):  # Drop what an export has added after the head.
-        _end_at_logits(graph)
-        append_activation(graph, card, graph.input[0].type.tensor_type.shape.dim[0].dim_value or "batch")
-        _drop_unused(graph)
+    if LOGITS in _producers(file.model.graph):
+        _replace_activation(file.model.graph, card)
     return OnnxNetwork(file, card)
 
 
@@ -132,6 +142,13 @@ def _read_float(path: Path) -> files.File:
             "to train, embed or export, use the run or the float file that it was made from"
         )
     return file
+
+
+def _replace_activation(graph: onnx.GraphProto, card: ModelCard) -> None:
+    """End the graph in the card's activation. That drops an older temperature, and what an export has added."""
+    _end_at_logits(graph)
+    append_activation(graph, card, graph.input[0].type.tensor_type.shape.dim[0].dim_value or "batch")
+    _drop_unused(graph)
 
 
 def _end_at_logits(graph: onnx.GraphProto) -> None:
