@@ -70,8 +70,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if any(word.partition("=")[0] == "--device" for word in argv):  # argparse would expand it to --device-mapping.
         parser.error("there is no flag --device; CUDA_VISIBLE_DEVICES chooses the GPUs, or the CPU if it is empty")
     arguments, unknown = parser.parse_known_args(argv)
-    if arguments.command == "predict" and not any(word.startswith("-") for word in unknown):
-        arguments.paths, unknown = arguments.paths + unknown, []  # argparse leaves paths after a flag unparsed.
+    if arguments.command in ("predict", "compare") and not any(word.startswith("-") for word in unknown):
+        (arguments.paths if arguments.command == "predict" else arguments.runs).extend(unknown)
+        unknown = []  # argparse leaves paths after a flag unparsed.
     if unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
@@ -114,22 +115,30 @@ def _add_audit_command(commands: Any) -> None:
 
 
 def _add_model_commands(commands: Any) -> None:
-    evaluate, predict, export = (
+    evaluate, predict, export, compare = (
         commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         for name, text in {
             "evaluate": "score a trained model on labelled images",
             "predict": "label images with a trained model",
             "export": "write a trained model as an ONNX file that takes any batch size",
+            "compare": "compare models on the held-out images that they share, and by size, speed and options",
         }.items()
     )
     for parser in (evaluate, predict, export):
         parser.add_argument("run", metavar="RUN", help="A run directory, or a model file that treadle has written.")
-    evaluate.add_argument("--dataset-path", metavar="PATH", help="Labelled images. Default: the run's held-out images.")
-    evaluate.add_argument("--label-column", metavar="A[,B]", help="The list's labels. Default: as in training.")
-    evaluate.add_argument("--path-column", metavar="NAME", help="The list's image paths. Default: as in training.")
-    evaluate.add_argument("--group-column", metavar="NAME", help="The list's groups, or none. Default: as in training.")
-    evaluate.add_argument("--group-pattern", metavar="REGEX", help="Groups by file name. Default: as in training.")
-    evaluate.add_argument("--image-dir", metavar="DIR", help="The folder of the list's images.")
+    compare.add_argument("runs", metavar="RUN", nargs="+", help="Runs or model files. The first is the baseline.")
+    for parser, text in {
+        evaluate: "Labelled images. Default: the run's held-out images.",
+        export: "The run's images, if they have moved. They calibrate --int8 and score the file.",
+        compare: "Labelled images. Default: the first run's held-out images.",
+    }.items():
+        add = parser.add_argument
+        add("--dataset-path", metavar="PATH", help=text)
+        add("--label-column", metavar="A[,B]", help="The list's labels. Default: as in training.")
+        add("--path-column", metavar="NAME", help="The list's image paths. Default: as in training.")
+        add("--group-column", metavar="NAME", help="The list's groups, or none. Default: as in training.")
+        add("--group-pattern", metavar="REGEX", help="Groups by file name. Default: as in training.")
+        add("--image-dir", metavar="DIR", help="The folder of the list's images.")
     evaluate.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
     evaluate.add_argument("--split", type=str.lower, choices=SETS, help="The set to score. The model has seen train.")
     evaluate.add_argument("--report", metavar="FILE", help="Also write an HTML report to FILE.")
@@ -141,9 +150,11 @@ def _add_model_commands(commands: Any) -> None:
     predict.add_argument("--order", type=str.lower, choices=["given", "uncertainty"], default="given", help=text)
     predict.add_argument("--heat-maps", metavar="DIR", help="Write pictures of where the model looked into DIR.")
     export.add_argument("--to", metavar="FILE", required=True, help="The .onnx file to write.")
-    for parser in (evaluate, predict):
+    export.add_argument("--int8", action="store_true", help="Quantise the model, to about a quarter of its size.")
+    compare.add_argument("--format", type=str.lower, choices=["table", "json", "csv"], default="table")
+    compare.add_argument("--split", type=str.lower, choices=SETS[1:], help="The set to score.")
+    for parser in (evaluate, predict, export, compare):
         parser.add_argument("--skip-unreadable", action="store_true", help="Skip images that cannot be read.")
-    for parser in (evaluate, predict, export):
         parser.add_argument("--best", action="store_true", help="Use the best epoch's model, not the last one's.")
         parser.add_argument("--trust-code", action="store_true", help="Allow the model to run its module:function.")
 

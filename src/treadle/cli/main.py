@@ -1,25 +1,20 @@
 """The `treadle` entry point: runs a command, and turns its errors into one line and an exit status."""
 
+import argparse
 import atexit
 import gc
+import importlib
 import io
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from treadle.cli import audit, export, flags, model_commands, predict, summary, train
+from treadle.cli import flags
 from treadle.errors import InputError, printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-_COMMANDS = {
-    "train": train.run,
-    "audit": audit.run,
-    "evaluate": model_commands.evaluate,
-    "predict": predict.run,
-    "export": export.run,
-    "summary": summary.run,
-}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -32,7 +27,7 @@ def main(argv: list[str] | None = None) -> int:
         arguments.started = started
         if arguments.command != "run":
             atexit.register(gc.freeze)  # Otherwise the final collection of torch and Keras takes over a second.
-            return _COMMANDS[arguments.command](arguments)
+            return _command(arguments.command)(arguments)
         if not (arguments.module or Path(arguments.target).exists()):
             raise InputError(f"there is no script {arguments.target}; to run a module, use `treadle run -m MODULE`")
     except InputError as error:
@@ -48,6 +43,12 @@ def main(argv: list[str] | None = None) -> int:
 
     launch.run(arguments.target, arguments.rest, module=arguments.module)  # Outside the try, to keep tracebacks.
     return 0
+
+
+def _command(name: str) -> Callable[[argparse.Namespace], int]:
+    """Import only this command's code. Each but `evaluate` is `run`, in the module of its name."""
+    module, function = ("model_commands", name) if name == "evaluate" else (name, "run")
+    return getattr(importlib.import_module(f"treadle.cli.{module}"), function)
 
 
 def _fail(cause: object, status: int) -> int:

@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from treadle.cli import tables
 from treadle.errors import printable
@@ -22,17 +23,7 @@ def evaluate(arguments: argparse.Namespace) -> int:
     model = model_file(arguments)
     report = output_file(arguments.report, ".html", model) if arguments.report else None
     predictor = Predictor(model, trust=arguments.trust_code)
-    names = (
-        "dataset-path",
-        "image-dir",
-        "label-column",
-        "path-column",
-        "group-column",
-        "group-pattern",
-        "skip-unreadable",
-    )
-    given = {name: getattr(arguments, name.replace("-", "_")) for name in names}
-    found = evaluation.select_images(predictor, given, arguments.split)
+    found = evaluation.select_images(predictor, data_options(arguments), arguments.split)
     result, scores = evaluation.score(predictor, found, report, str(model))
     if arguments.format == "table":
         name, task = "training" if found.split == "train" else found.split, predictor.task
@@ -46,6 +37,12 @@ def evaluate(arguments: argparse.Namespace) -> int:
     else:
         tables.print_per_image_csv(found.images.names(), scores)
     return 0
+
+
+def data_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags that say which labelled images to read, and how."""
+    names = ("dataset-path", "image-dir", "label-column", "path-column", "group-column", "group-pattern")
+    return {name: getattr(arguments, name.replace("-", "_")) for name in (*names, "skip-unreadable")}
 
 
 def model_file(arguments: argparse.Namespace) -> Path:

@@ -105,11 +105,15 @@ class Model:
             eval_set = evaluation.select_images(self._predictor, options, split)
             return evaluation.score(self._predictor, eval_set, None, str(self._file))[0]
 
-    def export(self, path: PathLike) -> Path:
-        """Write an ONNX file."""
-        from treadle.vision import export  # Loads torch and ONNX.
+    def export(
+        self, path: PathLike, *, int8: bool = False, data: Any = None, labels: Iterable[Any] | None = None
+    ) -> Path:
+        """Do what `treadle export` does. `data` and `labels` are as for `treadle.train`, if the images have moved."""
+        from treadle.vision.export import writing  # Loads torch and ONNX.
 
-        export.write(self._predictor, target := output_file(path, ".onnx", self._file))
+        target = output_file(path, ".onnx", self._file)
+        with _as_files(data, labels, None, {}, self._predictor.card.reading(Reading()), keep=False) as options:
+            writing.export(self._predictor, target, options, int8=int8)
         return target
 
 

@@ -18,7 +18,12 @@ from treadle.vision.options.config import Options, merge
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting.report import Page
 from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
+from treadle.vision.run_files.model_files import is_runs_model
 from treadle.vision.scoring.scores import ScoredSet, Scores
+
+
+class NothingHeldOut(InputError):
+    """The images are there, but the model may have trained on all of them."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def select_images(predictor: Predictor, given: Options, split: str | None) -> Ev
         data = data.with_note("the model records no groups, so it knows only those that have its training images here")
     if note := grouped.known_by_name(data, lineage):
         data = data.with_note(note := f"{note}; if they are other groups, add --group-column none")
-    if (eval_set := _held_out(run, data, lineage.with_groups(data), split, is_run_data=not path)) is None:
+    if (eval_set := _held_out(model, data, lineage.with_groups(data), split, is_run_data=not path)) is None:
         if note:
             raise InputError(f"there is no image to score in {data.description}: {note}")
         argv = [
@@ -69,9 +74,9 @@ def select_images(predictor: Predictor, given: Options, split: str | None) -> Ev
             *(["--dataset-path", str(recipe.dataset_path)] if path else []),
         ]
         argv += ["--skip-unreadable"] * ("skip-unreadable" in given)
-        if run.config_file.exists() and not run.finished and run.saved_options().get("folds"):
+        if is_runs_model(model) and not run.finished and run.saved_options().get("folds"):
             raise InputError(f"the run in {run.path} has not finished its cross-validation; run `{run.resume_command}`")
-        raise InputError(
+        raise NothingHeldOut(
             f"the model may have been trained on all these images of {data.description}; give other images with "
             f"--dataset-path, or score its training images with `{shlex.join(argv)} --split train`"
         )
@@ -100,9 +105,7 @@ def _trained_on(data: Dataset, lineage: Lineage | None) -> EvalSet:
     return EvalSet(data, images, "train", f"{data.location('train')} that the model was trained on")
 
 
-def _held_out(
-    run: RunDirectory, data: Dataset, lineage: Lineage, split: str | None, *, is_run_data: bool
-) -> EvalSet | None:
+def _held_out(model: Path, data: Dataset, lineage: Lineage, split: str | None, *, is_run_data: bool) -> EvalSet | None:
     name = split or ("test" if data.test and not data.validation else "validation")
     if name == "test" and data.test is None:
         raise InputError(f"there is no test set in {data.description}")
@@ -122,7 +125,7 @@ def _held_out(
     elif name not in data.sets:
         held_out = np.isin(images.digests, lineage.held_out)
         prefers_folds = not held_out.any() and (is_run_data or split or seen.all())
-        if prefers_folds and (eval_set := _cross_validated(run, data, lineage)):
+        if prefers_folds and (eval_set := _cross_validated(model, data, lineage)):
             return eval_set
         if held_out.any() and (is_run_data or split):
             new, chosen = np.count_nonzero(chosen & ~held_out), chosen & held_out
@@ -138,15 +141,23 @@ def _held_out(
     return EvalSet(data, images.select(chosen), name, description, int(count))
 
 
-def _cross_validated(run: RunDirectory, data: Dataset, lineage: Lineage) -> EvalSet | None:
-    digests = (folds := run.read_fold_outputs()).digests
-    known = np.isin(data.training.digests, digests)
-    if not known.any() or not np.isin(digests, lineage.seen).all():
+def fold_outputs(model: Path, lineage: Lineage) -> FoldOutputs | None:
+    """Return the cross-validation of a run's model. It says nothing of an export that was put beside that model."""
+    if not is_runs_model(model):
         return None
-    images, order = data.training.select(known), np.argsort(digests)
-    rows = order[np.searchsorted(digests[order], images.digests)]
+    folds = RunDirectory(model.parent).read_fold_outputs()
+    return folds if len(folds.digests) and np.isin(folds.digests, lineage.seen).all() else None
+
+
+def _cross_validated(model: Path, data: Dataset, lineage: Lineage) -> EvalSet | None:
+    if (
+        not (folds := fold_outputs(model, lineage))
+        or not (known := np.isin(data.training.digests, folds.digests)).any()
+    ):
+        return None
+    images = data.training.select(known)
     data = data.with_note("these are the run's cross-validation scores, since its final head was fitted on all images")
     if left_out := int(np.isin(data.training.digests[~known], lineage.seen).sum()):
         data = data.with_note(f"not scoring {left_out:,} images that every model of the run was trained on")
     description = f"{data.location('train')}, by cross-validation"
-    return EvalSet(data, images, "validation", description, left_out, folds.select(rows))
+    return EvalSet(data, images, "validation", description, left_out, folds.for_images(images.digests))

@@ -8,6 +8,7 @@ __all__ = [
     "loading",
     "model_card",
     "network",
+    "onnx_export",
     "onnx_familiarity",
     "overlay",
     "pretrained",

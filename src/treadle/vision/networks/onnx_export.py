@@ -78,7 +78,10 @@ def append_activation(graph: "GraphProto", card: ModelCard, batch: int | str) ->
     task, count = card.make_task(), len(card.class_names)
 
     def apply(operator: str, *inputs: str, **attributes: Any) -> str:
-        graph.node.append(helper.make_node(operator, inputs, [f"treadle.activation.{len(graph.node)}"], **attributes))
+        name = f"treadle.activation.{len(graph.node)}"
+        while any(tensor.name == name for tensor in graph.initializer):  # An earlier export's folded constant.
+            name += "_"
+        graph.node.append(helper.make_node(operator, inputs, [name], **attributes))
         return graph.node[-1].output[0]
 
     def constant(values: Sequence[float]) -> str:

@@ -50,7 +50,10 @@ class FoldOutputs(NamedTuple):
     outputs: NDArray[np.float32]
     thresholds: NDArray[np.float32] | None = None
 
-    def select(self, rows: NDArray[np.int64]) -> "FoldOutputs":
+    def for_images(self, digests: Digests) -> "FoldOutputs":
+        """Return the rows of these images, all of which must be here."""
+        order = np.argsort(self.digests)
+        rows = order[np.searchsorted(self.digests[order], digests)]
         return FoldOutputs(
             self.digests[rows], self.outputs[rows], None if self.thresholds is None else self.thresholds[rows]
         )

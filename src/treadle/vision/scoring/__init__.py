@@ -3,6 +3,7 @@
 __all__ = [
     "calibration",
     "class_weights",
+    "intervals",
     "label_matching",
     "metrics",
     "multi_label",
