@@ -64,6 +64,7 @@ gpu: install
 benchmark: install
 	@test -d "$(PHOTOS)" || { echo "usage: make benchmark PHOTOS=folder-of-jpegs" >&2; exit 2; }
 	$(if $(SETS),$(BIN)/python -m benchmarks.default_run $(SETS) --time-limit 60s)
+	$(if $(RUN),$(BIN)/python -m benchmarks.shipping "$(RUN)")
 	$(BIN)/python -m benchmarks.cpu_targets
 	$(BIN)/python -m benchmarks.features $(SETS)
 	$(BIN)/python -m benchmarks.training_step

@@ -77,6 +77,8 @@ def test_an_export_is_used_without_torch(train, root, tmp_path):
     script = f"""
 import sys, treadle
 from treadle.cli.main import main
+assert main(["predict", "run/shipped.onnx", "{root}/data/0.png"]) == 0
+assert not sys.modules.keys() & {{"treadle.vision.job", "treadle.vision.options.recipe", "jinja2"}}, "slow imports"
 assert main(["predict", "run/shipped.onnx", "{root}/data"]) == 0
 assert main(["evaluate", "run/shipped.onnx", "--report", "report.html"]) == 0
 assert treadle.load("run/shipped.onnx").evaluate()["validation_samples"]

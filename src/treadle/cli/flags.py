@@ -1,4 +1,7 @@
-"""The argument parser and its help pages. The flags of `train` come from the table in vision/options/recipe.py."""
+"""The argument parser and its help pages. The flags of `train` come from the table in vision/options/recipe.py.
+
+That table is slow to build, so it is imported where it is used, and `predict` is parsed without it.
+"""
 
 import argparse
 from collections.abc import Iterable
@@ -7,8 +10,6 @@ from typing import Any, NoReturn
 from treadle.errors import InputError, join_or, nearest_option
 from treadle.version import __version__
 from treadle.vision.data.dataset import SETS
-from treadle.vision.options import recipe
-from treadle.vision.options.config import BUILT_IN
 
 _AUDIT_OPTIONS = (
     *("dataset-path", "dataset", "task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"),
@@ -25,6 +26,8 @@ class _GroupHelp(argparse.Action):
     """`--help [GROUP]` of `train` and `summary`: prints that group of flags, or `all`. `const` is the default group."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: object, group: Any, flag: object = None) -> None:
+        from treadle.vision.options import recipe
+
         groups = [*recipe.GROUPS] if group == "all" else [group if group in recipe.GROUPS else self.const]
         if recipe.GRAPHCORE in groups:
             groups.append(recipe.HINTS)
@@ -41,6 +44,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="treadle", description="Train an image classifier on a folder of images, and use it.")
     parser.add_argument("--version", action="version", version=f"treadle {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    if argv[:1] == ["predict"]:
+        _add_model_commands(commands)
+        return _parse_known(parser, commands, argv)
+    from treadle.vision.options import recipe
+
     train = commands.add_parser(
         "train",
         help="train a classifier",
@@ -67,6 +75,20 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if argv[:1] == ["run"]:
         end = 3 if argv[1:2] == ["-m"] else 2
         return parser.parse_args(argv[:end], argparse.Namespace(rest=argv[end:]))
+    arguments = _parse_known(parser, commands, argv)
+    arguments.options = {name: value for name, value in vars(arguments).items() if name in recipe.OPTIONS}
+    if (data := getattr(arguments, "data", None)) is not None:
+        if "dataset-path" in arguments.options:
+            parser.error(f"unexpected argument {data!r}, since --dataset-path already names the images")
+        arguments.options["dataset-path"] = data
+    if (name := arguments.options.get("dataset")) and "/" in name:
+        parser.error(f"--dataset takes a name; for the path {name}, use --dataset-path")
+    arguments.words = argv
+    return arguments
+
+
+def _parse_known(parser: argparse.ArgumentParser, commands: Any, argv: list[str]) -> argparse.Namespace:
+    """Parse `argv`, and refuse a word that is not known with advice."""
     if any(word.partition("=")[0] == "--device" for word in argv):  # argparse would expand it to --device-mapping.
         parser.error("there is no flag --device; CUDA_VISIBLE_DEVICES chooses the GPUs, or the CPU if it is empty")
     arguments, unknown = parser.parse_known_args(argv)
@@ -82,18 +104,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error(f"there is no flag {word}{nearest_option(word, flags)}")
     if arguments.command is None:
         parser.error("give a command, such as `treadle train`; `treadle --help` lists them")
-    arguments.options = {name: value for name, value in vars(arguments).items() if name in recipe.OPTIONS}
-    if (data := getattr(arguments, "data", None)) is not None:
-        if "dataset-path" in arguments.options:
-            parser.error(f"unexpected argument {data!r}, since --dataset-path already names the images")
-        arguments.options["dataset-path"] = data
-    if (name := arguments.options.get("dataset")) and "/" in name:
-        parser.error(f"--dataset takes a name; for the path {name}, use --dataset-path")
-    arguments.words = argv
     return arguments
 
 
 def _add_audit_command(commands: Any) -> None:
+    from treadle.vision.options import recipe
+
     audit = commands.add_parser(
         "audit",
         help="find wrong labels, copies, outliers and broken files",
@@ -172,6 +188,9 @@ def _add_run_command(commands: Any) -> None:
 
 def _add_recipe_flags(parser: argparse.ArgumentParser, groups: Iterable[str], *, train: bool) -> None:
     """Add the flags of `groups`. With `train=False` (for `summary`), --resume and --dry-run are left out."""
+    from treadle.vision.options import recipe
+    from treadle.vision.options.config import BUILT_IN
+
     for group in groups:
         add = parser.add_argument_group(f"{group} flags").add_argument
         for name in recipe.in_group(group):

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from treadle.errors import InputError
 from treadle.vision.data.dataset import NO_GROUP, Dataset, Digests, ImageSet
@@ -105,6 +102,11 @@ def read_card(model: Path) -> dict[str, Any]:
 
     Return {} if there is no card or the file is unreadable. The model's loader reports that error later.
     """
+    import zipfile  # These are imported here because `predict` needs only `CARD_KEY`.
+
+    from google.protobuf.message import DecodeError
+    from safetensors import SafetensorError, safe_open
+
     try:
         if model.suffix.lower() == ".keras":
             with zipfile.ZipFile(model) as archive:
