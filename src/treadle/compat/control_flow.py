@@ -4,17 +4,21 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from keras import tree
 
 from treadle.compat import seeds
+from treadle.compat.dataset import Dataset, DatasetIterator
 from treadle.compat.names import HINTS, export, provide, provide_from
 from treadle.compat.tensors import convert, convert_to_spec, is_tensor
+from treadle.compat.tracing import Trace
 from treadle.errors import UnsupportedError, did_you_mean
 
 FUNCTION_HINTS = HINTS["tf.function"] = (
@@ -24,28 +28,69 @@ FUNCTION_HINTS = HINTS["tf.function"] = (
 
 provide("2.6.3", "tf.__version__", "tf.version.VERSION")  # The TensorFlow version in Graphcore's last release.
 provide(lambda: True, "tf.executing_eagerly")
-provide(lambda run_eagerly: None, "tf.config.run_functions_eagerly")
 provide(lambda: logging.getLogger("tensorflow"), "tf.get_logger")
 provide_from(tree, ("flatten", "is_nested", "map_structure", "pack_sequence_as"), "tf.nest")
 
 
+_eager = False
+
+
+@export("tf.config.run_functions_eagerly")
+def run_functions_eagerly(run_eagerly: bool) -> None:
+    global _eager
+    _eager = run_eagerly
+
+
 @export("tf.function")
 def function(func: Callable[..., Any] | None = None, input_signature: Any = None, **hints: Any) -> Any:
-    """Wrap `func` to convert its array arguments and results to tensors. Nothing is traced: `func` runs every time."""
+    """Wrap `func` to convert its array arguments and results to tensors. `func` runs every time, through a `Trace`."""
     for name in hints.keys() - set(FUNCTION_HINTS):
         raise UnsupportedError(f"tf.function does not support {name}{did_you_mean(name, FUNCTION_HINTS)}")
     if func is None:
         return functools.partial(function, input_signature=input_signature)
 
+    traces: dict[Hashable, Trace] = {}
+
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
         if input_signature is not None:
             args, kwargs = _apply_signature(func, input_signature, args, kwargs)
-        with seeds.graph_mode():
-            result = func(*map(_to_tensors, args), **{name: _to_tensors(value) for name, value in kwargs.items()})
+        args, kwargs = tuple(map(_to_tensors, args)), {name: _to_tensors(value) for name, value in kwargs.items()}
+        leaves, structure = optree.tree_flatten([args, kwargs])  # type: ignore[arg-type]
+        key = structure, *(_trace_key(leaf, any_shape=input_signature is not None) for leaf in leaves)
+        if key not in traces:
+            traces[key] = Trace(func, "a tf.function")
+        with seeds.graph_mode(not _eager):
+            result = (func if _eager else traces[key])(*args, **kwargs)
         return tree.map_structure(_convert_result, result)
 
     return call
+
+
+def _trace_key(argument: Any, *, any_shape: bool) -> Hashable:
+    """Return what TensorFlow compares to decide whether a call needs a new trace."""
+    if isinstance(argument, torch.Tensor):
+        return None if any_shape else (argument.dtype, argument.shape)
+    if isinstance(argument, (Dataset, DatasetIterator)):
+        return type(argument)
+    return argument if isinstance(argument, (int, float, str)) else _Identity(argument)
+
+
+class _Identity:
+    """Equal for the same object. It does not keep the object alive, so a later one can have the same `id`."""
+
+    def __init__(self, value: Any) -> None:
+        self._id = id(value)
+        try:
+            self._get: Callable[[], Any] = weakref.ref(value)
+        except TypeError:
+            self._get = lambda: value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._get() is other._get()
 
 
 def _apply_signature(func: Callable[..., Any], specs: Sequence[Any], args: Any, kwargs: Any) -> tuple[Any, Any]:

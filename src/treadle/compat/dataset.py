@@ -4,7 +4,6 @@ import builtins
 import functools
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,6 +18,7 @@ from treadle.compat.dtypes import TensorSpec
 from treadle.compat.names import export, missing_message, provide
 from treadle.compat.replicas.lockstep import current_replica
 from treadle.compat.tensors import convert, convert_to_spec
+from treadle.compat.tracing import Trace, activated
 from treadle.errors import DimensionError, InputError
 from treadle.ipu.pipeline_stage import IN_SCOPE
 
@@ -81,7 +81,7 @@ class DatasetIterator(Iterator[Any]):
         return [_END] * len(replicas) if elements[-1] is _END else elements
 
     def _read(self) -> Any:
-        with keras.device("cpu"), seeds.graph_mode(), torch.no_grad():
+        with keras.device("cpu"), seeds.graph_mode(), activated(None), torch.no_grad():
             element = next(self._elements, _END)
         return element if element is _END else _map_tensors(convert, element)
 
@@ -169,18 +169,22 @@ class Dataset(metaclass=_DatasetMeta):
         return Dataset(generate, math.nan if any(builtins.map(math.isnan, sizes)) else min(sizes))
 
     def map(self, map_func: Callable[..., Any], num_parallel_calls: Any = None, deterministic: Any = None) -> "Dataset":
+        traced = Trace(map_func, "Dataset.map")
+
         def apply(element: Any) -> Any:
-            result = _call_with(map_func, element)
+            result = _call_with(traced, element)
             return _map_tensors(convert, tuple(result) if isinstance(result, list) else result)
 
         return Dataset(lambda: builtins.map(apply, self._iterate()), self._size)
 
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
-        return Dataset(lambda: (element for element in self._iterate() if _call_with(predicate, element)), math.nan)
+        traced = Trace(predicate, "Dataset.filter")
+        return Dataset(lambda: (element for element in self._iterate() if _call_with(traced, element)), math.nan)
 
     def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
+        traced = Trace(map_func, "Dataset.flat_map")
         return Dataset(
-            lambda: (x for element in self._iterate() for x in _call_with(map_func, element)._iterate()), math.nan
+            lambda: (x for element in self._iterate() for x in _call_with(traced, element)._iterate()), math.nan
         )
 
     def batch(
@@ -199,20 +203,19 @@ class Dataset(metaclass=_DatasetMeta):
         return Dataset(lambda: itertools.chain.from_iterable(builtins.map(_slices, self._iterate())), math.nan)
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: Any = None) -> "Dataset":
-        size, epochs = _positive(buffer_size, "buffer_size"), itertools.count()
-        key = seeds.shuffle_key(seed)
+        size = _positive(buffer_size, "buffer_size")
+        streams = seeds.shuffle_streams(seed, reshuffle=reshuffle_each_iteration is not False)
 
         def generate() -> Iterator[Any]:
-            rng = random.Random(f"{key} {0 if reshuffle_each_iteration is False else next(epochs)}")
-            elements = self._iterate()
-            buffer = list(itertools.islice(elements, size - 1))
-            for element in elements:
-                buffer.append(element)
-                index = rng.randrange(size)
-                buffer[index], buffer[-1] = buffer[-1], buffer[index]
-                yield buffer.pop()
-            rng.shuffle(buffer)
-            yield from buffer
+            words, elements = next(streams).each_word(), self._iterate()
+            buffer, start = list(itertools.islice(elements, size)), 0
+            while start < len(buffer):
+                index = start + next(words) % (len(buffer) - start)
+                chosen, buffer[index], buffer[start] = buffer[index], buffer[start], None
+                if (start := start + 1) == size:  # Drop the used places in bulk, because a deque is slow to index.
+                    buffer, start = buffer[size:], 0
+                yield chosen
+                buffer.extend(itertools.islice(elements, 1))
 
         return Dataset(generate, self._size)
 

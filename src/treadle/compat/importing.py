@@ -14,7 +14,8 @@ _API_MODULES = (
     *("addons", "control_flow", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
     *("ops.arrays", "ops.image", "ops.maths", "ops.nn", "ops.random"),
     *("keras2.backend", "keras2.layers", "keras2.losses", "keras2.models", "keras2.module_paths"),
-    *("keras2.formulas", "keras2.optimizers", "keras2.saving", "keras2.shapes"),
+    *("keras2.callbacks", "keras2.formulas", "keras2.masks", "keras2.optimizers", "keras2.saving", "keras2.shapes"),
+    "keras2.weights",
     *("replicas.collectives", "replicas.optimizers", "replicas.strategy"),
 )
 _APPLICATION_MODULES = {

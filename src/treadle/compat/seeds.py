@@ -1,5 +1,6 @@
 """`tf.random.set_seed` and TensorFlow's seeding rules, so that a seed gives the same initial weights as TensorFlow."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -49,8 +50,11 @@ def sync_unseeded_shuffles() -> None:
     _unseeded_rng.seed(world_group().from_rank_zero(lambda: _unseeded_rng.getrandbits(64)))
 
 
-def shuffle_key(op_seed: int | None) -> object:
-    return next_seeds(op_seed) or _unseeded_rng.getrandbits(64)
+def shuffle_streams(op_seed: int | None, *, reshuffle: bool) -> Iterator[Stream]:
+    """Return the stream for each iteration of a shuffled dataset. The first stream's words are the others' seeds."""
+    first = Stream(*next_seeds(op_seed) or (_unseeded_rng.getrandbits(64), 0))
+    words = first.each_word()
+    return map(Stream, words, words) if reshuffle else itertools.repeat(first)
 
 
 @export("tf.random.set_seed")
@@ -89,7 +93,14 @@ def graph_mode(enabled: bool = True) -> Iterator[None]:
         _GRAPH_MODE.reset(token)
 
 
-def operation_stream(kind: object, count: int, op_seed: int | None) -> Stream | None:
+def is_eager() -> bool:
+    """Whether TensorFlow would run the calling code eagerly, and under a global seed."""
+    return _state.seed is not None and not (active_frame() or in_symbolic_scope() or _GRAPH_MODE.get())
+
+
+def operation_stream(
+    kind: object, count: int, op_seed: int | None, blocks_per_value: float = BLOCKS_PER_VALUE
+) -> Stream | None:
     """Return the Philox stream for `count` values, or None to use torch's generator, which the engine seeds."""
     uses_torch = active_frame() or in_symbolic_scope() or (_GRAPH_MODE.get() and op_seed is None)
     if uses_torch or not (seeds := next_seeds(op_seed)):
@@ -97,7 +108,7 @@ def operation_stream(kind: object, count: int, op_seed: int | None) -> Stream | 
     if op_seed is None:
         return Stream(*seeds)
     start = _state.used[kind, seeds]
-    _state.used[kind, seeds] += count * BLOCKS_PER_VALUE
+    _state.used[kind, seeds] += math.ceil(count * blocks_per_value)
     return Stream(*seeds, start)
 
 
@@ -105,8 +116,9 @@ def sample(kind: str, stream: Stream | None, shape: Sequence[int], dtype: Any) -
     """Sample the standard `uniform`, `normal` or `truncated_normal` distribution, as `kind` says."""
     dtype, device = to_torch(dtype), get_device()
     if stream is not None:
-        options = {"half": dtype == torch.float16} if kind == "uniform" else {}
-        return convert(getattr(stream, kind)(math.prod(shape), **options), dtype).reshape(tuple(shape))
+        bits = 52 if dtype == torch.float64 else 10 if (dtype, kind) == (torch.float16, "uniform") else 23
+        bits = 7 if (dtype, kind) == (torch.bfloat16, "uniform") else bits
+        return convert(getattr(stream, kind)(math.prod(shape), bits), dtype).reshape(tuple(shape))
     if kind != "truncated_normal":
         return (torch.rand if kind == "uniform" else torch.randn)(tuple(shape), dtype=dtype, device=device)
     uniform = (2 * torch.rand(tuple(shape), device=device) - 1) * math.erf(math.sqrt(2))

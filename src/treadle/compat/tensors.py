@@ -15,6 +15,7 @@ from keras.src.backend.torch.ops.core import get_device
 from torch import Tensor
 
 from treadle.compat.dtypes import TensorShape, TensorSpec, as_dtype, to_torch
+from treadle.compat.keras2.patching import is_script
 from treadle.compat.names import export, provide
 from treadle.errors import DimensionError
 
@@ -133,6 +134,10 @@ def patch_torch_tensors() -> None:
         methods[f"__{name}__"] = _converting_operand(getattr(Tensor, f"__{name}__"))
     for name in set(_ARITHMETIC) - {"matmul"}:
         methods[f"__i{name}__"] = _out_of_place(getattr(Tensor, f"__i{name}__"), getattr(operator, f"__{name}__"))
+    for name in ("__truediv__", "__rtruediv__"):
+        methods[name] = _converting_operand(getattr(Tensor, name), divides=True)
+    keras.Variable.__truediv__ = _dividing(operator.truediv, keras.Variable.__truediv__)
+    keras.Variable.__rtruediv__ = _dividing(lambda x, y: y / x, keras.Variable.__rtruediv__)
     for name, method in methods.items():
         setattr(Tensor, name, method)
     # Edit `torch.Size`'s dict, as this C type refuses setattr. Overriding `Tensor.shape` would slow down all of torch.
@@ -145,13 +150,29 @@ def _set_shape(self: Tensor, shape: Any) -> None:
     convert_to_spec(self, TensorSpec(shape, self.dtype))
 
 
-def _converting_operand(method: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def _converting_operand(
+    method: Callable[[Tensor, Any], Tensor], *, divides: bool = False
+) -> Callable[[Tensor, Any], Tensor]:
     """Make an operator convert arrays and lists to tensors. Otherwise NumPy runs it, and the gradient is lost."""
 
     def apply(self: Tensor, other: Any) -> Tensor:
         if isinstance(other, _ARRAY_LIKE) and not _caller_is_torch_code():
             other = _convert_like(self, other)
-        return method(self, other)
+        return method(_widened(self, other) if divides and is_script(sys._getframe(1)) else self, other)
+
+    return apply
+
+
+def _widened(x: Any, other: Any) -> Any:
+    """TensorFlow divides 32-bit and 64-bit integers in float64."""
+    wide = x.dtype in (torch.int32, torch.int64, "int32", "int64") and not isinstance(other, (float, keras.KerasTensor))
+    return convert(x, "float64") if wide and not convert(other).is_floating_point() else x
+
+
+def _dividing(on_tensor: Callable[[Any, Any], Any], on_variable: Callable[[Any, Any], Any]) -> Any:
+    def apply(self: Any, other: Any) -> Any:
+        widened = _widened(self, other) if is_script(sys._getframe(1)) else self
+        return on_variable(self, other) if widened is self else on_tensor(widened, _convert_like(widened, other))
 
     return apply
 
@@ -162,6 +183,7 @@ def _out_of_place(in_place: Callable[[Tensor, Any], Tensor], plain: Callable[[Te
     def apply(self: Tensor, other: Any) -> Tensor:
         if _caller_is_torch_code():
             return in_place(self, other)
+        self = _widened(self, other) if plain is operator.truediv and is_script(sys._getframe(1)) else self
         return plain(self, _convert_like(self, other) if isinstance(other, _ARRAY_LIKE) else other)
 
     return apply

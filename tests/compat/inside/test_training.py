@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -175,6 +176,11 @@ def carry_a_state():
         (lambda: keras.callbacks.ModelCheckpoint("name", period=2), "period=2"),
         (lambda: tf.shape(keras.Input(1)), "symbolic"),
         (lambda: tf.function(print, experimental_compiled=True), "did you mean experimental_compile"),
+        (lambda: keras.layers.Resizing(2, 2, "bicubic"), "bicubic"),
+        (lambda: tf.nn.dropout(X, 1), "rate=1"),
+        (lambda: linear().set_weights([]), "given 0 weights, but has 1"),
+        (lambda: list(data(4).map(lambda x, y: x + np.random.rand())), "numpy.random.rand.*again in Dataset.map"),
+        (lambda: list(map(tf.function(lambda x: x * random.random()), X)), "random.random.*again in a tf.function"),
         (reuse_a_tape, "persistent=True"),
         (carry_a_state, "tf.stop_gradient"),
     ],
@@ -182,6 +188,33 @@ def carry_a_state():
 def test_unsupported_usage_raises_an_error_that_names_it(attempt, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         attempt()
+
+
+def test_python_may_draw_random_numbers_where_tensorflow_would_run_it_each_time():
+    class Shift(keras.layers.Layer):
+        def build(self, shape):
+            self.shift = np.random.rand()
+
+        def call(self, x):
+            return x + self.shift
+
+    drawn = iter(tf.data.Dataset.from_generator(lambda: iter(lambda: np.random.rand(), None), tf.float32))
+    first, second = Shift(), Shift()
+    step = tf.function(lambda: second(first(next(drawn))))
+    assert step() != step()
+    assert first.shift != second.shift
+
+
+@pytest.mark.parametrize("in_scope", [False, True])
+def test_fit_refuses_to_restart_a_dataset_in_the_middle_of_its_steps(in_scope):
+    with ipu.ipu_strategy.IPUStrategy().scope() if in_scope else nullcontext():
+        model = linear()
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.fit(data(4), steps_per_epoch=2, epochs=2, verbose=0)
+    np.testing.assert_allclose(model.weights[0].numpy(), numpy_sgd(4)[1], rtol=1e-5)
+    model.fit(data(4), steps_per_epoch=4, epochs=2, verbose=0)
+    with pytest.raises(ValueError, match=r"too few batches for steps_per_epoch=2.*repeat"):
+        model.fit(data(4), steps_per_epoch=2, epochs=3, verbose=0)
 
 
 def test_tensorflows_own_files_are_refused(tmp_path):

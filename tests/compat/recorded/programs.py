@@ -621,3 +621,144 @@ def case_an_h5_file_from_tensorflow_keeps_its_optimizer_state():
     model = keras.models.load_model(str(Path(__file__).with_name("adam.h5")))
     model.fit(X, -Y, batch_size=4, shuffle=False, verbose=0)
     return model.get_weights(), int(model.optimizer.iterations.numpy())
+
+
+WORDS, OTHER_WORDS = np.array([[1, 2, 0], [2, 1, 1]]), np.array([[1, 0, 2], [2, 0, 0]])
+
+
+def embedded(words):
+    return layers.Embedding(3, 2, keras.initializers.RandomNormal(0, 1), mask_zero=True)(words)
+
+
+def case_merged_masks():
+    results = []
+    for name in ("Add", "Multiply", "Maximum", "Minimum", "Concatenate"):
+        for other in (embedded(OTHER_WORDS), tf.constant(X[:4].reshape(2, 3, 2))):
+            merged = getattr(layers, name)()([embedded(WORDS), other])
+            results.append((merged, merged._keras_mask))
+    return results, layers.Concatenate(1)([embedded(WORDS), embedded(OTHER_WORDS)])._keras_mask
+
+
+def case_masked_steps_count_in_batch_norm_and_attention():
+    results = []
+    for head in (
+        lambda x: layers.BatchNormalization()(x),
+        lambda x: layers.Add()([x, layers.MultiHeadAttention(1, 2)(x, x)]),
+        lambda x: layers.MultiHeadAttention(1, 2)(x, x),
+    ):
+        words = keras.Input(3, dtype=tf.int32)
+        results.append(fitted(keras.Model(words, head(embedded(words))), "mse", WORDS, X[:4].reshape(2, 3, 2)))
+    return results
+
+
+def case_early_stopping():
+    def stopped(monitor, values, **options):
+        log = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update({monitor: values[epoch]}))
+        stop = keras.callbacks.EarlyStopping(monitor, restore_best_weights=True, **options)
+        return fitted(small_model(), "mse", epochs=len(values), callbacks=[log, stop])
+
+    return [
+        stopped("loss", [2, 1, 3], patience=5),
+        stopped("loss", [3, 2, 1], patience=2, baseline=0.5),
+        stopped("loss", [3, 2]),
+        stopped("my_acc", [1, 2, 1, 0], patience=1),
+        stopped("auc", [1, 2, 3], patience=1),
+    ]
+
+
+def case_one_loss_with_a_weight_for_each_output():
+    results = []
+    for weights in ([2.0, 0.5], {"z": 2.0, "a": 0.5}):
+        inputs = keras.Input(3)
+        model = keras.Model(inputs, [layers.Dense(1, name=name)(inputs) for name in "za"])
+        model.compile("sgd", "mse", loss_weights=weights)
+        results.append(model.fit(X, [Y, -Y], batch_size=4, shuffle=False, verbose=0).history)
+    return results
+
+
+def case_targets_and_predictions_of_different_ranks():
+    flat, column = tf.constant(X[:3, 0]), tf.constant(Y[:3])
+    summed = keras.losses.MeanSquaredError("sum")
+    scores = [score(*pair) for score in (keras.losses.MSE, summed) for pair in ((flat, column), (column, flat))]
+    flattened = keras.Sequential([layers.Dense(1, input_dim=3), layers.Reshape(())])
+    binary = keras.losses.BinaryCrossentropy()(tf.ones(3), keras.activations.sigmoid(column))
+    return scores, keras.metrics.MeanAbsoluteError()(flat, column), binary, fitted(flattened, "mse", metrics=["mae"])
+
+
+def case_the_names_and_order_of_weights():
+    class Block(layers.Layer):
+        def build(self, shape):
+            self.count = self.add_weight("count", (1,), initializer="ones", trainable=False)
+            self.dense = layers.Dense(1, name="inner")
+
+        def call(self, x):
+            return self.dense(x)
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__(name="net")
+            self.scale = tf.Variable([2.0], name="scale")
+            self.block, self.drop = Block(name="block"), layers.Dropout(0.5)
+
+        def call(self, x):
+            return self.drop(self.block(x)) * self.scale
+
+    net, stack = Net(), keras.Sequential([layers.Dense(1, name="first"), layers.BatchNormalization(name="norm")])
+    net(X), stack(X)
+    before = net.get_weights()
+    net.set_weights([array + index for index, array in enumerate(before)])
+    lists = net.variables, net.trainable_variables, net.non_trainable_weights, stack.weights, [tf.Variable(0)]
+    return before, net(X[:1]), [[weight.name for weight in weights] for weights in lists]
+
+
+def case_the_learning_rate_reads_as_it_was_before_decay():
+    trained(optimizer := keras.optimizers.SGD(0.1, decay=0.5))
+    return optimizer.lr, optimizer.learning_rate, optimizer._decayed_lr(tf.float32)
+
+
+def case_shuffled_orders():
+    nine = Dataset.range(9)
+    made = [nine.shuffle(4), nine.shuffle(20, seed=3), nine.shuffle(9, reshuffle_each_iteration=False)]
+    batched, repeated = nine.shuffle(3).batch(3).repeat(2).unbatch(), nine.shuffle(5).repeat(2)
+    twice = [data for data in made for _ in range(2)]
+    orders = [[int(number) for number in data] for data in (*twice, batched, repeated, repeated)]
+    return orders, [tf.random.shuffle(tf.range(7), seed) for seed in (None, 4, 4)]
+
+
+def case_random_float64():
+    return [draw([9], dtype=tf.float64) for draw in (tf.random.uniform, tf.random.normal, tf.random.truncated_normal)]
+
+
+def case_eager_dropout_and_the_numbers_after_it():
+    dropped = [layer(X[None, :3], training=True) for layer in (layers.Dropout(0.5), layers.SpatialDropout1D(0.5))]
+    dropped += [layers.Dropout(0.5, seed=3)(X, training=True), tf.nn.dropout(X, 0.3, [8, 1])]
+    fitted(keras.Sequential([layers.Dropout(0.5, input_shape=(3,)), layers.Dense(1)]), "mse")
+    return dropped, tf.random.uniform([2])
+
+
+def case_a_traced_function_keeps_the_python_values_that_it_saw():
+    global STEP
+    data, STEP, results = Dataset.range(2), 1, []
+    for power in (1, 2):
+        data = data.map(lambda n: n + STEP * 10**power)  # noqa: B023
+    shifted = tf.function(lambda x, sign: sign * (x + STEP + power))
+    for STEP, power, x, sign in ((2, 3, [0], 1), (4, 5, [1], 1), (6, 7, [0, 1], 1), (8, 9, [0], -1)):  # noqa: B007
+        results.append(shifted(tf.constant(x), sign))
+    tf.config.run_functions_eagerly(True)
+    results.append(shifted(tf.constant([0]), 1))
+    tf.config.run_functions_eagerly(False)
+    return contents(data), results
+
+
+def case_integers_divide_in_float64():
+    count = total = tf.constant(7)
+    total /= 2
+    return (
+        total,
+        count / 3,
+        3 / count,
+        count / count,
+        tf.cast(count, tf.uint8) / 2,
+        tf.Variable(7) / 2,
+        2 / tf.Variable(7),
+    )

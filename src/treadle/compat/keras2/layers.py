@@ -9,13 +9,15 @@ import torch
 from keras import layers
 from keras.src import activations
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.layers.regularization.spatial_dropout import BaseSpatialDropout
 
+from treadle.compat import seeds
 from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
-from treadle.compat.ops.nn import KERAS_ACTIVATIONS, SAVED_AS
+from treadle.compat.ops.nn import KERAS_ACTIVATIONS, SAVED_AS, dropout
 from treadle.compat.replicas.collectives import norm_group_size
 from treadle.engine.distributed import active_sync_mode
-from treadle.errors import DimensionError
+from treadle.errors import DimensionError, UnsupportedError
 from treadle.keras.context import UNBIASED
 from treadle.keras.lowerings import bessel_correction
 
@@ -101,15 +103,32 @@ def _build_batch_norm(build: Function, self: Any, input_shape: Any) -> None:
 
 @monkeypatch(layers.BatchNormalization, "call")
 def _call_batch_norm(call: Function, self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """Masked steps count in the statistics too."""
     if not (training and self.trainable and getattr(self, UNBIASED, False)) or in_symbolic_scope():
-        return call(self, inputs, training, mask)
+        return call(self, inputs, training)
     decayed = self.moving_variance.value * self.momentum
-    outputs, count = call(self, inputs, training, mask), inputs.numel() // inputs.shape[self.axis]
+    outputs, count = call(self, inputs, training), inputs.numel() // inputs.shape[self.axis]
     count *= norm_group_size(self)
     if sync_mode := active_sync_mode():
         count = sync_mode.all_reduce(torch.tensor(float(count), device=inputs.device))
     self.moving_variance.assign(decayed + (self.moving_variance.value - decayed) * bessel_correction(count))
     return outputs
+
+
+@monkeypatch(BaseSpatialDropout, "call")
+@monkeypatch(layers.Dropout, "call")
+def _call_dropout(call: Function, self: Any, inputs: Any, training: Any = False) -> Any:
+    if not (training and seeds.is_eager()):
+        return call(self, inputs, training)
+    shape = [size or inputs.shape[axis] for axis, size in enumerate(self.noise_shape or inputs.shape)]
+    return dropout(inputs, self.rate, shape, self.seed)
+
+
+@monkeypatch(layers.Resizing, "__init__")
+def _init_resizing(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
+    if self.interpolation == "bicubic":
+        raise UnsupportedError("Resizing's 'bicubic' has another kernel than TensorFlow's; use 'bilinear' or 'nearest'")
 
 
 @monkeypatch(keras.Layer, "_get_regularization_losses")

@@ -9,7 +9,9 @@ from typing import Any, Literal
 import keras
 from keras import tree
 from keras.src import activations, ops
+from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.losses import loss as loss_module
+from keras.src.losses import losses as losses_module
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from torch import Tensor
 
@@ -50,6 +52,13 @@ def _call_loss(call: Function, self: Any, y_true: Any, y_pred: Any, sample_weigh
         return call(self, y_true, y_pred, sample_weight)
 
 
+@monkeypatch(CompileLoss, "__init__")
+def _one_loss_for_all_weights(init: Function, self: Any, loss: Any, loss_weights: Any = None, **kwargs: Any) -> None:
+    if not tree.is_nested(loss) and len(tree.flatten(loss_weights)) > 1:
+        loss = tree.map_structure(lambda _: loss, loss_weights)
+    init(self, loss, loss_weights, **kwargs)
+
+
 @monkeypatch(CompileLoss, "call")
 def _call_compiled_losses(call: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     with _called_from("compile"):
@@ -77,9 +86,37 @@ def _crossentropy(compute: Function, target: Any, output: Any, from_logits: bool
     return compute(target, output, from_logits, **axis)
 
 
+@monkeypatch(ops, "binary_crossentropy")
+def _binary_crossentropy(compute: Function, target: Any, output: Any, from_logits: bool = False) -> Any:
+    """Keras 2 adds epsilon to the clipped probabilities."""
+    if from_logits or any_symbolic_tensors((target, output)):
+        return compute(target, output, from_logits)
+    epsilon = keras.config.epsilon()
+    output = convert(output).clamp(epsilon, 1 - epsilon)
+    target = convert(target, output.dtype)
+    return -(target * (output + epsilon).log() + (1 - target) * (1 - output + epsilon).log())
+
+
 for _name in ("binary_crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy"):
     monkeypatch(ops, _name)(_crossentropy)
     provide(getattr(ops, _name), f"keras.backend.{_name}")
+
+
+@monkeypatch(keras.metrics.MeanMetricWrapper, "update_state")
+@monkeypatch(losses_module.LossFunctionWrapper, "call")
+def _squeeze_to_one_rank(method: Function, self: Any, y_true: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras 2's classes drop a last axis of 1 that only one side has. Its functions broadcast instead."""
+    if not (tree.is_nested(y_true) or tree.is_nested(y_pred)) and hasattr(y_true, "shape") and hasattr(y_pred, "shape"):
+        y_true, squeezed = loss_module.squeeze_or_expand_to_same_rank(y_true, y_pred, expand_rank_1=False)
+        if isinstance(y_pred, Tensor) and squeezed is not y_pred:
+            vars(squeezed).update(vars(y_pred))
+            if isinstance(logits := getattr(y_pred, "_keras_logits", None), Tensor):
+                squeezed._keras_logits = logits.squeeze(-1)
+        y_pred = squeezed
+    return method(self, y_true, y_pred, *args, **kwargs)
+
+
+losses_module.squeeze_or_expand_to_same_rank = lambda y_true, y_pred: (y_true, y_pred)
 
 
 @monkeypatch(lowerings, "_softmax")

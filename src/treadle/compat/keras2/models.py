@@ -1,8 +1,8 @@
-"""Keras 2's behaviour for `Sequential`, `Model.compile`, `Model.fit` and callbacks."""
+"""Keras 2's behaviour for `Sequential`, `Model.compile` and `Model.fit`."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -13,11 +13,12 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils.python_utils import is_default
 
+from treadle.compat import seeds
 from treadle.compat.dataset import Dataset
 from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export
 from treadle.engine.data import length_of
-from treadle.errors import InputError, UnsupportedError
+from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.ipu.keras_extensions import IPURunner
 from treadle.keras.data import unpack
 from treadle.keras.plain import overrides
@@ -40,9 +41,6 @@ for _owner in (keras.Model, Runner):
     for _method in ("fit", "evaluate", "predict"):
         _loader_arguments = ArgumentMap(hints=("max_queue_size", "use_multiprocessing", "workers"))
         _loader_arguments.patch(_owner, _method, "fit, evaluate, predict")
-ArgumentMap(renamed={"on_batch_begin": "on_train_batch_begin", "on_batch_end": "on_train_batch_end"}).patch(
-    keras.callbacks.LambdaCallback
-)
 keras.Model.train_step = torch.enable_grad()(keras.Model.train_step)
 
 
@@ -193,18 +191,34 @@ keras.Model.metrics_names = property(_metrics_names)
 keras.Model._flatten_metrics_in_order = _flatten_metrics_in_order
 
 
-@monkeypatch(keras.callbacks.LearningRateScheduler, "__init__")
-def _init_scheduler(init: Function, self: Any, schedule: Function, verbose: int = 0) -> None:
-    """Allow the schedule to return a tensor."""
-    init(self, lambda *args: float(schedule(*args)), verbose)
+@monkeypatch(Runner, "fit")
+@monkeypatch(keras.Model, "fit")
+def _fit_on_one_iterator(fit: Function, self: Any, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Unless an epoch is the whole dataset, Keras 2 never restarts it, and stops at its end. Keras 3 would go on."""
+    steps = kwargs.get("steps_per_epoch")
+    if isinstance(x, Dataset) and steps not in (None, -1, length_of(x)):
+
+        def run_out() -> NoReturn:
+            raise DimensionError(
+                f"the dataset has too few batches for steps_per_epoch={steps} in every epoch; "
+                "add .repeat(), or leave out steps_per_epoch"
+            )
+
+        x = x.concatenate(Dataset.from_tensors(0).flat_map(lambda _: run_out()))
+    return fit(self, x, *args, **kwargs)
 
 
-@monkeypatch(keras.callbacks.LearningRateScheduler, "on_epoch_end")
-@monkeypatch(keras.callbacks.ReduceLROnPlateau, "on_epoch_end")
-def _log_lr(on_epoch_end: Function, self: Any, epoch: int, logs: Any = None) -> None:
-    on_epoch_end(self, epoch, logs)
-    if logs and "learning_rate" in logs:
-        logs["lr"] = np.float32(logs.pop("learning_rate"))
+def _traced_by_tensorflow(phase: str) -> None:
+    @monkeypatch(keras.Model, f"make_{phase}_function")
+    def make(make_function: Function, self: Any, force: bool = False) -> Any:
+        if force or getattr(self, f"{phase}_function") is None:
+            make_function(self, force)
+            setattr(self, f"{phase}_function", seeds.graph_mode()(getattr(self, f"{phase}_function")))
+        return getattr(self, f"{phase}_function")
+
+
+for _phase in ("train", "test", "predict"):
+    _traced_by_tensorflow(_phase)
 
 
 class _DatasetAdapter(DataAdapter):

@@ -11,7 +11,7 @@ from keras.optimizers import LossScaleOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
+from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch, patch_for_scripts
 from treadle.compat.names import PORTING, export
 from treadle.compat.replicas.gradients import aggregated, sum_over_replicas
 from treadle.compat.tape import GradientTape, differentiate
@@ -42,6 +42,7 @@ def _init_optimizer(init: Function, self: Any, learning_rate: Any, *args: Any, *
     if transformers and (self.clipnorm or self.clipvalue or self.global_clipnorm):
         raise InputError("an optimizer with gradient_transformers cannot also clip; clip in a transformer")
     self.gradient_transformers = list(transformers or ())
+    self._has_decay = bool(decay)
 
 
 ArgumentMap(only={"gradient_aggregator": None}).patch(BaseOptimizer, what="an optimizer")
@@ -136,7 +137,13 @@ def get_unscaled_gradients(self: Any, grads: Iterable[Any]) -> list[Any]:
     return [None if gradient is None else gradient * (1 / self.loss_scale).to(gradient.dtype) for gradient in grads]
 
 
-BaseOptimizer.lr = property(lambda self: self.learning_rate, lambda self, rate: setattr(self, "learning_rate", rate))
+def _rate_before_decay(self: Any) -> Any:
+    self = getattr(self, "inner_optimizer", self)
+    return convert(self._learning_rate.initial_learning_rate) if self._has_decay else self.learning_rate
+
+
+patch_for_scripts(BaseOptimizer, "learning_rate", _rate_before_decay)
+BaseOptimizer.lr = property(_rate_before_decay, lambda self, rate: setattr(self, "learning_rate", rate))
 LossScaleOptimizer.dynamic = property(lambda self: self.dynamic_growth_steps is not None)
 LossScaleOptimizer.loss_scale = property(
     lambda self: convert(self.dynamic_scale if self.built else self.initial_scale, "float32").clone()

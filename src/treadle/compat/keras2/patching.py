@@ -2,14 +2,17 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from treadle.compat.names import HINTS
 from treadle.errors import UnsupportedError
 
 Function = Callable[..., Any]
+LIBRARIES = ("keras", "torch", "treadle")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,17 @@ def monkeypatch(owner: Any, name: str) -> Callable[[Function], Function]:
         return wrapper
 
     return replace
+
+
+def is_script(frame: FrameType) -> bool:
+    """Whether `frame` runs the user's code, which expects Keras 2."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES
+
+
+def patch_for_scripts(cls: type, name: str, get: Function) -> None:
+    """Make a property return `get(self)` to the user's code only."""
+    original = getattr(cls, name)
+    setattr(cls, name, original.getter(lambda self: (get if is_script(sys._getframe(1)) else original.fget)(self)))
 
 
 def _copy_metadata(original: Function, function: Function) -> Function:

@@ -1,21 +1,13 @@
 """Makes Keras shapes `TensorShape`s in user code, so `as_list` works. Keras, torch and treadle still get tuples."""
 
 import functools
-import sys
 from typing import Any
 
 import keras
 from keras import tree
 
 from treadle.compat.dtypes import TensorShape
-from treadle.compat.keras2.patching import Function, monkeypatch
-
-_LIBRARIES = ("keras", "torch", "treadle")
-
-
-def _shape(self: Any) -> Any:
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    return self._shape if caller.partition(".")[0] in _LIBRARIES else TensorShape(self._shape)
+from treadle.compat.keras2.patching import LIBRARIES, Function, monkeypatch, patch_for_scripts
 
 
 def _with_tensor_shapes(method: Function) -> Function:
@@ -33,7 +25,7 @@ def _with_tensor_shapes(method: Function) -> Function:
 def _init_layer(init: Function, self: Any, *args: Any, **kwargs: Any) -> None:
     init(self, *args, **kwargs)
     for name in ("build", "compute_output_shape"):
-        if getattr(type(self), name).__module__.partition(".")[0] not in _LIBRARIES:
+        if getattr(type(self), name).__module__.partition(".")[0] not in LIBRARIES:
             vars(self)[name] = _with_tensor_shapes(getattr(self, name))
 
 
@@ -49,5 +41,5 @@ class _LayerShape:
 
 keras.Layer.input_shape, keras.Layer.output_shape = _LayerShape("input"), _LayerShape("output")
 for _class in (keras.KerasTensor, keras.Variable):
-    _class.shape = property(_shape)
     _class.get_shape = lambda self: TensorShape(self._shape)
+    patch_for_scripts(_class, "shape", _class.get_shape)

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.compat.ops.random import uniform
 from treadle.compat.ops.symbolic import Function, op
 from treadle.compat.tensors import convert, convert_pair, int_list
+from treadle.errors import InputError
 
 KERAS_ACTIVATIONS: dict[Function, Function] = {}
 """Maps each `tf.nn` activation to Keras's, which a layer uses instead so that it can be lowered and saved as usual."""
@@ -72,9 +74,13 @@ def bias_add(value: Any, bias: Any) -> Tensor:
 
 
 @op("nn.dropout")
-def dropout(x: Any, rate: float, noise_shape: Any = None) -> Tensor:
-    x = convert(x)
-    return x * F.dropout(x.new_ones(x.shape if noise_shape is None else int_list(noise_shape)), float(rate))
+def dropout(x: Any, rate: float, noise_shape: Any = None, seed: int | None = None) -> Tensor:
+    x, rate = convert(x), float(rate)
+    if not 0 <= rate < 1:
+        raise InputError(f"dropout has rate={rate}; use at least 0 and less than 1")
+    return (
+        x * (1 / (1 - rate)) * (uniform(x.shape if noise_shape is None else noise_shape, 0, 1, x.dtype, seed) >= rate)
+    )
 
 
 @op("nn.moments")

@@ -49,4 +49,10 @@ def uniform(shape: Any, minval: Any = 0, maxval: Any = None, dtype: Any = "float
 @op("random.shuffle")
 def shuffle(value: Any, seed: int | None = None) -> Tensor:
     value = convert(value)
-    return value[uniform([len(value)], seed=seed).argsort()]
+    if (stream := seeds.operation_stream("shuffle", len(value) - 1, seed, blocks_per_value=1 / 4)) is None:
+        return value[uniform([len(value)]).argsort()]
+    order = list(range(len(value)))
+    for place, word in enumerate(stream.words(max(len(order) - 1, 0)).tolist()):  # The Fisher-Yates shuffle.
+        other = place + word % (len(order) - place)
+        order[place], order[other] = order[other], order[place]
+    return value[order]
