@@ -7,6 +7,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -23,6 +24,7 @@ from PIL import Image
 from tests.datasets import write_records
 from tests.transfer.backbones import CLASSES, save_backbone, write_photos
 from treadle.cli.main import main
+from treadle.vision.data.similarity import neighbours
 
 HEIC = Path(__file__).parent.absolute() / "data" / "heic"
 BRIEF = ["--epochs", "1", "--batch-size", "4", "--precision", "32.32"]
@@ -56,6 +58,8 @@ def train_predict_export(run, *flags):
     assert expected.shape == (len([*Path("photos").glob("*/*")]), len(CLASSES))
     treadle("export", run, "--to", f"{run}.onnx")
     np.testing.assert_allclose(probabilities(f"{run}.onnx"), expected, atol=1e-3)
+    treadle("export", run, "--to", f"{run}-int8.onnx", "--int8")
+    np.testing.assert_allclose(probabilities(f"{run}-int8.onnx"), expected, atol=0.1)
     return expected
 
 
@@ -83,6 +87,16 @@ def check_transformers():
     treadle("evaluate", "default")
 
 
+def check_audit():
+    shutil.copytree("photos", "audited")
+    shutil.copy("photos/red/006.png", "audited/blue/copy.png")
+    lines = treadle("audit", "audited", "--weights", "dinov2", "--format", "jsonl", "--report", "audit.html")
+    assert ("blue/copy.png", "conflict") in [(x["path"], x["problem"]) for x in map(json.loads, lines.splitlines())]
+    # The audit uses USearch only for more images than are worth writing here.
+    vectors = np.random.default_rng(0).integers(-100, 100, (4200, 8), np.int8).repeat(2, 0)
+    assert (neighbours.nearest(vectors, 1)[0][:, 0] == np.arange(len(vectors)) ^ 1).mean() > 0.99
+
+
 def check_keras():
     train_predict_export("keras", "parquet", "--model-name", "toy_model_bn", "--image-size", "40")
 
@@ -100,9 +114,10 @@ def check_timm():
 if __name__ == "__main__":
     check_versions()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
         write_datasets()
         check_transformers()
+        check_audit()
         check_keras()
         check_timm()
     print("the lowest versions work")
