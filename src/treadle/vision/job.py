@@ -1,7 +1,7 @@
 """Turns options into a validated `Job`: finds and splits the data, completes the recipe and makes the `Plan`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,13 +25,18 @@ from treadle.vision.data.splits.sampling import NO_FOLD, Indices, assign_folds, 
 from treadle.vision.data.splits.split import Split
 from treadle.vision.options import defaults, tasks
 from treadle.vision.options.config import Options
-from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, Recipe
+from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, OPTIONS, Recipe
 
 FOLDS = 5
 _MAX_IMAGES_FOR_FOLDS = 2000
 """Above this, the default is to hold out a tenth: its score is good enough, and the model loses little."""
 _MIN_TUNING_UPDATES = 6
 """The fewest updates per fine-tuning epoch. One pass over a few dozen images would barely train the new head."""
+_NO_SCORE_FOR_STUDENT = (
+    "no images are held out, since the teacher or the starting weights were trained on all of them, as a "
+    "cross-validated run is. The student keeps its last weights and gets no score. "
+    "For a score, train the teacher with --validation-split 0.2, or evaluate the student on new images"
+)
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,12 @@ class Job:
     updates_per_epoch: int
     split: Split
     inherited: Lineage
-    """The images that the starting weights were trained on or held out."""
+    """The images that the starting weights or the teacher were trained on or held out, and any unlabelled ones."""
     start_copy: Path | None = None
     """When resuming: the copy of the starting weights in the run directory."""
+    unlabelled: ImageSet | None = None
+    source_digests: Mapping[str, str] | None = None
+    """For a student: digests of its teacher and its unlabelled images. `finalize_job` sets both these fields."""
 
     @property
     def updates(self) -> int:
@@ -161,7 +169,8 @@ def make_job(
     if recipe.validation and (note := grouped.known_by_name(split.source, inherited)):
         data = data.with_note(f"{note}; if they are other groups, give them other names")
     if recipe.validation and not (data.validation or data.test or recipe.folds):
-        data = data.with_note("no images are held out, since the starting weights were trained on all candidates")
+        note = "no images are held out, since the starting weights were trained on all candidates"
+        data = data.with_note(_NO_SCORE_FOR_STUDENT if recipe.teacher else note)
     elif recipe.validation_split and data.validation and not split.holds_out:
         data = data.with_note("the data has a validation set, so --validation-split is not used")
     if recipe.image_size is not None:
@@ -243,6 +252,9 @@ def ignored_options(recipe: Recipe) -> list[str]:
         "wandb-run-name": recipe.wandb_run_name and not recipe.wandb,
         "wandb-tags": recipe.wandb_tags and not recipe.wandb,
     }
+    for name in ("teacher-weight", "teacher-temperature", "teacher-feature-weight", "teacher-reuse"):
+        is_unused = not recipe.teacher or (name == "teacher-temperature" and recipe.task == "regression")
+        ignored[name] = is_unused and getattr(recipe, name.replace("-", "_")) != OPTIONS[name].default
     return [*recipe.hints, *(f"lr-schedule-params.{key}" for key in unused), *filter(ignored.get, ignored)]
 
 
@@ -396,6 +408,7 @@ def _complete_recipe(
     task: TaskName,
 ) -> tuple[str, Recipe]:
     name, recipe = defaults.complete(options, shape, base, has_gpu, task)
+    _check_teacher(recipe)
     if recipe.folds and not _has_probe(recipe):
         raise InputError("folds cross-validates a linear probe, but this run has none; add --linear-probe or drop it")
     _check_optimizer(recipe)
@@ -417,6 +430,22 @@ def _complete_recipe(
         )
     make_plan(recipe)
     return name, recipe
+
+
+def _check_teacher(recipe: Recipe) -> None:
+    if recipe.unlabelled and not recipe.teacher:
+        raise InputError("unlabelled images need a model to label them; add --teacher RUN")
+    unsupported = {
+        "linear-probe": recipe.linear_probe,
+        "folds": recipe.folds,
+        "training=false": not recipe.training,
+        "synthetic-data": recipe.synthetic_data,
+        "pipeline-splits": recipe.pipeline_splits,
+        "pipeline-stages": (recipe.pipeline_stages or 1) > 1,
+    }
+    for name in filter(unsupported.get, unsupported) if recipe.teacher else ():
+        way_out = "add --linear-probe false" if name == "linear-probe" else "leave one of them out"
+        raise UnsupportedError(f"teacher cannot be combined with {name}; {way_out}")
 
 
 def _check_optimizer(recipe: Recipe) -> None:

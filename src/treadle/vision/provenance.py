@@ -12,9 +12,10 @@ from treadle.errors import InputError
 from treadle.vision import legacy_split
 from treadle.vision.data.dataset import Dataset
 from treadle.vision.data.reading import NO_COLUMN, Reading
-from treadle.vision.data.splits.lineage import IMAGE_FIELDS, Lineage, read_card
+from treadle.vision.data.splits.lineage import FIELDS, Lineage, read_card
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
 from treadle.vision.data.splits.split import TRAIN, VALIDATION
+from treadle.vision.distillation import preparation
 from treadle.vision.job import find_data
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.run_files.directory import RunDirectory
@@ -61,18 +62,27 @@ def run_lineage(run: RunDirectory, data: Dataset | None, visited: tuple[Path, ..
 
 
 def starting_lineage(recipe: Recipe, data: Dataset) -> Lineage:
-    """Return the starting weights' lineage. If it is unknown and they have a class of `data`, count `data` as seen."""
-    if (lineage := _start_lineage(recipe, data, ())) is not None:
+    """Return the lineage of the starting weights and the teacher together."""
+    lineage = _lineage_or_worst_case(_starting_model(recipe), data)
+    if recipe.teacher:
+        teachers = _lineage_or_worst_case(preparation.teacher_file(recipe.teacher), data)
+        lineage = lineage.extended(**{name: getattr(teachers, name) for name in FIELDS})
+    return lineage
+
+
+def _lineage_or_worst_case(model: Path | None, data: Dataset) -> Lineage:
+    """If the model's lineage is unknown and it has a class of `data`, count `data` as seen."""
+    card = read_card(model) if model else {}
+    if (lineage := model_lineage(model, card, data) if model else Lineage()) is not None:
         return lineage
-    model = _starting_model(recipe)
-    related = model and not set(read_card(model).get("class_names", ())).isdisjoint(data.class_names)
+    related = not set(card.get("class_names", ())).isdisjoint(data.class_names)
     return Lineage().extended(backbone=data.training.digests) if related else Lineage()
 
 
 def check_unchanged(start: Path, lineage: Lineage, run: RunDirectory) -> None:
     """Raise if the starting weights changed since `lineage` was read, as they do if their own run is still training."""
-    stored, expected = read_card(start).get("lineage"), lineage.to_dict()
-    if stored and any(stored.get(name) != expected[name] for name in IMAGE_FIELDS):
+    stored = read_card(start).get("lineage")
+    if stored and not lineage.includes(Lineage.from_dict(stored, start)):
         raise InputError(f"the starting weights changed as this run began; run `{run.resume_command}` to use them")
 
 

@@ -26,6 +26,7 @@ from treadle.vision.data.loading.reader import ImageReader
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
 from treadle.vision.data.splits.split import TEST, VALIDATION
+from treadle.vision.distillation import preparation
 from treadle.vision.job import Job
 from treadle.vision.networks import checkpoint_weights, heat_maps, loading
 from treadle.vision.networks.network import Network
@@ -70,6 +71,8 @@ class Run:
         network.card = self._cards[0]
         self._shape, self._checks = [*network.card.shape], not manifest or manifest.checks
         self._has_manifest = manifest is not None
+        if manifest:
+            preparation.check_unchanged(job, manifest, directory.path)
         if manifest and manifest.input_shape not in (None, self._shape):
             before, now = ("x".join(map(str, shape or ())) for shape in (manifest.input_shape, self._shape))
             raise InputError(f"the run in {directory.path} has inputs of {before}; it cannot resume with {now}")
@@ -124,6 +127,7 @@ class Run:
             Manifest.from_split(job.split, job.inherited, job.recipe.to_options()),
             input_shape=self._shape,
             checks=self._checks,
+            source_digests=job.source_digests,
             processes=self._world.size,
             start=str(start.relative_to(directory.path)) if start else None,
         )

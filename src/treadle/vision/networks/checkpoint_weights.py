@@ -11,6 +11,9 @@ from treadle.vision.data.dataset import Digests
 from treadle.vision.data.splits.lineage import empty_digests
 from treadle.vision.networks.network import Network
 
+PROJECTION_PREFIX = "teacher_projection."
+"""A student's checkpoints have weights with this prefix, which serve only its training."""
+
 
 def find(folder: Path) -> list[Path]:
     """Return the checkpoints in a folder or a run directory, sorted by the numbers in their names."""
@@ -29,7 +32,8 @@ def load(path: Path, network: Network) -> Digests:
         return empty_digests()
     content, current = checkpoint.read(path), network.tensors()
     extra = content["extra"] or {}
-    saved = content["model"] | extra.get("average", {})
+    saved = {name: x for name, x in content["model"].items() if not name.startswith(PROJECTION_PREFIX)}
+    saved |= extra.get("average", {})
     for name in current | saved:
         if name not in current or name not in saved or current[name].shape != saved[name].shape:
             raise DimensionError(f"{path} is from a different model: the tensor {name} does not match")

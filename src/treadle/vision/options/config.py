@@ -32,6 +32,7 @@ _ALTERNATIVES |= {second: first for first, second in _ALTERNATIVES.items()}
 # Overriding a key here discards the listed options from lower-priority sources, as they suited its old value.
 _DEPENDENT = {"optimizer": ("optimizer-params",), "model-name": ("model-args",), "time-limit": PLANNED}
 _ADDED_IN_FORMAT_2 = (
+    *("teacher", "unlabelled", "teacher-weight", "teacher-temperature", "teacher-feature-weight", "teacher-reuse"),
     *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
     *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
     *("task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"),

@@ -45,6 +45,8 @@ def complete(
         base = _adjust_recipe(base, user, task)
     if name == "transfer_cnn" and is_small(shape):  # Small images are often letters or digits, so do not flip them.
         base |= {"flip": False, "crop-area": 1}
+    if name.startswith("distil"):
+        base = _for_student(base, user, task)
     if user.model_name:
         base.pop("weights", None)
     if user.pretrained_weights or user.model_name not in (None, *MODEL_NAMES):
@@ -58,6 +60,8 @@ def for_model(recipe: Recipe, name: str, shape: Shape, *, pretrained: bool, line
     """Return the built-in recipe that suits the model, now that it is built. `linear`: its head is a linear layer."""
     if not pretrained:
         return name
+    if recipe.teacher and not is_small(shape):
+        return "distil" if batch_norm else "distil_transformer"
     if not (linear and _can_linear_probe(recipe)):
         return _fine_tune_recipe(shape)
     return "transfer_cnn" if batch_norm else "transfer_gpu" if name == "transfer_gpu" else "transfer"
@@ -76,7 +80,7 @@ def _can_linear_probe(recipe: Recipe) -> bool:
     paths = [earlier, *(earlier / f"model{suffix}" for suffix in MODEL_FILES)] if earlier else []
     file = next((x for x in paths if x.suffix.lower() in MODEL_FILES and (x == earlier or x.exists())), None)
     probed = file and file.suffix.lower() == ".keras" and (read_card(file).get("lineage") or {}).get("head")
-    return recipe.training and recipe.synthetic_data is None and bool(file is None or probed)
+    return recipe.training and not (recipe.synthetic_data or recipe.teacher) and bool(file is None or probed)
 
 
 def _fine_tune_recipe(shape: Shape) -> str:
@@ -84,7 +88,10 @@ def _fine_tune_recipe(shape: Shape) -> str:
 
 
 def _choose_recipe(user: Recipe, shape: Shape) -> str:
-    if user.pretrained_weights or user.local_start_model or user.model_args.get("pretrained"):
+    pretrained = user.pretrained_weights or user.local_start_model or user.model_args.get("pretrained")
+    if user.teacher and not is_small(shape) and (pretrained or not (user.weights or user.model_name)):
+        return "distil"
+    if pretrained:
         if not _can_linear_probe(user):
             return _fine_tune_recipe(shape)
         return "transfer_cnn" if "resnet" in (user.weights or "").lower() else "transfer"
@@ -95,6 +102,21 @@ def _choose_recipe(user: Recipe, shape: Shape) -> str:
     if not is_small(shape):
         return "photos"
     return "small_grey" if shape[2] == 1 else "small_colour"
+
+
+def _for_student(base: config.Options, user: Recipe, task: TaskName) -> config.Options:
+    """Fit images to a ResNet's input as the teacher does. Other models may take only the size that they came with."""
+    is_resnet = not user.model_name and (user.weights is None or _TIMM_RESNET.fullmatch(user.weights))
+    if not is_resnet or task != "single-label":  # The other tasks often depend on small details.
+        base.pop("image-size", None)
+    if not (is_resnet and user.teacher) or user.resize_mode or user.centre_crop or user.aspect_ratio:
+        return base
+    cards = map(read_card, [user.teacher, *(user.teacher / f"model{x}" for x in (".safetensors", *MODEL_FILES))])
+    if not (card := next(filter(None, cards), None)):  # The run reports a missing teacher, if it needs one.
+        return base
+    height, width, _ = card["input_shape"]
+    geometry = {"resize-mode": card.get("resize_mode", "crop"), "centre-crop": card["centre_crop"]}
+    return base | geometry | ({"aspect-ratio": width / height} if width != height else {})
 
 
 def _adjust_recipe(base: config.Options, user: Recipe, task: TaskName) -> config.Options:

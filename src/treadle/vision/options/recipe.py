@@ -29,7 +29,7 @@ from treadle.vision.options.values import (
 FORMAT_VERSION = 2
 HELD_OUT_SHARE = 0.1
 ALIASES = {"epochs": "num-epochs", "batch-size": "micro-batch-size", "lr": "learning-rate", "model": "model-name"}
-ALIASES |= {"color-jitter": "colour-jitter"}
+ALIASES |= {"color-jitter": "colour-jitter", "unlabeled": "unlabelled"}
 OPTIMIZERS = {
     "sgd": ("momentum",),
     "adamw": ("beta_1", "beta_2", "epsilon"),
@@ -55,7 +55,7 @@ GROUPS = {
     "common": "the flags that most runs need",
     "data": "datasets, validation, resizing and caches",
     "augmentation": "random flips, crops, colour changes and mixing",
-    "model": "which layers train, norm layers and weight averaging",
+    "model": "which layers train, norm layers, weight averaging and distillation",
     "batch": "replicas, gradient accumulation, precision and compiling",
     "layout": "processes, pipeline stages and GPU options (same result)",
     "optimizer": "the optimizer and the learning-rate schedule",
@@ -208,6 +208,16 @@ class Recipe(values.Options):
     model_args: values.Arguments = _option(MODEL, {}, "Keyword arguments for --model-name module:function.", "YAML")
     norm_layer: values.NormLayer | None = _option(MODEL, None, f"A built-in network's norm layer: {_NORMS}.", "YAML")
     weight_averaging: BelowOne = _option(MODEL, 0.0, "Use an EMA of the weights, with decay X. Try 0.999.", "X")
+    teacher: FullPath | None = _option(MODEL, None, "Distil this run, or its model file, into a small network.", "RUN")
+    unlabelled: FullPath | None = _option(MODEL, None, "More images, which --teacher labels for the student.", "DIR")
+    teacher_weight: Annotated[NonNegative, Field(le=1)] = _option(
+        MODEL, 0.7, "The weight of the teacher's outputs in the loss. The labels have the rest.", "X"
+    )
+    teacher_temperature: Annotated[values.Number, Field(ge=0.1, le=100)] = _option(
+        MODEL, 2.0, "Divide the teacher's and the student's logits by X before comparing them.", "X"
+    )
+    teacher_feature_weight: NonNegative = _option(MODEL, 6.0, "The weight of the teacher's features in the loss.", "X")
+    teacher_reuse: Count = _option(MODEL, 3, "Train N times on each augmented view that the teacher has scored.")
 
     num_replicas: Count = _option(BATCH, 1, "The number of data-parallel replicas. One process can run several.")
     gradient_accumulation_count: Count | None = _option(BATCH, None, "Micro-batches per replica in each update.")

@@ -38,6 +38,7 @@ _MAY_CHANGE_ON_RESUME = {
     ),
     *("logs-per-epoch", "ckpts-per-epoch", "first-ckpt-epoch", "keep-checkpoints", "checkpoint-input-dir", "clean-dir"),
     *("feature-cache-mib", "augment-on-device", "tensorboard", "wandb", "wandb-run-name", "wandb-tags"),
+    *("teacher", "unlabelled"),  # They may move. The manifest has digests of their contents.
     *in_group(LAYOUT),
     *in_group(HINTS),
 }

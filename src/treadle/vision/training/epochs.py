@@ -27,6 +27,8 @@ from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.loader import TrainingBatches, training_reader
 from treadle.vision.data.loading.reader import ImageReader, InputSource, evaluation_chunks
 from treadle.vision.data.splits.sampling import uniform
+from treadle.vision.distillation.batches import TaughtBatches, images_of
+from treadle.vision.distillation.teacher import Teacher
 from treadle.vision.job import Job
 from treadle.vision.networks.network import Network
 from treadle.vision.run_files.directory import RunDirectory
@@ -65,7 +67,9 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
     """Trains a network. Creating one checks the model but writes no files. Only rank 0 uses the run directory."""
 
     def __init__(self, job: Job, network: Network, directory: RunDirectory, decoders: DecodePool) -> None:
-        trainer, recipe = build_trainer(job, network), job.recipe
+        self.teacher = Teacher(job, network, decoders) if job.recipe.teacher else None
+        network.notes = [*network.notes, *(self.teacher.notes if self.teacher else ())]
+        trainer, recipe = build_trainer(job, network, self.teacher), job.recipe
         super().__init__(trainer, History(), job.plan, network.tensors, recipe.weight_averaging, recipe.patience)
         self._job, self._network, self._directory, self._decoders = job, network, directory, decoders
         self.metrics_file = directory.metrics
@@ -87,14 +91,16 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
         distortion = PillowAugmentation(**recipe.model_dump(include=set(PillowAugmentation.__annotations__)))
         shuffle, cache_bytes = recipe.shuffle and not recipe.deterministic, recipe.cache_mib << 20
         on_device = DeviceAugmenter(hardware.default_device()) if recipe.augment_on_device else None
-        training = replace(training, labels=self._network.task.encode(training.labels))
+        labels = self._network.task.encode(training.labels)
+        training = images_of(job) if self.teacher else replace(training, labels=labels)
 
         def batches(updates: range) -> Iterable[Any]:
             reader = training_reader(training, preprocessing, augmentation, self._decoders, cache_bytes)
             real = TrainingBatches(reader, augmentation, job.plan, updates, recipe.seed, shuffle, distortion=distortion)
             if recipe.synthetic_data is not None and updates:
                 return SyntheticData(next(iter(replace(real, updates=range(1)))), len(real), recipe.synthetic_data)
-            return replace(real, on_device=on_device)
+            real = replace(real, on_device=on_device)
+            return TaughtBatches(real, job, self.teacher, labels) if self.teacher else real
 
         validation_reader = ImageReader(validation, preprocessing, self._decoders, cache_bytes) if validation else None
         return Loaders(batches, validation_reader)

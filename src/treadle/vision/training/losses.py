@@ -26,7 +26,11 @@ class Loss(ABC):
         return {}
 
     def of_batch(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
-        """Return a micro-batch's training loss. With mixup or CutMix, `target` is (targets, other targets, weight)."""
+        """Return a micro-batch's training loss: its mean, or a value for each image."""
+        return self.mixed(outputs, target, smoothing, balance)
+
+    def mixed(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
+        """Return each image's loss. With mixup or CutMix, `target` is (targets, other targets, weight)."""
         if isinstance(target, Tensor):
             return self.per_image(outputs, target, smoothing, balance)
         first, second = (self.per_image(outputs, each, smoothing, balance) for each in target[:2])
@@ -85,7 +89,7 @@ class Huber(Loss):
     def metrics(self) -> Mapping[str, Callable[[Tensor, Any], Tensor]]:
         return {"mae": self._absolute_errors}
 
-    def of_batch(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
+    def mixed(self, outputs: Tensor, target: Any, smoothing: float, balance: Balance) -> Tensor:
         return self.per_image(outputs, _blended(target), 0, UNWEIGHTED)
 
     def per_image(self, outputs: Tensor, targets: Tensor, smoothing: float, balance: Balance) -> Tensor:

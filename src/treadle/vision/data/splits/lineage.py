@@ -56,6 +56,10 @@ class Lineage:
         """Return which images the model cannot be scored on."""
         return self.in_backbone(images) | self.in_head(images)
 
+    def includes(self, other: "Lineage") -> bool:
+        """Whether this already records every image that `other` was trained on."""
+        return bool(np.isin(other.backbone, self.backbone).all() and np.isin(other.head, self.seen).all())
+
     def with_groups(self, data: Dataset) -> "Lineage":
         """Add the groups that `data` gives to the images that were trained on."""
         lineage = self

@@ -33,7 +33,7 @@ from treadle.vision.data.splits.split import DROPPED, TRAIN, USES, Split
 
 FORMAT_VERSION = 2
 _METADATA_KEYS = ("options", "class_names", "white_level", "input_shape", "processes", "start", "checks")
-_LATER_KEYS = ("task", "to_srgb")
+_LATER_KEYS = ("task", "to_srgb", "source_digests")
 """Metadata that the first manifests lack."""
 
 
@@ -80,6 +80,8 @@ class Manifest:
     task: TaskName | None = None
     """None if the run began when single-label was the only task, and groups were not read."""
     to_srgb: bool = False
+    source_digests: Mapping[str, str] | None = None
+    """For a student: digests of its teacher and its unlabelled images."""
 
     @classmethod
     def from_split(cls, split: Split, inherited: Lineage, options: Mapping[str, Any]) -> "Manifest":
