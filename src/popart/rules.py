@@ -1,5 +1,6 @@
 """The update formulas of PopART's optimizers, each for one weight, built from the engine's optimizer functions."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 from popart.enums import AdamMode, AdaptiveMode, SGDAccumulatorAndMomentum, WeightDecayMode
 from popart.prefixes import ACCL, ACCL1, ACCL2, ACCL3, STEP
 from treadle.engine.core import Tensors
+from treadle.engine.hardware import widest_float
 from treadle.engine.optim import add_scaled, is_zero, lamb_trust_ratio, momentum, moving_average, rms_normalize
 
 
@@ -100,18 +102,25 @@ class Adam(Rule):
         mean = state[ACCL1] = moving_average(state[ACCL1], gradient, beta1)
         if STEP in state:
             state[STEP] = state[STEP] + 1
-            mean = mean / (1 - beta1 ** state[STEP].double())  # float32 gets 1 - 0.999 right to only 4 digits.
+            mean = mean / _bias_correction(beta1, state[STEP])
         if mode == AdamMode.AdaMax:
             state[ACCL2] = torch.maximum(state[ACCL2] * beta2, gradient.abs())
             update = mean / (state[ACCL2] + eps)
         else:
             square = state[ACCL2] = moving_average(state[ACCL2], gradient.square(), beta2)
-            square = square / (1 - beta2 ** state[STEP].double()) if STEP in state else square
+            square = square / _bias_correction(beta2, state[STEP]) if STEP in state else square
             update = rms_normalize(mean, square, eps)
         update = add_scaled(update, decay, weight)
         if mode in (AdamMode.Lamb, AdamMode.LambNoBias):
             lr = lr * lamb_trust_ratio(update, weight, values["maxWeightNorm"])
         return add_scaled(weight, -lr, update)
+
+
+def _bias_correction(beta: Any, step: Tensor) -> Tensor:
+    """Return 1 - beta ** step. float32 gets 1 - 0.999 right to only 4 digits, so without float64 use `expm1`."""
+    if widest_float(step.device) == torch.float64:
+        return 1 - beta ** step.double()
+    return -torch.expm1(step * (beta.log() if isinstance(beta, Tensor) else math.log(beta) if beta else -math.inf))
 
 
 class Adaptive(Rule):

@@ -63,7 +63,7 @@ class SessionParts:
             _check_pipeline(options, model, device, self.counts)
             plan = replace(plan, device_mapping=self.program.device_mapping())
         objective = FunctionObjective({"loss": lambda value, _: value}, hardware.dtypes(plan.precision).data)
-        self.device = hardware.default_device()
+        self.device = hardware.device_for(plan.precision)
         self.loop = Loop(self.program, objective, plan, self.device)
 
 

@@ -13,6 +13,7 @@ from popart.rules import RULES
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors
 from treadle.engine.distributed import Group
+from treadle.engine.hardware import widest_float
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.errors import did_you_mean
 
@@ -147,7 +148,7 @@ class SessionOptimizer(Optimizer):
             if (value := value_map.get(weight)).isConst():
                 values[key] = value.val()
             else:
-                zero = torch.zeros((), dtype=torch.float64, device=self._device)
+                zero = torch.zeros((), dtype=widest_float(self._device), device=self._device)
                 values[key] = self._variables.setdefault((key, weight if weight in value_map.specific else None), zero)
         return values
 

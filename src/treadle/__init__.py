@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from treadle.engine.plan import Plan
@@ -40,6 +41,8 @@ _LAZY_IMPORTS = {
 }
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
+if sys.platform == "darwin":  # Run on the CPU each operator that MPS lacks. torch reads this when it is imported.
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 
 def __dir__() -> list[str]:

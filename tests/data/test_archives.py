@@ -1,12 +1,13 @@
 """An archive is unpacked once, inside its own folder, within its limit, and wholly or not at all."""
 
-import fcntl
 import io
 import os
 import tarfile
 import time
 import zipfile
+from contextlib import nullcontext
 
+import filelock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -54,14 +55,14 @@ def test_old_copies_are_deleted_unless_a_process_may_be_using_them(is_busy, tmp_
     for copy, days in ((idle, 31), (arrays, 31), (recent, 29), (replaced, 31)):
         os.utime(copy, (time.time() - days * 86_400,) * 2)
     monkeypatch.setattr(copies, "_in_use", set())  # As in a new process
-    with (own_cache / ".copies.lock").open() as other_process:
-        if is_busy:
-            fcntl.flock(other_process, fcntl.LOCK_SH)
+    (other_process := own_cache / ".users" / "other.lock").touch()
+    with filelock.FileLock(other_process) if is_busy else nullcontext():
         read(replaced)
         assert (idle.exists(), arrays.exists(), recent.exists(), replaced.exists()) == (is_busy, is_busy, True, True)
         copies._in_use.clear()
         archives.unpacked(write(tmp_path / "c.zip", {"new.png": b"new"}))
     assert (recent.exists(), replaced.exists()) == (True, is_busy)
+    assert is_busy or not other_process.exists()
 
 
 @kinds

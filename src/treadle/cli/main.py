@@ -20,6 +20,8 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may be unable to encode a file name.
+        if sys.platform == "win32" and not sys.stdout.isatty():  # Or a CSV file gets a code page and blank lines.
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
     # When run from a shell, include the time spent on imports, which is about the CPU time used so far.
     started = time.time() - (time.process_time() if argv is None else 0)
     try:

@@ -264,7 +264,7 @@ class UpdateRunner:
         """Return `value`, the loss's multiplier, as a tensor, so that a new loss scale causes no recompilation."""
         if self._scale is None or self._scale[0] != value:
             dtype = hardware.dtypes(self._plan.precision).data
-            self._scale = value, torch.tensor(value, dtype=dtype).to(self._device, non_blocking=True)
+            self._scale = value, torch.full((), value, dtype=dtype, device=self._device)
         return self._scale[1]
 
     def _count_skipped(self) -> None:

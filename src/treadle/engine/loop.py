@@ -7,18 +7,19 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property, partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from treadle.engine import hardware
-from treadle.engine.compile import Compiler, GraphCache, can_compile_for, policy
+from treadle.engine.compile import Compiler, GraphCache, can_compile_for, policy, why_no_inductor
 from treadle.engine.core import (
     MicroBatch,
     Objective,
     Program,
     TrainState,
+    backend_flags,
     copy_into,
     deliver,
     has_grad_hooks,
@@ -41,6 +42,18 @@ from treadle.engine.step import (
 )
 
 log = logging.getLogger("treadle")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _with_backend_flags(method: Callable[_P, _R]) -> Callable[_P, _R]:
+    @wraps(method)
+    def scoped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        loop: Any = args[0]
+        with backend_flags(loop.plan.precision):
+            return method(*args, **kwargs)
+
+    return scoped
 
 
 class Loop:
@@ -51,7 +64,7 @@ class Loop:
 
     def __init__(self, program: Program, objective: Objective, plan: Plan, device: torch.device | str | None) -> None:
         self.plan = plan
-        self._device = select_device(device)
+        self._device = select_device(hardware.device_for(plan.precision, device))
         self.compiler = Compiler(cuda_graphs=self._gpu_option("cuda_graphs"), updates=lambda: self.train_state.updates)
         self._overlap = self._gpu_option("overlap_copies")
         self._dtypes = hardware.dtypes(plan.precision)
@@ -116,6 +129,7 @@ class Loop:
     def updates_in(self, micro_batches: int) -> int:
         return math.ceil(micro_batches / (self.plan.replicas * self.plan.accumulation))
 
+    @_with_backend_flags
     def execute(
         self, infeed: Infeed, outfeed: Outfeed, updater: Updater, planned: int | None, ends: Callable[[], bool]
     ) -> int:
@@ -197,6 +211,7 @@ class Loop:
             self._objective.only_counting = False
         return counts
 
+    @_with_backend_flags
     def _run_inference(self, step: Sequence[MicroBatch], index: int, scored: bool) -> Accumulator:
         if self._needs_split:
             self._split(step[0])
@@ -234,7 +249,7 @@ class Loop:
     @cached_property
     def _has_compiler(self) -> bool:
         if not (found := all(self.mesh.world.all_gather(can_compile_for(self._device)))):
-            log.warning("Inductor is not used, since no C++ compiler was found; for more speed, install g++ or set CXX")
+            log.warning("Inductor is not used, since %s", why_no_inductor(self._device))
         return found
 
     def _next_decision(self, planned: int | None) -> float:

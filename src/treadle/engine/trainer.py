@@ -61,7 +61,7 @@ class Trainer:
         metrics: More functions like `loss_fn`, by name, for the outfeed and for `evaluate`. They may return
             plain numbers, or be objects with `update`, `compute` and `reset`, as in torchmetrics.
         callback: Called by `run` and `fit` with each `Execution`.
-        device: The default is CUDA where there is a GPU, and else the CPU.
+        device: The default is CUDA's or Apple's GPU if there is one, and else the CPU.
         batch_axis: The inputs' axis of samples, such as 1 if time comes first. The default infers it.
     """
 

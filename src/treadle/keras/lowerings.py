@@ -180,8 +180,7 @@ def _global_average_pool(layer: Any, x: Tensor, context: Context) -> Tensor:
 
 @_lowers(layers.Rescaling, supports=lambda layer: keras.config.image_data_format() == "channels_last")
 def _rescaling(layer: Any, x: Tensor, context: Context) -> Tensor:
-    like = x.new_empty((), dtype=context.dtype)
-    return x * constant(layer.scale, like) + constant(layer.offset, like)
+    return x * constant(layer.scale, x, context.dtype) + constant(layer.offset, x, context.dtype)
 
 
 @_lowers(layers.ZeroPadding2D, supports=lambda layer: True)

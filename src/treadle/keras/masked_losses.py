@@ -6,11 +6,11 @@ module wraps that function. Outside a pass that counts, the wrapper changes noth
 
 from typing import Any
 
-import torch
 from keras import ops
 from keras.src.losses import loss as keras_loss
 
 from treadle.engine.core import active_frame
+from treadle.engine.hardware import widest_float
 from treadle.engine.means import batch_mean
 
 _reduce = keras_loss.reduce_weighted_values
@@ -34,5 +34,6 @@ def _reduce_over_whole_batch(
         weights = None
     if weights is None:
         return mean
-    count = ops.convert_to_tensor(weights).sum(dtype=torch.float64)
+    weights = ops.convert_to_tensor(weights)
+    count = weights.sum(dtype=widest_float(weights.device))
     return batch_mean(mean * count, count).to(mean.dtype)

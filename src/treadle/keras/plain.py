@@ -17,11 +17,12 @@ from keras.src.random.seed_generator import global_seed_generator
 from torch import Tensor, nn
 
 from treadle.engine import hardware
-from treadle.engine.core import HALF_DTYPES, KeyedRNG, MicroBatch, NumericsChecks
+from treadle.engine.core import HALF_DTYPES, KeyedRNG, MicroBatch, NumericsChecks, backend_flags
 from treadle.engine.loop import Loop
 from treadle.errors import DimensionError, UnsupportedError
 from treadle.keras import precision
 from treadle.keras.context import rnn_states
+from treadle.keras.devices import device_of
 
 _BATCH_NORMS = keras.layers.BatchNormalization, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
@@ -35,7 +36,7 @@ class PlainSteps:
 
     def __init__(self, model: keras.Model, loop: Loop) -> None:
         self._model, self._loop = model, loop
-        self._device = hardware.default_device()
+        self._device = device_of(model)
         self.logs: Any = {}
         """What the last `train_step` or `test_step` returned."""
 
@@ -102,6 +103,7 @@ class PlainSteps:
         plan, layers = self._loop.plan, self._model._flatten_layers
         compute, weights, _ = hardware.dtypes(plan.precision)
         with ExitStack() as stack:
+            stack.enter_context(backend_flags(plan.precision))
             stack.enter_context(precision.float64_mode(weights))
             if compute != weights:
                 # Turn off autocast's cache of cast weights, because a step may use a weight again after its update.

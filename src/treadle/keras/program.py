@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from treadle.engine.core import HALF_DTYPES, Frame, Guarded, PooledNorm, Program
 from treadle.errors import InputError, UnsupportedError
 from treadle.keras import lowerings, precision
 from treadle.keras.context import POOLED, Context, rnn_states, seed_offsets
+from treadle.keras.devices import CachedConstants
 from treadle.keras.graph import Call, Graph, TensorRef, functional_of, refs_in, resolve_refs
 from treadle.keras.stages import check_stages, stages_from_splits
 
@@ -161,7 +162,12 @@ class KerasProgram(Program):
 
     @contextmanager
     def bind(self, frame: Frame) -> Iterator[None]:
-        with keras.device(str(frame.rng.key.device)), precision.float64_mode(self._dtype):
+        key = frame.rng.key
+        with (
+            keras.device(str(key.device)),
+            precision.float64_mode(self._dtype),
+            nullcontext() if key.is_cpu else CachedConstants(key),
+        ):
             yield
 
     def stateless_scope(self, caller: str, frame: Frame) -> Any:

@@ -16,6 +16,7 @@ from treadle.engine.plan import Plan
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.keras import epochs as epoch_loops
 from treadle.keras.data import Batch, Feed
+from treadle.keras.devices import on_engine_device
 from treadle.keras.plain import overrides
 from treadle.keras.session import Session, Setup, build_variables, fingerprint
 
@@ -65,6 +66,7 @@ class Runner:
     def transform_batch(self, batch: Batch) -> Batch:
         return batch
 
+    @on_engine_device
     def fit(
         self,
         x: Any = None,
@@ -125,6 +127,7 @@ class Runner:
         callbacks.on_train_end(logs=logs)
         return model.history
 
+    @on_engine_device
     def evaluate(
         self,
         x: Any = None,
@@ -144,6 +147,7 @@ class Runner:
         logs = self._evaluate(feed, self._callbacks(callbacks, session, feed, verbose))
         return logs if return_dict else self.model._flatten_metrics_in_order(logs)
 
+    @on_engine_device
     def predict(
         self,
         x: Any,

@@ -25,6 +25,7 @@ from treadle.errors import UnsupportedError
 from treadle.keras import precision
 from treadle.keras.context import WeightAssigned
 from treadle.keras.data import Batch
+from treadle.keras.devices import device_of
 from treadle.keras.objective import KerasObjective
 from treadle.keras.plain import PlainSteps, overrides
 from treadle.keras.program import KerasProgram
@@ -40,8 +41,10 @@ class Setup(NamedTuple):
 class _ReplayingLoop(Loop):
     """Keeps the micro-steps of the update in progress, so that the plain path can take over in the middle of it."""
 
-    def __init__(self, program: KerasProgram, objective: KerasObjective, plan: Plan, kept: int) -> None:
-        super().__init__(program, objective, plan, None)
+    def __init__(
+        self, program: KerasProgram, objective: KerasObjective, plan: Plan, device: torch.device, kept: int
+    ) -> None:
+        super().__init__(program, objective, plan, device)
         self.recent: deque[list[MicroBatch]] = deque(maxlen=kept)
         self.taken = 0
 
@@ -69,7 +72,8 @@ class Session:
         one_pass = plan.global_batch == plan.micro_batch and not (plan.recompute or plan.stages)
         self._program.in_place = {True: alone and one_pass, False: alone}
         replayed = not one_pass and any(map(_may_assign, model._flatten_layers()))
-        self.loop = _ReplayingLoop(self._program, self.objective, plan, plan.accumulation if replayed else 0)
+        kept = plan.accumulation if replayed else 0
+        self.loop = _ReplayingLoop(self._program, self.objective, plan, device_of(model), kept)
         self.loop.batch_axis.index = 0
         self._plain = PlainSteps(model, self.loop)
         self._assigns_weights = self._ran_plainly = False

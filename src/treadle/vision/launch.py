@@ -112,6 +112,7 @@ def train(request: Request) -> Outcome:
     started = float(os.environ.get(_STARTED_ENV, request.started))
     with importing():
         from treadle.engine import hardware
+        from treadle.engine.core import backend_flags
         from treadle.engine.distributed import world_group
         from treadle.engine.fitting import stop_on_signal
         from treadle.vision.finalize import finalize_job
@@ -121,7 +122,7 @@ def train(request: Request) -> Outcome:
             hardware.keep_freed_memory()
         job, network = finalize_job(job, options, base, lambda *a: for_processes(job_for(*a), processes), started)
         run = Run(job, directory, network, started, manifest)
-    world, device = world_group(), hardware.default_device().type
+    world, device = world_group(), hardware.device_for(job.plan.precision).type
     where = device if world.size == 1 else f"{device}, in {world.size} processes"
     display = Display(run.job, directory, where, network, silent=world.rank > 0)
     if job.recipe.compile_only:
@@ -131,7 +132,7 @@ def train(request: Request) -> Outcome:
         world.from_rank_zero(lambda: say("the training step is compiled and cached"))
         return Outcome(0)
     with stop_on_signal(run.stop) as caught:
-        with display:
+        with display, backend_flags(job.plan.precision):
             summary = run.run(display, resume=resume)
         # The other ranks wait until rank 0 has printed, because torchrun may kill it as soon as one of them exits.
         world.from_rank_zero(lambda: print_outcome(summary, directory, network.task))
@@ -192,7 +193,7 @@ def _run_directory(
 def _usable_gpus(job: Job) -> int:
     import torch
 
-    gpus = max(torch.cuda.device_count(), 1)
+    gpus = torch.cuda.device_count() if _has_gpu() and torch.distributed.is_nccl_available() else 1  # Not on Windows.
     if (count := max(n for n in plans_by_processes(job.plan) if n <= gpus)) < gpus:
         say(f"using {count} of the {gpus} GPUs; to use all, make --num-replicas a multiple of {gpus}")
     return count
@@ -202,7 +203,7 @@ def _check_gpus(processes: int) -> None:
     """Raise if processes would share a GPU. NCCL refuses that too, but only at the first collective."""
     import torch
 
-    if 0 < (gpus := torch.cuda.device_count()) < processes:
+    if 0 < (gpus := torch.cuda.device_count()) < processes and _has_gpu():
         raise InputError(
             f"{processes} processes on this host need a GPU each, but it has {gpus}; start fewer with --processes, "
             "since one process can run several replicas, or set CUDA_VISIBLE_DEVICES= to use the CPU"

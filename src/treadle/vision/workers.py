@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from treadle.vision.run_files.directory import RunDirectory
 
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+_AGENT_SIGNALS = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"  # Windows has only the first two.
 
 
 def start(count: int, arguments: Sequence[str], directory: RunDirectory, variables: Mapping[str, str]) -> int:
@@ -21,8 +22,8 @@ def start(count: int, arguments: Sequence[str], directory: RunDirectory, variabl
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    loopback = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
     environment = {"OMP_NUM_THREADS": str(max(cores // count, 1)), "GLOO_SOCKET_IFNAME": loopback, **variables}
     with tempfile.TemporaryDirectory() as logs, ExitStack() as undo:
         # Restore the environment and the signal handlers, which the agent replaces: the caller may keep running.
@@ -30,7 +31,7 @@ def start(count: int, arguments: Sequence[str], directory: RunDirectory, variabl
             os.environ[name] = environment[name]
             undo.callback(os.environ.pop, name)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            for number in (getattr(signal, name) for name in _AGENT_SIGNALS if hasattr(signal, name)):
                 undo.callback(signal.signal, number, signal.getsignal(number))
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)  # The agent logs a page of text for any failure.

@@ -105,5 +105,6 @@ class PassGuards(StockGuards):
 
 def _global_state() -> object:
     """Return the settings that a caller can put around a run."""
-    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+    devices = "cpu", "cuda", "mps"
+    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
     return torch.get_default_dtype(), autocast

@@ -1,5 +1,6 @@
 """Compiles a traced graph with Inductor, and calls the result with little Python in between."""
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -17,6 +18,7 @@ from treadle.engine.compile.tracing import empty_like_strided
 
 Compiled = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
+_CXX = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
 # Front ends choose the layout. Inductor would take any 4-D tensor for NCHW, and transpose Keras's NHWC ones.
 _OPTIONS: dict[str, Any] = {"layout_optimization": False}
 # Give each thread at least ATen's grain size. With Inductor's default of 512, waking it takes longer than the work.
@@ -26,11 +28,16 @@ _OPTIONS["joint_graph_constant_folding"] = False
 
 
 def can_compile_for(device: torch.device) -> bool:
-    """Return whether Inductor will find the C++ compiler that it needs for a CPU."""
-    return (
-        device.type != "cpu"
-        or shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")) is not None
-    )
+    """Return whether Inductor has what it needs: a C++ compiler for a CPU, and Triton for a GPU."""
+    if device.type == "cpu":
+        return shutil.which(os.environ.get("CXX", _CXX)) is not None
+    return device.type != "mps" and importlib.util.find_spec("triton") is not None
+
+
+def why_no_inductor(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"no C++ compiler was found; for more speed, install {_CXX} or set CXX"
+    return "its Metal backend is a prototype" if device.type == "mps" else "Triton is not installed"
 
 
 def compile_graph(

@@ -1,7 +1,7 @@
 """The interfaces that front ends implement (`Program`, `Objective`), and the types that the whole engine shares."""
 
+from treadle.engine.core.backend_flags import backend_flags
 from treadle.engine.core.calls import is_in_place, name_of, tensor_arguments
-from treadle.engine.core.devices import constant
 from treadle.engine.core.frame import Frame, Message, Moments, Receiver, active_frame, address_of, deliver, sink_at
 from treadle.engine.core.numerics import NumericsChecks, check_state
 from treadle.engine.core.objective import RESERVED_NAMES, FunctionObjective, Objective, Score
@@ -21,11 +21,13 @@ from treadle.engine.core.rounding import HALF_DTYPES, upcast_to_float32
 from treadle.engine.core.tensors import (
     MicroBatch,
     Tensors,
+    constant,
     copy_into,
     is_per_sample_list,
     per_sample_lists,
     stored_values,
     tensors_in,
+    upload,
 )
 from treadle.engine.core.torch_internals import (
     TorchDispatchMode,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.engine.core.frame import Frame, Sink
 from treadle.engine.core.program import Guarded
-from treadle.engine.core.tensors import MicroBatch, Tensors
+from treadle.engine.core.tensors import MicroBatch, Tensors, upload
 from treadle.engine.core.trees import expand
 from treadle.engine.plan import SUMMED_LOSS
 from treadle.errors import InputError
@@ -97,7 +97,7 @@ class FunctionObjective(Objective):
         if name == "loss" and frame.training:
             raise InputError(f"the loss is a {type(value).__name__}, which has no gradient; return a tensor")
         try:
-            return torch.as_tensor(value, dtype=self._dtype, device=frame.rng.key.device).mean()
+            return upload(torch.as_tensor(value, dtype=self._dtype), frame.rng.key.device).mean()
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be a number or a tensor, but is a {type(value).__name__}") from error
 

@@ -1,10 +1,14 @@
-"""The containers of tensors that all parts of the engine share."""
+"""The containers of tensors that all parts of the engine share, and copies of them."""
 
+import functools
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from treadle.engine.core.torch_internals import foreach_copy, pytree
+from treadle.engine.core.torch_internals import foreach_copy, outside_modes, pytree
 
 Tensors = dict[str, Tensor]
 
@@ -46,3 +50,25 @@ def copy_into(destination: Tensors, values: Tensors) -> None:
             sources.append(value.detach() if value.requires_grad else value)
     if targets:
         foreach_copy(targets, sources)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from pageable memory without waiting. CUDA reads the source before it returns, but MPS may not."""
+    return tensor.to(device, non_blocking=device.type != "mps")
+
+
+def constant(values: ArrayLike, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `like.new_tensor(values, dtype=dtype)`, from a cache. The caller must not write to it.
+
+    Making a tensor from Python numbers is a blocking copy, for which the host waits until the device is idle.
+    """
+    if torch.compiler.is_compiling():  # Dynamo and the ONNX exporter store a literal.
+        return torch.tensor(values, dtype=dtype or like.dtype, device=like.device)
+    array = np.asarray(values)
+    return _cached(array.tobytes(), array.dtype.str, array.shape, dtype or like.dtype, like.device)
+
+
+@functools.lru_cache(256)
+def _cached(content: bytes, kind: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with outside_modes():  # So that a trace gets a real tensor, and the first pass makes the same calls as the others.
+        return upload(torch.tensor(np.frombuffer(content, kind).reshape(shape), dtype=dtype), device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core.rng import make_key
+from treadle.engine.core.tensors import upload
 
 
 @dataclass
@@ -27,4 +28,4 @@ class TrainState:
 
     def key(self, device: torch.device, *coordinates: object) -> Tensor:
         key = make_key(self.seed, *coordinates)
-        return key if key.device == device else key.to(device, non_blocking=True)
+        return key if key.device == device else upload(key, device)

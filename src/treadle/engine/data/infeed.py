@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.engine.core import MicroBatch, collapse, expand, pytree
+from treadle.engine.core import MicroBatch, collapse, expand, pytree, upload
 from treadle.engine.data.samples import ARRAYS, BatchAxis
 from treadle.engine.data.sharding import ShardFilter, own_share
 from treadle.errors import DimensionError, InputError
@@ -106,8 +106,11 @@ class Transfer:
         dtype = self._dtype if tensor.dtype.is_floating_point else tensor.dtype
         if tensor.dtype == dtype and (tensor.is_cpu if self._on_cpu else tensor.device == self._device):
             return tensor if owned else tensor.clone()
-        if not (self._streams and tensor.is_cpu and tensor.layout == torch.strided):
+        if self._on_cpu or not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor.to(self._device, dtype, copy=True)
+        if not self._streams:  # A copy from the source's pinned buffer must end before that is refilled.
+            is_pinned = not owned and tensor.is_pinned()
+            return tensor.to(self._device, dtype) if is_pinned else upload(tensor.to(dtype), self._device)
         compute_stream, copy_stream = self._streams
         with torch.cuda.device(self._device), torch.cuda.stream(copy_stream):  # The current GPU is per thread.
             copied = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import HALF_DTYPES, Tensors
+from treadle.engine.hardware import widest_float
 from treadle.errors import InputError, did_you_mean
 
 Mode = str | int
@@ -123,7 +124,7 @@ def join(parts: Sequence[Tensor], fill: float) -> Tensor:
 def _pad(tensor: Tensor, shape: tuple[int, ...], fill: float) -> Tensor:
     if tensor.shape == shape:
         return tensor
-    dtype = torch.float64 if math.isnan(fill) and not tensor.is_floating_point() else tensor.dtype
+    dtype = widest_float(tensor.device) if math.isnan(fill) and not tensor.is_floating_point() else tensor.dtype
     padded = torch.full(shape, fill, dtype=dtype, device=tensor.device)
     padded[tuple(map(slice, tensor.shape))] = tensor
     return padded

@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import os
+import signal
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -216,7 +217,10 @@ def _leave_process_group() -> None:
         parent.join()
         os._exit(0)
 
-    os.setpgid(0, 0)
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    else:  # Windows sends Ctrl-C to every process of the console.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, args=[multiprocessing.parent_process()], daemon=True).start()
 
 

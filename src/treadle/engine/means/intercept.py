@@ -11,7 +11,7 @@ import itertools
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -30,10 +30,12 @@ from treadle.engine.core import (
     per_sample_lists,
     tensors_in,
 )
+from treadle.engine.hardware import widest_float
+from treadle.engine.means.derivations import count_derivation, slope_derivation
 from treadle.engine.means.formulas import Formula, Formulas
 from treadle.engine.means.losses import COUNTED_LOSSES, batch_mean
-from treadle.engine.means.pooling import IN_REENTRANT_CHECKPOINT, Mean, Report, Site
-from treadle.engine.means.provenance import Provenance, Recipe
+from treadle.engine.means.pooling import IN_REENTRANT_CHECKPOINT, UNUSED, Mean, Report, Site
+from treadle.engine.means.provenance import Provenance, Recipe, sources_of
 from treadle.engine.means.quotients import Quotients
 from treadle.errors import DimensionError
 
@@ -45,6 +47,7 @@ class _Seen(NamedTuple):
     site: Site
     mean: Tensor
     numbers: Tensor
+    recipe: Recipe | None
 
 
 class MeanInterceptor(TorchFunctionMode):
@@ -59,7 +62,7 @@ class MeanInterceptor(TorchFunctionMode):
         self._replica: int | None = None
         self._seen: dict[int | None, dict[str, _Seen]] = {None: {}}
         """By replica, with None for the model, which runs on all of them."""
-        self._slopes: dict[tuple[int | None, str], tuple[Tensor, bool, bool]] = {}
+        self._slopes: dict[tuple[int | None, str], tuple[Tensor, bool, Formula]] = {}
         self._calls = Counter[object]()
         self._busy = False
         self._provenance, self._quotients, self._formulas = Provenance(), Quotients(), Formulas()
@@ -102,7 +105,7 @@ class MeanInterceptor(TorchFunctionMode):
             for formula in formulas.values():
                 for site, (slope, varies) in formula.slopes(means).items():
                     owner = self._replica if site in self._seen[self._replica] else None
-                    self._slopes.setdefault((owner, site), (slope, varies, formula.scalar))
+                    self._slopes.setdefault((owner, site), (slope, varies, formula))
         finally:
             self._busy = False
         return formulas
@@ -111,11 +114,22 @@ class MeanInterceptor(TorchFunctionMode):
         """Return the model's means and the current replica's, by site."""
         return {name: seen.mean for scope in (None, self._replica) for name, seen in self._seen[scope].items()}
 
-    def reports(self) -> list[Report]:
+    def reports(self, new_state: Tensors | None = None) -> list[Report]:
+        """With the pass's `new_state`, the reports from a GPU have their derivations."""
+        unstable = functools.cache(lambda: self._unstable_sources(new_state or {}))
+
         def described(replica: int | None, seen: _Seen) -> Mean:
-            unused = seen.numbers.new_full((), torch.nan), False, True
-            slope, nonlinear, scalar = self._slopes.get((replica, seen.site.name), unused)
-            return Mean(seen.site, nonlinear, scalar, torch.cat([seen.numbers, slope.double().reshape(1)]))
+            unused = seen.numbers.new_full((), torch.nan), False, None
+            slope, nonlinear, formula = self._slopes.get((replica, seen.site.name), unused)
+            numbers = torch.cat([seen.numbers, slope.to(seen.numbers.dtype).reshape(1)])
+            mean = Mean(seen.site, nonlinear, formula is None or formula.scalar, numbers)
+            if new_state is None or numbers.is_cpu:
+                return mean
+            recipe = seen.recipe if sources_of(seen.recipe).isdisjoint(unstable()) else None
+            return mean._replace(
+                count_derivation=count_derivation(recipe) if recipe else None,
+                slope_derivation=slope_derivation(formula.recipe) if formula else UNUSED,
+            )
 
         return [
             Report(
@@ -140,7 +154,7 @@ class MeanInterceptor(TorchFunctionMode):
         counted: Any
         if func is batch_mean:
             total, count = args
-            count = count if isinstance(count, Tensor) else total.new_full((), count, dtype=torch.float64)
+            count = count if isinstance(count, Tensor) else total.new_full((), count, dtype=widest_float(total.device))
             if total.numel() != 1 or count.numel() != 1:
                 raise DimensionError("batch_mean takes one total and one count; call it once for each mean")
             counted = _as_count, self._quotients.unguarded(count)
@@ -178,9 +192,16 @@ class MeanInterceptor(TorchFunctionMode):
         else:
             density = value = count.new_full((), torch.nan)
             mean = SafeDivide.apply(total, count, value)
-        numbers = torch.stack([count, total.detach().double(), density, value])
-        self._seen[self._replica][site.name] = _Seen(site, mean.detach().clone(), numbers)
+        numbers = torch.stack([count, total.detach().to(count.dtype), density, value])
+        self._seen[self._replica][site.name] = _Seen(site, mean.detach().clone(), numbers, recipe)
         return mean
+
+    def _unstable_sources(self, new_state: Tensors) -> set[Hashable]:
+        """Return the sources for which a replay, on each micro-batch and the update's first buffers, may differ."""
+        provenance = self._provenance
+        changed = [*provenance.written, *(provenance.regrouped if len(self._batches) > 1 else ())]
+        replaced = (name for name, value in new_state.items() if not _is_copy_of(provenance.of(value).recipe, name))
+        return set[Hashable](replaced).union(*map(sources_of, changed))
 
     def _samples(self, replica: int | None) -> int:
         return sum(batch.samples for batch in self._batches) if replica is None else self._batches[replica].samples
@@ -221,5 +242,11 @@ def _position(code: CodeType, offset: int) -> object:
     return next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
+def _is_copy_of(recipe: Any, source: str) -> bool:
+    while isinstance(recipe, Recipe) and name_of(recipe.function) == "clone":
+        recipe = recipe.arguments[0][0]
+    return isinstance(recipe, Recipe) and recipe.function is None and recipe.arguments == source
+
+
 def _as_count(count: Tensor) -> Tensor:
-    return count.detach().reshape(()).to(torch.float64, copy=True)
+    return count.detach().reshape(()).to(widest_float(count.device), copy=True)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from treadle.engine.hardware import widest_float
+
 
 def batch_mean(total: Tensor, count: Tensor | float) -> Tensor:
     """Return `total / count`, for a loss that averages over something other than samples, such as unpadded tokens.
@@ -22,15 +24,16 @@ def batch_mean(total: Tensor, count: Tensor | float) -> Tensor:
 
 def _count_labels(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     kept = target != ignore_index
-    return (kept if weight is None else weight.detach()[target.long() * kept] * kept).sum(dtype=torch.float64)
+    counts = kept if weight is None else weight.detach()[target.long() * kept] * kept
+    return counts.sum(dtype=widest_float(target.device))
 
 
 def _count_elements(target: Tensor, per: int = 1) -> Tensor:
-    return target.new_full((), target.numel() // per, dtype=torch.float64)
+    return target.new_full((), target.numel() // per, dtype=widest_float(target.device))
 
 
 def _count_rows(target: Tensor) -> Tensor:
-    return target.new_full((), target.shape[0], dtype=torch.float64)
+    return target.new_full((), target.shape[0], dtype=widest_float(target.device))
 
 
 def _is_mean(reduction: str = "mean", size_average: bool | None = None, reduce: bool | None = None, **_: Any) -> bool:

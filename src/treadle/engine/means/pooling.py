@@ -13,6 +13,8 @@ import torch
 
 IN_REENTRANT_CHECKPOINT = "reentrant"
 """Starts the stack of a mean whose gradient comes from a recomputation, which no mode sees."""
+UNUSED = "unused"
+"""The slope derivation of a mean that the loss is not known to use."""
 _MANTISSA_BITS = 40
 
 
@@ -49,6 +51,9 @@ class Mean(NamedTuple):
     scalar_formula: bool
     numbers: Any
     """A tensor of the `Numbers`, until `on_host` has read it."""
+    count_derivation: str | None = None
+    slope_derivation: str | None = None
+    """See `derivations.py`. None where they are unknown, and on a CPU, where reading the numbers costs nothing."""
 
 
 class Report(NamedTuple):
@@ -69,9 +74,11 @@ class Pooled(NamedTuple):
 
 
 def on_host(reports: Sequence[Report]) -> list[Report]:
-    """Read the reports' tensors, with one copy from the device."""
+    """Read the reports' tensors, with one copy from the device, unless they have been read."""
     tensors = [mean.numbers for report in reports for mean in report.means]
-    rows = iter(torch.stack(tensors).tolist() if tensors else ())
+    if not tensors or isinstance(tensors[0], Numbers):
+        return list(reports)
+    rows = iter(torch.stack(tensors).tolist())
     return [each._replace(means=[x._replace(numbers=Numbers(*next(rows))) for x in each.means]) for each in reports]
 
 

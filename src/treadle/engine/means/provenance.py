@@ -35,6 +35,21 @@ class Recipe:
         return done[self]
 
 
+def sources_of(recipe: Recipe | Tensor | None) -> set[Hashable]:
+    """Return the keys of a recipe's sources, and ("outside", id) for each tensor from outside the pass."""
+    found, seen, pending = set[Hashable](), set[Recipe](), [recipe]
+    while pending:
+        if isinstance(item := pending.pop(), Tensor):
+            found.add(("outside", id(item)))
+        elif isinstance(item, Recipe) and item not in seen:
+            seen.add(item)
+            if item.function is None:
+                found.add(item.arguments)
+            else:
+                pending += pytree.tree_leaves(item.arguments)
+    return found
+
+
 class Origin(NamedTuple):
     recipe: Recipe | Tensor | None
     """A tensor from outside the pass stands for itself. None means that the value depends on the model's weights."""
@@ -47,6 +62,9 @@ class Provenance:
     def __init__(self) -> None:
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
         self._inheriting = False
+        self.written: list[Recipe | Tensor | None] = []
+        """The recipes of the tensors that were changed in place. Those of their aliases may no longer be true."""
+        self.regrouped: list[Recipe | Tensor | None] = []
 
     def add_source(self, tensor: Tensor, key: Hashable, *, batch_first: bool = False, some_rows: bool = False) -> None:
         self._set(tensor, Origin(Recipe(None, key), batch_first, some_rows))
@@ -71,6 +89,8 @@ class Provenance:
     def record(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Note the origin of a torch function's results."""
         name = name_of(function)
+        if "out" in kwargs or name == "__set__" or kwargs.get("inplace") or is_in_place(function):
+            self.written += [self._last_recipe(x) for x in tensor_arguments([kwargs.get("out", args[:1])])]
         result = args[0] if name == "__setitem__" else result
         several = isinstance(result, (tuple, list))
         results = [(i, x) for i, x in enumerate(result if several else [result]) if isinstance(x, Tensor)]
@@ -78,6 +98,7 @@ class Provenance:
             return
         origins = [self.of(tensor) for tensor in tensor_arguments((*args, *kwargs.values()))]
         if self._inheriting and origins:
+            self.regrouped += [origin.recipe for origin in origins]
             for _, tensor in results:
                 self._set(tensor, origins[0])
             return
@@ -94,6 +115,11 @@ class Provenance:
         for index, tensor in results:
             part = Recipe(operator.getitem, ((recipe, index), {})) if several and recipe else recipe
             self._set(tensor, Origin(part, batch_first and not some_rows, some_rows))
+
+    def _last_recipe(self, tensor: Tensor) -> Recipe | Tensor | None:
+        """Unlike `of`, also know a tensor that the change has made require gradients."""
+        reference, origin = self._origins.get(id(tensor), (None, None))
+        return origin.recipe if reference and origin and reference() is tensor else self.of(tensor).recipe
 
     def _set(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[id(tensor)] = weakref.ref(tensor), origin

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
-from treadle.engine.core import Tensors, has_grad_hooks, stored_values, upcast_to_float32
+from treadle.engine.core import Tensors, has_grad_hooks, stored_values, upcast_to_float32, upload
 from treadle.engine.distributed import Group
 from treadle.engine.optim.base import Optimizer
 from treadle.engine.optim.rules import RULES, ParamGroup
@@ -267,7 +267,7 @@ class TorchOptimizer(Optimizer):
         if self._table is None or self._table[0] != rows:
             padded = np.array([*itertools.zip_longest(*rows, fillvalue=0.0)], np.float64).T.copy()
             table = torch.from_numpy(padded).to(weights[0].dtype)
-            self._table = rows, table.to(weights[0].device, non_blocking=True)
+            self._table = rows, upload(table, weights[0].device)
         self._bound[1](gradients, self._table[1])
         self._last_settings = settings if reusable else None
 

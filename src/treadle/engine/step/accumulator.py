@@ -122,9 +122,9 @@ class Accumulator:
 
     def gather(self, mesh: Mesh) -> None:
         """Merge in the other processes' samples, counts, outfeed tensors and messages, and sum their metric state."""
-        self.counts = on_host(self.counts)
         if mesh.world.size == 1:
             return
+        self.counts = on_host(self.counts)
         local = [output.map_sinks(address_of) for output in self.outputs]  # Send each callback's id, not the object.
         targets = torch.cat(self._target_samples or [torch.empty(0)])
         reports = mesh.world.all_gather((self.samples if mesh.pipeline_rank == 0 else 0, local, targets, self.counts))

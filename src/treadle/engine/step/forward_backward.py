@@ -288,7 +288,7 @@ class ForwardBackward:
         return PassResult({}, {}, frame.new_metric_state, {}, named, frame.messages, self.counts(frame))
 
     def counts(self, frame: Frame) -> Sequence[Report]:
-        return frame.means.reports() if frame.means and not self.objective.pooled_scores else ()
+        return frame.means.reports(frame.new_state) if frame.means and not self.objective.pooled_scores else ()
 
     def _buffer_versions(self) -> list[tuple[int, int]]:
         return [(id(tensor), version(tensor)) for tensor in self.program.state().values()]

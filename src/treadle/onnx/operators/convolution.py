@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.engine.core import constant
 from treadle.onnx.operators.windows import AutoPad, Window, padded, torch_kernel
 from treadle.onnx.registry import operator
 
@@ -91,11 +92,11 @@ def convolve_deformed(
         raise ValueError("it is supported in 2-D only")
     window, (samples, channels, *sizes) = Window.of(x.shape[2:], weight.shape[2:], strides, dilations, pads), x.shape
     counts, taps = window.output_sizes(sizes), math.prod(window.kernel)
-    positions = _tap_positions(window, counts, x.device) - torch.tensor(window.before, device=x.device)
+    positions = _tap_positions(window, counts, x.device) - constant(window.before, x, torch.int64)
     # 16-bit floats cannot represent the pixel positions of a large image.
     dtype = torch.promote_types(x.dtype, torch.float32)
     shifted = positions + offset.to(dtype).reshape(samples * offset_group, taps, 2, -1).mT
-    grid = ((2 * shifted + 1) / torch.tensor(sizes, device=x.device) - 1).flip(-1)
+    grid = ((2 * shifted + 1) / constant(sizes, x, torch.int64) - 1).flip(-1)
     sampled = F.grid_sample(x.to(dtype).reshape(samples * offset_group, -1, *sizes), grid, align_corners=False)
     sampled = sampled if mask is None else sampled * mask.reshape(samples * offset_group, 1, taps, -1)
     columns = sampled.reshape(samples, channels * taps, *counts).to(x.dtype)
@@ -114,7 +115,7 @@ def columns_to_image(
 ) -> Tensor:
     window = Window.of(sizes, block, strides, dilations, pads)
     outer = [sum(parts) for parts in zip(sizes, window.before, window.after, strict=True)]
-    steps = torch.tensor([math.prod(outer[axis + 1 :]) for axis in range(len(outer))], device=columns.device)
+    steps = constant([math.prod(outer[axis + 1 :]) for axis in range(len(outer))], columns, torch.int64)
     positions = (_tap_positions(window, window.output_sizes(sizes), columns.device) * steps).sum(-1).reshape(-1)
     values = columns.reshape(len(columns), -1, len(positions))
     image = values.new_zeros(*values.shape[:2], math.prod(outer)).index_add(2, positions, values).unflatten(2, outer)

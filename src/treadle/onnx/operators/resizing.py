@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.engine.core import constant
 from treadle.onnx.registry import operator
 
 _Mode = Literal["nearest", "linear", "cubic"]
@@ -97,16 +98,16 @@ def resize(
         sources = plan.sources(transform).astype(np.float64)
         if mode == "nearest":
             indices = _rounded(sources, nearest_mode).clip(0, plan.old - 1).astype(np.int64)
-            result = result.index_select(axis, torch.tensor(indices, device=x.device))
+            result = result.index_select(axis, constant(indices, x, torch.int64))
         else:
             filter_scale = min(plan.scale, 1) if antialias else 1
             cubic = cubic_coeff_a if mode == "cubic" else None
             indices, weights = _taps(sources, plan.old, filter_scale, cubic, exclude_outside)
-            taps = result.movedim(axis, -1)[..., torch.tensor(indices, device=x.device)]
-            result = (taps * torch.tensor(weights, dtype=result.dtype, device=x.device)).sum(-1).movedim(-1, axis)
+            taps = result.movedim(axis, -1)[..., constant(indices, x, torch.int64)]
+            result = (taps * constant(weights, result)).sum(-1).movedim(-1, axis)
     for axis, plan in plans.items() if cropping else ():
         sources = plan.sources(transform)
-        outside = torch.tensor((sources < 0) | (sources > plan.old - 1), device=x.device)
+        outside = constant((sources < 0) | (sources > plan.old - 1), x, torch.bool)
         result = result.movedim(axis, -1).masked_fill(outside, extrapolation_value).movedim(-1, axis)
     if result.dtype != x.dtype and not x.is_floating_point():
         return result.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max).to(x.dtype)

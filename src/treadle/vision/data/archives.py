@@ -138,9 +138,9 @@ def _extract(archive: Path, folder: Path, budget: Budget, title: str) -> None:
 
 
 def _parts(name: str) -> list[str] | None:
-    """Return the components of a member's name, or None if it is absolute or climbs with `..`."""
+    """Return the components of a member's name, or None if it is absolute, names a drive or climbs with `..`."""
     parts = re.split(r"[/\\]", name)
-    if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in parts:
+    if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in parts or any(os.path.splitdrive(part)[0] for part in parts):
         return None
     return [part for part in parts if part not in ("", ".")]
 

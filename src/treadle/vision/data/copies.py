@@ -1,21 +1,24 @@
 """The copies of datasets in treadle's cache: unpacked archives, and data that was in memory. Old ones are deleted.
 
-A process that uses any copy holds a shared lock until it exits, and copies are deleted only under the exclusive lock.
+A process that uses any copy holds a lock file of its own until it exits. Copies are deleted only if no other is held.
 """
 
-import fcntl
 import os
 import shutil
 import time
+import uuid
 from contextlib import suppress
 from functools import cache as once
 from pathlib import Path
+
+import filelock
 
 from treadle import files
 from treadle.vision.data import cache
 
 UNPACKED, IN_MEMORY = "unpacked", "in-memory"
 MAX_IDLE_DAYS = 30
+_USERS = ".users"
 _in_use = set[Path]()
 
 
@@ -34,20 +37,30 @@ def use(path: Path, *, replaces: str | None = None) -> None:
     if len(parts) < 2 or parts[0] not in (UNPACKED, IN_MEMORY) or (copy := root.joinpath(*parts[:2])) in _in_use:
         return
     _in_use.add(copy)
-    with suppress(OSError):  # The cache may be read-only, or its file system may have no locks.
-        lock = _lock_file(root)
-        try:
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _delete_old(root, replaces)
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_SH)
+    # The cache may be read-only, or its file system may have no locks.
+    with suppress(OSError, NotImplementedError), filelock.FileLock(root / f"{_USERS}.lock"):
+        own = Path(_own_lock(root).lock_file)
+        if not [path for path in (root / _USERS).glob("*.lock") if path.name != own.name and _is_held(path)]:
+            _delete_old(root, replaces)
         os.utime(copy)
 
 
 @once
-def _lock_file(root: Path) -> int:
-    return os.open(root / ".copies.lock", os.O_RDWR | os.O_CREAT, 0o666)
+def _own_lock(root: Path) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(root / _USERS / f"{uuid.uuid4().hex}.lock", thread_local=False)
+    lock.acquire()
+    return lock
+
+
+def _is_held(path: Path) -> bool:
+    """Whether the lock's process still runs. If not, the file is deleted."""
+    try:
+        with filelock.FileLock(path).acquire(blocking=False):
+            pass
+    except filelock.Timeout:
+        return True
+    path.unlink(missing_ok=True)
+    return False
 
 
 def _delete_old(root: Path, replaces: str | None) -> None:

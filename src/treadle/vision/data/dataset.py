@@ -1,7 +1,6 @@
 """`Dataset` and `ImageSet`: the format-independent index of labelled images that every reader returns."""
 
 import hashlib
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import InputError
 from treadle.vision.data.catalog import Shape
+from treadle.vision.data.names import slashed
 
 DEFAULT_SHAPE = (224, 224, 3)
 WHITE_16_BIT = 65535
@@ -58,7 +58,8 @@ class ShardItem(ABC):
 
     def raw_bytes(self) -> bytes:
         with open(self.shard, "rb", buffering=0) as file:  # noqa: PTH123
-            return os.pread(file.fileno(), self.size, self.offset)
+            file.seek(self.offset)
+            return file.read(self.size)
 
 
 Item = NDArray[np.uint8] | str | ShardItem
@@ -176,7 +177,7 @@ class Dataset:
         return ";".join(self.class_names[i] for i in (np.flatnonzero(label) if self.task == "multi-label" else [label]))
 
     def relative_name(self, name: str) -> str:
-        return name.replace(f"{self.root}{os.sep}", "", 1)
+        return slashed(name).replace(slashed(f"{self.root}/"), "", 1)
 
     def paths(self, set_name: str) -> Iterator[str]:
         """Name a set's images as split.csv does: by their paths from `root`, or else by their positions."""

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from treadle.errors import InputError
 from treadle.vision.data import labels, names
 from treadle.vision.data.dataset import NO_GROUP, Dataset, ImageSet, ShardItem
+from treadle.vision.data.names import slashed
 
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-f]{32}\.\w+$")
 """Roboflow names each augmented copy after its source image."""
@@ -42,7 +43,9 @@ def from_pattern(data: Dataset, pattern: str, *, required: bool) -> Dataset:
     search: Callable[[str], re.Match[str] | None] = re.compile(pattern).search
 
     def group(item: str | ShardItem) -> str:
-        path = item.removeprefix(f"{data.root}/") if isinstance(item, str) else getattr(item, "name", "")
+        path = (
+            slashed(item).removeprefix(slashed(f"{data.root}/")) if isinstance(item, str) else getattr(item, "name", "")
+        )
         match = search(name := path if "/" in pattern else path.rpartition("/")[2])
         text = match and "/".join(filter(None, match.groups() or [match[0]]))
         if required and not text:

@@ -1,5 +1,6 @@
 """Interprets the names of files, sets and classes, for every dataset format."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,11 @@ _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin
 
 def is_visible(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
+
+
+def slashed(path: str | Path) -> str:
+    """Return a path with forward slashes, which Windows takes too, for code that splits it as text."""
+    return str(path).replace(os.sep, "/")
 
 
 def is_image(name: str) -> bool:

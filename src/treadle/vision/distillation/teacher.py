@@ -46,7 +46,7 @@ class Teacher:
         self._network = network = loading.load(self._path)
         _check_lineage(network.card, job, self._path)
         self._columns = _matching_columns(network.card, student.card, self._path)
-        self._device = hardware.default_device()
+        self._device = hardware.device_for(job.plan.precision)
         network.program.place(self._device, torch.float32)
         self._shape = _input_shape(network, student.card)
         kind = "cpu" if self._device.type == "cpu" else "cuda"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle.engine import hardware
 from treadle.engine.compile import FrozenFunction
+from treadle.engine.core import backend_flags
 from treadle.vision.inference.backend import Results, Runner
 from treadle.vision.networks import heat_maps, loading
 
@@ -62,6 +63,5 @@ class TorchBackend:
         return partial(self._run, FrozenFunction(function, batches) if traces else function)
 
     def _run(self, function: _Function, pixels: NDArray[Any]) -> NDArray[np.float32]:
-        # Disable TF32, which would round a GPU's convolutions to 10 bits of mantissa.
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad(), backend_flags("32.32"):
             return function(torch.tensor(pixels, dtype=torch.float32, device=self._device)).float().cpu().numpy()

@@ -46,7 +46,7 @@ def training_summary(job: Job, loop: EpochLoop, card: ModelCard) -> Record:
         "metric": job.metric,
         "model_name": card.model_name,
         "input_shape": card.shape,
-        "device": hardware.default_device().type,
+        "device": hardware.device_for(job.plan.precision).type,
         "processes": world_group().size,
         "precision": job.plan.precision,
         "compiled": trainer.compiled,

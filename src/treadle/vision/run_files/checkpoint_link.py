@@ -18,7 +18,13 @@ def make(link: Path, target: Path) -> None:
         raise InputError(f"{target} holds another run's checkpoints; choose another --checkpoint-output-dir")
     if target != files.absolute(link):
         link.unlink(missing_ok=True)
-        link.symlink_to(target, target_is_directory=True)
+        try:
+            link.symlink_to(target, target_is_directory=True)
+        except OSError as error:
+            raise InputError(
+                f"--checkpoint-output-dir needs a symlink at {link}, which cannot be made: {error.strerror}; "
+                "leave the flag out, or on Windows turn on Developer Mode"
+            ) from None
 
 
 def claim(link: Path) -> None:

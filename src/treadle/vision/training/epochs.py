@@ -90,7 +90,7 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
         augmentation = Augmentation(**recipe.model_dump(include=set(Augmentation.__annotations__)))
         distortion = PillowAugmentation(**recipe.model_dump(include=set(PillowAugmentation.__annotations__)))
         shuffle, cache_bytes = recipe.shuffle and not recipe.deterministic, recipe.cache_mib << 20
-        on_device = DeviceAugmenter(hardware.default_device()) if recipe.augment_on_device else None
+        on_device = DeviceAugmenter(hardware.device_for(job.plan.precision)) if recipe.augment_on_device else None
         labels = self._network.task.encode(training.labels)
         training = images_of(job) if self.teacher else replace(training, labels=labels)
 

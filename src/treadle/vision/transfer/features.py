@@ -15,6 +15,7 @@ from torch import Tensor
 
 from treadle.engine import hardware
 from treadle.engine.compile import FrozenFunction, usable_targets
+from treadle.engine.core import backend_flags
 from treadle.engine.distributed import world_group
 from treadle.errors import InputError
 from treadle.vision.data.dataset import Digests, ImageSet
@@ -43,7 +44,7 @@ class FeatureExtractor:
     def __init__(self, job: Job, network: Network, decoders: DecodePool) -> None:
         self._network = network
         self._decoders = decoders
-        self._device = hardware.default_device()
+        self._device = hardware.device_for(job.plan.precision)
         self._precision, self._precision_name = job.plan.precision, job.precision_name
         self._world = world_group()
         self._cache = FeatureCache(job.recipe.feature_cache_mib << 20)
@@ -192,5 +193,6 @@ class FeatureExtractor:
     def _inference_context(self) -> Iterator[None]:
         dtypes = hardware.dtypes(self._precision)
         mixed = dtypes.compute != dtypes.weights
-        with torch.no_grad(), torch.autocast(self._device.type, dtypes.compute if mixed else None, enabled=mixed):
+        autocast = torch.autocast(self._device.type, dtypes.compute if mixed else None, enabled=mixed)
+        with torch.no_grad(), autocast, backend_flags(self._precision):
             yield

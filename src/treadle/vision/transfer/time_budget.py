@@ -130,7 +130,7 @@ def fit_to_limit(job: Job, network: Network, seconds: float, user_set: frozenset
     Fine-tuning is cut first, then resolution, and the number of images last.
     """
     start, cards, recipe = time.perf_counter(), resize_modes.candidates(job, network), job.recipe
-    network.program.place(hardware.default_device(), hardware.dtypes(job.plan.precision).weights)
+    network.program.place(hardware.device_for(job.plan.precision), hardware.dtypes(job.plan.precision).weights)
     speed, card = Speed.measure(job, network, cards[0]), cards[0]
     workloads = [full := Workload(job, network, card, len(cards), len(job.data.training), job.tune_depth)]
     if "resize-mode" not in user_set:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -51,19 +52,23 @@ class _DiskStore:
         self.filled = np.zeros(count, bool)
         cache.folder().mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=cache.folder())  # noqa: SIM115
+        self._lock = threading.Lock()  # The infeed's thread shares the file's position.
         weakref.finalize(self, self._file.close)
 
     def write(self, rows: Indices, tokens: Tensor) -> None:
         self._shape, self._dtype = tokens.shape[1:], tokens.dtype
         for row, content in zip(rows.tolist(), _as_bytes(tokens.contiguous()), strict=True):
-            self._file.seek(row * len(content))
-            self._file.write(content.data)
+            with self._lock:
+                self._file.seek(row * len(content))
+                self._file.write(content.data)
         self._file.flush()
 
     def read(self, rows: Indices) -> Tensor:
         tokens = torch.empty(len(rows), *self._shape, dtype=self._dtype)
         for row, content in zip(rows.tolist(), _as_bytes(tokens), strict=True):
-            os.preadv(self._file.fileno(), [content.data], row * len(content))
+            with self._lock:
+                self._file.seek(row * len(content))
+                self._file.readinto(content.data)
         return tokens
 
 

@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from treadle.errors import InputError
 from treadle.vision.data.loading import decode
+from treadle.vision.data.names import slashed
 
 _WORDS = ("mask", "segmentation", "seg", "gt", "groundtruth", "ground_truth", "ground truth", "label", "annotation")
 _MASK_WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})s?(?![a-z])")
@@ -61,7 +62,7 @@ def _names_match(candidates: Sequence[str], photos: Sequence[str]) -> bool:
 
 
 def _stem(path: str) -> str:
-    return path.rpartition("/")[2].rpartition(".")[0].lower()
+    return slashed(path).rpartition("/")[2].rpartition(".")[0].lower()
 
 
 def _have_few_levels(images: Sequence[str]) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.vision.data import listing
-from treadle.vision.data.names import casefold
+from treadle.vision.data.names import casefold, slashed
 
 
 class LinkChecker:
@@ -35,6 +35,7 @@ def refuse_linked_classes(classes: Iterable[tuple[int, Path]]) -> None:
 
 def refuse_nested_copies(classes: Mapping[Path, Sequence[str]]) -> None:
     """Raise if a class folder seems to hold a copy of the dataset, because its subfolders are named like classes."""
+    classes = {folder: [*map(slashed, images)] for folder, images in classes.items()}
     class_names = {casefold(folder.name) for folder in classes}
     trees = {casefold(folder.name): _folder_tree(folder, images) for folder, images in classes.items()}
 

@@ -2,7 +2,6 @@
 
 import json
 import lzma
-import os
 import tarfile
 import zlib
 from collections import Counter
@@ -10,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from treadle.errors import InputError
 from treadle.vision.data import labels, listing, names
@@ -125,7 +124,7 @@ def _index(path: Path) -> shards.Index:
     """Return each image's offset, size, name and label."""
     images: dict[str, list[Any]] = {}
     texts: dict[str, dict[str, str]] = {}
-    for member, descriptor in _members(path):
+    for member, file in _members(path):
         folder, _, name = member.name.rpartition("/")
         stem, _, kind = name.partition(".")
         key, kind = f"{folder}/{stem}", kind.lower()
@@ -137,7 +136,8 @@ def _index(path: Path) -> shards.Index:
                 raise InputError(f"{path}: {images[key][2]} and {member.name} are two images in one sample; rename one")
             images[key] = [member.offset_data, member.size, member.name]
         elif kind in _LABEL_SUFFIXES:
-            content = os.pread(descriptor, min(member.size, _MAX_LABEL_BYTES), member.offset_data)
+            file.seek(member.offset_data)  # tarfile seeks to each header itself.
+            content = file.read(min(member.size, _MAX_LABEL_BYTES))
             texts.setdefault(key, {})[kind] = _parse_label(content, kind)
     if orphan := next((key for key, kinds in texts.items() if key not in images and "cls" in kinds), None):
         raise InputError(f"{path}: {orphan.lstrip('/')}.cls has no image of the same name in a supported format")
@@ -157,13 +157,13 @@ def _parse_label(content: bytes, kind: str) -> str:
         return ""
 
 
-def _members(path: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Yield each visible file or link, with the shard's file descriptor."""
+def _members(path: Path) -> Iterator[tuple[tarfile.TarInfo, BinaryIO]]:
+    """Yield each visible file or link, with the open shard."""
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
                 if not member.isdir() and all(map(names.is_visible, PurePosixPath(member.name).parts)):
-                    yield member, file.fileno()
+                    yield member, file
             # tarfile treats a damaged or missing header as the end of the archive. A true end is a block of zeros.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

@@ -103,7 +103,7 @@ class _ImageFinder:
         if self._by_name is None:
             self._by_name = {}
             for composed, image in self._images.items():
-                _, folder, name = f"//{composed}".rsplit("/", 2)
+                _, folder, name = f"//{names.slashed(composed)}".rsplit("/", 2)
                 for key in {f"{folder}/{name}", name, name.rpartition(".")[0]}:
                     self._by_name[key] = None if key in self._by_name else image
         return self._by_name.get("/".join(listed.split("/")[-2:]))

@@ -53,10 +53,11 @@ class Finder:
     def _find(self, request: Request) -> Found:
         listed, stem = list(map(_to_path, request.cells)), request.source.stem
         folders = list(dict.fromkeys([self.root if self._only_root else request.source.parent, self.root]))
-        prefixes = [f"{folder / name}/" for folder in folders for name in ("", stem, f"{stem}_images", "images")]
+        subfolders = "", stem, f"{stem}_images", "images"
+        prefixes = [f"{names.slashed(folder / name)}/" for folder in folders for name in subfolders]
 
         def joined(prefix: str, paths: Sequence[str]) -> list[str]:
-            return [path if path[:1] == "/" else prefix + path for path in paths]
+            return [path if os.path.isabs(path) else prefix + path for path in paths]  # noqa: PTH117
 
         direct = joined(max(prefixes, key=lambda x: sum(map(os.path.isfile, joined(x, listed[:_SAMPLE])))), listed)
         found = [path if os.path.isfile(path) else None for path in direct]  # noqa: PTH113
@@ -73,9 +74,9 @@ class _Tree:
     """The image files under one folder, indexed by the last components of their paths."""
 
     def __init__(self, folder: Path) -> None:
-        self._prefix, self._files = os.path.join(folder, ""), list[str]()  # noqa: PTH118
+        self._prefix, self._files = names.slashed(os.path.join(folder, "")), list[str]()  # noqa: PTH118
         with suppress(OSError):
-            self._files += (path.removeprefix(self._prefix) for path in listing.images_under(folder))
+            self._files += (names.slashed(path).removeprefix(self._prefix) for path in listing.images_under(folder))
         self._index, self._merit = cache(self._make_index), cache(_folder_merit)
 
     def search(
@@ -98,7 +99,8 @@ class _Tree:
             return found
         for row in sorted(range(len(found)), key=lambda row: (not known[row], not _same_name(listed[row], found[row]))):
             if file := found[row]:
-                owner = owners.setdefault(os.path.normpath(file), key := names.casefold(os.path.normpath(listed[row])))
+                key = names.casefold(names.slashed(os.path.normpath(listed[row])))
+                owner = owners.setdefault(os.path.normpath(file), key)
                 is_shared = owner != key and _key(owner, 99, False) != _key(key, 99, False)
                 if not known[row] and (is_shared or _folder(file) in rivals):
                     found[row] = None

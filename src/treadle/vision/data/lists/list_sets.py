@@ -237,7 +237,7 @@ def _sets_by_folder(part: _Part, finder: image_paths.Finder) -> list[str] | None
     if not (cells and all(cells) and any(names.set_of(x.name) == "train" for x in _near_folders(finder.root))):
         return None
     found = finder.find(image_paths.Request(cells, part.table.source, part.table.where, "train", hints))
-    folders = [os.path.dirname(path).removeprefix(str(finder.root)) for path in found.paths]  # noqa: PTH120
+    folders = [os.path.dirname(path).removeprefix(names.slashed(finder.root)) for path in found.paths]  # noqa: PTH120
     words = {folder: next(filter(None, map(names.set_word, folder.split("/"))), None) for folder in set(folders)}
     row_sets = [words[folder] or "" for folder in folders]
     are_classes = row_sets == [hint.lower() for hint in hints]

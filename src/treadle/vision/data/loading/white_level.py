@@ -37,4 +37,5 @@ def _size_and_hash(item: str | ShardItem) -> tuple[int, int]:
     with open(item.shard if isinstance(item, ShardItem) else item, "rb", buffering=0) as file:  # noqa: PTH123
         start, size = (item.offset, item.size) if isinstance(item, ShardItem) else (0, os.fstat(file.fileno()).st_size)
         count = min(size, _HASHED_BYTES)
-        return size, zlib.crc32(os.pread(file.fileno(), count, start + (size - count) // 2))
+        file.seek(start + (size - count) // 2)
+        return size, zlib.crc32(file.read(count))

@@ -60,7 +60,9 @@ class _TransformersBackbone(Backbone):
         """Return what `save_pretrained` writes, because `state_dict` keys change between versions of transformers."""
         with tempfile.TemporaryDirectory() as folder, _quietly():
             self.model.save_pretrained(folder)
-            return {k: t for p in Path(folder).glob("*.safetensors") for k, t in safetensors.torch.load_file(p).items()}
+            # Read and not mapped, because Windows cannot delete a mapped file.
+            contents = map(Path.read_bytes, Path(folder).glob("*.safetensors"))
+            return {name: tensor for content in contents for name, tensor in safetensors.torch.load(content).items()}
 
 
 class VisionTransformer(_TransformersBackbone):
@@ -171,6 +173,7 @@ def _build_transformers(name: str, spec: BackboneSpec, tensors: Tensors) -> Back
         state_dict=dict(tensors),
         dtype=torch.float32,
         output_loading_info=True,
+        use_kernels=False,  # Otherwise, on a GPU, transformers downloads code from the Hub to replace some layers.
         **({"add_pooling_layer": False} if unpooled else {}),
     )
     if missing := sorted(key for key in loading_info["missing_keys"] if not key.endswith("mask_token")):

@@ -43,7 +43,8 @@ def read_weights(path: Path, name: str | None = None) -> Pretrained:
     for shard in paths:
         try:
             with safe_open(shard, "pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                # Copied, or the file would stay mapped, and Windows could not move or replace it.
+                tensors |= {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
                 metadata |= file.metadata() or {}
         except SafetensorError as error:
             cause = f"{error}; if it is truncated, download it again"
