@@ -77,4 +77,5 @@ benchmark: install
 	$(BIN)/python -m benchmarks.onnx_step
 	$(BIN)/python -m benchmarks.recomputation
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.dataset_size

@@ -112,6 +112,10 @@ BEHAVIOUR: dict[str, Any] = {
     "enableDistributedReplicatedGraphs": False,
     "disableGradAccumulationTensorStreams": False,
     "disableOptimizerStateTensorStreams": False,
+    **{
+        f"{kind}TensorLocationSettings": TensorLocationSettings()
+        for kind in ("accumulator", "optimizerState", "weight")
+    },
     "compile": "auto",
 }
 _OFF = """aliasZeroCopy decomposeGradSum dotOpNames enableEngineCaching
@@ -128,11 +132,8 @@ HINTS: dict[str, Any] = {
     **dict.fromkeys(_OFF.split(), False),
     **dict.fromkeys(_ON.split(), True),
     **{name: {} for name in _TABLES.split()},
-    **{
-        f"{kind}TensorLocationSettings": TensorLocationSettings()
-        for kind in ("accumulator", "activation", "optimizerState", "weight")
-    },
     "accumulateOuterFragmentSettings": AccumulateOuterFragmentSettings(),
+    "activationTensorLocationSettings": TensorLocationSettings(),
     "autoRecomputation": enums.RecomputationType.NoRecompute,
     "batchSerializationSettings": BatchSerializationSettings(),
     "cachePath": "session_cache",

@@ -81,7 +81,7 @@ class SessionProgram(Program):
                 self._uploads["constants"] += 1
 
     def weights(self) -> Tensors:
-        return {name: self.tensors[name] for name in self._model.weights}
+        return {name: self.tensors[name] for name in self._model.weights if name in self.tensors}
 
     def state(self) -> Tensors:
         return {name: self.tensors[name] for name in self._model.statistics}

@@ -10,7 +10,7 @@ import torch
 from popart.attributes import IPU, STAGE
 from popart.dataflow import BatchCounts, DataFlow
 from popart.devices import DeviceInfo
-from popart.enums import DeviceType, ReductionType, VirtualGraphMode
+from popart.enums import DeviceType, ReductionType, ReplicatedTensorSharding, VirtualGraphMode
 from popart.errors import popart_exception, require
 from popart.model import Model, read_model
 from popart.options import Patterns, SessionOptions
@@ -20,6 +20,7 @@ from popart.tensor_info import InputShapeInfo
 from treadle.engine import hardware
 from treadle.engine.core import FunctionObjective
 from treadle.engine.distributed import world_group
+from treadle.engine.layout import sharded_if_possible
 from treadle.engine.loop import Loop
 from treadle.engine.plan import Plan
 from treadle.onnx import files
@@ -62,6 +63,8 @@ class SessionParts:
         if options.enablePipelining:
             _check_pipeline(options, model, device, self.counts)
             plan = replace(plan, device_mapping=self.program.device_mapping())
+        if loss is not None:
+            plan = sharded_if_possible(plan, _shard_for(options), len(plan.device_mapping) or 1, world_group().size)
         objective = FunctionObjective({"loss": lambda value, _: value}, hardware.dtypes(plan.precision).data)
         self.device = hardware.device_for(plan.precision)
         self.loop = Loop(self.program, objective, plan, self.device)
@@ -86,6 +89,16 @@ def _plan_for(options: SessionOptions, *, training: bool, float64: bool) -> Plan
         seed=world_group().from_rank_zero(time.time_ns),
         compile=options.compile,
     )
+
+
+def _shard_for(options: SessionOptions) -> str:
+    def is_sharded(kind: str) -> bool:
+        location = getattr(options, f"{kind}TensorLocationSettings").location
+        return location.replicatedTensorSharding == ReplicatedTensorSharding.On
+
+    if is_sharded("weight"):
+        return "weights"
+    return "optimizer" if is_sharded("optimizerState") or is_sharded("accumulator") else "none"
 
 
 def _check_pipeline(options: SessionOptions, model: Model, device: DeviceInfo, counts: BatchCounts) -> None:

@@ -12,7 +12,7 @@ from popart.errors import popart_exception
 from popart.rules import RULES
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
 from treadle.engine.core import Tensors
-from treadle.engine.distributed import Group
+from treadle.engine.distributed import Group, Shards, unsharded
 from treadle.engine.hardware import widest_float
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.errors import did_you_mean
@@ -106,6 +106,15 @@ class SessionOptimizer(Optimizer):
         if sums or self.distributed_norm:
             scale = 1.0 if self.updater.loss_scale is None else torch.full((), 1 / unscale, device=self._device)
             self._bound(sums, scale) if sums else self._update({}, sums, scale)
+
+    def step_shards(self, weights: Tensors, parts: Tensors, gradients: Tensors, unscale: float, shards: Shards) -> None:
+        whole, self._states = self._states, [{k: shards.mirror(x) for k, x in state.items()} for state in self._states]
+        try:
+            self.step(parts, gradients, unscale)
+        finally:
+            self._states, self._bound = whole, None
+        if self.gradients is not None:
+            self.gradients = {name: unsharded(gradient) for name, gradient in gradients.items()}
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         repeatable = self.gradients is None and len(gradients) == len(self._names)

@@ -95,7 +95,7 @@ def flip_a_bit(folder):
         (flip_a_bit, {}, "do not match their checksum"),
         (lambda folder: (folder / "checkpoint.json").write_text("{"), {}, "is damaged"),
         (lambda folder: (folder / "checkpoint.json").unlink(), {}, "is not a checkpoint"),
-        (lambda folder: (folder / "checkpoint.json").write_text('{"format_version": 2}'), {}, "format version 2"),
+        (lambda folder: (folder / "checkpoint.json").write_text('{"format_version": 3}'), {}, "format version 3"),
         (None, {"extra_layer": nn.Linear(3, 3)}, r"6\.weight is \(3, 3\) in the model, but missing"),
         (None, {"optimizer": torch.optim.SGD}, "optimizer is AdamW, but this trainer's is SGD"),
         (None, {"scheduler": lambda optimizer: None}, "scheduler is MultiStepLR, but this trainer's is None"),

@@ -46,7 +46,7 @@ def run(session, inputs):
 
 
 @scenario(replicas=((2, 4), {"pipelined": False}), pipeline=((2, 4), {"pipelined": True}))
-def popart_sessions(folder, pipelined):
+def popart_sessions(folder, pipelined, sharded=None, optimizer=None):
     device, random = popart.DeviceManager().createCpuDevice(), np.random.default_rng(9)
     x, y = random.normal(size=(10, 4, 4, 3, 2, 4, 4)), random.integers(3, size=(10, 4, 4, 3), dtype=np.int32)
     builder, flat, _, logits = graph()
@@ -55,14 +55,17 @@ def popart_sessions(folder, pipelined):
         loss = builder.aiGraphcore.nllloss([builder.aiOnnx.softmax([logits]), labels])
     gradient = popart.reservedGradientPrefix()
     wanted = [loss, flat, gradient + flat, gradient + "kernel", "dense", "mean", popart.reservedAccumPrefix() + "dense"]
-    optimizer = popart.Adam(
+    optimizer = optimizer or popart.Adam(
         {"defaultEps": (1e-3, True)}, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(0.5)]
     )
     options = options_for(pipelined=pipelined, accumulation=4)
+    if sharded:
+        location = getattr(options, f"{sharded}TensorLocationSettings").location
+        location.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
     flow = popart.DataFlow(10, wanted)
     session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
     trained = run(session, {"x": x, "y": y})
-    path = folder / f"popart-{pipelined}-{collectives.world_group().size}.onnx"
+    path = folder / f"popart-{pipelined}-{sharded}-{collectives.world_group().size}.onnx"
     session.modelToHost(path)
 
     builder, _, _, logits = graph(training=False)

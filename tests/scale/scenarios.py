@@ -31,7 +31,7 @@ def rank():
 
 
 def load():
-    for name in ("on_torch", "on_split_modules", "on_ordinary_code", "on_keras", "on_onnx"):
+    for name in ("on_torch", "on_split_modules", "on_ordinary_code", "on_keras", "on_onnx", "on_sharding"):
         importlib.import_module(f"tests.scale.{name}")
     return importlib.import_module("tests.scale.scenarios").SCENARIOS
 

@@ -3,6 +3,8 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,10 +13,11 @@ from treadle.engine import hardware
 from treadle.engine.compile import GraphCache, flatten_with_signature
 from treadle.engine.core import KeyedRNG, Message, MicroBatch, Tensors, TrainState, copy_into, deliver, with_retries
 from treadle.engine.data import Outfeed
-from treadle.engine.distributed import Mesh
+from treadle.engine.distributed import GradientExchange, Mesh
 from treadle.engine.means import with_densities
 from treadle.engine.optim import Updater, run_grad_hooks
 from treadle.engine.pipelining import PipelineRunner
+from treadle.engine.sharding import Sharder
 from treadle.engine.step import (
     Accumulator,
     ForwardBackward,
@@ -27,6 +30,9 @@ from treadle.engine.step import (
 
 log = logging.getLogger("treadle")
 
+OVERLAPPING_DEVICES = {"cuda"}
+"""Where gradients are summed during the backward pass. On a CPU that would compete with the pass for the same cores."""
+
 
 class UpdateRunner:
     """Runs the updates of one execution. Each execution gets a new one, since user code may have changed the model."""
@@ -36,6 +42,7 @@ class UpdateRunner:
         step: ForwardBackward,
         train: GraphCache,
         pipeline: PipelineRunner | None,
+        sharder: Sharder | None,
         mesh: Mesh,
         train_state: TrainState,
         device: torch.device,
@@ -49,6 +56,12 @@ class UpdateRunner:
         self._spec = PassSpec(updater.optimizer.begin_execution(model.weights), outfeed.names, dynamic)
         if pipeline:
             pipeline.refresh_guards()
+        self._sharder = sharder
+        if sharder:
+            sharder.check(updater.optimizer)
+        # Batch norms that span processes have collectives of their own, whose order the exchange could upset.
+        self._overlaps = device.type in OVERLAPPING_DEVICES and not pipeline and mesh.replica_group.size > 1
+        self._overlaps &= plan.norm_group <= len(mesh.replicas)
         self._train_on_weights = train.bind(step, self._spec, None, model.weights)
         self._train_on_model = train.bind(step, self._spec, None, *model)
         self._unused_key = train_state.key(device)
@@ -81,6 +94,8 @@ class UpdateRunner:
         """
         model, updater = self._model, self._updater
         updater.optimizer.last_gradients = None
+        if self._sharder:
+            self._sharder.release()
         if updater.optimizer.needs_closure:
             return self._run_with_closure([*self._micro_steps(first, later)])
         if self._needs_accumulator or not self._mesh.is_full(first):
@@ -99,7 +114,7 @@ class UpdateRunner:
 
         if repeated:
             updater.optimizer.repeat_step(weights, result.gradients)
-        elif not updater.apply(weights, result.gradients, unscale, self._rounding, self._mesh.pipeline_group):
+        elif not self._apply(weights, result.gradients, unscale):
             self._count_skipped()
             result.new_state.clear()
 
@@ -118,6 +133,11 @@ class UpdateRunner:
         deferred = self._deferred_scores
         for parts in zip(*self._mesh.world.all_gather(deferred), strict=True) if deferred else ():
             self._outfeed.add_step(MicroStepOutput.merge(parts).take())
+
+    def _apply(self, weights: Tensors, gradients: Tensors, unscale: float) -> bool:
+        if self._sharder:
+            return self._sharder.apply(self._updater, self._spec.trained, gradients, unscale, self._rounding)
+        return self._updater.apply(weights, gradients, unscale, self._rounding, self._mesh.pipeline_group)
 
     def _end_update(self, messages: list[list[Message]]) -> None:
         """Count an update, and deliver each of its micro-steps' messages."""
@@ -214,12 +234,25 @@ class UpdateRunner:
         else:
             if losses:
                 losses.clear()
-            for work in self._passes(steps, accumulator):
-                accumulator.add(work, result := self._run_pass(work, accumulator, scale))
+            exchange = self._new_exchange()
+            for work in self._passes(steps, accumulator, exchange):
+                accumulator.add(work, result := self._run_pass(work, accumulator, scale, exchange))
                 if losses is not None:
                     losses += map(torch.mul, result.named["loss"], self._step.loss_weights(work.batches))
+            accumulator.exchanged = exchange.sums() if exchange else {}
         accumulator.finish(mesh, gather_named=self._deferred_scores is None)
         return accumulator
+
+    def _new_exchange(self) -> GradientExchange | None:
+        if self._sharder:
+            return self._sharder.exchange()
+        return (
+            GradientExchange(self._mesh.replica_group) if self._overlaps and not self._train.compiler.enabled else None
+        )
+
+    def _exchanges_in(self, step: int) -> bool:
+        """A sharded run sums each pass's gradients, to free them. Any other waits for an update's last micro-step."""
+        return bool(self._sharder) or step == self._plan.accumulation - 1
 
     def _feed_out(self, accumulator: Accumulator) -> None:
         if self._deferred_scores is not None:
@@ -234,23 +267,39 @@ class UpdateRunner:
         if self._pipeline:
             weights, gradients = self._pipeline.ownership.reduce_gradients(weights, gradients, self._updater.optimizer)
         else:
-            gradients = self._mesh.replica_group.all_reduce(gradients)
+            accumulator.gradients = self._mesh.replica_group.all_reduce(gradients)
+            accumulator.add_gradients(accumulator.exchanged)
+            gradients = {
+                name: accumulator.gradients[name] for name in self._spec.trained if name in accumulator.gradients
+            }
         # The passes may have divided the loss as for a full update, so correct that if the data ran out early.
         unscale = self._used_divisor / self._divisor(accumulator.samples, len(accumulator.outputs))
         return weights, PassResult(gradients, accumulator.new_state, accumulator.metric_state, {}, {}, []), unscale
 
-    def _passes(self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator) -> Iterator[PassInput]:
+    def _passes(
+        self, steps: Iterable[list[MicroBatch]], accumulator: Accumulator, exchange: GradientExchange | None = None
+    ) -> Iterator[PassInput]:
         for batches in steps:
             step = accumulator.begin_step()
             for first, group, sync_group in self._mesh.norm_groups(batches):
                 accumulator.samples += sum(batch.samples for batch in group)
                 yield PassInput(step, first, group, self._key(step, first - first % self._plan.norm_group), sync_group)
+            if exchange and self._exchanges_in(step):
+                accumulator.model(step)  # A process without a pass must first join the last step's collectives.
+                exchange.drain(accumulator.gradients)
             if self._feeds_out_early:
                 self._outfeed.add_step(accumulator.outputs[step].take())
 
-    def _run_pass(self, work: PassInput, accumulator: Accumulator, scale: Tensor) -> PassResult:
+    def _run_pass(
+        self, work: PassInput, accumulator: Accumulator, scale: Tensor, exchange: GradientExchange | None
+    ) -> PassResult:
         model = accumulator.model(work.step)
         varying = model.state, model.metric_state, work.batches, work.key, scale
+        if exchange and self._exchanges_in(work.step) and not self._train.compiler.enabled:
+            is_last = work.first + self._plan.norm_group >= self._mesh.replicas.stop
+            sink = partial(accumulator.send, exchange) if self._sharder or is_last else None
+            with self._sharder.training(exchange) if self._sharder else nullcontext():
+                return with_retries(self._step.train, self._spec, work.sync_group, model.weights, *varying, sink)
         full = self._mesh.is_full(work.batches)
         if full and work.sync_group is None:
             return with_retries(self._train_on_weights, *varying)

@@ -1,10 +1,11 @@
 """The ways to spread a plan's replicas and stages over processes."""
 
+import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.engine.plan import Plan, divisors
-from treadle.errors import DimensionError, join_or
+from treadle.errors import DimensionError, UnsupportedError, join_or
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Layout:
     @property
     def pipeline_size(self) -> int:
         return max(self.stage_ranks) + 1
+
+    @property
+    def allows_sharding(self) -> bool:
+        return self.pipeline_size == 1 or self.data_parallel_size == 1
 
 
 def layouts(plan: Plan, stages: int) -> dict[int, Layout]:
@@ -37,7 +42,20 @@ def layouts(plan: Plan, stages: int) -> dict[int, Layout]:
 def choose_layout(plan: Plan, stages: int, processes: int) -> Layout:
     if processes not in (fitting := layouts(plan, stages)):
         raise layout_error(plan, stages, processes, fitting)
+    if plan.shard != "none" and not fitting[processes].allows_sharding:
+        raise UnsupportedError(
+            f"shard={plan.shard!r} cannot split copies of the model that are pipelines of several processes; "
+            "use shard='none', or map all stages to device 0"
+        )
     return fitting[processes]
+
+
+def sharded_if_possible(plan: Plan, shard: str, stages: int, processes: int) -> Plan:
+    """Return the plan with `shard`, for Graphcore's options, which only save memory and so never refuse a layout."""
+    if shard != "none" and (layout := layouts(plan, stages).get(processes)) and not layout.allows_sharding:
+        logging.getLogger("treadle").warning("replicated tensor sharding has no effect on a pipeline of processes")
+        return plan
+    return replace(plan, shard=shard)
 
 
 def layout_error(plan: Plan, stages: int, processes: int, fitting: Iterable[int]) -> DimensionError:

@@ -26,13 +26,14 @@ from treadle.engine.core import (
     with_retries,
 )
 from treadle.engine.data import BatchAxis, Infeed, Outfeed, ShardFilter, Transfer
-from treadle.engine.distributed import SINGLE_PROCESS, Mesh, select_device
+from treadle.engine.distributed import SINGLE_PROCESS, Mesh, Shards, select_device
 from treadle.engine.execution import UpdateRunner
 from treadle.engine.inference import InferenceRunner
 from treadle.engine.means import Report, with_densities
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
 from treadle.engine.plan import Plan
+from treadle.engine.sharding import Sharder
 from treadle.engine.step import (
     INFERRED,
     Accumulator,
@@ -76,12 +77,19 @@ class Loop:
         step_plan = replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
         self._step = ForwardBackward(program, objective, step_plan)
         self.mesh = Mesh(plan, plan.stage_count if self._needs_split else len(self._step.stages))
+        self.sharder: Sharder | None = None
+        if plan.shard != "none" and self.mesh.replica_group.size > 1:
+            shards = Shards(self.mesh.replica_group, self._device)
+            self.sharder = Sharder(program, shards, self.compiler, pages_weights=plan.shard == "weights")
+        self._pages_weights = bool(self.sharder and self.sharder.pages_weights)
         self._set_up()
         world = self.mesh.world
         self.train_state = TrainState(world.from_rank_zero(torch.initial_seed) if plan.seed is None else plan.seed)
         hardware.warn_if_slow(self._dtypes.compute, self._device)
         if plan.check_numerics and plan.compile == "on":
             log.warning("the training step runs uncompiled: check_numerics inspects each layer's values")
+        if self._pages_weights and plan.compile == "on":
+            log.warning("the training step runs uncompiled: shard='weights' gathers each weight as it is used")
 
     def _set_up(self) -> None:
         program = self._program
@@ -91,11 +99,15 @@ class Loop:
         self._train = GraphCache(ForwardBackward.train, "the training step", self.compiler, guards, optional=optional)
         self._inference = InferenceRunner(self._step, self.compiler, self._device)
         self._pipeline = None if self._needs_split else self._make_pipeline()
-        program.place(self._device, self._dtypes.weights)
+        if self.sharder:
+            self.sharder.place(self._dtypes.weights)
+        else:
+            program.place(self._device, self._dtypes.weights)
         self.mesh.world.broadcast([*program.weights().values(), *program.state().values()])
 
     def refresh(self) -> None:
         """Adopt any layers that user code has added or replaced, such as a new head. They get rank 0's weights."""
+        self._restore_weights()
         if self._program.refresh():
             self._step = ForwardBackward(self._program, self._objective, self._step.plan)
             self._set_up()
@@ -145,9 +157,8 @@ class Loop:
         compiler.wait_for_infeed = infeed.wait_until_full
         hooked = self._objective.has_observer or any(map(has_grad_hooks, self._program.weights().values()))
         compiler.runs_user_code = hooked or not (infeed.in_memory and updater.optimizer.is_plain())
-        start = partial(
-            UpdateRunner, self._step, self._train, self._pipeline, self.mesh, self.train_state, self._device, updater
-        )
+        runners = self._step, self._train, self._pipeline, self.sharder
+        start = partial(UpdateRunner, *runners, self.mesh, self.train_state, self._device, updater)
         updates = start(outfeed)
         if self._step.needs_densities:  # Then an update starts by reading all of its data.
             infeed.read_further_ahead(self.plan.accumulation * self.plan.replicas)
@@ -175,7 +186,13 @@ class Loop:
             self.broadcast_weights(updater)
         return samples
 
+    def _restore_weights(self) -> None:
+        """Join any sharded weights. An execution does so at its end, unless an error ends it."""
+        if self.sharder:
+            self.sharder.restore()
+
     def broadcast_weights(self, updater: Updater) -> None:
+        self._restore_weights()
         if self._pipeline:
             self._pipeline.ownership.broadcast_weights(self._step.model(), updater.optimizer)
 
@@ -215,6 +232,7 @@ class Loop:
     def _run_inference(self, step: Sequence[MicroBatch], index: int, scored: bool) -> Accumulator:
         if self._needs_split:
             self._split(step[0])
+        self._restore_weights()
         model, local = self._step.model(), self.mesh.replicas
         accumulator = Accumulator(model, {}, SINGLE_PROCESS)
         key = partial(self.train_state.key, self._device, "inference", self.train_state.updates)
@@ -223,8 +241,10 @@ class Loop:
         if self._pipeline:
             self._pipeline.infer(passes, accumulator, model, scored=scored)
         else:
+            run = self._step.infer if self.sharder and self.sharder.has_weights_elsewhere() else self._inference.run
             for work in passes:
-                result = with_retries(self._inference.run, accumulator.model(0), *work.batches, work.key, scored)
+                with self.sharder.inference() if self.sharder else nullcontext():
+                    result = with_retries(run, accumulator.model(0), *work.batches, work.key, scored)
                 accumulator.add(work, result)
         accumulator.gather(self.mesh)
         return accumulator
@@ -235,7 +255,8 @@ class Loop:
 
     def survey(self, batch: MicroBatch) -> list[LayerCost]:
         self.compiler.wait_for_infeed()  # Undoing the trial pass must not undo the data source's random draws.
-        return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
+        with self.sharder.inference() if self.sharder else nullcontext():
+            return survey(self._program, self._objective, self.plan, batch, self.train_state.key(self._device))
 
     def _decide_on_compiling(self, planned: int | None) -> None:
         plan, state, compiler = self.plan, self.train_state, self.compiler
@@ -243,8 +264,9 @@ class Loop:
             state.auto_compiled |= policy.repays(state.updates_to_repay, state.updates, planned)
             state.auto_traced |= policy.repays(state.updates_to_repay_tracing, state.updates, planned)
         inductor = state.auto_compiled if plan.compile == "auto" else plan.compile == "on"
-        compiler.enabled = (inductor or (plan.compile == "auto" and state.auto_traced)) and not plan.check_numerics
-        compiler.inductor = inductor and self._has_compiler
+        eager = plan.check_numerics or self._pages_weights
+        compiler.enabled = (inductor or (plan.compile == "auto" and state.auto_traced)) and not eager
+        compiler.inductor = inductor and not self._pages_weights and self._has_compiler
 
     @cached_property
     def _has_compiler(self) -> bool:

@@ -18,6 +18,7 @@ PRECISIONS = {
 COMPILE_MODES = ("auto", "on", "off")
 REDUCTIONS = ("mean", "sum", "sum_replicas")
 SCHEDULES = ("grouped", "interleaved", "sequential")
+SHARD_MODES = ("none", "optimizer", "weights")
 MAX_REPLICAS = 1 << 20
 SUMMED_LOSS = "the loss has reduction='sum', but the plan averages micro-batches; use Plan(reduction='sum')"
 
@@ -46,6 +47,8 @@ class Plan:
         recompute: Keep only the inputs of each stage, and run it again for the backward pass.
         schedule: "grouped", "interleaved" or "sequential". In one process all three run the stages in turn.
         device_mapping: A device number for each stage. The default gives each stage its own.
+        shard: What the processes split among them, to save memory: "none", "optimizer" (its state and the gradients)
+            or "weights" (those too). It changes nothing on one process.
         compile: "on", "off", or "auto" to compile if the run is long enough to gain from it.
         updates_per_execution: Updates between two returns to the caller.
         prefetch: Micro-steps that the infeed reads ahead on its own thread. 0 reads on the caller's.
@@ -75,6 +78,7 @@ class Plan:
     recompute: bool = False
     schedule: str = "grouped"
     device_mapping: Sequence[int] = ()
+    shard: str = "none"
     compile: str = "auto"
     updates_per_execution: int = 32
     prefetch: int = 2
@@ -100,6 +104,7 @@ class Plan:
         self._check_choice("compile", COMPILE_MODES)
         self._check_choice("reduction", REDUCTIONS)
         self._check_choice("schedule", SCHEDULES)
+        self._check_choice("shard", SHARD_MODES)
         for name in ("stochastic_rounding", "check_numerics", "recompute", "overlap_copies", "cuda_graphs"):
             self._check_choice(name, (False, True))
         scale = self.loss_scale

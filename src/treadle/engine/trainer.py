@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from treadle.engine import checkpoint, hardware
 from treadle.engine.core import RESERVED_NAMES, FunctionObjective, Program, Score, Tensors, TrainState
 from treadle.engine.data import Infeed, Mode, Outfeed, Unlabelled, check_modes, count_samples, length_of
-from treadle.engine.distributed import write_on_rank_zero
+from treadle.engine.distributed import unsharded, write_on_rank_zero
 from treadle.engine.fitting import Fit, FitOptions, History, TrainerParts
 from treadle.engine.loop import Loop
 from treadle.engine.means import PooledScores
@@ -103,6 +103,8 @@ class Trainer:
         )
         if self._optimizer.needs_closure:
             _check_plan_for_closure(type(optimizers[0]).__name__, plan, loop.mesh.pipeline_group.size)
+        if loop.sharder:
+            loop.sharder.check(self._optimizer)
         self._updater = Updater(self._optimizer, LossScale.from_plan(plan.loss_scale))
         self._predictions = 0
         self._evaluated_at = 0
@@ -348,7 +350,11 @@ class Trainer:
             "compiler": self._loop.mesh.world.all_gather(self._loop.compiler.state_dict()),
             "extra": extra,
         }
-        write_on_rank_zero(lambda: checkpoint.write(Path(path), content))
+        if sharder := self._loop.sharder:
+            content["model"] |= {name: sharder.shards.distribute(x) for name, x in self._program.weights().items()}
+            checkpoint.write_sharded(Path(path), content, sharder.shards.group)
+        else:
+            write_on_rank_zero(lambda: checkpoint.write(Path(path), content))
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Resume from a checkpoint, and return its `extra`.
@@ -356,7 +362,10 @@ class Trainer:
         Raises:
             ValueError: The checkpoint is damaged, or is of another model or optimizer. The trainer is left unchanged.
         """
-        content = self._loop.mesh.world.from_rank_zero(lambda: checkpoint.read(Path(path)))
+        if sharder := self._loop.sharder:
+            content = checkpoint.read_sharded(Path(path), sharder.shards)
+        else:
+            content = self._loop.mesh.world.from_rank_zero(lambda: checkpoint.read(Path(path)))
         self._loop.refresh()
         own, saved = self._program.weights() | self._program.state(), content["model"]
         for name in own | saved:
@@ -366,7 +375,7 @@ class Trainer:
         self._optimizer.load_state_dict(content)
         with torch.no_grad():
             for name, tensor in own.items():
-                tensor.copy_(saved[name])
+                tensor.copy_(unsharded(saved.pop(name)))
         if (scale := self._updater.loss_scale) and scale.period and content["loss_scale"]:
             scale.value.copy_(content["loss_scale"]["value"])
             scale.streak.copy_(content["loss_scale"]["streak"])

@@ -53,11 +53,7 @@ CONFIG_HINTS: dict[str, dict[str, Any]] = {
 """The ignored fields of `IPUConfig` and their defaults, by section."""
 
 KEYWORD_HINTS: dict[str, tuple[str, ...]] = {
-    "set_gradient_accumulation_options": (
-        "offload_weight_update_variables",
-        "replicated_optimizer_state_sharding",
-        "use_v2_gradient_accumulation_optimizer",
-    ),
+    "set_gradient_accumulation_options": ("offload_weight_update_variables", "use_v2_gradient_accumulation_optimizer"),
     "set_pipelining_options": (
         "accumulate_outfeed",
         "backward_propagation_stages_poplar_options",
@@ -67,8 +63,6 @@ KEYWORD_HINTS: dict[str, tuple[str, ...]] = {
         "offload_weight_update_variables",
         "offload_weights",
         "recomputation_mode",
-        "replicated_optimizer_state_sharding",
-        "replicated_weight_sharding",
         "weight_update_poplar_options",
     ),
     "set_infeed_queue_options": ("prefetch_depth",),

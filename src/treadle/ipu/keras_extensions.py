@@ -3,13 +3,14 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import keras
 from keras import tree
 
+from treadle.engine.distributed import world_group
+from treadle.engine.layout import sharded_if_possible
 from treadle.engine.plan import Plan, check_device_mapping
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.ipu import config, stage_assignment
@@ -26,7 +27,7 @@ from treadle.keras.session import Setup
 
 log = logging.getLogger("treadle")
 
-_ASSET, _FORMAT_VERSION = "treadle_ipu.json", 1
+_ASSET, _FORMAT_VERSION = "treadle_ipu.json", 2
 
 
 class IPURunner(Runner):
@@ -83,7 +84,7 @@ class IPURunner(Runner):
             schedule=options.schedule,
             device_mapping=options.device_mapping,
         )
-        return Setup(plan, stages)
+        return Setup(sharded_if_possible(plan, options.shard, num_stages, world_group().size), stages)
 
     def set_gradient_accumulation_options(
         self,
@@ -92,12 +93,14 @@ class IPURunner(Runner):
         use_v2_gradient_accumulation_optimizer: bool = False,
         *,
         dtype: Any = None,
+        replicated_optimizer_state_sharding: bool | None = False,
         **hints: Any,
     ) -> None:
         """Configure gradient accumulation for a model without pipeline stages. Replicas' gradients are summed."""
         check_hints("set_gradient_accumulation_options", hints)
         steps, method = gradient_accumulation_steps_per_replica, gradient_accumulation_reduction_method
-        self._unpipelined = self._unpipelined.updated(steps, method, dtype)
+        shard = "optimizer" if replicated_optimizer_state_sharding else "none"
+        self._unpipelined = self._unpipelined.updated(steps, method, dtype, shard=shard)
 
     def set_pipelining_options(
         self,
@@ -108,6 +111,8 @@ class IPURunner(Runner):
         *,
         pipeline_schedule: Any = None,
         gradient_accumulation_dtype: Any = None,
+        replicated_optimizer_state_sharding: bool | None = False,
+        replicated_weight_sharding: bool | None = None,
         **hints: Any,
     ) -> None:
         """Configure gradient accumulation, the device mapping and the schedule for a model with pipeline stages."""
@@ -115,7 +120,9 @@ class IPURunner(Runner):
         parse_enum(RecomputationMode, hints.get("recomputation_mode") or "Auto", "recomputation_mode")
         steps, method = gradient_accumulation_steps_per_replica, gradient_accumulation_reduction_method
         dtype = gradient_accumulation_dtype
-        self._pipelined = self._pipelined.updated(steps, method, dtype, device_mapping, pipeline_schedule)
+        shard = "optimizer" if replicated_optimizer_state_sharding else "none"
+        shard = "weights" if replicated_weight_sharding else shard
+        self._pipelined = self._pipelined.updated(steps, method, dtype, device_mapping, pipeline_schedule, shard)
 
     def reset_accumulation_options(self) -> None:
         """Undo `set_gradient_accumulation_options` and `set_pipelining_options`. Graphcore has no such method."""
@@ -160,8 +167,9 @@ class IPURunner(Runner):
         self._call_model_hook("save_assets", folder)
         stages = self._stage_table or stage_assignment.table_from_blocks(self.model)
         if stages or not self._unpipelined == self._pipelined == AccumulationOptions():
-            options = {"plain": asdict(self._unpipelined), "pipelined": asdict(self._pipelined), "stages": stages}
-            Path(folder, _ASSET).write_text(json.dumps({"format_version": _FORMAT_VERSION} | options), encoding="utf-8")
+            options = {"plain": self._unpipelined.to_json(), "pipelined": self._pipelined.to_json(), "stages": stages}
+            version = 1 if self._unpipelined.shard == self._pipelined.shard == "none" else _FORMAT_VERSION
+            Path(folder, _ASSET).write_text(json.dumps({"format_version": version} | options), encoding="utf-8")
 
     def load_assets(self, folder: str | None) -> None:
         self._call_model_hook("load_assets", folder)

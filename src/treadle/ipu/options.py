@@ -1,7 +1,7 @@
 """The enums and argument checks behind a model's `set_…_options` methods."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import Enum, IntEnum
 from numbers import Integral
 from typing import Any, TypeVar
@@ -50,9 +50,10 @@ class AccumulationOptions:
     averaged: bool = False
     device_mapping: list[int] = field(default_factory=list)
     schedule: str = "grouped"
+    shard: str = "none"
 
     def updated(
-        self, steps: int | None, method: Any, dtype: Any, mapping: Any = None, schedule: Any = None
+        self, steps: int | None, method: Any, dtype: Any, mapping: Any = None, schedule: Any = None, shard: str = "none"
     ) -> "AccumulationOptions":
         """Return new settings. `steps` and `mapping` keep their old values if None; the others are always replaced."""
         if dtype is not None and keras.backend.standardize_dtype(dtype) != "float32":
@@ -64,4 +65,8 @@ class AccumulationOptions:
         checked = Plan(1, accumulation=1 if steps is None else steps, device_mapping=mapping, schedule=schedule)
         averaged = method is not GradientAccumulationReductionMethod.SUM
         devices = [int(device) for device in checked.device_mapping]
-        return AccumulationOptions(steps and checked.accumulation, averaged, devices, checked.schedule)
+        return AccumulationOptions(steps and checked.accumulation, averaged, devices, checked.schedule, shard)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without sharding, this is still format 1."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("shard", "none")}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from treadle.engine.compile import Compiler, GraphCache, StockGuards
 from treadle.engine.core import Guarded, Tensors
+from treadle.engine.distributed import Shards
 from treadle.engine.optim import LossScale, Optimizer, Updater, clip_factor
 from treadle.engine.plan import Plan
 from treadle.errors import InputError
@@ -81,6 +82,16 @@ class KerasOptimizer(Optimizer):
         # A learning rate schedule runs on the host, where it can branch. The graph takes the rate as a tensor.
         scheduled = not isinstance(optimizer._learning_rate, keras.Variable)
         self._apply_bound(ordered, keras.ops.convert_to_tensor(optimizer.learning_rate) if scheduled else None)
+
+    def step_shards(self, weights: Tensors, parts: Tensors, gradients: Tensors, unscale: float, shards: Shards) -> None:
+        pairs = [(self._trained[name], part) for name, part in parts.items()]
+        pairs += [(slot, shards.mirror(slot._value)) for slot in self._optimizer.variables if slot._value.ndim]
+        with ExitStack() as stack:
+            for variable, value in pairs:
+                stack.enter_context(_override(variable, "_value", value))
+                vars(variable)["_direct_assign"] = value.copy_  # Keras's own would split the value by its own layout.
+                stack.callback(vars(variable).pop, "_direct_assign")
+            self.step(weights, gradients, unscale)
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
         # A schedule may return a different dtype each time, so use `step`, which checks the graph's input dtypes.

@@ -282,6 +282,11 @@ def make_plan(recipe: Recipe) -> Plan:
         raise DimensionError(f"available-memory-proportion has {len(proportions)} values; give 1 or {2 * stages}")
     if recipe.auto_loss_scaling and recipe.loss_scaling:
         raise InputError("loss-scaling and auto-loss-scaling set the same thing; give one")
+    if recipe.shard == "weights" and _has_probe(recipe):
+        raise InputError(
+            "shard=weights cannot fit a linear probe, which runs the whole model in each process; "
+            "use --shard optimizer, or --linear-probe false"
+        )
     dynamic = recipe.auto_loss_scaling or (recipe.loss_scaling is None and recipe.precision.startswith("16."))
     forces_compile = recipe.compile == "auto" and (recipe.compile_only or recipe.mlperf_logging)
     return Plan(
@@ -300,6 +305,7 @@ def make_plan(recipe: Recipe) -> Plan:
         device_mapping=recipe.device_mapping,
         schedule=recipe.pipeline_schedule,
         recompute=recipe.recomputation,
+        shard=recipe.shard,
         overlap_copies=recipe.overlap_copies,
         cuda_graphs=recipe.cuda_graphs,
     )

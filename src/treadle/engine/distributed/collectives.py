@@ -112,19 +112,28 @@ class Group:
             parts = self.all_gather({key: tensors[key] for key in sparse if key in tensors})
             for key in sparse:
                 sums[key] = functools.reduce(torch.add, (p[key].to(specs[key].device_type) for p in parts if key in p))
-        pending = []
-        for bucket in make_buckets({key: spec for key, spec in specs.items() if not spec.sparse}):
-            buffer = FlatBuffer([specs[key] for key in bucket])
-            flat, dtype = buffer.pack([tensors.get(key) for key in bucket]), specs[bucket[0]].dtype
-            if flat.is_cpu and not (dtype in _GLOO_DTYPES or dtype.is_complex):
-                raise UnsupportedError(f"{bucket[0]} has dtype {dtype}, which gloo cannot sum; use int32 or float32")
-            with detect_lost_worker(flat.device.type):
-                pending.append(dist.all_reduce(flat.view(dtype), group=self.handle, async_op=True))
-            sums.update(zip(bucket, buffer.views(flat), strict=True))
-        with detect_lost_worker():
-            for work in pending:
-                work.wait()
+        dense, left = {key: spec for key, spec in specs.items() if not spec.sparse}, dict(tensors)
+        for wait in [self.start_all_reduce(left, {key: specs[key] for key in keys}) for keys in make_buckets(dense)]:
+            sums |= wait()
         return {key: sums[key] for key in specs}
+
+    def start_all_reduce(
+        self, tensors: dict[_Key, Tensor], specs: Mapping[_Key, TensorSpec]
+    ) -> Callable[[], dict[_Key, Tensor]]:
+        """Start to sum a bucket, popping those of its `tensors` that this rank has. Return a function that waits."""
+        buffer, (first, spec) = FlatBuffer(list(specs.values())), next(iter(specs.items()))
+        flat, dtype = buffer.pack([tensors.pop(key, None) for key in specs]), spec.dtype
+        if flat.is_cpu and not (dtype in _GLOO_DTYPES or dtype.is_complex):
+            raise UnsupportedError(f"{first} has dtype {dtype}, which gloo cannot sum; use int32 or float32")
+        with detect_lost_worker(flat.device.type):
+            work = dist.all_reduce(flat.view(dtype), group=self.handle, async_op=True)
+
+        def wait() -> dict[_Key, Tensor]:
+            with detect_lost_worker():
+                work.wait()
+            return dict(zip(specs, buffer.views(flat), strict=True))
+
+        return wait
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrite the tensors with those of rank `source`. They may be on different devices on each rank."""

@@ -138,7 +138,7 @@ class Fit(BaseEpochLoop[Trainable, _FitState]):
         self.ema.apply()
         if self._options.restores_best and self.state.best:
             if (directory := self._directory) is not None:
-                self._best = self._on_rank_zero(lambda: checkpoint.read(directory.best))["model"]
+                self._best = self._on_rank_zero(lambda: checkpoint.read(directory.best, "model"))
             with torch.no_grad():
                 for name, tensor in self._model_tensors().items():
                     tensor.copy_(self._best[name])
@@ -348,7 +348,7 @@ class Fit(BaseEpochLoop[Trainable, _FitState]):
     def _resume(self, folder: Path) -> None:
         """Return to the place in the data first, so that a refusal leaves the model as it was."""
         options, world = self._options, self._world
-        saved = self._on_rank_zero(lambda: checkpoint.read(folder)["extra"])
+        saved = self._on_rank_zero(lambda: checkpoint.read(folder, "extra"))
         state = _FitState(**saved["state"])
         if (begun := len(state.records) + state.in_epoch) > options.epochs:
             raise InputError(f"the run in {folder.parent} has reached epoch {begun}, but epochs={options.epochs}")

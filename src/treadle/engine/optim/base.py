@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import HALF_DTYPES, KeyedRNG, Tensors, has_grad_hooks, stored_values, upcast_to_float32
-from treadle.engine.distributed import Group
+from treadle.engine.distributed import Group, Shards
 from treadle.engine.optim.loss_scale import LossScale
+from treadle.errors import UnsupportedError
 
 
 class Optimizer(ABC):
@@ -36,6 +37,16 @@ class Optimizer(ABC):
     def step_with_closure(self, weights: Tensors, closure: Callable[[], tuple[Tensor, Tensors]]) -> None:
         """Update the weights. `closure` returns the loss and the gradients at their current values."""
         raise NotImplementedError
+
+    def check_shardable(self) -> None:  # noqa: B027
+        """Raise `UnsupportedError` if `step_shards` might not give the result of `step`."""
+
+    def step_shards(self, weights: Tensors, parts: Tensors, gradients: Tensors, unscale: float, shards: Shards) -> None:
+        """Like `step`, but update `parts`, the DTensors that stand in for the trained `weights`, and shard the state.
+
+        `gradients` are DTensors too, so a norm in a formula is that of the whole tensor. The compiler is paused.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot be sharded; use shard='none'")
 
     def is_plain(self) -> bool:
         """Return whether a step is known to run no user code, such as a scheduler or a hook."""
@@ -92,21 +103,22 @@ class Updater:
         gradients: Tensors,
         unscale: float,
         rounding: Callable[[str], KeyedRNG | None],
-        pipeline_group: Group,
+        group: Group,
+        step: Callable[[Tensors, Tensors, float], None] | None = None,
     ) -> bool:
-        """Unscale and step. With a loss scale, skip and return False if any stage has a non-finite gradient."""
-        unscale /= self.scale
+        """Unscale and step. With a loss scale, skip and return False if any of `group` has a non-finite gradient."""
+        unscale, step = unscale / self.scale, step or self.optimizer.step
         if self.loss_scale is not None:
-            finite = not pipeline_group.any(not _all_finite(gradients))
+            finite = not group.any(not _all_finite(gradients))
             self.loss_scale.record(finite)
             if not finite:
                 self.optimizer.skip()
                 return False
         if any(weights[name].dtype in HALF_DTYPES for name in gradients):
             with upcast_to_float32([weights[name] for name in gradients], map(rounding, gradients)):
-                self.optimizer.step(weights, *run_grad_hooks(weights, gradients, unscale))
+                step(weights, *run_grad_hooks(weights, gradients, unscale))
         else:
-            self.optimizer.step(weights, *run_grad_hooks(weights, gradients, unscale))
+            step(weights, *run_grad_hooks(weights, gradients, unscale))
         return True
 
 

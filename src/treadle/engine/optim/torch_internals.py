@@ -16,11 +16,14 @@ _STEP_COUNTS = WeakIdKeyDictionary()
 def can_bypass_step(optimizer: torch.optim.Optimizer) -> bool:
     """Return whether a compiled rule may replace `optimizer.step()`. It may not if there are step hooks to run."""
     try:
-        global_hooks = _MODULE._global_optimizer_pre_hooks or _MODULE._global_optimizer_post_hooks
-        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        return not (global_hooks or hooks) and _probe()
+        return not has_step_hooks(optimizer) and _probe()
     except AttributeError:
         return False
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    global_hooks = _MODULE._global_optimizer_pre_hooks or _MODULE._global_optimizer_post_hooks
+    return bool(global_hooks or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def fused_sgd_step(group: dict[str, Any], weights: list[Tensor], buffers: list[Tensor]) -> Callable[..., None] | None:

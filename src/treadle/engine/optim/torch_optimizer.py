@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile import BoundFunction, Compiler, GraphCache
-from treadle.engine.core import Tensors, has_grad_hooks, stored_values, upcast_to_float32, upload
-from treadle.engine.distributed import Group
+from treadle.engine.core import Tensors, has_grad_hooks, pytree, stored_values, upcast_to_float32, upload
+from treadle.engine.distributed import Group, Shards, is_dtensor, unsharded
 from treadle.engine.optim.base import Optimizer
 from treadle.engine.optim.rules import RULES, ParamGroup
 from treadle.engine.optim.schedulers import Schedulers
+from treadle.engine.optim.sharded import check_shardable, substituted
 from treadle.engine.optim.torch_internals import can_bypass_step, fused_sgd_step
 from treadle.errors import InputError, UnsupportedError
 
@@ -61,7 +62,8 @@ class TorchOptimizer(Optimizer):
         for optimizer in optimizers:
             if optimizer.state:
                 # Reload the state, which casts it to the weights' device and dtype, as those may just have changed.
-                _load(optimizer, optimizer.state_dict())
+                # An earlier trainer may have sharded it, for another plan.
+                _load(optimizer, pytree.tree_map_only(Tensor, unsharded, optimizer.state_dict()))
 
     def begin_execution(self, weights: Tensors) -> list[str]:
         if not self._optimizers:
@@ -92,6 +94,9 @@ class TorchOptimizer(Optimizer):
         if self.last_gradients is None:
             return
         (weights, gradients, unscale), self.last_gradients = self.last_gradients, None
+        if any(map(is_dtensor, gradients.values())):  # No process has a whole gradient to leave.
+            self._grad_norm = unsharded(self._norm(gradients)) * unscale
+            return
         gradients = gradients if unscale == 1 else {name: gradient * unscale for name, gradient in gradients.items()}
         self._grad_norm = gradients if self._clip_norm is None else self._norm(gradients)
         for name, gradient in self._clip(gradients).items():
@@ -124,6 +129,19 @@ class TorchOptimizer(Optimizer):
                 self._keep_fused_step([weights[name] for name in gradients])
             self._step_schedulers()
             self._clear_grads()
+        self.last_gradients = weights, gradients, unscale
+
+    def check_shardable(self) -> None:
+        for optimizer in self._optimizers:
+            check_shardable(optimizer)
+
+    def step_shards(self, weights: Tensors, parts: Tensors, gradients: Tensors, unscale: float, shards: Shards) -> None:
+        with substituted(self._optimizers, {weights[name]: part for name, part in parts.items()}, shards):
+            self._set_grads(parts, gradients, unscale)
+            for optimizer in self._optimizers:
+                optimizer.step()
+            self._clear_grads()
+        self._step_schedulers()
         self.last_gradients = weights, gradients, unscale
 
     def repeat_step(self, weights: Tensors, gradients: Tensors) -> None:
@@ -197,7 +215,7 @@ class TorchOptimizer(Optimizer):
             # Restore each slot's memory format: checkpoints are contiguous, but fused optimizers need the weight's.
             for weight, slots in optimizer.state.items():
                 for name, value in slots.items():
-                    if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
+                    if type(value) is Tensor and value.ndim and value.shape == weight.shape:
                         slots[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
         for scheduler, state in zip(self.schedulers.all, as_list(saved["scheduler"]), strict=True):
             scheduler.load_state_dict(state)

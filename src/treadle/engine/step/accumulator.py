@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import Message, MicroBatch, PooledNorm, Tensors, address_of, sink_at, tensors_in
-from treadle.engine.distributed import Group, Mesh, SyncGroup
+from treadle.engine.distributed import GradientExchange, Group, Mesh, SyncGroup
 from treadle.engine.means import Report, on_host
-from treadle.engine.step.forward_backward import ModelTensors, PassResult
+from treadle.engine.step.forward_backward import ModelTensors, PassResult, with_strides_of
 from treadle.engine.step.running_stats import RunningStats
 from treadle.errors import InputError
 
@@ -56,6 +56,8 @@ class Accumulator:
         self._model = model
         self.statistics = [RunningStats(model.state, pooled_norms, replica_group) for _ in range(parts)]
         self.gradients: Tensors = {}
+        self.exchanged: Tensors = {}
+        """The gradients that a `GradientExchange` has already summed over the processes."""
         self.new_state: Tensors = {}
         self.metric_state: Tensors = {}
         self.local_named: list[MicroStepOutput] = []
@@ -90,6 +92,14 @@ class Accumulator:
         for name in list(gradients):
             gradient = gradients.pop(name)
             self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
+
+    def send(self, exchange: GradientExchange, name: str, gradient: Tensor) -> None:
+        """A `GradientSink`. It passes a gradient on with those of earlier passes, or keeps it if it is not accepted."""
+        if not exchange.sharded or not exchange.accepts(gradient):
+            gradient = with_strides_of(self._model.weights[name], gradient)
+        self.add_gradients({name: gradient})
+        if exchange.accepts(self.gradients[name]):
+            exchange.add(name, self.gradients.pop(name))
 
     def add_named(self, work: PassInput, named: Mapping[str, Sequence[Any]], messages: Sequence[Message] = ()) -> None:
         output = self.outputs[work.step]

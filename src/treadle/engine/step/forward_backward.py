@@ -5,7 +5,7 @@ The loss is computed for each replica's slice separately. Nothing here has side 
 run eagerly or be traced for compilation.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -42,10 +42,13 @@ from treadle.engine.step.gradients import differentiate
 from treadle.engine.step.norm_groups import concatenate, split
 from treadle.engine.step.recompute import Recomputation
 from treadle.engine.step.running_stats import RunningStats
+from treadle.engine.step.torch_internals import disable_dispatch_modes, disable_torch_function
 from treadle.errors import InputError
 
 Named = dict[str, list[Any]]
 """Outfeed tensors by name, each a list with one value for each replica of a norm group."""
+GradientSink = Callable[[str, Tensor], None]
+"""Takes a weight's name and gradient during the backward pass. If it is called again for a weight, the parts add."""
 INFERRED = "inferred"
 """The key under which `PassResult.named` holds an inference result: (sample count, the output or its scores)."""
 
@@ -113,10 +116,12 @@ class ForwardBackward:
         group: Sequence[MicroBatch],
         key: Tensor,
         scale: Tensor,
+        sink: GradientSink | None = None,
     ) -> PassResult:
         """Run a training pass on `scale` times the sum of the replicas' losses, weighted by sample count for "mean".
 
-        The arguments that change least often come first, for `GraphCache.bind`.
+        The arguments that change least often come first, for `GraphCache.bind`. The result lacks the gradients that
+        went to `sink`, which only an eager pass can have.
         """
         if group[0].densities is not None:
             group = [cloned(batch) for batch in group]  # The update may be run again, and a layer may work in place.
@@ -127,7 +132,7 @@ class ForwardBackward:
             with self.rng_context(frame):
                 output = self.forward(self.inputs(group), frame, range(len(self.stages)), sync_group=sync_group)
                 loss, named = self.score(group, output, frame, spec)
-            gradients, _ = self.backward([loss * scale], None, frame, spec)
+            gradients, _ = self.backward([loss * scale], None, frame, spec, sink=sink)
         return self.result(frame, group, named, gradients)
 
     def infer(
@@ -248,6 +253,7 @@ class ForwardBackward:
         frame: Frame,
         spec: PassSpec,
         received: Sequence[Tensor] = (),
+        sink: GradientSink | None = None,
     ) -> tuple[Tensors, list[Tensor | None]]:
         """Return the gradients of the weights and of `received`. Those of `frame.retained` go to `frame.named`."""
         weights = {name: frame.weights[name] for name in spec.trained}
@@ -255,11 +261,18 @@ class ForwardBackward:
         if grad_outputs is not None:
             grad_outputs = [g for x, g in zip(outputs, grad_outputs, strict=True) if x.requires_grad]
             outputs = [x for x in outputs if x.requires_grad]
+        retained = set(map(id, frame.retained.values()))
+        sinks = {
+            index: partial(_send, sink, name)
+            for index, (name, weight) in enumerate(weights.items())
+            if sink and id(weight) not in retained
+        }
         with frame.rng if frame.rng.used else nullcontext():
-            flat = differentiate(outputs, grad_outputs, sources, frame.weights.values()) if sources and outputs else ()
+            every = frame.weights.values()
+            flat = differentiate(outputs, grad_outputs, sources, every, sinks) if sources and outputs else ()
         grads = iter(flat)
         gradients = {
-            name: _with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient).detach()
+            name: with_strides_of(weight, gradient.float() if gradient.dtype in HALF_DTYPES else gradient).detach()
             for name, weight in weights.items()
             if (gradient := next(grads, None)) is not None
         }
@@ -311,7 +324,12 @@ class ForwardBackward:
         return scores
 
 
-def _with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
+def _send(sink: GradientSink, name: str, gradient: Tensor) -> None:
+    with disable_dispatch_modes(), disable_torch_function():
+        sink(name, (gradient.float() if gradient.dtype in HALF_DTYPES else gradient).detach())
+
+
+def with_strides_of(weight: Tensor, gradient: Tensor) -> Tensor:
     """Return `gradient` with its weight's strides, because fused optimizers walk both in memory order."""
     if gradient.is_sparse or gradient.stride() == weight.stride():
         return gradient

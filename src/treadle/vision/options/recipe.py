@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
-from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES
+from treadle.engine.plan import COMPILE_MODES, PRECISIONS, SCHEDULES, SHARD_MODES
 from treadle.errors import InputError, join_or, nearest_option
 from treadle.vision.data.catalog import DATASETS
 from treadle.vision.data.dataset import TASKS, TaskName
@@ -256,6 +256,9 @@ class Recipe(values.Options):
         LAYOUT, "grouped", "The pipeline schedule: grouped (GPipe), interleaved (1F1B) or sequential.", "NAME"
     )
     recomputation: bool = _option(LAYOUT, False, "Save memory by recomputing each stage in the backward pass.")
+    shard: Annotated[str, one_of(*SHARD_MODES)] = _option(
+        LAYOUT, "none", "What the processes split among them, to save memory: none, optimizer or weights.", "WHAT"
+    )
     overlap_copies: bool = _option(LAYOUT, False, "Copy images to the GPU through pinned memory, during the step.")
     cuda_graphs: bool = _option(LAYOUT, False, "Replay the compiled step as CUDA graphs.")
 

@@ -4,7 +4,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
@@ -122,7 +122,10 @@ class EpochLoop(BaseEpochLoop[Trainer, History]):
 
     def warm_up(self, loaders: Loaders) -> None:
         """Trigger compilation by running one update, then restore the state from before it."""
-        with tempfile.TemporaryDirectory() as scratch:
+        with ExitStack() as stack:
+            # A sharded run's processes all write, so the folder must be on the disk that they share.
+            place = self._directory.path if self._job.plan.shard != "none" else None
+            scratch = self._on_rank_zero(lambda: stack.enter_context(tempfile.TemporaryDirectory(dir=place)))
             self.trainer.save(scratch)
             self.trainer.run(loaders.batches(range(1)))
             self.trainer.load(scratch)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.engine.distributed import unsharded
 from treadle.engine.optim import (
     Operands,
     RuleOptimizer,
@@ -120,7 +121,8 @@ class Muon(RuleOptimizer):
             return
         [velocity], (lr, beta, decay_factor, l2), axis = slots, scalars, -1 if outputs_last else 0
         gradient = add_l2(gradient, weight, l2)
-        update = momentum(velocity.copy_(momentum(velocity, gradient, beta)), gradient, beta).movedim(axis, 0)
+        update = unsharded(momentum(velocity.copy_(momentum(velocity, gradient, beta)), gradient, beta))
+        update = update.movedim(axis, 0)
         matrix = orthogonalise(update.flatten(1))
         step = (matrix * (0.2 * max(matrix.shape) ** 0.5 * lr)).reshape(update.shape).movedim(0, axis)
         decay_weight_(weight, decay_factor).sub_(step)

@@ -1,0 +1,4 @@
+"""`Plan.shard`: splitting the gradients, the optimizer's state and the weights over the copies of the model."""
+
+from treadle.engine.sharding import storage
+from treadle.engine.sharding.sharder import Sharder
