@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from onnx import ModelProto, helper
@@ -65,6 +66,7 @@ class HostWeights:
         self.tensors = dict(self._downloaded)
         model, rest = copy.deepcopy(self._proto), dict(self.tensors)
         # Drop what the session was loaded with and has not downloaded, because it no longer goes with the weights.
+        entries: Any
         for entries in model.graph.initializer, model.graph.input:
             for index in reversed([i for i, entry in enumerate(entries) if entry.name in self._not_transferred]):
                 del entries[index]

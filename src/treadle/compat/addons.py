@@ -8,8 +8,8 @@ import torch
 from keras import layers
 from torch import Tensor
 
-from treadle.compat.keras2.patching import ArgumentMap
 from treadle.compat.names import provide
+from treadle.compat.patching import ArgumentMap
 from treadle.keras.optimizers import SGDW
 
 provide(SGDW, "tensorflow_addons.optimizers.SGDW")

@@ -56,7 +56,8 @@ def function(func: Callable[..., Any] | None = None, input_signature: Any = None
         if input_signature is not None:
             args, kwargs = _apply_signature(func, input_signature, args, kwargs)
         args, kwargs = tuple(map(_to_tensors, args)), {name: _to_tensors(value) for name, value in kwargs.items()}
-        leaves, structure = optree.tree_flatten([args, kwargs])  # type: ignore[arg-type]
+        arguments: Any = [args, kwargs]
+        leaves, structure = optree.tree_flatten(arguments)
         key = structure, *(_trace_key(leaf, any_shape=input_signature is not None) for leaf in leaves)
         if key not in traces:
             traces[key] = Trace(func, "a tf.function")

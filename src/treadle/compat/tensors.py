@@ -15,8 +15,8 @@ from keras.src.backend.torch.ops.core import get_device
 from torch import Tensor
 
 from treadle.compat.dtypes import TensorShape, TensorSpec, as_dtype, to_torch
-from treadle.compat.keras2.patching import is_script
 from treadle.compat.names import export, provide
+from treadle.compat.patching import is_script
 from treadle.errors import DimensionError
 
 provide(Tensor, "tf.Tensor")

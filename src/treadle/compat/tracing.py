@@ -15,7 +15,7 @@ import keras
 import numpy as np
 from torch import Tensor
 
-from treadle.compat.keras2.patching import Function, is_script, monkeypatch
+from treadle.compat.patching import Function, is_script, monkeypatch
 from treadle.errors import UnsupportedError
 
 _CONSTANTS = (int, float, str, np.generic, np.ndarray, Tensor)

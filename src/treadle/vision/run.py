@@ -16,7 +16,7 @@ from treadle import files
 from treadle.engine import hardware
 from treadle.engine.distributed import world_group
 from treadle.engine.fitting import Diverged
-from treadle.engine.sharding import storage
+from treadle.engine.sharding import check_shared
 from treadle.errors import InputError
 from treadle.vision import provenance
 from treadle.vision.audit import in_run
@@ -108,7 +108,7 @@ class Run:
         with ExitStack() as stack, self._decoders:
             self._on_rank_zero(lambda: stack.enter_context(self._directory.opened(job, resume=resume)))
             if job.plan.shard != "none":
-                storage.check_shared(self._directory.path, self._world)
+                check_shared(self._directory.path, self._world)
             stack.enter_context(self._errors_with_advice())
             self._on_rank_zero(lambda: self._write_start_files(resume=resume))
             try:

@@ -7,7 +7,7 @@ from keras import callbacks
 from keras.src.callbacks.monitor_callback import MonitorCallback
 from keras.src.utils import io_utils
 
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch
 
 ArgumentMap(renamed={"on_batch_begin": "on_train_batch_begin", "on_batch_end": "on_train_batch_end"}).patch(
     callbacks.LambdaCallback

@@ -10,7 +10,7 @@ from keras.src.backend.torch.optimizers import torch_adagrad, torch_nadam, torch
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
-from treadle.compat.keras2.patching import Function, monkeypatch
+from treadle.compat.patching import Function, monkeypatch
 from treadle.keras.optimizers import SGDW
 
 _SLOTS = {

@@ -12,9 +12,9 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.layers.regularization.spatial_dropout import BaseSpatialDropout
 
 from treadle.compat import seeds
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
 from treadle.compat.ops.nn import KERAS_ACTIVATIONS, SAVED_AS, dropout
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.replicas.collectives import norm_group_size
 from treadle.engine.distributed import active_sync_mode
 from treadle.errors import DimensionError, UnsupportedError

@@ -15,8 +15,8 @@ from keras.src.losses import losses as losses_module
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from torch import Tensor
 
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export, provide
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.tensors import convert, snapshot
 from treadle.keras import lowerings
 

@@ -6,7 +6,7 @@ from typing import Any
 from keras import layers, ops
 from keras.src.layers.merging.base_merge import Merge
 
-from treadle.compat.keras2.patching import Function, monkeypatch
+from treadle.compat.patching import Function, monkeypatch
 
 
 def _unmasked(x: Any) -> Any:

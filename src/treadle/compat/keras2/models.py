@@ -15,8 +15,8 @@ from keras.src.utils.python_utils import is_default
 
 from treadle.compat import seeds
 from treadle.compat.dataset import Dataset
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import export
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch
 from treadle.engine.data import length_of
 from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.ipu.keras_extensions import IPURunner

@@ -11,8 +11,8 @@ from keras.optimizers import LossScaleOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch, patch_for_scripts
 from treadle.compat.names import PORTING, export
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch, patch_for_scripts
 from treadle.compat.replicas.gradients import aggregated, sum_over_replicas
 from treadle.compat.tape import GradientTape, differentiate
 from treadle.compat.tensors import convert

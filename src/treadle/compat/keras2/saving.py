@@ -13,8 +13,8 @@ from keras.src.utils import io_utils
 from keras.src.utils.module_utils import h5py
 
 from treadle.compat.keras2.formulas import slots_of
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import PORTING, provide
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch
 from treadle.errors import UnsupportedError
 
 _HDF5_SUFFIXES = (".h5", ".hdf5")

@@ -7,7 +7,7 @@ import keras
 from keras import tree
 
 from treadle.compat.dtypes import TensorShape
-from treadle.compat.keras2.patching import LIBRARIES, Function, monkeypatch, patch_for_scripts
+from treadle.compat.patching import LIBRARIES, Function, monkeypatch, patch_for_scripts
 
 
 def _with_tensor_shapes(method: Function) -> Function:

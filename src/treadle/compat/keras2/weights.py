@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.variables import Variable
 
-from treadle.compat.keras2.patching import Function, monkeypatch, patch_for_scripts
+from treadle.compat.patching import Function, monkeypatch, patch_for_scripts
 from treadle.errors import DimensionError
 
 _SEQUENTIAL_NAMES: set[str] = set()

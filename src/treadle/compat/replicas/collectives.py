@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from torch import Tensor
 
-from treadle.compat.keras2.patching import Function, monkeypatch
 from treadle.compat.names import find, provide
+from treadle.compat.patching import Function, monkeypatch
 from treadle.compat.replicas.lockstep import running_replica
 from treadle.compat.tensors import convert
 from treadle.errors import DimensionError, InputError, UnsupportedError

@@ -10,7 +10,7 @@ import torch
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from torch import Tensor
 
-from treadle.compat.keras2.patching import Function, monkeypatch
+from treadle.compat.patching import Function, monkeypatch
 from treadle.compat.replicas.lockstep import running_replica
 
 _AGGREGATED = ContextVar("gradients are aggregated", default=False)

@@ -7,8 +7,8 @@ import keras
 import torch
 from keras.src.trainers.trainer import BaseTrainer
 
-from treadle.compat.keras2.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.names import find, provide
+from treadle.compat.patching import ArgumentMap, Function, monkeypatch
 from treadle.compat.replicas.collectives import replica_count
 from treadle.compat.replicas.gradients import aggregated, sum_over_replicas
 from treadle.compat.tape import GradientTape
@@ -113,13 +113,14 @@ ArgumentMap(order=("opt", "num_mini_batches", *_HINTS, "dtype", "reduction_metho
 )
 
 _IPU = "tensorflow.python.ipu"
-for _module, _classes in {
+_CLASSES_BY_MODULE: dict[str, list[type]] = {
     "cross_replica_optimizer": [CrossReplicaOptimizer],
     "gradient_accumulation_optimizer": [
         *(GradientAccumulationOptimizer, CrossReplicaGradientAccumulationOptimizer),
         *(GradientAccumulationOptimizerV2, CrossReplicaGradientAccumulationOptimizerV2),
     ],
-}.items():
+}
+for _module, _classes in _CLASSES_BY_MODULE.items():
     for _class in _classes:
         provide(_class, f"{_IPU}.optimizers.{_class.__name__}", f"{_IPU}.optimizers.{_module}.{_class.__name__}")
     provide(find(f"{_IPU}.optimizers.{_module}"), f"{_IPU}.{_module}")

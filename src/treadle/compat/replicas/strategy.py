@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import tree
 
-from treadle.compat.keras2.patching import Function, monkeypatch
+from treadle.compat.patching import Function, monkeypatch
 from treadle.compat.replicas.lockstep import current_replica, run_replicas, running_replica
 from treadle.compat.replicas.variables import ReplicaVariables
 from treadle.compat.tensors import convert

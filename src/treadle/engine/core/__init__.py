@@ -1,6 +1,5 @@
 """The interfaces that front ends implement (`Program`, `Objective`), and the types that the whole engine shares."""
 
-from treadle.engine.core.backend_flags import backend_flags
 from treadle.engine.core.calls import is_in_place, name_of, tensor_arguments
 from treadle.engine.core.frame import Frame, Message, Moments, Receiver, active_frame, address_of, deliver, sink_at
 from treadle.engine.core.numerics import NumericsChecks, check_state
@@ -29,6 +28,7 @@ from treadle.engine.core.tensors import (
     tensors_in,
     upload,
 )
+from treadle.engine.core.torch_flags import backend_flags
 from treadle.engine.core.torch_internals import (
     TorchDispatchMode,
     foreach_copy,

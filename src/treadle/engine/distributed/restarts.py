@@ -7,13 +7,13 @@ tell the attempts apart: each host counts only the failures that it saw itself, 
 import time
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 _STARTS = "treadle/starts"
 _POLL_SECONDS = 0.05
 
 
-def agree_on_attempt(store: dist.Store, size: int, timeout: timedelta) -> int:
+def agree_on_attempt(store: Store, size: int, timeout: timedelta) -> int:
     """Wait for `size` live processes, and return the number of processes that have ever started, which names them.
 
     Each process votes for that number, and votes again whenever it rises. A process that has died cannot vote for the

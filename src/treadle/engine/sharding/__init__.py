@@ -2,3 +2,4 @@
 
 from treadle.engine.sharding import storage
 from treadle.engine.sharding.sharder import Sharder
+from treadle.engine.sharding.storage import check_shared

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from treadle.vision.audit.findings import Finding
 from treadle.vision.data.dataset import Dataset, Labels
+from treadle.vision.data.lists.corrections import Action
 from treadle.vision.data.splits.sampling import Indices
 
 Floats = NDArray[np.floating[Any]]
@@ -61,7 +62,7 @@ class LabelNoise(ABC):
         for i in np.flatnonzero(wrong.max(1) >= _MIN_LISTED):
             suggestion, is_likelier, detail = self._suggest(outputs[i], labels[i], wrong[i])
             if not np.array_equal(suggestion, labels[i]):
-                action = "auto" if is_likelier else "keep"
+                action: Action = "auto" if is_likelier else "keep"
                 yield Finding("label", int(rows[i]), float(wrong[i].max()), detail, action, suggestion)
 
     @abstractmethod
@@ -76,8 +77,8 @@ class LabelNoise(ABC):
 
 
 def fit(data: Dataset, outputs: Floats, labels: Labels) -> LabelNoise:
-    kind = {"single-label": _Classes, "multi-label": _Flags, "regression": _Numbers}[data.task]
-    return kind(data, outputs, labels)
+    kinds: dict[str, type[LabelNoise]] = {"single-label": _Classes, "multi-label": _Flags, "regression": _Numbers}
+    return kinds[data.task](data, outputs, labels)
 
 
 class _Classes(LabelNoise):

@@ -81,7 +81,7 @@ def _of_mean(changes: NDArray[np.float64]) -> Difference | None:
 def _of_macro_f1(first: Scores, second: Scores) -> Difference | None:
     """A percentile bootstrap, in which both models get the same resamples of the images."""
     count, generator = len(first.true), np.random.default_rng(0)
-    terms = [np.float32([x.true & x.predicted, x.true != x.predicted]) for x in (first, second)]
+    terms = [np.array([x.true & x.predicted, x.true != x.predicted], np.float32) for x in (first, second)]
     if count < 2 or not all(each.any() for each in terms):
         return None
     rows = min(max(_WEIGHTS_AT_ONCE // count, 1), _RESAMPLES)

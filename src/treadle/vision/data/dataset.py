@@ -41,7 +41,7 @@ def is_small(shape: Sequence[int]) -> bool:
 
 def differ(labels: Labels, others: Labels) -> NDArray[np.bool_]:
     """Return which images have another label in `others`."""
-    return np.asarray(labels != others).any(tuple(range(1, labels.ndim)))
+    return np.asarray((labels != others).any(tuple(range(1, labels.ndim))))
 
 
 @dataclass(frozen=True, slots=True)

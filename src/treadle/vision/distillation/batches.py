@@ -59,7 +59,7 @@ class TaughtBatches:
         for repeat, group in itertools.groupby(self.views.updates, lambda update: update // distinct):
             updates = [update % distinct for update in group]
             views = replace(self.views, updates=range(updates[0], updates[-1] + 1))
-            with Infeed(views, lambda batch: MicroBatch(*batch, len(batch[0])), 2 * plan.replicas, reads) as infeed:
+            with Infeed(views, lambda x: MicroBatch(x[0], x[1], len(x[0])), 2 * plan.replicas, reads) as infeed:
                 for key, batch in zip(itertools.product(updates, range(per_update)), infeed, strict=True):
                     if not batch.samples:  # Another process reads it.
                         yield None

@@ -35,7 +35,7 @@ class Sources:
     def __init__(self, job: Job) -> None:
         assert job.recipe.teacher
         with teacher_file(job.recipe.teacher).open("rb") as file:
-            self._digests = {"teacher": hashlib.file_digest(file, xxh3_128).hexdigest()}  # type: ignore[arg-type]
+            self._digests = {"teacher": hashlib.file_digest(file, xxh3_128).hexdigest()}
         self._images: ImageSet | None = None
         self._notes: list[str] = []
         if job.recipe.unlabelled:

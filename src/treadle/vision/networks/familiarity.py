@@ -45,11 +45,11 @@ class Gaussian(NamedTuple):
         x = (unit - unit.mean(0)) / math.sqrt(len(unit))
         few = len(x) < x.shape[1]  # With fewer images than features, decompose the smaller Gram matrix.
         values, vectors = np.linalg.eigh(x @ x.T if few else x.T @ x)
-        rank = min(rank, np.count_nonzero(values > _MIN_VARIANCE))
+        rank = min(rank, int(np.count_nonzero(values > _MIN_VARIANCE)))
         noise = max(values[: len(values) - rank].sum(), _MIN_VARIANCE) / (x.shape[1] - rank)
         values, vectors = values[len(values) - rank :], vectors[:, len(values) - rank :]
         axes = (x.T @ vectors / np.sqrt(values) if few else vectors).T
-        return cls(*(each.astype(np.float32) for each in (unit.mean(0), axes, values)), float(noise))
+        return cls(unit.mean(0).astype(np.float32), axes.astype(np.float32), values.astype(np.float32), float(noise))
 
     def squared_distances(self, features: Features) -> Features:
         centred = _unit(features[:, : len(self.mean)]) - self.mean

@@ -1,4 +1,4 @@
-"""Helpers that patch Keras's functions, and translate their Keras 2 arguments to Keras 3's."""
+"""Helpers that patch a library's functions, and translate Keras 2's arguments to Keras 3's."""
 
 import functools
 import inspect
