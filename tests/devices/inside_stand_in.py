@@ -249,6 +249,31 @@ def changed_through_a_view(output, target):
     return F.cross_entropy(output, copied)
 
 
+def made_and_changed_through_a_view(output, target):
+    mask = torch.ones(4, device=target.device)
+    mask.view(-1).masked_fill_(target < 0, 0)
+    return (output.square().sum(1) * mask).sum() / mask.sum()
+
+
+def changed_through_a_view_like_the_output(output, target):
+    copied = target.clone()
+    copied.view_as(output[:, 0]).masked_fill_(target == 2, -100)
+    return F.cross_entropy(output, copied)
+
+
+def counted_by_its_bits(output, target):
+    kept = target.float().view(torch.int32) > 2
+    return treadle.batch_mean((output.square().sum(1) * kept).sum(), kept.sum())
+
+
+def clamped_mean(output, target):
+    return F.cross_entropy(output, target).clamp(min=1.2)
+
+
+def largest_mean(output, target):
+    return torch.stack([F.cross_entropy(output, target), F.cross_entropy(-output, target)]).max()
+
+
 def root_of_a_mean(output, target):
     return F.cross_entropy(output, target).sqrt()
 
@@ -287,6 +312,11 @@ def test_a_count_that_follows_from_the_data_is_never_read(loss, layout, use, str
         weighted_by_its_count,
         counted_by_the_model,
         changed_through_a_view,
+        made_and_changed_through_a_view,
+        changed_through_a_view_like_the_output,
+        counted_by_its_bits,
+        clamped_mean,
+        largest_mean,
         root_of_a_mean,
         DriftingWeights(CLASS_WEIGHTS),
     ],
@@ -294,6 +324,22 @@ def test_a_count_that_follows_from_the_data_is_never_read(loss, layout, use, str
 def test_any_other_count_is_read_and_gives_the_result_of_the_cpu(loss, use):
     plan = Plan(4, accumulation=2, compile="off", seed=0)
     assert_close(*on_both(use, functools.partial(train_counted, loss, plan)))
+
+
+def test_a_models_own_count_covers_its_whole_norm_group(use):
+    class Penalised(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y + F.mse_loss(y, torch.zeros(y.shape, device=y.device))
+
+    def run(_):
+        torch.manual_seed(0)
+        model, plan = Penalised(3, 3), Plan(4, replicas=2, norm_group=2, compile="off")
+        batches = [(torch.randn(4, 3), torch.randn(4, 3)) for _ in range(6)]
+        Trainer(model, F.mse_loss, torch.optim.SGD(model.parameters(), 0.1), plan).run(batches)
+        return [weight.detach().cpu() for weight in model.parameters()]
+
+    assert_close(*on_both(use, run))
 
 
 def test_float64_falls_back_to_the_cpu_unless_the_device_was_asked_for():

@@ -26,6 +26,11 @@ def test_backward_hooks_and_post_accumulate_grad_hooks_are_the_tables_that_autog
     assert calls == ["before", "after"]
 
 
+def test_base_is_the_tensor_behind_any_chain_of_views():
+    x = torch.ones(2, 2)
+    assert torch_internals.base_of(x[0].view(1, 2)) is torch_internals.base_of(x) is x
+
+
 def test_are_functorch_transforms_active():
     seen = []
     torch.vmap(lambda x: seen.append(torch_internals.in_function_transform()) or x)(torch.ones(1))

@@ -72,6 +72,8 @@ def two_branches(output, y):
     return tokens(output, y, ignore_index=-100)
 
 
+FLOOR = 1.1
+"""Some micro-batches' losses are above it, and some below."""
 LOSSES = {
     "ignore_index": tokens,
     "class weights": lambda output, y: tokens(output, y, weight=CLASS_WEIGHTS),
@@ -94,6 +96,9 @@ LOSSES = {
     "a masked sum": lambda o, y: -(o[..., 0] * (y >= 0)).sum() * 2 / (y >= 0).double().sum(),
     "weighted by its count": lambda o, y: tokens(o, y).nan_to_num() * (y >= 0).sum() / len(y),
     "a root": lambda o, y: F.mse_loss(o[y >= 0], torch.ones_like(o)[y >= 0]).sqrt() + o.mean(),
+    "a floor": lambda o, y: tokens(o, y).clamp(min=FLOOR),
+    "the larger of two": lambda o, y: torch.maximum(tokens(o, y), tokens(-o, y)),
+    "a choice": lambda o, y: torch.where((mean := tokens(o, y)) > FLOOR, mean, mean / 4),
     "focal": lambda o, y: (1 - (-(mean := tokens(o, y))).exp()) ** 2 * mean,
     "samples by chunk": lambda o, y: torch.stack(
         [tokens(a, b.abs() % 3, weight=CLASS_WEIGHTS) for a, b in zip(o.chunk(len(o)), y.chunk(len(y)), strict=True)]

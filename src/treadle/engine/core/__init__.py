@@ -31,6 +31,7 @@ from treadle.engine.core.tensors import (
 from treadle.engine.core.torch_flags import backend_flags
 from treadle.engine.core.torch_internals import (
     TorchDispatchMode,
+    base_of,
     foreach_copy,
     has_grad_hooks,
     in_function_transform,

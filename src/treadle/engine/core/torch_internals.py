@@ -25,6 +25,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def active_dispatch_modes() -> list[Any]:
     """Return this thread's dispatch modes, innermost last. Autograd's threads inherit those of the caller."""
     return _get_current_dispatch_mode_stack()

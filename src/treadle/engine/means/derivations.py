@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.core import name_of, pytree
+from treadle.engine.means.formulas import Formula
 from treadle.engine.means.pooling import IN_REENTRANT_CHECKPOINT, UNUSED, Mean, Numbers, Report, pool
 from treadle.engine.means.provenance import Recipe
 
@@ -31,7 +32,7 @@ def count_derivation(recipe: Recipe) -> str | None:
     return _digest(recipe, lambda _, tensor: id(tensor))
 
 
-def slope_derivation(formula: Recipe) -> str | None:
+def slope_derivation(formula: Formula) -> str | None:
     """Return a text that is equal for two linear formulas only if their slopes are. A tensor may only be added."""
 
     def term(function: Any, tensor: Tensor) -> object:
@@ -39,7 +40,7 @@ def slope_derivation(formula: Recipe) -> str | None:
             raise _Unknown
         return _plain(tensor.shape)
 
-    return _digest(formula, term)
+    return None if formula.piecewise_in else _digest(formula.recipe, term)
 
 
 def confirm(reports: Sequence[Report], predicted: Mapping[str, str | None]) -> bool:

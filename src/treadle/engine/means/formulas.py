@@ -1,6 +1,6 @@
 """Records how a score follows from the means in it, so that it can be computed again from other values of them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from treadle.engine.core import is_in_place, name_of, pytree, tensor_arguments
-from treadle.engine.means.provenance import Recipe
+from treadle.engine.means.provenance import Recipe, sources_of
+
+_COMPARISONS = {"ge", "gt", "le", "lt", "greater", "greater_equal", "less", "less_equal"}
+_PIECEWISE = {
+    *_COMPARISONS,
+    *("clamp", "clamp_max", "clamp_min", "clip", "max", "min", "maximum", "minimum", "amax", "amin", "fmax", "fmin"),
+    *("median", "msort"),
+}
+"""Autograd takes their slopes for constants, although the operands' values choose them."""
 
 
 class Formula(NamedTuple):
@@ -17,6 +25,7 @@ class Formula(NamedTuple):
     recipe: Recipe
     scalar: bool
     """Whether every step gave a scalar. If not, the formula may be a part of the model."""
+    piecewise_in: frozenset[Hashable] = frozenset()
 
     def slopes(self, means: Mapping[Any, Tensor]) -> dict[Any, tuple[Tensor, bool]]:
         """For each mean that the formula uses, return the derivative, and whether that depends on any mean."""
@@ -25,7 +34,11 @@ class Formula(NamedTuple):
             if not (value := self.recipe.run(leaves, {})).requires_grad:
                 return {}
             slopes = torch.autograd.grad(value.sum(), [*leaves.values()], create_graph=True, allow_unused=True)
-        return {key: (x.detach(), x.requires_grad) for key, x in zip(leaves, slopes, strict=True) if x is not None}
+        return {
+            key: (x.detach(), x.requires_grad or (self.scalar and key in self.piecewise_in))
+            for key, x in zip(leaves, slopes, strict=True)
+            if x is not None
+        }
 
 
 class Formulas:
@@ -54,11 +67,15 @@ class Formulas:
             arguments = pytree.tree_map_only(Tensor, self._operand, (args, kwargs))  # Before any change in place.
         result, name = function(*args, **kwargs), name_of(function)
         changed = args[0] if is_in_place(function) else result
-        if name in ("item", "__float__"):
+        if name in ("item", "__float__") and isinstance(result, float):
             self._numbers[id(result)] = result, inputs[0]
-        elif isinstance(changed, Tensor) and changed.is_floating_point():
+        elif isinstance(changed, Tensor) and (
+            changed.is_floating_point() or (name.strip("_") in _COMPARISONS and not changed.ndim)
+        ):
             recipe = inputs[0].recipe if name in ("detach", "detach_", "data") else Recipe(function, arguments)
-            self._of[changed] = Formula(recipe, not changed.ndim and all(each.scalar for each in inputs))
+            pieces = [sources_of(recipe)] if name.strip("_") in _PIECEWISE else [each.piecewise_in for each in inputs]
+            scalar = not changed.ndim and all(each.scalar for each in inputs)
+            self._of[changed] = Formula(recipe, scalar, frozenset[Hashable]().union(*pieces))
         return result
 
     def _operand(self, tensor: Tensor) -> Recipe | Tensor:

@@ -125,10 +125,12 @@ class MeanInterceptor(TorchFunctionMode):
             mean = Mean(seen.site, nonlinear, formula is None or formula.scalar, numbers)
             if new_state is None or numbers.is_cpu:
                 return mean
-            recipe = seen.recipe if sources_of(seen.recipe).isdisjoint(unstable()) else None
+            # A replay counts each micro-batch alone, but the model counts a whole norm group.
+            is_joined = replica is None and len(self._batches) > 1
+            recipe = seen.recipe if not is_joined and sources_of(seen.recipe).isdisjoint(unstable()) else None
             return mean._replace(
                 count_derivation=count_derivation(recipe) if recipe else None,
-                slope_derivation=slope_derivation(formula.recipe) if formula else UNUSED,
+                slope_derivation=slope_derivation(formula) if formula else UNUSED,
             )
 
         return [

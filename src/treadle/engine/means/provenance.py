@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.engine.core import is_in_place, name_of, pytree, tensor_arguments
+from treadle.engine.core import base_of, is_in_place, name_of, pytree, tensor_arguments
 
 _MOVES_FIRST_AXIS = {"T", "mT", "t", "transpose", "swapaxes", "permute", "movedim", "moveaxis", "stack"}
 _AXIS_POSITIONS = {"unbind": 1, "select": 1, "narrow": 1, "split": 2, "chunk": 2, "tensor_split": 2}
@@ -36,17 +36,20 @@ class Recipe:
 
 
 def sources_of(recipe: Recipe | Tensor | None) -> set[Hashable]:
-    """Return the keys of a recipe's sources, and ("outside", id) for each tensor from outside the pass."""
+    """Return the keys of a recipe's sources, its calls such as `torch.ones`, and ("outside", id) for other tensors."""
     found, seen, pending = set[Hashable](), set[Recipe](), [recipe]
     while pending:
         if isinstance(item := pending.pop(), Tensor):
-            found.add(("outside", id(item)))
+            found.add(("outside", id(base_of(item))))
         elif isinstance(item, Recipe) and item not in seen:
             seen.add(item)
             if item.function is None:
                 found.add(item.arguments)
             else:
-                pending += pytree.tree_leaves(item.arguments)
+                operands = [x for x in pytree.tree_leaves(item.arguments) if isinstance(x, (Recipe, Tensor))]
+                pending += operands
+                if not operands:
+                    found.add(item)
     return found
 
 
@@ -90,7 +93,8 @@ class Provenance:
         """Note the origin of a torch function's results."""
         name = name_of(function)
         if "out" in kwargs or name == "__set__" or kwargs.get("inplace") or is_in_place(function):
-            self.written += [self._last_recipe(x) for x in tensor_arguments([kwargs.get("out", args[:1])])]
+            for tensor in tensor_arguments([kwargs.get("out", args[:1])]):
+                self.written += self._last_recipe(tensor), self._last_recipe(base_of(tensor))
         result = args[0] if name == "__setitem__" else result
         several = isinstance(result, (tuple, list))
         results = [(i, x) for i, x in enumerate(result if several else [result]) if isinstance(x, Tensor)]
@@ -104,7 +108,7 @@ class Provenance:
             return
         recipe = None
         if all(origin.recipe is not None for origin in origins) and not kwargs.get("generator") and "out" not in kwargs:
-            if name in ("view", "reshape") and not several and result.ndim == 1:
+            if name in ("view", "reshape") and not several and result.ndim == 1 and result.dtype == args[0].dtype:
                 function, args, kwargs = torch.flatten, args[:1], {}  # Without the length, which differs among batches.
             arguments = pytree.tree_map_only(Tensor, lambda tensor: self.of(tensor).recipe, (args, kwargs))
             recipe = Recipe(function, arguments)
