@@ -75,6 +75,7 @@ def test_images_that_the_run_holds_out_keep_their_labels_and_dropped_ones_stay_o
     [
         "\ufeffMy audit\r\n\r\nPath;Problem;Label;Suggestion;Action\r\n007\\000.png;label;7;'=a; RELABEL \r\n;;;;\r\n",
         "action\tsuggestion\tpath\nrelabel\t=A\t./007/000.png\n",
+        "File name,Class,Checked by\n007/000.png,=a,me\n",
         "path,label\nodd/007/000.png,=a\n",
         HEADER + "007/000.png,label,007,-b,auto\n007/000.png,conflict,007,=a,relabel\n007/000.png,leak,007,,keep\n",
     ],
@@ -117,6 +118,48 @@ def test_labels_and_numbers_are_corrected(photos, task, cells, row, expected):
         photos / "list.csv", f"{HEADER}red/000.png,label,{row},relabel\n", task=task, **{"label-column": "a,b"}
     )
     assert changes(job) == {"red/000.png": expected}
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"), [(["1.250", "2,5"], ["1250", "2.5"]), (["-3,125", "2,5"], ["-3.125", "2.5"])]
+)
+def test_the_whole_column_decides_the_decimal_mark(photos, cells, expected):
+    (photos / "list.csv").write_text("path,a\n" + "".join(f"red/{i:03}.png,{i}\n" for i in range(12)))
+    text = "path;label\n" + "".join(f"red/{i:03}.png;{cell}\n" for i, cell in enumerate(cells))
+    assert [*changes(job_for(photos / "list.csv", text, task="regression")).values()] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,label,probability,p(blue)\nred/000.png,blue,0.9,0.9", "has a model's predictions"),
+        ("path,labels,p(blue)\nred/000.png,blue,0.9", "has a model's predictions"),
+        ("path,label,New label\nred/000.png,red,blue", "has the columns label and New label"),
+    ],
+)
+def test_a_list_whose_labels_are_not_the_users_new_ones_is_refused(photos, text, message):
+    with pytest.raises(InputError, match=message):
+        job_for(photos, text)
+
+
+def test_the_edited_table_of_evaluate_is_taken(photos):
+    text = "path,label,prediction,probability,loss\nred/000.png,blue,green,0.9,3\nred/001.png,red,green,0.9,3"
+    assert changes(job_for(photos, text)) == {"red/000.png": "blue"}
+
+
+def test_dropping_the_second_listing_of_a_file_keeps_the_first(photos):
+    listed = [f"{name}/00{i}.png,{name},{'train' if i < 3 else 'val'}" for name in ("red", "blue") for i in range(4)]
+    twice = ["red/000.png,red,val", "blue/000.png,blue,train"]
+    (photos / "list.csv").write_text("\n".join(["path,label,split", *listed, *twice]))
+    rows = "red/000.png,leak,drop,red/000.png\nblue/000.png,duplicate,drop,blue/000.png"
+    data = job_for(photos / "list.csv", f"path,problem,action,other\n{rows}").data
+    assert sorted([*data.paths("train"), *data.paths("validation")]) == sorted(x.split(",")[0] for x in listed)
+
+
+def test_a_file_that_is_gone_matters_only_if_its_row_would_change_the_run(photos):
+    assert not changes(job_for(photos, HEADER + "red/a.png,unreadable,red,,drop\nred/b.png,duplicate,red,,keep"))
+    with pytest.raises(InputError, match="is not an image"):
+        job_for(photos, HEADER + "red/b.png,duplicate,red,,drop")
 
 
 def test_a_file_without_rows_changes_nothing_and_one_among_the_images_is_no_list_of_labels(photos):
