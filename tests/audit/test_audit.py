@@ -129,16 +129,49 @@ def test_planted_errors_come_first_and_are_mended(task):
         outputs, labels = truth + generator.normal(0, 0.15, (400, 4)), truth.copy()
         labels[wrong, 1] = (truth[wrong, 1] + 5) % 10
     data = pool_of(task, labels, 4).data
-    found = [
-        x
-        for x in label_noise.fit(data, outputs, labels).findings(outputs, labels, np.arange(400))
-        if x.action == "auto"
-    ]
+    found, clean = (
+        [x for x in label_noise.fit(data, outputs, each).findings(outputs, each, np.arange(400)) if x.score > 0.5]
+        for each in (labels, truth)
+    )
     assert [x.row for x in found] == wrong.tolist()
+    assert {x.action for x in found} == {"keep" if task == "regression" else "auto"}
     assert np.array_equal([x.suggestion for x in found], truth[wrong])
-    assert not [
-        x for x in label_noise.fit(data, outputs, truth).findings(outputs, truth, np.arange(400)) if x.action == "auto"
-    ]
+    assert not clean
+
+
+@pytest.mark.parametrize("task", ["single-label", "multi-label", "regression"])
+def test_right_labels_that_the_model_cannot_foresee_are_seldom_auto(task):
+    generator = np.random.default_rng(0)
+    outputs = 2 * generator.normal(size=(1000, 4))
+    if task == "single-label":
+        labels = (outputs + generator.gumbel(size=outputs.shape)).argmax(1)
+    elif task == "multi-label":
+        labels = (outputs + generator.logistic(size=outputs.shape) > 0).astype(np.uint8)
+    else:  # Like prices, whose errors grow with them.
+        outputs, labels = np.exp(outputs / 2), np.exp(outputs / 2 + generator.normal(0, 0.3, outputs.shape))
+    noise = label_noise.fit(pool_of(task, labels, 4).data, outputs, labels)
+    scores = [x.score for x in noise.findings(outputs, labels, np.arange(1000)) if x.action == "auto"]
+    assert len(scores) <= 5
+    assert min(scores, default=1) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("task", "cells", "odd"),
+    [("regression", ["0,0", "1,0", "2,0"], "20,0"), ("multi-label", ["0,0", "0,1", "1,1"], "1,0")],
+)
+def test_a_label_that_no_other_image_has_is_judged(photos, backbone, task, cells, odd):
+    paths = [path.relative_to(photos).as_posix() for path in sorted(photos.glob("*/*"))]
+    rows = [f"{path},{odd if path == 'red/003.png' else cells[index // 12]}" for index, path in enumerate(paths)]
+    (photos / "list.csv").write_text("\n".join(["path,a,b", *rows]))
+    found = findings(photos / "list.csv", "--weights", backbone, "--task", task, "--label-column", "a,b")
+    assert next(x["path"] for x in found if x["problem"] == "label") == "red/003.png"
+
+
+@pytest.mark.long
+def test_an_onnx_file_is_refused_as_the_weights(photos, capsys):
+    assert treadle("export", Path(__file__).parents[1] / "stored/format-2", "--to", "model.onnx") == 0
+    assert treadle("audit", photos, "--weights", "model.onnx") == 2
+    assert "model.onnx cannot be used for an audit" in capsys.readouterr().err
 
 
 def test_a_class_that_the_model_has_not_learnt_is_not_relabelled_unasked():

@@ -8,6 +8,7 @@ from typing import cast
 from torch import Tensor
 
 from treadle.engine import hardware
+from treadle.errors import UnsupportedError
 from treadle.vision import provenance
 from treadle.vision.data.dataset import Dataset, ImageSet, is_small
 from treadle.vision.data.loading.decode_pool import DecodePool
@@ -40,6 +41,11 @@ class Backbone:
         self.lineage = provenance.starting_lineage(Recipe.from_options(options), data)
         job = make_job(options, lambda: hardware.fastest_precision(device), base, data)
         self.network = network = loading.build(job)
+        if network.linear_head() is None:
+            raise UnsupportedError(
+                f"weights={job.recipe.weights} cannot be used for an audit, since it is an ONNX file or does not end "
+                "in a linear layer; leave it out, or name a pretrained model or another run"
+            )
         network.card = (cards := resize_modes.candidates(job, network))[0]
         if not has_one_class and (job.folds != NO_FOLD).any():  # The run would choose its resize mode in this way.
             listener = cast(ProgressListener, SimpleNamespace(on_features=progress))

@@ -73,7 +73,7 @@ class LabelNoise(ABC):
 
     @abstractmethod
     def _suggest(self, outputs: Floats, label: Any, wrong: Floats) -> tuple[Any, bool, str]:
-        """Return one image's likeliest other label, whether that is likelier than its own, and an explanation."""
+        """Return one image's likeliest other label, whether to train on it unreviewed, and an explanation."""
 
 
 def fit(data: Dataset, outputs: Floats, labels: Labels) -> LabelNoise:
@@ -134,7 +134,8 @@ class _Numbers(LabelNoise):
         rounded = [*map(round, outputs.clip(self._low, self._high).tolist(), digits)]
         sizes = np.abs(label - outputs) / self._error
         parts = (f"{self._names[i]} is off by {sizes[i]:.1f} times the mean error" for i in np.flatnonzero(changed))
-        return np.where(changed, rounded, label) + 0.0, bool(wrong.max() > 0.5), ", ".join(parts)
+        # A rare value that is right is as far from its prediction as a wrong one, so only the user can tell.
+        return np.where(changed, rounded, label) + 0.0, False, ", ".join(parts)
 
 
 def _softmax(logits: Floats) -> Floats:

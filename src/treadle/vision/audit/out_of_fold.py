@@ -32,6 +32,8 @@ class Judge:
         self.sample = np.sort(balanced_order(self._strata, images.digests, seed)[:PROBE_IMAGES])
         if images.groups is None:
             self.folds = assign_folds(self._strata, images.copy_keys, _FOLDS, seed)
+            if pool.data.task != "single-label":  # A label that is alone in its stratum is among the likeliest errors.
+                self.folds[self.folds == NO_FOLD] = 0
         else:
             self.folds = grouped.Units(images).folds(_FOLDS, seed, np.zeros(len(images), np.int64))
         in_sample = self.folds[self.sample]
