@@ -155,7 +155,10 @@ def test_heat_maps_of_images_with_one_name_are_all_kept(probe, root):
     np.testing.assert_array_equal([Image.open(row["heat_map"]) for row in rows], api.load(probe).heat_maps(paths))
 
 
-@pytest.mark.parametrize("flags", ["--top-k 0", "--threshold 95", "--threshold nan", "--order best"])
+@pytest.mark.parametrize(
+    "flags", ["--top-k 0", "--threshold 95", "--threshold nan", "--order best", "--heat-maps file"]
+)
 def test_a_bad_value_is_refused_by_name(flags, probe, root, capsys):
+    Path("file").touch()
     assert treadle("predict", probe, root / "stripes", *flags.split()) == 2
     assert flags.split()[0] in capsys.readouterr().err

@@ -21,6 +21,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--top-k {arguments.top_k} is not valid; give 1 or more")
     if arguments.threshold is not None and not 0 <= arguments.threshold <= 1:
         raise InputError(f"--threshold {arguments.threshold:g} is not a probability; give a number from 0 to 1")
+    folder = Path(arguments.heat_maps).expanduser() if arguments.heat_maps else None
+    if folder and folder.is_file():
+        raise InputError(f"--heat-maps {arguments.heat_maps} is a file; name a folder for the pictures")
     model, others = model_file(arguments), list[str]()
     paths = [path for name in arguments.paths for path in _image_paths(name, others)]
     if others:
@@ -40,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     rows: Iterable[Row] = itertools.starmap(Row, predictor.predict(paths, on_unreadable))
     if arguments.order == "uncertainty":
         rows = sorted(rows, key=lambda row: _certainty(row, predictor))
-    if arguments.heat_maps:
-        rows = [*_with_heat_maps([*rows], predictor, Path(arguments.heat_maps).expanduser())]
+    if folder:
+        rows = [*_with_heat_maps([*rows], predictor, folder)]
     printer = Printer(predictor.card, arguments.top_k, arguments.threshold, heat_maps=bool(arguments.heat_maps))
     printer.print(arguments.format, rows, paths)
     if skipped:
