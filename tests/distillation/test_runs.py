@@ -17,6 +17,7 @@ import yaml
 from PIL import Image
 
 import treadle
+from tests.audit.pictures import write_copy, write_pictures
 from tests.cli.commands import printed, summary, train
 from tests.distillation import models
 from tests.transfer.backbones import save_backbone, write_photos
@@ -181,6 +182,40 @@ def test_a_student_inherits_the_split_and_counts_what_it_learned_from_as_trained
         treadle.load("run").evaluate("more")
 
 
+def test_near_copies_of_held_out_images_and_dropped_images_do_not_return_as_unlabelled(capsys):
+    write_pictures(Path("pictures"), 8)
+    write_pictures(Path("others"), 2, seed=1)
+    shutil.rmtree("teacher")
+    assert train("pictures", *TEACHER, "--image-size", 16, "--run-dir", "teacher") == 0
+    held, (dropped, trained, *_) = images_of("teacher", "validation"), images_of("teacher", "train")
+    for number, path in enumerate([*held, trained]):
+        write_copy(f"pictures/{path}", f"others/{number}.jpg")
+    shutil.copy(f"pictures/{dropped}", "others")
+    Path("fixes.csv").write_text(f"path,action\n{dropped},drop\n")
+    # Without validation, the run does not score the teacher's held-out images, but `evaluate` may.
+    for run, flags in {"scored": [], "unscored": ["--validation", "false", "--max-images", 9]}.items():
+        flags += ["--unlabelled", "others", "--corrections", "fixes.csv", "--image-size", 16, "--epochs", 1]
+        capsys.readouterr()
+        assert distil(run, *flags, data="pictures") == 0
+        text = capsys.readouterr().out
+        assert "unlabelled: 7 images" in text
+        assert f"{len(held)} unlabelled images are left out, since they are copies of held-out images" in text
+        assert "1 unlabelled images are left out, since the corrections drop them" in text
+
+
+@pytest.mark.parametrize("task", ["single-label", "multi-label"])
+def test_the_student_learns_the_calibrated_probabilities_that_the_teacher_predicts(task):
+    shutil.rmtree("teacher")
+    with mock.patch("treadle.vision.scoring.calibration.fit_temperature", return_value=2.5):
+        assert train("photos", *TEACHER, "--task", task, "--run-dir", "teacher") == 0
+    with mock.patch.object(Teacher, "targets", autospec=True, side_effect=Teacher.targets) as targets:
+        assert distil("run", "--task", task, "--epochs", 1) == 0
+    paths = sorted(Path("more").glob("*/*"))
+    logits = targets.call_args[0][0].targets(torch.tensor(np.stack([Image.open(path) for path in paths])))[:, :3]
+    expected = [[*answer.probabilities.values()] for answer in treadle.load("teacher").predict(paths)]
+    np.testing.assert_allclose(logits.softmax(1) if task == "single-label" else logits.sigmoid(), expected, atol=1e-5)
+
+
 def test_unlabelled_images_of_a_held_out_group_are_left_out(capsys):
     grouped = ["--group-pattern", r"(\d+)\.png"]
     shutil.rmtree("teacher")
@@ -290,5 +325,7 @@ def test_two_processes_and_a_compiled_step_give_the_weights_of_one_process():
     command = [sys.executable, "-m", "treadle", "train", "photos", "--teacher", "teacher", *STUDENT, *flags]
     trusting = {**os.environ, "XDG_CACHE_HOME": str(Path("home").absolute())}
     shutil.copytree("cache", "home/treadle")
-    subprocess.run([*map(str, command), "--processes", "2", "--run-dir", "two"], check=True, env=trusting)
-    assert_same_weights("two", "one", 1e-5)
+    for shard in ("none", "weights"):
+        layout = ["--processes", "2", "--shard", shard, "--run-dir", shard]
+        subprocess.run([*map(str, command), *layout], check=True, env=trusting)
+        assert_same_weights(shard, "one", 1e-5)

@@ -107,9 +107,10 @@ class Teacher:
         return x.contiguous()
 
     def _in_students_units(self, outputs: Tensor) -> Tensor:
+        """Calibrate logits, or restate standardised targets by the student's means and standard deviations."""
         own, student = self._network.card, self._student
         if own.task != "regression":
-            return outputs
+            return outputs / own.temperature
         mean, std = (np.array(values)[self._columns] for values in (own.target_mean, own.target_std))
         scale, offset = std / student.target_std, (mean - student.target_mean) / student.target_std
         return outputs * outputs.new_tensor(scale) + outputs.new_tensor(offset)

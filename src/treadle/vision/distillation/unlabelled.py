@@ -13,8 +13,9 @@ from treadle.vision.data.formats import folders
 from treadle.vision.data.loading import decode
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.reader import ImageReader
+from treadle.vision.data.similarity import near_copies
 from treadle.vision.data.splits.identity import with_digests
-from treadle.vision.data.splits.split import TRAIN
+from treadle.vision.data.splits.split import DROPPED, TRAIN, VALIDATION
 from treadle.vision.job import Job
 
 _CHECKED_SIDE = 32
@@ -35,12 +36,14 @@ def find(job: Job, folder: Path) -> tuple[ImageSet, list[str]]:
 
     # Every image that does not train is protected, since `evaluate` may score it even if this run does not.
     held = [source.sets[name].select(uses != TRAIN) for name, uses in job.split.uses.items() if name != "train"]
-    held += filter(None, [job.data.validation] * job.split.holds_out)
+    is_held = (job.split.uses["train"] == VALIDATION) | np.isin(source.training.digests, job.inherited.held_out)
+    held.append(source.training.select(is_held))
     digests = _as_stored(images, source)
     held_digests = np.concatenate([job.inherited.held_out, *(each.digests for each in held)])
     reasons = {
         "they are labelled training images": np.isin(digests, job.data.training.digests),
-        "they are copies of held-out images": np.isin(digests, held_digests),
+        "they are copies of held-out images": np.isin(digests, held_digests) | _near_copies(own, images, held),
+        "the corrections drop them": np.isin(digests, job.split.digests(DROPPED)),
         "their groups are held out": _share_groups(images, held),
     }
     notes, kept = [], np.ones(len(images), bool)
@@ -90,6 +93,15 @@ def _as_stored(images: ImageSet, data: Dataset) -> NDArray[np.uint64]:
         reader = ImageReader(images, decode.Preprocessing(data.training.items.shape[1:]), decoders)
         pixels = ImageSet(reader.read(np.arange(len(images))), images.labels)
     return with_digests(replace(data, training=pixels, validation=None, test=None)).training.digests
+
+
+def _near_copies(data: Dataset, images: ImageSet, held: list[ImageSet]) -> NDArray[np.bool_]:
+    """Return which of `images` are resized or recompressed copies of an image in `held`."""
+    if not (images and any(held)):
+        return np.zeros(len(images), bool)
+    both = joined(images, *held)
+    keys = near_copies.with_keys(data, replace(both, labels=np.zeros_like(both.labels))).copy_keys
+    return np.isin(keys[: len(images)], keys[len(images) :])
 
 
 def _share_groups(images: ImageSet, held: list[ImageSet]) -> NDArray[np.bool_]:
