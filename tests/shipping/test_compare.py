@@ -11,6 +11,8 @@ import pytest
 from sklearn.metrics import f1_score
 
 import treadle
+from tests.audit.pictures import write_copy, write_pictures
+from tests.distillation import models
 from treadle.cli.main import main
 from treadle.vision.comparison import paired
 from treadle.vision.scoring.metrics import METRICS
@@ -31,6 +33,10 @@ def printed(capsys):
 
 def rows_of(text):
     return [*csv.DictReader(io.StringIO(text))]
+
+
+def copy_as_new(source, target):
+    shutil.copy(source, Path(target).with_suffix(".new.png"))
 
 
 def two_models(task, generator, count):
@@ -87,6 +93,26 @@ def test_runs_are_scored_only_on_images_that_both_held_out(train, printed):
     expected = [np.mean([float(each[path]["loss"]) for path in shared]) for each in held]
     assert [x["loss"] for x in result["models"]] == pytest.approx(expected, abs=1e-5)
     assert result["models"][1]["options"] == {"learning-rate": 0.02, "seed": 1}
+
+
+def test_no_run_is_scored_on_a_near_copy_of_its_training_images(printed, tmp_path, own_cache):
+    flags = {"model_name": f"{models.__file__}:network", "image_size": 16, "epochs": 1, "compile": "off"}
+    data = write_pictures(tmp_path / "pictures", 6)
+    earlier = treadle.train(data, validation=False, run_dir=tmp_path / "earlier", **flags)
+    for path in [*data.glob("*/*")]:
+        write_copy(path, path.with_suffix(".jpg"))
+    shutil.copytree(write_pictures(tmp_path / "new", 6, seed=1), data, dirs_exist_ok=True, copy_function=copy_as_new)
+    later = treadle.train(data, validation_split=0.4, run_dir=tmp_path / "later", **flags)
+    held = [row["path"] for row in rows_of(printed("evaluate", later.path, "--format", "csv"))]
+    assert any(path.endswith(".jpg") for path in held)
+    result = json.loads(printed("compare", later.path, earlier.path, "--format", "json"))
+    assert result["samples"] == sum(path.endswith(".new.png") for path in held)
+
+
+def test_names_in_the_csv_stay_text(train, printed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run := train("single-label"), name := "=1+1,a")
+    assert rows_of(printed("compare", name, run, "--format", "csv"))[0]["model"] == f"'{name}"
 
 
 @pytest.mark.long

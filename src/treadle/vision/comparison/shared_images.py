@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from treadle.errors import InputError
 from treadle.vision import evaluation, provenance
 from treadle.vision.data.dataset import Dataset, ImageSet
+from treadle.vision.data.similarity import near_copies
 from treadle.vision.evaluation import EvalSet
 from treadle.vision.inference.predictor import Predictor
 from treadle.vision.options.config import Options
@@ -22,6 +23,8 @@ def select(predictors: Sequence[Predictor], given: Options, split: str | None) -
     """
     source, found = _first_held_out(predictors, given, split)
     data, images = found.data, found.images
+    if found.split not in data.sets:  # Another model may have trained on a near copy of one of these training images.
+        data = replace(data, training=near_copies.with_keys(data, data.training))
     shared, all_folds = np.ones(len(images), bool), list[FoldOutputs | None]()
     for predictor in predictors:
         if predictor is source:
