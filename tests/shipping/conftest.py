@@ -29,6 +29,8 @@ def write_network(path):
         helper.make_node("Flatten", ["pooled"], ["features"]),
         helper.make_node("Gemm", ["features", "head", "bias"], ["y"]),
     ]
+    nodes[-1].doc_string = f"{path}(12): forward"  # Where PyTorch's exporters leave stack traces.
+    nodes[-1].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=nodes[-1].doc_string)
     shapes = {"x": ["batch", 3, 8, 8], "y": ["batch", 7]}
     values = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in shapes.items()]
     stored = [numpy_helper.from_array(array.astype(np.float32), name) for name, array in weights.items()]

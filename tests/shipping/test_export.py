@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,7 +13,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import treadle
 from treadle.cli.main import main
-from treadle.vision.export import int8, samples, simplify
+from treadle.vision.export import int8, samples, simplify, writing
+from treadle.vision.networks import onnx_familiarity
+from treadle.vision.run_files.directory import model_in
 from treadle.vision.scoring.metrics import METRICS
 
 
@@ -39,6 +42,48 @@ def test_an_export_has_no_batch_norm_and_only_standard_operators(exported):
     onnx.checker.check_model(model := onnx.load(exported), full_check=True)
     assert (operators(model)["BatchNormalization"], operators(model)["Transpose"]) == (0, 1)
     assert [opset.domain for opset in model.opset_import] == [""]
+
+
+def test_an_export_names_none_of_the_users_folders_or_arguments(run, exported, root):
+    assert str(root).encode() in (run / "model.onnx").read_bytes()
+    assert root.name.encode() not in exported.read_bytes()
+    predictor = treadle.load(run)._predictor
+    for name, shipped in {r"C:\Users\ann\nets.py:small": "nets.py:small", "timm/vit": "timm/vit"}.items():
+        private = {"model_name": name, "model_args": {"token": "secret"}}
+        predictor.torch_backend.card = predictor.card.model_copy(update=private)
+        card = writing._card_to_ship(predictor)
+        assert (card.model_name, card.model_args) == (shipped, {})
+
+
+def test_a_wrong_second_output_stops_the_export_and_leaves_the_old_file(train, tmp_path, monkeypatch):
+    append = onnx_familiarity.append
+    monkeypatch.setattr(onnx_familiarity, "append", lambda graph, fitted: append(graph, fitted.with_limit(1.1)))
+    (path := tmp_path / "out/shipped.onnx").parent.mkdir()
+    path.write_text("old")
+    with pytest.raises(treadle.UnsupportedError, match="unfamiliarity is off"):
+        treadle.load(train("single-label")).export(path)
+    assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
+
+
+def test_an_export_never_replaces_a_runs_model(train, tmp_path, capsys):
+    run = shutil.copytree(train("single-label"), tmp_path / "run")
+    before = {path: path.read_bytes() for path in run.glob("*.onnx")}
+    for source, name in [([run], "best"), ([run, "--best"], "model"), ([train("single-label")], "model")]:
+        assert main(["export", *map(str, source), "--to", f"{run}/{name}.onnx"]) == 2
+        assert "uses for its own model" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in run.glob("*.onnx")} == before
+
+
+def test_an_export_is_not_taken_for_a_runs_model(train, root, tmp_path, capsys):
+    (tmp_path / "config.yaml").write_text("port: 80")
+    path = treadle.load(train("single-label")).export(tmp_path / "model.onnx", int8=True)
+    assert treadle.load(path).predict(root / "data/0.png")
+    assert main(["evaluate", str(path)]) == 2
+    assert "is not in a run directory" in capsys.readouterr().err
+    probed = shutil.copytree(Path(__file__).parents[1] / "stored/format-2-phases", tmp_path / "probed")
+    shutil.copy(path, probed / "best.onnx")
+    assert model_in(probed, best=True) == probed / "model.safetensors"
+    assert treadle.load(probed / "best.onnx").predict(root / "data/0.png")
 
 
 def test_a_channels_last_network_keeps_one_transpose(tmp_path):
@@ -71,11 +116,13 @@ def test_int8_is_smaller_nearly_the_same_and_prints_both_scores(run, exported, r
     scores = [metric.text(each[metric.validation_key]) for each in (new, old)]
     assert f"{scores[0]}, against the original's {scores[1]}, on {old['validation_samples']} images" in text
     assert new["validation_loss"] == pytest.approx(old["validation_loss"], rel=0.03)
+    scores = [[x.unfamiliarity for x in treadle.load(each).predict(root / "data")] for each in (path, run)]
+    assert np.median(np.subtract(*scores)) == pytest.approx(0, abs=0.1)
 
     model, pixels = onnx.load(path), np.random.default_rng(0).integers(256, size=(4, 8, 8, 3))
     np.testing.assert_allclose(output_of(model, pixels)[:1], output_of(model, pixels[:1]), atol=1e-6)
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    (head,) = (node for node in model.graph.node if node.op_type == "Gemm")
+    (head,) = (node for node in model.graph.node if "logits" in node.output)
     assert stored[head.input[1]].dtype == np.float32
     # Two products of a uint8 and a weight must fit in the int16 that AVX2 sums them in.
     assert 0 < 2 * 255 * max(int(np.abs(x).max()) for x in stored.values() if x.dtype == np.int8) < 2**15

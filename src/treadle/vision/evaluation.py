@@ -18,7 +18,7 @@ from treadle.vision.options.config import Options, merge
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting.report import Page
 from treadle.vision.run_files.directory import FoldOutputs, RunDirectory
-from treadle.vision.run_files.model_files import is_runs_model
+from treadle.vision.run_files.model_files import is_run, is_runs_model
 from treadle.vision.scoring.scores import ScoredSet, Scores
 
 
@@ -45,7 +45,7 @@ def select_images(predictor: Predictor, given: Options, split: str | None) -> Ev
     if split not in (None, *SETS):
         raise InputError(f"split={split!r} is not valid; use {join_or(SETS)}")
     run = RunDirectory((model := predictor.path).parent)
-    if not (path or run.config_file.exists()):
+    if not (path or is_run(run.path)):
         raise InputError(f"{model} is not in a run directory; name the images with --dataset-path")
     recipe = Recipe.from_options(given if path else merge(run.saved_options(), given))
     if not path and recipe.dataset_path and not recipe.dataset and not recipe.dataset_path.exists():

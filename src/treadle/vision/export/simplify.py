@@ -27,6 +27,9 @@ def simplified(model: ModelProto, scratch: Path) -> ModelProto:
     del result.opset_import[:]  # ONNX Runtime lists every domain that it knows, which other runtimes refuse.
     result.opset_import.extend(model.opset_import)
     _pool_channels_first(result.graph)
+    for node in result.graph.node:  # PyTorch's exporters put stack traces there, with the paths of their machine.
+        node.ClearField("metadata_props")
+        node.ClearField("doc_string")
     computed = {name for node in result.graph.node for name in node.output}
     shapes = [value for value in result.graph.value_info if value.name in computed]
     del result.graph.value_info[:]

@@ -65,8 +65,6 @@ def to_onnx(logits: Callable[[Tensor], Tensor], card: ModelCard) -> "ModelProto"
         logging.disable(logging.NOTSET)
     assert program is not None
     model = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # These hold stack traces, which would leak this installation's paths.
     append_activation(model.graph, card, model.graph.output[0].type.tensor_type.shape.dim[0].dim_value or "batch")
     return model
 

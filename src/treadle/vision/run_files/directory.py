@@ -89,6 +89,8 @@ def output_file(name: str | os.PathLike[str], suffix: str, model: Path) -> Path:
         raise InputError(f"{name} is not the name of a {suffix} file")
     if path.exists() and path.samefile(model):
         raise InputError(f"{path} is the model itself; export to another file")
+    if model_files.is_runs_model(path):
+        raise InputError(f"{path} is a name that the run in {path.parent} uses for its own model; choose another")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -97,8 +99,8 @@ class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / model_files.CONFIG_NAME
-        self.manifest_file = path / "manifest.safetensors"
-        self.summary_file = path / "summary.json"
+        self.manifest_file = path / model_files.MANIFEST_NAME
+        self.summary_file = path / model_files.SUMMARY_NAME
         self.report = path / "report.html"
         self.metrics = MetricsFile(path)
         self.start_dir = path / "start"
