@@ -1,11 +1,13 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tests.audit.pictures import write_copy, write_pictures
@@ -16,6 +18,7 @@ from treadle.vision.audit.findings import Pool
 from treadle.vision.audit.out_of_fold import Judge
 from treadle.vision.data.dataset import Dataset, ImageSet
 from treadle.vision.data.similarity import near_copies
+from treadle.vision.scoring.single_label import SingleLabel
 from treadle.vision.transfer.features import FeatureExtractor
 
 HOSTILE = "=<img src=x onerror=alert(1)>"
@@ -203,6 +206,17 @@ def test_copies_and_groups_share_a_fold_across_sets(tmp_path):
         folds = Judge(pool.with_images(near_copies.with_keys(pool.data, pool.images)), None, 0).folds
         assert len({*zip(map(picture, pool.paths), folds, strict=True)}) == len({*map(picture, pool.paths)})
         assert len(set(folds)) == 10
+
+
+def test_held_out_labels_do_not_change_what_a_model_trains_on():
+    """The third cluster is class 0 in the training set, and class 1 in the larger test set."""
+    clusters, labels = np.repeat([0, 1, 2, 2], [30, 30, 8, 60]), np.repeat([0, 1, 0, 1], [30, 30, 8, 60])
+    features = torch.tensor(np.eye(8)[clusters] + np.random.default_rng(0).normal(0, 0.1, (128, 8))).float()
+    whole, rows = pool_of("single-label", labels, 2), np.arange(128)
+    pool = Pool.of(replace(whole.data, training=whole.images.select(rows < 68), test=whole.images.select(rows >= 68)))
+    judge = Judge(pool, SingleLabel("ab"), 0)
+    judge.fit(features[judge.sample], [8])
+    assert [x.row for x in judge.findings(features, rows)] == [*range(68, 128)]
 
 
 def test_class_similarity_ignores_the_images_own_fold():

@@ -24,21 +24,24 @@ _LOGIT_SPREAD = 1.5
 
 
 class Judge:
-    """Fits its probes on `sample`, and then judges any of the pool's images by the probe of its fold."""
+    """Fits its probes on `sample`, and then judges any of the pool's images by the probe of its fold.
+
+    The sample has only training images. Otherwise held-out labels would reach a model through its `auto` rows.
+    """
 
     def __init__(self, pool: Pool, task: Task, seed: int) -> None:
         images, self._pool, self._task = pool.images, pool, task
-        self._strata = strata(images.labels)
-        self.sample = np.sort(balanced_order(self._strata, images.digests, seed)[:PROBE_IMAGES])
+        self._strata = strata((training := pool.data.training).labels)  # They come first in the pool.
+        self.sample = np.sort(balanced_order(self._strata, training.digests, seed)[:PROBE_IMAGES])
         if images.groups is None:
-            self.folds = assign_folds(self._strata, images.copy_keys, _FOLDS, seed)
+            self.folds = assign_folds(strata(images.labels), images.copy_keys, _FOLDS, seed)
             if pool.data.task != "single-label":  # A label that is alone in its stratum is among the likeliest errors.
                 self.folds[self.folds == NO_FOLD] = 0
         else:
             self.folds = grouped.Units(images).folds(_FOLDS, seed, np.zeros(len(images), np.int64))
         in_sample = self.folds[self.sample]
         self._numbers = np.unique(in_sample[in_sample != NO_FOLD])
-        has_choice = pool.data.task != "single-label" or len(np.unique(images.labels)) > 1
+        has_choice = pool.data.task != "single-label" or len(np.unique(training.labels)) > 1
         self.can_judge = (
             has_choice and len(self._numbers) > 1 and (in_sample != NO_FOLD).sum() >= label_noise.MIN_IMAGES
         )
