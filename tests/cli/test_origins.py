@@ -144,7 +144,8 @@ def test_a_wrong_graph_is_not_exported_even_with_an_operator_that_treadle_lacks(
     values = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in shapes.items()]
     opsets = [helper.make_opsetid("", 13), helper.make_opsetid(domain, 1)]
     graph = helper.make_model(helper.make_graph(nodes, "wrong", *values), opset_imports=opsets, ir_version=8)
-    assert train(*SHORT, "--model-name", "toy_model") == 0
+    # Too few images for an `unfamiliarity` output, which this graph has no head for.
+    assert train(*SHORT, "--model-name", "toy_model", "--max-images", 6) == 0
     with mock.patch("treadle.vision.networks.onnx_export.to_onnx", return_value=graph):
         assert treadle("export", "run", "--to", "shipped.onnx") == 2
     assert cause in capsys.readouterr().err
