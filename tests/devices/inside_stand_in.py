@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import traceback
 from pathlib import Path
 
 import keras
@@ -18,12 +19,14 @@ import popart
 import treadle.keras
 from tests.cli.commands import printed, probabilities, summary, train, weights
 from tests.devices import stand_in
+from tests.distillation import models
 from tests.popart_front import sessions
 from tests.transfer.backbones import save_backbone, write_photos
 from treadle import InputError, Plan, Trainer
 from treadle.engine import hardware
 from treadle.engine.compile import policy
 from treadle.engine.loop import Loop
+from treadle.vision.training import calibrate
 from treadle.vision.transfer import features
 
 DEVICE = stand_in.NAME
@@ -59,6 +62,22 @@ def strict(monkeypatch):
     monkeypatch.setattr(Loop, "execute", watched)
     yield
     assert any(on_device)
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    """Fails if a convolution runs on the device while cuDNN may use TF32, or is not deterministic."""
+    check, places = stand_in._check, set()
+
+    def watched(op, args, kwargs):
+        is_exact = torch.backends.cudnn.deterministic and not torch.backends.cudnn.allow_tf32
+        if op.overloadpacket is stand_in.aten.convolution and not is_exact:
+            places.add(" ".join(frame.name for frame in traceback.extract_stack() if "/vision/" in frame.filename))
+        check(op, args, kwargs)
+
+    monkeypatch.setattr(stand_in, "_check", watched)
+    yield
+    assert not places
 
 
 @pytest.fixture(params=["eager", "traced"])
@@ -158,6 +177,58 @@ def test_a_resnet_recipe(use, strict, compile_mode, photos):
         return weights(device)
 
     assert_close(*on_both(use, run), 1e-3)
+
+
+NETWORK = "--model-name", f"{models.__file__}:network"
+
+
+@pytest.mark.parametrize("student", [NETWORK, ("--model-name", "cifar_resnet8")], ids=["torch", "keras"])
+def test_a_student_with_its_calibration_and_heat_maps(student, use, exact, tmp_path):
+    photos, more = write_photos(tmp_path / "photos", 12, (16, 16)), write_photos(tmp_path / "more", 2, (16, 16), seed=1)
+    flags = "--epochs", 1, "--weight-updates-per-epoch", 2, "--batch-size", 8, "--validation-split", 0.3
+    flags += "--optimizer", "sgd", "--lr", 0.01, "--precision", "32.32", "--compile", "off"
+    assert train(photos, *NETWORK, *flags, "--image-size", 20, "--run-dir", "teacher") == 0
+
+    def run(device):
+        assert train(photos, "--teacher", "teacher", "--unlabelled", more, *student, *flags, "--run-dir", device) == 0
+        model, images = treadle.load(device), sorted(more.glob("*/*"))
+        maps = np.array(model.heat_maps(images)) / 255
+        scores = [answer.unfamiliarity for answer in model.predict(images)]
+        return probabilities(device, more), scores, model.embed(images), maps
+
+    assert_close(*on_both(use, run), 0.01)
+    use(DEVICE)
+    if student != NETWORK:
+        printed("export", DEVICE, "--int8", "--to", "model.onnx")
+        assert printed("compare", DEVICE, "teacher", "model.onnx")
+
+
+def test_an_audit(use, exact, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "fastest_precision", lambda _: "32.32")
+    photos = write_photos(tmp_path / "photos", 15)
+    (photos / "red/000.png").rename(photos / "blue/wrong.png")
+    flags = "--weights", save_backbone(tmp_path / "backbone"), "--format", "jsonl"
+    ours, theirs = on_both(use, lambda _: [*map(json.loads, printed("audit", photos, *flags).splitlines())])
+    assert ours[0]["path"] == "blue/wrong.png"
+    assert [(x["path"], x["problem"]) for x in ours] == [(x["path"], x["problem"]) for x in theirs]
+
+
+def test_a_run_in_mixed_precision_is_calibrated_in_float32(photos, monkeypatch):
+    read, seen = calibrate.ImageReader, []
+    monkeypatch.setattr(calibrate, "ImageReader", lambda *x: seen.append(torch.backends.cudnn.allow_tf32) or read(*x))
+    assert train(photos, *NETWORK, "--epochs", 1, "--weight-updates-per-epoch", 1, "--precision", "bf16.32") == 0
+    assert set(seen) == {False}
+
+
+def test_fit_takes_batches_that_are_on_the_device(use):
+    def run(device):
+        torch.manual_seed(0)
+        model, batches = nn.Linear(3, 3), [torch.randn(2, 4, 3).to(device).unbind() for _ in range(3)]
+        trainer = Trainer(model, F.mse_loss, torch.optim.SGD(model.parameters(), 0.1), Plan(4, compile="off"))
+        trainer.fit(batches, epochs=2, validation=batches, directory=device)
+        return [weight.detach().cpu() for weight in model.parameters()]
+
+    assert_close(*on_both(use, run))
 
 
 def keras_model():

@@ -18,6 +18,20 @@ from treadle.vision.data import archives, names
 from treadle.vision.data.formats import masks, nesting
 
 
+def like_windows(commands, folder):
+    """Return each command's exit status, and all that they wrote to stderr."""
+    script = Path(__file__).with_name("like_windows.py")
+    done = subprocess.run(
+        [sys.executable, "-X", "warn_default_encoding", script, json.dumps(commands)],
+        cwd=folder,
+        env=os.environ | {"XDG_CACHE_HOME": str(folder / "cache")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads((folder / "statuses.json").read_text()), done.stderr
+
+
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_train_predict_and_export_need_nothing_that_windows_lacks(tmp_path):
@@ -37,18 +51,33 @@ def test_train_predict_and_export_need_nothing_that_windows_lacks(tmp_path):
         ["predict", "model.onnx", "photos/red/000.png"],
         ["train", "photos", *flags, "--run-dir", "linked", "--checkpoint-output-dir", "elsewhere"],
     ]
-    script = Path(__file__).with_name("like_windows.py")
-    done = subprocess.run(
-        [sys.executable, "-X", "warn_default_encoding", script, json.dumps(commands)],
-        cwd=tmp_path,
-        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "statuses.json").read_text()) == [0, 0, 0, 0, 0, 2], done.stderr
-    assert "turn on Developer Mode" in done.stderr
+    statuses, errors = like_windows(commands, tmp_path)
+    assert statuses == [0, 0, 0, 0, 0, 2], errors
+    assert "turn on Developer Mode" in errors
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["updates"] > 0
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_audit_a_student_and_its_int8_export_need_nothing_that_windows_lacks(tmp_path):
+    write_photos(tmp_path / "photos", 12)
+    write_photos(tmp_path / "more", 2, seed=1)
+    (tmp_path / "fixes.csv").write_text("path,problem,label,suggestion,action\nred/000.png,label,red,blue,relabel\n")
+    save_backbone(tmp_path / "backbone")
+    flags = "--epochs 1 --image-size 32 --precision 32.32 --validation-split 0.3"
+    student = "--model-name cifar_resnet8 --batch-size 4 --weight-updates-per-epoch 2 --compile off"
+    commands = [
+        "audit photos --weights backbone --report audit.html --format csv",
+        f"train photos --weights backbone --freeze-backbone {flags} --corrections fixes.csv --run-dir teacher",
+        f"train photos --teacher teacher --unlabelled more {student} {flags} --run-dir run",
+        "predict run more --heat-maps maps",
+        "export run --int8 --to model.onnx",
+        "export run --to model.onnx",
+        "evaluate run --report report.html",
+        "compare run teacher model.onnx",
+    ]
+    statuses, errors = like_windows([command.split() for command in commands], tmp_path)
+    assert statuses == [0] * len(commands), errors
 
 
 @pytest.fixture

@@ -243,7 +243,7 @@ def _digest(value: Any, digest: int = 0) -> int:
         sample = value.reshape(-1)[:: value.size // _DIGESTED_VALUES | 1]
         digest = zlib.crc32(sample.tobytes(), _digest(value.shape, digest))
     elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-        values = value.detach().reshape(-1)[:: value.numel() // _DIGESTED_VALUES | 1]
+        values = value.detach().reshape(-1)[:: value.numel() // _DIGESTED_VALUES | 1].cpu()
         values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16.
         digest = zlib.crc32(values.numpy(force=True).tobytes(), _digest(value.shape, digest))
     elif hasattr(value, "__dataclass_fields__"):

@@ -41,6 +41,7 @@ class Backbone:
         self.lineage = provenance.starting_lineage(Recipe.from_options(options), data)
         job = make_job(options, lambda: hardware.fastest_precision(device), base, data)
         self.network = network = loading.build(job)
+        network.program.place(hardware.device_for(job.plan.precision), hardware.dtypes(job.plan.precision).weights)
         if network.linear_head() is None:
             raise UnsupportedError(
                 f"weights={job.recipe.weights} cannot be used for an audit, since it is an ONNX file or does not end "

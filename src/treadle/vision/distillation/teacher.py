@@ -87,7 +87,7 @@ class Teacher:
         dtypes, rows = hardware.dtypes(self._job.plan.precision), []
         mixed = dtypes.compute in (torch.bfloat16, torch.float16)
         for part in pixels.to(self._device).split(self._batch_size):
-            padded = self._resized(part[torch.arange(self._batch_size) % len(part)])
+            padded = self._resized(part[torch.arange(self._batch_size, device=self._device) % len(part)])
             with torch.autocast(self._device.type, dtypes.compute if mixed else None, enabled=mixed):
                 result = self._function(padded).float()
             rows.append((torch.cat([self._head(result), result], 1) if self._head else result)[: len(part)])

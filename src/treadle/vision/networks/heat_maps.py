@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treadle.engine.core import backend_flags
 from treadle.vision.networks.network import Network
 
 Grid = tuple[int, int]
@@ -47,6 +48,7 @@ def compute(
 
 
 @torch.enable_grad()
+@backend_flags("32.32")
 def _evidence(network: Network, pixels: NDArray[np.uint8], outputs: Sequence[int] | None) -> Tensor | None:
     images, task = torch.tensor(pixels, dtype=torch.float32, device=network.head[0].device), network.card.task
     with _Recorder() as recorder:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.engine.compile import FrozenFunction, is_stock
-from treadle.engine.core import Frame, KeyedRNG, Program, Tensors, make_key, with_retries
+from treadle.engine.core import Frame, KeyedRNG, Program, Tensors, make_key, upload, with_retries
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.scoring.task import Task
@@ -156,7 +156,7 @@ class Network(ABC):
         return with_retries(self._infer, self.program, pixels)
 
     def _infer(self, program: Program, pixels: Tensor) -> Tensor:
-        rng = KeyedRNG(self._key.to(pixels.device))
+        rng = KeyedRNG(upload(self._key, pixels.device))
         frame = Frame(program.weights(), program.state(), program.metric_state(), False, rng)
         output = pixels
         with program.bind(frame):

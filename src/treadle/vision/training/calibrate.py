@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from treadle.engine.core import backend_flags
 from treadle.vision.data.dataset import ImageSet, Labels
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.loading.decode_pool import DecodePool
@@ -60,6 +61,7 @@ def from_images(job: Job, network: Network, decoders: DecodePool) -> ModelCard:
 
 
 @torch.no_grad()
+@backend_flags("32.32")
 def _run(network: Network, images: ImageSet, decoders: DecodePool) -> tuple[Indices, NDArray[np.float32]]:
     """Return the rows that could be read, and their logits followed by any features.
 
