@@ -1,5 +1,8 @@
 """Which device runs, with torch's answers on a Mac simulated."""
 
+import os
+import subprocess
+import sys
 from importlib import resources
 
 import pytest
@@ -39,6 +42,24 @@ def test_a_mac_uses_its_cpu_for_float64(mac):
 def test_a_mac_uses_its_cpu_for_several_processes_or_on_request(name, value, mac, monkeypatch):
     monkeypatch.setenv(name, value)
     assert hardware.default_device() == CPU
+
+
+KERAS_MODEL = "import treadle.keras, keras; print(keras.layers.Dense(1)(keras.ops.ones((1, 1))).device)"
+SCRIPT = """
+from treadle.compat.importing import install
+install()
+import tensorflow as tf
+print((tf.constant(1) / 2).device)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("code", "variables"), [(KERAS_MODEL, {"TREADLE_DEVICE": "cpu"}), (SCRIPT, {})])
+def test_keras_on_a_mac_uses_the_cpu_on_request_and_under_treadle_run(code, variables):
+    mac = "import torch; torch.cuda.is_available, torch.backends.mps.is_available = bool, lambda: True\n"
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_DEVICE")} | variables
+    done = subprocess.run([sys.executable, "-c", mac + code], env=environment, capture_output=True, text=True)
+    assert done.stdout == "cpu\n", done.stderr
 
 
 @pytest.mark.parametrize("name", ["gpu", "xpu", "cpu:1", "meta", "two words"])

@@ -1,6 +1,7 @@
 """Import hooks that resolve a script's imports of `tensorflow`, Keras 2 modules and Graphcore's application."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
@@ -9,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from treadle.compat import names
+from treadle.engine import hardware
 
 _API_MODULES = (
     *("addons", "control_flow", "dataset", "dtypes", "ipu", "seeds", "tape", "tensors"),
@@ -34,6 +36,8 @@ def install() -> None:
     """Register the emulated API, and install the import hooks in this process. This cannot be undone."""
     if names.ROOTS:
         return
+    if hardware.device_for("64.64") != hardware.default_device():  # Scripts get float64 from NumPy and by division.
+        os.environ.setdefault("KERAS_TORCH_DEVICE", "cpu")
     importlib.import_module("treadle.keras")
     from keras.src.utils import module_utils
 

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import torch
 from keras.src.backend import Variable
-from keras.src.backend.torch.ops.core import get_device
+from keras.src.backend.torch.ops import core
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -66,9 +66,11 @@ def _initialize_on_cpu(initialize: Callable[[Any, Any], None]) -> Callable[[Any,
             with keras.device("cpu"):
                 return initializer(*args, **kwargs)
 
-        initialize(variable, initializer if str(get_device()) in ("cpu", "meta") else on_cpu)
+        initialize(variable, initializer if str(core.get_device()) in ("cpu", "meta") else on_cpu)
 
     return with_initializer
 
 
 Variable._initialize_with_initializer = _initialize_on_cpu(Variable._initialize_with_initializer)
+if os.environ.get(hardware.DEVICE_VARIABLE) == "cpu":  # Keras would still build models, and call them, on a GPU.
+    core.DEFAULT_DEVICE = os.environ.get("KERAS_TORCH_DEVICE", "cpu")
