@@ -26,6 +26,7 @@ from treadle import InputError, Plan, Trainer
 from treadle.engine import hardware
 from treadle.engine.compile import policy
 from treadle.engine.loop import Loop
+from treadle.onnx.operators import generators
 from treadle.vision.training import calibrate
 from treadle.vision.transfer import features
 
@@ -299,6 +300,11 @@ def test_a_popart_session(optimizer, compile_mode, use, strict):
         return [sessions.run(session, inputs)[loss], *sessions.weights_of(session, kernel)]
 
     assert_close(*on_both(use, run))
+
+
+def test_an_onnx_range_of_floats_needs_no_float64_on_the_device():
+    result = generators.arange(*torch.tensor([1, 2, 0.25], device=DEVICE))
+    assert (result.device.type, result.tolist()) == (DEVICE, [1, 1.25, 1.5, 1.75])
 
 
 def masked_mean(output, target):

@@ -22,8 +22,8 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     first, last, step = (x.item() for x in (start, limit, delta))
     floating = start.is_floating_point()
     count = math.ceil((last - first) / step) if floating else -((first - last) // step)
-    indices = torch.arange(max(count, 0), dtype=torch.float64 if floating else torch.int64, device=start.device)
-    return (first + indices * step).to(start.dtype)
+    indices = torch.arange(max(count, 0), dtype=torch.float64 if floating else torch.int64)
+    return (first + indices * step).to(start.dtype).to(start.device)  # MPS has no float64.
 
 
 @operator("EyeLike", differentiable=False)
