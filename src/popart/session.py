@@ -100,11 +100,13 @@ class Session(ABC):
 
     def weightsFromHost(self) -> None:
         """Under torchrun, every process uploads rank 0's weights."""
+        self._loop.restore_weights()
         if not self._synthetic:
             self._on_device.upload(self._loop.mesh.world.from_rank_zero(lambda: self._host.tensors))
         self._host.uploaded = True
 
     def weightsToHost(self) -> None:
+        self._loop.restore_weights()
         if not self._synthetic:
             self._host.download(self._on_device.tensors())
 

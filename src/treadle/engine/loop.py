@@ -33,7 +33,7 @@ from treadle.engine.means import Report, with_densities
 from treadle.engine.optim import Updater
 from treadle.engine.pipelining import LayerCost, PipelineRunner, balanced_splits, survey
 from treadle.engine.plan import Plan
-from treadle.engine.sharding import Sharder
+from treadle.engine.sharding import Sharder, restore_released
 from treadle.engine.step import (
     INFERRED,
     Accumulator,
@@ -77,6 +77,7 @@ class Loop:
         step_plan = replace(plan, recompute=False, device_mapping=()) if self._needs_split else plan
         self._step = ForwardBackward(program, objective, step_plan)
         self.mesh = Mesh(plan, plan.stage_count if self._needs_split else len(self._step.stages))
+        restore_released(program.weights())
         self.sharder: Sharder | None = None
         if plan.shard != "none" and self.mesh.replica_group.size > 1:
             shards = Shards(self.mesh.replica_group, self._device)
@@ -107,7 +108,7 @@ class Loop:
 
     def refresh(self) -> None:
         """Adopt any layers that user code has added or replaced, such as a new head. They get rank 0's weights."""
-        self._restore_weights()
+        self.restore_weights()
         if self._program.refresh():
             self._step = ForwardBackward(self._program, self._objective, self._step.plan)
             self._set_up()
@@ -186,13 +187,13 @@ class Loop:
             self.broadcast_weights(updater)
         return samples
 
-    def _restore_weights(self) -> None:
+    def restore_weights(self) -> None:
         """Join any sharded weights. An execution does so at its end, unless an error ends it."""
         if self.sharder:
             self.sharder.restore()
 
     def broadcast_weights(self, updater: Updater) -> None:
-        self._restore_weights()
+        self.restore_weights()
         if self._pipeline:
             self._pipeline.ownership.broadcast_weights(self._step.model(), updater.optimizer)
 
@@ -232,7 +233,7 @@ class Loop:
     def _run_inference(self, step: Sequence[MicroBatch], index: int, scored: bool) -> Accumulator:
         if self._needs_split:
             self._split(step[0])
-        self._restore_weights()
+        self.restore_weights()
         model, local = self._step.model(), self.mesh.replicas
         accumulator = Accumulator(model, {}, SINGLE_PROCESS)
         key = partial(self.train_state.key, self._device, "inference", self.train_state.updates)

@@ -180,7 +180,13 @@ class Runner:
         return logs
 
     def _save_on_rank_zero(self, method: str, *args: Any, **kwargs: Any) -> None:
+        self._restore_weights()
         write_on_rank_zero(lambda: getattr(type(self.model), method)(self.model, *args, **kwargs))
+
+    def _restore_weights(self) -> None:
+        """An error in `fit` leaves a sharded model in parts, which only that call's session has."""
+        for _, session in self._sessions.values():
+            session.loop.restore_weights()
 
     def _feed(self, step: str, *data: Any, **options: Any) -> Feed:
         return Feed(*data, **options, transform=self.transform_batch, whole=overrides(self.model, step))
@@ -195,6 +201,7 @@ class Runner:
             self.model._assert_compile_called(method)
 
     def _session(self, feed: Feed, *, training: bool, scored: bool) -> Session:
+        self._restore_weights()
         build_variables(self.model, feed.first_batch, scored=scored, whole=feed.whole)
         setup = self.setup(count_samples(feed.first_batch[0]), training=training)
         key = fingerprint(self.model, setup)

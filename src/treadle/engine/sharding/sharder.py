@@ -1,12 +1,13 @@
 """Splits a program's weights for the updates of an execution, steps the optimizer on the parts, and joins them."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from treadle.engine.compile import Compiler
 from treadle.engine.core import KeyedRNG, Program, Tensors, copy_into, has_grad_hooks
@@ -15,6 +16,15 @@ from treadle.engine.optim import Optimizer, Updater
 from treadle.engine.sharding.paging import Pager
 from treadle.engine.step import disable_dispatch_modes
 from treadle.errors import UnsupportedError
+
+_RELEASED_BY = "_treadle_sharder"
+
+
+def restore_released(weights: Tensors) -> None:
+    """Make whole any weights that an error has left in parts with another `Sharder`. All processes must call it."""
+    for weight in weights.values():
+        if sharder := vars(weight).get(_RELEASED_BY):
+            sharder.restore()
 
 
 class Sharder:
@@ -28,7 +38,8 @@ class Sharder:
         self.shards, self.pages_weights = shards, pages_weights
         self._program, self._compiler = program, compiler
         self._paged: Tensors = {}
-        self._specs: dict[str, TensorSpec] = {}
+        self._homes: dict[str, _Home] = {}
+        self._stale = weakref.WeakKeyDictionary[UntypedStorage, str]()
         self._parts: Tensors = {}
         self._pager: Pager | None = None
 
@@ -48,8 +59,15 @@ class Sharder:
 
     def check(self, optimizer: Optimizer) -> None:
         optimizer.check_shardable()
-        for name in (name for name, weight in self._program.weights().items() if has_grad_hooks(weight)):
-            raise UnsupportedError(f"{name} has a hook, which needs its whole gradient; use shard='none'")
+        trained: dict[int, str] = {}
+        for name, weight in self._program.weights().items():
+            if has_grad_hooks(weight):
+                raise UnsupportedError(f"{name} has a hook, which needs its whole gradient; use shard='none'")
+            is_split = weight.requires_grad and self.shards.axis(weight.shape) is not None
+            if is_split and (other := trained.setdefault(weight.data_ptr(), name)) != name:
+                raise UnsupportedError(
+                    f"{other} and {name} are two parameters in the same memory; make them one, or use shard='none'"
+                )
 
     def release(self) -> None:
         """Keep only this process's part of each paged weight. Outside a pass, the weight then reads as NaN."""
@@ -57,16 +75,22 @@ class Sharder:
             return
         self._pager = self._make_pager()
         for name, weight in self._paged.items():
-            self._parts[name] = self.shards.local(weight, copy=True)
+            self._parts[name], self._homes[name] = self.shards.local(weight, copy=True), _Home(weight)
+            self._stale[weight.untyped_storage()], vars(weight)[_RELEASED_BY] = name, self
             weight.data = weight.new_full((), torch.nan).expand(weight.shape)
+        for (
+            weight
+        ) in self._program.weights().values():  # Those that stay whole may be in one flat buffer with the rest.
+            self._stale.pop(weight.untyped_storage(), None)
 
     def restore(self) -> None:
         """Make the weights whole, and any optimizer state that a front end keeps whole. All processes must call it."""
         self.shards.write_back()
         for names in self._pager.buckets if self._pager else ():
             for name in names:
-                weight, spec = self._paged[name], self._specs[name]
-                weight.data = weight.new_empty_strided(spec.shape, spec.strides)
+                self._homes.pop(name).move_in(self._paged[name])
+                self._stale.pop(self._paged[name].untyped_storage(), None)
+                del vars(self._paged[name])[_RELEASED_BY]
             self.shards.all_gather({n: self._parts.pop(n) for n in names}, {n: self._paged[n] for n in names})
         self._pager = None
 
@@ -132,8 +156,8 @@ class Sharder:
 
     def _make_pager(self) -> Pager:
         self._paged = self._to_page()
-        self._specs = {name: TensorSpec.of(weight) for name, weight in self._paged.items()}
-        return Pager(self._paged, self._specs, self.shards.device)
+        specs = {name: TensorSpec.of(weight) for name, weight in self._paged.items()}
+        return Pager(self._paged, specs, self.shards.device, self._stale)
 
     def _gather(self, bucket: int) -> None:
         assert self._pager
@@ -147,6 +171,20 @@ def _paused(compiler: Compiler) -> Iterator[None]:
         yield
     finally:
         compiler.enabled = enabled
+
+
+class _Home:
+    """A released weight's memory. If a view, as in an earlier `state_dict`, keeps it, the weight returns to it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._storage, self._dense_strides = weakref.ref(weight.untyped_storage()), TensorSpec.of(weight).strides
+        self._view = weight.storage_offset(), weight.shape, weight.stride()
+
+    def move_in(self, weight: Tensor) -> None:
+        if (storage := self._storage()) is None:
+            weight.data = weight.new_empty_strided(weight.shape, self._dense_strides)
+        else:
+            weight.data = weight.new_empty(0).set_(storage, *self._view)
 
 
 class _PartOfDraw:
