@@ -11,7 +11,7 @@ from treadle.engine.optim.rules import RULES
 from treadle.engine.optim.torch_internals import has_step_hooks
 from treadle.errors import UnsupportedError
 
-SHARDABLE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+SHARDABLE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD")
 """torch's optimizers whose sharded steps are tested. Others may keep state elsewhere, or assign to `weight.data`."""
 
 
@@ -30,9 +30,15 @@ def substituted(
     """In the block, the optimizers hold `parts[weight]` for each weight. Afterwards the state is under the weights."""
     for optimizer in optimizers:
         _replace(optimizer, parts, shards)
+    # DTensor runs only Adam's fused kernel.
+    unfused = [g for x in optimizers if not isinstance(x, torch.optim.Adam) for g in x.param_groups if g.get("fused")]
     try:
+        for group in unfused:
+            group["fused"] = False
         yield
     finally:
+        for group in unfused:
+            group["fused"] = True
         for optimizer in optimizers:
             _replace(optimizer, {part: weight for weight, part in parts.items()}, shards)
 

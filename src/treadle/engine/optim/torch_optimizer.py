@@ -212,11 +212,6 @@ class TorchOptimizer(Optimizer):
                 raise InputError(f"the checkpoint's parameter groups have {there} weights, but the optimizer's {here}")
         for optimizer, state in pairs:
             _load(optimizer, state)
-            # Restore each slot's memory format: checkpoints are contiguous, but fused optimizers need the weight's.
-            for weight, slots in optimizer.state.items():
-                for name, value in slots.items():
-                    if type(value) is Tensor and value.ndim and value.shape == weight.shape:
-                        slots[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
         for scheduler, state in zip(self.schedulers.all, as_list(saved["scheduler"]), strict=True):
             scheduler.load_state_dict(state)
 
@@ -350,3 +345,8 @@ def _load(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     # Upcast 16-bit weights, because `load_state_dict` would otherwise cast their float32 state to 16 bits.
     with upcast_to_float32(weight for group in optimizer.param_groups for weight in group["params"]):
         optimizer.load_state_dict(saved)
+    # Restore each slot's memory format: checkpoints and shards are contiguous, but fused optimizers need the weight's.
+    for weight, slots in optimizer.state.items():
+        for name, value in slots.items() if isinstance(weight, Tensor) and isinstance(slots, dict) else ():
+            if type(value) is Tensor and value.ndim and value.shape == weight.shape and not value.is_sparse:
+                slots[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
