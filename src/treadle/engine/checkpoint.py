@@ -57,8 +57,14 @@ def write_sharded(folder: Path, content: dict[str, Any], group: Group) -> None:
     encoded = _encode(content, "", tensors)
     split = {key: tensors.pop(key) for key in list(tensors) if is_dtensor(tensors[key])}
     path = group.from_rank_zero(lambda: folder.absolute() / f"shards-{secrets.token_hex(8)}")
-    shards = {"shards": {"folder": path.name, "sha256": storage.write(path, split, group)}} if split else {}
-    group.from_rank_zero(lambda: _write(folder, encoded, tensors, shards))
+    try:
+        shards = {"shards": {"folder": path.name, "sha256": storage.write(path, split, group)}} if split else {}
+        group.from_rank_zero(lambda: _write(folder, encoded, tensors, shards))
+    except Exception:
+        # Free the disk, which may be full, unless the error came after the index had been replaced.
+        if group.rank == 0 and not ((folder / INDEX).is_file() and path.name.encode() in (folder / INDEX).read_bytes()):
+            shutil.rmtree(path, ignore_errors=True)
+        raise
 
 
 def read(folder: Path, part: str | None = None) -> Any:

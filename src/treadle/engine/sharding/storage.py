@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle import files
 from treadle.engine.core import Tensors
 from treadle.engine.distributed import Group, TensorSpec, make_buckets
 from treadle.errors import InputError
@@ -23,6 +24,7 @@ def write(folder: Path, tensors: Tensors, group: Group) -> dict[str, str]:
     writer = dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
     with _own_errors():
         dcp.save(tensors, storage_writer=writer, process_group=group.handle)
+    files.fsync(folder)  # The writer has flushed the files, but not their names.
     own = {path.name: digest(path) for path in folder.glob(f"shard-{group.rank + 1:05d}-*")}
     return dict(sorted(item for digests in group.all_gather(own) for item in digests.items()))
 

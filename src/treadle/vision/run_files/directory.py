@@ -263,6 +263,8 @@ class RunDirectory:
             if best is None or path != self.checkpoint(best):
                 (path / "checkpoint.json").unlink()
                 shutil.rmtree(path)
+        for path in set(self._checkpoints.glob("update-" + "[0-9]" * 9)) - set(self.checkpoints()):
+            shutil.rmtree(path, ignore_errors=True)  # What a killed run had begun to write, such as its shards.
 
 
 def _is_leftover(path: Path) -> bool:
