@@ -28,6 +28,7 @@ from treadle.engine.compile import policy
 from treadle.engine.loop import Loop
 from treadle.onnx.operators import generators
 from treadle.vision.training import calibrate
+from treadle.vision.training.epochs import EpochLoop
 from treadle.vision.transfer import features
 
 DEVICE = stand_in.NAME
@@ -230,6 +231,20 @@ def test_fit_takes_batches_that_are_on_the_device(use):
         return [weight.detach().cpu() for weight in model.parameters()]
 
     assert_close(*on_both(use, run))
+
+
+def test_a_run_finishes_with_weights_left_on_the_host(photos, monkeypatch):
+    """As `--shard weights` and a pipeline of processes leave them."""
+    run = EpochLoop.run
+
+    def offloading(loop, *arguments):
+        finished, weight = run(loop, *arguments), next(iter(loop._network.tensors().values()))
+        weight.data = weight.data.cpu()
+        return finished
+
+    monkeypatch.setattr(EpochLoop, "run", offloading)
+    flags = "--model-name", "toy_model", "--epochs", 1, "--batch-size", 8, "--precision", "32.32", "--compile", "off"
+    assert train(photos, *flags, "--run-dir", "run") == 0
 
 
 def keras_model():

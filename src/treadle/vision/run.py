@@ -30,6 +30,7 @@ from treadle.vision.data.splits.split import TEST, VALIDATION
 from treadle.vision.distillation import preparation
 from treadle.vision.job import Job
 from treadle.vision.networks import checkpoint_weights, heat_maps, loading
+from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network
 from treadle.vision.reporting import report
 from treadle.vision.reporting.summary import main_keys, score_summary, training_summary
@@ -155,7 +156,7 @@ class Run:
             loop.update_thresholds()
             calibrates = job.updates and job.recipe.synthetic_data is None
             if calibrates:
-                network.card = self._on_rank_zero(lambda: calibrate.from_images(job, network, self._decoders))
+                network.card = self._on_rank_zero(self._calibrated_card)
             self._save_model(lineage)
             if calibrates:
                 self._on_rank_zero(self._calibrate_best_model)
@@ -168,6 +169,12 @@ class Run:
                 scored.append(ScoredSet(name, job.data.location(name), loop.last_scores, loaders.validation))
             scored += self._score_test_set() if name != "test" else []
             return self._finish(scored, {})
+
+    def _calibrated_card(self) -> ModelCard:
+        """Run the whole model in this process. Sharding or a pipeline may have left some of its weights on the host."""
+        precision = self.job.plan.precision
+        self.network.program.place(hardware.device_for(precision), hardware.dtypes(precision).weights)
+        return calibrate.from_images(self.job, self.network, self._decoders)
 
     def _calibrate_best_model(self) -> None:
         """The best epoch's model was saved during training, when calibrating each one would have cost too much."""
