@@ -1,10 +1,13 @@
 """`Plan.shard`, and summing gradients during the backward pass. One process does neither, so it is the reference."""
 
+import errno
 import functools
-from contextlib import contextmanager
+import shutil
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,11 +15,13 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import popart
 import treadle
+from tests.distillation import models
 from tests.oracle import micro_batches, sgd, small_cnn
 from tests.scale import on_keras, on_onnx, on_torch
 from tests.scale.on_torch import SPLIT, THREE, Branching, adam, trainer_of
 from tests.scale.scenarios import rank, scenario
-from treadle import Plan, Trainer, UnsupportedError, ipu
+from tests.transfer.backbones import write_photos
+from treadle import Plan, Trainer, UnsupportedError, files, ipu
 from treadle.engine import checkpoint, execution
 from treadle.engine.distributed import Group, Shards, buckets, shards, world_group
 from treadle.engine.optim.sharded import SHARDABLE
@@ -98,15 +103,46 @@ def sharded_processes_take_different_branches(folder, model):
     return model.state_dict(), trainer.grad_norm
 
 
+class Viewing(nn.Module):
+    """Its parameters are parts of one flat buffer. NumPy reads one, and the output is a view of another."""
+
+    def __init__(self):
+        super().__init__()
+        parts = torch.linspace(-1, 1, 45, dtype=torch.float64).split([2, 43])
+        self.small, self.first = map(nn.Parameter, parts)
+        self.others = nn.ParameterList(torch.linspace(0, n, 45, dtype=torch.float64).view(15, 3) for n in (1, 2, 3))
+
+    def forward(self, x):
+        start = int(self.first.detach().numpy().max() + self.small.sum() + sum(each.max() for each in self.others))
+        return self.others[0][start : start + len(x)]
+
+
+@scenario(2)
+@tiny
+def sharded_views_of_weights(folder):
+    model = Viewing()
+    live = model.others[0].detach()
+    trainer = trainer_of(model, adam, accumulation=2, **WEIGHTS)
+    return trainer.run(micro_batches([3] * 20), outfeed=["output"]), live, model.state_dict()
+
+
+@scenario(2)
+@tiny
+def sharded_then_unsharded_in_channels_last(folder):
+    model = small_cnn().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, fused=True)
+    for plan in (OPTIMIZER, {}):
+        trainer_of(model, lambda _: optimizer, accumulation=1, **plan).run(micro_batches([3] * 8))
+    return model.state_dict()
+
+
 @scenario(4)
 @tiny
 def sharded_optimizers(folder):
     settings = {"lr": 0.01, "decay": 0.1, "l2": 0.01, "momentum": 0.9, "hidden": True, "outputs_last": False}
     makers = {name: functools.partial(getattr(torch.optim, name), lr=0.01, weight_decay=0.1) for name in SHARDABLE}
-    makers["Rprop"] = torch.optim.Rprop
-    makers |= {
-        f"with {how}": functools.partial(torch.optim.AdamW, eps=1e-3, **{how: True}) for how in ("foreach", "fused")
-    }
+    makers |= {f"{name}, as on a GPU": functools.partial(make, foreach=True) for name, make in makers.items()}
+    makers |= {f"{name}, fused": functools.partial(makers[name], fused=True) for name in ("Adagrad", "AdamW", "SGD")}
     makers |= {name: functools.partial(kind, defaults=settings) for name, kind in optimizers._BY_NAME.items()}
     results = {}
     for name, make in makers.items():
@@ -143,11 +179,14 @@ def sharded_memory(folder):
 
     for layer in model:
         layer.register_forward_hook(note)
-    with spy(Shards, "start_reduce_scatter") as scattered:
-        scattered_before_the_end = []
-        model[0].register_full_backward_pre_hook(lambda *_: scattered_before_the_end.append(scattered.call_count))
-        batches = [(x.requires_grad_(), y) for x, y in micro_batches([3] * 4, (8,))]
-        trainer_of(model, lambda _: optimizer, accumulation=1, **WEIGHTS).run(batches)
+    scattered, scattered_before_the_end = Shards.start_reduce_scatter, []  # The spy of `tiny`.
+
+    def watch(layer, inputs, output):
+        output.register_hook(lambda _: scattered_before_the_end.append(scattered.call_count))
+
+    model[0].register_forward_hook(watch)
+    batches = micro_batches([3] * 4, (8,))
+    trainer_of(model, lambda _: optimizer, accumulation=1, **WEIGHTS).run(batches)
     if world_group().size > 1:
         assert (max(resident), scattered_before_the_end) == (2, [5])
         assert {state["exp_avg"].to_local().numel() for state in optimizer.state.values()} == {16}
@@ -176,7 +215,31 @@ def sharded_save_after_an_error(folder):
     with pytest.raises(KeyError):
         trainer.run(failing())
     trainer.save(path)
+    with pytest.raises(KeyError):
+        trainer.run(failing())
+    trainer_of(model).run(micro_batches([3] * 4))  # A new trainer finds the parts too.
     return model.state_dict(), checkpoint.read(path)["model"]
+
+
+@scenario(2)
+@tiny
+def sharded_save_to_a_full_disk(folder):
+    """One process cannot write its shards, and then rank 0 cannot write the index. The older checkpoint survives."""
+    path, full = folder / f"sharded-full-on-{world_group().size}", OSError(errno.ENOSPC, "No space left on device")
+    trainer = trainer_of(small_cnn(), adam, accumulation=1, **WEIGHTS)
+    trainer.run(micro_batches([3] * 4))
+    trainer.save(path, extra="older")
+    trainer.run(micro_batches([3] * 4))
+    faults = [mock.patch.object(files, "write_text", side_effect=full)]
+    if world_group().size > 1:
+        faults += [mock.patch("safetensors.torch.save", side_effect=full) if rank() else nullcontext()]
+    for fault in faults:
+        with fault, pytest.raises(OSError, match="No space"):
+            trainer.save(path, extra="newer")
+        world_group().any(False)
+        assert len(list(path.glob("shards-*"))) == (world_group().size > 1)
+        assert trainer.load(path) == "older"
+    return checkpoint.read(path, "model")
 
 
 @scenario(2)
@@ -222,6 +285,31 @@ def sharded_fit(folder):
 @tiny
 def sharded_keras_fit(folder, **plan):
     return on_keras.keras_fit(folder, **plan)
+
+
+@contextmanager
+def failing_in_the_second_update():
+    run, updates = execution.UpdateRunner.run, iter([True])
+
+    def once(*arguments):
+        return run(*arguments) if next(updates, False) else {}["interrupted"]
+
+    with mock.patch.object(execution.UpdateRunner, "run", once), pytest.raises(Exception, match="interrupted"):
+        yield
+
+
+@scenario(2)
+@tiny
+def sharded_keras_after_an_error(folder):
+    model = accelerate(on_keras.cnn(), Plan(3, **on_keras.PLAN | WEIGHTS | {"accumulation": 1}))
+    model.compile(keras.optimizers.SGD(0.1, 0.9), "sparse_categorical_crossentropy")
+    x, y, path = on_keras.X[:24], on_keras.Y[:24], folder / f"sharded-cut-short-on-{world_group().size}.keras"
+    results = []
+    for call in (lambda: model.save(path), lambda: model.predict(x, verbose=0)):
+        with failing_in_the_second_update():
+            model.fit(x, y, shuffle=False, verbose=0)
+        results.append([call(), *map(torch.clone, on_keras.weights_of(model))])
+    return results
 
 
 @scenario(2)
@@ -270,12 +358,49 @@ def sharded_popart(folder, sharded, lamb=False):
 
 @scenario(2)
 @tiny
+def sharded_popart_after_an_error(folder):
+    builder, _, _, logits = on_onnx.graph()
+    with builder.virtualGraph(1):
+        loss = builder.aiGraphcore.l1loss([logits], 1)
+    options, device = on_onnx.options_for(pipelined=False), popart.DeviceManager().createCpuDevice()
+    options.weightTensorLocationSettings.location.replicatedTensorSharding = popart.ReplicatedTensorSharding.On
+    flow, optimizer = popart.DataFlow(2, [loss]), popart.ConstSGD(0.1)
+    session = popart.TrainingSession(builder.getModelProto(), flow, loss, optimizer, device, userOptions=options)
+    for _ in range(2):
+        with failing_in_the_second_update():
+            on_onnx.run(session, {"x": on_keras.X[:24].reshape(2, 4, 3, 2, 4, 4)})
+    session.weightsToHost()
+    session.readWeights(popart.PyWeightsIO(weights := {"dense": np.empty((12, 3))}))
+    return weights
+
+
+@scenario(2)
+@tiny
 def sharded_treadle_train(folder):
     run = folder / f"sharded-run-on-{world_group().size}"
     options = {"model_name": "toy_model_bn", "precision": "64.64", "compile": "off", "batch_size": 8, "epochs": 2}
     options |= {"weight_updates_per_epoch": 3, "optimizer": "lars", "validation_micro_batch_size": 300}
     treadle.train(run_dir=run, **options, **WEIGHTS)
     return checkpoint.read(run / "checkpoints" / "update-000000006", "model")
+
+
+@scenario(2)
+@tiny
+def sharded_distillation_resumes_unsharded(folder):
+    root = folder / f"sharded-student-on-{world_group().size}"
+    photos = world_group().from_rank_zero(lambda: write_photos(root / "photos", 8, (16, 16)))
+    options = {"model_name": f"{models.__file__}:network", "precision": "64.64", "compile": "off", "batch_size": 8}
+    options |= {"epochs": 2, "num_replicas": 2, "weight_averaging": 0.9, "optimizer": "lars"}
+    treadle.train(photos, run_dir=root / "teacher", **options)
+    treadle.train(photos, run_dir=root / "student", teacher=root / "teacher", **options, **WEIGHTS)
+    last = max((root / "student" / "checkpoints").iterdir())
+    first = checkpoint.read(last, "model")
+    world_group().any(False)
+    world_group().from_rank_zero(lambda: (shutil.rmtree(last), (root / "student" / "summary.json").unlink()))
+    treadle.train(resume=root / "student", shard="none")
+    assert not list(last.glob("shards-*"))
+    torch.testing.assert_close(checkpoint.read(last, "model"), first, rtol=0, atol=1e-9)
+    return first
 
 
 @scenario(4)
@@ -290,6 +415,7 @@ def sharded_refusals(folder):
     refused("cannot split copies of the model that are pipelines", **SPLIT)
     refused("LBFGS cannot be sharded", optimizer=lambda model: torch.optim.LBFGS(model.parameters()))
     refused("Muon cannot be sharded", optimizer=lambda model: torch.optim.Muon([model[4].weight]))
+    refused("Rprop cannot be sharded", optimizer=lambda model: torch.optim.Rprop(model.parameters()))
     hooked = sgd(model := small_cnn())
     hooked.register_step_post_hook(print)
     refused("SGD has a step hook", model, lambda _: hooked)
@@ -298,7 +424,13 @@ def sharded_refusals(folder):
     words = [(torch.zeros(3, 2, dtype=torch.int64), torch.zeros(3, dtype=torch.int64))] * 4
     refused("weight has a sparse gradient", nn.EmbeddingBag(8, 3, sparse=True).double(), batches=words)
     refused("changes weight in its forward pass", nn.EmbeddingBag(8, 3, max_norm=0.1).double(), batches=words)
-    trainer = trainer_of(small_cnn(), **WEIGHTS)
+    model, batches = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4)).double(), micro_batches([3] * 4, (4,))
+    model[1].register_forward_hook(lambda *call, view=model[0].weight.detach(): call[2] + view[0])  # noqa: B008
+    refused(r"reads a view of 0\.weight", model, batches=batches)
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4)).double()
+    model[1].weight.data = model[0].weight.data.T
+    refused(r"0\.weight and 1\.weight are two parameters in the same memory", model, **OPTIMIZER)
+    trainer = trainer_of(nn.Linear(128, 128), **WEIGHTS)
     with mock.patch("pathlib.Path.is_dir", return_value=rank() < 3), pytest.raises(ValueError, match="3 cannot see"):
         trainer.save(folder / "not-shared")
 

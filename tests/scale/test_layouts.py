@@ -84,6 +84,6 @@ def test_a_checkpoint_of_two_processes_resumes_anywhere_to_the_uninterrupted_res
         actual for count in (2, 4) for name, actual in results(folder, count)[0].items() if "second_half" in name
     ]
     resumed.append(SCENARIOS["second_half-replicas"][1](folder))
-    assert len(resumed) == 5
+    assert len(resumed) == 9
     for actual in resumed:
         assert_match(actual, model.state_dict())

@@ -11,6 +11,7 @@ from treadle import Plan
 from treadle.cli.main import main
 from treadle.engine.checkpoint import DamagedCheckpoint
 from treadle.engine.layout import sharded_if_possible
+from treadle.vision.run_files.directory import RunDirectory
 
 STORED = Path(__file__).parents[1] / "stored" / "sharded-checkpoint"
 """What `sharded_first_half` wrote on two processes."""
@@ -35,6 +36,15 @@ def test_a_missing_or_changed_shard_is_refused(damage, tmp_path):
 def test_an_unsharded_checkpoint_replaces_a_sharded_one(tmp_path):
     trainer_of(small_cnn(), adam).save(shutil.copytree(STORED, tmp_path / "copy"))
     assert sorted(path.suffix for path in (tmp_path / "copy").iterdir()) == [".json", ".safetensors"]
+
+
+def test_pruning_removes_shards_also_those_of_a_checkpoint_that_was_never_finished(tmp_path):
+    run = RunDirectory(tmp_path)
+    for updates in (1, 2, 3):
+        shutil.copytree(STORED, run.checkpoint(updates))
+    (run.checkpoint(2) / "checkpoint.json").unlink()
+    run.prune(3, 1, None)
+    assert [*run.checkpoint(3).parent.iterdir()] == [run.checkpoint(3)]
 
 
 def test_an_unknown_kind_of_sharding_is_refused():
