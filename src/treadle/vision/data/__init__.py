@@ -6,6 +6,7 @@ __all__ = [
     "copies",
     "dataset",
     "formats",
+    "groups",
     "in_memory",
     "lists",
     "loading",

@@ -36,7 +36,7 @@ _ADDED_IN_FORMAT_2 = (
     *("time-limit", "folds", "max-images", "resize-mode", "aspect-ratio", "feature-cache-mib", "vertical-flip"),
     *("rotate", "colour-jitter", "linear-probe", "tune-depth", "patience"),
     *("task", "label-column", "path-column", "image-dir", "group-column", "group-pattern"),
-    *("class-weights", "metric", "int16-features", "token-cache-mib", "corrections"),
+    *("class-weights", "metric", "int16-features", "token-cache-mib", "corrections", "shard"),
 )
 # Options that Graphcore's application lacks. An abbreviated key in a Graphcore file matches them only as a last resort.
 _TREADLE_ONLY = {"model-args", "weights", "weight-averaging", "pipeline-stages", "validation-split"}
