@@ -71,7 +71,13 @@ def test_models_that_agree_on_few_images_may_still_differ():
     assert paired.Difference(-0.02, -0.035, -0.005).text(METRICS["accuracy"]) == "-2.0 points (-3.5 to -0.5)"
 
 
-def test_an_export_scores_as_its_run_in_every_format(run, exported, printed):
+@pytest.mark.parametrize("task", [MultiLabel("abc", np.full(3, 0.5)), Regression("abc", (0,) * 3, (1,) * 3)], ids=type)
+def test_a_handful_of_images_gives_no_verdict_on_f1_or_error(task):
+    assert paired.difference(*two_models(task, np.random.default_rng(0), 5)) is None
+
+
+def test_an_export_scores_as_its_run_in_every_format(run, exported, printed, monkeypatch):
+    monkeypatch.setattr(paired, "_MIN_IMAGES", 2)
     result = json.loads(printed("compare", exported, "--format", "json", run))
     own, key = treadle.load(run).evaluate(), result["metric"]
     assert result["samples"] == own["validation_samples"]

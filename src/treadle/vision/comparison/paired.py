@@ -17,6 +17,8 @@ from treadle.vision.scoring.multi_label import MultiLabelScores
 from treadle.vision.scoring.regression import RegressionScores
 from treadle.vision.scoring.scores import Scores
 
+_MIN_IMAGES = 20
+"""On fewer, the normal interval and the bootstrap's are too narrow."""
 _RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 1 << 22
 
@@ -72,7 +74,7 @@ def _of_accuracy(before: NDArray[np.bool_], after: NDArray[np.bool_]) -> Differe
 
 
 def _of_mean(changes: NDArray[np.float64]) -> Difference | None:
-    if len(changes) < 2:
+    if len(changes) < _MIN_IMAGES:
         return None
     mean, half = float(changes.mean()), Z * float(changes.std(ddof=1)) / math.sqrt(len(changes))
     return Difference(mean, mean - half, mean + half)
@@ -82,7 +84,7 @@ def _of_macro_f1(first: Scores, second: Scores) -> Difference | None:
     """A percentile bootstrap, in which both models get the same resamples of the images."""
     count, generator = len(first.true), np.random.default_rng(0)
     terms = [np.array([x.true & x.predicted, x.true != x.predicted], np.float32) for x in (first, second)]
-    if count < 2 or not all(each.any() for each in terms):
+    if count < _MIN_IMAGES or not all(each.any() for each in terms):
         return None
     rows = min(max(_WEIGHTS_AT_ONCE // count, 1), _RESAMPLES)
     weights = (generator.multinomial(count, np.full(count, 1 / count), rows) for _ in range(0, _RESAMPLES, rows))

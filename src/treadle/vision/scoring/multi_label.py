@@ -74,7 +74,7 @@ class MultiLabel(Task):
         return [SEPARATOR.join(self.prediction(activated).labels), *activated]
 
     def table_columns(self) -> dict[str, Sequence[str]]:
-        return {"labels": ()}
+        return {"labels": [", ".join(f"{name} (100.0%)" for name in self.names)]}
 
     def table_row(self, activated: Sequence[float]) -> list[str]:
         return [_with_probabilities(self.names, activated, np.array(activated) >= self.thresholds)]
