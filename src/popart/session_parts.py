@@ -39,11 +39,11 @@ class SessionParts:
         patterns: Patterns | None,
         options: SessionOptions | None,
     ) -> None:
+        require("patterns", patterns, Patterns, optional=True)
         if not isinstance(device, DeviceInfo):
             raise popart_exception(f"deviceInfo must come from a DeviceManager, but is {device!r}")
         require("dataFlow", flow, DataFlow)
         require("inputShapeInfo", shapes, InputShapeInfo, optional=True)
-        require("patterns", patterns, Patterns, optional=True)
         require("userOptions", options, SessionOptions, optional=True)
         self.flow = flow
         self.options = options = copy.copy(options or SessionOptions())

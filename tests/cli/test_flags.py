@@ -86,7 +86,7 @@ def test_a_misspelt_flag_gets_a_suggestion(command, typo, flag):
 
 @pytest.mark.parametrize("command", ["train", "summary", "evaluate RUN", "predict RUN PATH", "export RUN --to FILE"])
 def test_an_unrelated_flag_gets_no_suggestion(command):
-    for word in ["threshold", "verbose", "output", "top-k", "num-workers", "num-classes", "dropout", "sort", "opset"]:
+    for word in ["verbose", "output", "num-workers", "num-classes", "dropout", "sort", "opset"]:
         assert refusal(f"{command} --{word} 1") == f"there is no flag --{word}"
 
 

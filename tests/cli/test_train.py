@@ -210,6 +210,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(per_epoch, 
 @pytest.mark.parametrize("under_torchrun", [False, True])
 def test_more_processes_than_gpus_are_refused(under_torchrun, monkeypatch, capsys):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("treadle.vision.launch._has_gpu", lambda: True)
     if under_torchrun:
         monkeypatch.setattr("treadle.vision.workers.exit_with_parent", lambda: None)
         monkeypatch.setenv("WORLD_SIZE", "8")

@@ -101,7 +101,7 @@ def test_the_random_numbers_need_only_operators_and_dtypes_that_mps_has():
             entry.get("dispatch", ())
         )
     for name, dtype in recorder.seen:
-        kernels = " ".join(keys[name.removesuffix("_")])
+        kernels = {key for entry in keys[name.removesuffix("_")] for key in entry.split(", ")}
         assert "MPS" in kernels or "CPU" not in kernels, name
         assert dtype in (torch.int64, torch.float32, torch.bool)
 

@@ -162,7 +162,8 @@ def test_a_loop_of_static_length_traces_and_vmaps():
 
 def check_tracing(model, inputs):
     function, operands = as_function(model, inputs)
-    graph = make_fx(lambda *values: function(*values), tracing_mode="fake")(*operands)
+    # As in the engine's traces, a constant may be a real tensor.
+    graph = make_fx(lambda *values: function(*values), tracing_mode="fake", _allow_non_fake_inputs=True)(*operands)
     torch.default_generator.manual_seed(0)
     expected = function(*operands)
     torch.default_generator.manual_seed(0)

@@ -338,7 +338,7 @@ def test_two_processes_give_the_model_of_one(backbone, hard_photos):
     ("limit", "plan"),
     [
         ("1h", {"image-size": None, "max-images": None, "num-epochs": 4, "resize-mode": None}),
-        ("220s", {"image-size": None, "max-images": None, "tune-depth": 0, "resize-mode": None}),
+        ("250s", {"image-size": None, "max-images": None, "tune-depth": 0, "resize-mode": None}),
         ("75s", {"image-size": 120, "max-images": None, "tune-depth": 0, "resize-mode": "crop"}),
     ],
 )
@@ -356,7 +356,7 @@ def test_a_time_limit_is_planned_once_and_the_plan_repeats_the_run(limit, plan, 
 def test_a_time_limit_that_is_too_short_for_all_images_takes_a_sample(backbone, hard_photos, monkeypatch):
     monkeypatch.setattr(time_budget.Speed, "measure", lambda *_: time_budget.Speed(1, 0))
     assert train(hard_photos, "--weights", backbone, "--run-dir", "run", "--time-limit", "100s") == 0
-    assert 80 < summary("run")["training_samples"] < 95  # Each takes a second.
+    assert 65 < summary("run")["training_samples"] < 80  # Each takes a second, and the heat maps a fifth of that.
 
 
 def test_a_time_limit_sets_the_epochs_of_a_run_from_random_weights(photos):

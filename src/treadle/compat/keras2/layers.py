@@ -120,7 +120,8 @@ def _call_batch_norm(call: Function, self: Any, inputs: Any, training: Any = Non
 def _call_dropout(call: Function, self: Any, inputs: Any, training: Any = False) -> Any:
     if not (training and seeds.is_eager()):
         return call(self, inputs, training)
-    shape = [size or inputs.shape[axis] for axis, size in enumerate(self.noise_shape or inputs.shape)]
+    noise_shape = self._get_noise_shape(inputs) if isinstance(self, BaseSpatialDropout) else self.noise_shape
+    shape = [size or inputs.shape[axis] for axis, size in enumerate(noise_shape or inputs.shape)]
     return dropout(inputs, self.rate, shape, self.seed)
 
 
