@@ -1,9 +1,11 @@
 """Run directories of each released format still open, and resume to the weights that they ended with.
 
 Each was written by `treadle train --config config.yaml`, with its report removed. Those that hold images out were
-trained on the folder `photos`, which has since moved here.
+trained on the folder `photos`, which has since moved here. `format-2-calibrated` was trained on other images, and has
+its own export and its predictions for `photos`.
 """
 
+import csv
 import io
 import json
 import re
@@ -14,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cli.commands import metrics, printed, summary, train, treadle
+from tests.cli.commands import metrics, predictions, printed, summary, train, treadle
 from treadle.engine import checkpoint
 
 HERE = Path(__file__).parent
@@ -50,6 +52,15 @@ def test_a_stored_model_reproduces_the_scores_in_its_summary(run, data):
     assert scores["validation_samples"] == summary(run)["validation_samples"]
     assert scores["validation_accuracy"] == pytest.approx(summary(run)["validation_accuracy"], abs=0.0011)
     assert scores["validation_loss"] == pytest.approx(summary(run)["validation_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "exported.onnx"])
+def test_a_stored_model_repeats_its_calibrated_probabilities_and_unfamiliarity(file):
+    run = HERE / "format-2-calibrated"
+    expected = csv.DictReader((run / "predictions.csv").read_text().splitlines())
+    for found, row in zip(predictions(run / file, HERE / "photos"), expected, strict=True):
+        assert found["probabilities"]["red"] == pytest.approx(float(row["p(red)"]), abs=1e-3)
+        assert found["unfamiliarity"] == pytest.approx(float(row["unfamiliarity"]), rel=0.02)
 
 
 @pytest.mark.parametrize("name", RESUMABLE)
