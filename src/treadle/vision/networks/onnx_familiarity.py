@@ -30,7 +30,10 @@ def append(graph: GraphProto, familiarity: Familiarity) -> None:
     def weighted_squares(x: str, weights: NDArray[Any]) -> str:
         return apply("MatMul", apply("Mul", x, x), weights.astype(np.float32)[:, None])
 
-    features, ones = apply("Flatten", apply("Cast", head.input[0], to=TensorProto.FLOAT)), np.ones(familiarity.width)
+    # Flatten would not do, since a model's `squeeze()` drops the axis of a batch of one.
+    batch = apply("Gather", apply("Shape", graph.input[0].name), np.zeros(1, np.int64))
+    rows, ones = apply("Concat", batch, np.array([-1], np.int64), axis=0), np.ones(familiarity.width)
+    features = apply("Reshape", apply("Cast", head.input[0], to=TensorProto.FLOAT), rows)
     features = apply("Gather", features, np.arange(familiarity.width, dtype=np.int32), axis=1)
     length = apply("Sqrt", apply("Add", weighted_squares(features, ones), np.array(EPSILON, np.float32)))
     centred = apply("Sub", apply("Div", features, length), gaussian.mean)
