@@ -32,7 +32,7 @@ BRIEF = ["--epochs", "1", "--batch-size", "4", "--precision", "32.32"]
 
 def check_versions():
     """The resolver takes a later version without complaint if another library needs one. That bound is then false."""
-    requirements = map(Requirement, metadata.requires("treadle"))
+    requirements = [x for x in map(Requirement, metadata.requires("treadle")) if "win32" not in str(x.marker)]
     bounds = {each.name: x.version for each in requirements for x in each.specifier if x.operator == ">="}
     installed = {name: Version(metadata.version(name)).public for name in bounds}
     higher = [f"{name}>={installed[name]}" for name in bounds if Version(installed[name]) != Version(bounds[name])]
