@@ -1,6 +1,7 @@
 """Shards the data over processes: each skips the other processes' micro-batches without loading them."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +21,9 @@ _LOADER_OPTIONS = (
 )
 _LATER_SEEDS = WeakKeyDictionary[DataLoader[Any], Iterator[int]]()
 """A loader with persistent workers draws their seed in its first epoch only. These are the seeds of its later ones."""
+_PAUSE_BEFORE_FORK = 0.05
+"""Seconds for gloo's thread to free a collective's tensors. For that it takes the interpreter's lock on thread states,
+and under Python 3.11 a worker that is forked meanwhile waits for that lock forever."""
 
 
 def own_share(batches: Any, reads: ShardFilter | None) -> Iterable[Any]:
@@ -75,5 +79,6 @@ def _shard_loader(loader: DataLoader[Any], reads: ShardFilter) -> Iterable[Any]:
     options = {key: getattr(loader, key) for key in _LOADER_OPTIONS}
     options |= {"batch_sampler": [*local.values()]} if batched else {"sampler": [*local.values()], "batch_size": None}
     generator = torch.Generator().manual_seed(seed ^ min(local, default=0))
+    time.sleep(_PAUSE_BEFORE_FORK * bool(loader.num_workers))
     loaded = iter(DataLoader(loader.dataset, generator=generator, **options))
     return (next(loaded) if index in local else None for index in range(len(order)))
