@@ -9,7 +9,7 @@ import yaml
 
 from treadle.errors import InputError, did_you_mean, join_or
 from treadle.vision.options.recipe import ALIASES, FORMAT_VERSION, HELD_OUT_SHARE, OPTIONS, Recipe
-from treadle.vision.options.values import Loader
+from treadle.vision.options.yaml_text import Loader
 
 log = logging.getLogger("treadle")
 

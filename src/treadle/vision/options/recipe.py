@@ -13,7 +13,7 @@ from treadle.errors import InputError, join_or, nearest_option
 from treadle.vision.data.catalog import DATASETS
 from treadle.vision.data.dataset import TASKS, TaskName
 from treadle.vision.data.reading import NO_COLUMN, Reading
-from treadle.vision.options import values
+from treadle.vision.options import values, yaml_text
 from treadle.vision.options.values import (
     AsList,
     BelowOne,
@@ -386,9 +386,9 @@ class Recipe(values.Options):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that `values.Loader` would read back as numbers."""
+    """Quotes the strings that `yaml_text.Loader` would read back as numbers."""
 
-    yaml_implicit_resolvers = values.Loader.yaml_implicit_resolvers
+    yaml_implicit_resolvers = yaml_text.Loader.yaml_implicit_resolvers
 
 
 OPTIONS = {str(field.alias): field for field in Recipe.model_fields.values()}

@@ -9,7 +9,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from treadle import files
@@ -28,23 +27,6 @@ NO_WEIGHTS = "none"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _WEIGHT_FILES = (*MODEL_FILES, ".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".h5")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
-
-
-class Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, as YAML 1.2 does. Keeps `010`, `1_2`, `1:30` and dates as the strings typed."""
-
-    def _number(self, node: yaml.ScalarNode) -> object:
-        if re.match(r"[-+]?0\d+$|.*[:_]", node.value):
-            return node.value
-        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
-
-
-Loader.add_constructor("tag:yaml.org,2002:int", Loader._number)
-Loader.add_constructor("tag:yaml.org,2002:float", Loader._number)
-Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 def one_of(*choices: str, **synonyms: str) -> BeforeValidator:
@@ -111,12 +93,14 @@ def _pattern(value: str) -> str:
     return value
 
 
+def _from_yaml(text: str, *, as_strings: bool = False) -> object:
+    from treadle.vision.options import yaml_text  # `predict` has no use for PyYAML, which is slow to import.
+
+    return yaml_text.parse(text, as_strings=as_strings)
+
+
 def _mapping(value: object) -> Mapping[Any, Any]:
-    if isinstance(value, str):
-        try:
-            value = yaml.load(value, Loader)
-        except (yaml.YAMLError, RecursionError, ValueError):
-            value = None
+    value = _from_yaml(value) if isinstance(value, str) else value
     if not isinstance(value, Mapping):
         raise ValueError("use a mapping, such as '{name: value}'")
     return value
@@ -127,13 +111,9 @@ def _class_weights(value: object) -> object:
     if isinstance(value, str):
         if (word := value.strip().lower()) in ("auto", "balanced", "none"):
             return word
-        try:
-            pairs = (pair.rpartition("=") for pair in value.split(",") if pair.strip())
-            value = (
-                {k: v for k, _, v in pairs} if "=" in value and "{" not in value else yaml.load(value, yaml.BaseLoader)
-            )
-        except (yaml.YAMLError, RecursionError):
-            value = None
+        pairs = (pair.rpartition("=") for pair in value.split(",") if pair.strip())
+        are_pairs = "=" in value and "{" not in value
+        value = {name: weight for name, _, weight in pairs} if are_pairs else _from_yaml(value, as_strings=True)
     if not (isinstance(value, Mapping) and value):
         raise ValueError("use auto, balanced, none, or weights by class name, such as 'hat=3,cap=2'")
     if any(isinstance(name, (bool, float)) for name in value):
@@ -211,7 +191,7 @@ Arguments = Annotated[dict[str, _Scalar | list[_Scalar]], BeforeValidator(_mappi
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class _Params(Options):
