@@ -191,11 +191,13 @@ Arguments = Annotated[dict[str, _Scalar | list[_Scalar]], BeforeValidator(_mappi
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class _Params(Options):
     """Base of the options whose value is a mapping, as in `--optimizer-params '{momentum: 0.9}'`."""
+
+    model_config = ConfigDict(defer_build=True)  # `predict` starts sooner.
 
     @model_validator(mode="before")
     @classmethod
