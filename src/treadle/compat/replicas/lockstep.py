@@ -8,7 +8,8 @@ import contextvars
 import copy
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import optree
@@ -71,7 +72,11 @@ class Replica:
 
     def resume(self, reply: Any) -> _Request:
         self._replies.put(reply)
-        if isinstance(request := self._requests.get(), BaseException):
+        request = None
+        while request is None:
+            with suppress(Empty):  # A wait without a timeout misses a Ctrl-C that comes just before it.
+                request = self._requests.get(timeout=0.1)
+        if isinstance(request, BaseException):
             request.add_note(f"Raised in replica {self.index} of {self.count}.")
             raise request
         return request
