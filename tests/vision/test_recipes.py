@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from tests.datasets import write_folders
 from treadle.engine.fitting.throughput import Throughput
 from treadle.errors import InputError
-from treadle.vision.job import dry_run_recipe, ignored_options, make_job, make_plan
+from treadle.vision.job import dry_run_recipe, make_job
 from treadle.vision.options import config
+from treadle.vision.options.batch_plan import make_plan
+from treadle.vision.options.checks import ignored_options
 from treadle.vision.options.recipe import OPTIONS, Recipe
 
 CLEAN = "num-epochs: 3\nlearning-rate: 0.0001\nprecision: '32.32'\ncompile: 'off'\noptimizer-params: {momentum: 0.5}\n"

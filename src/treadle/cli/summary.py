@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from treadle.errors import join_or
-from treadle.vision.job import make_job, plans_by_processes
+from treadle.vision.job import make_job
 from treadle.vision.options import config
+from treadle.vision.options.batch_plan import plans_by_processes
 
 if TYPE_CHECKING:
     from treadle.engine.pipelining import LayerCost

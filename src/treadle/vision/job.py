@@ -8,28 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.engine.layout import layout_error, layouts
+from treadle.engine.layout import layout_error
 from treadle.engine.plan import PRECISIONS, Plan, divisors
-from treadle.errors import DimensionError, InputError, UnsupportedError, join_or
+from treadle.errors import DimensionError, InputError, UnsupportedError
 from treadle.vision.data import sources
-from treadle.vision.data.catalog import DATASETS, Shape
-from treadle.vision.data.dataset import Dataset, ImageSet, TaskName
+from treadle.vision.data.catalog import DATASETS
+from treadle.vision.data.dataset import Dataset, ImageSet
 from treadle.vision.data.lists import corrections
 from treadle.vision.data.reading import Reading
-from treadle.vision.data.similarity import near_copies
 from treadle.vision.data.splits import conflicts, grouped
 from treadle.vision.data.splits.identity import with_digests
 from treadle.vision.data.splits.lineage import Lineage
 from treadle.vision.data.splits.manifest import Manifest
-from treadle.vision.data.splits.sampling import NO_FOLD, Indices, assign_folds, strata
+from treadle.vision.data.splits.sampling import Indices
 from treadle.vision.data.splits.split import Split
-from treadle.vision.options import defaults, tasks
+from treadle.vision.held_out import FOLDS, folds_for_groups, folds_of, should_cross_validate, with_validation_set
+from treadle.vision.options import tasks
+from treadle.vision.options.batch_plan import make_plan, plans_by_processes
+from treadle.vision.options.checks import complete_recipe, min_logs_per_epoch
 from treadle.vision.options.config import Options
-from treadle.vision.options.recipe import HELD_OUT_SHARE, LR_SCHEDULES, OPTIMIZERS, OPTIONS, Recipe
+from treadle.vision.options.recipe import Recipe
 
-FOLDS = 5
-_MAX_IMAGES_FOR_FOLDS = 2000
-"""Above this, the default is to hold out a tenth: its score is good enough, and the model loses little."""
 _MIN_TUNING_UPDATES = 6
 """The fewest updates per fine-tuning epoch. One pass over a few dozen images would barely train the new head."""
 _NO_SCORE_FOR_STUDENT = (
@@ -64,7 +63,7 @@ class Job:
     @property
     def has_probe(self) -> bool:
         """Whether the run fits a linear probe before it fine-tunes."""
-        return _has_probe(self.recipe)
+        return self.recipe.has_probe
 
     @property
     def cross_validates(self) -> bool:
@@ -73,7 +72,7 @@ class Job:
     @cached_property
     def folds(self) -> Indices:
         """Each training image's fold. Fold 0 validates fine-tuning, so it prefers images the backbone has not seen."""
-        return _assign_folds(self.data.training, self.recipe, self.inherited)
+        return folds_of(self.data.training, self.recipe, self.inherited)
 
     @property
     def reported_set(self) -> str:
@@ -103,7 +102,7 @@ class Job:
     @property
     def log_period(self) -> int:
         """Updates between logs. Validation runs only at a log, so picking the best epoch needs a log every epoch."""
-        return self._period(max(self.recipe.logs_per_epoch, _min_logs_per_epoch(self.recipe)))
+        return self._period(max(self.recipe.logs_per_epoch, min_logs_per_epoch(self.recipe)))
 
     @property
     def checkpoint_period(self) -> int:
@@ -151,7 +150,7 @@ def make_job(
     data = data or find_data(Recipe.from_options(options))
     if data.task == "single-label" and len(data.class_names) < 2:
         raise InputError(f"there is only the class {data.class_names[0]!r} in {data.description}; training needs two")
-    built_in, recipe = _complete_recipe(options, data.shape, fastest_precision, base, has_gpu, data.task)
+    built_in, recipe = complete_recipe(options, data.shape, fastest_precision, base, has_gpu, data.task)
     tasks.check(recipe, data)
     if isinstance(past, Manifest):
         split, inherited = past.restore_split(data), past.inherited
@@ -159,9 +158,9 @@ def make_job(
         inherited = (past or Lineage()).with_groups(data)
         split = corrections.applied(recipe.corrections, data) if recipe.corrections else Split.from_dataset(data)
         split = split.without_leaks(inherited.seen).without_shared_groups(inherited)
-        if "folds" not in options and _should_cross_validate(recipe, split.data, inherited):
+        if "folds" not in options and should_cross_validate(recipe, split.data, inherited):
             recipe = recipe.model_copy(update={"folds": FOLDS})
-        split = _with_validation_set(recipe, split, inherited)
+        split = with_validation_set(recipe, split, inherited)
         split = split.subsample(recipe.max_images, recipe.seed) if recipe.max_images else split
     data = corrections.checked(split)
     if recipe.synthetic_data is None and (note := conflicts.describe(split)):
@@ -183,9 +182,9 @@ def make_job(
         if data.training.groups is None and (data.training.copy_keys == data.training.digests).all():
             images -= math.ceil(images / recipe.folds)
         elif data.training.groups is None:
-            images -= int((_assign_folds(data.training, recipe, inherited) == 0).sum())
+            images -= int((folds_of(data.training, recipe, inherited) == 0).sum())
         else:
-            recipe, folds = _folds_for_groups(data, recipe, inherited, is_requested=bool(options.get("folds")))
+            recipe, folds = folds_for_groups(data, recipe, inherited, is_requested=bool(options.get("folds")))
             images -= int((folds == 0).sum())
     if "micro-batch-size" not in options and recipe.global_batch_size is None:
         max_micro_batch = images // (recipe.num_replicas * (recipe.gradient_accumulation_count or 1))
@@ -213,7 +212,7 @@ def dry_run_recipe(
     shape = sources.peek_shape(path, recipe.reading) if path else None
     default = "cifar10" if recipe.synthetic_data else "imagenet" if recipe.dataset_path else "fashion_mnist"
     shape = shape or DATASETS[recipe.dataset or default].shape
-    return _complete_recipe(options, shape, fastest_precision, base, has_gpu, recipe.task or "single-label")
+    return complete_recipe(options, shape, fastest_precision, base, has_gpu, recipe.task or "single-label")
 
 
 def find_data(recipe: Recipe, reading: Reading | None = None) -> Dataset:
@@ -238,234 +237,7 @@ def find_data(recipe: Recipe, reading: Reading | None = None) -> Dataset:
     )
 
 
-def ignored_options(recipe: Recipe) -> list[str]:
-    """Return the names of the options that are set but have no effect, so that the run can list them."""
-    unused = [key for key in recipe.lr_schedule_params.stated() if key not in LR_SCHEDULES[recipe.lr_schedule]]
-    if recipe.learning_rate is not None and recipe.lr_schedule_params.initial_learning_rate is not None:
-        unused.append("initial_learning_rate")
-    ignored = {
-        "crop-cover": recipe.crop_cover and recipe.crop_area == 1,
-        "validation-split": recipe.validation_split and (recipe.folds or not recipe.validation),
-        "patience": recipe.patience and not recipe.validation and not recipe.linear_probe,
-        "linear-probe": recipe.linear_probe and not _has_probe(recipe),
-        "logs-per-epoch": recipe.logs_per_epoch < _min_logs_per_epoch(recipe),
-        "wandb-run-name": recipe.wandb_run_name and not recipe.wandb,
-        "wandb-tags": recipe.wandb_tags and not recipe.wandb,
-    }
-    for name in ("teacher-weight", "teacher-temperature", "teacher-feature-weight", "teacher-reuse"):
-        is_unused = not recipe.teacher or (name == "teacher-temperature" and recipe.task == "regression")
-        ignored[name] = is_unused and getattr(recipe, name.replace("-", "_")) != OPTIONS[name].default
-    return [*recipe.hints, *(f"lr-schedule-params.{key}" for key in unused), *filter(ignored.get, ignored)]
-
-
-def make_plan(recipe: Recipe) -> Plan:
-    replicas, group = recipe.num_replicas, recipe.dbn_replica_group_size
-    if replicas % group:
-        valid = join_or(divisors(replicas))
-        raise DimensionError(f"dbn-replica-group-size={group} does not divide num-replicas={replicas}; use {valid}")
-    accumulation = recipe.gradient_accumulation_count or 1
-    if recipe.global_batch_size is not None:
-        if recipe.gradient_accumulation_count is not None:
-            raise InputError("global-batch-size and gradient-accumulation-count set the same thing; give one")
-        micro_step = recipe.micro_batch_size * replicas
-        accumulation = round(recipe.global_batch_size / micro_step)
-        if accumulation == 0:
-            raise DimensionError(
-                f"global-batch-size={recipe.global_batch_size} is less than the {micro_step:,} images of one "
-                "micro-step; raise it, or lower micro-batch-size or num-replicas"
-            )
-    pipelined = recipe.pipeline_splits or (recipe.pipeline_stages or 1) > 1
-    if not pipelined and (recipe.recomputation or recipe.device_mapping[1:]):
-        raise InputError("recomputation and device-mapping need pipeline-splits or pipeline-stages")
-    stages, proportions = recipe.pipeline_stages or len(recipe.pipeline_splits) + 1, recipe.available_memory_proportion
-    if len(proportions) not in (0, 1, 2 * stages):
-        raise DimensionError(f"available-memory-proportion has {len(proportions)} values; give 1 or {2 * stages}")
-    if recipe.auto_loss_scaling and recipe.loss_scaling:
-        raise InputError("loss-scaling and auto-loss-scaling set the same thing; give one")
-    if recipe.shard == "weights" and _has_probe(recipe):
-        raise InputError(
-            "shard=weights cannot fit a linear probe, which runs the whole model in each process; "
-            "use --shard optimizer, or --linear-probe false"
-        )
-    dynamic = recipe.auto_loss_scaling or (recipe.loss_scaling is None and recipe.precision.startswith("16."))
-    forces_compile = recipe.compile == "auto" and (recipe.compile_only or recipe.mlperf_logging)
-    return Plan(
-        recipe.micro_batch_size,
-        accumulation=accumulation,
-        replicas=replicas,
-        norm_group=group,
-        precision=recipe.precision,
-        loss_scale="dynamic" if dynamic else recipe.loss_scaling or None,
-        stochastic_rounding=recipe.stochastic_rounding != "OFF" and recipe.precision == "16.16",
-        check_numerics=recipe.fp_exceptions,
-        seed=recipe.seed,
-        compile="on" if forces_compile else recipe.compile,
-        splits=recipe.pipeline_splits,
-        stages=recipe.pipeline_stages,
-        device_mapping=recipe.device_mapping,
-        schedule=recipe.pipeline_schedule,
-        recompute=recipe.recomputation,
-        shard=recipe.shard,
-        overlap_copies=recipe.overlap_copies,
-        cuda_graphs=recipe.cuda_graphs,
-    )
-
-
-def plans_by_processes(plan: Plan) -> dict[int, Plan]:
-    """Return the plan to run for each valid number of processes.
-
-    A one-replica plan splits its micro-batch over the processes. They share batch statistics, so the result is equal.
-    """
-    if plan.replicas == plan.stage_count == 1:
-        size = plan.micro_batch
-        return {n: replace(plan, micro_batch=size // n, replicas=n, norm_group=n) for n in divisors(size)}
-    return dict.fromkeys(layouts(plan, plan.stage_count), plan)
-
-
 def for_processes(job: Job, processes: int) -> Job:
     if processes not in (plans := plans_by_processes(job.plan)):
         raise layout_error(job.plan, job.plan.stage_count, processes, plans)
     return replace(job, plan=plans[processes])
-
-
-def _min_logs_per_epoch(recipe: Recipe) -> int:
-    return int(recipe.validation and bool(_has_probe(recipe) or recipe.patience))
-
-
-def _has_probe(recipe: Recipe) -> bool:
-    return recipe.linear_probe and recipe.training and recipe.synthetic_data is None
-
-
-def _should_cross_validate(recipe: Recipe, data: Dataset, inherited: Lineage) -> bool:
-    few = data.validation is None and len(data.training) <= _MAX_IMAGES_FOR_FOLDS
-    split_is_fixed = recipe.validation_split or _inherits_split(data, inherited)
-    return few and _has_probe(recipe) and recipe.validation and not split_is_fixed
-
-
-def _assign_folds(images: ImageSet, recipe: Recipe, inherited: Lineage) -> Indices:
-    rank = np.where(inherited.in_backbone(images), 1, -inherited.in_head(images).astype(int))
-    if images.groups is not None:
-        return grouped.Units(images).folds(recipe.folds or FOLDS, recipe.seed, rank)
-    return assign_folds(strata(images.labels), images.copy_keys, recipe.folds or FOLDS, recipe.seed, rank)
-
-
-def _folds_for_groups(
-    data: Dataset, recipe: Recipe, inherited: Lineage, *, is_requested: bool
-) -> tuple[Recipe, Indices]:
-    """Return the recipe, with fewer folds if there are too few groups for the default, and each image's fold."""
-    folds = _assign_folds(data.training, recipe, inherited)
-    if (count := len(np.unique(folds[folds != NO_FOLD]))) == recipe.folds:
-        return recipe, folds
-    if count < 2:
-        raise _too_few_groups(data)
-    if is_requested:
-        raise InputError(f"folds={recipe.folds}, but only {count} groups can be held out; use --folds {count}")
-    return _folds_for_groups(data, recipe.model_copy(update={"folds": count}), inherited, is_requested=False)
-
-
-def _too_few_groups(data: Dataset) -> InputError:
-    return InputError(
-        f"too few of the {len(data.group_names):,} groups can be held out, since training needs one of each class; "
-        "add groups, pass --validation false, or split by image with --group-column none and no --group-pattern"
-    )
-
-
-def _inherits_split(data: Dataset, inherited: Lineage) -> bool:
-    return bool(np.isin(data.training.digests, inherited.held_out).any())
-
-
-def _with_validation_set(recipe: Recipe, split: Split, inherited: Lineage) -> Split:
-    """Hold out validation images, unless the data has some or its test set is enough."""
-    if not recipe.validation:
-        return split.without_validation()
-    data, selects_model = split.data, recipe.tune_depth > 0 if _has_probe(recipe) else recipe.patience
-    # A test set is enough, unless the run must pick its best epoch or the user asks for a validation split.
-    wanted = data.test is None or selects_model or recipe.validation_split or _inherits_split(data, inherited)
-    if not recipe.folds and (data.validation or not wanted):
-        return split
-    split = _with_near_copies(split)
-    if recipe.folds:
-        return split
-    fraction = recipe.validation_split or HELD_OUT_SHARE
-    seen = split.source.training.digests[inherited.covers(split.source.training)]
-    split = split.hold_out(fraction, recipe.seed, seen, inherited.held_out)
-    if not (split.holds_out or data.test or len(inherited.seen)):
-        if data.training.groups is not None:
-            raise _too_few_groups(data)
-        raise InputError("every class has only one distinct image, so none can be held out; pass --validation false")
-    return split
-
-
-def _with_near_copies(split: Split) -> Split:
-    """Find the near copies among the training images, which are about to be split."""
-    source = replace(split.source, training=near_copies.with_keys(split.source, split.source.training))
-    keys = source.training.copy_keys
-    if (copies := np.isin(keys, keys[keys != source.training.digests])).any():
-        source = source.with_note(f"{copies.sum():,} images have near copies, which stay on their side of every split")
-    return replace(split, source=source)
-
-
-def _complete_recipe(
-    options: Options,
-    shape: Shape,
-    fastest_precision: Callable[[], str],
-    base: str | None,
-    has_gpu: Callable[[], bool],
-    task: TaskName,
-) -> tuple[str, Recipe]:
-    name, recipe = defaults.complete(options, shape, base, has_gpu, task)
-    _check_teacher(recipe)
-    if recipe.folds and not _has_probe(recipe):
-        raise InputError("folds cross-validates a linear probe, but this run has none; add --linear-probe or drop it")
-    _check_optimizer(recipe)
-    if recipe.model_args and ":" not in (recipe.model_name or ""):
-        raise InputError("model-args needs --model-name module:function")
-    if recipe.standardise_images and (recipe.pixel_mean or recipe.pixel_std):
-        raise InputError("standardise-images replaces pixel-mean and pixel-std; give one or the other")
-    for flag, values in {"pixel-mean": recipe.pixel_mean, "pixel-std": recipe.pixel_std}.items():
-        if max(values, default=0) > 1:
-            scaled = " ".join(f"{value / 255:.4g}" for value in values)
-            raise InputError(f"{flag} has {max(values):g}, but is for pixels from 0 to 1; divide by 255: {scaled}")
-    if not recipe.validation and (recipe.checkpoint_input_dir or not recipe.training):
-        raise InputError("training=false and checkpoint-input-dir only validate, so they need validation=true")
-    if recipe.sweep and recipe.target_accuracy is None:
-        raise InputError("sweep needs --target-accuracy")
-    if recipe.precision == "auto":
-        recipe = recipe.model_copy(
-            update={"precision": fastest_precision(), "int16_features": recipe.int16_features is not False}
-        )
-    make_plan(recipe)
-    return name, recipe
-
-
-def _check_teacher(recipe: Recipe) -> None:
-    if recipe.unlabelled and not recipe.teacher:
-        raise InputError("unlabelled images need a model to label them; add --teacher RUN")
-    unsupported = {
-        "linear-probe": recipe.linear_probe,
-        "folds": recipe.folds,
-        "training=false": not recipe.training,
-        "synthetic-data": recipe.synthetic_data,
-        "pipeline-splits": recipe.pipeline_splits,
-        "pipeline-stages": (recipe.pipeline_stages or 1) > 1,
-    }
-    for name in filter(unsupported.get, unsupported) if recipe.teacher else ():
-        way_out = "add --linear-probe false" if name == "linear-probe" else "leave one of them out"
-        raise UnsupportedError(f"teacher cannot be combined with {name}; {way_out}")
-
-
-def _check_optimizer(recipe: Recipe) -> None:
-    params, schedule, accepted = recipe.optimizer_params, recipe.lr_schedule_params, OPTIMIZERS[recipe.optimizer]
-    for key in params.stated():
-        if key not in accepted:
-            raise InputError(f"optimizer-params has {key}, but {recipe.optimizer} takes {join_or(accepted)}")
-    if recipe.weight_decay and params.weight_decay not in (None, recipe.weight_decay):
-        raise InputError("weight-decay and optimizer-params.weight_decay set the same thing for lars; give one")
-    if recipe.lr_schedule == "stepped":
-        if not schedule.values or len(schedule.values) - len(schedule.boundaries or ()) not in (0, 1):
-            example = "'{boundaries: [30], values: [1, 0.1]}'"
-            raise InputError(f"lr-schedule=stepped needs lr-schedule-params such as {example}")
-        if list(schedule.boundaries or ()) != sorted(schedule.boundaries or ()):
-            raise InputError(f"lr-schedule-params.boundaries={list(schedule.boundaries or ())} must be increasing")
-        if recipe.learning_rate is not None:
-            raise InputError("lr-schedule=stepped takes its rates from lr-schedule-params; leave out learning-rate")

@@ -21,8 +21,9 @@ from treadle.vision import provenance, workers
 from treadle.vision.data.lists import corrections
 from treadle.vision.data.loading.decode import UnreadableImage
 from treadle.vision.data.splits.manifest import DatasetChanged, Manifest
-from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, make_job, plans_by_processes
+from treadle.vision.job import Job, dry_run_recipe, find_data, for_processes, make_job
 from treadle.vision.options import config
+from treadle.vision.options.batch_plan import plans_by_processes
 from treadle.vision.options.recipe import Recipe
 from treadle.vision.reporting.progress import Display, print_outcome
 from treadle.vision.run_files import trackers

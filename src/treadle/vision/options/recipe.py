@@ -340,6 +340,10 @@ class Recipe(values.Options):
             raise InputError(f"{name}={reprlib.repr(first['input'])} is not valid; {reason}") from None
 
     @property
+    def has_probe(self) -> bool:
+        return self.linear_probe and self.training and self.synthetic_data is None
+
+    @property
     def reading(self) -> Reading:
         if self.group_pattern and (self.group_column or NO_COLUMN).lower() != NO_COLUMN:
             raise InputError("group-column and group-pattern set the same thing; give one")

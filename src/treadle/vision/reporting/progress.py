@@ -11,7 +11,8 @@ import numpy as np
 from treadle.engine.reporting import progress_bar, say, speed_text
 from treadle.errors import printable
 from treadle.vision.data.dataset import WHITE_16_BIT, Dataset
-from treadle.vision.job import Job, ignored_options
+from treadle.vision.job import Job
+from treadle.vision.options.checks import ignored_options
 from treadle.vision.run_files.directory import RunDirectory
 from treadle.vision.scoring import metrics
 from treadle.vision.scoring.records import Record, scores_in

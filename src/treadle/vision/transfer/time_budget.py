@@ -12,7 +12,8 @@ from treadle.engine import hardware
 from treadle.engine.distributed import world_group
 from treadle.vision.data.loading.decode_pool import DecodePool
 from treadle.vision.data.loading.reader import ImageReader
-from treadle.vision.job import FOLDS, Job
+from treadle.vision.held_out import FOLDS
+from treadle.vision.job import Job
 from treadle.vision.networks.model_card import ModelCard
 from treadle.vision.networks.network import Network, noise_images
 from treadle.vision.scoring.scores import MISTAKES_KEPT
